@@ -1,0 +1,173 @@
+"""Immutable expressions over the accumulator. `str` gives the text that `parse` reads back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from autogemm.errors import InputError
+
+# The room in autogemm_call, less two inputs for a scaled GEMM's scales.
+MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 2, 6, 4
+
+# How an input varies over the M×N output: along N, along M, along both, or not at all.
+KINDS = ("row", "col", "full", "one")
+
+_INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
+
+
+class Expr:
+    """A value for each output element, computed in fp32."""
+
+    def __add__(self, other: Expr | float) -> Expr:
+        return call("add", self, other)
+
+    def __radd__(self, other: float) -> Expr:
+        return call("add", other, self)
+
+    def __sub__(self, other: Expr | float) -> Expr:
+        return call("sub", self, other)
+
+    def __rsub__(self, other: float) -> Expr:
+        return call("sub", other, self)
+
+    def __mul__(self, other: Expr | float) -> Expr:
+        return call("mul", self, other)
+
+    def __rmul__(self, other: float) -> Expr:
+        return call("mul", other, self)
+
+    def __truediv__(self, other: Expr | float) -> Expr:
+        return call("div", self, other)
+
+    def walk(self) -> Iterator[Expr]:
+        """Every node, arguments first."""
+        yield self
+
+    def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
+        """This expression with `rule` applied to every node, arguments first."""
+        return rule(self)
+
+
+@dataclass(frozen=True)
+class Accumulator(Expr):
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+ACC = Accumulator("acc")
+UP = Accumulator("up")  # the second product of a gated GEMM; ACC is then the gate
+
+
+@dataclass(frozen=True)
+class Const(Expr):
+    """A number that is compiled into the kernel."""
+
+    value: float
+
+    def __str__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True)
+class Scalar(Expr):
+    """A number that each call passes, such as alpha."""
+
+    index: int
+
+    def __str__(self) -> str:
+        return f"s{self.index}"
+
+
+@dataclass(frozen=True)
+class Input(Expr):
+    """A tensor that each call passes. With no dtype, it has the output's."""
+
+    kind: str
+    index: int
+    dtype: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.kind}{self.index}" + (f"_{self.dtype}" if self.dtype else "")
+
+
+@dataclass(frozen=True)
+class Apply(Expr):
+    op: str
+    args: tuple[Expr, ...]
+
+    def walk(self) -> Iterator[Expr]:
+        for arg in self.args:
+            yield from arg.walk()
+        yield self
+
+    def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
+        return rule(Apply(self.op, tuple(arg.rewrite(rule) for arg in self.args)))
+
+    def __str__(self) -> str:
+        if self.op not in _INFIX:
+            return f"{self.op}({', '.join(map(str, self.args))})"
+        sign, precedence = _INFIX[self.op]
+        return f"{_grouped(self.args[0], precedence)} {sign} {_grouped(self.args[1], precedence + 1)}"
+
+
+def _grouped(node: Expr, precedence: int) -> str:
+    binds_loosely = isinstance(node, Apply) and node.op in _INFIX and _INFIX[node.op][1] < precedence
+    return f"({node})" if binds_loosely else str(node)
+
+
+def call(op: str, *args: Expr | float) -> Expr:
+    return Apply(op, tuple(arg if isinstance(arg, Expr) else Const(float(arg)) for arg in args))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """One expression for each output. A second output keeps what a backward pass needs."""
+
+    outputs: tuple[Expr, ...] = (ACC,)
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self.outputs))
+
+    @cached_property
+    def nodes(self) -> frozenset[Expr]:
+        return frozenset(node for output in self.outputs for node in output.walk())
+
+    @cached_property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(sorted((n for n in self.nodes if isinstance(n, Input)), key=lambda n: n.index))
+
+    @cached_property
+    def scalar_count(self) -> int:
+        return sum(isinstance(node, Scalar) for node in self.nodes)
+
+    @property
+    def is_identity(self) -> bool:
+        return self.outputs == (ACC,)
+
+    def rewrite(self, rule: Callable[[Expr], Expr]) -> Epilogue:
+        return Epilogue(tuple(output.rewrite(rule) for output in self.outputs))
+
+    def transposed(self) -> Epilogue:
+        """The epilogue of the transposed product, in which rows and columns trade places."""
+        flip = {"row": "col", "col": "row"}
+        return self.rewrite(
+            lambda n: replace(n, kind=flip.get(n.kind, n.kind)) if isinstance(n, Input) else n
+        )
+
+    def check(self) -> None:
+        """Raises InputError unless a kernel's arguments can hold this epilogue."""
+        scalars = sorted(node.index for node in self.nodes if isinstance(node, Scalar))
+        inputs = [node.index for node in self.inputs]
+        if not 1 <= len(self.outputs) <= MAX_OUTPUTS:
+            raise InputError(f"an epilogue has one or two outputs, but '{self}' has {len(self.outputs)}")
+        if ACC not in self.nodes:
+            raise InputError(f"the epilogue '{self}' never uses the product; call it acc")
+        for what, indices, limit in (("inputs", inputs, MAX_INPUTS), ("scalars", scalars, MAX_SCALARS)):
+            if len(indices) > limit:
+                raise InputError(f"an epilogue takes at most {limit} {what}, but '{self}' has {len(indices)}")
+            if indices != list(range(len(indices))):
+                raise InputError(f"number the {what} of the epilogue '{self}' from 0, each number once")

@@ -1,0 +1,29 @@
+"""Every error that autogemm raises on purpose. A message is one line: the cause, then the fix."""
+
+
+class AutogemmError(RuntimeError):
+    """The base of all errors below."""
+
+
+class InputError(AutogemmError, ValueError):
+    """A shape, dtype, flag, setting or file that cannot be used."""
+
+
+class ToolchainError(AutogemmError):
+    """A GPU, nvcc, Triton or CUTLASS is missing or broken."""
+
+
+class CacheError(AutogemmError):
+    """The cache cannot be trusted, read or written."""
+
+
+class NotTunedError(AutogemmError):
+    """AUTOGEMM_MODE forbids the tuning that a call would need."""
+
+
+class LaunchError(AutogemmError):
+    """A built kernel could not be loaded or launched."""
+
+
+class UnsupportedError(LaunchError):
+    """A kernel declines these sizes or strides. Nothing has run."""

@@ -1,0 +1,76 @@
+"""Every environment variable that autogemm reads. Each is read when it is needed, never at import."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from autogemm.errors import InputError
+
+EFFORTS = ("quick", "default", "full")
+MODES = ("tune", "frozen", "strict")
+LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def one_of(what: str, value: object, choices: Sequence[str]) -> str:
+    """`value` in lower case, if it is among `choices`."""
+    word = str(value).strip().lower()
+    if word not in choices:
+        raise InputError(f"{what} must be one of {', '.join(choices)}, not {value!r}")
+    return word
+
+
+def _text(name: str) -> str | None:
+    return os.environ.get(name, "").strip() or None
+
+
+def _path(name: str) -> Path | None:
+    text = _text(name)
+    return Path(text).expanduser().absolute() if text else None
+
+
+def _choice(name: str, choices: Sequence[str]) -> str | None:
+    text = _text(name)
+    return one_of(name, text, choices) if text else None
+
+
+def cache_dir() -> Path:
+    return _path("AUTOGEMM_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "autogemm"
+
+
+def cutlass_dir() -> Path | None:
+    return _path("AUTOGEMM_CUTLASS_DIR")
+
+
+def nvcc() -> str | None:
+    return _text("AUTOGEMM_NVCC")
+
+
+def cuda_home() -> Path | None:
+    return _path("CUDA_HOME")
+
+
+def effort() -> str | None:
+    return _choice("AUTOGEMM_EFFORT", EFFORTS)
+
+
+def families() -> str | None:
+    return _text("AUTOGEMM_FAMILIES")
+
+
+def mode() -> str:
+    return _choice("AUTOGEMM_MODE", MODES) or "tune"
+
+
+def log_level() -> int | None:
+    level = _choice("AUTOGEMM_LOG_LEVEL", LOG_LEVELS)
+    return logging.getLevelNamesMapping()[level.upper()] if level else None
+
+
+def max_jobs() -> int:
+    text = _text("MAX_JOBS")
+    if text is None:
+        return len(os.sched_getaffinity(0))
+    if not text.isdecimal() or int(text) < 1:
+        raise InputError(f"MAX_JOBS must be a positive whole number, not {text!r}")
+    return int(text)
