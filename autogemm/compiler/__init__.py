@@ -1,0 +1,1 @@
+"""Source in, binary out. Nothing here needs a GPU or torch."""

@@ -1,0 +1,96 @@
+"""The two compilers, behind one interface: a command to run, and the binaries that it leaves."""
+
+import importlib.metadata
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from autogemm.compiler import binaries, diagnostics, headers, nvcc
+from autogemm.compiler.binaries import Binary
+from autogemm.errors import ToolchainError
+from autogemm.kernel import Source, digest
+from autogemm.processes import python_module
+
+
+def package_version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+class Backend(Protocol):
+    largest_batch: int
+
+    def key(self, source: Source) -> str:
+        """Changes with anything that could change the binary."""
+
+    def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
+        """Writes the sources into `folder`, and gives the command that builds them there."""
+
+    def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
+        """Moves what the command built into the cache."""
+
+    def error(self, log: str) -> str | None:
+        """The error in a failed build's log, if the source is to blame."""
+
+
+class NvccBackend:
+    largest_batch = 8
+
+    def __init__(self, arch: str) -> None:
+        self._nvcc, self._flags = nvcc.find(), nvcc.flags(arch)
+        self._trees: dict[Path, str] = {}
+
+    def key(self, source: Source) -> str:
+        for folder in set(source.include_dirs) - set(self._trees):
+            self._trees[folder] = headers.tree_digest(folder)
+        text, trees = source.preamble + source.text, [self._trees[folder] for folder in source.include_dirs]
+        return digest(text, self._flags, source.flags, self._nvcc.version, headers.own_headers(text), trees)
+
+    def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
+        first = sources[0]
+        # Each kernel gets its own file name in diagnostics, which tells whose error spoiled a batch.
+        texts = [f'#line 1 "{source.symbol}.cu"\n{source.text}' for source in sources]
+        (folder / "kernels.cu").write_text("\n".join([first.preamble, *texts]))
+        includes = (headers.INCLUDE, *first.include_dirs)
+        return self._nvcc.command(
+            Path("kernels.cu"), Path("kernels.so"), (*self._flags, *first.flags), includes
+        )
+
+    def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
+        file = binaries.add_file(
+            (folder / "kernels.so").read_bytes(), ".so", (folder / "kernels.cu").read_text()
+        )
+        return [Binary(self.key(s), file, s.symbol, diagnostics.resources(log, s.symbol)) for s in sources]
+
+    def error(self, log: str) -> str | None:
+        return diagnostics.first_error(log)
+
+
+class TritonBackend:
+    largest_batch = 1
+
+    def __init__(self, capability: int) -> None:
+        self._capability, self._version = capability, package_version("triton")
+        if self._version is None:
+            raise ToolchainError("Triton is not installed; pip install triton")
+
+    def key(self, source: Source) -> str:
+        return digest(source.text, self._capability, self._version)
+
+    def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
+        (folder / "kernel.py").write_text(sources[0].text)
+        return python_module("autogemm.compiler.triton_aot", str(self._capability))
+
+    def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
+        file = binaries.add_file((folder / "kernel.cubin").read_bytes(), ".cubin", sources[0].text)
+        launch = json.loads((folder / "launch.json").read_text())
+        return [Binary(self.key(sources[0]), file, launch.pop("function"), launch=launch)]
+
+    def error(self, log: str) -> str | None:
+        return next(
+            (line.removeprefix("rejected: ") for line in log.splitlines() if line.startswith("rejected: ")),
+            None,
+        )

@@ -1,0 +1,60 @@
+"""Reads what nvcc and ptxas print."""
+
+import re
+from dataclasses import dataclass
+
+_ERROR = re.compile(
+    r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal).*", re.M
+)
+_STARVED = re.compile(
+    r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory|memory exhausted|no space left"
+    r"|disk quota|resource temporarily unavailable",
+    re.I,
+)
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The most that any function of one kernel uses."""
+
+    registers: int = 0
+    spill_bytes: int = 0
+    static_shared_bytes: int = 0
+    warnings: tuple[str, ...] = ()  # ptxas's "Potential Performance Loss", such as serialised wgmma
+
+
+def resources(log: str, symbol: str) -> Resources:
+    """A kernel's functions have its symbol in their mangled names."""
+    reports = [
+        part for part in log.split("Compiling entry function")[1:] if symbol in part.partition("\n")[0]
+    ]
+
+    def most(pattern: str) -> int:
+        return max((int(number) for part in reports for number in re.findall(pattern, part)), default=0)
+
+    warnings = {
+        re.sub(r"\s*(?:in|for) (?:the )?function '.*", "", text).strip()
+        for text in re.findall(r"Potential Performance Loss: (.*)", log)
+        if symbol in text or "function '" not in text
+    }
+    return Resources(
+        most(r"Used (\d+) registers"),
+        most(r"(\d+) bytes spill stores"),
+        most(r"(\d+) bytes smem"),
+        (*sorted(warnings),),
+    )
+
+
+def first_error(log: str) -> str | None:
+    """The first real error, without the flood of template instantiations, or a folder in its path."""
+    found = _ERROR.search(log)
+    return re.sub(r"(?<![\w.])/\S*/", "", found[0]).strip()[:400] if found else None
+
+
+def was_starved(log: str, status: int) -> bool:
+    """Whether a build ended for want of memory or disk."""
+    return status in (-9, 137) or bool(_STARVED.search(log))
+
+
+def last_line(log: str) -> str:
+    return (log.strip().splitlines() or ["no output"])[-1].strip()[:400]

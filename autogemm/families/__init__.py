@@ -1,0 +1,49 @@
+"""The kernel families, by name: our own, and those of other packages."""
+
+import functools
+import importlib.metadata
+from collections.abc import Iterable
+
+from autogemm import settings
+from autogemm.errors import InputError
+from autogemm.families.base import Family
+from autogemm.log import warn_once
+
+__all__ = ["ATEN", "Family", "registry", "select"]
+
+# torch's own call. It is in every race and builds nothing, so it is no Family; runtime/aten.py makes it.
+ATEN = "aten"
+
+_GROUP = "autogemm.families"
+_OWN = {
+    "hopper": "autogemm.families.hopper:HopperFamily",
+    "triton": "autogemm.families.triton:TritonFamily",
+    "cutlass": "autogemm.families.cutlass:CutlassFamily",
+}
+
+
+@functools.cache
+def registry() -> dict[str, Family]:
+    families = {
+        name: importlib.metadata.EntryPoint(name, path, _GROUP).load()() for name, path in _OWN.items()
+    }
+    for entry in importlib.metadata.entry_points(group=_GROUP):
+        try:
+            if entry.name in (*families, ATEN):
+                raise ValueError("its name is taken")
+            families[entry.name] = entry.load()()
+        except Exception as error:
+            warn_once(f"the family {entry.name} ({entry.value}) is left out: {error}")
+    return families
+
+
+def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") -> dict[str, Family]:
+    """Those that serve a kind of device among `names`, or else AUTOGEMM_FAMILIES, or else all."""
+    known = registry()
+    names = (settings.families() or known) if names is None else names
+    words = [str(name).strip().lower() for name in (names.split(",") if isinstance(names, str) else names)]
+    if unknown := [word for word in words if word not in (*known, ATEN)]:
+        raise InputError(f"unknown family {unknown[0]!r}; the families are {', '.join((*known, ATEN))}")
+    return {
+        name: family for name, family in known.items() if name in words and family.device_kind == device_kind
+    }
