@@ -1,0 +1,47 @@
+"""An autotuning GEMM code generator. Importing it does not import torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from autogemm.errors import AutogemmError
+from autogemm.problem import Problem
+from autogemm.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from autogemm.ops import addmm, gated_linear, grouped_mm, linear, matmul, scaled_mm
+    from autogemm.tuning.api import tune
+
+__all__ = [
+    "AutogemmError",
+    "Problem",
+    "__version__",
+    "addmm",
+    "gated_linear",
+    "grouped_mm",
+    "linear",
+    "matmul",
+    "scaled_mm",
+    "tune",
+]
+
+_HOMES = {
+    "addmm": "autogemm.ops",
+    "gated_linear": "autogemm.ops",
+    "grouped_mm": "autogemm.ops",
+    "linear": "autogemm.ops",
+    "matmul": "autogemm.ops",
+    "scaled_mm": "autogemm.ops",
+    "tune": "autogemm.tuning.api",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'autogemm' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,195 @@
+"""matmul, addmm, linear and gated_linear.
+
+Each takes its commonest form straight to `Gemm.launch`, which checks the tensors only when it has not
+seen their like. Inside torch.compile they are plain torch operations, which the backend then tunes.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from autogemm.epilogue import ACTIVATIONS
+from autogemm.errors import InputError
+from autogemm.ops import checks
+from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
+from autogemm.ops.routing import autocast, gemm, is_ours, needs_grad
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.host import any_autocast
+from autogemm.runtime.recipe import Recipe
+
+_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_MATMUL = gemm(Recipe(), checks.matmul)
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
+}
+
+
+def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """As torch.matmul. int8 operands give the exact product in int32."""
+    if is_compiling():
+        return torch._int_mm(a, b) if a.dtype == torch.int8 else torch.matmul(a, b, out=out)
+    if out is None and any_autocast():
+        a, b = autocast((a, b))
+    ours = is_ours((a, b))
+    if ours and out is None and a.dim() > 1 and b.dim() > 1 and not needs_grad((a, b)):
+        if outs := _MATMUL.launch((a, b)):
+            return outs[0]
+        if a.dtype != torch.int8:
+            return torch.matmul(a, b)
+    checks.matmul(a, b)
+    if a.dtype != torch.int8 and not (ours and a.dtype in _FLOATS):
+        return torch.matmul(a, b, out=out)
+    if a.dim() > 1 and b.dim() > 1:
+        return affine(a, b) if out is None else _into(out, a, b, None, Terms())
+    product = affine(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b).view(
+        checks.product_shape(a, b)
+    )
+    return product if out is None else _fit(out, product.shape, product.dtype, a, b).copy_(product)
+
+
+def addmm(
+    c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None
+) -> Tensor:
+    """`beta * c + alpha * a @ b`, as torch.addmm; or as torch.baddbmm, for 3-D a and b."""
+    if not is_compiling():
+        if out is None and any_autocast():
+            c, a, b = autocast((c, a, b))
+        checks.tensors(a=a, b=b, c=c)
+        if a.dim() != b.dim() or a.dim() not in (2, 3) or a.shape[:-2] != b.shape[:-2]:
+            raise InputError(
+                f"addmm takes two matrices or batches, not {checks.shape_of(a)} and {checks.shape_of(b)}"
+            )
+        are_real = isinstance(alpha, int | float) and isinstance(beta, int | float)
+        if is_ours((a, b, c)) and a.dtype in _FLOATS and are_real and alpha:
+            terms = Terms(alpha, beta)
+            if out is None and beta and not needs_grad((a, b, c)):
+                checked, inputs, scalars = prepare(c, None, terms, check=checks.matmul)
+                return checked.run((a, b, *inputs), scalars)[0]
+            checks.matmul(a, b, c)
+            return affine(a, b, c, None, terms) if out is None else _into(out, a, b, c, terms)
+        checks.matmul(a, b, c)
+    return (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b, alpha=alpha, beta=beta, out=out)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual`, in one kernel.
+
+    activation: "relu", "gelu", "gelu_tanh", "silu" or None.
+    """
+    if activation is not None:
+        _check_activation(activation)
+    if not is_compiling():
+        tensors: tuple[Tensor, ...] = (x, weight) if bias is None else (x, weight, bias)
+        if any_autocast():
+            tensors = tuple(autocast(tensors))
+            x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
+        if residual is not None:
+            if not _is_fusable(residual, tensors):
+                return _add_residual(linear(x, weight, bias, activation=activation), residual)
+            tensors = (*tensors, residual)
+        if not is_ours(tensors) or weight.dim() != 2 or x.dtype not in _FLOATS:
+            checks.linear(*tensors)
+        elif needs_grad(tensors) or x.dim() < 2 or (bias is not None and bias.dim() != 1):
+            checks.linear(*tensors)
+            y = affine(x if x.dim() > 1 else x[None], weight.mT, bias, residual, Terms(activation=activation))
+            return y if x.dim() > 1 else y[0]
+        elif outs := _linear(bias is not None, activation, residual is not None).launch(tensors):
+            return outs[0]
+    y = F.linear(x, weight, bias)
+    y = _ACTIVATIONS[activation](y) if activation else y
+    return y if residual is None else y + residual
+
+
+def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
+    """`activation(x @ gate.T) * (x @ up.T)`, in one kernel. The weights may be the halves of a merged one."""
+    _check_activation(activation)
+    if not is_compiling():
+        if any_autocast():
+            x, gate, up = autocast((x, gate, up))
+        tensors = (x, gate, up)
+        if not is_ours(tensors) or needs_grad(tensors):
+            # The backward pass needs both products, so there is nothing to save by fusing them.
+            checks.gated_linear(x, gate, up)
+            return linear(x, gate, activation=activation) * linear(x, up)
+        if outs := _gated_linear(activation).launch(tensors):
+            return outs[0]
+    return _ACTIVATIONS[activation](F.linear(x, gate)) * F.linear(x, up)
+
+
+@functools.cache
+def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
+    fused = epilogue_of(
+        "row" if has_bias else None, False, activation, "full" if has_residual else None, False
+    )
+    return gemm(Recipe(epilogue=fused, weights=True), checks.linear)
+
+
+@functools.cache
+def _gated_linear(activation: str) -> Gemm:
+    return gemm(
+        Recipe("gated_linear", f"{activation}(acc) * up", b_count=2, weights=True), checks.gated_linear
+    )
+
+
+def _check_activation(activation: object) -> None:
+    if activation not in ACTIVATIONS:
+        raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
+
+
+def _is_fusable(residual: Tensor, tensors: tuple[Tensor, ...]) -> bool:
+    """One of another dtype or shape would promote or broadcast the output."""
+    x, weight = tensors[:2]
+    return (
+        is_ours((x, weight, residual))
+        and residual.dtype == x.dtype
+        and residual.shape == x.shape[:-1] + weight.shape[:-1]
+    )
+
+
+def _add_residual(y: Tensor, residual: Tensor) -> Tensor:
+    checks.tensors(x=y, residual=residual)
+    try:
+        torch.broadcast_shapes(y.shape, residual.shape)
+    except RuntimeError:
+        checks.addend("residual", residual, y.shape)
+    return y + residual
+
+
+def _fit(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, *operands: Tensor) -> Tensor:
+    """`out`, checked and sized as torch does it."""
+    checks.tensors(a=operands[0], out=out)
+    if out.dtype != dtype:
+        raise InputError(f"out is {out.dtype}, but the product is {dtype}")
+    if needs_grad((out, *operands)):
+        raise InputError("out= does not work with autograd; leave it out, or use torch.no_grad()")
+    if out.shape != shape and out.numel():
+        raise InputError(f"out is {checks.shape_of(out)}, but the product is {'×'.join(map(str, shape))}")
+    return out if out.shape == shape else out.resize_(shape)
+
+
+def _into(out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, terms: Terms) -> Tensor:
+    kernel, inputs, scalars = prepare(c, None, terms)
+    tensors = (a, b, *inputs)
+    _fit(out, kernel.recipe.out_shape(tensors), kernel.recipe.output_dtype(a), *tensors)
+    is_apart = is_ours((out,)) and all(
+        x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr() for x in tensors
+    )
+    if not is_apart:  # a kernel would read what it has already overwritten
+        return out.copy_(kernel.run(tensors, scalars)[0])
+    kernel.run(tensors, scalars, (out,))
+    torch.autograd.graph.increment_version(out)
+    return out

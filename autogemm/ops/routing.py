@@ -1,0 +1,65 @@
+"""Which calls are ours to launch at all."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from autogemm import families
+from autogemm.device import Device
+from autogemm.problem import Problem
+from autogemm.results import Result
+from autogemm.runtime import host
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.recipe import Recipe
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_ours(tensors: Sequence[Tensor]) -> bool:
+    """Not so for subclasses and sparse tensors, under tracing or vmap, or on a device with no family."""
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+            return False
+    first = tensors[0]
+    return (first.is_cuda or (first.is_cpu and _serves_cpu())) and not host.is_intercepted()
+
+
+def _serves_cpu() -> bool:
+    return any(family.device_kind == "cpu" for family in families.registry().values())
+
+
+def needs_grad(tensors: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return False
+
+
+def autocast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As torch casts the arguments of a GEMM."""
+    kind = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype, eligible = torch.get_autocast_dtype(kind), (torch.float32, torch.float16, torch.bfloat16)
+    return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]
+
+
+def _tune(problem: Problem, device: Device) -> Result | None:
+    from autogemm.tuning.api import tune_on_first_call  # not at the top: serving never needs the tuner
+
+    return tune_on_first_call(problem, device)
+
+
+@functools.cache
+def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
+    return Gemm(recipe, _tune, check)
+
+
+def kind_of(addend: Tensor) -> str:
+    """Of the epilogue input that holds a tensor which is broadcast to the output."""
+    varies = [size > 1 and stride > 0 for size, stride in zip(addend.shape, addend.stride(), strict=True)]
+    along_m, along_n = any(varies[:-1]), any(varies[-1:])
+    return "full" if along_m and along_n else "col" if along_m else "row"

@@ -1,0 +1,130 @@
+"""scaled_mm."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from autogemm import dtypes
+from autogemm.errors import InputError
+from autogemm.ops import checks
+from autogemm.ops.routing import gemm, is_ours
+from autogemm.problem import SCALE_BLOCK
+from autogemm.runtime import aten
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.recipe import Recipe
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`(a * scale_a) @ (b * scale_b) + bias` for fp8 or int8, laid out as for torch._scaled_mm.
+
+    a is row-major (M, K), and b column-major (K, N). The scales are fp32: one number each; (M, 1) and
+    (1, N); or, for fp8, (M, K/128) and (K/128, N/128). torch's other recipes go to torch.
+    """
+    if is_compiling():
+        if a.dtype != torch.int8:
+            return torch._scaled_mm(
+                a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=use_fast_accum
+            )
+        product = torch._int_mm(a, b) * scale_a * scale_b
+        return (product if bias is None else product + bias).to(out_dtype)
+    biases = () if bias is None else (bias,)
+    tensors = (a, b, *biases, scale_a, scale_b)
+    ours = is_ours(tensors)
+    if not ours or a.dim() != 2 or b.dim() != 2:
+        _check(*tensors)
+    scaling = _scaling(a, b, scale_a, scale_b)
+    is_int8 = a.dtype == torch.int8
+    if (
+        scaling
+        and dtypes.lookup(out_dtype) in dtypes.FLOATS
+        and (ours or is_int8)
+        and not (is_int8 and scaling == "block")
+    ):
+        kernel = _gemm(is_int8, scaling, bool(biases), out_dtype, bool(use_fast_accum))
+        return kernel.run((a, b, scale_a, scale_b, *biases) if is_int8 else tensors)[0]
+    try:
+        known = scaling if dtypes.lookup(out_dtype) in dtypes.FLOATS and not is_int8 else None
+        return aten.scaled_mm(a, b, scale_a, scale_b, known, bias, out_dtype, use_fast_accum)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError) as error:
+        _check(*tensors)
+        dtypes.parse(out_dtype, dtypes.FLOATS, "out_dtype")
+        raise InputError(_accepted(a, b, scale_a, scale_b)) from error
+
+
+def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
+    k_blocks, n_blocks = (-(-size // SCALE_BLOCK) for size in b.shape)
+    return (len(a), k_blocks), (k_blocks, n_blocks)
+
+
+def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
+    if (
+        scale_a.dtype != torch.float32
+        or scale_b.dtype != torch.float32
+        or (a.dtype not in _FP8 and a.dtype != torch.int8)
+    ):
+        return None
+    if scale_a.numel() == 1 and scale_b.numel() == 1:
+        return "tensor"
+    shapes = (scale_a.shape, scale_b.shape)
+    if shapes == ((a.shape[0], 1), (1, b.shape[1])):
+        return "row"
+    return "block" if shapes == _block_shapes(a, b) else None
+
+
+@functools.cache
+def _gemm(is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
+    output = dtypes.parse(out_dtype, dtypes.FLOATS)
+    if is_int8:
+        scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
+        recipe = Recipe(epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=output)
+        return gemm(recipe, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
+    fused = "acc + row0" if has_bias else ""
+    return gemm(Recipe("scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=fast_accum), _check)
+
+
+def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
+    *biases, scale_a, scale_b = rest
+    checks.tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b, **dict(zip(["bias"], biases, strict=False)))
+    if a.dim() != 2 or b.dim() != 2:
+        raise InputError(f"scaled_mm takes two matrices, not {checks.shape_of(a)} and {checks.shape_of(b)}")
+    checks.product_shape(a, b)
+    if a.element_size() != 1 or b.element_size() != 1 or a.is_floating_point() != b.is_floating_point():
+        raise InputError(
+            f"scaled_mm takes float8_e4m3fn and float8_e5m2, or int8, not {a.dtype} and {b.dtype}"
+        )
+    if a.shape[1] > 1 and a.numel() and b.numel() and (a.stride(1) != 1 or b.stride(0) != 1):
+        raise InputError("scaled_mm takes a row-major a and a column-major b, such as weight.t()")
+    if a.is_cuda and a.is_floating_point() and torch.cuda.get_device_capability(a.device) < (8, 9):
+        raise InputError(
+            f"{torch.cuda.get_device_name(a.device)} has no fp8; it takes fp16, bf16, fp32 and int8"
+        )
+    for bias in biases:
+        if (
+            bias.shape not in ((b.shape[1],), (1, b.shape[1]))
+            or dtypes.lookup(bias.dtype) not in dtypes.FLOATS
+        ):
+            raise InputError(
+                f"bias must hold {b.shape[1]} floats, not {checks.shape_of(bias)} of {bias.dtype}"
+            )
+
+
+def _accepted(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
+    blocks = "{} and {} for 1×128 by 128×128 blocks of fp8".format(*_block_shapes(a, b))
+    given = " and ".join(f"{tuple(scale.shape)} {scale.dtype}" for scale in (scale_a, scale_b))
+    rows = f"({len(a)}, 1) and (1, {b.shape[1]})"
+    return f"the scales are {given}; they must be float32, and one number each, {rows}, or {blocks}"

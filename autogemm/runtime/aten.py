@@ -1,0 +1,163 @@
+"""The `aten` family: the calls that a user of eager torch would make for the same work."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
+from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.runtime.evaluate import evaluate
+from autogemm.runtime.operands import Operands
+from autogemm.runtime.recipe import Recipe
+
+_ADDMM = Scalar(0) * ACC
+
+
+def run(work: Problem | Recipe, operands: Operands) -> tuple[Tensor, ...]:
+    """Gives the outputs. They are `operands.outs` where torch writes in place, and new tensors otherwise."""
+    epilogue, out = work.expression, operands.outs[0]
+    a, bs, inputs = operands.a, operands.bs, operands.inputs
+    if work.op == "grouped_mm":
+        return (grouped_mm(a[0], bs[0], inputs[0].flatten())[None],)
+    known: dict[Expr, Tensor]
+    if work.op == "scaled_mm":
+        known = _scaled(work, operands)
+    elif work.op == "gated_linear":
+        known = {ACC: _product(a, bs[0], out.dtype), UP: _product(a, bs[1], out.dtype)}
+    elif len(bs) > 1:
+        known = {ACC: torch.cat([_product(a, b, out.dtype) for b in bs], dim=2)}
+    elif (added := _added_by_gemm(epilogue, inputs, a.dtype)) and out.dtype == a.dtype:
+        node, c, scaled = added
+        alpha, beta = operands.scalars[:2] if scaled else (1, 1)
+        known = {node: _addmm(c, a, bs[0], alpha, beta, out if epilogue.outputs == (node,) else None)}
+    else:
+        known = {ACC: _product(a, bs[0], out.dtype, out if epilogue.is_identity else None)}
+    return tuple(value.to(out.dtype) for value in evaluate(epilogue, known, inputs, operands.scalars))
+
+
+def _added_by_gemm(
+    epilogue: Epilogue, inputs: Sequence[Tensor], dtype: torch.dtype
+) -> tuple[Expr, Tensor, bool] | None:
+    """The `acc + c` or `s0 * acc + s1 * c` that holds every use of acc, its c, and which of the two it is."""
+    for c in (c for c in epilogue.inputs if inputs[c.index].dtype == dtype):
+        for node, scaled in ((ACC + c, False), (_ADDMM + Scalar(1) * c, True)):
+            uses = [x for output in epilogue.outputs for x in output.walk() if x in (ACC, node)]
+            if uses.count(node) == uses.count(ACC):
+                return node, inputs[c.index], scaled
+    return None
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    if a.dtype == torch.int8:
+        exact = (
+            torch.stack([int_mm(x, y) for x, y in zip(a, b, strict=True)])
+            if len(a) > 1
+            else int_mm(a[0], b[0])[None]
+        )
+        return exact if dtype == torch.int32 else exact.float()
+    if dtype != a.dtype:
+        return torch.bmm(a, b, out_dtype=dtype) if a.is_cuda else torch.bmm(a.to(dtype), b.to(dtype))
+    if len(a) == 1:
+        return torch.mm(a[0], b[0], out=None if out is None else out[0])[None]
+    return torch.bmm(a, b, out=out)
+
+
+def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tensor | None) -> Tensor:
+    if len(a) != 1:
+        return torch.baddbmm(c, a, b, alpha=alpha, beta=beta, out=out)
+    is_bias = c.shape[1] == 1 or (c.stride(1) == 0 and c.numel())  # cuBLASLt fuses only a 1-D one
+    return torch.addmm(
+        c[0, 0] if is_bias else c[0], a[0], b[0], alpha=alpha, beta=beta, out=None if out is None else out[0]
+    )[None]
+
+
+def _scaled(work: Problem | Recipe, operands: Operands) -> dict[Expr, Tensor]:
+    *inputs, scale_a, scale_b = (tensor[0] for tensor in operands.inputs)
+    if work.scaling == "tensor":
+        scale_a, scale_b = scale_a[:1, :1], scale_b[:1, :1]
+    elif work.scaling == "row":
+        scale_a, scale_b = scale_a[:, :1], scale_b[:1, :]
+    node: Expr = ACC
+    dtype, bias = operands.outs[0].dtype, None
+    added = _added_by_gemm(work.expression, inputs, dtype) if dtype != torch.float32 else None
+    if added and isinstance(added[0], Apply) and isinstance(c := added[0].args[1], Input) and c.kind == "row":
+        node, bias = added[0], added[1][0]
+    product = scaled_mm(
+        operands.a[0], operands.bs[0][0], scale_a, scale_b, work.scaling, bias, dtype, work.fast_accum
+    )
+    return {node: product[None]}
+
+
+# torch's own calls for the three operations below refuse many sizes, strides and devices. Each has a
+# plain formula behind it, so that "goes to torch" holds for everything.
+_REFUSALS = (RuntimeError, NotImplementedError, ValueError)
+
+
+def _reraise_if_out_of_memory(error: Exception) -> None:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+
+
+def int_mm(a: Tensor, b: Tensor) -> Tensor:
+    (m, k), n = a.shape, b.shape[1]
+    if not a.is_cuda or not m * n * k:
+        return (a.double() @ b.double()).long().int()
+    if (
+        m > 16
+        and k % 16 == 0
+        and n % 8 == 0
+        and all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in (a, b.mT))
+    ):
+        return torch._int_mm(a, b)
+    padded_a, padded_b = (x.new_zeros(max(32, len(x) + -len(x) % 8), k + -k % 16) for x in (a, b.mT))
+    padded_a[:m, :k], padded_b[:n, :k] = a, b.mT
+    return torch._int_mm(padded_a, padded_b.mT)[:m, :n].contiguous()
+
+
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    scaling: str | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """`scaling` is None for a recipe that only torch knows."""
+    try:
+        return torch._scaled_mm(
+            a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=fast_accum
+        )
+    except _REFUSALS as error:
+        _reraise_if_out_of_memory(error)
+        if scaling is None:
+            raise
+    if scaling == "block":
+        scale_a = scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, : a.shape[1]]
+        scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[
+            : len(b), : b.shape[1]
+        ]
+    with torch.autocast(a.device.type, enabled=False):
+        product = (a.float() * scale_a) @ (b.float() * scale_b)
+    return (product if bias is None else product + bias).to(out_dtype)
+
+
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """Outside bf16, torch reads the offsets on the host, which a capture forbids."""
+    if a.is_cuda and a.dtype == torch.bfloat16:
+        try:
+            return torch._grouped_mm(a, b, offs).contiguous()
+        except _REFUSALS as error:
+            _reraise_if_out_of_memory(error)
+    out = a.new_zeros(len(a), b.shape[2])
+    if a.is_cuda and torch.cuda.is_current_stream_capturing():
+        groups = torch.bucketize(torch.arange(len(a), device=a.device), offs, right=True)[:, None]
+        for group, weights in enumerate(b):
+            out = torch.where(groups == group, a @ weights, out)
+        return out
+    ends = offs.tolist()
+    for weights, start, end in zip(b, [0, *ends], ends, strict=False):
+        out[start:end] = a[start:end] @ weights
+    return out

@@ -1,0 +1,57 @@
+"""An epilogue, computed by torch."""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autogemm.epilogue import OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar
+
+# For operations that no function of torch matches by name and arguments.
+_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {
+    "bf16": lambda x: x.bfloat16().to(x.dtype),
+    "fp16": lambda x: x.half().to(x.dtype),
+    "relu_grad": lambda g, x: torch.where(x <= 0, 0, g),
+    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    "gelu_tanh_grad": lambda g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
+}
+_TAKE_NUMBERS = ("add", "sub", "mul", "div")
+
+
+def evaluate(
+    epilogue: Epilogue, known: Mapping[Expr, Tensor], inputs: Sequence[Tensor], scalars: Sequence[float]
+) -> tuple[Tensor, ...]:
+    """In the dtype of the `known` values, which are the accumulators, or expressions that hold them."""
+    values: dict[Expr, Any] = dict(known)
+    like = next(iter(known.values()))
+
+    def value(node: Expr) -> Any:
+        if node not in values:
+            values[node] = compute(node)
+        return values[node]
+
+    def compute(node: Expr) -> Any:
+        if isinstance(node, Const | Scalar):
+            return node.value if isinstance(node, Const) else scalars[node.index]
+        if isinstance(node, Input):
+            return inputs[node.index]
+        assert isinstance(node, Apply)
+        operation = OPERATIONS[node.op]
+        if node.op in _TAKE_NUMBERS and any(isinstance(value(arg), Tensor) for arg in node.args):
+            return getattr(operator, node.op.replace("div", "truediv"))(*map(value, node.args))
+        function = (
+            operator.attrgetter(operation.torch_name)(torch)
+            if operation.torch_name
+            else _SPELLED_OUT.get(node.op)
+        )
+        if function:
+            return function(*(tensor(value(arg)) for arg in node.args))
+        assert operation.definition
+        return value(operation.definition(*node.args))
+
+    def tensor(x: Tensor | float) -> Tensor:
+        return x if isinstance(x, Tensor) else like.new_full((), x)
+
+    return tuple(tensor(value(output)).expand(like.shape) for output in epilogue.outputs)

@@ -1,0 +1,125 @@
+"""A built kernel, bound to one set of sizes and strides."""
+
+import ctypes
+import functools
+import math
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autogemm import cache, driver
+from autogemm.compiler.binaries import Binary
+from autogemm.errors import LaunchError, UnsupportedError
+from autogemm.kernel import Knobs
+from autogemm.problem import Problem
+from autogemm.runtime import abi, host
+from autogemm.runtime.operands import Operands
+
+# Takes the addresses of `Operands.tensors`, and the scalars. Their device must be the current one.
+Launch = Callable[[Sequence[int], Sequence[float]], None]
+
+
+def bind(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:
+    """Raises UnsupportedError where the kernel declines. Keeps none of the tensors."""
+    binder = _bind_library if binary.file.endswith(".so") else _bind_cubin
+    return binder(binary, abi.make_plan(problem, knobs, operands), operands)
+
+
+def addresses(operands: Operands) -> list[int]:
+    return [tensor.data_ptr() for tensor in operands.tensors]
+
+
+def _require_private(path: Path) -> None:
+    for part in (path.parent, path):
+        cache.require_private(part)
+
+
+@functools.cache
+def _library(path: Path) -> ctypes.CDLL:
+    try:
+        _require_private(path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise LaunchError(f"cannot load a kernel: {error}") from None
+
+
+def _bind_library(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
+    prepare, run = (_library(binary.path)[f"{binary.symbol}_{step}"] for step in ("prepare", "run"))
+    pack, reference = abi.call_layout(operands).pack, ctypes.byref(plan)
+    if status := prepare(reference, pack(0, 0, *addresses(operands), *operands.scalars)):
+        raise _error(status)
+    device, index, size = operands.a.device, operands.a.get_device(), plan.workspace_bytes
+    current_stream = host.current_stream if index >= 0 else lambda _: 0
+
+    def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
+        # torch's allocator orders reuse by stream, so no two calls in flight share a workspace.
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        call = pack(
+            current_stream(index), 0 if workspace is None else workspace.data_ptr(), *pointers, *scalars
+        )
+        if status := run(reference, call):
+            raise _error(status)
+
+    return launch
+
+
+def _error(status: int) -> LaunchError:
+    if status == abi.UNSUPPORTED:
+        return UnsupportedError("the kernel does not take these sizes or strides")
+    if status == abi.WRONG_VERSION:
+        return LaunchError("the kernel was built for another version of autogemm.h")
+    return LaunchError(
+        f"the kernel failed to launch: {driver.error_name(status) if status > 0 else 'no cause given'}"
+    )
+
+
+@functools.cache
+def _function(path: Path, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
+    _require_private(path)
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes())
+    driver.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    try:
+        driver.call("cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
+    except LaunchError:
+        raise UnsupportedError(f"the kernel needs {shared_bytes} bytes of shared memory") from None
+    return function
+
+
+def _field(plan: abi.Plan, path: str) -> int:
+    """The value at a path such as "b.0.row"."""
+    value: Any = plan
+    for step in path.split("."):
+        value = value[int(step)] if step.isdecimal() else getattr(value, step)
+    return int(value)
+
+
+def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
+    """The parameters start with the call's tensors and scalars, in order; fields of the plan follow."""
+    spec, index = binary.launch, operands.a.get_device()
+    blocks = plan.batch * math.ceil(plan.m / spec["tile"][0]) * math.ceil(plan.n / spec["tile"][1])
+    if blocks >= 2**31 or any(_field(plan, path) % step for path, step in spec["multiples"].items()):
+        raise _error(abi.UNSUPPORTED)
+    driver.use_device(index)
+    function = _function(binary.path, binary.symbol, spec["shared_bytes"], index)
+
+    # One 8-byte slot a parameter; a narrower one reads the low bytes.
+    per_call = struct.Struct(f"={len(operands.tensors)}Q" + "f4x" * len(operands.scalars))
+    fixed = [_field(plan, path) for path in spec["parameters"][per_call.size // 8 :]]
+    values = [*[0] * (per_call.size // 8), *fixed, *[0] * spec["hidden_parameters"]]
+    slots = (ctypes.c_int64 * len(values))(*values)
+    table = (ctypes.c_void_p * len(values))(
+        *range(ctypes.addressof(slots), ctypes.addressof(slots) + 8 * len(values), 8)
+    )
+    shape, filling = (blocks, 1, 1, spec["threads"], 1, 1, spec["shared_bytes"]), threading.Lock()
+
+    def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
+        with filling:
+            per_call.pack_into(slots, 0, *pointers, *scalars)
+            driver.launch(index, function, *shape, ctypes.c_void_p(host.current_stream(index)), table, None)
+
+    return launch

@@ -1,0 +1,88 @@
+"""Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
+
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from autogemm import cache
+from autogemm.kernel import digest
+from autogemm.problem import Problem
+from autogemm.results import Result, Trial
+
+NEARBY = 2  # a result serves every M within this factor of its own
+
+
+def folder() -> Path:
+    return cache.root() / "results"
+
+
+def path(model: str, problem: Problem) -> Path:
+    """Fields that are empty stay out of the key, so that a release can add one and keep old results."""
+    series = {name: value for name, value in problem.to_json().items() if value and name != "m"}
+    return folder() / model / digest(series) / f"{problem.m}.json"
+
+
+def lock_key(model: str, problem: Problem) -> str:
+    return digest(model, problem.to_json())
+
+
+def save(model: str, result: Result) -> None:
+    cache.write_entry(path(model, result.problem), encode(result))
+
+
+def load(model: str, problem: Problem) -> Result | None:
+    return read(path(model, problem))
+
+
+def nearest(model: str, problem: Problem) -> Result | None:
+    """The measured result for the closest M, if one is nearby. In a tie the larger M wins."""
+    series = path(model, problem).parent
+    sizes = [int(file.stem) for file in series.glob("*.json") if file.stem.isdecimal()]
+    nearby = [m for m in sizes if m <= NEARBY * problem.m and problem.m <= NEARBY * m]
+    for m in sorted(nearby, key=lambda m: (abs(math.log(m / problem.m)), -m)):
+        if (result := read(series / f"{m}.json")) and result.measured:
+            return result
+    return None
+
+
+def everything() -> Iterator[tuple[str, Result]]:
+    """Each stored result, with its GPU model."""
+    for file in sorted(folder().glob("*/*/*.json")):
+        if result := read(file):
+            yield file.parent.parent.name, result
+
+
+def read(file: Path) -> Result | None:
+    try:
+        entry = cache.read_entry(file)
+        return decode(entry) if entry is not None else None
+    except (KeyError, TypeError, ValueError, AttributeError):
+        cache.report_damage(file)
+        return None
+
+
+def encode(result: Result) -> dict[str, Any]:
+    return {
+        "problem": result.problem.to_json(),
+        "gpu": result.gpu,
+        "arch": result.arch,
+        "finalists": [trial.to_json() for trial in result.finalists],
+        "trials": [trial.to_json() for trial in result.trials],
+        "searched": dict(result.searched),
+        "toolchain": dict(result.toolchain),
+        "earlier": [encode(earlier) for earlier in result.earlier],
+    }
+
+
+def decode(data: Mapping[str, Any]) -> Result:
+    return Result(
+        Problem.from_json(data["problem"]),
+        str(data["gpu"]),
+        str(data["arch"]),
+        tuple(map(Trial.from_json, data["finalists"])),
+        tuple(map(Trial.from_json, data["trials"])),
+        dict(data["searched"]),
+        dict(data["toolchain"]),
+        tuple(map(decode, data["earlier"])),
+    )

@@ -1,0 +1,1 @@
+"""Ranks, verifies and times candidates. Only the worker's modules import torch."""

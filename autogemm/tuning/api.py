@@ -1,0 +1,88 @@
+"""The ways into the tuner: `autogemm.tune`, and the first call of a tensor function."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+
+from autogemm import device as devices
+from autogemm import families as registry
+from autogemm import settings
+from autogemm.device import Device
+from autogemm.errors import CacheError, InputError, NotTunedError, ToolchainError
+from autogemm.log import logger, warn_once
+from autogemm.problem import Problem, parse_shape
+from autogemm.results import Result
+from autogemm.tuning.session import Progress, Session
+
+
+def tune(
+    problems: Problem | str | Iterable[Problem | str],
+    *,
+    effort: str | None = None,
+    budget: float | None = None,
+    families: str | Iterable[str] | None = None,
+) -> list[Result]:
+    """Finds and stores the fastest verified kernel for each problem, as `autogemm tune` does.
+
+    problems: `Problem`s, or shapes such as "16x4096x4096". The results come in the same order.
+    effort:   "quick", "default" or "full". By default AUTOGEMM_EFFORT, or else "default".
+    budget:   in seconds, for all together. What it leaves undone, the next call takes up.
+    families: those to search, such as "cutlass,hopper". torch's own call always races.
+
+    With no GPU, the best-ranked few are compiled, and no result is `measured`.
+    """
+    listed = [problems] if isinstance(problems, str) or not isinstance(problems, Iterable) else list(problems)
+    if wrong := [item for item in listed if not isinstance(item, Problem | str)]:
+        raise InputError(f"tune takes Problems, or shapes such as '16x4096x4096', not {wrong[0]!r}")
+    parsed = [Problem(*parse_shape(item)) if isinstance(item, str) else item for item in listed]
+    return run(parsed, devices.target(), effort=effort, budget=budget, families=families)
+
+
+def run(
+    problems: Iterable[Problem],
+    device: Device,
+    *,
+    effort: str | None = None,
+    budget: float | None = None,
+    families: str | Iterable[str] | None = None,
+    compile_only: bool = False,
+    every_gpu: bool = True,
+    observer: Callable[[Progress], None] = lambda _: None,
+) -> list[Result]:
+    """`tune`, for a chosen device. `every_gpu` shares the work among all visible GPUs of its model."""
+    if budget is not None and not (isinstance(budget, int | float) and 0 < budget <= math.inf):
+        raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
+    effort = settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
+    twins = [gpu for gpu in devices.gpus() if every_gpu and gpu.model == device.model and gpu != device]
+    session = Session([device, *twins], registry.select(families, device.kind), effort, budget, observer)
+    problems = list(problems)
+    distinct = list(dict.fromkeys(problems))
+    for problem in distinct:
+        require_support(problem, device)
+    if (mode := settings.mode()) != "tune" and (untuned := [p for p in distinct if not session.is_done(p)]):
+        raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
+    try:
+        results = session.build(distinct) if compile_only or device.index is None else session.tune(distinct)
+    finally:
+        if dispatch := sys.modules.get("autogemm.runtime.dispatch"):  # importing it would import torch
+            dispatch.Gemm.forget_routes()
+    by_problem = dict(zip(distinct, results, strict=True))
+    return [by_problem[problem] for problem in problems]
+
+
+def require_support(problem: Problem, device: Device) -> None:
+    if problem.op == "scaled_mm" and device.kind == "cuda" and device.capability < 89:
+        raise InputError(
+            f"{device.name} ({device.arch}) has no fp8; it takes fp16, bf16, fp32, tf32 and int8"
+        )
+
+
+def tune_on_first_call(problem: Problem, device: Device) -> Result | None:
+    """Where tuning is not possible, the caller's program goes on with torch."""
+    logger().info("tuning %s", problem)
+    try:
+        (result,) = run([problem], device, effort=settings.effort() or "quick", every_gpu=False)
+    except (CacheError, ToolchainError) as error:
+        warn_once(f"cannot tune, so torch runs what is not tuned yet: {error}")
+        return None
+    return result

@@ -1,0 +1,192 @@
+"""This side of the worker process: it starts one, waits with a limit, and replaces one that fails."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from autogemm import cache
+from autogemm.compiler.diagnostics import last_line
+from autogemm.device import Device
+from autogemm.errors import ToolchainError
+from autogemm.kernel import Failure
+from autogemm.problem import Problem
+from autogemm.processes import Child, python_module
+from autogemm.results import Trial
+
+START_SECONDS = 300  # importing torch from a cold network disk
+_MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
+HANG_SECONDS = 10  # and more for a large problem
+IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
+
+
+class Worker:
+    """`interrupt` is called while waiting, and may raise to give up."""
+
+    def __init__(self, device: Device, interrupt: Callable[[], None] = lambda: None) -> None:
+        self.device, self.interrupt = device, interrupt
+        self._process: _Process | None = None
+        self._loaded: Problem | None = None
+
+    def start(self) -> None:
+        """Returns at once, so that torch is imported while kernels build."""
+        if self._process is None:
+            self._process, self._loaded = _Process(self.device), None
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.close()
+
+    def trial(self, problem: Problem, trial: Trial) -> Trial:
+        """Verifies a candidate, and screens it."""
+        reply = self._ask(problem, {"trial": _entrant(trial)}, 1)
+        return (
+            replace(trial, failure=reply)
+            if isinstance(reply, Failure)
+            else replace(trial, time_us=reply["time_us"])
+        )
+
+    def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
+        """Times verified candidates against each other, and gives them back in the same order."""
+        reply = self._ask(
+            problem,
+            {"race": [_entrant(trial) for trial in trials], "seconds": seconds},
+            len(trials) + seconds,
+        )
+        if isinstance(reply, Failure):
+            return reply
+        return [replace(trial, **timing) for trial, timing in zip(trials, reply["timings"], strict=True)]
+
+    def release_memory(self) -> None:
+        if self._loaded:
+            self._loaded = None
+            self._exchange({}, START_SECONDS)
+
+    def _ask(self, problem: Problem, request: Mapping[str, Any], weight: float) -> dict[str, Any] | Failure:
+        self.start()
+        assert self._process
+        if not self._process.is_ready and isinstance(failure := self._exchange(None, START_SECONDS), Failure):
+            raise ToolchainError(f"cannot run torch on {self.device.name}: {failure.detail}")
+        seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
+        with cache.acquire(timing_lock(self.device), self.interrupt):
+            if self._loaded != problem:
+                if isinstance(
+                    failure := self._exchange({"problem": problem.to_json()}, START_SECONDS), Failure
+                ):
+                    return Failure("resources", failure.detail)  # whatever went wrong, no candidate did it
+                self._loaded = problem
+            return self._exchange({"problem": problem.to_json(), **request}, seconds)
+
+    def _exchange(self, request: Mapping[str, Any] | None, seconds: float) -> dict[str, Any] | Failure:
+        assert self._process
+        try:
+            reply = self._process.exchange(request, seconds, self.interrupt)
+        except BaseException:
+            self.close()
+            raise
+        if isinstance(reply, Failure):
+            self.close()
+            self._loaded = None
+            return reply
+        return Failure(**reply["failure"]) if "failure" in reply else reply
+
+
+def timing_lock(device: Device) -> filelock.FileLock:
+    """Held by whoever times on this GPU. It is the machine's, not the cache's: all users share a card."""
+    return filelock.FileLock(Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock", mode=0o666)
+
+
+def _entrant(trial: Trial) -> dict[str, Any]:
+    return {"binary": trial.binary, "knobs": asdict(trial.candidate.knobs)}
+
+
+class _Process:
+    def __init__(self, device: Device) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        with theirs:
+            self._child = Child(python_module("autogemm.tuning.worker"), stdout=theirs, stderr=self._log)
+        self._socket.settimeout(0.1)
+        self._socket.sendall(json.dumps(asdict(device)).encode() + b"\n")
+        self.is_ready = False
+
+    def exchange(
+        self, request: Mapping[str, Any] | None, seconds: float, interrupt: Callable[[], None]
+    ) -> dict[str, Any] | Failure:
+        """With no request, waits for the answer to the first. After a Failure the process is of no use."""
+        deadline, received = time.monotonic() + seconds, b""
+        try:
+            if request is not None:
+                self._socket.sendall(json.dumps(request).encode() + b"\n")
+            while not (_MARK in received and received.endswith(b"\n")):
+                try:
+                    received += (chunk := self._socket.recv(1 << 16))
+                    if not chunk:
+                        return self._cause_of_death()
+                except TimeoutError:
+                    interrupt()
+                    if time.monotonic() > deadline:
+                        return Failure("hang", f"no answer in {seconds:.0f} s")
+        except ConnectionError:
+            return self._cause_of_death()
+        self.is_ready = True
+        reply: dict[str, Any] = json.loads(received.partition(_MARK)[2])
+        return Failure("crash", reply["fatal"]) if "fatal" in reply else reply
+
+    def _cause_of_death(self) -> Failure:
+        status = self._child.process.wait()
+        if status == -signal.SIGKILL:
+            return Failure("resources", "the worker was killed, perhaps for want of memory")
+        self._log.seek(0)
+        return Failure("crash", signal.Signals(-status).name if status < 0 else last_line(self._log.read()))
+
+    def close(self) -> None:
+        self._child.kill()
+        self._socket.close()
+        self._log.close()
+
+
+# A worker finds binaries in the cache that it was started with.
+_idle: dict[tuple[Device, Path], tuple[Worker, threading.Timer]] = {}
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+@contextlib.contextmanager
+def borrow(device: Device, interrupt: Callable[[], None] = lambda: None) -> Iterator[Worker]:
+    """A worker that stays for a little while afterwards, since starting one takes five seconds."""
+    key = device, cache.root()
+    worker, expiry = _idle.pop(key, (Worker(device), None))
+    if expiry:
+        expiry.cancel()
+    worker.interrupt = interrupt
+    try:
+        yield worker
+        worker.interrupt = lambda: None
+        worker.release_memory()
+    except BaseException:
+        worker.close()
+        raise
+    expiry = threading.Timer(IDLE_SECONDS, _dismiss, [key])
+    expiry.daemon = True
+    _dismiss(key)
+    _idle[key] = worker, expiry
+    expiry.start()
+
+
+def _dismiss(key: tuple[Device, Path]) -> None:
+    if idle := _idle.pop(key, None):
+        idle[1].cancel()
+        idle[0].close()

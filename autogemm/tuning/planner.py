@@ -1,0 +1,78 @@
+"""Turns problems into shortlists whose kernels are being built."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from autogemm.compiler import binaries
+from autogemm.compiler.builder import Builder, Outcome
+from autogemm.device import Device
+from autogemm.errors import ToolchainError
+from autogemm.families import Family
+from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.log import warn_once
+from autogemm.problem import Problem
+from autogemm.tuning.cost import estimate_us
+from autogemm.tuning.shortlist import Effort, shortlist
+
+
+@dataclass(frozen=True)
+class Entry:
+    candidate: Candidate
+    build: Future[Outcome]
+
+
+class Planner:
+    def __init__(self, device: Device, families: Mapping[str, Family], builder: Builder) -> None:
+        self._device, self._families, self._builder = device, families, builder
+        self._promised: set[Kernel] = set()  # on an earlier shortlist, and so as good as built
+        self._source = functools.cache(self._render)
+        self._is_stored = functools.cache(self._look_up)
+        self._estimates = functools.lru_cache(64)(self._estimate)
+        self.missing: dict[str, ToolchainError] = {}
+
+    def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[Entry]]:
+        """Several at once, so that their kernels can share files. Each list is best first."""
+        shortlists = [self._shortlist(problem, effort) for problem, effort in requests]
+        kernels = list(
+            dict.fromkeys(candidate.kernel for candidates in shortlists for candidate in candidates)
+        )
+        builds = dict(zip(kernels, self._builder.submit(map(self._source, kernels)), strict=True))
+        return [
+            [Entry(candidate, builds[candidate.kernel]) for candidate in candidates]
+            for candidates in shortlists
+        ]
+
+    def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
+        estimates = self._estimates(problem)
+        best_us = min((us for family in estimates.values() for us in family.values() if us), default=0)
+        chosen: list[Candidate] = []
+        for name, family in estimates.items():
+            chosen += shortlist(family, best_us, effort, self._families[name].builds_slowly, self._is_built)
+        self._promised.update(candidate.kernel for candidate in chosen)
+        return sorted(chosen, key=lambda candidate: estimates[candidate.kernel.family][candidate])
+
+    def _estimate(self, problem: Problem) -> dict[str, dict[Candidate, float]]:
+        """A family whose tools are missing is left out, with a warning."""
+        estimates = {}
+        for name, family in self._families.items():
+            try:
+                if name not in self.missing and (
+                    candidates := list(family.candidates(problem, self._device))
+                ):
+                    self._builder.key(self._source(candidates[0].kernel))
+                    estimates[name] = {c: estimate_us(problem, self._device, c) for c in candidates}
+            except ToolchainError as error:
+                self.missing[name] = error
+                warn_once(f"the {name} family is left out: {error}")
+        return estimates
+
+    def _render(self, kernel: Kernel) -> Source:
+        return self._families[kernel.family].source(kernel)
+
+    def _look_up(self, kernel: Kernel) -> bool:
+        return isinstance(binaries.load(self._builder.key(self._source(kernel))), binaries.Binary)
+
+    def _is_built(self, kernel: Kernel) -> bool:
+        return kernel in self._promised or self._is_stored(kernel)

@@ -1,0 +1,138 @@
+"""The search for one problem: screen candidates as they are built, refine the best, and race them."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
+from dataclasses import replace
+from typing import Protocol
+
+from autogemm.families import ATEN
+from autogemm.kernel import Candidate, Failure
+from autogemm.log import logger
+from autogemm.problem import Problem
+from autogemm.results import TORCH, Result, Trial
+from autogemm.tuning.planner import Entry
+from autogemm.tuning.shortlist import Effort
+
+_SAVE_EVERY_SECONDS = 2
+
+
+class Judge(Protocol):
+    """The worker, or a replay of recorded timings."""
+
+    def trial(self, problem: Problem, trial: Trial) -> Trial: ...
+
+    def race(self, problem: Problem, trials: Sequence[Trial]) -> list[Trial] | Failure: ...
+
+
+class Search:
+    """Extends `result`, and never runs again what that has tried. `save` is called now and then."""
+
+    def __init__(
+        self,
+        result: Result,
+        effort: Effort,
+        judge: Judge,
+        *,
+        has_time: Callable[[], bool],
+        save: Callable[[Result], None],
+        on_trial: Callable[[Trial], None],
+    ) -> None:
+        self._start, self._effort, self._judge = result, effort, judge
+        self._has_time, self._save, self._on_trial = has_time, save, on_trial
+        self._trials = {trial.candidate: trial for trial in result.trials}
+        self._finalists = result.finalists
+        self._saved_at = time.monotonic()
+        self.is_complete = True
+
+    @property
+    def result(self) -> Result:
+        lasting = (
+            trial for trial in self._trials.values() if not (trial.failure and trial.failure.is_transient)
+        )
+        return replace(self._start, finalists=self._finalists, trials=tuple(lasting))
+
+    def run(self, entries: Sequence[Entry]) -> None:
+        for trial in self._as_built(entries):
+            self._screen(trial)
+        variants = {entry.candidate: entry.candidate.variants for entry in entries}
+        for best in [trial for trial in self._fastest() if variants.get(trial.candidate)][
+            : self._effort.refined
+        ]:
+            for knobs in variants[best.candidate]:
+                self._screen(Trial(Candidate(best.candidate.kernel, knobs), best.binary))
+        self._race()
+
+    def _as_built(self, entries: Sequence[Entry]) -> Iterator[Trial]:
+        waiting = list(entries)
+        while waiting and self._in_time():
+            ready = next((entry for entry in waiting if entry.build.done()), None)
+            if ready is None:
+                wait({entry.build for entry in waiting}, timeout=0.1, return_when=FIRST_COMPLETED)
+                continue
+            waiting.remove(ready)
+            built = ready.build.result()
+            yield (
+                Trial(ready.candidate, failure=built)
+                if isinstance(built, Failure)
+                else Trial(ready.candidate, built.key)
+            )
+
+    def _screen(self, trial: Trial) -> None:
+        known = self._trials.get(trial.candidate)
+        if (known and known.binary == trial.binary) or not self._in_time():
+            return
+        self._note(trial if trial.failure else self._judge.trial(self._start.problem, trial))
+        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+            self._save(self.result)
+            self._saved_at = time.monotonic()
+
+    def _note(self, trial: Trial) -> None:
+        self._trials[trial.candidate] = trial
+        if trial.failure and trial.failure.is_transient:
+            self.is_complete = False
+        outcome = (
+            f"{trial.failure.cause}: {trial.failure.detail}" if trial.failure else f"{trial.time_us:.2f} us"
+        )
+        logger().debug("%s: %s %s: %s", self._start.problem, trial.family, trial.candidate, outcome)
+        self._on_trial(trial)
+
+    def _in_time(self) -> bool:
+        has_time = self._has_time()
+        self.is_complete &= has_time
+        return has_time
+
+    def _fastest(self) -> list[Trial]:
+        timed = [trial for trial in self._trials.values() if not trial.failure and trial.family != ATEN]
+        return sorted(timed, key=lambda trial: trial.time_us or 0)
+
+    def _entrants(self) -> list[Trial]:
+        """The fastest few, the fastest of each family, the last winner and torch.
+
+        Screenings from different minutes differ by the card's clock, so a wider search must beat the
+        earlier winner in a race before it takes its place.
+        """
+        fastest = self._fastest()
+        best_of_family = {trial.family: trial for trial in reversed(fastest)}
+        holder = [trial for trial in fastest if trial.candidate == self._start.winner.candidate]
+        chosen = [*fastest[: self._effort.finalists], *best_of_family.values(), *holder]
+        return [*{trial.candidate: trial for trial in chosen}.values(), Trial(TORCH)]
+
+    def _race(self) -> None:
+        """A failure here belongs to nobody in particular, so each entrant then runs alone to find whose."""
+        problem, entrants = self._start.problem, self._entrants()
+        if len(entrants) == 1 and not self.is_complete:
+            return
+        while isinstance(timed := self._judge.race(problem, entrants), Failure):
+            alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants[:-1]]
+            culprits = [
+                replace(trial, time_us=None, failure=f) for trial, f in alone if isinstance(f, Failure)
+            ]
+            if timed.is_transient or not culprits:
+                logger().warning("%s could not be timed: %s", problem, timed.detail)
+                self.is_complete = False
+                return
+            for culprit in culprits:
+                self._note(culprit)
+            entrants = self._entrants()
+        self._finalists = tuple(sorted(timed, key=lambda trial: trial.time_us or 0))

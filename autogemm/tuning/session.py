@@ -1,0 +1,260 @@
+"""Tunes a list of problems: plans ahead, builds in the background, and keeps every GPU timing."""
+
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+
+from autogemm import cache, store
+from autogemm.compiler import binaries
+from autogemm.compiler.builder import Builder, Outcome
+from autogemm.device import Device
+from autogemm.families import Family
+from autogemm.kernel import Failure
+from autogemm.problem import Problem
+from autogemm.results import Result, Trial
+from autogemm.settings import EFFORTS
+from autogemm.tuning import client, toolchain
+from autogemm.tuning.planner import Entry, Planner
+from autogemm.tuning.search import Search
+from autogemm.tuning.shortlist import BUILD_ONLY, PRESETS
+
+_PLANNED_TOGETHER = 32
+_RACE_RESERVE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    searches: int = 0  # a problem has two where a quick one goes before the wider
+    searched: int = 0
+    kernels: int = 0
+    built: int = 0
+    timed: int = 0
+    problem: Problem | None = None
+
+
+@dataclass(frozen=True)
+class _Task:
+    problem: Problem
+    effort: str
+    entries: Sequence[Entry]
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+class Session:
+    """`devices` are GPUs of one model. `observer` may be called from any thread."""
+
+    def __init__(
+        self,
+        devices: Sequence[Device],
+        families: Mapping[str, Family],
+        effort: str,
+        budget: float | None,
+        observer: Callable[[Progress], None],
+    ) -> None:
+        self._devices, self._device, self._families = devices, devices[0], families
+        self._deadline = time.monotonic() + (math.inf if budget is None else budget)
+        self._has_fast_family = not all(family.builds_slowly for family in families.values())
+        # Where every family builds slowly, "what is already built" would be nothing at all.
+        self._effort = "default" if effort == "quick" and not self._has_fast_family else effort
+        self._toolchain = toolchain.current()
+        self._stopped = threading.Event()
+        self._observer, self._progress, self._counting = observer, Progress(), threading.Lock()
+        self._watched: set[Future[Outcome]] = set()
+
+    def stored(self, problem: Problem) -> Result:
+        """What the store holds that is still good: a start for a search, if not its end."""
+        blank = Result(problem, self._device.name, self._device.arch, toolchain=self._toolchain)
+        result = store.load(self._device.model, problem)
+        if result is None:
+            return blank
+        if result.is_stale(self._toolchain):
+            return replace(blank, earlier=(*result.earlier, replace(result, earlier=())))
+        winner = result.among(self._families).winner
+        return result if _is_present(winner) else replace(result, finalists=(), searched={})
+
+    def is_done(self, problem: Problem, effort: str | None = None) -> bool:
+        return self.stored(problem).covers(self._families, effort or self._effort)
+
+    def build(self, problems: Sequence[Problem]) -> list[Result]:
+        """Ranks and compiles, and stores no result. With a GPU here, it builds all that a search would."""
+        effort = BUILD_ONLY if self._device.index is None else PRESETS[self._effort]
+        results = []
+        with Builder(self._device) as builder:
+            planner = Planner(self._device, self._families, builder)
+            self._count(searches=len(problems))
+            for chunk in _chunks(problems):
+                plans = (
+                    planner.plan([(problem, effort) for problem in chunk])
+                    if self._has_time()
+                    else [[] for _ in chunk]
+                )
+                self._watch(plans)
+                self._require_a_family(planner, plans)
+                for problem, entries in zip(chunk, plans, strict=True):
+                    while wait([entry.build for entry in entries], timeout=0.1).not_done and self._has_time():
+                        pass
+                    trials = [_built(entry) for entry in entries if entry.build.done()]
+                    results.append(
+                        Result(problem, self._device.name, self._device.arch, trials=tuple(trials))
+                    )
+                    self._count(searched=1)
+        return results
+
+    def tune(self, problems: Sequence[Problem]) -> list[Result]:
+        """In order. Every problem gets a quick search before any gets a wider one, so a budget goes far."""
+        efforts = dict.fromkeys(("quick", self._effort) if self._has_fast_family else (self._effort,))
+        wanted = [
+            (problem, effort)
+            for effort in efforts
+            for problem in problems
+            if not self.is_done(problem, effort)
+        ]
+        if wanted:
+            self._count(searches=len(wanted))
+            self._search_all(wanted, self._devices[: len(problems)])
+        return [self._best_known(problem).among(self._families) for problem in problems]
+
+    def _best_known(self, problem: Problem) -> Result:
+        """A search that was cut short has only screenings, which rank nothing."""
+        result = self.stored(problem)
+        return (
+            result
+            if result.measured
+            else replace(result, trials=tuple(t for t in result.trials if t.failure))
+        )
+
+    def _search_all(self, wanted: Sequence[tuple[Problem, str]], devices: Sequence[Device]) -> None:
+        tasks: queue.Queue[_Task | None] = queue.Queue()
+        with Builder(self._device) as builder, ThreadPoolExecutor(len(devices), "autogemm-gpu") as pool:
+            try:
+                servers = [pool.submit(self._serve, device, tasks) for device in devices]
+                planner = Planner(self._device, self._families, builder)
+                for effort in EFFORTS:
+                    for chunk in _chunks([problem for problem, asked in wanted if asked == effort]):
+                        while tasks.qsize() > _PLANNED_TOGETHER and self._is_running(servers):
+                            time.sleep(0.1)
+                        if self._is_running(servers):
+                            self._enqueue(planner, chunk, effort, tasks)
+                for _ in servers:
+                    tasks.put(None)
+                while self._is_running(servers):
+                    wait(servers, timeout=0.1)
+                for server in servers:
+                    server.result()
+            finally:
+                self._stopped.set()
+                for _ in devices:
+                    tasks.put(None)
+
+    def _is_running(self, servers: Sequence[Future[None]]) -> bool:
+        """Raises what a GPU's thread has raised."""
+        finished = [server.result() for server in servers if server.done()]
+        return len(finished) < len(servers) and self._has_time()
+
+    def _enqueue(
+        self, planner: Planner, problems: Sequence[Problem], effort: str, tasks: "queue.Queue[_Task | None]"
+    ) -> None:
+        # Fast builds gain little from sharing files, and the GPU should not wait for the planning.
+        for chunk in _chunks(problems, 1 if effort == "quick" else _PLANNED_TOGETHER):
+            if self._has_time():
+                plans = planner.plan([(problem, PRESETS[effort]) for problem in chunk])
+                self._watch(plans)
+                self._require_a_family(planner, plans)
+                for problem, entries in zip(chunk, plans, strict=True):
+                    tasks.put(_Task(problem, effort, entries))
+
+    def _require_a_family(self, planner: Planner, plans: Sequence[Sequence[Entry]]) -> None:
+        if planner.missing and len(planner.missing) == len(self._families) and not any(plans):
+            raise next(iter(planner.missing.values()))
+
+    def _serve(self, device: Device, tasks: "queue.Queue[_Task | None]") -> None:
+        with client.borrow(device, self._interrupt) as worker:
+            worker.start()
+            try:
+                while (task := tasks.get()) and self._has_time():
+                    self._count(problem=task.problem)
+                    # Of several ranks that want one problem, one tunes it, and the others find it done.
+                    with cache.lock(store.lock_key(device.model, task.problem), self._interrupt):
+                        if not self.is_done(task.problem, task.effort):
+                            self._search(task, worker)
+                    self._count(searched=1)
+            except _OutOfTime:
+                pass
+
+    def _search(self, task: _Task, worker: client.Worker) -> None:
+        def save(result: Result) -> None:
+            # Until a new search has a winner, a stale result still serves.
+            if result.measured or (result.trials and not result.earlier):
+                store.save(self._device.model, result)
+
+        start = self.stored(task.problem)
+        start = replace(
+            start, trials=tuple(trial for trial in start.trials if trial.failure or _is_present(trial))
+        )
+        search = Search(
+            start,
+            PRESETS[task.effort],
+            worker,
+            has_time=self._has_time,
+            save=save,
+            on_trial=lambda _: self._count(timed=1),
+        )
+        searched = dict(start.searched)
+        try:
+            search.run(task.entries)
+            if search.is_complete:
+                searched |= {
+                    name: max(task.effort, searched.get(name, "quick"), key=EFFORTS.index)
+                    for name in self._families
+                }
+        finally:
+            save(replace(search.result, searched=searched))
+
+    def _has_time(self) -> bool:
+        """Whether to start more work. What is left is for the last race."""
+        if self._stopped.is_set():
+            raise CancelledError
+        return time.monotonic() < self._deadline - _RACE_RESERVE_SECONDS
+
+    def _interrupt(self) -> None:
+        if not self._has_time() and time.monotonic() > self._deadline:
+            raise _OutOfTime
+
+    def _watch(self, plans: Sequence[Sequence[Entry]]) -> None:
+        builds = {
+            entry.build for entries in plans for entry in entries if not entry.build.done()
+        } - self._watched
+        self._watched |= builds
+        self._count(kernels=len(builds))
+        for build in builds:
+            build.add_done_callback(lambda build: None if build.exception() else self._count(built=1))
+
+    def _count(self, problem: Problem | None = None, **more: int) -> None:
+        with self._counting:
+            totals = {name: getattr(self._progress, name) + count for name, count in more.items()}
+            self._progress = replace(self._progress, problem=problem or self._progress.problem, **totals)
+            self._observer(self._progress)
+
+
+def _chunks(problems: Sequence[Problem], size: int = _PLANNED_TOGETHER) -> Iterator[Sequence[Problem]]:
+    return (problems[start : start + size] for start in range(0, len(problems), size))
+
+
+def _is_present(trial: Trial) -> bool:
+    return trial.binary is None or isinstance(binaries.load(trial.binary), binaries.Binary)
+
+
+def _built(entry: Entry) -> Trial:
+    outcome = entry.build.result()
+    return (
+        Trial(entry.candidate, failure=outcome)
+        if isinstance(outcome, Failure)
+        else Trial(entry.candidate, outcome.key)
+    )

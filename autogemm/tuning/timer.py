@@ -1,0 +1,111 @@
+"""The one timer, for the tuner, torch.compile and the benchmarks. docs/performance.md gives its reasons."""
+
+import itertools
+import math
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from autogemm.device import Device
+from autogemm.runtime import host
+
+# Makes one call, on the copy of the operands that has this index.
+Contender = Callable[[int], object]
+
+_L2_MULTIPLE = 4
+_MAX_CALLS = 96
+_SAMPLE_US = 400
+
+
+@dataclass(frozen=True)
+class Timing:
+    time_us: float  # the median, for one call and the tiny kernel after it
+    noise: float  # half the interquartile range, over the median
+
+
+class Timer:
+    """Times contenders that do the same work. The caller makes `copies` sets of random operands."""
+
+    def __init__(self, device: Device, bytes_moved: int, flops: int) -> None:
+        self._is_cuda = device.kind == "cuda"
+        self.copies = (
+            min(math.ceil(_L2_MULTIPLE * device.l2_bytes / bytes_moved), _MAX_CALLS) if self._is_cuda else 1
+        )
+        least_us = 3 + max(bytes_moved / device.bandwidth_gbs / 1e3, flops / device.sm_count / 6e6)
+        passes = min(math.ceil(_SAMPLE_US / least_us / self.copies), _MAX_CALLS // self.copies)
+        self._calls = self.copies * passes if self._is_cuda else 1
+        self._recorded: dict[Contender, Callable[[], object]] = {}
+        if self._is_cuda:
+            where = host.torch_device(device)
+            self._stream, self._pool = _side_stream(where), torch.cuda.graph_pool_handle()
+            self._tiny = torch.zeros(1, device=where)
+            self._ballast = torch.zeros(2 * device.l2_bytes // 4, device=where)
+
+    def screen(self, contender: Contender) -> float:
+        """A quick estimate, in microseconds."""
+        return min(self._sample([contender] * 3)[1:])
+
+    def race(self, contenders: Sequence[Contender], seconds: float = 0.25) -> list[Timing]:
+        """Interleaved in shuffled order, because a card under load throttles: only ratios hold."""
+        round_us = sum(self._sample(contenders)) * self._calls + 100 * len(contenders)
+        rounds = max(7, min(int(seconds * 1e6 / round_us), int(seconds * 120)))
+        shuffler, indices = random.Random(0), range(len(contenders))
+        order = [index for _ in range(rounds) for index in shuffler.sample(indices, len(indices))]
+        samples = list(zip(order, self._sample([contenders[index] for index in order]), strict=True))
+        quartiles = (statistics.quantiles([t for i, t in samples if i == index], n=4) for index in indices)
+        return [Timing(median, (high - low) / 2 / median) for low, median, high in quartiles]
+
+    def _sample(self, contenders: Sequence[Contender]) -> list[float]:
+        replays = [self._record(contender) for contender in contenders]
+        if not self._is_cuda:
+            clock = [time.perf_counter(), *((replay(), time.perf_counter())[1] for replay in replays)]
+            return [(end - start) * 1e6 for start, end in itertools.pairwise(clock)]
+        spans = [
+            (torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in replays
+        ]
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for replay, (start, end) in zip(replays, spans, strict=True):
+                # Empties L2. A kernel that streams with evict-first would otherwise keep, and hit, what
+                # the contender before it left there. This also hides the launch of the graph.
+                self._ballast.max()
+                start.record()
+                replay()
+                end.record()
+        self._stream.synchronize()
+        return [start.elapsed_time(end) * 1e3 / self._calls for start, end in spans]
+
+    def _record(self, contender: Contender) -> Callable[[], object]:
+        if contender not in self._recorded:
+            self._recorded[contender] = self._capture(contender) if self._is_cuda else lambda: contender(0)
+        return self._recorded[contender]
+
+    def _capture(self, contender: Contender) -> Callable[[], object]:
+        """By hand, since `torch.cuda.graph` collects garbage and empties the allocator each time."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            contender(0)  # libraries set themselves up on a first call, which a capture forbids
+            self._tiny.add_(1)
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                for call in range(self._calls):
+                    contender(call % self.copies)
+                    self._tiny.add_(1)  # as in a model; else dependent launch overlaps a kernel with itself
+            finally:
+                graph.capture_end()
+        return graph.replay
+
+
+_streams: dict[torch.device, torch.cuda.Stream] = {}
+
+
+def _side_stream(where: torch.device) -> torch.cuda.Stream:
+    """One for all timers, since cuBLAS keeps a workspace for each stream that it has seen."""
+    if where not in _streams:
+        _streams[where] = torch.cuda.Stream(where)
+    return _streams[where]

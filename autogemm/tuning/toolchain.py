@@ -1,0 +1,21 @@
+"""The versions that a result was tuned with."""
+
+import functools
+
+from autogemm import families
+from autogemm.compiler import headers, nvcc
+from autogemm.compiler.backends import package_version
+
+
+def current() -> dict[str, str | None]:
+    """Quick: it imports no torch, and runs no nvcc that the cache has seen."""
+    tools = {"nvcc": nvcc.remembered_version(), **_installed()}
+    for family in families.registry().values():
+        tools |= family.toolchain()
+    return tools
+
+
+@functools.cache
+def _installed() -> dict[str, str | None]:
+    versions = {name: package_version(name) for name in ("torch", "triton")}
+    return {**versions, "templates": headers.tree_digest(headers.TEMPLATES)[:12]}
