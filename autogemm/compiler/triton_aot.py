@@ -3,8 +3,8 @@
 The module defines the jitted function `gemm`, and:
 
     PARAMETERS  for each parameter of `gemm`: its Triton type and the field of autogemm.h that it takes
-    ALIGNED     the pointer parameters that are multiples of 16 bytes
-    MULTIPLES   fields that the kernel assumes to be multiples of some number
+    ALIGNED     pointer parameters, and the bytes that each is a multiple of
+    MULTIPLES   fields, and the number that each is a multiple of; the launcher declines other values
     TILE        the rows and columns of the output that one program computes
     OPTIONS     num_warps and num_stages
 
@@ -30,10 +30,13 @@ def main() -> None:
 
     module = importlib.import_module("kernel")
     names = module.gemm.arg_names
+    divisors = [
+        module.ALIGNED.get(name) or module.MULTIPLES.get(module.PARAMETERS[name][1]) for name in names
+    ]
     source = triton.compiler.ASTSource(
         module.gemm,
         signature={name: module.PARAMETERS[name][0] for name in names},
-        attrs={(names.index(name),): [["tt.divisibility", 16]] for name in module.ALIGNED},
+        attrs={(index,): [["tt.divisibility", step]] for index, step in enumerate(divisors) if step},
     )
     try:
         kernel = triton.compile(

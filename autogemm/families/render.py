@@ -26,7 +26,7 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters.update(cuda_program=_cuda_program, python_program=lower)
+    environment.filters.update(cuda_program=_cuda_program, triton_program=_triton_program)
     return environment
 
 
@@ -35,3 +35,7 @@ def _cuda_program(epilogue: Epilogue) -> Program:
         return f"{leaf}f" if isinstance(leaf, Const) else str(leaf)
 
     return lower(epilogue, spell)
+
+
+def _triton_program(epilogue: Epilogue) -> Program:
+    return lower(epilogue, lambda leaf: f"constant({leaf})" if isinstance(leaf, Const) else str(leaf))
