@@ -1,0 +1,5 @@
+import sys
+
+from autogemm.cli import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""The command line: a module for each verb, and all terminal output.
+
+Every verb's module is imported at each start, so each imports its heavy parts only when it runs.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from autogemm.cli import cache, env, kernels, output, show, tune
+from autogemm.errors import AutogemmError, InputError
+from autogemm.version import VERSION
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+# click's UsageError, which later releases of typer carry a copy of.
+_UsageError: type[typer.BadParameter] = typer.BadParameter.__base__  # type: ignore[assignment]
+
+app = typer.Typer(
+    add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]}
+)
+app.command()(tune.tune)
+app.command()(show.show)
+app.command()(kernels.kernels)
+app.add_typer(cache.app, name="cache")
+app.command()(env.env)
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """Generate, verify and time GEMM kernels, and keep the fastest for each shape."""
+    if version:
+        print(f"autogemm {VERSION}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(BAD_INPUT)
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Runs a command, and gives its exit code."""
+    output.tolerate_any_encoding()
+    try:
+        status = typer.main.get_command(app).main(args, prog_name="autogemm", standalone_mode=False)
+        sys.stdout.flush()
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "autogemm"
+        output.error(f"{error.format_message().rstrip('.')} (see {command} --help)")
+        return BAD_INPUT
+    except AutogemmError as error:
+        output.error(str(error))
+        return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):
+            output.error(str(error))
+        _abandon_stdout()
+        return FAILED
+    return int(status or 0)
+
+
+def _abandon_stdout() -> None:
+    """If it is what failed, Python would try it again on its way out, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

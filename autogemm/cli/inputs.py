@@ -1,0 +1,72 @@
+"""Turns the arguments of `tune` and `report`, shapes and workload files, into problems."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autogemm import wording
+from autogemm.cli import output
+from autogemm.errors import InputError
+from autogemm.problem import MAX_SIZE, Problem, parse_shape
+
+
+@dataclass
+class Inputs:
+    """Each distinct problem, with how often it runs."""
+
+    shapes: Counter[Problem] = field(default_factory=Counter)
+    from_files: Counter[Problem] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def counts(self) -> Counter[Problem]:
+        return self.shapes + self.from_files
+
+
+def read(arguments: Sequence[str], tokens: str | None, tp: int | None, defaults: Mapping[str, Any]) -> Inputs:
+    """`defaults` are keywords of Problem, for what a shape or a file leaves unsaid."""
+    sizes = _token_counts(tokens) if tokens is not None else ()
+    if tp is not None and tp < 1:
+        raise InputError(f"--tp must be a positive whole number, not {tp}")
+    inputs, files = Inputs(), []
+    for argument in arguments:
+        try:
+            shape = parse_shape(argument)
+        except InputError:
+            if not os.path.exists(argument):
+                raise InputError(f"{argument!r} is neither a file nor a shape, as in 16x4096x4096") from None
+            files.append(Path(argument))
+        else:
+            inputs.shapes[Problem(*shape, **defaults)] += 1
+    if not files and (sizes or tp):
+        raise InputError("--tokens and --tp apply to a model's config.json; name one, or leave them out")
+    for file in files:
+        _add_file(inputs, file, sizes, tp or 1, defaults)
+    return inputs
+
+
+def _add_file(
+    inputs: Inputs, file: Path, tokens: Sequence[int], tp: int, defaults: Mapping[str, Any]
+) -> None:
+    from autogemm import workloads
+
+    workload = workloads.read(file, tokens=tokens, tp=tp, defaults=defaults)
+    for entry in workload.entries:
+        inputs.from_files[entry.problem] += entry.count
+    inputs.skipped.update(workload.skipped)
+    output.note(f"{file}: {wording.count(len(workload.entries), 'distinct problem')}")
+    for message in workload.notes:
+        output.note(f"  {message}")
+    for reason, count in workload.skipped.items():
+        output.note(f"  skipped {count:,}: {reason}")
+
+
+def _token_counts(text: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(re.fullmatch("[0-9]{1,10}", word) and 1 <= int(word) <= MAX_SIZE for word in words):
+        raise InputError(f"--tokens takes positive whole numbers, as in 1,16,512, not {text!r}")
+    return tuple(dict.fromkeys(map(int, words)))

@@ -1,0 +1,49 @@
+"""autogemm kernels"""
+
+from collections import Counter
+
+from autogemm import device as devices
+from autogemm import families as registry
+from autogemm import occupancy, wording
+from autogemm.cli import options, output
+from autogemm.errors import ToolchainError
+from autogemm.kernel import Kernel
+from autogemm.problem import Problem
+
+_NOMINAL_SHAPES = ((4096, 4096, 4096), (16, 4096, 4096))  # some kernels are offered only for few rows
+
+
+def kernels(
+    arch: options.Arch = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    families: options.Families = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the kernels that each family can generate. Nothing is compiled."""
+    device = devices.target(arch)
+    problems = [Problem(*shape, dtype=dtype or "bf16", layout=layout or "rcr") for shape in _NOMINAL_SHAPES]
+    chosen = registry.select(families, device.kind)
+    found: dict[Kernel, None] = {}
+    missing = {}
+    with occupancy.shared():
+        for name, family in chosen.items():
+            try:
+                found |= {c.kernel: None for problem in problems for c in family.candidates(problem, device)}
+            except ToolchainError as error:
+                missing[name] = error
+    if missing and len(missing) == len(chosen):
+        raise next(iter(missing.values()))
+    for name, reason in missing.items():
+        output.note(f"The {name} family is left out: {reason}")
+
+    if as_json:
+        listed = [{"family": k.family, "kernel": k.name, "config": dict(k.config)} for k in found]
+        output.as_json({"kernels": listed})
+        return
+    if found:
+        output.table(("family", "kernel"), [(kernel.family, kernel.name) for kernel in found])
+    counts = Counter(kernel.family for kernel in found)
+    summary = f"{wording.count(len(found), 'kernel')} for {problems[0].dtype} {problems[0].layout}"
+    shares = "".join(f", {counts[name]:,} from {name}" for name in chosen)
+    output.note(f"{summary} on {device.arch}{shares}")

@@ -1,0 +1,32 @@
+"""The options that several verbs share. Their values are checked by the code that uses them."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def option(name: str, help: str) -> Any:
+    """`name` is as the help shows it: "--json", or "--arch ARCH"."""
+    flag, _, metavar = name.partition(" ")
+    return typer.Option(flag, metavar=metavar or None, help=help, show_default=False)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
+
+
+Arch = Annotated[
+    str | None,
+    option("--arch ARCH", "sm_80, sm_86, sm_89, sm_90a or sm_100a. Default: the GPU's, or else sm_90a."),
+]
+Dtype = Annotated[str | None, option("--dtype TYPE", "bf16 (default), fp16, fp32, tf32, e4m3, e5m2 or int8.")]
+Layout = Annotated[
+    str | None,
+    option("--layout ABC", "Row- or column-major, for A, B and the output. Default: rcr, as F.linear."),
+]
+Families = Annotated[
+    str | None, option("--families NAMES", "Kernel families, such as cutlass,hopper. Default: all.")
+]
+Tokens = Annotated[str | None, option("--tokens M,...", "The values of M for a model's config, as 1,16,512.")]
+Tp = Annotated[int | None, option("--tp N", "Split a model's layers over N tensor-parallel ranks.")]
+Json = Annotated[bool, option("--json", "Print JSON.")]

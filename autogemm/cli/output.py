@@ -1,0 +1,82 @@
+"""Results go to stdout, and all else to stderr. No text is ever read as markup."""
+
+import contextlib
+import csv
+import io
+import json
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+
+class Styled(NamedTuple):
+    text: str
+    style: str = ""
+
+
+Cell = str | Styled
+
+
+def tolerate_any_encoding() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+
+
+def printable(text: str) -> str:
+    """One line with no escape codes, whatever a file name or a bundle held."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def note(message: str) -> None:
+    with contextlib.suppress(OSError):  # nobody reads stderr any more, which is no reason to stop
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def error(message: str) -> None:
+    note(f"autogemm: error: {message}")
+
+
+def line(message: str = "") -> None:
+    print(printable(message))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[str] = ()) -> None:
+    """A row is never cut or folded, so that it can be searched and copied. Put the widest column last."""
+    titles = [Styled(title, "bold") for title in header]
+    styled = [[Styled(cell) if isinstance(cell, str) else cell for cell in row] for row in (titles, *rows)]
+    texts = [[printable(cell.text) for cell in row] for row in styled]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    console = Console()
+    for cells, row in zip(styled, texts, strict=True):
+        padded = [
+            text.rjust(width) if title in right else text.ljust(width)
+            for title, text, width in zip(header, row, widths, strict=True)
+        ]
+        if console.is_terminal:
+            joined = Text("  ").join(Text(text, cell.style) for text, cell in zip(padded, cells, strict=True))
+            joined.rstrip()
+            console.print(joined, soft_wrap=True)
+        else:
+            print("  ".join(padded).rstrip())
+
+
+def as_json(data: Mapping[str, object]) -> None:
+    print(json.dumps(data, indent=2))
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(header)
+    writer.writerows([_inert(row.get(name)) for name in header] for row in rows)
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe goes before."""
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

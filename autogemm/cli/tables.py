@@ -1,0 +1,53 @@
+"""The table of results that `tune` and `show` print."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from autogemm import wording
+from autogemm.cli import output
+from autogemm.cli.output import Cell, Styled
+from autogemm.results import Result
+
+_NUMBERS = ("µs", "TFLOP/s", "GB/s")
+
+
+def measured(results: Sequence[Result], is_stale: Callable[[Result], bool] = lambda _: False) -> None:
+    rows = [_row(result, is_stale(result)) for result in results]
+    output.table(("problem", *_NUMBERS, "vs torch", "winner"), rows, right=_NUMBERS)
+
+
+def _row(result: Result, is_stale: bool) -> list[Cell]:
+    return [
+        Styled(f"{result.problem} (stale)", "yellow") if is_stale else str(result.problem),
+        *map(wording.number, (result.time_us, result.tflops, result.gbps)),
+        Styled(wording.ratio(result), "green" if wording.is_faster(result) else ""),
+        wording.winner(result) if result.measured else Styled("not measured", "yellow"),
+    ]
+
+
+def built(results: Sequence[Result]) -> None:
+    rows = [
+        (
+            str(result.problem),
+            str(len({trial.binary for trial in result.ranking})),
+            Styled("not measured", "yellow"),
+            wording.winner(result) if result.ranking else Styled("nothing was built", "red"),
+        )
+        for result in results
+    ]
+    output.table(("problem", "built", "time", "ranked first"), rows, right=("built",))
+
+
+def failures(results: Sequence[Result]) -> None:
+    """Counts by cause, each with an example."""
+    failed = [(trial, trial.failure) for result in results for trial in result.trials if trial.failure]
+    if not failed:
+        return
+    examples = {
+        failure.cause: f"{trial.family} {trial.candidate}: {failure.detail}"
+        for trial, failure in reversed(failed)
+    }
+    counts = Counter(failure.cause for _, failure in failed)
+    output.line()
+    rows = [(cause, str(count), examples[cause]) for cause, count in counts.most_common()]
+    output.table(("failure", "candidates", "for example"), rows, right=("candidates",))

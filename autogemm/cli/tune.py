@@ -1,0 +1,185 @@
+"""autogemm tune"""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated
+
+from autogemm import device as devices
+from autogemm import families as registry
+from autogemm import settings, wording
+from autogemm.cli import inputs, options, output, tables
+from autogemm.cli.options import argument, option
+from autogemm.device import Device
+from autogemm.errors import AutogemmError, InputError, ToolchainError
+from autogemm.problem import Problem
+from autogemm.results import Result
+
+DEFAULT_SHAPE = "4096x4096x4096"
+_BUDGET_MARGIN_SECONDS = 1.5  # a session starts nothing new in the last moments of its budget
+
+
+def tune(
+    what: Annotated[
+        list[str] | None,
+        argument(
+            "MxNxK|FILE",
+            f"Shapes, or workload files: a model's config, a trace or a table. Default: {DEFAULT_SHAPE}.",
+        ),
+    ] = None,
+    dtype: options.Dtype = None,
+    out_dtype: Annotated[str | None, option("--out-dtype TYPE", "Default: what torch gives.")] = None,
+    layout: options.Layout = None,
+    batch: Annotated[int | None, option("--batch B", "Matrices in a batch, or groups of grouped_mm.")] = None,
+    op: Annotated[
+        str | None, option("--op OP", "matmul (default), gated_linear, scaled_mm or grouped_mm.")
+    ] = None,
+    epilogue: Annotated[str | None, option("--epilogue STEPS", "What to fuse, such as bias,gelu.")] = None,
+    scaling: Annotated[
+        str | None, option("--scaling KIND", "For fp8: tensor (default), row or block.")
+    ] = None,
+    fast_accum: Annotated[bool, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = False,
+    tokens: options.Tokens = None,
+    tp: options.Tp = None,
+    effort: Annotated[str | None, option("--effort LEVEL", "quick, default or full.")] = None,
+    budget: Annotated[
+        float | None, option("--budget SECONDS", "Stop after this long; the next run resumes.")
+    ] = None,
+    families: options.Families = None,
+    arch: options.Arch = None,
+    compile_only: Annotated[bool, option("--compile-only", "Build the kernels, and time nothing.")] = False,
+    require_gpu: Annotated[bool, option("--require-gpu", "Fail where there is no GPU.")] = False,
+    dry_run: Annotated[bool, option("--dry-run", "Only list the problems.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Find and store the fastest verified kernel for each problem."""
+    if dtype is None and (scaling or fast_accum or (op or "").strip().lower() == "scaled_mm"):
+        dtype = "e4m3"
+    flags = {
+        "op": op,
+        "dtype": dtype,
+        "out_dtype": out_dtype,
+        "layout": layout,
+        "batch": batch,
+        "epilogue": epilogue,
+        "scaling": scaling,
+        "fast_accum": fast_accum or None,
+    }
+    # Before any file is read, and in a dry run too.
+    registry.select(families)
+    effort = None if effort is None else settings.one_of("--effort", effort, settings.EFFORTS)
+    if budget is not None and not budget > 0:
+        raise InputError(f"--budget must be a positive number of seconds, not {budget:g}")
+    arch = None if arch is None else devices.parse_arch(arch)
+
+    started = time.monotonic()
+    defaults = {name: value for name, value in flags.items() if value is not None}
+    given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, defaults)
+    if dry_run:
+        _list(given, as_json)
+        return
+
+    from autogemm.cli import progress
+    from autogemm.tuning import api
+
+    device = _device(arch, require_gpu)
+    problems = _plan(given, device)
+    left = None if budget is None else max(budget - (time.monotonic() - started), 1e-3)
+    with progress.observer() as observer:
+        results = api.run(
+            problems,
+            device,
+            effort=effort,
+            budget=left,
+            families=families,
+            compile_only=compile_only,
+            observer=observer,
+        )
+    out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
+    only_built = compile_only or device.index is None
+    if as_json:
+        output.as_json({"results": [result.to_json() for result in results]})
+    else:
+        _print(results, device, only_built, out_of_time)
+    if out_of_time:
+        done = sum(bool(result.ranking) for result in results)
+        output.note(
+            f"The budget is spent, with {done:,} of {wording.count(len(results), 'problem')} "
+            f"{'built' if only_built else 'measured'}. The same command takes up what is left."
+        )
+    _require_success(results, only_built, out_of_time)
+
+
+def _list(given: inputs.Inputs, as_json: bool) -> None:
+    counts = given.counts.items()
+    if as_json:
+        problems = [{**problem.to_json(), "count": count} for problem, count in counts]
+        output.as_json({"problems": problems, "skipped": given.skipped})
+    else:
+        rows = [(f"{count:,}", str(problem)) for problem, count in counts]
+        output.table(("count", "problem"), rows, right=("count",))
+
+
+def _device(arch: str | None, is_required: bool) -> Device:
+    device = devices.target(arch)
+    if device.index is None:
+        absence = f"no {device.arch} GPU was found" if devices.gpus() else "no NVIDIA GPU was found"
+        if is_required:
+            raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
+        output.note(f"Nothing is measured: {absence}. Compiling the best-ranked kernels for {device.arch}.")
+    return device
+
+
+def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
+    """Shapes first, at their exact M. Then the files' problems, nearby M folded and the costliest first."""
+    if not given.from_files:
+        return list(given.shapes)
+
+    from autogemm import workloads
+    from autogemm.tuning.api import require_support
+
+    entries = []
+    refused: Counter[str] = Counter()
+    for problem, count in given.from_files.items():
+        try:
+            require_support(problem, device)
+            entries.append(workloads.Entry(problem, count))
+        except InputError as error:
+            refused[str(error)] += 1
+    if refused and not (entries or given.shapes):
+        raise InputError(next(iter(refused)))
+    for reason, count in refused.items():
+        output.note(f"Skipped {wording.count(count, 'problem')}: {reason}")
+    planned = [entry.problem for entry in workloads.plan(entries, device)]
+    if len(planned) < len(entries):
+        output.note(f"Nearby values of M share a result, which leaves {len(planned):,} to tune.")
+    return list(dict.fromkeys([*given.shapes, *planned]))
+
+
+def _print(results: Sequence[Result], device: Device, only_built: bool, out_of_time: bool) -> None:
+    reached = [result for result in results if result.ranking or not out_of_time]
+    if reached:
+        output.line(device.arch if device.index is None else f"{device.name} ({device.arch})")
+        (tables.built if only_built else tables.measured)(reached)
+    tables.failures(results)
+
+
+def _require_success(results: Sequence[Result], only_built: bool, out_of_time: bool) -> None:
+    if not results:
+        raise InputError("the files hold no problem that can be tuned")
+    trials = [trial for result in results for trial in result.trials]
+    errors = [t.failure for t in trials if t.failure and t.failure.cause in ("compile", "resources")]
+    if errors and len(errors) == len(trials) and not out_of_time:
+        raise ToolchainError(
+            f"no kernel could be built; see autogemm env. The first said: {errors[0].detail}"
+        )
+    undone = [result for result in results if not result.ranking]
+    if out_of_time or not undone:
+        return
+    first = f"{undone[0].problem}" + (f" and {len(undone) - 1:,} more" if undone[1:] else "")
+    if not only_built:
+        raise AutogemmError(f"could not measure {first}; AUTOGEMM_LOG_LEVEL=debug shows every step")
+    if any(result.failures for result in undone):
+        raise AutogemmError(f"no kernel could be built for {first}; AUTOGEMM_LOG_LEVEL=debug shows why")
+    if len(undone) == len(results):
+        raise AutogemmError(f"no chosen family has a kernel for {first}; see autogemm kernels")
