@@ -1,0 +1,8 @@
+"""Reads the GEMMs in a user's file, and plans which of them to tune. Imports no torch."""
+
+from autogemm.workloads.calls import problem_for
+from autogemm.workloads.formats import read, rows
+from autogemm.workloads.planning import plan
+from autogemm.workloads.values import Entry, Row, Workload
+
+__all__ = ["Entry", "Row", "Workload", "plan", "problem_for", "read", "rows"]

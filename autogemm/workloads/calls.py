@@ -1,0 +1,135 @@
+"""The Problem that a call poses at run time, from what a file says of it: Recipe.problem without tensors."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autogemm import dtypes
+from autogemm.errors import InputError
+from autogemm.problem import ALIGNED, STRIDED, Problem
+from autogemm.workloads.reading import UnservedError, shown
+
+_C_NAMES = {"signed char": "int8", "char": "int8", "int": "int32"}
+_REAL_DTYPES = re.compile(
+    r"(?:[usi]|u?int|c?f|fp|c?float|complex|b|[a-z]{2}fp?)[0-9]{1,3}(?:_\w+)?|u?e[0-9]m[0-9]\w*"
+    r"|double|long|short|bool|byte|complex.*|(?:unsigned|long|short) .*"
+)
+
+
+def dtype_named(spelling: object) -> str:
+    """Tells a type that we lack, which skips the row, from a misspelling, which is an error."""
+    word = str(spelling).strip().lower().removeprefix("torch.").removeprefix("c10::")
+    if name := dtypes.lookup(_C_NAMES.get(word, word.replace("-", "_"))):
+        return name
+    if _REAL_DTYPES.fullmatch(word) and not re.fullmatch(r"(?:bf|fp|f|float)(?!4|6|8|64|128)[0-9]+", word):
+        raise UnservedError(f"dtype {shown(word)} is not supported")
+    raise InputError(f"dtype must be one of {', '.join(dtypes.OPERANDS)}, not {shown(spelling)}")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A stack of matrices, (batch, rows, columns), that begins at an aligned address."""
+
+    shape: tuple[int, int, int]
+    strides: tuple[int, int, int]
+
+    @classmethod
+    def laid_out(cls, order: str, batch: int, rows: int, cols: int, leading: int | None = None) -> "Matrix":
+        """Dense, unless it has a `leading` dimension."""
+        lines, length = (rows, cols) if order == "r" else (cols, rows)
+        pitch = length if leading is None else leading
+        return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
+
+    def form(self, dtype: str, preferred: str) -> tuple[str, int]:
+        (count, rows, cols), (batch, row, col) = self.shape, self.strides
+        size = dtypes.size(dtype)
+        for order in (preferred, "c" if preferred == "r" else "r"):
+            lines, length, pitch, step = (rows, cols, row, col) if order == "r" else (cols, rows, col, row)
+            pitch = pitch if lines > 1 else length
+            if (step == 1 or length == 1) and pitch >= length:
+                return order, math.gcd(ALIGNED, pitch * size, batch * size if count > 1 else 0)
+        return preferred, STRIDED
+
+
+def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | None = None) -> list[Matrix]:
+    """A, B and the output."""
+    shapes = ((batch, m, k), (batch if groups is None else groups, k, n), (batch, m, n))
+    return [Matrix.laid_out(order, *shape) for order, shape in zip(layout, shapes, strict=True)]
+
+
+def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, **fields: Any) -> Problem:
+    """For A, B and the output as a program had them. What Problem refuses is not the file's fault."""
+    a, b, _ = matrices
+    if any(0 in matrix.shape for matrix in matrices):
+        raise UnservedError("a matrix is empty")
+    if dtype != b_dtype and not {dtype, b_dtype} <= set(dtypes.FP8):
+        raise UnservedError(f"{dtype} times {b_dtype} is not supported")
+    orders, alignment = zip(*map(Matrix.form, matrices, (dtype, b_dtype, out_dtype), "rcr"), strict=True)
+    if alignment[2] == STRIDED:
+        raise UnservedError("the output has no unit stride")
+    try:
+        return Problem(
+            a.shape[1],
+            b.shape[2],
+            a.shape[2],
+            dtype=dtype,
+            b_dtype=b_dtype,
+            out_dtype=out_dtype,
+            layout="".join(orders),
+            batch=b.shape[0],
+            alignment=alignment,
+            **fields,
+        )
+    except InputError as error:
+        raise UnservedError(str(error)) from None
+
+
+def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
+    """As Problem, but the very one that a call with dense tensors looks up.
+
+    A single row or column is in both orders, and a call always names the same one of them.
+    scaled_mm is e4m3 unless told, and for int8 it is a matmul with the scales in its epilogue.
+    """
+    if str(fields.get("op")).strip().lower() == "scaled_mm" or fields.get("scaling"):
+        fields.setdefault("dtype", "e4m3")
+        if dtypes.lookup(fields["dtype"]) == "int8":
+            fields = _int8_scaled(fields)
+    problem = Problem(m, n, k, **fields)
+    if 1 not in (m, n, k) or problem.alignment != problem.dense_alignment:
+        return problem
+    matrices = dense(problem.layout, m, n, k)
+    orders = (matrix.form(problem.dtype, order)[0] for matrix, order in zip(matrices, "rcr", strict=True))
+    return replace(problem, layout="".join(orders), alignment=())
+
+
+def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:
+    plain = Problem(1, 1, 1, dtype="e4m3", scaling=fields.get("scaling"), epilogue=fields.get("epilogue", ""))
+    if plain.scaling == "block" or plain.epilogue not in ("", "acc + row0"):
+        raise InputError("scaled_mm for int8 takes tensor or row scales, and no epilogue but a bias")
+    scaled = "acc * one0_fp32 * one1_fp32" if plain.scaling == "tensor" else "acc * col0_fp32 * row1_fp32"
+    return fields | {
+        "op": "matmul",
+        "scaling": None,
+        "epilogue": scaled + (" + row2" if plain.epilogue else ""),
+    }
+
+
+def affine(addend: str | None, alpha: float = 1, beta: float = 1) -> str:
+    """The epilogue of addmm. `addend` is an input, such as "row0"."""
+    if addend is None or not beta:
+        return "" if alpha == 1 else "s0 * acc"
+    return f"acc + {addend}" if alpha == beta == 1 else f"s0 * acc + s1 * {addend}"
+
+
+def addend(along_m: bool, along_n: bool, dtype: str) -> str:
+    """The input for a tensor that varies along these dimensions of the output."""
+    if dtype not in (*dtypes.FLOATS, "tf32"):
+        raise UnservedError(f"adding {dtype} to the product is not supported")
+    kind = "full" if along_m and along_n else "col" if along_m else "row"
+    return f"{kind}0_{'fp32' if dtype == 'tf32' else dtype}"
+
+
+def default_output(dtype: str) -> str:
+    return {"int8": "int32", "tf32": "fp32", "e4m3": "bf16", "e5m2": "bf16"}.get(dtype, dtype)

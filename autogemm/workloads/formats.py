@@ -1,0 +1,108 @@
+"""Tells a file's format by its content, and gathers what that format's reader finds."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autogemm import dtypes
+from autogemm.errors import InputError
+from autogemm.problem import MAX_SIZE, Problem
+from autogemm.workloads import cells, cutlass, huggingface, source, table, trace, tunableop
+from autogemm.workloads.reading import LineError, Reading, shown
+from autogemm.workloads.values import Entry, Row, Workload
+
+
+@dataclass(frozen=True)
+class Format:
+    recognises: Callable[[str], bool]
+    read: Callable[[str, Reading], Iterator[Row]]
+
+
+# The first that recognises a text reads it, so a narrower test stands before a wider one.
+FORMATS = (
+    Format(trace.is_trace, trace.read_trace),
+    Format(huggingface.is_config, huggingface.read_config),
+    Format(cutlass.is_problem_list, cutlass.read_problem_list),
+    Format(cutlass.is_profile, cutlass.read_profile),
+    Format(table.is_table, table.read_table),
+    Format(tunableop.is_tunableop, tunableop.read_tunableop),
+    Format(table.is_shape_list, table.read_shape_list),
+)
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    tokens: Iterable[int] = (),
+    tp: int = 1,
+    defaults: Mapping[str, Any] | None = None,
+) -> Workload:
+    """The distinct problems in a file of any format.
+
+    tokens:   the values of M, for a model's config or a table with no such column.
+    tp:       the number of GPUs that a config's weights are split over.
+    defaults: keywords of Problem, for what the file does not say.
+    """
+    reading = _reading(tokens, tp, defaults or {})
+    counts: Counter[Problem] = Counter()
+    for row in _rows(path, reading):
+        counts[row.problem] += row.count
+    if not counts:
+        raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
+    if not reading.uses_tokens and (reading.tokens or tp > 1):
+        reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
+    entries = [Entry(problem, count, reading.uses_tokens) for problem, count in counts.items()]
+    return Workload(entries, reading.skipped, reading.notes)
+
+
+def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
+    """Each row in turn, with its labels, and none merged. A row that cannot be served is an error."""
+    reading = _reading((), 1, defaults or {})
+    found = list(_rows(path, reading))
+    if reading.skipped:
+        raise InputError(f"{path}: not every row can be served{_reasons(reading)}")
+    return iter(found)
+
+
+def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Reading:
+    """Checks the flags first, so that no line of the file is blamed for them."""
+    tokens = tuple(dict.fromkeys(tokens))
+    for flag, value in (("--tp", tp), *(("--tokens", m) for m in tokens)):
+        if not isinstance(value, int) or not 1 <= value <= MAX_SIZE:
+            raise InputError(f"{flag} takes whole numbers from 1 to {MAX_SIZE}, not {value!r}")
+    flags = {name: value for name, value in defaults.items() if value not in (None, "")}
+    if "dtype" in flags:
+        flags["dtype"] = dtypes.parse(flags["dtype"])
+    if "layout" in flags:
+        flags["layout"] = Problem(1, 1, 1, layout=flags["layout"]).layout
+    if "scaling" in flags:
+        flags["scaling"] = Problem(1, 1, 1, dtype="e4m3", scaling=flags["scaling"]).scaling
+    return Reading(tokens, tp, flags)
+
+
+def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
+    try:
+        text = source.load(Path(path))
+        yield from _format_of(text).read(text, reading)
+    except InputError as error:
+        raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+
+
+def _format_of(text: str) -> Format:
+    for candidate in FORMATS:
+        if candidate.recognises(text):
+            return candidate
+    for number, line in cells.head(text):
+        raise LineError(
+            number,
+            f"{shown(line.strip())} begins no known format; give a table with the header m,n,k, lines of "
+            "MxNxK, a TunableOp file, a config.json, a profiler trace or a CUTLASS problem list",
+        )
+    raise InputError("is empty")
+
+
+def _reasons(reading: Reading) -> str:
+    return "".join(f"; {count} skipped: {reason}" for reason, count in list(reading.skipped.items())[:5])

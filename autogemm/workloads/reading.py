@@ -1,0 +1,77 @@
+"""What a reader is given: the user's flags, and a place for all that is not a problem."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from autogemm.errors import InputError
+
+_LINES_NAMED = 3
+
+
+class UnservedError(InputError):
+    """A sound row, for a GEMM that autogemm does not run. Rows are tallied by the message."""
+
+
+class LineError(InputError):
+    """A fault at a known line of the file."""
+
+    def __init__(self, line: int, cause: object) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
+@dataclass
+class Reading:
+    tokens: tuple[int, ...] = ()
+    tp: int = 1
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    uses_tokens: bool = False
+    notes: list[str] = field(default_factory=list)
+    _skips: dict[str, list[int | None]] = field(default_factory=dict)
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def take_tokens(self, why: str) -> tuple[int, ...]:
+        """The values of M, for a file that has none."""
+        if not self.tokens:
+            raise InputError(f"{why}; give the values of M, as in --tokens 1,16,512")
+        self.uses_tokens = True
+        return self.tokens
+
+    def operand_dtype(self, name: str) -> str:
+        """A recording does not tell whether TF32 was allowed; the flag does."""
+        if name != "fp32":
+            return name
+        if self.defaults.get("dtype") == "tf32":
+            return "tf32"
+        self.note("fp32 is taken to run with TF32 off, as is torch's default; if it is on, pass --dtype tf32")
+        return name
+
+    @contextlib.contextmanager
+    def row(self, line: int | None = None) -> Iterator[None]:
+        """Around the work on one row: tallies it if it cannot be served, and puts its line on an error."""
+        try:
+            yield
+        except UnservedError as reason:
+            self._skips.setdefault(str(reason), []).append(line)
+        except InputError as error:
+            raise error if line is None else LineError(line, error) from None
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {reason + _where(lines): len(lines) for reason, lines in self._skips.items()}
+
+
+def _where(lines: list[int | None]) -> str:
+    known = sorted({line for line in lines if line is not None})
+    named = ", ".join(map(str, known[:_LINES_NAMED])) + (", ..." if len(known) > _LINES_NAMED else "")
+    return f" (line{'s' if len(known) > 1 else ''} {named})" if known else ""
+
+
+def shown(value: object) -> str:
+    """A value from the file, fit for a one-line message."""
+    text = repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."

@@ -1,0 +1,65 @@
+"""From a path to text, whatever the compression, encoding and line ends, within limits on size."""
+
+import codecs
+import gzip
+import io
+import os
+import zlib
+from pathlib import Path
+
+from autogemm.errors import InputError
+
+MAX_BYTES = 1 << 30
+# Real traces shrink by 10 to 30 times, so a gzip need not be followed to MAX_BYTES to be refused.
+MAX_EXPANSION = 100
+ALWAYS_ALLOWED_BYTES = 128 << 20
+
+_CHUNK = 1 << 20
+_MARKS = (  # UTF-32's begins with UTF-16's
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def load(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            if size > MAX_BYTES:
+                raise InputError(
+                    f"is over the limit of {MAX_BYTES >> 20} MiB; record fewer steps, or split it"
+                )
+            limit = min(MAX_BYTES, max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * size))
+            is_gzip = file.peek(2).startswith(b"\x1f\x8b")
+            text = _decode(_read(gzip.GzipFile(fileobj=file) if is_gzip else file, limit))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"is a damaged or unfinished gzip ({error}); copy or record it again") from None
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    if "\0" in text:
+        raise InputError("is not text; unpack an archive, or save a spreadsheet as CSV")
+    # Files that were joined end to end have a byte order mark in the middle.
+    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
+    data = bytearray()
+    while chunk := stream.read(_CHUNK):
+        data += chunk
+        if len(data) > limit:
+            raise InputError(
+                f"expands past the limit of {limit >> 20} MiB; a plain file may hold {MAX_BYTES >> 20} MiB"
+            )
+    return data
+
+
+def _decode(data: bytearray) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 with no mark
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:  # what Excel writes; only labels and × are not ASCII
+        return data.decode("cp1252", errors="replace")

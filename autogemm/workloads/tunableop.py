@@ -1,0 +1,81 @@
+"""PyTorch TunableOp's results and untuned files.
+
+They speak column-major BLAS, which computes out' = b' @ a': its m is our n, and its first operand our B.
+"""
+
+import re
+from collections.abc import Iterator
+
+from autogemm.errors import InputError
+from autogemm.problem import Problem
+from autogemm.workloads import calls, cells
+from autogemm.workloads.calls import Matrix
+from autogemm.workloads.reading import Reading, UnservedError, shown
+from autogemm.workloads.values import Row
+
+_START = re.compile(r"[\s\"']*(validator\W|\w+tunableop_)", re.IGNORECASE)
+_OPERATOR = re.compile(r"(\w+?)tunableop_(.+)_[nt]{2}")
+_DTYPE = re.compile(r"float[48]_[a-z0-9]+(?:_x2)?|[^_]+")
+_NUMBER = "[0-9]{1,18}"
+_SIGNATURE = re.compile(
+    rf"(?P<b>[nt])(?P<a>[nt])_(?P<n>{_NUMBER})_(?P<m>{_NUMBER})_(?P<k>{_NUMBER})(?:_b_(?P<batch>{_NUMBER}))?"
+    rf"(?:_ld_(?P<ld_b>{_NUMBER})_(?P<ld_a>{_NUMBER})_(?P<ld_out>{_NUMBER}))?"
+    r"(?:_rw_(?P<rowwise>[01]))?(?:_bias_(?P<bias>\w+))?"
+)
+_DTYPE_COUNTS = {"gemm": 1, "gemmandbias": 1, "gemmstridedbatched": 1, "scaledgemm": 3}
+_ORDERS = {"n": "r", "t": "c"}
+
+
+def is_tunableop(text: str) -> bool:
+    return any(_START.match(line) for _, line in cells.head(text))
+
+
+def read_tunableop(text: str, reading: Reading) -> Iterator[Row]:
+    has_begun = False
+    for number, line in cells.lines(text):
+        has_begun = has_begun or _START.match(line) is not None
+        words = [word for word in map(cells.tidy, re.split("[,;\t|]", line.lower())) if word]
+        if has_begun and words and not words[0].startswith(("validator", "#")):
+            with reading.row(number):
+                yield Row(_problem(words[0], "".join(words[1:2]), reading))
+
+
+def _problem(operator: str, signature: str, reading: Reading) -> Problem:
+    named = _OPERATOR.fullmatch(operator[:200])
+    if not named:
+        raise InputError(f"{shown(operator)} is not an operator such as GemmTunableOp_Half_TN")
+    kind, names = named[1], _DTYPE.findall(named[2])
+    if kind not in _DTYPE_COUNTS:
+        raise UnservedError(f"the operator {shown(kind)} is not supported")
+    found = _SIGNATURE.fullmatch(signature)
+    if not found or (kind == "gemmstridedbatched") != bool(found["batch"]):
+        example = "tn_64_16_32" + ("_B_8" if kind == "gemmstridedbatched" else "") + "_ld_32_32_64"
+        raise InputError(f"{shown(signature)} is not a signature such as {example}")
+    if len(names) != _DTYPE_COUNTS[kind]:
+        raise InputError(f"{shown(operator)} must name {_DTYPE_COUNTS[kind]} dtype(s)")
+    types = [calls.dtype_named(name) for name in names]
+    if not found["ld_a"]:
+        reading.note("rows with no leading dimensions are taken to be dense")
+
+    m, n, k, batch = (int(found[name] or 1) for name in ("m", "n", "k", "batch"))
+    ld_a, ld_b, ld_out = (int(found[name]) if found[name] else None for name in ("ld_a", "ld_b", "ld_out"))
+    matrices = (
+        Matrix.laid_out(_ORDERS[found["a"]], batch, m, k, ld_a),
+        Matrix.laid_out(_ORDERS[found["b"]], batch, k, n, ld_b),
+        Matrix.laid_out("r", batch, m, n, ld_out),
+    )
+    if kind != "scaledgemm":
+        dtype = reading.operand_dtype(types[0])
+        epilogue = "bias" if kind == "gemmandbias" else ""
+        return calls.posed(matrices, dtype, dtype, calls.default_output(dtype), epilogue=epilogue)
+    bias = (
+        None
+        if found["bias"] in (None, "none")
+        else calls.addend(False, True, calls.dtype_named(found["bias"]))
+    )
+    scaling = "row" if found["rowwise"] == "1" else "tensor"
+    a, b, out = types  # unlike the sizes, in torch's order
+    fast_accum = reading.defaults.get("fast_accum", False)
+    return calls.posed(
+        matrices, a, b, out, epilogue=calls.affine(bias), scaling=scaling, fast_accum=fast_accum
+    )

@@ -1,0 +1,33 @@
+"""What reading a file gives."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from autogemm.problem import Problem
+
+
+@dataclass(frozen=True)
+class Row:
+    """One GEMM where the file names it. `labels` are a table's other columns, by their lower-case names."""
+
+    problem: Problem
+    count: int = 1
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A problem, and how often it runs. An `exact` one is never folded into a nearby M."""
+
+    problem: Problem
+    count: int = 1
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The distinct problems in the file's order; how many rows were left out, by reason; and assumptions."""
+
+    entries: list[Entry]
+    skipped: dict[str, int]
+    notes: list[str]
