@@ -98,7 +98,7 @@ def read_entry(path: Path) -> dict[str, Any] | None:
         return None
     except OSError as error:
         raise CacheError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         report_damage(path)
         return None
     if version > FORMAT:

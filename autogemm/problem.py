@@ -69,16 +69,17 @@ class Problem:
         put("op", _op(self.op, self.dtype))
         put("layout", _layout(self.layout))
         put("b_dtype", dtypes.parse(self.b_dtype or self.dtype, self._b_dtypes, "b_dtype"))
-        if self.op == "scaled_mm":
-            put("scaling", one_of("scaling", self.scaling or "tensor", SCALINGS))
+        scaling = self.scaling or ("tensor" if self.op == "scaled_mm" else None)
+        put("scaling", scaling and one_of("scaling", scaling, SCALINGS))
         put("fast_accum", bool(self.fast_accum))
         fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
         outputs = self._out_dtypes(fused)
         put("out_dtype", dtypes.parse(self.out_dtype or outputs[0], outputs, f"out_dtype for {self.dtype}"))
         fused = fused.rewrite(self._drop_default_dtype)
         put("epilogue", "" if fused.is_identity else str(fused))
-        put("alignment", tuple(self.alignment or self.dense_alignment))
-        put("parts", tuple(_size("a part", width) for width in self.parts) if len(self.parts) > 1 else ())
+        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", self.parts))
+        put("parts", () if parts == (self.n,) else parts)
+        put("alignment", _whole_numbers("alignment", self.alignment) or self.dense_alignment)
         self._check()
 
     @property
@@ -238,6 +239,13 @@ def _size(name: str, value: Any) -> int:
     if isinstance(value, bool) or not 1 <= size <= MAX_SIZE:
         raise InputError(f"{name} must be a whole number from 1 to {MAX_SIZE}, not {value!r}")
     return size
+
+
+def _whole_numbers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values or ()))
+    except TypeError:
+        raise InputError(f"{name} must be a tuple of whole numbers, not {values!r}") from None
 
 
 def _op(op: str, dtype: str) -> str:

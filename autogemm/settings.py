@@ -46,6 +46,11 @@ def nvcc() -> str | None:
     return _text("AUTOGEMM_NVCC")
 
 
+def nvcc_flags() -> list[str]:
+    """What nvcc adds to every command by itself."""
+    return [f"{name}={text}" for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if (text := _text(name))]
+
+
 def cuda_home() -> Path | None:
     return _path("CUDA_HOME")
 

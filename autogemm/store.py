@@ -9,6 +9,7 @@ from autogemm import cache
 from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.results import Result, Trial
+from autogemm.settings import EFFORTS, one_of
 
 NEARBY = 2  # a result serves every M within this factor of its own
 
@@ -57,7 +58,7 @@ def read(file: Path) -> Result | None:
     try:
         entry = cache.read_entry(file)
         return decode(entry) if entry is not None else None
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
         cache.report_damage(file)
         return None
 
@@ -82,7 +83,7 @@ def decode(data: Mapping[str, Any]) -> Result:
         str(data["arch"]),
         tuple(map(Trial.from_json, data["finalists"])),
         tuple(map(Trial.from_json, data["trials"])),
-        dict(data["searched"]),
+        {name: one_of("effort", effort, EFFORTS) for name, effort in data["searched"].items()},
         dict(data["toolchain"]),
         tuple(map(decode, data["earlier"])),
     )

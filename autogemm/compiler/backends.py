@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+from autogemm import settings
 from autogemm.compiler import binaries, diagnostics, headers, nvcc
 from autogemm.compiler.binaries import Binary
 from autogemm.errors import ToolchainError
@@ -47,7 +48,15 @@ class NvccBackend:
         for folder in set(source.include_dirs) - set(self._trees):
             self._trees[folder] = headers.tree_digest(folder)
         text, trees = source.preamble + source.text, [self._trees[folder] for folder in source.include_dirs]
-        return digest(text, self._flags, source.flags, self._nvcc.version, headers.own_headers(text), trees)
+        return digest(
+            text,
+            self._flags,
+            source.flags,
+            self._nvcc.version,
+            headers.own_headers(text),
+            trees,
+            *settings.nvcc_flags(),
+        )
 
     def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
         first = sources[0]
@@ -76,9 +85,10 @@ class TritonBackend:
         self._capability, self._version = capability, package_version("triton")
         if self._version is None:
             raise ToolchainError("Triton is not installed; pip install triton")
+        self._program = headers.tree_digest(Path(__file__).parent, "triton_aot.py")
 
     def key(self, source: Source) -> str:
-        return digest(source.text, self._capability, self._version)
+        return digest(source.text, self._capability, self._version, self._program)
 
     def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
         (folder / "kernel.py").write_text(sources[0].text)

@@ -13,7 +13,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autogemm import cache, settings
+from autogemm import cache, occupancy, settings
 from autogemm.compiler import binaries, diagnostics
 from autogemm.compiler.backends import Backend, NvccBackend, TritonBackend
 from autogemm.compiler.binaries import Binary
@@ -47,15 +47,18 @@ class Builder:
         self._futures: dict[str, Future[Outcome]] = {}
         self._children: set[Child] = set()
         self._closed = threading.Event()
+        self._occupancy = contextlib.ExitStack()
 
     def __enter__(self) -> Builder:
+        self._occupancy.enter_context(occupancy.shared())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closed.set()
-        for child in list(self._children):
-            child.kill()
-        self._pool.shutdown()
+        with self._occupancy:
+            self._closed.set()
+            for child in list(self._children):
+                child.kill()
+            self._pool.shutdown()
 
     def key(self, source: Source) -> str:
         """Raises ToolchainError where the source's compiler is missing."""
@@ -123,7 +126,8 @@ class Builder:
             if starved := diagnostics.was_starved(log, status):
                 self._slots.shrink()
         logger().debug("a build failed:\n%s", log[:20_000])
-        error = None if starved else backend.error(log)
+        fault = diagnostics.toolchain_fault(log)
+        error = None if starved or fault else backend.error(log)
         if error and len(jobs) > 1:
             blamed = [job for job in jobs if job.source.symbol in log]
             suspects = blamed if 0 < len(blamed) < len(jobs) else jobs[: len(jobs) // 2]
@@ -135,13 +139,9 @@ class Builder:
             self._compile(jobs[::2], attempt + 1)
             self._compile(jobs[1::2], attempt + 1)
         else:
+            cause = fault or f"status {status}: {diagnostics.last_line(log)}"
             for job in jobs:
-                _finish(
-                    job,
-                    Failure(
-                        "resources", f"the build ended with status {status}: {diagnostics.last_line(log)}"
-                    ),
-                )
+                _finish(job, Failure("resources", f"the build failed: {cause}"))
 
     def _run(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
         """Builds run at a low priority, so that the worker's launches are not held up."""

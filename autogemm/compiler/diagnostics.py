@@ -11,6 +11,13 @@ _STARVED = re.compile(
     r"|disk quota|resource temporarily unavailable",
     re.I,
 )
+# A missing or unfit host compiler, or a toolkit that lacks a part. No key holds either.
+_BROKEN_TOOLCHAIN = re.compile(
+    r"^.*(?:nvcc fatal.*host compiler|unsupported (?:GNU|clang) version|cannot find -l|cannot execute"
+    r"|(?:cuda_\w+\.h|crt/\S+|nv/target|cuda/std/\S+|\bg(?:cc|\+\+)): No such file|: not found$"
+    r"|compiler and CUDA toolkit headers are incompatible|Unsupported \.version).*",
+    re.M,
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,12 @@ def first_error(log: str) -> str | None:
 def was_starved(log: str, status: int) -> bool:
     """Whether a build ended for want of memory or disk."""
     return status in (-9, 137) or bool(_STARVED.search(log))
+
+
+def toolchain_fault(log: str) -> str | None:
+    """The line that shows that no source could have been built here."""
+    found = _BROKEN_TOOLCHAIN.search(log)
+    return found[0].strip()[:400] if found else None
 
 
 def last_line(log: str) -> str:

@@ -44,6 +44,10 @@ def main() -> None:
         )
     except triton.CompilationError as error:
         sys.exit(f"rejected: {str(error.__cause__ or error).strip().splitlines()[-1]}")
+    except RuntimeError as error:
+        if "PassManager" not in str(error):
+            raise
+        sys.exit("rejected: one of Triton's passes failed on it")
     if getattr(kernel.metadata, "global_scratch_size", 0):
         sys.exit("rejected: the kernel needs scratch memory from Triton's launcher")
 

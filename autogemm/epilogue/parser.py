@@ -10,6 +10,7 @@ from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS
 from autogemm.errors import InputError
 
 _MAX_LENGTH = 2000
+_MAX_DEPTH = 64  # every walk over an expression recurses
 _FP32_MAX = 3.4028234663852886e38
 _UNARY_STEPS = (*ACTIVATIONS, "sigmoid", "tanh")
 _ADDED_STEPS = {"bias": "row", "residual": "full"}
@@ -53,11 +54,17 @@ def _steps(text: str, gated: bool) -> Epilogue:
 def _expression(text: str) -> Epilogue:
     try:
         tree = ast.parse(text, mode="eval").body
+        if _depth(tree) > _MAX_DEPTH:
+            raise InputError(f"an epilogue nests at most {_MAX_DEPTH} operations, one inside another")
         return Epilogue(tuple(map(_node, tree.elts if isinstance(tree, ast.Tuple) else [tree])))
     except InputError:
         raise
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise InputError(f"cannot read the epilogue {text!r}; write one such as 'gelu(acc + row0)'") from None
+
+
+def _depth(node: ast.AST) -> int:
+    return 1 + max(map(_depth, ast.iter_child_nodes(node)), default=0)
 
 
 def _node(node: ast.expr) -> Expr:

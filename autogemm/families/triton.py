@@ -25,11 +25,12 @@ _TENSOR_CORE_TILES = (
     (128, 256, 128, 8),
     (256, 128, 128, 8),
 )
-# fp32 is multiplied by plain FMA instructions, all unrolled: larger tiles take minutes to build.
+# fp32 is multiplied by plain FMA instructions, with both operands in registers, so its tiles are smaller.
 _FMA_TILES = ((16, 32, 128, 2), (32, 64, 128, 4), (64, 64, 64, 4), (128, 64, 64, 4), (128, 128, 64, 8))
 _MAX_STAGES = 5
 _BARRIER_BYTES = 1024
 _ASYNC_COPY_BYTES = 4  # the least that cp.async moves; Triton pipelines no narrower load
+_PROMOTED_EVERY = 128  # fp8 products, as in cuBLAS
 _SWIZZLES = (8, 1, 4, 16)
 
 _TYPES = {"tf32": "fp32", "e4m3": "fp8e4nv", "e5m2": "fp8e5", "int8": "i8", "int32": "i32"}
@@ -102,20 +103,28 @@ def _load_bytes(problem: Problem) -> int:
 def _tilings(problem: Problem, device: Device) -> Iterator[tuple[Tiling, int]]:
     """Each with its number of warps."""
     size, load_bytes, products = dtypes.size(problem.dtype), _load_bytes(problem), len(problem.b_widths)
-    # Narrow loads, TF32's rounding and fp8's promotion all keep more in registers.
-    is_promoted = problem.dtype in dtypes.FP8 and not problem.fast_accum
-    is_cramped = load_bytes < ALIGNED or problem.dtype == "tf32" or is_promoted
     for m, columns, depth, warps in _FMA_TILES if problem.dtype == "fp32" else _TENSOR_CORE_TILES:
-        if is_cramped and m * columns > 128 * 128:
+        if m * columns > 128 * 128 and _is_short_of_registers(problem):
             continue
         k = max(min(depth, 32 * load_bytes) // size, 16 if size > 1 else 32)
-        k = k if problem.fast_accum or size > 1 else min(k, 128)  # fp8 is promoted after each step
+        if problem.dtype in dtypes.FP8 and not problem.fast_accum:
+            k = min(k, _PROMOTED_EVERY)
         fitting = (device.shared_memory - _BARRIER_BYTES) // ((m + columns) * k * size)
         stages = min(fitting, 2 if load_bytes < _ASYNC_COPY_BYTES else _MAX_STAGES if m < 64 else 4)
         if stages >= 2:
             n = columns // products
             efficiency = _efficiency(problem, device, m, load_bytes)
             yield Tiling(m, n, k, stages, instruction=(min(m, 64), n), efficiency=efficiency), warps
+
+
+def _is_short_of_registers(problem: Problem) -> bool:
+    """Narrow loads and stores, TF32's rounding, fp8's promotion and a residual all need more of them."""
+    return (
+        min(_load_bytes(problem), problem.alignment[2]) < ALIGNED
+        or problem.dtype == "tf32"
+        or (problem.dtype in dtypes.FP8 and not problem.fast_accum)
+        or any(node.kind == "full" for node in problem.expression.inputs)
+    )
 
 
 def _efficiency(problem: Problem, device: Device, rows: int, load_bytes: int) -> float:

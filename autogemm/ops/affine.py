@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.epilogue import ACC, Epilogue, Expr, Input, Scalar, call
+from autogemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
 from autogemm.ops import routing
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
@@ -22,7 +22,6 @@ class Terms:
     activation: str | None = None
 
 
-@functools.cache
 def epilogue_of(
     c: str | None, is_scaled: bool, activation: str | None, residual: str | None, keep: bool
 ) -> str:
@@ -48,8 +47,20 @@ def prepare(
     scalars = [terms.alpha] if c is None else [terms.alpha, terms.beta]
     scalars = scalars if any(scalar != 1 for scalar in scalars) else []
     c_kind, residual_kind = (None if x is None else routing.kind_of(x) for x in (c, residual))
-    recipe = Recipe(epilogue=epilogue_of(c_kind, bool(scalars), terms.activation, residual_kind, keep))
-    return routing.gemm(recipe, check), [x for x in (c, residual) if x is not None], scalars
+    gemm = _gemm(c_kind, bool(scalars), terms.activation, residual_kind, keep, check)
+    return gemm, [x for x in (c, residual) if x is not None], scalars
+
+
+@functools.cache
+def _gemm(
+    c: str | None,
+    is_scaled: bool,
+    activation: str | None,
+    residual: str | None,
+    keep: bool,
+    check: Callable[..., None] | None,
+) -> Gemm:
+    return routing.gemm(Recipe(epilogue=epilogue_of(c, is_scaled, activation, residual, keep)), check)
 
 
 def affine(
@@ -67,6 +78,15 @@ def affine(
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """A gradient may be wrapped by vmap."""
     return affine(a, b) if routing.is_ours((a, b)) else a @ b
+
+
+def _through(activation: str, grad: Tensor, argument: Tensor) -> Tensor:
+    """The gradient of an activation's argument."""
+    name, operands = f"{activation}_grad", (ACC, Input("full", 0))
+    # torch's fused silu_backward has no derivative of its own, which a double backward needs.
+    definition = OPERATIONS[name].definition if activation == "silu" and torch.is_grad_enabled() else None
+    formula = definition(*operands) if definition else call(name, *operands)
+    return evaluate(Epilogue((formula,)), {ACC: grad}, [argument], ())[0]
 
 
 class _Affine(torch.autograd.Function):
@@ -92,9 +112,7 @@ class _Affine(torch.autograd.Function):
         terms, (needs_a, needs_b, needs_c, needs_residual, _) = ctx.terms, ctx.needs_input_grad
         grad = grads[0]
         if kept and grad is not None:
-            (grad,) = evaluate(
-                Epilogue((call(f"{terms.activation}_grad", ACC, Input("full", 0)),)), {ACC: grad}, kept, ()
-            )
+            grad = _through(terms.activation, grad, kept[0])
         if kept and grads[1] is not None:
             grad = grads[1] if grad is None else grad + grads[1]
         if grad is None:

@@ -16,7 +16,8 @@ from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
 from autogemm.ops import checks
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
-from autogemm.ops.routing import autocast, gemm, is_ours, needs_grad
+from autogemm.ops.routing import are_plain, autocast, gemm, is_ours, needs_grad
+from autogemm.runtime import aten
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
 from autogemm.runtime.recipe import Recipe
@@ -34,7 +35,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As torch.matmul. int8 operands give the exact product in int32."""
     if is_compiling():
-        return torch._int_mm(a, b) if a.dtype == torch.int8 else torch.matmul(a, b, out=out)
+        return _torch_matmul(a, b, out)
     if out is None and any_autocast():
         a, b = autocast((a, b))
     ours = is_ours((a, b))
@@ -44,14 +45,16 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         if a.dtype != torch.int8:
             return torch.matmul(a, b)
     checks.matmul(a, b)
-    if a.dtype != torch.int8 and not (ours and a.dtype in _FLOATS):
-        return torch.matmul(a, b, out=out)
+    if out is not None:
+        _fit(out, torch.int32 if a.dtype == torch.int8 else a.dtype, a, b)
+    if not ours or a.dtype not in (*_FLOATS, torch.int8):
+        return _torch_matmul(a, b, out)
     if a.dim() > 1 and b.dim() > 1:
         return affine(a, b) if out is None else _into(out, a, b, None, Terms())
     product = affine(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b).view(
         checks.product_shape(a, b)
     )
-    return product if out is None else _fit(out, product.shape, product.dtype, a, b).copy_(product)
+    return product if out is None else out.copy_(product)
 
 
 def addmm(
@@ -66,15 +69,21 @@ def addmm(
             raise InputError(
                 f"addmm takes two matrices or batches, not {checks.shape_of(a)} and {checks.shape_of(b)}"
             )
-        are_real = isinstance(alpha, int | float) and isinstance(beta, int | float)
-        if is_ours((a, b, c)) and a.dtype in _FLOATS and are_real and alpha:
-            terms = Terms(alpha, beta)
-            if out is None and beta and not needs_grad((a, b, c)):
-                checked, inputs, scalars = prepare(c, None, terms, check=checks.matmul)
-                return checked.run((a, b, *inputs), scalars)[0]
+        if out is not None:
             checks.matmul(a, b, c)
-            return affine(a, b, c, None, terms) if out is None else _into(out, a, b, c, terms)
-        checks.matmul(a, b, c)
+            _fit(out, a.dtype, a, b, c)
+        are_real = isinstance(alpha, int | float) and isinstance(beta, int | float)
+        if not (is_ours((a, b, c)) and a.dtype in _FLOATS and are_real and alpha):
+            checks.matmul(a, b, c)
+        elif out is not None:
+            return _into(out, a, b, c, Terms(alpha, beta))
+        elif not beta or needs_grad((a, b, c)):
+            checks.matmul(a, b, c)
+            return affine(a, b, c, None, Terms(alpha, beta))
+        else:
+            kernel, _, scalars = prepare(c, None, Terms(alpha, beta), check=checks.matmul)
+            if outs := kernel.launch((a, b, c), scalars):
+                return outs[0]
     return (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b, alpha=alpha, beta=beta, out=out)
 
 
@@ -98,7 +107,7 @@ def linear(
             tensors = tuple(autocast(tensors))
             x, weight, bias = tensors[0], tensors[1], None if bias is None else tensors[2]
         if residual is not None:
-            if not _is_fusable(residual, tensors):
+            if not _is_fusable(residual, x, weight):
                 return _add_residual(linear(x, weight, bias, activation=activation), residual)
             tensors = (*tensors, residual)
         if not is_ours(tensors) or weight.dim() != 2 or x.dtype not in _FLOATS:
@@ -130,6 +139,12 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu
     return _ACTIVATIONS[activation](F.linear(x, gate)) * F.linear(x, up)
 
 
+def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
+    if a.dtype != torch.int8:
+        return torch.matmul(a, b, out=out)
+    return aten.traceable_int_matmul(a, b) if out is None else out.copy_(aten.traceable_int_matmul(a, b))
+
+
 @functools.cache
 def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
     fused = epilogue_of(
@@ -150,13 +165,12 @@ def _check_activation(activation: object) -> None:
         raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
 
 
-def _is_fusable(residual: Tensor, tensors: tuple[Tensor, ...]) -> bool:
+def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor) -> bool:
     """One of another dtype or shape would promote or broadcast the output."""
-    x, weight = tensors[:2]
     return (
-        is_ours((x, weight, residual))
-        and residual.dtype == x.dtype
-        and residual.shape == x.shape[:-1] + weight.shape[:-1]
+        are_plain((x, weight, residual))
+        and residual.dtype is x.dtype
+        and residual.shape == (*x.shape[:-1], *weight.shape[:-1])
     )
 
 
@@ -169,22 +183,25 @@ def _add_residual(y: Tensor, residual: Tensor) -> Tensor:
     return y + residual
 
 
-def _fit(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, *operands: Tensor) -> Tensor:
-    """`out`, checked and sized as torch does it."""
-    checks.tensors(a=operands[0], out=out)
+def _fit(out: Tensor, dtype: torch.dtype, a: Tensor, b: Tensor, *addends: Tensor) -> None:
+    """Checks `out`. An empty one is resized, as in torch."""
+    checks.tensors(a=a, out=out)
+    shape = checks.product_shape(a, b)
     if out.dtype != dtype:
         raise InputError(f"out is {out.dtype}, but the product is {dtype}")
-    if needs_grad((out, *operands)):
+    if needs_grad((out, a, b, *addends)):
         raise InputError("out= does not work with autograd; leave it out, or use torch.no_grad()")
-    if out.shape != shape and out.numel():
-        raise InputError(f"out is {checks.shape_of(out)}, but the product is {'×'.join(map(str, shape))}")
-    return out if out.shape == shape else out.resize_(shape)
+    if out.shape != shape:
+        if out.numel():
+            raise InputError(f"out is {checks.shape_of(out)}, but the product is {'×'.join(map(str, shape))}")
+        out.resize_(shape)
+    if out.numel() and any(size > 1 and not step for size, step in zip(shape, out.stride(), strict=True)):
+        raise InputError("out is a broadcast view, whose elements share memory; pass a tensor of its own")
 
 
 def _into(out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, terms: Terms) -> Tensor:
     kernel, inputs, scalars = prepare(c, None, terms)
     tensors = (a, b, *inputs)
-    _fit(out, kernel.recipe.out_shape(tensors), kernel.recipe.output_dtype(a), *tensors)
     is_apart = is_ours((out,)) and all(
         x.untyped_storage().data_ptr() != out.untyped_storage().data_ptr() for x in tensors
     )

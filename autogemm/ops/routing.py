@@ -26,6 +26,10 @@ def is_ours(tensors: Sequence[Tensor]) -> bool:
     return (first.is_cuda or (first.is_cpu and _serves_cpu())) and not host.is_intercepted()
 
 
+def are_plain(tensors: Sequence[Tensor]) -> bool:
+    return all(type(tensor) in _PLAIN and not tensor.is_nested for tensor in tensors)
+
+
 def _serves_cpu() -> bool:
     return any(family.device_kind == "cpu" for family in families.registry().values())
 

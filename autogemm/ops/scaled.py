@@ -9,13 +9,14 @@ from torch.compiler import is_compiling
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.ops.routing import gemm, is_ours
+from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.problem import SCALE_BLOCK
 from autogemm.runtime import aten
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def scaled_mm(
@@ -31,39 +32,50 @@ def scaled_mm(
     """`(a * scale_a) @ (b * scale_b) + bias` for fp8 or int8, laid out as for torch._scaled_mm.
 
     a is row-major (M, K), and b column-major (K, N). The scales are fp32: one number each; (M, 1) and
-    (1, N); or, for fp8, (M, K/128) and (K/128, N/128). torch's other recipes go to torch.
+    (1, N); or, for fp8, (M, K/128) and (K/128, N/128). torch's other recipes, and calls that need
+    gradients, go to torch.
     """
     if is_compiling():
         if a.dtype != torch.int8:
             return torch._scaled_mm(
                 a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=use_fast_accum
             )
-        product = torch._int_mm(a, b) * scale_a * scale_b
-        return (product if bias is None else product + bias).to(out_dtype)
+        return _scaled_int8(a, b, scale_a, scale_b, bias, out_dtype)
     biases = () if bias is None else (bias,)
     tensors = (a, b, *biases, scale_a, scale_b)
-    ours = is_ours(tensors)
+    ours = is_ours(tensors) and not needs_grad(tensors)
     if not ours or a.dim() != 2 or b.dim() != 2:
         _check(*tensors)
-    scaling = _scaling(a, b, scale_a, scale_b)
-    is_int8 = a.dtype == torch.int8
+    scaling = _scaling(a, b, scale_a, scale_b) if out_dtype in _OUT_DTYPES else None
+    is_int8 = a.dtype is torch.int8
+    if scaling and is_int8:
+        if not ours:
+            return _scaled_int8(a, b, scale_a, scale_b, bias, out_dtype)
+        return _int8_gemm(scaling, bool(biases), out_dtype).run((a, b, scale_a, scale_b, *biases))[0]
     if (
         scaling
-        and dtypes.lookup(out_dtype) in dtypes.FLOATS
-        and (ours or is_int8)
-        and not (is_int8 and scaling == "block")
+        and ours
+        and (outs := _fp8_gemm(scaling, bool(biases), out_dtype, use_fast_accum).launch(tensors))
     ):
-        kernel = _gemm(is_int8, scaling, bool(biases), out_dtype, bool(use_fast_accum))
-        return kernel.run((a, b, scale_a, scale_b, *biases) if is_int8 else tensors)[0]
+        return outs[0]
     try:
-        known = scaling if dtypes.lookup(out_dtype) in dtypes.FLOATS and not is_int8 else None
-        return aten.scaled_mm(a, b, scale_a, scale_b, known, bias, out_dtype, use_fast_accum)
+        return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, bool(use_fast_accum))
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError) as error:
         _check(*tensors)
-        dtypes.parse(out_dtype, dtypes.FLOATS, "out_dtype")
+        if out_dtype not in _OUT_DTYPES:
+            raise InputError(
+                f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES))}, not {out_dtype!r}"
+            ) from error
         raise InputError(_accepted(a, b, scale_a, scale_b)) from error
+
+
+def _scaled_int8(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    product = aten.traceable_int_matmul(a, b) * scale_a * scale_b
+    return (product if bias is None else product + bias).to(out_dtype)
 
 
 def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
@@ -83,18 +95,21 @@ def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | No
     shapes = (scale_a.shape, scale_b.shape)
     if shapes == ((a.shape[0], 1), (1, b.shape[1])):
         return "row"
-    return "block" if shapes == _block_shapes(a, b) else None
+    return "block" if shapes == _block_shapes(a, b) and a.dtype in _FP8 else None
 
 
 @functools.cache
-def _gemm(is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
-    output = dtypes.parse(out_dtype, dtypes.FLOATS)
-    if is_int8:
-        scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
-        recipe = Recipe(epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=output)
-        return gemm(recipe, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
-    fused = "acc + row0" if has_bias else ""
-    return gemm(Recipe("scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=fast_accum), _check)
+def _int8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype) -> Gemm:
+    scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
+    recipe = Recipe(epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=dtypes.parse(out_dtype))
+    return gemm(recipe, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
+
+
+@functools.cache
+def _fp8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
+    fused, output = "acc + row0" if has_bias else "", dtypes.parse(out_dtype)
+    recipe = Recipe("scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=bool(fast_accum))
+    return gemm(recipe, _check)
 
 
 def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
@@ -103,7 +118,8 @@ def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
     if a.dim() != 2 or b.dim() != 2:
         raise InputError(f"scaled_mm takes two matrices, not {checks.shape_of(a)} and {checks.shape_of(b)}")
     checks.product_shape(a, b)
-    if a.element_size() != 1 or b.element_size() != 1 or a.is_floating_point() != b.is_floating_point():
+    are_narrow_floats = all(x.is_floating_point() and x.element_size() == 1 for x in (a, b))
+    if not are_narrow_floats and not a.dtype == b.dtype == torch.int8:
         raise InputError(
             f"scaled_mm takes float8_e4m3fn and float8_e5m2, or int8, not {a.dtype} and {b.dtype}"
         )

@@ -102,7 +102,7 @@ def _reraise_if_out_of_memory(error: Exception) -> None:
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     (m, k), n = a.shape, b.shape[1]
     if not a.is_cuda or not m * n * k:
-        return (a.double() @ b.double()).long().int()
+        return traceable_int_matmul(a, b)
     if (
         m > 16
         and k % 16 == 0
@@ -113,6 +113,15 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
     padded_a, padded_b = (x.new_zeros(max(32, len(x) + -len(x) % 8), k + -k % 16) for x in (a, b.mT))
     padded_a[:m, :k], padded_b[:n, :k] = a, b.mT
     return torch._int_mm(padded_a, padded_b.mT)[:m, :n].contiguous()
+
+
+def traceable_int_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """torch.matmul's shapes, in operations that torch.compile, vmap and subclasses can follow."""
+    if a.is_cuda and a.dim() > 1 and b.dim() == 2 and a.numel() and b.numel():
+        rows = a.flatten(0, -2)
+        if rows.shape[0] > 16 and b.shape[0] % 8 == 0 and b.shape[1] % 8 == 0:
+            return torch._int_mm(rows, b).view(*a.shape[:-1], -1)
+    return (a.double() @ b.double()).long().int()  # exact, and it wraps as int32 sums do
 
 
 def scaled_mm(
@@ -134,14 +143,17 @@ def scaled_mm(
         _reraise_if_out_of_memory(error)
         if scaling is None:
             raise
-    if scaling == "block":
-        scale_a = scale_a.repeat_interleave(SCALE_BLOCK, 1)[:, : a.shape[1]]
-        scale_b = scale_b.repeat_interleave(SCALE_BLOCK, 0).repeat_interleave(SCALE_BLOCK, 1)[
-            : len(b), : b.shape[1]
-        ]
     with torch.autocast(a.device.type, enabled=False):
-        product = (a.float() * scale_a) @ (b.float() * scale_b)
+        if scaling == "block":
+            product = _unblocked(a, scale_a, 1) @ _unblocked(b, scale_b, SCALE_BLOCK)
+        else:  # scaled afterwards, since TF32 holds fp8 values exactly
+            product = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     return (product if bias is None else product + bias).to(out_dtype)
+
+
+def _unblocked(matrix: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+    spread = scales.repeat_interleave(block_rows, 0).repeat_interleave(SCALE_BLOCK, 1)
+    return matrix.float() * spread[: matrix.shape[0], : matrix.shape[1]]
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -151,13 +163,20 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
             return torch._grouped_mm(a, b, offs).contiguous()
         except _REFUSALS as error:
             _reraise_if_out_of_memory(error)
-    out = a.new_zeros(len(a), b.shape[2])
     if a.is_cuda and torch.cuda.is_current_stream_capturing():
-        groups = torch.bucketize(torch.arange(len(a), device=a.device), offs, right=True)[:, None]
-        for group, weights in enumerate(b):
-            out = torch.where(groups == group, a @ weights, out)
-        return out
+        return masked_grouped_mm(a, b, offs)
+    out = a.new_zeros(len(a), b.shape[2])
     ends = offs.tolist()
     for weights, start, end in zip(b, [0, *ends], ends, strict=False):
         out[start:end] = a[start:end] @ weights
+    return out
+
+
+def masked_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """Multiplies every row by every group's matrix: slow, but it never reads the offsets on the host."""
+    rows = torch.arange(len(a), dtype=offs.dtype, device=a.device)
+    groups = torch.bucketize(rows, offs.contiguous(), right=True)[:, None]
+    out = a.new_zeros(len(a), b.shape[2])
+    for group, weights in enumerate(b):
+        out = torch.where(groups == group, a @ weights, out)
     return out

@@ -1,11 +1,10 @@
 """The tensors of one GEMM, as a kernel sees them."""
 
-import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from autogemm.problem import ALIGNED, STRIDED
+from autogemm.forms import Form, form
 
 
 @dataclass(frozen=True)
@@ -27,27 +26,8 @@ class Operands:
         return replace(self, outs=outs)
 
 
-@dataclass(frozen=True)
-class Form:
-    """How a matrix lies in memory."""
-
-    order: str  # "r" or "c"
-    alignment: int
-    strides: tuple[int, int, int]  # torch leaves those of 1-long dimensions arbitrary; here they are dense
-
-
 def form_of(matrix: Tensor, preferred: str) -> Form:
-    """A single row or column is in both orders, and a matrix with no unit stride in neither."""
-    (count, rows, cols), (batch, row, col) = matrix.shape, matrix.stride()
-    batch = batch if count > 1 else 0
-    for order in (preferred, "c" if preferred == "r" else "r"):
-        lines, length, pitch, step = (rows, cols, row, col) if order == "r" else (cols, rows, col, row)
-        pitch = pitch if lines > 1 else length
-        if (step == 1 or length == 1) and pitch >= length:
-            size = matrix.element_size()
-            alignment = math.gcd(ALIGNED, address_of(matrix), pitch * size, batch * size)
-            return Form(order, alignment, (batch, pitch, 1) if order == "r" else (batch, 1, pitch))
-    return Form(preferred, STRIDED, (batch, row, col))
+    return form(matrix.shape, matrix.stride(), matrix.element_size(), preferred, address_of(matrix))
 
 
 def address_of(tensor: Tensor) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import signal
 import socket
 import tempfile
@@ -20,7 +21,7 @@ import filelock
 from autogemm import cache
 from autogemm.compiler.diagnostics import last_line
 from autogemm.device import Device
-from autogemm.errors import ToolchainError
+from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import Failure
 from autogemm.problem import Problem
 from autogemm.processes import Child, python_module
@@ -30,6 +31,8 @@ START_SECONDS = 300  # importing torch from a cold network disk
 _MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
 HANG_SECONDS = 10  # and more for a large problem
 IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
+_OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.I)
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class Worker:
@@ -42,12 +45,14 @@ class Worker:
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while kernels build."""
+        if self._process and not self._process.is_alive:  # it died while idle, which is no candidate's doing
+            self.close()
         if self._process is None:
-            self._process, self._loaded = _Process(self.device), None
+            self._process = _Process(self.device)
 
     def close(self) -> None:
         if process := self._process:
-            self._process = None
+            self._process = self._loaded = None
             process.close()
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
@@ -99,9 +104,15 @@ class Worker:
             raise
         if isinstance(reply, Failure):
             self.close()
-            self._loaded = None
-            return reply
-        return Failure(**reply["failure"]) if "failure" in reply else reply
+            return _attributed(reply)
+        return _attributed(Failure(**reply["failure"])) if "failure" in reply else reply
+
+
+def _attributed(failure: Failure) -> Failure:
+    """A stored failure bars its candidate for good, so what the machine did must not count as one."""
+    if failure.detail.startswith(prefix := f"{CacheError.__name__}: "):
+        raise CacheError(failure.detail.removeprefix(prefix))
+    return Failure("resources", failure.detail) if _OUT_OF_MEMORY.search(failure.detail) else failure
 
 
 def timing_lock(device: Device) -> filelock.FileLock:
@@ -122,6 +133,10 @@ class _Process:
         self._socket.settimeout(0.1)
         self._socket.sendall(json.dumps(asdict(device)).encode() + b"\n")
         self.is_ready = False
+
+    @property
+    def is_alive(self) -> bool:
+        return self._child.process.poll() is None
 
     def exchange(
         self, request: Mapping[str, Any] | None, seconds: float, interrupt: Callable[[], None]
@@ -148,7 +163,7 @@ class _Process:
 
     def _cause_of_death(self) -> Failure:
         status = self._child.process.wait()
-        if status == -signal.SIGKILL:
+        if -status in _FROM_OUTSIDE:
             return Failure("resources", "the worker was killed, perhaps for want of memory")
         self._log.seek(0)
         return Failure("crash", signal.Signals(-status).name if status < 0 else last_line(self._log.read()))

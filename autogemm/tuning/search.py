@@ -8,7 +8,7 @@ from typing import Protocol
 
 from autogemm.families import ATEN
 from autogemm.kernel import Candidate, Failure
-from autogemm.log import logger
+from autogemm.log import logger, warn_once
 from autogemm.problem import Problem
 from autogemm.results import TORCH, Result, Trial
 from autogemm.tuning.planner import Entry
@@ -91,6 +91,7 @@ class Search:
         self._trials[trial.candidate] = trial
         if trial.failure and trial.failure.is_transient:
             self.is_complete = False
+            warn_once(f"some candidates are left for the next run: {trial.failure.detail}")
         outcome = (
             f"{trial.failure.cause}: {trial.failure.detail}" if trial.failure else f"{trial.time_us:.2f} us"
         )

@@ -195,9 +195,9 @@ class Session:
                 store.save(self._device.model, result)
 
         start = self.stored(task.problem)
-        start = replace(
-            start, trials=tuple(trial for trial in start.trials if trial.failure or _is_present(trial))
-        )
+        usable = tuple(trial for trial in start.trials if trial.failure or _is_present(trial))
+        # A tool that is missing now is recorded so, and its return makes the result stale.
+        start = replace(start, trials=usable, toolchain=self._toolchain)
         search = Search(
             start,
             PRESETS[task.effort],
