@@ -7,6 +7,7 @@ from typing import Any
 from autogemm.errors import InputError
 from autogemm.problem import MAX_SIZE
 from autogemm.workloads import cells, jsontext
+from autogemm.workloads.reading import shown
 
 HIDDEN = ("hidden_size", "n_embd", "d_model", "n_embed", "dim")
 _LAYERS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers", "decoder_layers")
@@ -37,8 +38,10 @@ _ACTIVATIONS = {
 
 # What a model's code says, and its config does not.
 _GATED_GELU = ("gemma", "recurrent_gemma", "modernbert")
+_PLAIN_MLP = ("bert", "gpt2", "bloom", "mpt")
 _QKV_BIAS = ("qwen2",)
 _NO_BIAS = ("t5", "mt5", "mpt")
+_MLP_BIAS = ("gptj", "codegen")  # and none in attention
 _TRANSPOSED = ("gpt2", "openai-gpt")  # Conv1D keeps its weight as (K, N)
 _ONE_SHARED_EXPERT = ("llama4",)
 _HEAD_BIAS = ("bert", "roberta", "xlm-roberta", "distilbert", "gptj", "phi")
@@ -82,6 +85,17 @@ class Architecture:
     def is_transposed(self) -> bool:
         return self._model_type in _TRANSPOSED
 
+    def doubts(self) -> Iterator[str]:
+        """What the user should know was assumed."""
+        if not self._activation:
+            name = self._word(*_ACTIVATION)
+            cause = (
+                f"no kernel fuses the activation {shown(name)}" if name else "the config names no activation"
+            )
+            yield f"{cause}; the MLP is taken to be {'gated' if self._is_gated else 'plain'}"
+        if self._size("vocab_size", default=0) % self.tp:
+            yield f"the vocabulary is rounded up to a multiple of {self.tp}; an engine may pad it further"
+
     def _attention(self) -> Iterator[Weight]:
         heads = self._size(*_HEADS)
         depth = self._size("head_dim", "d_kv", "kv_channels", default=0) or self._head_depth(heads)
@@ -90,7 +104,9 @@ class Architecture:
         q = self._share(heads, "attention heads") * depth
         # With more GPUs than key-value heads, each holds a copy of one.
         kv = depth * (1 if self.tp % kv_heads == 0 else self._share(kv_heads, "key-value heads"))
-        has_bias = self._flag("attention_bias", default=self._has_biases)
+        has_bias = self._flag(
+            "attention_bias", default=self._has_biases and self._model_type not in _MLP_BIAS
+        )
         usual = has_bias or self._model_type.startswith(_QKV_BIAS)
         qkv_bias = self._flag("qkv_bias", "add_qkv_bias", "use_qkv_bias", default=usual)
         for n, copies in ((q + 2 * kv, 1), (q, 1), (kv, 2)):
@@ -130,6 +146,8 @@ class Architecture:
         shared = inner * self._size(*_SHARED_EXPERTS, default=usual)
         if shared := self._size(*_SHARED_INNER, default=shared):
             yield from self._mlp(shared, layers)
+            if self._model_type.startswith("qwen"):  # one more column weighs the shared expert
+                yield Weight(1, self._hidden, layers, is_in_block=False)
 
     def _sparse_layers(self) -> int:
         if self._size(*_EXPERTS, default=0) <= 1:
@@ -162,12 +180,10 @@ class Architecture:
         name = self._word(*_ACTIVATION)
         if self._model_type.startswith(_GATED_GELU) or self._word("feed_forward_proj").startswith("gated"):
             return True
-        if name:
-            return name in ("silu", "swish", "swiglu", "geglu")
-        is_classic = "layer_norm_epsilon" in self.config or "layer_norm_eps" in self.config
-        return (
-            not is_classic and "n_embd" not in self.config and not self._model_type.endswith(("bert", "gpt2"))
-        )
+        if name.endswith("glu") or "elu" in name:
+            return name.endswith("glu")
+        has_layer_norm = self._find(("layer_norm_epsilon", "layer_norm_eps", "n_embd")) is not None
+        return name in _ACTIVATIONS or not (has_layer_norm or self._model_type.endswith(_PLAIN_MLP))
 
     @property
     def _has_biases(self) -> bool:

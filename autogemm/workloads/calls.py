@@ -1,16 +1,17 @@
 """The Problem that a call poses at run time, from what a file says of it: Recipe.problem without tensors."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autogemm import dtypes
+from autogemm import dtypes, epilogue, forms
 from autogemm.errors import InputError
-from autogemm.problem import ALIGNED, STRIDED, Problem
+from autogemm.problem import OPS, SCALINGS, STRIDED, Problem
+from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 
+_PREFERRED = "rcr"  # of A, B and the output, for a matrix that is in both orders
 _C_NAMES = {"signed char": "int8", "char": "int8", "int": "int32"}
 _REAL_DTYPES = re.compile(
     r"(?:[usi]|u?int|c?f|fp|c?float|complex|b|[a-z]{2}fp?)[0-9]{1,3}(?:_\w+)?|u?e[0-9]m[0-9]\w*"
@@ -32,8 +33,8 @@ def dtype_named(spelling: object) -> str:
 class Matrix:
     """A stack of matrices, (batch, rows, columns), that begins at an aligned address."""
 
-    shape: tuple[int, int, int]
-    strides: tuple[int, int, int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
     @classmethod
     def laid_out(cls, order: str, batch: int, rows: int, cols: int, leading: int | None = None) -> "Matrix":
@@ -42,15 +43,8 @@ class Matrix:
         pitch = length if leading is None else leading
         return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
 
-    def form(self, dtype: str, preferred: str) -> tuple[str, int]:
-        (count, rows, cols), (batch, row, col) = self.shape, self.strides
-        size = dtypes.size(dtype)
-        for order in (preferred, "c" if preferred == "r" else "r"):
-            lines, length, pitch, step = (rows, cols, row, col) if order == "r" else (cols, rows, col, row)
-            pitch = pitch if lines > 1 else length
-            if (step == 1 or length == 1) and pitch >= length:
-                return order, math.gcd(ALIGNED, pitch * size, batch * size if count > 1 else 0)
-        return preferred, STRIDED
+    def form(self, dtype: str, preferred: str) -> forms.Form:
+        return forms.form(self.shape, self.strides, dtypes.size(dtype), preferred)
 
 
 def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | None = None) -> list[Matrix]:
@@ -66,8 +60,8 @@ def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, 
         raise UnservedError("a matrix is empty")
     if dtype != b_dtype and not {dtype, b_dtype} <= set(dtypes.FP8):
         raise UnservedError(f"{dtype} times {b_dtype} is not supported")
-    orders, alignment = zip(*map(Matrix.form, matrices, (dtype, b_dtype, out_dtype), "rcr"), strict=True)
-    if alignment[2] == STRIDED:
+    found = list(map(Matrix.form, matrices, (dtype, b_dtype, out_dtype), _PREFERRED))
+    if found[2].alignment == STRIDED:
         raise UnservedError("the output has no unit stride")
     try:
         return Problem(
@@ -77,13 +71,22 @@ def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, 
             dtype=dtype,
             b_dtype=b_dtype,
             out_dtype=out_dtype,
-            layout="".join(orders),
+            layout="".join(form.order for form in found),
             batch=b.shape[0],
-            alignment=alignment,
+            alignment=tuple(form.alignment for form in found),
             **fields,
         )
     except InputError as error:
         raise UnservedError(str(error)) from None
+
+
+def check_each(fields: Mapping[str, Any]) -> None:
+    """Raises for a keyword of Problem that is wrong by itself, whatever the others are."""
+    m, n, k, batch = (fields.get(name, 1) for name in ("m", "n", "k", "batch"))
+    Problem(m, n, k, batch=batch, layout=fields.get("layout", "rcr"))
+    one_of("op", fields.get("op", "matmul"), (*OPS, "linear"))
+    one_of("scaling", fields.get("scaling", "tensor"), SCALINGS)
+    epilogue.parse(fields.get("epilogue", ""))
 
 
 def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
@@ -99,9 +102,8 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
     problem = Problem(m, n, k, **fields)
     if 1 not in (m, n, k) or problem.alignment != problem.dense_alignment:
         return problem
-    matrices = dense(problem.layout, m, n, k)
-    orders = (matrix.form(problem.dtype, order)[0] for matrix, order in zip(matrices, "rcr", strict=True))
-    return replace(problem, layout="".join(orders), alignment=())
+    found = map(Matrix.form, dense(problem.layout, m, n, k), [problem.dtype] * 3, _PREFERRED)
+    return replace(problem, layout="".join(form.order for form in found), alignment=())
 
 
 def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:

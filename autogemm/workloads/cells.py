@@ -4,7 +4,7 @@ import csv
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -15,6 +15,8 @@ MAX_LINES = 1_000_000
 MAX_LINE_LENGTH = 100_000
 _HEAD_LINES = 100  # how far down a title or comments may push the first line that counts
 _DELIMITERS = ",\t;| "
+_COMMENT = re.compile(r"\s*#(?![0-9])")  # but "#1" may be a row's name
+_END = "\0"  # no text holds it, so a cell that does has swallowed the end of the file
 
 
 def lines(text: str) -> Iterator[tuple[int, str]]:
@@ -51,24 +53,31 @@ class Header:
     names: list[str]
 
 
-def find_header(text: str, is_header: Callable[[set[str]], bool]) -> Header | None:
-    """The delimiter is whichever makes a line read as a header. A comment is one only if no other line is."""
-    for number, line in sorted(head(text), key=lambda found: found[1].lstrip().startswith("#")):
+def find_header(text: str, score: Callable[[set[str]], int]) -> Header | None:
+    """The line and delimiter whose names score highest, since a title may mention M, N and K too."""
+    found: dict[tuple[int, bool, bool], Header] = {}
+    for number, line in head(text):
         for delimiter in _DELIMITERS:
-            cells = next(_split(iter([line.lstrip("# ")]), delimiter), [])
+            _, cells = next(_split([line.lstrip("# ")], delimiter), (0, []))
             names = list(map(column_name, cells))
-            if is_header(set(names)):
-                return Header(number, delimiter, names)
-    return None
+            if points := score(set(names)):
+                rank = (points, not _COMMENT.match(line), delimiter != " ")
+                found.setdefault(rank, Header(number, delimiter, names))
+            elif found and delimiter != " " and sum(map(str.isdecimal, names)) > 1:  # the rows have begun
+                return found[max(found)]
+    return found[max(found)] if found else None
 
 
 def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """The line of each row below the header, and those of its cells that are not empty, by column."""
-    below = (line for _, line in itertools.islice(lines(text), header.line, None))
-    reader = _split(("\n" if re.match(r"\s*#(?![0-9])", line) else line for line in below), header.delimiter)
+    below = ("\n" if _COMMENT.match(line) else line for number, line in lines(text) if number > header.line)
     number = header.line + 1
     try:
-        for raw in reader:
+        for taken, raw in _split(itertools.chain(below, [_END]), header.delimiter):
+            if raw == [_END]:
+                return
+            if raw and raw[-1].endswith(_END):
+                break
             cells = list(map(tidy, raw))
             if any(cells[len(header.names) :]):
                 raise LineError(
@@ -78,15 +87,18 @@ def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
                 )
             if not _is_furniture(cells, header):
                 yield number, {name: cell for name, cell in zip(header.names, cells, strict=False) if cell}
-            number = header.line + reader.line_num + 1
-    except csv.Error:
-        raise LineError(number, "a quote is not closed") from None
+            number = header.line + taken + 1
+    except csv.Error:  # a cell has outgrown the module's limit
+        pass
+    raise LineError(number, "a quote is not closed")
 
 
-def _split(source: Iterator[str], delimiter: str) -> "csv.Reader":
+def _split(source: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row, after the number of lines taken so far."""
     if delimiter == " ":
         source = (" ".join(line.split()) for line in source)
-    return csv.reader(source, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    reader = csv.reader(source, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    return ((reader.line_num, row) for row in reader)
 
 
 def _is_furniture(cells: list[str], header: Header) -> bool:

@@ -47,17 +47,19 @@ def read_problem_list(text: str, reading: Reading) -> Iterator[Row]:
 
 
 def _header(text: str) -> cells.Header | None:
-    return cells.find_header(
-        text, lambda names: {"m", "n", "k", "a", "b"} <= names and bool({"c", "d"} & names)
-    )
+    def score(names: set[str]) -> int:
+        has_operands = {"a", "b"} <= names and bool({"c", "d"} & names)
+        return {"n", "k"} <= names and (has_operands or "operationkind" in names)
+
+    return cells.find_header(text, score)
 
 
 def _profiled(record: dict[str, str], header: cells.Header, reading: Reading) -> Problem:
     for kind in (record.get("operationkind", "gemm"), record.get("gemm_kind", "gemm")):
         if kind not in ("gemm", "universal"):
             raise UnservedError(f"the operation {shown(kind)} is not supported")
+    _require(record, "m", "n", "k", "a", "b", "d" if "d" in record else "c")
     record = {"batch_count": "1", "d": record.get("c", ""), "c": "void:row"} | record  # 2.x has no D
-    _require(record, "m", "n", "k", "a", "b")
     types, orders = zip(*(_operand(name, record[name]) for name in "abdc"), strict=True)
     if record.get("op_class") == "tensorop" and types[:2] == ("f32", "f32"):
         types = ("tf32", "tf32", *types[2:])

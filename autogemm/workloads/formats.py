@@ -10,7 +10,7 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import MAX_SIZE, Problem
-from autogemm.workloads import cells, cutlass, huggingface, source, table, trace, tunableop
+from autogemm.workloads import calls, cells, cutlass, huggingface, source, table, trace, tunableop
 from autogemm.workloads.reading import LineError, Reading, shown
 from autogemm.workloads.values import Entry, Row, Workload
 
@@ -55,7 +55,7 @@ def read(
     if not reading.uses_tokens and (reading.tokens or tp > 1):
         reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
     entries = [Entry(problem, count, reading.uses_tokens) for problem, count in counts.items()]
-    return Workload(entries, reading.skipped, reading.notes)
+    return Workload(entries, reading.skipped, list(reading.notes))
 
 
 def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
@@ -74,12 +74,10 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
         if not isinstance(value, int) or not 1 <= value <= MAX_SIZE:
             raise InputError(f"{flag} takes whole numbers from 1 to {MAX_SIZE}, not {value!r}")
     flags = {name: value for name, value in defaults.items() if value not in (None, "")}
+    calls.check_each(flags)
+    flags |= {name: flags[name].strip().lower() for name in ("op", "layout", "scaling") if name in flags}
     if "dtype" in flags:
         flags["dtype"] = dtypes.parse(flags["dtype"])
-    if "layout" in flags:
-        flags["layout"] = Problem(1, 1, 1, layout=flags["layout"]).layout
-    if "scaling" in flags:
-        flags["scaling"] = Problem(1, 1, 1, dtype="e4m3", scaling=flags["scaling"]).scaling
     return Reading(tokens, tp, flags)
 
 

@@ -36,6 +36,8 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     weights = list(model.weights())
     tokens = reading.take_tokens("a model's config gives only N and K")
     dtype, quantization = _precision(config, reading)
+    for doubt in model.doubts():
+        reading.note(doubt)
     for weight in weights:
         for m in tokens:
             with reading.row():
@@ -92,6 +94,8 @@ def _quantization(settings: object) -> _Quantization | None:
         if strategy and weights.get("num_bits") == inputs.get("num_bits") == 8:
             dtype = "e4m3" if weights.get("type") == "float" else "int8"
             scaling = "row" if inputs.get("strategy") == "token" else strategy
+    if isinstance(block, list):
+        block = [jsontext.integer("a side of the quantization's block", side) for side in block]
     if dtype not in (*dtypes.FP8, "int8") or block not in (None, [SCALE_BLOCK, SCALE_BLOCK]):
         return _Quantization(method)
     return _Quantization(method, str(dtype), "block" if block else scaling)

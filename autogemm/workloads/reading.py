@@ -27,12 +27,15 @@ class Reading:
     tp: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
     uses_tokens: bool = False
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     _skips: dict[str, list[int | None]] = field(default_factory=dict)
 
     def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+        self.notes[text] = None
+
+    def title(self, number: int, line: str) -> None:
+        """For a line above the first row."""
+        self.note(f"line {number} is taken for a title: {shown(line.strip())}")
 
     def take_tokens(self, why: str) -> tuple[int, ...]:
         """The values of M, for a file that has none."""

@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def load(path: Path) -> str:
     if "\0" in text:
         raise InputError("is not text; unpack an archive, or save a spreadsheet as CSV")
     # Files that were joined end to end have a byte order mark in the middle.
-    return text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text  # pasted from Markdown
 
 
 def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:

@@ -20,6 +20,8 @@ _ALIASES = {
     "mxnxk": "shape",
     "m_n_k": "shape",
     "batch_count": "batch",
+    "batch_size": "batch",
+    "b": "batch",
     "data_type": "dtype",
     "datatype": "dtype",
     "operation": "op",
@@ -27,8 +29,11 @@ _ALIASES = {
 }
 _SCALED = (*dtypes.FP8, "int8")
 _NOTHING = ("-", "–", "none", "null", "nan", "na", "n/a")
+_PLAIN_OPS = ("mm", "bmm", "gemm")
+_TOTALS = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
 _TIMES = re.compile("[xX×*✕]")
-_STARTS_AS_SHAPE = re.compile(rf"[0-9][0-9,. ]*{_TIMES.pattern}")
+_SHAPE = re.compile(rf"[0-9]+(?:\s*{_TIMES.pattern}\s*[0-9]+){{2}}")
+_STARTS_AS_SHAPE = re.compile(rf"[0-9][0-9,. ]*{_TIMES.pattern}[0-9,. ]+(?:$|{_TIMES.pattern})")
 
 
 def is_table(text: str) -> bool:
@@ -43,6 +48,8 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
         raise LineError(header.line, f"two columns are named {twice[0]}; rename one")
     if labels := [name for name in columns if name and name not in _COLUMNS]:
         reading.note(f"columns that are only labels: {', '.join(labels)}")
+    if any(line.strip(",;\t\n ") for number, line in cells.head(text) if number < header.line):
+        reading.note(f"the header is at line {header.line}, and what is above it is taken for a title")
     has_m = "m" in columns or ("shape" in columns and "n" not in columns)
     tokens = () if has_m else reading.take_tokens(f"the header at line {header.line} has no column m")
     column_of = dict(zip(header.names, columns, strict=True))
@@ -56,8 +63,8 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
         given = {c: cell for c, cell in named.items() if c in _COLUMNS and cell.lower() not in _NOTHING}
         others = {column: cell for column, cell in named.items() if column not in _COLUMNS}
         with reading.row(line):
-            if any("\n" in cell and header.delimiter in cell.split("\n", 1)[1] for cell in record.values()):
-                reading.note(f"a quoted cell at line {line} runs on over further lines, which are not rows")
+            if _TOTALS.fullmatch(next(iter(record.values()))) and not given.keys() & {"op", "dtype"}:
+                raise UnservedError("the row sums up others")
             if not given.keys() & {*_SIZES, "shape"}:
                 raise UnservedError("the row has no sizes")
             count = cells.whole_number("count", given.pop("count", "1"), header.delimiter)
@@ -84,7 +91,7 @@ def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
             with reading.row(number):
                 yield Row(problem(shape))
         elif shape:
-            reading.note(f"line {number} is taken for a title: {shown(shape)}")
+            reading.title(number, line)
 
 
 def _bare(line: str) -> str:
@@ -92,13 +99,16 @@ def _bare(line: str) -> str:
 
 
 def _header(text: str) -> cells.Header | None:
-    def is_header(names: set[str]) -> bool:
-        return {"n", "k"} <= names or (len(names) > 1 and bool(names & {"shape", "mxnxk", "m_n_k"}))
+    def score(names: set[str]) -> int:
+        columns = {_ALIASES.get(name, name) for name in names}
+        has_sizes = {"n", "k"} <= columns or ("shape" in columns and len(columns) > 1)
+        return len(columns & set(_COLUMNS)) if has_sizes else 0
 
-    header = cells.find_header(text, is_header)
-    # Above a list of shapes, "one shape a line" and "# M x N x K" are sentences.
-    is_sentence = header and header.delimiter == " " and is_shape_list(text)
-    return None if is_sentence else header
+    header = cells.find_header(text, score)
+    if header is None or (header.delimiter != " " and not {"n", "k"} <= set(header.names)):
+        return header
+    # Above bare shapes, "one shape a line" and "Sizes (M, N, K)" are titles.
+    return None if any(_SHAPE.fullmatch(_bare(line)) for _, line in cells.head(text)) else header
 
 
 def _column(name: str, names: list[str]) -> str:
@@ -133,13 +143,17 @@ def _problem(given: dict[str, str], delimiter: str, defaults: Mapping[str, Any])
         fields["fast_accum"] = cells.boolean("fast_accum", given["fast_accum"])
     if "op" in fields:
         _split_op(fields)
-    return calls.problem_for(**_applicable(defaults, fields) | fields)
+    calls.check_each(fields)
+    try:
+        return calls.problem_for(**_applicable(defaults, fields) | fields)
+    except InputError as error:  # each cell is sound, but no kernel takes them together
+        raise UnservedError(str(error)) from None
 
 
 def _split_op(fields: dict[str, Any]) -> None:
     """`linear+bias+gelu` and `scaled_mm+row` say more than the operation."""
     op, *steps = (word.strip() for word in fields["op"].split("+"))
-    fields["op"] = re.sub(r"[\s-]+", "_", op)
+    fields["op"] = "matmul" if op in _PLAIN_OPS else re.sub(r"[\s-]+", "_", op)
     if fields["op"] == "linear":
         fields.setdefault("layout", "rcr")
     scalings, steps = [s for s in steps if s in SCALINGS], [s for s in steps if s not in SCALINGS]

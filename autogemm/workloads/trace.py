@@ -83,7 +83,7 @@ def _threads(text: str) -> list[list[_Event]]:
     threads: dict[str, list[_Event]] = defaultdict(list)
     shared: dict[_Call, _Call] = {}  # so that an event costs no more than its times
     for line, event in jsontext.items(text, found.end() - 1 if found else text.index("[")):
-        name = str(event.get("name")) if isinstance(event, dict) else ""
+        name = str(event.get("name")).strip() if isinstance(event, dict) else ""
         name = name[6:].removesuffix("_") if name.startswith("aten::") else ""
         if name in _OPERATORS and str(event.get("cat", "cpu_op")).lower() in ("cpu_op", "operator"):
             try:

@@ -33,11 +33,15 @@ def is_tunableop(text: str) -> bool:
 def read_tunableop(text: str, reading: Reading) -> Iterator[Row]:
     has_begun = False
     for number, line in cells.lines(text):
-        has_begun = has_begun or _START.match(line) is not None
         words = [word for word in map(cells.tidy, re.split("[,;\t|]", line.lower())) if word]
-        if has_begun and words and not words[0].startswith(("validator", "#")):
+        if not words or words[0].startswith(("validator", "#")):
+            continue
+        has_begun = has_begun or "tunableop_" in words[0] or any(map(_SIGNATURE.fullmatch, words))
+        if has_begun:
             with reading.row(number):
                 yield Row(_problem(words[0], "".join(words[1:2]), reading))
+        else:
+            reading.title(number, line)
 
 
 def _problem(operator: str, signature: str, reading: Reading) -> Problem:
