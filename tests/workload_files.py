@@ -1,0 +1,43 @@
+"""Small files for the tests of the workload readers."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from autogemm import workloads
+
+LLAMA = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
+    "vocab_size": 128256,
+    "torch_dtype": "bfloat16",
+}
+
+
+def read(content, **options):
+    """Bytes, text or a JSON value, from a file whose name tells nothing."""
+    if not isinstance(content, bytes | str):
+        content = json.dumps(content, indent=1)
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "shapes")
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return workloads.read(file, **options)
+
+
+def counts(content, **options):
+    return {entry.problem: entry.count for entry in read(content, **options).entries}
+
+
+def problems(content, **options):
+    return list(counts(content, **options))
+
+
+def event(name, dims, strides=None, dtype="c10::BFloat16", **more):
+    args = {"Input Dims": dims, "Input type": [dtype] * len(dims)}
+    args |= {"Input Strides": strides} if strides else {}
+    return {"ph": "X", "cat": "cpu_op", "name": f"aten::{name}", "ts": 0, "dur": 1, "args": args} | more
