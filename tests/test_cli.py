@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 import os
 import pty
 import signal
@@ -245,3 +246,37 @@ def test_env_names_each_fault_and_its_fix(monkeypatch, no_gpu):
     status, out, _ = run("env")
     assert status == 0 and "problem AUTOGEMM_NVCC is /no/such/nvcc" in row(out, "nvcc")
     assert "AUTOGEMM_MODE must be one of" in row(out, "settings")
+
+
+def test_a_dry_run_counts_a_file_and_names_what_it_skips(tmp_path):
+    (tmp_path / "[a].csv").write_text("m,n,k,dtype\n16,64,64,\n17,64,64,\n16,64,64,\n16,64,64,fp64\n")
+    ran = run("tune", tmp_path / "[a].csv", "16x64x64", "--dtype", "fp16", "--dry-run", "--json")
+    assert [(p["m"], p["dtype"], p["count"]) for p in ran.json["problems"]] == [
+        (16, "fp16", 3),
+        (17, "fp16", 1),
+    ]
+    assert (
+        list(ran.json["skipped"].values()) == [1] and "[a].csv: 2 distinct" in ran.err and "fp64" in ran.err
+    )
+
+
+def test_tokens_and_tp_reach_a_config(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512, **sizes}))
+    listed = run(
+        "tune", tmp_path / "config.json", "--tokens", "2,16", "--tp", "2", "--dry-run", "--json"
+    ).json
+    assert {(2, 256, 512), (16, 256, 512)} <= {(p["m"], p["n"], p["k"]) for p in listed["problems"]}
+
+
+def test_a_file_is_folded_and_a_shape_is_not(stored, tmp_path):
+    (tmp_path / "many.csv").write_text("m,n,k\n" + "".join(f"{m},64,64\n" for m in range(300, 500)))
+    ran = run("tune", tmp_path / "many.csv", "401x64x64", "400x64x64", "--budget", "0.001", "--json")
+    assert [result["problem"]["m"] for result in ran.json["results"]] == [401, 400]
+
+
+def test_rows_that_the_gpu_cannot_run_are_skipped(no_gpu, tmp_path, empty_cache):
+    (tmp_path / "mixed.csv").write_text("m,n,k,dtype\n16,64,64,e4m3\n16,64,64,bf16\n")
+    ran = run("tune", tmp_path / "mixed.csv", "--arch", "sm_80", "--budget", "0.001", "--json")
+    assert [result["problem"]["dtype"] for result in ran.json["results"]] == ["bf16"]
+    assert "Skipped 1 problem" in ran.err and "has no fp8" in ran.err

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from autogemm.cli import cache, env, kernels, output, show, tune
+from autogemm.cli import cache, env, export, import_, kernels, output, report, show, tune
 from autogemm.errors import AutogemmError, InputError
 from autogemm.version import VERSION
 
@@ -24,6 +24,9 @@ app = typer.Typer(
 )
 app.command()(tune.tune)
 app.command()(show.show)
+app.command()(report.report)
+app.command()(export.export)
+app.command("import")(import_.import_)
 app.command()(kernels.kernels)
 app.add_typer(cache.app, name="cache")
 app.command()(env.env)

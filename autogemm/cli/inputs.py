@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autogemm import wording
+from autogemm import wording, workloads
 from autogemm.cli import output
 from autogemm.errors import InputError
 from autogemm.problem import MAX_SIZE, Problem, parse_shape
@@ -27,8 +27,9 @@ class Inputs:
         return self.shapes + self.from_files
 
 
-def read(arguments: Sequence[str], tokens: str | None, tp: int | None, defaults: Mapping[str, Any]) -> Inputs:
-    """`defaults` are keywords of Problem, for what a shape or a file leaves unsaid."""
+def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Mapping[str, Any]) -> Inputs:
+    """`flags` are keywords of Problem, for what a shape or a file leaves unsaid; None where not given."""
+    defaults = {name: value for name, value in flags.items() if value is not None}
     sizes = _token_counts(tokens) if tokens is not None else ()
     if tp is not None and tp < 1:
         raise InputError(f"--tp must be a positive whole number, not {tp}")
@@ -41,7 +42,7 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, defaults:
                 raise InputError(f"{argument!r} is neither a file nor a shape, as in 16x4096x4096") from None
             files.append(Path(argument))
         else:
-            inputs.shapes[Problem(*shape, **defaults)] += 1
+            inputs.shapes[workloads.problem_for(*shape, **defaults)] += 1
     if not files and (sizes or tp):
         raise InputError("--tokens and --tp apply to a model's config.json; name one, or leave them out")
     for file in files:
@@ -52,8 +53,6 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, defaults:
 def _add_file(
     inputs: Inputs, file: Path, tokens: Sequence[int], tp: int, defaults: Mapping[str, Any]
 ) -> None:
-    from autogemm import workloads
-
     workload = workloads.read(file, tokens=tokens, tp=tp, defaults=defaults)
     for entry in workload.entries:
         inputs.from_files[entry.problem] += entry.count

@@ -4,12 +4,16 @@ import contextlib
 import csv
 import io
 import json
+import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
+
+from autogemm.errors import AutogemmError, InputError
 
 
 class Styled(NamedTuple):
@@ -80,3 +84,22 @@ def _inert(value: object) -> object:
         return value
     text = printable(value)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def save(path: Path, content: bytes) -> None:
+    """A file that is already there stays whole until the new one is."""
+    try:
+        if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        aside = target.with_name(f".autogemm-{os.getpid()}.tmp")
+        try:
+            aside.write_bytes(content)
+            aside.replace(target)
+        finally:
+            aside.unlink(missing_ok=True)
+    except OSError as cause:
+        is_misnamed = isinstance(cause, FileNotFoundError | IsADirectoryError | NotADirectoryError)
+        kind = InputError if is_misnamed else AutogemmError
+        raise kind(f"cannot write {path}: {cause.strerror}") from None

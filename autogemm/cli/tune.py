@@ -7,7 +7,7 @@ from typing import Annotated
 
 from autogemm import device as devices
 from autogemm import families as registry
-from autogemm import settings, wording
+from autogemm import settings, wording, workloads
 from autogemm.cli import inputs, options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.device import Device
@@ -53,8 +53,6 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find and store the fastest verified kernel for each problem."""
-    if dtype is None and (scaling or fast_accum or (op or "").strip().lower() == "scaled_mm"):
-        dtype = "e4m3"
     flags = {
         "op": op,
         "dtype": dtype,
@@ -73,8 +71,7 @@ def tune(
     arch = None if arch is None else devices.parse_arch(arch)
 
     started = time.monotonic()
-    defaults = {name: value for name, value in flags.items() if value is not None}
-    given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, defaults)
+    given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, flags)
     if dry_run:
         _list(given, as_json)
         return
@@ -132,13 +129,9 @@ def _device(arch: str | None, is_required: bool) -> Device:
 
 def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
     """Shapes first, at their exact M. Then the files' problems, nearby M folded and the costliest first."""
-    if not given.from_files:
-        return list(given.shapes)
-
-    from autogemm import workloads
     from autogemm.tuning.api import require_support
 
-    entries = []
+    entries = [workloads.Entry(problem, count, exact=True) for problem, count in given.shapes.items()]
     refused: Counter[str] = Counter()
     for problem, count in given.from_files.items():
         try:
@@ -146,12 +139,12 @@ def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
             entries.append(workloads.Entry(problem, count))
         except InputError as error:
             refused[str(error)] += 1
-    if refused and not (entries or given.shapes):
+    if refused and not entries:
         raise InputError(next(iter(refused)))
     for reason, count in refused.items():
         output.note(f"Skipped {wording.count(count, 'problem')}: {reason}")
     planned = [entry.problem for entry in workloads.plan(entries, device)]
-    if len(planned) < len(entries):
+    if len(planned) < len({entry.problem for entry in entries}):
         output.note(f"Nearby values of M share a result, which leaves {len(planned):,} to tune.")
     return list(dict.fromkeys([*given.shapes, *planned]))
 

@@ -1,0 +1,29 @@
+"""autogemm export"""
+
+from pathlib import Path
+from typing import Annotated
+
+from autogemm import cache, occupancy, wording
+from autogemm.cli import output
+from autogemm.cli.options import argument
+from autogemm.errors import AutogemmError
+
+
+def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) -> None:
+    """Write the results and winning binaries to a bundle."""
+    from autogemm import bundle
+
+    with occupancy.shared():
+        contents, left_out = bundle.collect()
+    for result in left_out:
+        cause = "its binary is lost" if result.measured else "its search was not finished"
+        output.note(f"Left out {result.problem} on {result.gpu}: {cause}; autogemm tune mends that.")
+    if not contents.results:
+        raise AutogemmError(f"{cache.root()} holds no measured result; run autogemm tune on a GPU first")
+    packed = bundle.pack(contents)
+    output.save(file, packed)
+    output.line(
+        f"Wrote {file} ({wording.size(len(packed))}): {wording.count(len(contents.results), 'result')} and "
+        f"{wording.count(len(contents.binaries), 'kernel')}, "
+        f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
+    )

@@ -1,0 +1,38 @@
+"""autogemm report"""
+
+from pathlib import Path
+from typing import Annotated
+
+from autogemm import cache, wording
+from autogemm.cli import inputs, options, output
+from autogemm.cli.options import argument, option
+from autogemm.errors import AutogemmError
+
+DEFAULT_FILE = Path("autogemm-report.html")
+
+
+def report(
+    what: Annotated[
+        list[str] | None,
+        argument("MxNxK|FILE", "The workload, as given to tune. Default: every stored result, once each."),
+    ] = None,
+    file: Annotated[
+        Path, option("--output FILE", f"The page to write. Default: {DEFAULT_FILE}.")
+    ] = DEFAULT_FILE,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    tokens: options.Tokens = None,
+    tp: options.Tp = None,
+) -> None:
+    """Write the results as one self-contained HTML page."""
+    from autogemm.report import render, summarise
+
+    given = inputs.read(what or (), tokens, tp, {"dtype": dtype, "layout": layout})
+    summaries = summarise(given.counts if what else None)
+    if not summaries:
+        scope = " for this workload" if what else ""
+        raise AutogemmError(
+            f"{cache.root()} holds no measured result{scope}; run autogemm tune on a GPU first"
+        )
+    output.save(file, render(summaries, [Path(name).name for name in what or ()]).encode(errors="replace"))
+    output.line(f"Wrote {file}: {wording.count(sum(len(summary.rows) for summary in summaries), 'result')}")
