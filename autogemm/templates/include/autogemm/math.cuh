@@ -5,9 +5,9 @@
 
 namespace autogemm {
 
-template <int N>
+template <int N, class T = float>
 struct Values {
-  float at[N];
+  T at[N];
 };
 
 // The 16-bit types, by their bits: cuda_fp16.h and cuda_bf16.h would double the time of a build.

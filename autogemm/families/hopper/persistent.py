@@ -1,0 +1,126 @@
+"""The shapes that templates/hopper/persistent.cu.j2 can take."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from autogemm.device import Device
+from autogemm.families.hopper.work import K_BLOCK_BYTES, MMA_ROWS, SHARED_BYTES, Mma, Work
+from autogemm.kernel import Knobs, Tiling
+from autogemm.problem import SCALE_BLOCK, Problem
+
+_CHUNK_BYTES = 2048
+_BARRIER_BYTES = 256
+_MAX_STAGES = 12
+_MAX_SPLITS = 64
+_LEAST_STEPS_PER_SPLIT = 4
+
+# Rows of a tile, consumer warpgroups, and whether each has tiles of its own.
+_TEAMS = ((64, 2, True), (128, 2, True), (128, 2, False), (256, 2, False), (192, 3, False))
+_CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
+
+
+@dataclass(frozen=True)
+class Persistent:
+    rows: int
+    width: int  # of the MMA; a gated GEMM's two products share it
+    consumers: int
+    pingpong: bool
+    cluster_m: int
+    cluster_n: int
+    stages: int
+    buffers: int  # of each warp, for its output
+
+    @classmethod
+    @functools.cache
+    def legal(cls, work: Work) -> tuple[Persistent, ...]:
+        forms = []
+        for team, width, cluster in itertools.product(_TEAMS, range(32, 257, 16), _CLUSTERS):
+            roomy, lean = (_stages(work, team[0], width, team[1], buffers) for buffers in (2, 1))
+            stages, buffers = (lean, 1) if roomy < min(lean, 4) else (roomy, 2)
+            forms.append(cls(team[0], width, team[1], team[2], *cluster, stages, buffers))
+        return tuple(form for form in forms if form._is_legal(work))
+
+    def _is_legal(self, work: Work) -> bool:
+        rows, columns = self.tile(work)
+        parts = rows // MMA_ROWS // (1 if self.pingpong else self.consumers)
+        sums = (parts + work.promotes) * self.width // 2
+        return (
+            self.stages >= 3
+            and sums + 24 + 16 * (work.epilogue != "acc") <= self.registers
+            and self.width // 2 + 26
+            <= 512 // (self.consumers + 1)  # ptxas fits each MMA to the launch's share
+            and columns % 16 == 0
+            and work.fits_order(rows, columns)
+            and not (work.block_scaled and SCALE_BLOCK % columns)
+            and not (
+                work.promotes and self.pingpong
+            )  # a lone consumer leaves the tensor cores idle as it adds
+        )
+
+    @property
+    def registers(self) -> int:
+        return 232 if self.consumers == 2 else 160
+
+    @property
+    def producer_registers(self) -> int:
+        return 40 if self.consumers == 2 else 32
+
+    def tile(self, work: Work) -> tuple[int, int]:
+        return self.rows, self.width // work.products
+
+    def name(self, work: Work) -> str:
+        team = "pingpong" if self.pingpong else "cooperative"
+        return "{}_{}x{}_{}x{}".format(team, *self.tile(work), self.cluster_m, self.cluster_n)
+
+    def mma(self, work: Work) -> Mma:
+        return work.mma(self.width, swapped=False)
+
+    def tiling(self, work: Work) -> Tiling:
+        cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self.width)
+        return work.oriented(
+            Tiling(
+                *self.tile(work),
+                work.k_block,
+                self.stages,
+                cluster,
+                instruction,
+                hides_epilogue=self.pingpong,
+            )
+        )
+
+    def knobs(
+        self, work: Work, problem: Problem, device: Device
+    ) -> Iterator[tuple[Knobs, tuple[Knobs, ...]]]:
+        """Each with its variants. K is split only where that fills SMs that would be idle."""
+        rows, columns = self.tile(work)
+        span_m, span_n = rows * self.cluster_m, columns * self.cluster_n
+        down, across = math.ceil(problem.m / span_m), math.ceil(problem.n / span_n)
+        tiles, slots = down * across * problem.batch, device.sm_count // (self.cluster_m * self.cluster_n)
+        # One wave reads least when it is square. The band lies across the shorter side, so that it is reread.
+        raster = int(problem.n < problem.m)
+        band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
+        if tiles <= slots:
+            yield Knobs(1, 1, raster), ()
+        else:
+            others = [
+                Knobs(1, max(1, band // 2), raster),
+                Knobs(1, 2 * band, raster),
+                Knobs(1, band, 1 - raster),
+            ]
+            yield Knobs(1, band, raster), (*others, Knobs(1, across if raster else down, raster))
+        if not work.grouped and tiles < slots:
+            most = min(_MAX_SPLITS, problem.k // work.k_block // _LEAST_STEPS_PER_SPLIT)
+            for splits in sorted({min(waves * slots // tiles, most) for waves in (1, 2)} - {0, 1}):
+                yield Knobs(splits), ()
+
+
+def _stages(work: Work, rows: int, width: int, consumers: int, buffers: int) -> int:
+    vectors = work.inputs_of_kind("row") * 4 * width // work.products
+    fixed = consumers * (4 * buffers * _CHUNK_BYTES + max(8, vectors)) + _BARRIER_BYTES
+    stage = (rows + width) * K_BLOCK_BYTES + (4 * rows + 8 if work.block_scaled else 0)
+    return min(_MAX_STAGES, (SHARED_BYTES - fixed) // stage)

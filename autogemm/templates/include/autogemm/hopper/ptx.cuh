@@ -1,0 +1,159 @@
+// Hopper's instructions, under plain names. A shared-memory address is 32 bits, as in PTX.
+#pragma once
+
+#include <cuda.h>
+#include <stdint.h>
+
+#define AUTOGEMM_DEVICE __device__ __forceinline__
+
+namespace autogemm::hopper {
+
+constexpr int WARP = 32, WARPGROUP = 128;
+
+AUTOGEMM_DEVICE uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+AUTOGEMM_DEVICE int lane_index() { return threadIdx.x % WARP; }
+
+// The shuffle shows the compiler that the value is uniform, which keeps descriptors in uniform registers.
+AUTOGEMM_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+
+// True in one lane of a converged warp.
+AUTOGEMM_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+AUTOGEMM_DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+AUTOGEMM_DEVICE void pass_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+template <int REGISTERS>
+AUTOGEMM_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+template <int REGISTERS>
+AUTOGEMM_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
+}
+
+// ---- Dependent launch. Global memory may be neither read nor written before the wait.
+
+AUTOGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+AUTOGEMM_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// ---- Clusters
+
+AUTOGEMM_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+AUTOGEMM_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+AUTOGEMM_DEVICE uint32_t in_peer(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores 16 bytes in a peer, and counts them on its barrier.
+AUTOGEMM_DEVICE void send(uint32_t peer_address, uint4 v, uint32_t peer_barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(peer_address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(peer_barrier) : "memory");
+}
+
+// ---- mbarriers
+
+AUTOGEMM_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+AUTOGEMM_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+AUTOGEMM_DEVICE void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+AUTOGEMM_DEVICE void arrive_in_peer(uint32_t barrier, int rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_peer(barrier, rank)) : "memory");
+}
+AUTOGEMM_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+AUTOGEMM_DEVICE void wait(uint32_t barrier, uint32_t parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
+               ::"r"(barrier), "r"(parity) : "memory");
+}
+
+// ---- Copies
+
+enum class Eviction : uint64_t { normal = 0x1000000000000000, first = 0x12F0000000000000 };
+
+// In a tensor map's order: along the unit stride first.
+struct Coordinate {
+  int element, line, batch;
+};
+
+AUTOGEMM_DEVICE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+AUTOGEMM_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+AUTOGEMM_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+AUTOGEMM_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Coordinate at, uint32_t barrier, Eviction eviction) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4}], [%5], %6;"
+               ::"r"(to), "l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(barrier),
+                 "l"(uint64_t(eviction)) : "memory");
+}
+
+// To the same address and barrier in each block of the mask `ranks`.
+AUTOGEMM_DEVICE void tma_multicast(uint32_t to, const CUtensorMap& map, Coordinate at, uint32_t barrier,
+                                   Eviction eviction, uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;"
+               ::"r"(to), "l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(barrier), "h"(ranks),
+                 "l"(uint64_t(eviction)) : "memory");
+}
+
+// Each thread that wrote what TMA is to read calls this first.
+AUTOGEMM_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+AUTOGEMM_DEVICE void tma_store(const CUtensorMap& map, Coordinate at, uint32_t from, Eviction eviction) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
+               ::"l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(from), "l"(uint64_t(eviction)) : "memory");
+}
+AUTOGEMM_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Until all but this thread's last PENDING stores have read their shared memory.
+template <int PENDING>
+AUTOGEMM_DEVICE void wait_for_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
+AUTOGEMM_DEVICE void copy_async(float* shared, const float* global) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(shared)), "l"(global) : "memory");
+}
+AUTOGEMM_DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+AUTOGEMM_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// ---- wgmma. The instruction itself lists its registers, so Jinja writes it.
+
+AUTOGEMM_DEVICE void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+AUTOGEMM_DEVICE void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+AUTOGEMM_DEVICE void wait_for_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// wgmma writes its registers long after it issues. This keeps the compiler from moving their uses past here.
+AUTOGEMM_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+AUTOGEMM_DEVICE void pin(int32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T, int N>
+AUTOGEMM_DEVICE void pin(T (&array)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(array[i]);
+}
+
+}  // namespace autogemm::hopper

@@ -1,0 +1,138 @@
+"""Seeded random cases that force kernels of each family, not only the winners, against float64.
+
+DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit compute-sanitizer.
+"""
+
+import os
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from random_epilogues import random_epilogue
+
+from autogemm import Problem, device, dtypes, families
+from autogemm.compiler.binaries import Binary
+from autogemm.compiler.builder import Builder
+from autogemm.errors import UnsupportedError
+from autogemm.kernel import Knobs
+from autogemm.runtime import launchers
+from autogemm.tuning import samples
+from autogemm.tuning.verify import Verifier
+
+pytestmark = pytest.mark.gpu
+
+SHAPES = int(os.environ.get("DIFFERENTIAL_SHAPES", 32))
+KINDS = {
+    **{layout: {"layout": layout} for layout in ("rcr", "rrr", "crr", "ccr", "rcc", "crc")},
+    "fp16": {"dtype": "fp16", "layout": "rrr", "epilogue": "bias"},
+    "fp32-output": {"out_dtype": "fp32"},
+    "addmm": {"epilogue": "s0 * acc + s1 * full0"},
+    "addmm-transposed": {"layout": "rrc", "epilogue": "s0 * acc + s1 * row0 + full1_fp32 * col2"},
+    "gelu": {"epilogue": "bias,gelu,residual"},
+    "two-outputs": {"epilogue": "gelu_tanh(acc + row0), acc + row0"},
+    "gelu-gradient": {"layout": "rrr", "epilogue": "gelu_grad(acc, full0)"},
+    **{f"random-{seed}": {"epilogue": random_epilogue(random.Random(seed))} for seed in range(4)},
+    "swiglu": {"op": "gated_linear"},
+    "random-gated": {
+        "op": "gated_linear",
+        "layout": "rrr",
+        "epilogue": random_epilogue(random.Random(9), True),
+    },
+    "parts": {"parts": (512, 256, 256), "epilogue": "bias"},
+    "fp32": {"dtype": "fp32", "epilogue": "bias"},
+    "tf32": {"dtype": "tf32"},
+    "tf32-crr": {"dtype": "tf32", "layout": "crr"},
+    "int8": {"dtype": "int8"},
+    "int8-scaled": {"dtype": "int8", "layout": "rrr", "epilogue": "acc * col0_fp32 * row1_fp32"},
+    "fp8-tensor": {"dtype": "e5m2", "b_dtype": "e4m3", "out_dtype": "fp32"},
+    "fp8-row": {"dtype": "e4m3", "scaling": "row", "epilogue": "bias,silu"},
+    "fp8-row-fast": {"dtype": "e4m3", "scaling": "row", "fast_accum": True, "out_dtype": "fp16"},
+    "fp8-block": {"dtype": "e4m3", "scaling": "block", "epilogue": "bias"},
+    "grouped": {"op": "grouped_mm", "batch": 7},
+    "grouped-rrr": {"op": "grouped_mm", "batch": 40, "layout": "rrr", "dtype": "fp16"},
+}
+KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "skinny": 2, "triton": 1}
+
+
+def nominal(kind):
+    return Problem(1024, 1024, 1024, **KINDS[kind])
+
+
+def choose_kernels(kind, gpu):
+    """Triton's are built for one alignment, so one is the least aligned."""
+    rng, problem, sorts = random.Random(kind), nominal(kind), {}
+    loose = replace(problem, alignment=(0, dtypes.size(problem.b_dtype), dtypes.size(problem.out_dtype)))
+    for name, family in families.select("hopper,triton").items():
+        for candidate in family.candidates(rng.choice((problem, loose)), gpu):
+            sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else name
+            sorts.setdefault(sort, {})[candidate.kernel] = None
+    return [
+        k for sort, kernels in sorts.items() for k in rng.sample(list(kernels), KERNELS_OF_EACH_SORT[sort])
+    ]
+
+
+def choose_problem(kind, rng):
+    """Mostly small and ragged; now and then large enough for each block to take several tiles."""
+    problem = nominal(kind)
+    m, n, k = (rng.randint(1, rng.choice((9, 70, 300, 700))) for _ in range(3))
+    if rng.random() < 0.15:
+        m, n = rng.randint(2000, 4000), rng.randint(1500, 3000)
+    elif rng.random() < 0.25:
+        k = rng.randint(1000, 5000)
+    if rng.random() < 0.5:
+        m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
+    parts = (768, 1536, n) if problem.parts else ()
+    batch = rng.choice((1, 1, 3)) if problem.op in ("matmul", "gated_linear") and m < 2000 else problem.batch
+    sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]
+    alignment = [
+        rng.choice((16, 16, 16, 8, size, 0 if index < 2 else size)) for index, size in enumerate(sizes)
+    ]
+    alignment = rng.choice(((), (16, 16, 16), tuple(alignment)))
+    return replace(problem, m=m, n=sum(parts) or n, k=k, batch=batch, parts=parts, alignment=alignment)
+
+
+@pytest.fixture(scope="module")
+def builds(request, shared_cache):
+    """Of the selected tests' kernels, all started together."""
+    gpu = device.target()
+    kinds = [item.callspec.params["kind"] for item in request.session.items if item.module is request.module]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AUTOGEMM_CACHE_DIR", str(shared_cache))
+        kernels = {kind: choose_kernels(kind, gpu) for kind in kinds}
+        flat = [kernel for kind in kinds for kernel in kernels[kind]]
+        with Builder(gpu) as builder:
+            sources = [families.registry()[kernel.family].source(kernel) for kernel in flat]
+            futures = dict(zip(flat, builder.submit(sources), strict=True))
+            yield {kind: {kernel: futures[kernel] for kernel in kernels[kind]} for kind in kinds}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_agree_with_the_reference(kind, builds, record_property):
+    rng, gpu, faults, cases = random.Random(kind), device.target(), [], 0
+    binaries = {kernel: future.result() for kernel, future in builds[kind].items()}
+    if not binaries:
+        pytest.skip(f"no family takes this on {gpu.arch}")
+    assert all(isinstance(binary, Binary) for binary in binaries.values()), binaries
+    for seed in range(SHAPES):
+        problem = choose_problem(kind, rng)
+        operands = samples.sample(problem, torch.device("cuda"), seed)
+        verifier, pointers = Verifier(problem, operands), launchers.addresses(operands)
+        offered = {c.kernel for c in families.registry()["triton"].candidates(problem, gpu)}
+        for kernel, binary in binaries.items():
+            if kernel.family == "triton" and kernel not in offered:
+                continue
+            splits = rng.choice((1, 1, 2, 3, 5, 8)) if kernel.family == "hopper" else 1
+            for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1)), Knobs()):
+                try:
+                    launch = launchers.bind(binary, problem, knobs, operands)
+                except UnsupportedError:
+                    continue
+                cases += 1
+                print(problem, kernel.family, kernel.name, knobs)  # the last line names a kernel that faults
+                if fault := verifier.fault(lambda: launch(pointers, operands.scalars)):  # noqa: B023
+                    faults.append(f"{problem}: {kernel.family} {kernel.name} {knobs}: {fault}")
+                break
+    record_property("cases", cases)
+    assert not faults, f"{len(faults)} of {cases}:\n" + "\n".join(faults[:8])
+    assert cases >= SHAPES * sum(kernel.family == "hopper" for kernel in binaries) // 2
