@@ -137,3 +137,9 @@ def test_flags_quantize_a_plain_model():
 def test_errors(changes, options, message):
     with pytest.raises(InputError, match=message):
         read(LLAMA | changes, **{"tokens": [16]} | options)
+
+
+def test_a_flag_that_cannot_apply_is_noted():
+    assert read(LLAMA, tokens=[16], defaults={"batch": 8}).notes == [
+        "--batch does not apply to a file of this format"
+    ]

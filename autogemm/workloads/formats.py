@@ -19,16 +19,17 @@ from autogemm.workloads.values import Entry, Row, Workload
 class Format:
     recognises: Callable[[str], bool]
     read: Callable[[str, Reading], Iterator[Row]]
+    flags: tuple[str, ...] | None = None  # the defaults that can matter to it; None for all
 
 
 # The first that recognises a text reads it, so a narrower test stands before a wider one.
 FORMATS = (
-    Format(trace.is_trace, trace.read_trace),
-    Format(huggingface.is_config, huggingface.read_config),
-    Format(cutlass.is_problem_list, cutlass.read_problem_list),
-    Format(cutlass.is_profile, cutlass.read_profile),
+    Format(trace.is_trace, trace.read_trace, ("dtype", "layout")),
+    Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling")),
+    Format(cutlass.is_problem_list, cutlass.read_problem_list, ("dtype", "scaling")),
+    Format(cutlass.is_profile, cutlass.read_profile, ("dtype", "scaling")),
     Format(table.is_table, table.read_table),
-    Format(tunableop.is_tunableop, tunableop.read_tunableop),
+    Format(tunableop.is_tunableop, tunableop.read_tunableop, ("dtype", "fast_accum")),
     Format(table.is_shape_list, table.read_shape_list),
 )
 
@@ -84,7 +85,11 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
 def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
     try:
         text = source.load(Path(path))
-        yield from _format_of(text).read(text, reading)
+        found = _format_of(text)
+        for name in reading.defaults:
+            if found.flags is not None and name not in found.flags:
+                reading.note(f"--{name} does not apply to a file of this format")
+        yield from found.read(text, reading)
     except InputError as error:
         raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
 

@@ -51,9 +51,8 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
     while chunk := stream.read(_CHUNK):
         data += chunk
         if len(data) > limit:
-            raise InputError(
-                f"expands past the limit of {limit >> 20} MiB; a plain file may hold {MAX_BYTES >> 20} MiB"
-            )
+            fix = "unpack it to a plain file" if limit < MAX_BYTES else "record fewer steps, or split it"
+            raise InputError(f"expands past the limit of {limit >> 20} MiB; if that is meant, {fix}")
     return data
 
 
