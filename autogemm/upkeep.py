@@ -22,6 +22,7 @@ _ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # left by a process that was killed while it 
 # Each subfolder, and the paths of our files within it.
 SECTIONS = {
     "results": rf"[a-z0-9-]+/{_KEY}/(\d+\.json|{_ASIDE})",
+    "races": rf"[a-z0-9-]+/({_KEY}\.json|{_ASIDE})",
     "binaries": rf"{_KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
     "catalogs": rf"{_KEY}\.json|{_ASIDE}",
     "links": rf"{_KEY}/(cutlass_library|{_ASIDE})",

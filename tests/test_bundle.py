@@ -6,7 +6,7 @@ import zipfile
 import pytest
 from command_line import GPU, contents, failed_trial, made_up_result, made_up_trial, run
 
-from autogemm import Problem, device, store
+from autogemm import Problem, cache, device, store
 from autogemm.bundle import archive
 from autogemm.compiler import binaries
 
@@ -83,6 +83,19 @@ def test_local_results_are_never_lost(bundle):
     replaced = store.load(GPU.model, WON)
     assert (replaced.time_us, replaced.earlier) == (8.0, (local,))
     assert store.load(GPU.model, WON.with_m(1)) == other
+
+
+def test_the_verdicts_of_compiles_travel(bundle):
+    race = f"races/{GPU.model}/{'0' * 32}.json"
+    run("import", bundle)
+    cache.write_entry(cache.root() / race, {"times": {"ours": 1.0}})
+    run("export", bundle)
+    run("cache", "clear")
+    assert contents(cache.root()) == {}
+    cache.write_entry(cache.root() / race, {"times": {"ours": 2.0}})
+    for flags, expected in (((), 2.0), (["--replace"], 1.0)):
+        assert run("import", bundle, *flags).status == 0
+        assert cache.read_entry(cache.root() / race) == {"times": {"ours": expected}}
 
 
 def test_an_import_mends_a_damaged_binary(bundle):

@@ -260,13 +260,17 @@ def test_a_dry_run_counts_a_file_and_names_what_it_skips(tmp_path):
     )
 
 
-def test_tokens_and_tp_reach_a_config(tmp_path):
+def test_tokens_and_tp_reach_a_config(tmp_path, empty_cache):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512, **sizes}))
     listed = run(
         "tune", tmp_path / "config.json", "--tokens", "2,16", "--tp", "2", "--dry-run", "--json"
     ).json
     assert {(2, 256, 512), (16, 256, 512)} <= {(p["m"], p["n"], p["k"]) for p in listed["problems"]}
+
+    tokens = ",".join(map(str, range(100, 140)))
+    planned = run("tune", tmp_path / "config.json", "--tokens", tokens, "--budget", "0.001", "--json").json
+    assert {result["problem"]["m"] for result in planned["results"]} == set(range(100, 140))
 
 
 def test_a_file_is_folded_and_a_shape_is_not(stored, tmp_path):

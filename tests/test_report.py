@@ -77,7 +77,9 @@ def test_the_page_stands_alone_and_names_stay_text(results, tmp_path):
     assert page.tags.count("section") == 2 and not {"script", "img", "link"} & set(page.tags)
     assert len(page.links) >= 4 and all(link[0] == "#" and link[1:] in page.ids for link in page.links)
     assert not re.search(r"@import|url\((?!#)", (tmp_path / "page.html").read_text())
-    assert f"GEMMs on {name}" in page.text and "stale" in page.text and "hang 1." in page.text
+    assert (
+        f"GEMMs on {name}" in page.text and "still serving: 1 result" in page.text and "hang 1." in page.text
+    )
 
 
 def test_a_page_where_torch_always_won(tmp_path):

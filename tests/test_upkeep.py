@@ -1,8 +1,9 @@
 import pytest
 from command_line import GPU, contents, made_up_result, made_up_trial, run
 
-from autogemm import Problem, occupancy, store
+from autogemm import Problem, store
 from autogemm.compiler import binaries
+from autogemm.compiler.builder import Builder
 from autogemm.results import Result
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -63,7 +64,7 @@ def test_no_symlink_is_followed(empty_cache, tmp_path):
 @pytest.mark.parametrize("verb", ["prune", "clear"])
 def test_nothing_is_deleted_under_a_running_tune(verb):
     just_built = made_up_trial("a", 8.0)
-    with occupancy.shared(), occupancy.shared():
+    with Builder(GPU), Builder(GPU):
         assert run("cache", verb).refused(1, "a running tune")
     assert present(just_built) == [True]
     assert run("cache", verb).status == 0

@@ -15,9 +15,8 @@ from typing import Any
 
 from autogemm import cache, store, wording
 from autogemm.bundle import c_header
-from autogemm.bundle.contents import KEY, Bundle
-from autogemm.compiler.binaries import Binary
-from autogemm.compiler.diagnostics import Resources
+from autogemm.bundle.contents import KEY, MODEL, RACE, Bundle
+from autogemm.compiler import binaries
 from autogemm.compiler.headers import INCLUDE
 from autogemm.errors import InputError
 from autogemm.version import VERSION
@@ -30,10 +29,11 @@ MAX_BYTES = 2_000_000_000  # of all files, unpacked
 MAX_FILE_BYTES = 256_000_000
 MAX_JSON_BYTES = 32_000_000
 
-_RESULT = re.compile(rf"results/([a-z0-9-]{{1,200}})/{KEY}/[0-9]+\.json")
+_RESULT = re.compile(rf"results/({MODEL})/{KEY}/[0-9]+\.json")
 _ENTRY = re.compile(rf"binaries/({KEY})\.json")
 _CODE = re.compile(rf"binaries/({KEY}\.(?:so|cubin))")
 _HEADER = re.compile(r"include/autogemm(_kernels)?\.h")
+_NAMES = (_RESULT, _ENTRY, _CODE, _HEADER, RACE)
 
 
 def pack(bundle: Bundle) -> bytes:
@@ -43,6 +43,7 @@ def pack(bundle: Bundle) -> bytes:
         "include/autogemm_kernels.h": c_header.render(bundle).encode(),
         **{f"binaries/{name}": content for name, content in bundle.files.items()},
         **{f"binaries/{key}.json": _entry(asdict(binary)) for key, binary in bundle.binaries.items()},
+        **{name: _entry(race) for name, race in bundle.races.items()},
     }
     for model, result in bundle.results:
         name = store.path(model, result.problem).relative_to(cache.root()).as_posix()
@@ -105,9 +106,7 @@ def _read_checked(archive: zipfile.ZipFile) -> dict[str, bytes]:
     manifest = _parse(MANIFEST, _read(archive, members.pop(MANIFEST)), FORMAT)
     members = {name: member for name, member in members.items() if not member.is_dir()}
     for name in members:
-        if name not in manifest["files"] or not any(
-            p.fullmatch(name) for p in (_RESULT, _ENTRY, _CODE, _HEADER)
-        ):
+        if name not in manifest["files"] or not any(p.fullmatch(name) for p in _NAMES):
             raise ValueError(f"{name!r} does not belong in a bundle")
     if missing := set(manifest["files"]) - set(members):
         raise ValueError(f"{min(missing)!r} is missing from it")
@@ -151,14 +150,14 @@ def _parse(name: str, content: bytes, latest: int) -> dict[str, Any]:
 
 
 def _decode(files: Mapping[str, bytes]) -> Bundle:
-    results, entries, code = [], {}, {}
+    results, entries, code, races = [], {}, {}, {}
     for name, content in files.items():
         if found := _RESULT.fullmatch(name):
             results.append((found[1], store.decode(_parse(name, content, cache.FORMAT))))
         elif found := _ENTRY.fullmatch(name):
-            entry = _parse(name, content, cache.FORMAT)
-            used = Resources(**{**entry["resources"], "warnings": tuple(entry["resources"]["warnings"])})
-            entries[found[1]] = Binary(found[1], entry["file"], entry["symbol"], used, dict(entry["launch"]))
+            entries[found[1]] = binaries.decode(found[1], _parse(name, content, cache.FORMAT))
         elif found := _CODE.fullmatch(name):
             code[found[1]] = content
-    return Bundle(results, entries, code)
+        elif RACE.fullmatch(name):
+            races[name] = _parse(name, content, cache.FORMAT)
+    return Bundle(results, entries, code, races)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from autogemm.compiler.binaries import Binary, checksum
 from autogemm.families import ATEN
@@ -11,6 +12,8 @@ from autogemm.results import Result, Trial
 from autogemm.settings import EFFORTS
 
 KEY = "[0-9a-f]{32}"
+MODEL = "[a-z0-9-]{1,200}"
+RACE = re.compile(rf"races/{MODEL}/{KEY}\.json")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Bundle:
     results: Sequence[tuple[str, Result]]  # each with its GPU model
     binaries: Mapping[str, Binary]  # by key
     files: Mapping[str, bytes]  # libraries and cubins, by name
+    races: Mapping[str, Mapping[str, Any]]  # torch.compile's verdicts, by their path in a cache
 
     def binary(self, result: Result) -> Binary | None:
         """None where torch won."""

@@ -1,9 +1,10 @@
 """From a cache into a bundle, and from a bundle into a cache."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from autogemm import cache, occupancy, store
-from autogemm.bundle.contents import Bundle
+from autogemm.bundle.contents import RACE, Bundle
 from autogemm.compiler import binaries
 from autogemm.compiler.binaries import Binary
 from autogemm.results import Result
@@ -30,7 +31,14 @@ def collect() -> tuple[Bundle, list[Result]]:
         if binary := _local_binary(result):
             winners[binary.key] = binary
     paths = {binary.path for binary in winners.values()}
-    return Bundle(results, winners, {path.name: path.read_bytes() for path in paths}), left_out
+    return Bundle(results, winners, {path.name: path.read_bytes() for path in paths}, _races()), left_out
+
+
+def _races() -> dict[str, dict[str, Any]]:
+    """A frozen torch.compile fuses only where it finds the verdict of an earlier race."""
+    root = cache.root()
+    names = filter(RACE.fullmatch, (path.relative_to(root).as_posix() for path in root.glob("races/*/*")))
+    return {name: race for name in names if (race := cache.read_entry(root / name))}
 
 
 def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
@@ -38,8 +46,11 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
     for model, result in bundle.results:  # an entry that cannot be read stops us before any change
         store.load(model, result.problem)
         _local_binary(result)
-    merged = Merged()
+    local_races, merged = _races(), Merged()
     with occupancy.shared():
+        for name, race in bundle.races.items():
+            if replace_local or name not in local_races:
+                cache.write_entry(cache.root() / name, race)
         for model, result in bundle.results:
             with cache.lock(store.lock_key(model, result.problem)):
                 local = store.load(model, result.problem)

@@ -20,6 +20,7 @@ class Inputs:
 
     shapes: Counter[Problem] = field(default_factory=Counter)
     from_files: Counter[Problem] = field(default_factory=Counter)
+    exact: set[Problem] = field(default_factory=set)  # never folded into a nearby M
     skipped: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -56,6 +57,7 @@ def _add_file(
     workload = workloads.read(file, tokens=tokens, tp=tp, defaults=defaults)
     for entry in workload.entries:
         inputs.from_files[entry.problem] += entry.count
+    inputs.exact.update(entry.problem for entry in workload.entries if entry.exact)
     inputs.skipped.update(workload.skipped)
     output.note(f"{file}: {wording.count(len(workload.entries), 'distinct problem')}")
     for message in workload.notes:

@@ -1,6 +1,6 @@
 """autogemm kernels"""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from autogemm import device as devices
 from autogemm import families as registry
@@ -24,12 +24,13 @@ def kernels(
     device = devices.target(arch)
     problems = [Problem(*shape, dtype=dtype or "bf16", layout=layout or "rcr") for shape in _NOMINAL_SHAPES]
     chosen = registry.select(families, device.kind)
-    found: dict[Kernel, None] = {}
+    found: dict[Kernel, set[int]] = defaultdict(set)  # each with its splits of K
     missing = {}
     with occupancy.shared():
         for name, family in chosen.items():
             try:
-                found |= {c.kernel: None for problem in problems for c in family.candidates(problem, device)}
+                for candidate in (c for problem in problems for c in family.candidates(problem, device)):
+                    found[candidate.kernel].add(candidate.knobs.splits)
             except ToolchainError as error:
                 missing[name] = error
     if missing and len(missing) == len(chosen):
@@ -42,7 +43,11 @@ def kernels(
         output.as_json({"kernels": listed})
         return
     if found:
-        output.table(("family", "kernel"), [(kernel.family, kernel.name) for kernel in found])
+        rows = [
+            (kernel.family, kernel.name, " ".join(str(count or "stream-k") for count in sorted(splits)))
+            for kernel, splits in found.items()
+        ]
+        output.table(("family", "kernel", "splits of K"), rows)
     counts = Counter(kernel.family for kernel in found)
     summary = f"{wording.count(len(found), 'kernel')} for {problems[0].dtype} {problems[0].layout}"
     shares = "".join(f", {counts[name]:,} from {name}" for name in chosen)

@@ -136,7 +136,7 @@ def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
     for problem, count in given.from_files.items():
         try:
             require_support(problem, device)
-            entries.append(workloads.Entry(problem, count))
+            entries.append(workloads.Entry(problem, count, problem in given.exact))
         except InputError as error:
             refused[str(error)] += 1
     if refused and not entries:

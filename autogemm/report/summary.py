@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from autogemm import store, wording
 from autogemm.families import ATEN
@@ -91,18 +92,16 @@ def summarise(workload: Mapping[Problem, int] | None = None) -> list[Summary]:
 
 def _summary(model: str, results: Mapping[Problem, Result], workload: Mapping[Problem, int]) -> Summary:
     """Matches as store.nearest does, but in memory: a trace has thousands of problems for each result."""
-    series = defaultdict(list)
+    series: dict[Path, dict[int, Problem]] = defaultdict(dict)
     for problem in results:
-        series[store.path(model, problem).parent].append(problem)
+        series[store.path(model, problem).parent][problem.m] = problem
     calls: Counter[Problem] = Counter()
     nearby = untuned = 0
     for problem, count in workload.items():
-        m, tuned = problem.m, series[store.path(model, problem).parent]
-        near = [other for other in tuned if max(other.m, m) <= store.NEARBY * min(other.m, m)]
-        if near:
-            serving = min(near, key=lambda other: (abs(math.log(other.m / m)), -other.m))
-            calls[serving] += count
-            nearby += serving.m != m
+        tuned = series[store.path(model, problem).parent]
+        if near := store.by_nearness(tuned, problem.m):
+            calls[tuned[near[0]]] += count
+            nearby += near[0] != problem.m
         else:
             untuned += 1
     tools = toolchain.current()
