@@ -26,6 +26,7 @@ SECTIONS = {
     "binaries": rf"{_KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
     "catalogs": rf"{_KEY}\.json|{_ASIDE}",
     "links": rf"{_KEY}/(cutlass_library|{_ASIDE})",
+    "wheels": rf"{_KEY}/.+",
     "toolchains": rf"{_KEY}\.json|{_ASIDE}",
     "scratch": r"tmp\w{8}/.+",
     "locks": rf"{_KEY}\.lock",

@@ -52,7 +52,7 @@ def tune(
     dry_run: Annotated[bool, option("--dry-run", "Only list the problems.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find and store the fastest verified kernel for each problem."""
+    """Find the fastest verified kernel for each problem."""
     flags = {
         "op": op,
         "dtype": dtype,
