@@ -1,7 +1,6 @@
 """Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,12 +35,17 @@ def load(model: str, problem: Problem) -> Result | None:
     return read(path(model, problem))
 
 
+def by_nearness(sizes: Iterable[int], m: int) -> list[int]:
+    """Those of `sizes` whose result could serve `m`, closest first. In a tie the larger wins."""
+    nearby = [size for size in sizes if size <= NEARBY * m and m <= NEARBY * size]
+    return sorted(nearby, key=lambda size: (max(size, m) / min(size, m), -size))
+
+
 def nearest(model: str, problem: Problem) -> Result | None:
-    """The measured result for the closest M, if one is nearby. In a tie the larger M wins."""
+    """The measured result for the closest M, if one is nearby."""
     series = path(model, problem).parent
     sizes = [int(file.stem) for file in series.glob("*.json") if file.stem.isdecimal()]
-    nearby = [m for m in sizes if m <= NEARBY * problem.m and problem.m <= NEARBY * m]
-    for m in sorted(nearby, key=lambda m: (abs(math.log(m / problem.m)), -m)):
+    for m in by_nearness(sizes, problem.m):
         if (result := read(series / f"{m}.json")) and result.measured:
             return result
     return None

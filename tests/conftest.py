@@ -1,10 +1,12 @@
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from children import WatchedNvcc
 
-from autogemm import device, families
+from autogemm import device, families, log, store
 
 PLANTED = Path(__file__).parent / "planted"
 
@@ -37,6 +39,7 @@ def isolated_settings(monkeypatch, shared_cache):
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(shared_cache))
     yield
     forget()
+    log.warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -51,3 +54,40 @@ def planted(monkeypatch):
     monkeypatch.syspath_prepend(PLANTED)
     monkeypatch.setenv("PYTHONPATH", str(PLANTED), prepend=os.pathsep)
     forget()
+
+
+@pytest.fixture
+def torch_never_wins(monkeypatch):
+    """Drops torch from the finalists of each stored result as it is read."""
+    read = store.read
+
+    def without_torch(file):
+        result = read(file)
+        generated = result and tuple(trial for trial in result.finalists if trial.binary)
+        return replace(result, finalists=generated) if generated else result
+
+    monkeypatch.setattr(store, "read", without_torch)
+    forget()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A list that gains the Problem of each launch of a generated kernel in this process."""
+    from autogemm.runtime import launchers  # imports torch
+
+    launched, bind = [], launchers.bind
+
+    def bind_counted(binary, problem, *rest):
+        launch = bind(binary, problem, *rest)
+        return lambda *arguments: (launched.append(problem), launch(*arguments))[1]
+
+    monkeypatch.setattr(launchers, "bind", bind_counted)
+    forget()
+    return launched
+
+
+@pytest.fixture
+def watched_nvcc(monkeypatch, tmp_path):
+    watched = WatchedNvcc(tmp_path)
+    monkeypatch.setenv("AUTOGEMM_NVCC", str(watched.path))
+    return watched

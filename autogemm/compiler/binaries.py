@@ -62,6 +62,14 @@ def save(key: str, outcome: Binary | Failure) -> None:
     )
 
 
+def decode(key: str, entry: Mapping[str, Any]) -> Binary:
+    """Raises KeyError, TypeError or ValueError for a damaged entry. Does not look at the file."""
+    if not _FILE.fullmatch(entry["file"]):
+        raise ValueError(f"{entry['file']!r} is not the name of a binary")
+    used = Resources(**{**entry["resources"], "warnings": tuple(entry["resources"]["warnings"])})
+    return Binary(key, entry["file"], entry["symbol"], used, entry["launch"])
+
+
 def load(key: str) -> Binary | Failure | None:
     """None where the kernel was never built, or its file is lost or damaged."""
     entry = cache.read_entry(entry_path(key))
@@ -70,11 +78,9 @@ def load(key: str) -> Binary | Failure | None:
     try:
         if "failure" in entry:
             return Failure(**entry["failure"])
-        used = Resources(**{**entry["resources"], "warnings": tuple(entry["resources"]["warnings"])})
-        binary = Binary(key, entry["file"], entry["symbol"], used, entry["launch"])
-        if _FILE.fullmatch(binary.file) and _is_whole(binary.path):
+        if _is_whole((binary := decode(key, entry)).path):
             return binary
-    except (KeyError, TypeError):
+    except (KeyError, TypeError, ValueError):
         pass
     cache.report_damage(entry_path(key))
     return None

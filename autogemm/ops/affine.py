@@ -72,12 +72,16 @@ def affine(
         result: Tensor = _Affine.apply(a, b, c, residual, terms)[0]  # type: ignore[no-untyped-call]
         return result
     gemm, inputs, scalars = prepare(c, residual, terms)
-    return gemm.run([a, b, *inputs], scalars)[0]
+    return gemm.run([a, b, *inputs], scalars)[0].detach()  # a view made without grad could not be changed
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """A gradient may be wrapped by vmap."""
-    return affine(a, b) if routing.is_ours((a, b)) else a @ b
+    """A gradient may be wrapped by vmap, or by `is_grads_batched`, whose wrappers pass for plain tensors."""
+    return affine(a, b) if routing.is_ours((a, b)) and all(map(torch._C._has_storage, (a, b))) else a @ b
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])  # `is_grads_batched` cannot flatten
 
 
 def _through(activation: str, grad: Tensor, argument: Tensor) -> Tensor:
@@ -121,7 +125,7 @@ class _Affine(torch.autograd.Function):
         grad_a = _product(scaled, b.mT) if needs_a else None
         grad_b = None
         if needs_b:
-            rows, grad_rows = (x.flatten(0, -2) if ctx.b_is_matrix else x for x in (a, scaled))
+            rows, grad_rows = (_rows(x) if ctx.b_is_matrix else x for x in (a, scaled))
             grad_b = (
                 _product(grad_rows.mT, rows).mT if ctx.b_is_column_major else _product(rows.mT, grad_rows)
             )

@@ -67,6 +67,8 @@ def matmul(a: Tensor, b: Tensor, *addends: Tensor) -> None:
     same_dtype(**named)
     if a.is_floating_point() and a.element_size() == 1:
         raise InputError(f"{a.dtype} needs scales; use autogemm.scaled_mm")
+    if a.is_nested or b.is_nested:  # they have no plain shape
+        return
     shape = product_shape(a, b)
     for c in addends:
         addend("c", c, shape)
@@ -81,6 +83,8 @@ def linear(x: Tensor, weight: Tensor, *addends: Tensor) -> None:
     }
     tensors(**named)
     same_dtype(**named)
+    if x.is_nested:
+        return
     if not x.dim() or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
         raise InputError(
             f"x is {shape_of(x)} and weight is {shape_of(weight)}; they must be (..., K) and (N, K)"

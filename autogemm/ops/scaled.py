@@ -46,7 +46,7 @@ def scaled_mm(
     ours = is_ours(tensors) and not needs_grad(tensors)
     if not ours or a.dim() != 2 or b.dim() != 2:
         _check(*tensors)
-    scaling = _scaling(a, b, scale_a, scale_b) if out_dtype in _OUT_DTYPES else None
+    scaling = scaling_of(a, b, scale_a, scale_b) if out_dtype in _OUT_DTYPES else None
     is_int8 = a.dtype is torch.int8
     if scaling and is_int8:
         if not ours:
@@ -83,7 +83,8 @@ def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int
     return (len(a), k_blocks), (k_blocks, n_blocks)
 
 
-def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
+def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
+    """None for a recipe that no kernel takes."""
     if (
         scale_a.dtype != torch.float32
         or scale_b.dtype != torch.float32

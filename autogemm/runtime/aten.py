@@ -50,11 +50,8 @@ def _added_by_gemm(
 
 def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     if a.dtype == torch.int8:
-        exact = (
-            torch.stack([int_mm(x, y) for x, y in zip(a, b, strict=True)])
-            if len(a) > 1
-            else int_mm(a[0], b[0])[None]
-        )
+        products = [int_mm(x, y)[None] for x, y in zip(a, b, strict=True)] or [traceable_int_matmul(a, b)]
+        exact = torch.cat(products) if len(products) > 1 else products[0]
         return exact if dtype == torch.int32 else exact.float()
     if dtype != a.dtype:
         return torch.bmm(a, b, out_dtype=dtype) if a.is_cuda else torch.bmm(a.to(dtype), b.to(dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -86,7 +87,7 @@ class Worker:
         if not self._process.is_ready and isinstance(failure := self._exchange(None, START_SECONDS), Failure):
             raise ToolchainError(f"cannot run torch on {self.device.name}: {failure.detail}")
         seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
-        with cache.acquire(timing_lock(self.device), self.interrupt):
+        with sole_use(self.device, self.interrupt):
             if self._loaded != problem:
                 if isinstance(
                     failure := self._exchange({"problem": problem.to_json()}, START_SECONDS), Failure
@@ -113,6 +114,37 @@ def _attributed(failure: Failure) -> Failure:
     if failure.detail.startswith(prefix := f"{CacheError.__name__}: "):
         raise CacheError(failure.detail.removeprefix(prefix))
     return Failure("resources", failure.detail) if _OUT_OF_MEMORY.search(failure.detail) else failure
+
+
+@contextlib.contextmanager
+def sole_use(device: Device, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Held by whoever times on this GPU. The lock is the machine's, not the cache's: all users share a card.
+
+    Not a filelock, which refuses a file that another user has made.
+    """
+    descriptor = _open_shared(Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock")
+    try:
+        while True:
+            while_waiting()
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.02)
+        yield
+    finally:
+        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would keep it otherwise
+        os.close(descriptor)
+
+
+def _open_shared(path: Path) -> int:
+    """For reading, which is all that a lock needs."""
+    try:
+        with contextlib.suppress(FileExistsError), path.open("x") as made:
+            os.fchmod(made.fileno(), 0o644)
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        raise CacheError(f"cannot open the lock {path}: {error.strerror}; remove it, or set TMPDIR") from None
 
 
 def timing_lock(device: Device) -> filelock.FileLock:

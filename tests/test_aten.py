@@ -1,0 +1,150 @@
+"""torch's side of the race, and what serves int8, fp8 and grouped calls where no kernel does."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from random_epilogues import random_epilogue
+
+import autogemm
+from autogemm import Problem
+from autogemm.errors import InputError
+from autogemm.runtime import aten
+from autogemm.tuning import api, samples
+from autogemm.tuning.verify import Verifier
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture(params=["torch wins", "no family"])
+def served_by_torch(request, monkeypatch):
+    torch.manual_seed(0)
+    if request.param == "torch wins":
+        request.getfixturevalue("planted")
+        monkeypatch.setattr(api, "tune_on_first_call", lambda *_: None)
+
+
+def integers(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(9, 8, 7, dtype="fp32", layout="crc", batch=2),
+        Problem(9, 8, 7, dtype="fp32", epilogue="s0 * acc + s1 * full0"),
+        Problem(1, 8, 7, dtype="fp32", epilogue="relu(acc + row0), acc + row0"),
+        Problem(9, 8, 7, dtype="fp32", epilogue="relu(acc + row0), acc"),
+        Problem(9, 8, 7, dtype="fp32", epilogue="bias", parts=(3, 5)),
+        Problem(9, 8, 7, out_dtype="fp32"),
+        Problem(9, 8, 7, dtype="int8", batch=2),
+        Problem(9, 8, 7, op="grouped_mm", batch=3),
+        *(Problem(9, 144, 272, dtype="e4m3", scaling=s, epilogue="bias") for s in ("tensor", "row", "block")),
+        *(
+            Problem(
+                9,
+                8,
+                7,
+                dtype="fp32",
+                op=op,
+                epilogue=random_epilogue(random.Random(seed), op != "matmul", ("",)),
+            )
+            for seed, op in enumerate(["matmul", "gated_linear"] * 8)
+        ),
+    ],
+    ids=str,
+)
+def test_the_baseline_does_the_same_work_as_a_kernel(problem):
+    operands = samples.sample(problem, torch.device("cpu"))
+
+    def run():
+        for out, value in zip(operands.outs, aten.run(problem, operands), strict=True):
+            out.copy_(value.clone())
+
+    assert Verifier(problem, operands).fault(run) is None
+
+
+def test_int8_products_are_exact(served_by_torch):
+    lefts, rights = [(0, 5), (5,), (3, 5), (2, 3, 5)], [(5,), (5, 0), (5, 7), (2, 5, 7)]
+    for a, b in itertools.product(
+        itertools.starmap(integers, lefts), list(itertools.starmap(integers, rights))
+    ):
+        expected = a.int() @ b.int()
+        torch.testing.assert_close(autogemm.matmul(a, b), expected)
+        torch.testing.assert_close(autogemm.matmul(a, b, out=torch.empty_like(expected)), expected)
+    long = torch.full((1, 100_001), 127, dtype=torch.int8)
+    assert autogemm.matmul(long, long.T).item() == 127 * 127 * 100_001
+    a, b = integers(2, 3, 5), integers(5, 7)
+    torch.testing.assert_close(torch.vmap(autogemm.matmul, (0, None))(a, b), a.int() @ b.int())
+    assert autogemm.matmul(a[:0], b.expand(0, 5, 7)).shape == (0, 3, 7)
+
+
+@pytest.mark.parametrize("m", [0, 1, 5])
+@pytest.mark.parametrize(
+    ("scaling", "dtypes"),
+    [
+        *itertools.product(("tensor", "row"), ((E4M3, E4M3), (E5M2, E4M3), (torch.int8, torch.int8))),
+        ("block", (E4M3, E4M3)),
+    ],
+)
+def test_scaled_mm(m, scaling, dtypes, served_by_torch):
+    n, k = 144, 272
+    a, b = (4 * torch.randn(m, k)).to(dtypes[0]), (4 * torch.randn(n, k)).to(dtypes[1]).T
+    shapes = {"tensor": ((), (1,)), "row": ((m, 1), (1, n)), "block": ((m, 3), (3, 2))}[scaling]
+    scale_a, scale_b = wide_a, wide_b = [(torch.rand(shape) + 0.5) / 16 for shape in shapes]
+    if scaling == "block":
+        blocks = torch.arange(k) // 128
+        wide_a, wide_b = scale_a[:, blocks], scale_b[blocks][:, blocks[:n]]
+    product, bias = (a.double() * wide_a) @ (b.double() * wide_b), torch.randn(n).bfloat16()
+    exact = autogemm.scaled_mm(a, b, scale_a, scale_b, out_dtype=torch.float32)
+    torch.testing.assert_close(exact, product.float(), rtol=1e-4, atol=1e-4)
+    biased = autogemm.scaled_mm(a, b, scale_a, scale_b, bias=bias)
+    torch.testing.assert_close(biased, (product + bias).bfloat16(), rtol=0.02, atol=0.02)
+
+
+def test_scaled_mm_never_drops_a_gradient(served_by_torch):
+    a, one, bias = integers(16, 16), torch.ones(()), torch.zeros(16, requires_grad=True)
+    autogemm.scaled_mm(a, a.T, one, one, bias=bias, out_dtype=torch.float32).sum().backward()
+    assert bias.grad.tolist() == [16] * 16
+
+
+@pytest.mark.parametrize("function", [autogemm.grouped_mm, aten.masked_grouped_mm])
+@pytest.mark.parametrize("ends", [[2, 2, 7], [0, 0, 7], [7, 7, 7], [1, 2, 4]])
+def test_grouped_mm(function, ends, served_by_torch):
+    a, b = torch.randn(7, 8), torch.randn(3, 4, 8).mT
+    expected = torch.cat([a[start:end] @ w for start, end, w in zip([0, *ends], ends, b, strict=False)])
+    torch.testing.assert_close(function(a, b, torch.tensor(ends, dtype=torch.int32))[: ends[-1]], expected)
+
+
+def test_grouped_mm_has_gradients(served_by_torch):
+    a, b = (torch.randn(shape, requires_grad=True) for shape in ((5, 4), (2, 4, 3)))
+    ours = autogemm.grouped_mm(a, b, torch.tensor([2, 5], dtype=torch.int32))
+    theirs = torch.cat([a[:2] @ b[0], a[2:] @ b[1]])
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (a, b)) for y in (ours, theirs)))
+
+
+FP8, ONE, ROWS, STACK = torch.ones(16, 16).to(E4M3), torch.ones(()), torch.ones(4, 8), torch.ones(2, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: autogemm.scaled_mm(FP8, FP8, ONE, ONE), "column-major b"),
+        (lambda: autogemm.scaled_mm(FP8, FP8.T[:8], ONE, ONE), "their K are"),
+        (lambda: autogemm.scaled_mm(FP8, FP8.T, 1.0, ONE), "scale_a must be a tensor"),
+        (lambda: autogemm.scaled_mm(FP8, FP8.T, torch.ones(3), ONE), r"the scales are \(3,\)"),
+        (lambda: autogemm.scaled_mm(FP8, FP8.T, ONE, ONE, bias=torch.ones(3)), "bias must hold 16"),
+        (lambda: autogemm.scaled_mm(FP8, FP8.T, ONE, ONE, out_dtype="bf16"), "out_dtype must be"),
+        (lambda: autogemm.scaled_mm(ROWS, ROWS.T, ONE, ONE), "not torch.float32"),
+        (lambda: autogemm.scaled_mm(ROWS.byte(), ROWS.byte().T, ONE, ONE), "not torch.uint8"),
+        (lambda: autogemm.grouped_mm(ROWS, STACK, None), "need offs"),
+        (lambda: autogemm.grouped_mm(ROWS, STACK, [2, 4]), "offs must be a tensor"),
+        (lambda: autogemm.grouped_mm(ROWS, STACK, torch.tensor([2, 4])), "must hold 2 int32"),
+        (lambda: autogemm.grouped_mm(ROWS.T, STACK, torch.tensor([2, 4]).int()), "their K are"),
+    ],
+)
+def test_bad_operands_get_one_line(call, cause, served_by_torch):
+    with pytest.raises(InputError, match=cause) as caught:
+        call()
+    assert "\n" not in str(caught.value)

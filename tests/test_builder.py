@@ -1,0 +1,176 @@
+import ctypes
+import shutil
+import signal
+import sys
+from dataclasses import replace
+
+import children
+import pytest
+
+from autogemm.compiler import binaries, headers, nvcc
+from autogemm.compiler.binaries import Binary
+from autogemm.compiler.builder import Builder
+from autogemm.compiler.slots import Slots
+from autogemm.device import CPU, REFERENCE
+from autogemm.errors import ToolchainError
+from autogemm.kernel import BuildCost, Source
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+BUILD = """
+import signal
+from autogemm.compiler.builder import Builder
+from autogemm.device import CPU
+from autogemm.kernel import Source
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with Builder(CPU) as builder:
+    print(builder.build([Source("one", "int one() { return 1; }")])[0].file)
+"""
+BATCHED = BuildCost(seconds=60, seconds_each=1)
+
+
+def source(number, body=None, **fields):
+    text = f'extern "C" __attribute__((visibility("default"))) int kernel_{number}() {{ return {body or number}; }}'
+    return Source(f"kernel_{number}", text, **fields)
+
+
+def build(*sources):
+    with Builder(CPU) as builder:
+        return builder.build(sources)
+
+
+def value_of(binary):
+    return ctypes.CDLL(binary.path)[binary.symbol]()
+
+
+def test_sixteen_processes_make_one_build(watched_nvcc):
+    watched_nvcc.before_each("sleep 2")
+    files = {children.output_of(process) for process in [children.start(BUILD) for _ in range(16)]}
+    assert (len(files), watched_nvcc.builds) == (1, 1)
+
+
+def test_a_bad_kernel_spoils_no_other_in_its_file_and_is_remembered(watched_nvcc):
+    sources = [source(1, cost=BATCHED), source(2, "undefined_name", cost=BATCHED), source(3, cost=BATCHED)]
+    first, bad, third = outcomes = build(*sources)
+    assert (value_of(first), value_of(third), first.file) == (1, 3, third.file)
+    assert bad.cause == "compile" and "undefined_name" in bad.detail
+    builds = watched_nvcc.builds
+    assert build(*sources) == outcomes
+    assert watched_nvcc.builds == builds
+
+
+@pytest.mark.parametrize("damaged", ["library", "entry"])
+def test_a_truncated_file_is_rebuilt(damaged, watched_nvcc):
+    (binary,) = build(source(4))
+    path = binary.path if damaged == "library" else binaries.entry_path(binary.key)
+    path.write_bytes(path.read_bytes()[:50])
+    assert value_of(*build(source(4))) == 4
+    assert watched_nvcc.builds == 2
+
+
+def test_an_entry_cannot_name_a_file_outside_the_cache(tmp_path):
+    outside = tmp_path / f"{binaries.checksum(b'code')}.so"
+    outside.write_bytes(b"code")
+    binaries.save("key", Binary("key", f"../../{outside.name}", "symbol"))
+    assert binaries.load("key") is None
+
+
+def test_a_build_that_is_killed_for_memory_is_retried_in_smaller_files(watched_nvcc):
+    watched_nvcc.before_each('[ "$build" = 1 ] && kill -KILL $$')
+    first, second = build(source(5, cost=BATCHED), source(6, cost=BATCHED))
+    assert (value_of(first), value_of(second)) == (5, 6)
+    assert first.file != second.file
+
+
+def test_running_out_of_memory_halves_the_jobs():
+    slots = Slots(jobs=8, gigabytes=10)
+    assert (slots.capacity(1), slots.capacity(4), slots.capacity(40)) == (8, 2, 1)
+    with slots.take(1), slots.take(1), slots.take(1), slots.take(1):
+        slots.shrink()
+    assert slots.capacity(1) == 2
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        "kill -KILL $$",
+        "echo 'kernels.cu(9): catastrophic error: out of memory'; exit 1",
+        "echo 'kernels.cu:1:1: fatal error: error writing to x.ii: No space left on device'; exit 1",
+        "echo 'nvcc fatal   : Failed to preprocess host compiler properties.'; exit 1",
+        "echo 'host_config.h:143:2: error: #error -- unsupported GNU version!'; exit 1",
+        "echo 'cuda_fp16.h:4492:10: fatal error: nv/target: No such file or directory'; exit 1",
+    ],
+)
+def test_what_the_machine_did_is_never_stored(fault, watched_nvcc):
+    watched_nvcc.before_each(fault)
+    (failure,) = build(source(7))
+    assert failure.is_transient
+    assert not list(binaries.folder().glob("*.json"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_build_leaves_no_orphan_and_no_lock(number, watched_nvcc, tmp_path):
+    watched_nvcc.before_each(f'[ "$build" = 1 ] && {{ sleep 600 & touch "{tmp_path}/sleeps"; wait; }}')
+    process = children.start(BUILD)
+    children.wait_until((tmp_path / "sleeps").exists)
+    children.stop_leaving_no_orphans(process, number)
+    assert children.output_of(children.start(BUILD)).endswith(".so")
+
+
+def fake_nvcc(folder, version):
+    path = folder / "bin/nvcc"
+    path.parent.mkdir(parents=True)
+    path.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):
+    def key(source, arch="sm_90a"):
+        with Builder(REFERENCE[arch]) as builder:
+            return builder.key(source)
+
+    monkeypatch.setattr(headers, "INCLUDE", tmp_path)
+    (tmp_path / "autogemm_outer.h").write_text('#include "autogemm_inner.h"')
+    (tmp_path / "autogemm_inner.h").write_text("// 1")
+    (tmp_path / "tree/deep").mkdir(parents=True)
+    (tmp_path / "tree/deep/header.h").write_text("// 1")
+    base = source(1, preamble='#include "autogemm_outer.h"\n', include_dirs=(tmp_path / "tree",))
+    assert key(replace(base, include_dirs=(shutil.copytree(tmp_path / "tree", tmp_path / "moved"),))) == key(
+        base
+    )
+
+    keys = [key(base), key(base, "sm_80"), key(replace(base, flags=("-DX",))), key(replace(base, text=""))]
+    for change in (
+        lambda: (tmp_path / "autogemm_inner.h").write_text("// 2"),
+        lambda: (tmp_path / "tree/deep/header.h").write_text("// 2"),
+        lambda: monkeypatch.setenv("NVCC_APPEND_FLAGS", "--use_fast_math"),
+        lambda: monkeypatch.setenv("AUTOGEMM_NVCC", str(fake_nvcc(tmp_path, "99.0.1"))),
+    ):
+        change()
+        keys.append(key(base))
+    assert len(set(keys)) == len(keys)
+
+
+def test_nvcc_is_found_in_each_of_its_places_in_turn(tmp_path, monkeypatch):
+    (tmp_path / "site/nvidia").mkdir(parents=True)
+    (tmp_path / "site/nvidia/__init__.py").touch()  # hides the real wheels
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
+    monkeypatch.delenv("AUTOGEMM_NVCC", raising=False)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
+    with pytest.raises(ToolchainError, match="nvcc was not found; pip install"):
+        nvcc.find()
+    assert nvcc.remembered_version() is None
+
+    for folder, version in (("site/nvidia/cu13", "13.0.1"), ("path", "13.0.2"), ("home", "13.0.3")):
+        assert fake_nvcc(tmp_path / folder, version) == nvcc.find().path
+        assert nvcc.remembered_version() == version
+    monkeypatch.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "old", "11.8.0").parent.parent))
+    assert nvcc.find().version == "13.0.2"
+
+    for chosen, cause in ((tmp_path / "old/bin/nvcc", "needs 12.3 or later"), ("/no/nvcc", "not a program")):
+        monkeypatch.setenv("AUTOGEMM_NVCC", str(chosen))
+        with pytest.raises(ToolchainError, match=cause):
+            nvcc.find()

@@ -1,0 +1,87 @@
+"""The search, with timings replayed from a table."""
+
+from concurrent.futures import Future
+from dataclasses import replace
+
+from autogemm import Problem
+from autogemm.compiler.binaries import Binary
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs
+from autogemm.results import Result
+from autogemm.tuning.planner import Entry
+from autogemm.tuning.search import Search
+from autogemm.tuning.shortlist import PRESETS
+
+BLANK = Result(Problem(64, 64, 64), "GPU", "sm_90a")
+EFFORT = replace(PRESETS["quick"], refined=1, finalists=2)
+
+
+class Replay:
+    """Each table maps a candidate's name to its time or its Failure."""
+
+    def __init__(self, screened, raced=None):
+        self._screened, self._raced, self.tried = screened, {"torch": 10, **screened, **(raced or {})}, []
+
+    def trial(self, problem, trial):
+        self.tried.append(str(trial.candidate))
+        outcome = self._screened[str(trial.candidate)]
+        return replace(trial, **{"failure" if isinstance(outcome, Failure) else "time_us": outcome})
+
+    def race(self, problem, trials):
+        outcomes = [self._raced[str(trial.candidate)] for trial in trials]
+        failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
+        return failure or [replace(trial, time_us=us) for trial, us in zip(trials, outcomes, strict=True)]
+
+
+def entry(name, variants=(), key=None):
+    build = Future()
+    build.set_result(Binary(key or name, "file", name))
+    return Entry(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
+
+
+def search(entries, judge, start=BLANK, has_time=lambda: True):
+    entries = [entry(item) if isinstance(item, str) else item for item in entries]
+    run = Search(start, EFFORT, judge, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
+    run.run(entries)
+    return run
+
+
+def test_the_race_decides_and_torch_is_in_it():
+    result = search("abc", Replay({"a": 5, "b": 6, "c": 7}, raced={"a": 12, "b": 11})).result
+    assert [str(trial.candidate) for trial in result.finalists] == ["torch", "b", "a"]
+    assert result.best_generated == {"family": "ours", "kernel": "b", "time_us": 11}
+
+
+def test_only_the_fastest_have_their_variants_tried():
+    judge, variants = Replay({"a": 6, "b": 5, "b swizzle=4": 4}), (Knobs(swizzle=4),)
+    assert search([entry("a", variants), entry("b", variants)], judge).result.kernel == "b swizzle=4"
+
+
+def test_a_wider_search_repeats_nothing_and_must_beat_the_holder_in_a_race():
+    first = search("ab", Replay({"a": 8, "b": Failure("wrong", "")})).result
+    judge = Replay({"c": 6, "d": 7}, raced={"a": 5})  # the card has cooled since a was screened
+    assert search("abcd", judge, first).result.kernel == "a"
+    assert judge.tried == ["c", "d"]
+
+
+def test_a_candidate_with_a_new_binary_is_verified_again():
+    first = search("a", Replay({"a": 8})).result
+    assert (
+        search([entry("a", key="new")], Replay({"a": Failure("wrong", "")}), first).result.kernel == "torch"
+    )
+
+
+def test_a_kernel_that_crashes_only_in_the_race_is_found_out():
+    result = search("ab", Replay({"a": 5, "b": 6}, raced={"a": Failure("crash", "")})).result
+    assert (result.kernel, result.failures) == ("b", {"crash": 1})
+
+
+def test_a_passing_failure_is_reported_and_not_kept(caplog):
+    run = search("ab", Replay({"a": Failure("resources", "no memory"), "b": 6}))
+    assert (run.result.kernel, run.result.failures, run.is_complete) == ("b", {}, False)
+    assert "no memory" in caplog.text
+
+
+def test_when_time_runs_out_what_was_screened_still_races():
+    judge = Replay({"a": 6, "b": 5})
+    run = search("ab", judge, has_time=lambda: not judge.tried)
+    assert (run.result.kernel, run.is_complete) == ("a", False)
