@@ -1,0 +1,144 @@
+"""The generator's GEMM operations, as plain data in the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from autogemm import cache
+from autogemm.cutlass_bridge import process
+from autogemm.cutlass_bridge.installation import Installation
+from autogemm.kernel import digest
+
+# The function that makes the kernels of each generation and type; of several, the first that exists.
+_FUNCTIONS = {
+    (80, "half"): ["GenerateSM80_TensorOp_16816"],
+    (80, "tf32"): ["GenerateSM80_TensorOp_1688_fast_math"],
+    (80, "int8"): ["GenerateSM80_TensorOp_16832_TN"],
+    (89, "fp8"): ["GenerateSM89_TensorOp_16832_fp8_fp32acc", "GenerateSM89_TensorOp_16832_fp8"],
+    (90, "half"): ["GenerateSM90_TensorOp_16b_WGMMA_gemm"],
+    (90, "tf32"): ["GenerateSM90_TensorOp_tf32_WGMMA_gemm"],
+    (90, "int8"): ["GenerateSM90_TensorOp_int8_WGMMA_gemm"],
+    (90, "fp8"): ["GenerateSM90_TensorOp_fp8_WGMMA_gemm"],
+    (90, "block"): ["GenerateSM90_TensorOp_fp8_WGMMA_gemm_with_blockwise"],
+    (100, "half"): ["GenerateSM100_TensorOp_16b_UMMA_gemm"],
+    (100, "tf32"): ["GenerateSM100_TensorOp_32b_UMMA_gemm"],
+    (100, "int8"): ["GenerateSM100_TensorOp_int8_UMMA_gemm"],
+    (100, "fp8"): ["GenerateSM100_TensorOp_fp8_UMMA_gemm"],
+}
+_CLASSES = {"fp16": "half", "bf16": "half", "e4m3": "fp8", "e5m2": "fp8", "tf32": "tf32", "int8": "int8"}
+
+# The digits are pruning, cluster size, tile multiplier and instruction width. 1253 is unpruned, with
+# clusters of up to 2, tiles up to 16 instructions deep, and every width. sm_100 refuses clusters under 4.
+_LEVELS = {90: 1253, 100: 1493}
+_BLOCKWISE_LEVEL = 1212  # tiles one block of scales deep, and widths that are powers of two
+
+
+class Operation(NamedTuple):
+    """All fields but `name` are its structure, which identifies it across versions."""
+
+    kind: str  # "Universal" is the 2.x interface, and "Universal3x" the 3.x
+    a: str
+    b: str
+    accumulator: str
+    layout: str  # of A and B, such as "rc"
+    alignment: tuple[int, ...]  # of A and B, in elements
+    tile: tuple[int, ...]
+    cluster: tuple[int, ...]
+    schedule: str  # in 2.x, the math operation
+    stream_k: bool
+    stages: int  # this and the next two only in 2.x
+    warps: tuple[int, ...]
+    instruction: tuple[int, ...]
+    traits: str = ""  # the output, the epilogue and whatever else; empty in a main loop
+    name: str = ""
+
+    @classmethod
+    def from_row(cls, row: Sequence[Any]) -> Operation:
+        values: list[Any] = [tuple(value) if isinstance(value, list) else value for value in row]
+        return cls(*values)
+
+
+def mainloops(
+    installation: Installation,
+    generation: int,
+    cuda: str,
+    a: str,
+    b: str,
+    layout: str,
+    blockwise: bool = False,
+) -> list[Operation]:
+    """The main loops for A and B of these dtypes and this layout, far past the generator's default level.
+
+    generation: the compute capability that they were written for: 80, 89, 90 or 100.
+    cuda:       the toolkit's version, such as "13.0".
+    blockwise:  those that scale fp8 block by block, in place of the plain ones.
+    """
+    functions = _FUNCTIONS.get((generation, "block" if blockwise else _CLASSES.get(a, "")))
+    if functions is None:
+        return []
+    a, b = (dtype.replace("tf32", "fp32") for dtype in (a, b))  # as they lie in memory
+    request = {
+        "capability": generation,
+        "cuda": cuda,
+        "level": _BLOCKWISE_LEVEL if blockwise else _LEVELS.get(generation, 0),
+        "kernels": "all",
+        "functions": functions,
+        "kinds": ["Universal3x", "BlockwiseUniversal3x"] if generation >= 90 else ["Universal"],
+        "a": a,
+    }
+    operations = _catalog(installation, request, f"{a} {b} {layout}")
+    return [operation for operation in operations if operation.accumulator in ("fp32", "int32")]
+
+
+def survey(installation: Installation, capability: int, cuda: str) -> list[Operation]:
+    """Every GEMM of CUTLASS's default library for an architecture, with its name.
+
+    The generator also emits a sample of them. Raises GeneratorError for whichever step fails.
+    """
+    generations = [capability] if capability >= 90 else [g for g in (80, 89) if g <= capability]
+    request = {
+        "capability": capability,
+        "cuda": cuda,
+        "level": 0,
+        "kernels": "" if capability >= 90 else "all",  # unfiltered, 2.x makes one tile alone
+        "functions": [f"GenerateSM{generation}" for generation in generations],
+    }
+    return _catalog(installation, request, None)
+
+
+def _catalog(installation: Installation, request: Mapping[str, Any], group: str | None) -> list[Operation]:
+    """Rows are stored in groups by type and layout, so that a problem pays only for its own."""
+    key = digest(request, installation.generator_digest, _script_digest())
+    path = cache.root() / "catalogs" / f"{key}.json"
+
+    def stored() -> list[Operation] | None:
+        entry = cache.read_entry(path)
+        if entry is None:
+            return None
+        with contextlib.suppress(KeyError, TypeError, AttributeError):
+            return _select(entry["groups"], group)
+        cache.report_damage(path)
+        return None
+
+    if (operations := stored()) is not None:
+        return operations
+    with cache.lock(key):
+        if (operations := stored()) is not None:
+            return operations
+        groups: dict[str, list[Any]] = {}
+        for row in process.ask(installation, request):
+            groups.setdefault(f"{row[1]} {row[2]} {row[4]}", []).append(row)
+        cache.write_entry(path, {"request": request, "groups": groups})
+    return _select(groups, group)
+
+
+def _select(groups: Mapping[str, list[Any]], group: str | None) -> list[Operation]:
+    return [Operation.from_row(row) for name, rows in groups.items() if group in (None, name) for row in rows]
+
+
+@functools.cache
+def _script_digest() -> str:
+    return digest(process.SCRIPT.read_text())

@@ -1,0 +1,111 @@
+"""Finds a copy of CUTLASS, and tells one from another, without importing it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from autogemm import cache, settings
+from autogemm.compiler.headers import tree_digest
+from autogemm.errors import CacheError, ToolchainError
+from autogemm.kernel import digest
+
+PACKAGE = "cutlass_library"
+
+# The generator and the headers, below the root of each kind of copy.
+_LAYOUTS = (
+    (PACKAGE, f"{PACKAGE}/source/include"),  # a wheel
+    (f"python/{PACKAGE}", "include"),  # a checkout
+    ("tools/library/scripts", "include"),  # a checkout before 3.2.1
+)
+
+
+@dataclass(frozen=True)
+class Installation:
+    path: Path
+    generator: Path  # the folder of generator.py
+    include: Path
+
+    @classmethod
+    def at(cls, path: Path) -> Installation | None:
+        """The checkout or unpacked wheel at `path`, which may also be a wheel's cutlass_library."""
+        path = path.resolve()
+        root = path.parent if path.name == PACKAGE and os.path.isdir(path / "source") else path
+        for generator, include in _LAYOUTS:
+            if os.path.isfile(root / generator / "generator.py") and os.path.isdir(root / include):
+                return cls(root, root / generator, root / include)
+        return None
+
+    @cached_property
+    def version(self) -> str:
+        """Such as "4.2.0", or "unknown". version.h exists from 3.4.1."""
+        header = _text(self.include / "cutlass/version.h")
+        if len(numbers := re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +(\d+)", header)) == 3:
+            return ".".join(numbers)
+        wheels = " ".join(folder.name for folder in self.path.glob("nvidia_cutlass-*.dist-info"))
+        found = re.search(r"(?:nvidia_cutlass-|CUTLASS VERSION )(\d+\.\d+\.\d+)", wheels + self._cmake)
+        return found[1] if found else "unknown"
+
+    @property
+    def _cmake(self) -> str:
+        return _text(self.path / "CMakeLists.txt")
+
+    @cached_property
+    def generator_digest(self) -> str:
+        files = sorted(self.generator.glob("*.py"))
+        return digest([(file.name, _text(file)) for file in files])
+
+    @cached_property
+    def content_digest(self) -> str:
+        """Of the generator and the headers. Reading them all is slow, so the cache remembers the answer."""
+        files = sorted([*_stamps(self.include), *_stamps(self.generator, descend=False)])
+        note = cache.root() / "toolchains" / f"{digest(files)}.json"
+        if (entry := cache.read_entry(note)) and "cutlass" in entry:
+            return str(entry["cutlass"])
+        content = digest(self.generator_digest, tree_digest(self.include))
+        with contextlib.suppress(CacheError):
+            cache.write_entry(note, {"cutlass": content})
+        return content
+
+    @property
+    def identity(self) -> str:
+        """The version, and what tells a patched copy from the release."""
+        return f"{self.version}+{self.content_digest[:8]}"
+
+
+def locate() -> Installation:
+    """AUTOGEMM_CUTLASS_DIR, or else the package nvidia-cutlass. Raises ToolchainError."""
+    if chosen := settings.cutlass_dir():
+        if found := Installation.at(chosen):
+            return found
+        raise ToolchainError(
+            f"AUTOGEMM_CUTLASS_DIR is {chosen}, which is neither a checkout of CUTLASS nor an unpacked "
+            "nvidia-cutlass wheel; correct it or unset it"
+        )
+    package = importlib.machinery.PathFinder.find_spec(PACKAGE)
+    for folder in (package and package.submodule_search_locations) or ():
+        if found := Installation.at(Path(folder)) or Installation.at(Path(folder).parent.parent):
+            return found
+    raise ToolchainError("CUTLASS was not found; pip install nvidia-cutlass, or set AUTOGEMM_CUTLASS_DIR")
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _stamps(folder: Path | str, descend: bool = True) -> Iterator[tuple[str, int, int]]:
+    for entry in os.scandir(folder):
+        if entry.is_file():
+            status = entry.stat()
+            yield entry.path, status.st_size, status.st_ctime_ns
+        elif descend and entry.is_dir():
+            yield from _stamps(entry.path)

@@ -1,0 +1,57 @@
+"""The `cutlass` family."""
+
+import functools
+from collections.abc import Iterator
+
+from autogemm import cutlass_bridge
+from autogemm.compiler import nvcc
+from autogemm.cutlass_bridge import Installation, Operation
+from autogemm.device import Device
+from autogemm.errors import ToolchainError
+from autogemm.families.base import Family
+from autogemm.families.cutlass import source, space
+from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.problem import Problem
+
+_ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
+
+
+def cuda_version() -> str:
+    """What the generator is told, such as "13.0"."""
+    return ".".join((nvcc.remembered_version() or _ASSUMED_CUDA).split(".")[:2])
+
+
+class CutlassFamily(Family):
+    """Of one copy of CUTLASS: by default, the one that the settings name when it is first needed."""
+
+    builds_slowly = True
+
+    def __init__(self, installation: Installation | None = None) -> None:
+        self._given = installation
+        self._entries = functools.lru_cache(64)(self._list)
+
+    @functools.cached_property
+    def installation(self) -> Installation:
+        return self._given or cutlass_bridge.locate()
+
+    def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
+        for sort in space.sorts(problem, device):
+            for entry in self._entries(sort, device):
+                yield from space.candidates(problem, device, entry)
+
+    def source(self, kernel: Kernel) -> Source:
+        return source.source(kernel, self.installation.include)
+
+    def toolchain(self) -> dict[str, str | None]:
+        try:
+            return {"cutlass": self.installation.identity}
+        except ToolchainError:
+            return {"cutlass": None}
+
+    def _list(self, sort: space.Sort, device: Device) -> list[space.Entry]:
+        return space.entries(sort, device, self._mainloops)
+
+    def _mainloops(self, generation: int, a: str, b: str, layout: str, blockwise: bool) -> list[Operation]:
+        return cutlass_bridge.mainloops(
+            self.installation, generation, cuda_version(), a, b, layout, blockwise
+        )

@@ -1,0 +1,100 @@
+"""Which of the generator's main loops make a sound kernel, and what the cost model should know of each.
+
+The generator lists tiles whose accumulators or stages do not fit, and would spill or fail to compile.
+"""
+
+import math
+
+from autogemm import dtypes
+from autogemm.device import Device
+from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
+from autogemm.kernel import Tiling
+from autogemm.problem import SCALE_BLOCK
+
+_WARP_GROUP = 128
+_MOST_ACCUMULATORS = 208  # of a consumer thread's 232 registers
+_EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through shared memory
+_LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
+
+
+def stage_bytes(spec: Spec) -> int:
+    rows, width, depth = spec.tile
+    return (rows + width) * depth * dtypes.size(spec.dtype) // SCHEDULES[spec.schedule].blocks
+
+
+def stages(spec: Spec, device: Device) -> int:
+    """In 3.x, as many as fit beside the epilogue's buffers."""
+    if not spec.is_3x:
+        return spec.stages
+    piece = 64 * SCHEDULES[spec.schedule].consumers * math.gcd(spec.tile[1], _EPILOGUE_WIDTH)
+    buffers = (4 if "full" in spec.epilogue else 2) * piece * dtypes.size(spec.out_dtype)
+    return (device.shared_memory - buffers - 1024) // stage_bytes(spec)
+
+
+def is_sound(spec: Spec, device: Device) -> bool:
+    if not spec.is_3x:
+        return spec.stages * stage_bytes(spec) <= device.shared_memory
+    if spec.generation == 100:
+        return 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
+    is_deep = spec.tile[2] * dtypes.size(spec.dtype) > _LINE_BYTES
+    return (
+        _has_useful_shape(spec)
+        and _accumulators(spec) <= _MOST_ACCUMULATORS
+        and stages(spec, device) >= (4 if is_deep else 3)
+    )
+
+
+def _has_useful_shape(spec: Spec) -> bool:
+    """Widths go in steps of 16. A block that does one tile and leaves suits only small tiles."""
+    rows, width, _ = spec.tile
+    if width % 16 and (width, spec.cluster) != (8, (1, 1)):
+        return False
+    if spec.scaling == "block" and (rows if spec.swapped else width) % SCALE_BLOCK:
+        return False
+    if width <= 32 and spec.cluster != (1, 1):  # there is next to nothing to share
+        return False
+    return SCHEDULES[spec.schedule].is_persistent or (rows == 64 and width <= 128)
+
+
+def _accumulators(spec: Spec) -> int:
+    """For each thread. Precise fp8 keeps a second set, into which it promotes the first."""
+    sets = 2 if _promotes(spec) else 1
+    return sets * spec.tile[0] * spec.tile[1] // (_WARP_GROUP * SCHEDULES[spec.schedule].consumers)
+
+
+def _promotes(spec: Spec) -> bool:
+    return spec.dtype in dtypes.FP8 and spec.generation < 100 and not is_fast_accum(spec.schedule)
+
+
+def tiling(spec: Spec, device: Device) -> Tiling:
+    rows, width, depth = spec.block_tile
+    m, n = (width, rows) if spec.swapped else (rows, width)
+    down, across = spec.cluster[::-1] if spec.swapped else spec.cluster
+    tall, wide = (rows if spec.generation == 100 else 64, width) if spec.is_3x else spec.warp_tile[:2]
+    return Tiling(
+        m,
+        n,
+        depth,
+        stages=stages(spec, device),
+        cluster=(down, across),
+        instruction=(tall, wide),
+        swapped=spec.swapped,
+        hides_epilogue=SCHEDULES[spec.schedule].hides_epilogue,
+        efficiency=_efficiency(spec, device),
+    )
+
+
+def _efficiency(spec: Spec, device: Device) -> float:
+    """Estimates: only their order matters."""
+    if not spec.is_3x:  # mma.sync cannot keep later tensor cores busy, and narrow loads cost more
+        narrowest = min(spec.alignment[:2]) * dtypes.size(spec.dtype)
+        return (0.95 if device.capability < 90 else 0.6) * math.pow(narrowest / 16, 0.25)
+    rows, width, depth = spec.tile
+    handicaps = (
+        (_promotes(spec), 0.85),
+        (spec.stream_k, 0.96),  # its scheduler takes registers and time from every tile
+        (stages(spec, device) < 4, 0.94),
+        (rows > 128 and _accumulators(spec) > 128, 0.95),  # the epilogue has few registers left
+        (width <= 32 and depth * dtypes.size(spec.dtype) <= _LINE_BYTES, 0.85),  # mostly barriers
+    )
+    return math.prod(factor for applies, factor in handicaps if applies)

@@ -1,0 +1,100 @@
+"""Renders a Spec as CUDA C++."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from autogemm.epilogue import Epilogue
+from autogemm.families.cutlass.spec import SCHEDULES, Spec, swap_layout
+from autogemm.families.render import render
+from autogemm.kernel import BuildCost, Kernel, Source
+
+_TYPES = {
+    "fp16": "cutlass::half_t",
+    "bf16": "cutlass::bfloat16_t",
+    "fp32": "float",
+    "tf32": "float",
+    "e4m3": "cutlass::float_e4m3_t",
+    "e5m2": "cutlass::float_e5m2_t",
+    "int8": "int8_t",
+    "int32": "int32_t",
+}
+_LAYOUTS = {"r": "RowMajor", "c": "ColumnMajor"}
+_MATH = {
+    "multiply_add": "OpMultiplyAdd",
+    "multiply_add_saturate": "OpMultiplyAddSaturate",
+    "multiply_add_fast_accum": "OpMultiplyAddFastAccum",
+}
+_COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # the wgmma instructions that CuTe always defines
+_COST = BuildCost(seconds=60, seconds_each=7, gigabytes=3.4, gigabytes_each=0.3)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An input of the epilogue."""
+
+    index: int
+    kind: str
+    type: str
+
+
+@dataclass(frozen=True)
+class View:
+    """The operands as the kernel sees them, after any swap, with their C++ types."""
+
+    a: str
+    b: str
+    out: str
+    accumulator: str
+    layouts: tuple[str, ...]
+    epilogue: Epilogue
+    inputs: tuple[Leaf, ...]
+
+
+def source(kernel: Kernel, include: Path) -> Source:
+    spec = Spec.from_config(kernel.config)
+    interface = "3x" if spec.is_3x else "2x"
+    text = render(
+        f"cutlass_{interface}.cu.j2",
+        symbol=kernel.symbol,
+        name=spec.name,
+        spec=spec,
+        schedule=SCHEDULES[spec.schedule],
+        tag=_tag(spec.schedule),
+        view=_view(spec),
+    )
+    preamble = f'#include "autogemm/cutlass_{interface}.cuh"\n'
+    return Source(kernel.symbol, text, "nvcc", preamble, _flags(spec), (include,), _COST)
+
+
+def _tag(schedule: str) -> str:
+    """The C++ name of a 3.x kernel schedule, or of a 2.x math operation."""
+    if schedule.startswith("Blockwise"):
+        return f"Kernel{schedule.removeprefix('Blockwise')}FP8Blockwise"
+    return _MATH.get(schedule, f"Kernel{schedule}")
+
+
+def _view(spec: Spec) -> View:
+    problem = spec.problem(1, 1, 1)
+    a, b, layout, epilogue = spec.dtype, spec.b_dtype, spec.layout, problem.scaled_expression
+    if spec.swapped:
+        a, b, layout, epilogue = b, a, swap_layout(layout), epilogue.transposed()
+    return View(
+        a=_TYPES[a],
+        b=_TYPES[b],
+        out=_TYPES[spec.out_dtype],
+        accumulator=_TYPES["int32" if spec.dtype == "int8" else "fp32"],
+        layouts=tuple(_LAYOUTS[letter] for letter in layout),
+        epilogue=epilogue,
+        inputs=tuple(Leaf(x.index, x.kind, _TYPES[problem.input_dtype(x)]) for x in epilogue.inputs),
+    )
+
+
+def _flags(spec: Spec) -> tuple[str, ...]:
+    flags = []
+    # Dependent launch. Stream-K follows a memset, so it has nothing to gain, and 4.2 cannot compile both.
+    if spec.generation == 90 and not spec.stream_k:
+        flags.append("-DCUTLASS_ENABLE_GDC_FOR_SM90")
+    # Without this, such a tile is made of narrow instructions. With it, every build takes longer.
+    if spec.generation == 90 and spec.tile[1] not in _COMMON_WIDTHS:
+        flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
+    return tuple(flags)

@@ -1,0 +1,172 @@
+"""The kernels that can serve a problem, and the run-time knobs that are worth trying with each."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from autogemm import dtypes
+from autogemm.cutlass_bridge import Operation
+from autogemm.device import Device
+from autogemm.families.cutlass import rules
+from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
+from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
+from autogemm.problem import ALIGNED, STRIDED, Problem
+
+# The main loops of a generation, for the dtypes and the layout of A and B, with block scales or without.
+Catalog = Callable[[int, str, str, str, bool], Sequence[Operation]]
+
+_SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
+_SPLITS = (2, 3, 4, 6, 8, 16)
+
+
+class Sort(NamedTuple):
+    """All that decides a list of kernels. Problems of many sizes share one."""
+
+    dtype: str
+    b_dtype: str
+    out_dtype: str
+    layout: str
+    epilogue: str
+    scaling: str | None
+    swapped: bool
+    generation: int
+    fast_accum: bool
+    alignment: tuple[int, ...]  # bytes
+
+
+class Entry(NamedTuple):
+    spec: Spec
+    kernel: Kernel
+    tiling: Tiling
+
+
+def sorts(problem: Problem, device: Device) -> list[Sort]:
+    """3.x where TMA can reach the operands, and else 2.x, which takes narrower alignments."""
+    if not _is_expressible(problem) or device.capability < 80:
+        return []
+    # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
+    alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
+    if device.capability in (90, 100) and _suits_tma(problem, alignment):
+        generation = device.capability
+        # Hopper multiplies tf32 with two row-major operands only as the transposed product.
+        must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
+        swaps = [True] if must_swap else [False, True] if problem.m <= min(_SMALL_M, problem.n) else [False]
+    elif problem.dtype in dtypes.FP8 and device.capability != 89:
+        return []
+    else:
+        generation = 89 if problem.dtype in dtypes.FP8 else 80
+        swaps = [problem.layout[2] == "c"]  # its output is row-major
+    operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
+    return [
+        Sort(*operands, problem.epilogue, problem.scaling, swapped, generation, problem.fast_accum, alignment)
+        for swapped in swaps
+    ]
+
+
+def _is_expressible(problem: Problem) -> bool:
+    return (
+        problem.op in ("matmul", "scaled_mm")
+        and not problem.parts
+        and len(problem.expression.outputs) == 1
+        and STRIDED not in problem.alignment
+    )
+
+
+def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
+    """The first full input of the epilogue comes in by TMA too."""
+    full = [problem.input_dtype(node) for node in problem.expression.inputs if node.kind == "full"]
+    line = problem.contiguous_extents[2]
+    return min(alignment) == ALIGNED and all(line * dtypes.size(dtype) % ALIGNED == 0 for dtype in full[:1])
+
+
+def entries(sort: Sort, device: Device, catalog: Catalog) -> list[Entry]:
+    a, b = (sort.b_dtype, sort.dtype) if sort.swapped else (sort.dtype, sort.b_dtype)
+    layout = swap_layout(sort.layout) if sort.swapped else sort.layout
+    has_one_precision = sort.generation == 100 or sort.scaling == "block"
+    operations = [
+        operation
+        for operation in catalog(sort.generation, a, b, layout[:2], sort.scaling == "block")
+        if operation.schedule in SCHEDULES
+        and (has_one_precision or is_fast_accum(operation.schedule) == sort.fast_accum)
+    ]
+    specs = _specs_3x(sort, operations) if sort.generation >= 90 else _specs_2x(sort, operations)
+    return [
+        Entry(spec, spec.kernel(), rules.tiling(spec, device))
+        for spec in specs
+        if rules.is_sound(spec, device)
+    ]
+
+
+def _spec(sort: Sort, op: Operation) -> Spec:
+    operands = (sort.dtype, sort.b_dtype, sort.out_dtype, sort.layout, sort.epilogue, sort.scaling)
+    return Spec(*operands, sort.swapped, sort.generation, op.schedule, op.tile, op.cluster, op.stream_k)
+
+
+def _specs_3x(sort: Sort, operations: Iterable[Operation]) -> Iterator[Spec]:
+    for operation in operations:
+        yield (spec := _spec(sort, operation))
+        if sort.generation == 90 and spec.tile[:2] == (64, 16):  # the generator stops one width short
+            yield spec._replace(tile=(64, 8, spec.tile[2]))
+
+
+def _specs_2x(sort: Sort, operations: Sequence[Operation]) -> Iterator[Spec]:
+    """Each tile with the widest loads that the operands allow. Any of them can be made Stream-K."""
+    size = dtypes.size(sort.dtype)
+    allowed = [width // size for width in sort.alignment[:2]][:: -1 if sort.swapped else 1]
+    offered = {operation.alignment[0] for operation in operations}
+    a, b = (max((width for width in offered if width <= most), default=0) for most in allowed)
+    out = min(sort.alignment[2] // dtypes.size(sort.out_dtype), 4 if size == 1 else 8)
+    for op in operations:
+        if op.alignment[0] == min(a, b):
+            spec = _spec(sort, op)._replace(
+                stages=op.stages, warps=op.warps, instruction=op.instruction, alignment=(a, b, out)
+            )
+            yield from (spec, spec._replace(stream_k=True))
+
+
+def candidates(problem: Problem, device: Device, entry: Entry) -> Iterator[Candidate]:
+    spec, kernel, tiling = entry
+    if spec.is_3x and not _fits(problem, spec):
+        return
+    down, across = math.ceil(problem.m / tiling.m), math.ceil(problem.n / tiling.n)
+    tiles = down * across * problem.batch
+    if not spec.stream_k:
+        splits = [1]
+    elif problem.batch > 1 and not spec.is_3x:
+        splits = []
+    else:
+        splits = _splits(tiles, problem.k // tiling.k, device.sm_count)
+    has_order = spec.is_3x and SCHEDULES[spec.schedule].is_persistent and min(down, across) > 1
+    raster = int(has_order and down > across)  # a wave then spans the shorter side, and stays squarer
+    for count in splits:
+        knobs = Knobs(count, 1, raster)
+        variants = _orders(knobs, min(down, across)) if has_order and tiles > device.sm_count else ()
+        yield Candidate(kernel, knobs, tiling, variants)
+
+
+def _fits(problem: Problem, spec: Spec) -> bool:
+    """Leaves out tiles and clusters that are mostly padding, and the narrowest unless it covers a side."""
+    rows, cols = (problem.n, problem.m) if spec.swapped else (problem.m, problem.n)
+    if spec.scaling == "block" and problem.m % 4 and not (spec.swapped and spec.tile[1] < 32):
+        return False  # A's scales would come in by TMA, which needs 16 bytes
+    (tall, wide, _), (down, across) = spec.block_tile, spec.cluster
+    return (
+        wide <= max(2 * cols, 32)
+        and tall <= max(2 * rows, 128)
+        and (spec.generation == 100 or (down * tall < rows + tall and across * wide < cols + wide))
+        and (wide > 8 or cols <= 8)
+    )
+
+
+def _splits(tiles: int, steps: int, sm_count: int) -> list[int]:
+    """Splitting K pays only where the last wave is a large share of the work."""
+    if tiles > 6 * sm_count or steps < 8:
+        return []
+    even = [count for count in _SPLITS if tiles * count <= 2 * sm_count and steps >= 4 * count]
+    return [0, *even] if tiles % sm_count else even
+
+
+def _orders(knobs: Knobs, shorter_side: int) -> tuple[Knobs, ...]:
+    """Other tile orders. CUTLASS pads the grid to whole bands, so a band must not be too wide for it."""
+    orders = [(1, 1 - knobs.raster), (2, knobs.raster), (4, 0), (4, 1), (8, 0), (8, 1)]
+    return tuple(Knobs(knobs.splits, *order) for order in orders if order[0] <= shorter_side)

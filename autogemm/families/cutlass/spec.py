@@ -1,0 +1,121 @@
+"""One CUTLASS kernel, by its structure. As a mapping, it is the kernel's stored `config`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from autogemm.kernel import Kernel
+from autogemm.problem import Problem
+
+FAMILY = "cutlass"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    label: str
+    epilogue: str = ""  # the 3.x epilogue schedule that goes with it
+    is_persistent: bool = True
+    consumers: int = 1  # warp groups that share one tile's accumulators
+    blocks: int = 1  # that share one tile
+    hides_epilogue: bool = False
+
+
+_HOPPER = {
+    "TmaWarpSpecialized": Schedule("plain", "TmaWarpSpecialized", is_persistent=False),
+    "TmaWarpSpecializedPingpong": Schedule("pingpong", "TmaWarpSpecialized", hides_epilogue=True),
+    "TmaWarpSpecializedCooperative": Schedule("cooperative", "TmaWarpSpecializedCooperative", consumers=2),
+}
+_MULTISTAGE = Schedule("multistage", is_persistent=False)
+
+# Those of the generator's schedules that we build, by its names for them.
+SCHEDULES = {
+    **_HOPPER,
+    **{f"{name}FP8FastAccum": schedule for name, schedule in _HOPPER.items()},
+    **{f"Blockwise{name}": schedule for name, schedule in _HOPPER.items() if schedule.is_persistent},
+    "TmaWarpSpecialized1SmSm100": Schedule("1sm", "TmaWarpSpecialized1Sm", hides_epilogue=True),
+    "TmaWarpSpecialized2SmSm100": Schedule("2sm", "TmaWarpSpecialized2Sm", blocks=2, hides_epilogue=True),
+    "multiply_add": _MULTISTAGE,
+    "multiply_add_saturate": _MULTISTAGE,
+    "multiply_add_fast_accum": _MULTISTAGE,
+}
+
+
+class Spec(NamedTuple):
+    """The operands are the problem's own. The rest is as the kernel sees it, after any swap."""
+
+    dtype: str
+    b_dtype: str
+    out_dtype: str
+    layout: str
+    epilogue: str
+    scaling: str | None
+    swapped: bool
+    generation: int  # 80 and 89 are CUTLASS 2.x; 90 and 100 are 3.x
+    schedule: str
+    tile: tuple[int, ...]
+    cluster: tuple[int, ...]
+    stream_k: bool  # it can split K, evenly or as Stream-K
+    stages: int = 0  # this and the rest only in 2.x
+    warps: tuple[int, ...] = ()
+    instruction: tuple[int, ...] = ()
+    alignment: tuple[int, ...] = ()  # of A, B and the output, in elements
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Spec:
+        values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in config.items()}
+        return cls(**values)
+
+    def kernel(self) -> Kernel:
+        config = {k: list(v) if isinstance(v, tuple) else v for k, v in zip(self._fields, self, strict=True)}
+        return Kernel(FAMILY, self.name, config)
+
+    def problem(self, m: int, n: int, k: int) -> Problem:
+        """One of these sizes that has the kernel's types, layout and epilogue."""
+        return Problem(
+            m,
+            n,
+            k,
+            dtype=self.dtype,
+            b_dtype=self.b_dtype,
+            out_dtype=self.out_dtype,
+            layout=self.layout,
+            epilogue=self.epilogue,
+            scaling=self.scaling,
+            fast_accum=is_fast_accum(self.schedule),
+        )
+
+    @property
+    def is_3x(self) -> bool:
+        return self.generation >= 90
+
+    @property
+    def block_tile(self) -> tuple[int, ...]:
+        return (self.tile[0] // SCHEDULES[self.schedule].blocks, *self.tile[1:])
+
+    @property
+    def warp_tile(self) -> tuple[int, ...]:
+        return tuple(size // count for size, count in zip(self.tile, self.warps, strict=True))
+
+    @property
+    def name(self) -> str:
+        words = (
+            "{}x{}x{}".format(*self.tile),
+            SCHEDULES[self.schedule].label,
+            f"stages={self.stages}" if self.stages else "",
+            "warps={}x{}x{}".format(*self.warps) if self.warps else "",
+            "cluster={}x{}".format(*self.cluster) if self.cluster != (1, 1) else "",
+            "swapped" if self.swapped else "",
+        )
+        return " ".join(filter(None, words))
+
+
+def is_fast_accum(schedule: str) -> bool:
+    return schedule.endswith(("FastAccum", "fast_accum"))
+
+
+def swap_layout(layout: str) -> str:
+    """Of out' = b' @ a'."""
+    a, b, out = ("c" if letter == "r" else "r" for letter in layout)
+    return b + a + out

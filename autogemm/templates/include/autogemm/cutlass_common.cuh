@@ -1,0 +1,136 @@
+// What the 2.x and 3.x kernels share: the call as a kernel sees it, the epilogue's functor, and the launch.
+#pragma once
+
+// First: in some versions, other headers need it and do not include it.
+#include <cute/tensor.hpp>
+
+#include <cutlass/array.h>
+#include <cutlass/device_kernel.h>
+#include <cutlass/layout/matrix.h>
+#include <cutlass/numeric_types.h>
+
+#include "autogemm.h"
+#include "autogemm/math.cuh"
+
+namespace autogemm::bridge {
+
+using RowMajor = cutlass::layout::RowMajor;
+using ColumnMajor = cutlass::layout::ColumnMajor;
+
+// Strides are in elements.
+struct Matrix {
+  const void* pointer;
+  int64_t rows, cols, batch_stride, row_stride, col_stride;
+
+  template <class T>
+  T* data() const {
+    return static_cast<T*>(const_cast<void*>(pointer));
+  }
+
+  Matrix transposed() const { return {pointer, cols, rows, batch_stride, col_stride, row_stride}; }
+
+  // From one row to the next, or one column to the next.
+  template <class Layout>
+  int64_t pitch() const {
+    return std::is_same_v<Layout, RowMajor> ? row_stride : col_stride;
+  }
+
+  // Whether it has this layout, and each of its lines is whole vectors of `Alignment` elements.
+  template <class T, class Layout, int Alignment>
+  bool is() const {
+    const Matrix lines = std::is_same_v<Layout, RowMajor> ? *this : transposed();
+    return (lines.col_stride == 1 || lines.cols == 1) && lines.cols % Alignment == 0 &&
+           (lines.row_stride % Alignment == 0 || lines.rows == 1) && batch_stride % Alignment == 0 &&
+           reinterpret_cast<uintptr_t>(pointer) % (Alignment * sizeof(T)) == 0;
+  }
+
+  bool repeats_its_row() const { return row_stride == 0 || rows == 1; }
+  bool repeats_its_col() const { return col_stride == 0 || cols == 1; }
+};
+
+// out = epilogue(a @ b). A swapped kernel is given out' = b' @ a', which puts a small M on its narrow side.
+struct Gemm {
+  const autogemm_plan& plan;
+  const autogemm_call& call;
+  bool swapped;
+
+  int m() const { return swapped ? plan.n : plan.m; }
+  int n() const { return swapped ? plan.m : plan.n; }
+  Matrix a() const { return swapped ? given_b() : given_a(); }
+  Matrix b() const { return swapped ? given_a() : given_b(); }
+  Matrix out() const { return view(call.out[0], plan.m, plan.n, plan.out[0]); }
+  Matrix input(int index) const { return view(call.inputs[index], plan.m, plan.n, plan.inputs[index]); }
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
+
+ private:
+  Matrix given_a() const { return view(call.a, plan.m, plan.k, plan.a); }
+  Matrix given_b() const { return view(call.b[0], plan.k, plan.n, plan.b[0]); }
+
+  Matrix view(const void* pointer, int rows, int cols, const autogemm_strides& strides) const {
+    const Matrix matrix{pointer, rows, cols, strides.batch, strides.row, strides.col};
+    return swapped ? matrix.transposed() : matrix;
+  }
+};
+
+// Makes a function of single elements into the kind of functor that a visitor tree's compute node takes.
+template <class Function>
+struct Elementwise {
+  template <class Fragment>
+  struct Functor {
+    template <class... Others>
+    __device__ __forceinline__ Fragment operator()(const Fragment& acc, const Others&... others) const {
+      Fragment result;
+#pragma unroll
+      for (int i = 0; i < Fragment::kElements; ++i) result[i] = Function::apply(acc[i], others[i]...);
+      return result;
+    }
+  };
+};
+
+struct Unchanged {
+  template <class T>
+  __device__ __forceinline__ static T apply(T acc) {
+    return acc;
+  }
+};
+
+inline bool can_launch(dim3 grid) { return grid.x < (1u << 31) && grid.y < (1u << 16) && grid.z < (1u << 16); }
+
+// Lets `entry` have its shared memory on the current device, and counts that device's SMs.
+template <class Entry>
+int set_up(Entry* entry, int shared_bytes, int& sm_count) {
+  int device, limit;
+  if (auto error = cudaGetDevice(&device)) return error;
+  if (auto error = cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device)) return error;
+  if (auto error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
+  if (shared_bytes > limit) return AUTOGEMM_UNSUPPORTED;
+  return cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+}
+
+struct Launch {
+  dim3 grid, block;
+  int shared_bytes;
+  cudaStream_t stream;
+  dim3 cluster = {1, 1, 1};
+  bool is_dependent = false;  // may start before the kernel ahead of it ends
+
+  // CUTLASS's own launchers set the function's attributes again at every call.
+  template <class Entry, class Params>
+  int operator()(Entry* entry, Params& params) const {
+    cudaLaunchAttribute attributes[2]{};
+    unsigned count = 0;
+    if (cluster.x * cluster.y > 1) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
+    }
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    const cudaLaunchConfig_t config{grid, block, size_t(shared_bytes), stream, attributes, count};
+    void* arguments[] = {&params};
+    return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(entry), arguments);
+  }
+};
+
+}  // namespace autogemm::bridge
