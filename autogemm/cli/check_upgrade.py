@@ -1,0 +1,58 @@
+"""autogemm check-upgrade"""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autogemm.cli import options, output
+from autogemm.cli.options import argument, option
+from autogemm.errors import InputError
+
+_VERSION = "A checkout, an unpacked wheel, a wheel file, a version to download, a snapshot, or 'installed'."
+
+
+def check_upgrade(
+    old: Annotated[str, argument("OLD", _VERSION)],
+    new: Annotated[str, argument("NEW", "The same, for the version to move to.")],
+    arch: options.Arch = None,
+    no_compile: Annotated[bool, option("--no-compile", "Stop after the catalog, in seconds.")] = False,
+    threshold: Annotated[
+        float | None, option("--threshold PERCENT", "The least slowdown that is a regression. Default: 3.")
+    ] = None,
+    as_json: options.Json = False,
+    junit: Annotated[Path | None, option("--junit FILE", "Write JUnit XML too.")] = None,
+    markdown: Annotated[Path | None, option("--markdown FILE", "Write Markdown too.")] = None,
+    save_snapshot: Annotated[
+        Path | None, option("--save-snapshot FILE", "Keep what was learned of NEW, as a later check's OLD.")
+    ] = None,
+) -> None:
+    """Find what a move from one version of CUTLASS to another breaks or slows down."""
+    from autogemm.upgrade import check
+
+    for path in filter(None, (junit, markdown, save_snapshot)):
+        _require_folder(path)
+    threshold = check.THRESHOLD_PERCENT if threshold is None else threshold
+    report = check.run(old, new, arch, not no_compile, threshold, output.note)
+    if as_json:
+        output.as_json(report.to_json())
+    else:
+        for line in str(report).splitlines():
+            output.line(line)
+    for file, text in (
+        (junit, report.to_junit),
+        (markdown, report.to_markdown),
+        (save_snapshot, report.to_snapshot),
+    ):
+        if file:
+            output.save(file, text().encode())
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _require_folder(path: Path) -> None:
+    """Asked first, so that minutes of work are not lost to a misspelt path."""
+    if os.path.isdir(path) or not os.path.isdir(path.absolute().parent):
+        cause = "it is a folder" if os.path.isdir(path) else "its folder does not exist"
+        raise InputError(f"cannot write {path}: {cause}")

@@ -1,0 +1,180 @@
+"""The four stages, in order."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from autogemm import device as devices
+from autogemm import occupancy
+from autogemm.compiler.backends import package_version
+from autogemm.cutlass_bridge import GeneratorError, Installation
+from autogemm.device import Device
+from autogemm.errors import InputError
+from autogemm.families.cutlass import CutlassFamily
+from autogemm.tuning import client
+from autogemm.upgrade import cases, compare, gather, sides
+from autogemm.upgrade.evidence import Evidence
+from autogemm.upgrade.gather import Side
+from autogemm.upgrade.report import STAGES, Finding, Report
+from autogemm.wording import count
+
+Version = str | os.PathLike[str]
+
+THRESHOLD_PERCENT = 3.0
+_RACE_SECONDS = 0.25
+_CONFIRMATION_SECONDS = 1.0
+
+
+def check_upgrade(
+    old: Version,
+    new: Version,
+    *,
+    arch: str | None = None,
+    compile: bool = True,
+    threshold: float = THRESHOLD_PERCENT,
+) -> Report:
+    """What moving from one version of CUTLASS to another breaks, as `autogemm check-upgrade` tells it.
+
+    old, new:  a checkout, an unpacked wheel, a wheel file, a version of nvidia-cutlass to download,
+               a snapshot, or "installed".
+    arch:      by default that of a snapshot, or else of the GPU, or else sm_90a.
+    compile:   False stops after the catalog, in seconds.
+    threshold: the slowdown, in percent, that is a regression if it is also past the noise.
+
+    In a test: `assert report.ok, str(report)`. Raises AutogemmError for input that cannot be used.
+    """
+    return run(old, new, arch, compile, threshold)
+
+
+def run(
+    old: Version,
+    new: Version,
+    arch: str | None,
+    compile: bool,
+    threshold: float,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Report:
+    """`check_upgrade`, which tells `progress` of each long step."""
+    if not (isinstance(threshold, int | float) and 0 <= threshold < math.inf):
+        raise InputError(f"threshold must be a percentage of 0 or more, such as 3, not {threshold!r}")
+    arch = devices.parse_arch(arch) if arch else None
+    with occupancy.shared():
+        found = [sides.resolve(old), sides.resolve(new)]
+        device = _device(arch, [side for side in found if isinstance(side, Evidence)])
+        check = _Check(_side(found[0], device), _side(found[1], device), device, progress)
+        if not check.generate():
+            return check.report("the generator failed")
+        check.compare_catalogs()
+        if not compile:
+            return check.report("compiling was turned off")
+        return check.report(check.build() or check.run(threshold / 100) or "")
+
+
+def _device(arch: str | None, snapshots: list[Evidence]) -> Device:
+    for snapshot in snapshots:
+        if (arch := arch or snapshot.arch) != snapshot.arch:
+            raise InputError(f"a snapshot is of {snapshot.arch}, not {arch}; keep one for each architecture")
+    device = devices.target(arch)
+    if device.capability < 80:
+        raise InputError(f"{device.name} is older than sm_80; choose an architecture with --arch")
+    return device
+
+
+def _side(found: Installation | Evidence, device: Device) -> Side:
+    if isinstance(found, Evidence):
+        return Side(found)
+    return Side(Evidence(found.identity, device.arch), CutlassFamily(found))
+
+
+class _Check:
+    """`build` and `run` give the reason why they could not, or None."""
+
+    def __init__(self, old: Side, new: Side, device: Device, progress: Callable[[str], None]) -> None:
+        self.old, self.new, self._device, self._progress = old, new, device, progress
+        self._live = [side for side in (old, new) if side.family]
+        self._cases: list[cases.Case] = []
+        self._findings: list[Finding] = []
+        self._summaries: dict[str, str] = {}
+
+    def report(self, obstacle: str) -> Report:
+        skipped = {stage: obstacle for stage in STAGES if stage not in self._summaries}
+        old, new = self.old.evidence, self.new.evidence
+        learned = new if "catalog" in self._summaries else None
+        return Report(
+            old.version, new.version, new.arch, tuple(self._findings), self._summaries, skipped, learned
+        )
+
+    def _record(self, stage: str, summary: str, findings: Iterable[Finding] = ()) -> None:
+        self._summaries[stage] = summary
+        self._findings += findings
+
+    def generate(self) -> bool:
+        self._progress("Running the generators")
+        with ThreadPoolExecutor(2) as pool:
+            old, new = (pool.submit(gather.enumerate_kernels, s, self._device) for s in (self.old, self.new))
+        try:
+            old.result()
+        except GeneratorError as error:
+            raise InputError(f"the old version cannot serve as a baseline: {error}") from None
+        try:
+            new.result()
+        except GeneratorError as error:
+            finding = Finding("generator", error.step, True, str(error))
+            self._record("generator", f"it fails to {error.step}", [finding])
+            return False
+        self._record(
+            "generator", "it imports, enumerates and emits" if self.new.family else "as in the snapshot"
+        )
+        return True
+
+    def compare_catalogs(self) -> None:
+        old, new = self.old.evidence, self.new.evidence
+        summary = f"{count(len(old.operations), 'kernel')} before, and {len(new.operations):,} now"
+        self._record("catalog", summary, compare.catalogs(old, new))
+
+    def build(self) -> str | None:
+        old, new = self.old.evidence, self.new.evidence
+        relied_on = set()
+        if (family := self.old.family or self.new.family) and (self.new.family or new.builds):
+            stored = list(cases.relied_on(self._device))
+            self._cases = list(dict.fromkeys([*cases.sample(family, self._device), *stored]))
+            relied_on = {case.candidate.kernel for case in stored}
+            labels = {case.candidate.kernel: str(case) for case in self._cases}
+            self._progress(
+                f"Building {count(len(labels), 'kernel')} with {count(len(self._live), 'version')}"
+            )
+            gather.build(self._live, labels, self._device)
+        if not new.builds:
+            return f"there is no kernel for {new.arch}" if self.new.family else "the snapshot holds no builds"
+        summary = f"{count(len(new.builds), 'kernel')}, {len(relied_on)} of them from stored results"
+        self._record("build", summary, compare.builds(old, new))
+        return None
+
+    def run(self, threshold: float) -> str | None:
+        old, new = self.old.evidence, self.new.evidence
+        if not self.new.family and not new.runs:
+            return "the snapshot holds no runs"
+        if self._live and self._device.index is None:
+            return f"there is no {self._device.arch} GPU"
+        if self._live:
+            self._time(threshold)
+        if not new.runs:
+            return "no kernel compiled"
+        summary = f"{count(len(new.runs), 'problem')} on {new.bench}"
+        self._record("run", summary, compare.runs(old, new, threshold))
+        return None
+
+    def _time(self, threshold: float) -> None:
+        self._progress(f"Running {count(len(self._cases), 'problem')} on {self._device.name}")
+        for side in self._live:
+            side.evidence.bench = f"{self._device.model} with torch {package_version('torch')}"
+        with client.borrow(self._device) as worker:
+            for case in self._cases:
+                gather.run(self._live, case, worker, _RACE_SECONDS)
+            # A card's clock wanders, so a slowdown has to show twice.
+            findings = compare.runs(self.old.evidence, self.new.evidence, threshold)
+            suspects = {finding.kernels[0] for finding in findings if finding.kind == "slower"}
+            for case in self._cases:
+                if str(case) in suspects:
+                    gather.run(self._live, case, worker, _CONFIRMATION_SECONDS)

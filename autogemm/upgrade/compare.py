@@ -1,0 +1,114 @@
+"""What differs between the evidence of two versions, and which differences are regressions."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from autogemm.cutlass_bridge import Operation
+from autogemm.upgrade.evidence import Build, Evidence, Run
+from autogemm.upgrade.report import Finding
+from autogemm.wording import count
+
+# Losing some kernels of such a group is a change. Losing all of them is a regression.
+_GROUPS: tuple[Callable[[Operation], str], ...] = (
+    lambda op: f"{op.a} x {op.b} with layout {op.layout} ({op.kind})",
+    lambda op: f"the schedule {op.schedule}" + (" with Stream-K" if op.stream_k else ""),
+)
+
+
+def catalogs(old: Evidence, new: Evidence) -> Iterator[Finding]:
+    before, after = ({op._replace(name=""): op.name for op in side.operations} for side in (old, new))
+    for group in _GROUPS:
+        remaining, lost = set(map(group, after)), defaultdict(list)
+        for operation, name in before.items():
+            if group(operation) not in remaining:
+                lost[group(operation)].append(name)
+        for what, names in sorted(lost.items()):
+            message = f"{what} had {count(len(names), 'kernel')}, and now has none"
+            yield Finding("catalog", "lost", True, message, tuple(sorted(names)))
+    for dtype, number in old.tunable.items():
+        if number and not new.tunable.get(dtype):
+            message = f"the tuner found {count(number, 'kernel')} for {dtype}, and now finds none"
+            yield Finding("catalog", "lost", True, message)
+    changes = {
+        "removed": [name for op, name in before.items() if op not in after],
+        "added": [name for op, name in after.items() if op not in before],
+        "renamed": [f"{name} -> {after[op]}" for op, name in before.items() if after.get(op, name) != name],
+    }
+    for kind, names in changes.items():
+        if names:
+            message = f"{count(len(names), 'kernel')} {kind}, such as {min(names)}"
+            yield Finding("catalog", kind, False, message, tuple(sorted(names)))
+
+
+class _Change(NamedTuple):
+    kind: str
+    regression: bool
+    text: str
+
+
+def builds(old: Evidence, new: Evidence) -> Iterator[Finding]:
+    """Kernels that changed in the very same way share a finding: one broken header fails them all."""
+    if old.nvcc and new.nvcc and old.nvcc != new.nvcc:
+        message = f"nvcc changed too, from {old.nvcc} to {new.nvcc}, and may be the cause of what follows"
+        yield Finding("build", "toolchain", False, message)
+    changed = defaultdict(list)
+    for symbol, build in new.builds.items():
+        for change in _build_changes(old.builds.get(symbol), build):
+            changed[change].append(build.label)
+    for (kind, regression, text), names in changed.items():
+        subject = names[0] + (f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else "")
+        yield Finding("build", kind, regression, f"{subject}: {text}", tuple(names))
+
+
+def _build_changes(old: Build | None, new: Build) -> Iterator[_Change]:
+    if new.error:
+        is_new = old is None or not old.error
+        yield _Change(
+            "compile", is_new, f"{'does not compile' if is_new else 'compiles in neither'}: {new.error}"
+        )
+    elif old is None:
+        yield _Change("baseline", False, "compiles, but has no earlier build to be compared with")
+    elif old.error:
+        yield _Change("compile", False, "compiles now, and did not before")
+    else:
+        if new.spill_bytes != old.spill_bytes:
+            text = f"spills went from {old.spill_bytes} to {new.spill_bytes} bytes"
+            yield _Change("spills", new.spill_bytes > old.spill_bytes, text)
+        for warning in sorted(set(new.warnings) - set(old.warnings)):
+            yield _Change("warning", True, f"ptxas now warns: {warning}")
+        if new.registers != old.registers:
+            yield _Change("registers", False, f"registers went from {old.registers} to {new.registers}")
+        if new.shared_bytes != old.shared_bytes:
+            text = f"shared memory went from {old.shared_bytes:,} to {new.shared_bytes:,} bytes"
+            yield _Change("shared_memory", False, text)
+
+
+def runs(old: Evidence, new: Evidence, threshold: float) -> Iterator[Finding]:
+    """`threshold` is a share, such as 0.03."""
+    is_comparable = old.bench == new.bench
+    if not is_comparable:
+        have = f"ran on {old.bench}, not {new.bench}" if old.bench else "has no timings"
+        yield Finding("run", "baseline", False, f"only correctness was checked: the old version {have}")
+    for key, run in new.runs.items():
+        if change := _run_change(old.runs.get(key), run, threshold, is_comparable):
+            yield Finding("run", change.kind, change.regression, f"{run.label}: {change.text}", (run.label,))
+
+
+def _run_change(old: Run | None, new: Run, threshold: float, is_comparable: bool) -> _Change | None:
+    if new.error:
+        is_new = old is None or not old.error
+        kind = "wrong" if new.error.startswith("wrong") else "failure"
+        return _Change(kind, is_new, new.error if is_new else f"fails in both: {new.error}")
+    if old and old.error:
+        return _Change("failure", False, f"is right now, and before was {old.error}")
+    if not (is_comparable and old and all((old.time_us, old.torch_us, new.time_us, new.torch_us))):
+        return None
+    slowdown = (new.time_us / new.torch_us) / (old.time_us / old.torch_us) - 1
+    in_one_race = old.torch_us == new.torch_us
+    noise = old.noise + new.noise + (0 if in_one_race else old.torch_noise + new.torch_noise)
+    if abs(slowdown) <= max(threshold, noise):
+        return None
+    kind = "slower" if slowdown > 0 else "faster"
+    times = f"{old.time_us:.1f} to {new.time_us:.1f} µs" + ("" if in_one_race else ", judged against torch")
+    return _Change(kind, slowdown > 0, f"{abs(slowdown):.1%} {kind} ({times}; noise {noise:.1%})")

@@ -1,0 +1,114 @@
+"""What a check learns about one version. Saved, it is a snapshot, and can stand in for that version."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from autogemm.cutlass_bridge import Operation
+from autogemm.device import parse_arch
+from autogemm.errors import InputError
+
+FORMAT = 1
+_KIND = "autogemm-cutlass-snapshot"
+
+
+@dataclass(frozen=True)
+class Build:
+    label: str
+    error: str = ""
+    registers: int = 0
+    spill_bytes: int = 0
+    shared_bytes: int = 0
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """torch's call runs in the same race, and is the yardstick between races."""
+
+    label: str
+    error: str = ""
+    time_us: float = 0.0
+    noise: float = 0.0
+    torch_us: float = 0.0
+    torch_noise: float = 0.0
+
+
+@dataclass
+class Evidence:
+    version: str
+    arch: str
+    operations: list[Operation] = field(default_factory=list)
+    tunable: dict[str, int] = field(default_factory=dict)  # how many main loops each dtype has for the tuner
+    nvcc: str = ""
+    builds: dict[str, Build] = field(default_factory=dict)  # by the kernel's symbol
+    bench: str = ""  # the GPU and the torch of the runs
+    runs: dict[str, Run] = field(default_factory=dict)  # by Case.key
+
+    def to_text(self) -> str:
+        """JSON with a line for each kernel, so that a change of baseline reads well in a diff."""
+
+        def lines(items: list[str]) -> str:
+            return "".join(f"\n  {item}," for item in items).removesuffix(",") + "\n"
+
+        def table(values: Mapping[str, Build | Run]) -> str:
+            return (
+                "{" + lines([f'"{key}": {json.dumps(asdict(values[key]))}' for key in sorted(values)]) + "}"
+            )
+
+        head = {"kind": _KIND, "format": FORMAT}
+        head |= {name: getattr(self, name) for name in ("version", "arch", "nvcc", "bench", "tunable")}
+        parts = {name: json.dumps(value) for name, value in head.items()}
+        parts |= {"builds": table(self.builds), "runs": table(self.runs)}
+        parts["operations"] = "[" + lines([json.dumps(row) for row in sorted(self.operations)]) + "]"
+        return "{\n" + ",\n".join(f'"{name}": {text}' for name, text in parts.items()) + "\n}\n"
+
+    @classmethod
+    def read(cls, path: Path) -> Evidence:
+        try:
+            data = json.loads(path.read_bytes())
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, RecursionError):
+            data = None
+        if not isinstance(data, dict) or data.get("kind") != _KIND:
+            raise InputError(f"{path} is neither a wheel nor a whole snapshot, which --save-snapshot writes")
+        if data.get("format") != FORMAT:
+            raise InputError(f"{path} has format {data.get('format')!r}, not {FORMAT}; upgrade autogemm")
+        try:
+            return cls(
+                str(data["version"]),
+                parse_arch(data["arch"]),
+                [
+                    _typed(Operation, dict(zip(Operation._fields, row, strict=True)))
+                    for row in data["operations"]
+                ],
+                {str(dtype): int(number) for dtype, number in data["tunable"].items()},
+                str(data["nvcc"]),
+                {key: _typed(Build, build) for key, build in data["builds"].items()},
+                str(data["bench"]),
+                {key: _typed(Run, run) for key, run in data["runs"].items()},
+            )
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            raise InputError(f"the snapshot {path} is damaged; write it again with --save-snapshot") from None
+
+
+_HINTS = {record: get_type_hints(record) for record in (Operation, Build, Run)}
+
+
+def _typed(record: Any, values: Mapping[str, Any]) -> Any:
+    """A record from a user's file, with each field made the type that it declares."""
+
+    def convert(hint: Any, value: Any) -> Any:
+        if items := getattr(hint, "__args__", None):
+            return tuple(map(items[0], value))
+        if hint is float and not 0 <= value < math.inf:
+            raise ValueError(value)
+        return hint(value)
+
+    return record(**{name: convert(hint, values[name]) for name, hint in _HINTS[record].items()})

@@ -1,0 +1,119 @@
+"""The work of each stage: it runs a version's generator, compiler or kernels, and notes what happened."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from autogemm import cutlass_bridge
+from autogemm.compiler import nvcc
+from autogemm.compiler.binaries import Binary
+from autogemm.compiler.builder import Builder
+from autogemm.device import Device
+from autogemm.errors import ToolchainError
+from autogemm.families.cutlass import CutlassFamily
+from autogemm.families.cutlass.family import cuda_version
+from autogemm.kernel import Failure, Kernel
+from autogemm.problem import Problem
+from autogemm.results import TORCH, Trial
+from autogemm.upgrade.cases import Case
+from autogemm.upgrade.evidence import Build, Evidence, Run
+
+_DTYPES = ("bf16", "tf32", "int8", "e4m3")  # one for each of the generator's functions that the tuner calls
+
+
+@dataclass
+class Side:
+    """OLD or NEW. A snapshot has no family, and its evidence is complete from the start."""
+
+    evidence: Evidence
+    family: CutlassFamily | None = None
+    binaries: dict[Kernel, str] = field(default_factory=dict)  # their keys in the cache
+
+
+class Judge(Protocol):
+    """The tuner's worker."""
+
+    def trial(self, problem: Problem, trial: Trial) -> Trial: ...
+
+    def race(self, problem: Problem, trials: Sequence[Trial], seconds: float) -> list[Trial] | Failure: ...
+
+
+def enumerate_kernels(side: Side, device: Device) -> None:
+    """Both ways: as CUTLASS's own build does, and as the tuner does. Raises GeneratorError."""
+    if side.family is None:
+        return
+    side.evidence.operations = cutlass_bridge.survey(
+        side.family.installation, device.capability, cuda_version()
+    )
+    for dtype in _DTYPES:
+        candidates = side.family.candidates(Problem(4096, 4096, 4096, dtype=dtype), device)
+        side.evidence.tunable[dtype] = len({candidate.kernel for candidate in candidates})
+
+
+def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device) -> None:
+    """For all sides at once, so that they share the machine's cores."""
+    jobs = [(side, kernel, side.family.source(kernel)) for side in sides if side.family for kernel in labels]
+    version = nvcc.find().version
+    with Builder(device) as builder:
+        outcomes = builder.build(source for _, _, source in jobs)
+    for (side, kernel, _), outcome in zip(jobs, outcomes, strict=True):
+        side.evidence.nvcc = version
+        if isinstance(outcome, Failure):
+            side.evidence.builds[kernel.symbol] = Build(labels[kernel], _lasting(outcome, kernel.name).detail)
+            continue
+        used = outcome.resources
+        shared_bytes = used.static_shared_bytes + _dynamic_shared_bytes(outcome)
+        side.evidence.builds[kernel.symbol] = Build(
+            labels[kernel], "", used.registers, used.spill_bytes, shared_bytes, used.warnings
+        )
+        side.binaries[kernel] = outcome.key
+
+
+def _dynamic_shared_bytes(binary: Binary) -> int:
+    """ptxas does not know it, so each kernel exports it. Loading a library needs no GPU."""
+    return int(ctypes.CDLL(str(binary.path))[f"{binary.symbol}_shared_bytes"]())
+
+
+def run(sides: Sequence[Side], case: Case, judge: Judge, seconds: float) -> None:
+    """Verifies each side's binary, then races those that are right against each other and torch."""
+    entrants: list[tuple[Side, Trial]] = []
+    for side in sides:
+        if binary := side.binaries.get(case.candidate.kernel):
+            trial = judge.trial(case.problem, Trial(case.candidate, binary))
+            if trial.failure:
+                side.evidence.runs[case.key] = _failed(trial.failure, case)
+            else:
+                entrants.append((side, trial))
+    if entrants:
+        timed = judge.race(case.problem, [*(trial for _, trial in entrants), Trial(TORCH)], seconds)
+        if isinstance(timed, Failure):
+            _blame(entrants, case, judge, timed)
+            return
+        torch = timed[-1]
+        for (side, _), own in zip(entrants, timed, strict=False):
+            side.evidence.runs[case.key] = Run(
+                str(case), "", own.time_us or 0, own.noise, torch.time_us or 0, torch.noise
+            )
+
+
+def _blame(entrants: Sequence[tuple[Side, Trial]], case: Case, judge: Judge, failure: Failure) -> None:
+    """A race that fails is nobody's in particular, so each entrant runs alone."""
+    outcomes = [(side, judge.race(case.problem, [trial], 0.25)) for side, trial in entrants]
+    if not any(isinstance(outcome, Failure) for _, outcome in outcomes):
+        raise ToolchainError(f"{case} could not be timed: {failure.detail}; run the check again")
+    for side, outcome in outcomes:
+        side.evidence.runs[case.key] = (
+            _failed(outcome, case) if isinstance(outcome, Failure) else Run(str(case))
+        )
+
+
+def _failed(failure: Failure, case: Case) -> Run:
+    return Run(str(case), f"{failure.cause}: {_lasting(failure, str(case)).detail}")
+
+
+def _lasting(failure: Failure, subject: str) -> Failure:
+    """Lack of memory says nothing of either version, and must not pass for a verdict."""
+    if failure.is_transient:
+        raise ToolchainError(f"the check could not finish {subject}: {failure.detail}")
+    return failure

@@ -1,0 +1,108 @@
+"""Turns OLD or NEW, as the user wrote it, into a copy of CUTLASS or a snapshot."""
+
+import contextlib
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from autogemm import cache
+from autogemm.compiler.binaries import checksum
+from autogemm.compiler.diagnostics import last_line
+from autogemm.cutlass_bridge import Installation, locate
+from autogemm.errors import InputError, ToolchainError
+from autogemm.kernel import digest
+from autogemm.upgrade.evidence import Evidence
+
+INSTALLED = "installed"
+_VERSION = re.compile(
+    r"(?:v|nvidia[-_]cutlass==)?([0-9]+(?:\.[0-9]+){1,3}(?:(?:a|b|rc|\.dev|\.post)[0-9]+)?)"
+)
+_DOWNLOAD_SECONDS = 600
+
+
+def resolve(side: str | os.PathLike[str]) -> Installation | Evidence:
+    """A path that exists wins over a version of the same spelling. Raises InputError."""
+    if not isinstance(side, str | os.PathLike) or not str(side).strip():
+        raise InputError(f"a version of CUTLASS is a path or a number such as '4.2.0', not {side!r}")
+    path = Path(os.path.expanduser(side))
+    if os.path.isdir(path):
+        return _found(path, f"{side} is neither a checkout of CUTLASS nor an unpacked nvidia-cutlass wheel")
+    if os.path.exists(path):
+        return _from_wheel(path) if path.suffix == ".whl" or zipfile.is_zipfile(path) else Evidence.read(path)
+    if side == INSTALLED:
+        try:
+            return locate()
+        except ToolchainError as error:
+            raise InputError(str(error)) from None
+    if version := _VERSION.fullmatch(str(side)):
+        return _unpacked(digest("nvidia-cutlass", version[1]), lambda folder: _download(version[1], folder))
+    raise InputError(
+        f"{side} does not exist; give a checkout, a wheel, a snapshot, a version like 4.2.0, or {INSTALLED}"
+    )
+
+
+def _found(path: Path, otherwise: str) -> Installation:
+    if installation := Installation.at(path):
+        return installation
+    raise InputError(otherwise)
+
+
+def _from_wheel(wheel: Path) -> Installation:
+    try:
+        key = checksum(wheel.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot read {wheel}: {error.strerror}") from None
+    return _unpacked(key, lambda _: wheel)
+
+
+def _unpacked(key: str, get_wheel: Callable[[Path], Path]) -> Installation:
+    """Unpacked aside and renamed into place, so that a folder in the cache is always whole."""
+    home = cache.root() / "wheels" / key
+    with cache.lock(key):
+        if installation := Installation.at(home):
+            return installation
+        with cache.scratch() as folder, cache.writing(home):
+            wheel, unpacked = get_wheel(folder), folder / "unpacked"
+            _extract(wheel, unpacked)
+            _found(
+                unpacked, f"{wheel.name} holds no cutlass_library with headers; give a nvidia-cutlass wheel"
+            )
+            shutil.rmtree(home, ignore_errors=True)
+            unpacked.rename(home)
+    return _found(home, f"{home} has gone; try again")
+
+
+def _extract(wheel: Path, folder: Path) -> None:
+    """The generator, the headers and the version, without the examples and tools."""
+    wanted = re.compile(r"cutlass_library/([^/]+\.py|source/include/.+)|[^/]+\.dist-info/METADATA")
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            if escaping := [name for name in archive.namelist() if ".." in name.split("/")]:
+                raise InputError(f"{wheel.name} is refused: its file {escaping[0]!r} points outside it")
+            archive.extractall(folder, [name for name in archive.namelist() if wanted.fullmatch(name)])
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise InputError(f"{wheel.name} is not a whole wheel ({error}); download it again") from None
+
+
+def _download(version: str, folder: Path) -> Path:
+    """By pip, so that the user's index and proxy settings hold. Wheels only: nothing is built or run."""
+    pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else [shutil.which("pip") or ""]
+    if not pip[0]:
+        raise InputError(f"pip is needed to download nvidia-cutlass {version}; install it, or give a wheel")
+    options = ["--no-deps", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"]
+    command = [*pip, "download", *options, f"--dest={folder}", f"nvidia-cutlass=={version}"]
+    cause = f"no end in {_DOWNLOAD_SECONDS} s"
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        cause = last_line(
+            subprocess.run(command, capture_output=True, text=True, timeout=_DOWNLOAD_SECONDS).stderr
+        )
+        for wheel in folder.glob("*.whl"):
+            return wheel
+    raise InputError(f"cannot download nvidia-cutlass {version} ({cause}); give a wheel or a checkout")

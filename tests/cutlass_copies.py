@@ -1,0 +1,41 @@
+"""Copies of the installed CUTLASS with faults planted in them, and real wheels of other versions."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from autogemm.cutlass_bridge import locate
+from autogemm.errors import InputError
+from autogemm.upgrade import sides
+
+
+def planted_copy(folder, *edits, generator="python/cutlass_library"):
+    """A checkout. Each edit is a file's path below the generator or the headers, a text, and its stand-in."""
+    original = locate()
+    (folder / generator).mkdir(parents=True)
+    for module in original.generator.glob("*.py"):
+        shutil.copy(module, folder / generator)
+    if all(name.endswith(".py") for name, _, _ in edits):
+        (folder / "include").symlink_to(original.include)
+    else:
+        shutil.copytree(original.include, folder / "include")
+    for name, before, after in edits:
+        file = folder / (generator if name.endswith(".py") else "include") / name
+        text = file.read_text()
+        assert before in text, f"this CUTLASS has no {before!r} in {name}"
+        file.write_text(text.replace(before, after))
+    return folder
+
+
+def release(version):
+    """A wheel from the folder CUTLASS_WHEELS, or else the version itself, if pip can download it."""
+    if folder := os.environ.get("CUTLASS_WHEELS"):
+        (wheel,) = Path(folder).glob(f"nvidia_cutlass-{version}.*.whl")
+        return wheel
+    try:
+        sides.resolve(version)
+    except InputError as error:
+        pytest.skip(f"{error}, through CUTLASS_WHEELS")
+    return version
