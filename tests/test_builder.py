@@ -30,7 +30,8 @@ BATCHED = BuildCost(seconds=60, seconds_each=1)
 
 
 def source(number, body=None, **fields):
-    text = f'extern "C" __attribute__((visibility("default"))) int kernel_{number}() {{ return {body or number}; }}'
+    exported = 'extern "C" __attribute__((visibility("default")))'
+    text = f"{exported} int kernel_{number}() {{ return {body or number}; }}"
     return Source(f"kernel_{number}", text, **fields)
 
 

@@ -24,7 +24,8 @@ seeds = st.integers(0, 10**6).map(random.Random)
 
 
 @st.composite
-def problems(draw, sizes=st.integers(1, 2**31 - 1)):
+def problems(draw, smallest=1, largest=2**31 - 1):
+    sizes = st.integers(smallest, largest)
     op = draw(st.sampled_from(["matmul", "matmul", "gated_linear", "scaled_mm", "grouped_mm"]))
     choices = {
         "matmul": {
@@ -80,7 +81,7 @@ def test_transposing_twice_changes_nothing(problem):
 
 
 @quick
-@given(problems(st.integers(2, 40)))
+@given(problems(2, 40))
 def test_tensors_laid_out_as_a_problem_says_pose_that_problem(problem):
     """Otherwise what `autogemm tune` stores, no call would find."""
     recipe = Recipe(problem.op, problem.epilogue, scaling=problem.scaling, fast_accum=problem.fast_accum)

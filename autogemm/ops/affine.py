@@ -1,7 +1,6 @@
 """`activation(alpha * a @ b + beta * c) + residual`, with its gradient: all of matmul, addmm and linear."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,31 +35,20 @@ def epilogue_of(
 
 
 def prepare(
-    c: Tensor | None,
-    residual: Tensor | None,
-    terms: Terms,
-    keep: bool = False,
-    check: Callable[..., None] | None = None,
+    c: Tensor | None, residual: Tensor | None, terms: Terms, keep: bool = False
 ) -> tuple[Gemm, list[Tensor], list[float]]:
     """The Gemm, its epilogue's inputs and its scalars. As in BLAS, a beta of 0 hides a NaN in c."""
     c = c if terms.beta else None
     scalars = [terms.alpha] if c is None else [terms.alpha, terms.beta]
     scalars = scalars if any(scalar != 1 for scalar in scalars) else []
     c_kind, residual_kind = (None if x is None else routing.kind_of(x) for x in (c, residual))
-    gemm = _gemm(c_kind, bool(scalars), terms.activation, residual_kind, keep, check)
+    gemm = _gemm(c_kind, bool(scalars), terms.activation, residual_kind, keep)
     return gemm, [x for x in (c, residual) if x is not None], scalars
 
 
 @functools.cache
-def _gemm(
-    c: str | None,
-    is_scaled: bool,
-    activation: str | None,
-    residual: str | None,
-    keep: bool,
-    check: Callable[..., None] | None,
-) -> Gemm:
-    return routing.gemm(Recipe(epilogue=epilogue_of(c, is_scaled, activation, residual, keep)), check)
+def _gemm(c: str | None, is_scaled: bool, activation: str | None, residual: str | None, keep: bool) -> Gemm:
+    return routing.gemm(Recipe(epilogue=epilogue_of(c, is_scaled, activation, residual, keep)))
 
 
 def affine(

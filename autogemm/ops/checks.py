@@ -60,18 +60,22 @@ def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
 
 
-def matmul(a: Tensor, b: Tensor, *addends: Tensor) -> None:
-    """Of matmul, and of addmm with its c."""
-    named = {"a": a, "b": b, **dict(zip("c", addends, strict=False))}
-    tensors(**named)
-    same_dtype(**named)
+def matmul(a: Tensor, b: Tensor) -> None:
+    tensors(a=a, b=b)
+    same_dtype(a=a, b=b)
     if a.is_floating_point() and a.element_size() == 1:
         raise InputError(f"{a.dtype} needs scales; use autogemm.scaled_mm")
-    if a.is_nested or b.is_nested:  # they have no plain shape
-        return
-    shape = product_shape(a, b)
-    for c in addends:
-        addend("c", c, shape)
+    if not (a.is_nested or b.is_nested):  # those have no plain shape
+        product_shape(a, b)
+
+
+def addmm(a: Tensor, b: Tensor, c: Tensor) -> None:
+    tensors(a=a, b=b, c=c)
+    if a.dim() != b.dim() or a.dim() not in (2, 3) or a.shape[:-2] != b.shape[:-2]:
+        raise InputError(f"addmm takes two matrices or batches, not {shape_of(a)} and {shape_of(b)}")
+    same_dtype(a=a, c=c)
+    matmul(a, b)
+    addend("c", c, product_shape(a, b))
 
 
 def linear(x: Tensor, weight: Tensor, *addends: Tensor) -> None:

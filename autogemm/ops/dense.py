@@ -16,13 +16,14 @@ from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
 from autogemm.ops import checks
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
-from autogemm.ops.routing import are_plain, autocast, gemm, is_ours, needs_grad
+from autogemm.ops.routing import PLAIN, autocast, gemm, is_ours, kind_of, needs_grad
 from autogemm.runtime import aten
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
 from autogemm.runtime.recipe import Recipe
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_REAL = (int, float)
 _MATMUL = gemm(Recipe(), checks.matmul)
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -64,26 +65,19 @@ def addmm(
     if not is_compiling():
         if out is None and any_autocast():
             c, a, b = autocast((c, a, b))
-        checks.tensors(a=a, b=b, c=c)
-        if a.dim() != b.dim() or a.dim() not in (2, 3) or a.shape[:-2] != b.shape[:-2]:
-            raise InputError(
-                f"addmm takes two matrices or batches, not {checks.shape_of(a)} and {checks.shape_of(b)}"
-            )
-        if out is not None:
-            checks.matmul(a, b, c)
-            _fit(out, a.dtype, a, b, c)
-        are_real = isinstance(alpha, int | float) and isinstance(beta, int | float)
-        if not (is_ours((a, b, c)) and a.dtype in _FLOATS and are_real and alpha):
-            checks.matmul(a, b, c)
-        elif out is not None:
-            return _into(out, a, b, c, Terms(alpha, beta))
-        elif not beta or needs_grad((a, b, c)):
-            checks.matmul(a, b, c)
-            return affine(a, b, c, None, Terms(alpha, beta))
-        else:
-            kernel, _, scalars = prepare(c, None, Terms(alpha, beta), check=checks.matmul)
-            if outs := kernel.launch((a, b, c), scalars):
+        are_real = isinstance(alpha, _REAL) and isinstance(beta, _REAL)
+        ours = is_ours((a, b, c)) and a.dtype in _FLOATS and are_real and alpha != 0
+        if ours and out is None and beta and not needs_grad((a, b, c)):
+            scalars = () if alpha == beta == 1 else (alpha, beta)
+            if outs := _addmm(kind_of(c), bool(scalars)).launch((a, b, c), scalars):
                 return outs[0]
+        else:
+            checks.addmm(a, b, c)
+            if out is not None:
+                _fit(out, a.dtype, a, b, c)
+            if ours:
+                terms = Terms(alpha, beta)
+                return affine(a, b, c, None, terms) if out is None else _into(out, a, b, c, terms)
     return (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b, alpha=alpha, beta=beta, out=out)
 
 
@@ -146,6 +140,11 @@ def _torch_matmul(a: Tensor, b: Tensor, out: Tensor | None) -> Tensor:
 
 
 @functools.cache
+def _addmm(c_kind: str, is_scaled: bool) -> Gemm:
+    return gemm(Recipe(epilogue=epilogue_of(c_kind, is_scaled, None, None, False)), checks.addmm)
+
+
+@functools.cache
 def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
     fused = epilogue_of(
         "row" if has_bias else None, False, activation, "full" if has_residual else None, False
@@ -168,7 +167,10 @@ def _check_activation(activation: object) -> None:
 def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor) -> bool:
     """One of another dtype or shape would promote or broadcast the output."""
     return (
-        are_plain((x, weight, residual))
+        type(x) in PLAIN
+        and type(weight) in PLAIN
+        and type(residual) in PLAIN
+        and not (x.is_nested or residual.is_nested)
         and residual.dtype is x.dtype
         and residual.shape == (*x.shape[:-1], *weight.shape[:-1])
     )

@@ -14,20 +14,16 @@ from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_ours(tensors: Sequence[Tensor]) -> bool:
     """Not so for subclasses and sparse tensors, under tracing or vmap, or on a device with no family."""
     for tensor in tensors:
-        if type(tensor) not in _PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
+        if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
             return False
     first = tensors[0]
     return (first.is_cuda or (first.is_cpu and _serves_cpu())) and not host.is_intercepted()
-
-
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    return all(type(tensor) in _PLAIN and not tensor.is_nested for tensor in tensors)
 
 
 def _serves_cpu() -> bool:
@@ -64,6 +60,8 @@ def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
 
 def kind_of(addend: Tensor) -> str:
     """Of the epilogue input that holds a tensor which is broadcast to the output."""
+    if addend.dim() < 2:
+        return "row"
     varies = [size > 1 and stride > 0 for size, stride in zip(addend.shape, addend.stride(), strict=True)]
     along_m, along_n = any(varies[:-1]), any(varies[-1:])
     return "full" if along_m and along_n else "col" if along_m else "row"
