@@ -4,35 +4,44 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from autogemm.errors import AutogemmError
+from autogemm.inductor import autoload as _autoload
 from autogemm.problem import Problem
 from autogemm.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from autogemm.inductor.backend import options
     from autogemm.ops import addmm, gated_linear, grouped_mm, linear, matmul, scaled_mm
     from autogemm.tuning.api import tune
+    from autogemm.upgrade import check_upgrade
 
 __all__ = [
     "AutogemmError",
     "Problem",
     "__version__",
     "addmm",
+    "check_upgrade",
     "gated_linear",
     "grouped_mm",
     "linear",
     "matmul",
+    "options",
     "scaled_mm",
     "tune",
 ]
 
 _HOMES = {
     "addmm": "autogemm.ops",
+    "check_upgrade": "autogemm.upgrade",
     "gated_linear": "autogemm.ops",
     "grouped_mm": "autogemm.ops",
     "linear": "autogemm.ops",
     "matmul": "autogemm.ops",
+    "options": "autogemm.inductor.backend",
     "scaled_mm": "autogemm.ops",
     "tune": "autogemm.tuning.api",
 }
+
+_autoload.install()
 
 if not TYPE_CHECKING:
 

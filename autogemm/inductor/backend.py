@@ -1,0 +1,119 @@
+"""The ways in: `backend="autogemm"` and `options=autogemm.options()`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config, custom_graph_pass, list_mode_options
+
+from autogemm import families, settings, store
+from autogemm.errors import InputError
+from autogemm.inductor import support
+from autogemm.kernel import digest
+from autogemm.tuning import toolchain
+from autogemm.version import VERSION
+
+_SLOT = "post_grad_custom_post_pass"
+_DESCENT = "coordinate_descent_tuning"
+
+
+def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
+    """Options for `torch.compile` that turn autogemm on.
+
+    mode:             one of torch.compile's, which refuses a mode beside options. "max-autotune" adds
+                      CUDA graphs.
+    inductor_options: your own. A `post_grad_custom_post_pass` of yours runs before ours.
+    """
+    if mode:
+        settings.one_of("mode", mode, list(list_mode_options()))
+    stock = dict(list_mode_options(mode.strip().lower())) if mode else {}
+    stock |= {name.replace("-", "_"): value for name, value in inductor_options.items()}
+    if unknown := [name for name in stock if not _is_option(name)]:
+        raise InputError(f"Inductor has no option {unknown[0]!r}; torch._inductor.list_options() has them")
+    with config.patch(stock):
+        if support.steps_aside():
+            return stock
+        backends = support.backends(f"{config.max_autotune_gemm_backends},{support.BACKEND}")
+        if not (config.max_autotune or config.max_autotune_gemm):  # a CPU's GEMMs stay as they were
+            backends = [name for name in backends if name != "CPP"]
+        return stock | {
+            "max_autotune_gemm": True,
+            "max_autotune_gemm_backends": ",".join(dict.fromkeys(backends)),
+            _DESCENT: False,  # see Pass
+            _SLOT: _after(getattr(config, _SLOT), getattr(config, _DESCENT)),
+        }
+
+
+def compile_graph(
+    graph: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    """The backend that Dynamo knows as "autogemm"."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
+
+
+_options = options
+
+
+def _is_option(name: str) -> bool:
+    section: Any = config
+    for part in name.split("."):
+        if not hasattr(section, part):
+            return False
+        section = getattr(section, part)
+    return True
+
+
+def _after(theirs: Any, descends: bool) -> Any:
+    """The user's passes, then ours. Given options that we made, it keeps only one of ours."""
+    listed = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+    if listed and isinstance(listed[-1], Pass):
+        ours = listed.pop()
+        listed, descends = [*listed, *ours.before], descends or ours.descends
+    if hasattr(custom_graph_pass, "get_custom_graph_passes"):  # this torch takes a list
+        return [*listed, Pass((), descends)]
+    return Pass(listed, descends)
+
+
+class Pass(custom_graph_pass.CustomGraphPass):
+    """Runs our work on each graph, and puts what that work depends on into Inductor's cache key.
+
+    With coordinate descent on, Inductor turns a one-row GEMM into a reduction before any pass sees it.
+    So the options turn it off, and `descends` turns it on again from here, where such a GEMM can be
+    raced against the reduction. Inductor restores the options when the graph is compiled.
+    """
+
+    def __init__(self, before: Sequence[Callable[[torch.fx.Graph], None]], descends: bool) -> None:
+        self.before, self.descends = tuple(before), descends
+
+    def __call__(self, graph: torch.fx.Graph) -> None:
+        for theirs in self.before:
+            theirs(graph)
+        setattr(config, _DESCENT, self.descends)
+        if support.is_requested() and not support.steps_aside():
+            from autogemm.inductor.passes import optimize
+
+            optimize(graph)
+
+    def uuid(self) -> str | None:
+        """None, which turns Inductor's cache off, where a pass of the user's has no uuid."""
+        theirs = [
+            each.uuid() if isinstance(each, custom_graph_pass.CustomGraphPass) else None
+            for each in self.before
+        ]
+        if not all(theirs):
+            return None
+        source = custom_graph_pass.get_hash_for_files(
+            tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
+        )
+        state: list[object] = [settings.families(), sorted(families.registry())]
+        with support.or_stock("read the toolchain and the store"):
+            state.append(toolchain.current())
+            if settings.mode() != "tune":  # the graph is then only as good as what the store holds
+                state.append(sorted(path.parts[-3:] for path in store.folder().glob("*/*/*.json")))
+        return "autogemm-" + digest(VERSION, source.hex(), self.descends, repr(theirs), state)

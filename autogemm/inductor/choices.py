@@ -1,0 +1,147 @@
+"""A plain GEMM at lowering: our kernel, ATen or one of Inductor's templates.
+
+Inductor's own timer picks wrongly between close rivals, so ours decides and Inductor gets only the winner.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch._inductor import config, ir, select_algorithm
+from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
+from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
+from torch._inductor.virtualized import V
+from torch.utils._ordered_set import OrderedSet
+
+from autogemm import settings
+from autogemm.device import Device
+from autogemm.errors import NotTunedError
+from autogemm.inductor import lowering, race, report, sites, standalone, support, tuning, values
+from autogemm.inductor.call import Call, Runner
+from autogemm.log import logger
+from autogemm.results import Result
+from autogemm.runtime.dispatch import stored_result
+from autogemm.tuning.timer import Contender
+
+# A template that wins alone may lose again once Inductor has fused other code into it, untimed.
+_TEMPLATE_MARGIN = 1.03
+
+
+def choose(choices: list[Any]) -> list[Any]:
+    with support.or_stock("choose a GEMM's kernel"):
+        return _choose(choices) or choices
+    return choices
+
+
+def _choose(choices: list[Any]) -> list[Any] | None:
+    node = V.graph.current_node
+    externs = [choice for choice in choices if isinstance(choice, ExternKernelCaller)]
+    site = sites.read(node) if node is not None and externs else None
+    device = site and support.served_device(values.value(node).device)
+    if not site or not device:
+        return None
+    torch_call = next((choice for choice in externs if choice.name == "bias_addmm"), externs[0])
+    layout = lowering.fixed(torch_call.layout)
+    operands = [lowering.realized(x) for x in values.resolve(site.operands, V.graph.env.__getitem__)]
+    metas = [lowering.meta_of(x.get_layout()) for x in (*operands, ir.Buffer(name="out", layout=layout))]
+    call = site.call(metas[:-1], metas[-1])
+    result = call and _tuned(call, device)
+    if not call or not result:
+        return None
+
+    times, winner = report.times_of(result), report.kernel_of(result)
+    templates = {_name(choice): choice for choice in choices if _can_time(choice, call)}
+    if templates and _leaves_room(result, device):
+        key = winner, [x.stride() for x in metas], sorted(templates)
+        enter = functools.partial(_enter, winner, call, metas, list(templates.values()))
+        raced = race.race(call.problem, device, key, enter) or {}
+        if rival := min(raced.keys() - {winner}, key=raced.__getitem__, default=None):
+            times[rival] = times[winner] * raced[rival] / raced[winner]  # only ratios hold between races
+            if times[rival] * _TEMPLATE_MARGIN < times[winner]:
+                report.log(node, call.problem, rival, times)
+                templates[rival].allowed_prologue_inps = OrderedSet()  # each tile would repeat a prologue
+                return [templates[rival]]
+    report.log(node, call.problem, winner, times)
+    stored = [stored_result(problem, device) for problem in call.problems]
+    is_ours = any(each and each.winner.binary for each in stored)
+    # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
+    known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
+    others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
+    return [lowering.Choice(call, operands, layout) if is_ours else torch_call, *others]
+
+
+def _tuned(call: Call, device: Device) -> Result | None:
+    """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
+    if settings.mode() == "tune" and not all(stored_result(problem, device) for problem in call.problems):
+        nodes = [node for node in V.graph.current_node.graph.nodes if node.target in sites.READERS]
+        where = values.value(V.graph.current_node).device
+        later = nodes[nodes.index(V.graph.current_node) + 1 :]
+        found = [
+            site.call() for site in map(sites.read, later) if site and values.value(site.node).device == where
+        ]
+        tuning.tune_missing([problem for each in (call, *found) if each for problem in each.problems], device)
+    result = stored_result(call.problem, device)
+    if result is None and settings.mode() == "strict":
+        raise NotTunedError(f"{call.problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
+    return result
+
+
+def _leaves_room(result: Result, device: Device) -> bool:
+    """Building twenty templates takes seconds. None of them beats a kernel that is near the card's limits."""
+    return (result.time_us or 0) > 1.4 * race.least_us(result.problem, device) + 2
+
+
+def _can_time(choice: Any, call: Call) -> bool:
+    """A template is tuned for one M, so where M is dynamic our kernels, which follow it, stand alone."""
+    return not call.other_rows and isinstance(choice, TritonTemplateCaller | SubgraphChoiceCaller)
+
+
+def _name(choice: Any) -> str:
+    """Inductor numbers its choices anew in each process."""
+    return f"{choice.name.rsplit('_', 1)[0]} {choice.description}"
+
+
+def _enter(
+    ours: str, call: Call, metas: Sequence[Tensor], templates: Sequence[Any], field: race.Field
+) -> dict[str, Contender]:
+    runner, tensors = Runner(call), field.like(metas)
+    contenders: dict[str, Contender] = {ours: lambda copy: runner(tensors[copy][:-1], tensors[copy][-1:])}
+    kernels = [choice for choice in templates if isinstance(choice, TritonTemplateCaller)]
+    selector = select_algorithm.get_algorithm_selector_cache()
+    wait = selector.make_precompile_fn(kernels, "autogemm", str(call))
+
+    @functools.cache
+    def buffers(*layouts: tuple[Any, ...]) -> list[list[Tensor]]:
+        return field.like([values.meta(*layout) for layout in layouts])
+
+    def subgraph(choice: Any) -> Contender:
+        metas = [lowering.meta_of(x.get_layout()) for x in choice.input_nodes]
+        copies = buffers(*((tuple(x.shape), x.stride(), x.storage_offset(), x.dtype) for x in metas))
+        function = standalone.compiled(choice.gm, copies[0])
+        return lambda copy: function(copies[copy])
+
+    def kernel(request: Any) -> Contender:
+        described = (*request.input_tensor_meta, request.output_tensor_meta)
+        copies = buffers(*((tuple(x.sizes), tuple(x.strides), x.offset, x.dtype) for x in described))
+        # A template adds its operands' offsets itself, and binds the stream that is current.
+        return lambda copy: request.make_run_fn(*map(_from_start, copies[copy][:-1]), out=copies[copy][-1])()
+
+    subgraphs = {_name(choice): subgraph(choice) for choice in templates if choice not in kernels}
+    wait()
+    built = {_name(choice): kernel(choice.bmreq) for choice in kernels if not choice.failed}
+    return contenders | subgraphs | {name: each for name, each in built.items() if _runs(name, each)}
+
+
+def _runs(name: str, contender: Contender) -> bool:
+    """Some templates ask for more shared memory than the card has."""
+    try:
+        contender(0)
+    except Exception as error:
+        logger().debug("%s cannot run: %s", name, error)
+        return False
+    return True
+
+
+def _from_start(tensor: Tensor) -> Tensor:
+    return tensor.as_strided(tensor.shape, tensor.stride(), 0) if tensor.storage_offset() else tensor

@@ -1,0 +1,248 @@
+"""Finds what one launch could replace: a gated pair, a GEMM and its chain, or GEMMs that share an input."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from autogemm.epilogue import ACC, UP, Apply, Epilogue
+from autogemm.errors import InputError
+from autogemm.inductor import values
+from autogemm.inductor.call import Call
+from autogemm.inductor.chains import Chain, Step, Tracer, is_view
+from autogemm.inductor.sites import Site
+from autogemm.inductor.values import (
+    CAST,
+    RESHAPES,
+    Lazy,
+    Operand,
+    aten,
+    hint,
+    is_static,
+    meta_of,
+    same,
+    value,
+)
+from autogemm.problem import MAX_PARTS
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where a node's value lies in the outputs of the fused call."""
+
+    output: int = 0
+    shape: Sequence[Any] | None = None
+    columns: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    site: Site
+    call: Call
+    products: tuple[Site, ...]  # the GEMMs that it replaces
+    results: Mapping[Node, Result]
+    nodes: frozenset[Node]
+    has_own_kernel: bool = False  # these two are a Chain's
+    saved_bytes: int = 0
+
+
+class Finder:
+    """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning."""
+
+    def __init__(self, graph: Graph, products: Sequence[Site], is_promising: Any) -> None:
+        self._order = {node: place for place, node in enumerate(graph.nodes)}
+        self._mutations = [place for node, place in self._order.items() if _mutates(node)]
+        self._products = [
+            site for site in products if site.op != "grouped_mm" and is_static(value(site.node).shape[-1])
+        ]
+        self._is_promising = is_promising
+        self._taken: set[Node] = set()
+
+    def find(self) -> list[Fusion]:
+        found = []
+        for fusion in itertools.chain(self._gated(), self._chains(), self._side_by_side()):
+            if fusion and self._is_free(fusion) and self._is_promising(fusion):
+                self._taken |= fusion.nodes
+                found.append(fusion)
+        return found
+
+    def _is_free(self, fusion: Fusion) -> bool:
+        """Reads move to the last of its nodes, so nothing may be written in between."""
+        places = [self._order[node] for node in fusion.nodes]
+        is_interrupted = any(min(places) < place < max(places) for place in self._mutations)
+        return not (is_interrupted or fusion.nodes & self._taken or is_circular(fusion))
+
+    def _sharing_an_input(self) -> list[list[Site]]:
+        groups = defaultdict(list)
+        for site in self._products:
+            b = meta_of(site.bs[0])  # type: ignore[arg-type]
+            if _is_linear(site) and site.node not in self._taken:
+                groups[_identity(site.a), site.out_dtype, b.stride(0) == 1, len(site.inputs)].append(site)
+        return list(groups.values())
+
+    def _gated(self) -> Iterator[Fusion | None]:
+        for group in self._sharing_an_input():
+            for place, first in enumerate(group):
+                yield from self._merged_weight(first)
+                for second in group[place + 1 : place + 3]:
+                    if same(value(first.node).shape, value(second.node).shape):
+                        halves = [_Half(x, x.node, None, x.bs[0], x.inputs) for x in (first, second)]
+                        yield self._pair(halves, ())
+
+    def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
+        """The gate and the up projection as the halves of one GEMM's output."""
+        node, path, shape, width = site.node, [site.node], None, hint(value(site.node).shape[-1])
+        while len(node.users) == 1 and (user := next(iter(node.users))).target in RESHAPES:
+            if not same(value(user).shape[-1:], (width,)):
+                return
+            node, shape = user, [*user.args[1][:-1], width // 2]  # type: ignore[index, misc]
+            path.append(node)
+        splits = [user for user in node.users if isinstance(value(user), list | tuple) and is_view(user)]
+        pieces = [each for user in node.users for each in (user.users if user in splits else [user])]
+        starts = [_start_of_half(piece, node) for piece in pieces]
+        if width % 2 or len(starts) != 2 or set(starts) != {0, width // 2}:
+            return
+
+        def half(operand: Operand, start: Any) -> Lazy:
+            return Lazy(aten.slice.Tensor, operand, -1, start, start + width // 2)
+
+        halves = [
+            _Half(site, piece, shape, half(site.bs[0], start), tuple(half(x, start) for x in site.inputs))
+            for piece, start in zip(pieces, starts, strict=True)
+        ]
+        yield self._pair(halves, (*path, *splits))
+
+    def _pair(self, halves: Sequence["_Half"], between: Sequence[Node]) -> Fusion | None:
+        for gate, up in (halves, halves[::-1]):
+            tracer = Tracer(gate.site, self._order, self._taken)
+            seeds = {
+                half.node: Step(tracer.start(half.site, accumulator, half.inputs), half.node, half.shape)
+                for half, accumulator in ((gate, ACC), (up, UP))
+            }
+            chain = tracer.best(seeds, (ACC, UP))
+            if chain is None:
+                return None
+            if _is_activated(chain.epilogue, ACC) or not _is_activated(chain.epilogue, UP):
+                break
+        site = replace(gate.site, op="gated_linear", bs=(gate.b, up.b))
+        products = {half.site.node: half.site for half in halves}
+        return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
+
+    def _chains(self) -> Iterator[Fusion | None]:
+        for site in self._products:
+            if site.node not in self._taken:
+                tracer = Tracer(site, self._order, self._taken)
+                seed = Step(tracer.start(site, ACC, site.inputs), site.node)
+                chain = tracer.best({site.node: seed}, (ACC,))
+                yield chain and _from_chain(site, (site,), chain)
+
+    def _side_by_side(self) -> Iterator[Fusion | None]:
+        for group in self._sharing_an_input():
+            members = [site for site in group if _tolerates_strides(site.node)]
+            for start in range(0, len(members) - 1, MAX_PARTS):
+                parts = members[start : start + MAX_PARTS]
+                ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
+                biases = tuple(Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.inputs)
+                site = replace(
+                    parts[0],
+                    bs=tuple(site.bs[0] for site in parts),
+                    inputs=(Lazy(aten.cat.default, biases),) if biases else (),
+                )
+                results = {
+                    part.node: Result(columns=columns)
+                    for part, columns in zip(parts, itertools.pairwise([0, *ends]), strict=True)
+                }
+                call = site.call()
+                yield call and Fusion(site, call, tuple(parts), results, frozenset(results))
+
+
+@dataclass(frozen=True)
+class _Half:
+    """The gate or the up projection of a gated pair."""
+
+    site: Site
+    node: Node
+    shape: Sequence[Any] | None
+    b: Operand
+    inputs: tuple[Operand, ...]
+
+
+def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion | None:
+    site = replace(site, epilogue=chain.epilogue, inputs=chain.inputs, out_dtype=chain.out_dtype)
+    try:
+        call = site.call()
+    except InputError:  # more than a kernel's arguments can hold
+        return None
+    results = {node: Result(output, shape) for node, (output, shape) in chain.results.items()}
+    return call and Fusion(
+        site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes
+    )
+
+
+def is_circular(fusion: Fusion, current: Any = lambda node: node) -> bool:
+    """Whether an operand is computed from one of the products."""
+    derived = values.descendants([site.node for site in fusion.products])
+    return any(current(node) in derived for node in values.sources(fusion.site.operands))
+
+
+def _is_linear(site: Site) -> bool:
+    """A 2-D product of floats, with at most a bias for each column."""
+    widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.inputs)]  # type: ignore[arg-type]
+    return (
+        site.op == "matmul"
+        and value(site.a).dim() == 2
+        and value(site.a).is_floating_point()
+        and str(site.epilogue) in ("acc", "acc + row0")
+        and len(set(widths)) == 1
+        and all(meta_of(x).numel() == widths[0][0] for x in site.inputs)  # type: ignore[arg-type]
+    )
+
+
+def _identity(node: Node) -> Hashable:
+    """Equal for nodes that are the same reshapes and casts of one tensor: each linear layer makes its own."""
+    if node.target in (*RESHAPES, CAST) and isinstance(source := node.args[0], Node):
+        return _identity(source), str(tuple(value(node).shape)), value(node).dtype
+    return node
+
+
+def _start_of_half(piece: Node, whole: Node) -> int | None:
+    """The first column of a view that holds half of the columns of `whole`."""
+    is_cut = piece.target in (operator.getitem, aten.slice.Tensor) and values.has_hints(piece)
+    if not is_cut or not same(value(piece).shape[:-1], value(whole).shape[:-1]):
+        return None
+    part, outer = meta_of(piece), meta_of(whole)
+    is_half = is_static(value(piece).shape[-1]) and 2 * part.shape[-1] == outer.shape[-1]
+    if not is_half or part.stride(-1) != 1 or not is_static(value(piece).storage_offset()):
+        return None
+    return int(part.storage_offset() - outer.storage_offset())
+
+
+def _is_activated(epilogue: Epilogue, accumulator: Any) -> bool:
+    curves = [x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul")]
+    return any(accumulator in curve.walk() for curve in curves)
+
+
+def _tolerates_strides(node: Node) -> bool:
+    """Whether a value may become some columns of a wider tensor, with nobody the wiser."""
+    for user in node.users:
+        schema = getattr(user.target, "_schema", None)
+        if user.target is operator.getitem:
+            is_safe = True
+        elif schema is None or schema.is_mutable:
+            is_safe = getattr(user.target, "__name__", "") == "flex_attention"
+        else:
+            space, _, name = schema.name.partition("::")
+            sees_memory = name.startswith(("as_strided", "view", "_unsafe_view", "resize", "sym_st"))
+            is_safe = space in ("aten", "prims") and not sees_memory
+        if not is_safe or (is_view(user) and not _tolerates_strides(user)):
+            return False
+    return True
+
+
+def _mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.op == "call_function" and (schema.is_mutable if schema else "mutation" in str(node.target))

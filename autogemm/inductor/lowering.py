@@ -1,0 +1,108 @@
+"""Our call in Inductor's IR: as a choice for a plain GEMM, and as the operation that a fusion leaves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import ir
+from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.virtualized import V
+
+from autogemm.inductor import values
+from autogemm.inductor.call import Call, Runner
+
+
+def realized(operand: Any) -> Any:
+    """The operand in memory, with strides that no longer change."""
+    operand = ir.ExternKernel.realize_input(operand)
+    ir.as_storage_and_layout(operand, freeze=True)
+    return operand
+
+
+def fixed(layout: Any) -> Any:
+    return layout.as_fixed() if isinstance(layout, ir.FlexibleLayout) else layout
+
+
+def meta_of(layout: Any) -> Tensor:
+    hints = V.graph.sizevars.optimization_hints
+    return values.meta(hints(layout.size), hints(layout.stride), hints([layout.offset])[0], layout.dtype)
+
+
+def _extern_call(call: Call, operands: Sequence[Any], layout: Any) -> Any:
+    return ir.ExternKernelOut(
+        layout, operands, kwargs={"gemm": str(call)}, python_kernel_name="extern_kernels.autogemm"
+    )
+
+
+class Choice(ir.ChoiceCaller):
+    def __init__(self, call: Call, operands: list[Any], layout: Any) -> None:
+        super().__init__("autogemm", operands, layout, description=str(call.problem))
+        self._call, self._metas = call, [meta_of(x.get_layout()) for x in operands]
+
+    def output_node(self) -> Any:
+        return ir.TensorBox.create(_extern_call(self._call, self.input_nodes, self.layout))
+
+    def call_name(self) -> str:
+        return "extern_kernels.autogemm"
+
+    def hash_key(self) -> str:
+        return str(self._call)
+
+    def to_callable(self) -> Any:
+        """For Inductor's timer, beside other backends' choices. Its tensors are in their order, not ours."""
+        runner, where = Runner(self._call), self.layout.device
+        tensors = [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=where).zero_() for x in self._metas
+        ]
+        return lambda *_, out=None: runner(tensors, (self._output(),) if out is None else (out,))
+
+    def _output(self) -> Tensor:
+        return torch.empty_like(meta_of(self.layout), device=self.layout.device)
+
+    def info_dict(self) -> dict[str, Any]:
+        return {"backend": "autogemm"}
+
+
+@torch.library.custom_op("autogemm::fused_gemm", mutates_args=())
+def _fused_gemm(tensors: list[Tensor], gemm: str) -> list[Tensor]:
+    call = Call.parse(gemm)
+    outs = call.recipe.new_outputs(tensors)
+    Runner(call)(tensors, outs)
+    return list(outs)
+
+
+@_fused_gemm.register_fake
+def _(tensors: list[Tensor], gemm: str) -> list[Tensor]:
+    return list(Call.parse(gemm).recipe.new_outputs(tensors))
+
+
+FUSED_GEMM = torch.ops.autogemm.fused_gemm.default
+
+
+@register_lowering(FUSED_GEMM, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+def _lower(tensors: list[Any], gemm: str) -> list[Any]:
+    call, node = Call.parse(gemm), V.graph.current_node
+    operands = [_as_raced(x, values.meta_of(source)) for x, source in zip(tensors, node.args[0], strict=True)]
+    a, fake = operands[0], values.value(node)[0]
+    sizes = [*a.get_size()[:-1], operands[1].get_size()[-1] if not call.problem.parts else call.problem.n]
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+    layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+    # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
+    metas = [meta_of(x.get_layout()) for x in operands]
+    problem = call.recipe.problem(call.recipe.arrange(metas, call.recipe.new_outputs(metas)))
+    call = Call(problem or call.problem, call.other_rows, call.scalars)
+    if len(call.problem.expression.outputs) == 1:
+        return [ir.TensorBox.create(_extern_call(call, operands, layout))]
+    second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
+    kernel = _extern_call(call, [*operands, second], layout)
+    kernel.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=fake.device), second, kernel))
+    return [ir.TensorBox.create(kernel), second]
+
+
+def _as_raced(operand: Any, meta: Tensor) -> Any:
+    """Inductor lays out what it computes as it likes, unless it is told the order that was tuned."""
+    operand = ir.ExternKernel.realize_input(operand)
+    if sum(size > 1 for size in meta.shape) > 1 and all(meta.stride()):
+        operand = ir.ExternKernel.require_stride_order(operand, ir.get_stride_order(meta.stride()))
+    return realized(operand)

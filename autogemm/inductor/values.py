@@ -1,0 +1,99 @@
+"""Values of an FX graph: their sizes, and tensors that are described now and computed later."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+CAST = torch.ops.prims.convert_element_type.default
+
+
+@dataclass(frozen=True, init=False)
+class Lazy:
+    """An operation on nodes that is not in the graph. Nothing is added until a fusion has won."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+
+    def __init__(self, op: Callable[..., Any], *args: Any) -> None:
+        object.__setattr__(self, "op", op)
+        object.__setattr__(self, "args", args)
+
+
+Operand: TypeAlias = Node | Lazy
+
+
+def resolve(
+    operand: Any, leaf: Callable[[Node], Any], apply: Callable[..., Any] = lambda op, *args: op(*args)
+) -> Any:
+    """Computes an operand from what `leaf` gives for its nodes."""
+    if isinstance(operand, Lazy):
+        return apply(operand.op, *resolve(operand.args, leaf, apply))
+    if isinstance(operand, tuple | list):
+        return [resolve(item, leaf, apply) for item in operand]
+    return leaf(operand) if isinstance(operand, Node) else operand
+
+
+def sources(operands: Sequence[Operand]) -> list[Node]:
+    found: list[Node] = []
+    resolve(operands, found.append, lambda *_: None)
+    return list(dict.fromkeys(found))
+
+
+def value(node: Node) -> Any:
+    """The fake tensor or symbol that Inductor has for a node, if any."""
+    return node.meta.get("val")
+
+
+def hint(size: Any) -> Any:
+    """A size's value in the call that is being compiled; None if it depends on data. Adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def is_static(size: Any) -> bool:
+    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Of two sizes or shapes: whether they are equal in every call."""
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(same, first, second))
+    return statically_known_true(sym_eq(first, second))
+
+
+def has_hints(node: Node) -> bool:
+    fake = value(node)
+    return (
+        isinstance(fake, Tensor)
+        and fake.layout == torch.strided
+        and all(hint(size) is not None for size in (*fake.shape, *fake.stride(), fake.storage_offset()))
+    )
+
+
+def meta(sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype) -> Tensor:
+    span = 1 + sum(max(size - 1, 0) * stride for size, stride in zip(sizes, strides, strict=True))
+    return torch.empty(offset + span, dtype=dtype, device="meta").as_strided(sizes, strides, offset)
+
+
+def meta_of(node: Node) -> Tensor:
+    """A meta tensor that is laid out as the node's value, at the hinted sizes."""
+    fake = value(node)
+    sizes, strides = ([int(hint(size)) for size in group] for group in (fake.shape, fake.stride()))
+    return meta(sizes, strides, int(hint(fake.storage_offset())), fake.dtype)
+
+
+def descendants(nodes: Sequence[Node]) -> set[Node]:
+    """The nodes, and all that is computed from them."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        fresh = [user for user in pending.pop().users if user not in found]
+        found.update(fresh)
+        pending += fresh
+    return found

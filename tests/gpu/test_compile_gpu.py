@@ -1,0 +1,185 @@
+"""torch.compile on a GPU. A failure of ours falls back to stock code, so each test also reads the log."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
+
+import autogemm
+from autogemm import log
+from autogemm.inductor import choices, contest, race
+from autogemm.tuning import api
+
+pytestmark = pytest.mark.gpu
+
+OURS = "extern_kernels.autogemm("
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(caplog, monkeypatch):
+    """Inductor's templates take seconds to build, so only the test of them has them."""
+    monkeypatch.setenv("AUTOGEMM_FAMILIES", "hopper,triton")
+    caplog.set_level(logging.DEBUG, "autogemm")
+    torch._dynamo.reset()
+    log.warn_once.cache_clear()
+    with (
+        config.patch(fx_graph_cache=False, max_autotune_gemm_backends="ATEN"),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+    records = [record for record in caplog.get_records("call") if record.name == "autogemm"]
+    assert [record.getMessage() for record in records if record.levelno >= logging.WARNING] == []
+
+
+@pytest.fixture
+def fastest(monkeypatch, shared_cache):
+    """Sets how the winner's name starts. The races really run, and their true times are printed."""
+    measure, races = race.measure, []
+
+    def forget():
+        for stored in shared_cache.glob("races/*/*.json"):
+            stored.unlink()
+
+    def rig(name):
+        def rigged(*args):
+            races.append(measure(*args))
+            print(races[-1])
+            return {each: 1.0 if each.startswith(name) else 100.0 for each in races[-1]}
+
+        monkeypatch.setattr(race, "measure", rigged)
+        return races
+
+    forget()
+    yield rig
+    forget()
+
+
+def randn(*shape, scale=1.0, dtype=torch.bfloat16):
+    return (torch.randn(shape, device="cuda") * scale).to(dtype)
+
+
+def weight(rows, columns, **more):
+    return randn(rows, columns, scale=columns**-0.5, **more)
+
+
+def assert_near(found, wanted):
+    for x, y in zip(*(each if isinstance(each, tuple) else (each,) for each in (found, wanted)), strict=True):
+        assert (x.dtype, x.shape) == (y.dtype, y.shape)
+        assert (x.float() - y.float()).norm() <= 0.015 * y.float().norm()
+
+
+def check(function, *args, mode=None, **options):
+    compiled = torch.compile(function, options=autogemm.options(mode, **options))
+    result, code = run_and_get_code(compiled, *args)
+    assert_near(result, function(*args))
+    return compiled, "".join(code)
+
+
+def block(x, q, k, v, gate, up):
+    heads = (F.linear(x, w).view(len(x), -1, 8, 128).transpose(1, 2) for w in (q, k, v))
+    mixed = F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+    return F.silu(F.linear(mixed, gate)) * F.linear(mixed, up)
+
+
+def block_operands(batch, length):
+    return randn(batch, length, 1024), *(weight(1024, 1024) for _ in range(5))
+
+
+def test_a_block_is_fused_and_replays_as_a_cuda_graph(fastest):
+    fastest(contest.FUSED)
+    args = block_operands(4, 4)
+    state = torch.cuda.get_rng_state()
+    compiled, code = check(block, *args, mode="reduce-overhead")
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert '"parts": [1024, 1024, 1024]' in code and "silu(acc) * up" in code
+    for _ in range(4):
+        args[0].normal_()
+        assert_near(compiled(*args), block(*args))
+
+
+def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):
+    races = fastest(contest.REDUCTION)
+    _, code = check(F.linear, randn(1, 1024), weight(1024, 1024), mode="max-autotune-no-cudagraphs")
+    assert [set(times) for times in races] == [{contest.UNFUSED, contest.REDUCTION}]
+    assert OURS not in code and "'coordinate_descent_tuning': True" in code
+
+
+@pytest.mark.parametrize(
+    ("shape", "winner"), [((16, 1024, 1024), "triton_mm"), ((32, 32, 8192), "decompose_k")]
+)
+def test_inductors_templates_are_in_the_race(fastest, monkeypatch, shape, winner):
+    races, (m, n, k) = fastest(winner), shape
+    monkeypatch.setattr(choices, "_leaves_room", lambda *_: True)
+    _, code = check(F.linear, randn(m, k), weight(n, k), max_autotune_gemm_backends="ATEN,TRITON")
+    assert any(name.startswith(winner) for name in races[0]), races
+    assert OURS not in code
+
+
+def test_a_training_step_under_autocast(fastest):
+    fastest(contest.FUSED)
+
+    def forward(x, w, b, v):
+        with torch.autocast("cuda", torch.bfloat16):
+            return F.linear(F.gelu(F.linear(x, w, b)), v)
+
+    def step(function):
+        y = function(*args)
+        return (y, *torch.autograd.grad(y, args, gradient))
+
+    fp32 = {"dtype": torch.float32}
+    args = (
+        randn(4, 512, 512, **fp32),
+        weight(2048, 512, **fp32),
+        randn(2048, **fp32),
+        weight(512, 2048, **fp32),
+    )
+    args, gradient = [each.requires_grad_() for each in args], randn(4, 512, 512)
+    result, code = run_and_get_code(step, torch.compile(forward, options=autogemm.options()))
+    assert_near(result, step(forward))
+    assert "gelu(acc + row0), acc + row0" in "".join(code) and "gelu_grad(acc, full0)" in "".join(code)
+
+
+def test_one_graph_serves_every_m_even_in_a_capture(monkeypatch):
+    x, w = randn(16, 1024), weight(1024, 1024)
+    torch._dynamo.mark_dynamic(x, 0, min=2, max=128)
+    compiled, _ = check(F.linear, x, w)
+    monkeypatch.setattr(api, "run", lambda *_, **__: pytest.fail("tuned while serving"))
+    for rows in (2, 9, 33, 128):
+        x, graph = randn(rows, 1024), torch.cuda.CUDAGraph()
+        with torch.compiler.set_stance("fail_on_recompile"), torch.cuda.graph(graph):
+            y = compiled(x, w)
+        x.normal_()
+        graph.replay()
+        assert_near(y, F.linear(x, w))
+
+
+def tuned(caplog, problem):
+    """Whether the log says what won for a problem."""
+    return any(f", {problem}" in message for message in caplog.messages)
+
+
+@pytest.mark.parametrize("scaling", ["tensor", "row", "block"])
+def test_scaled_mm(caplog, scaling):
+    if torch.cuda.get_device_capability() != (9, 0) and scaling == "block":
+        pytest.skip("torch has block scales only on Hopper")
+    a, b = randn(16, 1024, dtype=torch.float8_e4m3fn), randn(1024, 1024, dtype=torch.float8_e4m3fn).T
+    shapes = {"tensor": [(), ()], "row": [(16, 1), (1, 1024)], "block": [(8, 16), (8, 8)]}[scaling]
+    scales = [torch.rand(shape, device="cuda") + 0.5 for shape in shapes]
+    scales = [scale.T for scale in scales] if scaling == "block" else scales
+    check(lambda *args: torch._scaled_mm(*args, out_dtype=torch.bfloat16), a, b, *scales)
+    assert tuned(caplog, f"16x1024x1024 e4m3 rcr scaled_mm {scaling}")
+
+
+def test_int_mm_with_scales(caplog):
+    a, b = (randn(rows, 1024, scale=30, dtype=torch.int8) for rows in (32, 1024))
+    check(lambda a, b, s: (torch._int_mm(a, b.T) * s).bfloat16(), a, b, randn(1024, dtype=torch.float32))
+    assert tuned(caplog, "32x1024x1024 int8 rcr")
+
+
+def test_grouped_mm(caplog):
+    offs = torch.tensor([0, 100, 101, 256], dtype=torch.int32, device="cuda")
+    check(torch._grouped_mm, randn(256, 512), randn(4, 512, 512, scale=0.05).mT, offs)
+    assert tuned(caplog, "256x512x512 bf16 rcr grouped_mm batch=4")
