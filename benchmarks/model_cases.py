@@ -1,0 +1,144 @@
+"""The models of models.py: transformers' own code, built from a config with random weights."""
+
+import functools
+import inspect
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+DECODE_CONTEXT = 128
+
+
+class Case(nn.Module):
+    """`forward` takes nothing and gives one tensor: the output, or for training the loss."""
+
+    is_training = False
+
+    def to_reference(self) -> "Case":
+        return self.float()
+
+
+def tokens(vocabulary: int, batch: int, length: int) -> Tensor:
+    return torch.randint(vocabulary, (batch, length))
+
+
+def llama(layers: int, tiny: bool) -> nn.Module:
+    """Llama 3.1 8B."""
+    hidden, inner, heads, key_heads, vocabulary = (16, 24, 2, 1, 40) if tiny else (4096, 14336, 32, 8, 128256)
+    config = transformers.LlamaConfig(
+        hidden_size=hidden,
+        intermediate_size=inner,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        vocab_size=vocabulary,
+        num_hidden_layers=layers,
+        rms_norm_eps=1e-5,
+        rope_theta=500000.0,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+class LastSlotCache(nn.Module):
+    """A static key-value cache that is always at its last position, so that a step can be replayed."""
+
+    def __init__(self, layers: int, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        for name in (f"{kind}{layer}" for kind in ("keys", "values") for layer in range(layers)):
+            self.register_buffer(name, torch.randn(shape, dtype=torch.bfloat16))
+        self.position = nn.Buffer(torch.tensor([DECODE_CONTEXT - 1]))
+
+    def get_seq_length(self, *_: object) -> int:
+        return DECODE_CONTEXT - 1
+
+    def update(
+        self, key: Tensor, value: Tensor, layer: int, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = getattr(self, f"keys{layer}"), getattr(self, f"values{layer}")
+        return keys.index_copy_(2, self.position, key), values.index_copy_(2, self.position, value)
+
+
+class LlamaDecode(Case):
+    def __init__(self, layers: int, tiny: bool, batch: int) -> None:
+        super().__init__()
+        self.model = llama(layers, tiny)
+        config = self.model.config
+        self.cache = LastSlotCache(
+            layers, (batch, config.num_key_value_heads, DECODE_CONTEXT, config.head_dim)
+        )
+        self.ids = nn.Buffer(tokens(config.vocab_size, batch, 1))
+        has_new_name = "cache" in inspect.signature(self.model.forward).parameters
+        self.keyword = "cache" if has_new_name else "past_key_values"
+        self.mask = nn.Buffer(torch.zeros(batch, 1, 1, DECODE_CONTEXT, dtype=torch.bfloat16))
+
+    def forward(self) -> Tensor:
+        position = self.cache.position[None]
+        return self.model(self.ids, self.mask, position, **{self.keyword: self.cache}).logits
+
+
+class LlamaPrefill(Case):
+    """Only the last token's logits are computed, as in generation."""
+
+    def __init__(self, layers: int, tiny: bool) -> None:
+        super().__init__()
+        self.model = llama(layers, tiny)
+        self.ids = nn.Buffer(tokens(self.model.config.vocab_size, 1, 8 if tiny else 2048))
+
+    def forward(self) -> Tensor:
+        return self.model(self.ids, use_cache=False, logits_to_keep=1).logits
+
+
+class Bert(Case):
+    """BERT-base, on 32 sequences of 512 tokens."""
+
+    def __init__(self, layers: int, tiny: bool) -> None:
+        super().__init__()
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2} if tiny else {}
+        config = transformers.BertConfig(num_hidden_layers=layers, **sizes)
+        self.model = transformers.BertModel(config, add_pooling_layer=False).bfloat16().eval()
+        self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (32, 512))))
+
+    def forward(self) -> Tensor:
+        return self.model(self.ids).last_hidden_state
+
+
+class Gpt2Training(Case):
+    """GPT-2's forward and backward passes on 8 sequences of 1024 tokens: fp32 weights under bf16 autocast.
+
+    Dropout is off, so that gradients can be compared.
+    """
+
+    is_training = True
+
+    def __init__(self, layers: int, tiny: bool) -> None:
+        super().__init__()
+        sizes = (
+            {"n_embd": 16, "n_head": 2, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+            if tiny
+            else {}
+        )
+        config = transformers.GPT2Config(
+            n_layer=layers, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes
+        )
+        self.model = transformers.GPT2LMHeadModel(config).train()
+        self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (8, 1024))))
+        self.is_mixed = True
+
+    def to_reference(self) -> Case:
+        self.is_mixed = False
+        return self
+
+    def forward(self) -> Tensor:
+        with torch.autocast(self.ids.device.type, torch.bfloat16, self.is_mixed, cache_enabled=False):
+            logits = self.model(self.ids, use_cache=False).logits
+            return nn.functional.cross_entropy(logits.flatten(0, 1).float(), self.ids.roll(-1, 1).flatten())
+
+
+CASES: dict[str, Callable[[int, bool], Case]] = {
+    "llama-decode-1": functools.partial(LlamaDecode, batch=1),
+    "llama-decode-16": functools.partial(LlamaDecode, batch=16),
+    "llama-prefill": LlamaPrefill,
+    "bert": Bert,
+    "gpt2-train": Gpt2Training,
+}

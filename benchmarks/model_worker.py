@@ -1,0 +1,141 @@
+"""A process of models.py: compiles one model cold, or checks and times it from the caches.
+
+It reads its task as a line of JSON, and rewrites the task's `result` file as each figure comes in.
+"""
+
+import contextlib
+import copy
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from model_cases import CASES, Case
+from torch import Tensor
+
+import autogemm
+from autogemm import device
+from autogemm.runtime import host
+from autogemm.tuning.timer import Timer
+
+# Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
+MODE = "max-autotune-no-cudagraphs"
+COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
+    "eager": lambda case: case,
+    "compile": torch.compile,
+    "max-autotune": lambda case: torch.compile(case, mode=MODE),
+    "autogemm": lambda case: torch.compile(case, options=autogemm.options(MODE)),
+}
+
+Step = Callable[..., Sequence[Tensor]]
+
+
+def step_of(case: Case, forward: Callable[[], Tensor]) -> Step:
+    """Gives the output, and then any gradients."""
+    parameters = list(case.parameters())
+
+    def step(_copy: int = 0) -> Sequence[Tensor]:
+        with torch.set_grad_enabled(case.is_training):
+            output = forward()
+        return (output.detach(), *(torch.autograd.grad(output, parameters) if case.is_training else ()))
+
+    return step
+
+
+def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float | None:
+    if not wanted:
+        return None
+    differences = torch.stack([(x.float() - y).norm() for x, y in zip(found, wanted, strict=True)])
+    return float(differences.norm() / torch.stack([y.norm() for y in wanted]).norm())
+
+
+class Worker:
+    def __init__(self, task: dict[str, Any]) -> None:
+        self.task, self.figures = task, {name: {} for name in task["contenders"]}
+        self.device = device.gpus()[0] if torch.cuda.is_available() else device.CPU
+        torch.manual_seed(0)
+        with host.torch_device(self.device):
+            self.case = CASES[task["model"]](task["layers"], task["tiny"])
+
+    @contextlib.contextmanager
+    def recording(self, contender: str) -> Iterator[dict[str, Any]]:
+        """One contender's failure is its own."""
+        try:
+            yield self.figures[contender]
+        except Exception as error:
+            traceback.print_exc()
+            self.figures[contender]["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
+        aside = Path(self.task["result"] + ".tmp")
+        aside.write_text(json.dumps(self.figures))
+        aside.replace(self.task["result"])
+
+    def wait(self) -> None:
+        if self.device.kind == "cuda":
+            torch.cuda.synchronize()
+
+    def use_caches(self, name: str) -> None:
+        folder = Path(self.task["folder"]) / name
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
+
+    def first_step(self, contender: str) -> tuple[Step, Sequence[Tensor], float]:
+        self.use_caches(contender)
+        self.wait()
+        start = time.perf_counter()
+        step = step_of(self.case, COMPILERS[contender](self.case))
+        values = step()
+        self.wait()
+        return step, values, time.perf_counter() - start
+
+    def compile_cold(self) -> None:
+        for contender in self.figures:
+            with self.recording(contender) as figures:
+                *_, figures["cold_s"] = self.first_step(contender)
+
+    def check_and_time(self) -> None:
+        exact = copy.deepcopy(self.case).to_reference()
+        reference = step_of(exact, exact)()
+        del exact
+        self.use_caches("first")  # whichever contender came first would pay for starting the compiler
+        torch.compile(lambda x: x + 1)(reference[0])
+        steps = {}
+        for contender in self.figures:
+            with self.recording(contender) as figures:
+                steps[contender], values, seconds = self.first_step(contender)
+                figures["warm_s"] = None if contender == "eager" else seconds
+                figures["output_error"] = relative_error(values[:1], reference[:1])
+                figures["gradient_error"] = relative_error(values[1:], reference[1:])
+        self.wait()
+        Path(self.task["result"] + ".ready").touch()
+        sys.stdin.readline()  # until the GPU is ours alone
+        self.time(steps)
+
+    def time(self, steps: dict[str, Step]) -> None:
+        timer = Timer(self.device, bytes_moved=1 << 40, flops=1)  # one copy, and one step for each sample
+        captured = {}
+        for contender, step in reversed(steps.items()):  # eager code is the likeliest to refuse a capture
+            with self.recording(contender) as figures:
+                figures["time_us"], figures["graph"] = self.uncaptured_us(step), False
+                timer.screen(step)
+                captured[contender] = step
+        timings = timer.race(list(captured.values()), self.task["seconds"]) if captured else []
+        for contender, timing in zip(captured, timings, strict=True):
+            with self.recording(contender) as figures:
+                figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
+
+    def uncaptured_us(self, step: Step, count: int = 10) -> float:
+        self.wait()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        self.wait()
+        return (time.perf_counter() - start) / count * 1e6
+
+
+if __name__ == "__main__":
+    worker = Worker(json.loads(sys.stdin.readline()))
+    worker.compile_cold() if worker.task["is_cold"] else worker.check_and_time()

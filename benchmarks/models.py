@@ -1,0 +1,197 @@
+"""Whole models under autogemm, beside eager torch, plain torch.compile and stock max-autotune.
+
+Each contender is first compiled cold in a process of its own. Then one process for each model loads
+them all from those caches, checks them against fp32, and times them interleaved as CUDA graphs.
+It needs transformers.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from autogemm import device
+
+MODELS = ("llama-decode-1", "llama-decode-16", "llama-prefill", "bert", "gpt2-train")
+CONTENDERS = ("eager", "compile", "max-autotune", "autogemm")
+OURS = "autogemm"
+
+Figures = dict[str, dict[str, Any]]  # by contender
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    add("--layers", type=int, default=2, help="of each model (default: 2)")
+    add(
+        "--parallel",
+        choices=("all", "waves", "none"),
+        default="waves",
+        help="cold compiles all at once; in two waves, ours after the others (the default); or one by one. "
+        "Compiles that run together disturb each other's autotuning and lengthen each other's compile "
+        "times: only 'none' gives clean figures for those",
+    )
+    add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
+    add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
+    add("--work", type=Path, help="keep caches and logs here; a cold compile that is there is not repeated")
+    add("--use-store", action="store_true", help="use your autogemm cache, so that our compile is not cold")
+    add("--tiny", action="store_true", help="tiny sizes, to check the script; they run on a CPU too")
+    add("--json", type=Path, help="also write the figures here, after each model")
+    arguments = parser.parse_args()
+    if not (arguments.tiny or device.gpus()):
+        parser.error("these models need an NVIDIA GPU; --tiny checks the script without one")
+    return arguments
+
+
+class Process:
+    """A run of model_worker.py."""
+
+    def __init__(self, arguments: argparse.Namespace, model: str, contenders: Sequence[str], is_cold: bool):
+        self.arguments, self.model, self.contenders = arguments, model, contenders
+        self.folder = arguments.work.absolute() / f"{model}-{arguments.layers}{'-tiny' * arguments.tiny}"
+        self.result = self.folder / (f"cold-{contenders[0]}.json" if is_cold else "timed.json")
+        self.ready, self.is_cold = Path(f"{self.result}.ready"), is_cold
+
+    def start(self, company: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.result.unlink(missing_ok=True)
+        self.ready.unlink(missing_ok=True)
+        cores = len(os.sched_getaffinity(0))
+        threads = str(min(cores, max(2, 2 * cores // company)))
+        environment = {"TORCHINDUCTOR_COMPILE_THREADS": threads, "AUTOGEMM_LOG_LEVEL": "info", **os.environ}
+        if not self.arguments.use_store:
+            environment["AUTOGEMM_CACHE_DIR"] = str(self.folder / "store")
+        with self.result.with_suffix(".log").open("w") as log:
+            command = [sys.executable, str(Path(__file__).with_name("model_worker.py"))]
+            self.child = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, text=True, bufsize=1
+            )
+        task = {name: getattr(self.arguments, name) for name in ("layers", "tiny", "seconds")}
+        task |= {"model": self.model, "contenders": self.contenders, "is_cold": self.is_cold}
+        self.send(json.dumps(task | {"folder": str(self.folder), "result": str(self.result)}))
+
+    def send(self, line: str) -> None:
+        if self.child.poll() is None:
+            print(line, file=self.child.stdin)
+        self.deadline = time.monotonic() + self.arguments.timeout
+
+    def wait(self, until: Callable[[], bool] = lambda: False) -> None:
+        while self.child.poll() is None and not until():
+            if time.monotonic() > self.deadline:
+                self.child.kill()
+            time.sleep(0.05)
+
+    def figures(self) -> Figures:
+        found = json.loads(self.result.read_text()) if self.result.exists() else {}
+        lost = {"failure": f"crashed or timed out; see {self.result.with_suffix('.log').name}"}
+        needed = "cold_s" if self.is_cold else "time_us"
+        return {
+            x: found[x] if needed in found.get(x, {}) else lost | found.get(x, {}) for x in self.contenders
+        }
+
+
+def batches(processes: list[Process], parallel: str) -> list[list[Process]]:
+    if parallel == "none":
+        return [[process] for process in processes]
+    ours = [each for each in processes if parallel == "waves" and each.is_cold and OURS in each.contenders]
+    return [batch for batch in ([each for each in processes if each not in ours], ours) if batch]
+
+
+def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
+    start = time.monotonic()
+
+    def note(text: str) -> None:
+        print(f"{time.monotonic() - start:4.0f} s: {text}", file=sys.stderr, flush=True)
+
+    results: dict[str, Figures] = {model: {x: {} for x in arguments.contenders} for model in arguments.models}
+    cold = [Process(arguments, m, [x], True) for m in results for x in results[m] if x != "eager"]
+    missing = [each for each in cold if "failure" in each.figures()[each.contenders[0]]]
+    for batch in batches(missing, arguments.parallel):
+        for process in batch:
+            process.start(len(batch))
+        for process in batch:
+            process.wait()
+            note(f"{process.model}: {process.figures()}")
+    for process in cold:
+        results[process.model] |= process.figures()
+    publish(results)
+
+    working = {model: [x for x in results[model] if "failure" not in results[model][x]] for model in results}
+    warm = [Process(arguments, model, names, False) for model, names in working.items() if names]
+    for batch in batches(warm, arguments.parallel):
+        for process in batch:
+            process.start(len(batch))
+        for process in batch:
+            process.wait(until=process.ready.exists)
+        for process in batch:
+            process.send("go")
+            process.wait(until=lambda process=process: any("noise" in x for x in process.figures().values()))
+        for process in batch:
+            process.wait()
+            for contender, figures in process.figures().items():
+                results[process.model][contender] |= figures
+            note(f"{process.model}: timed")
+            publish(results)
+
+
+def speedup(figures: Figures, contender: str) -> float | None:
+    """Over the fastest of the peers."""
+    peers = [each["time_us"] for name, each in figures.items() if name != OURS and "time_us" in each]
+    return min(peers) / figures[contender]["time_us"] if peers and "time_us" in figures[contender] else None
+
+
+def table(results: dict[str, Figures]) -> str:
+    columns = {
+        "time_us": ("Time, µs", "{:.0f}"),
+        "noise": ("Noise", "{:.1%}"),
+        "speedup": ("Over the best peer", "{:.3f}×"),
+        "output_error": ("Output error", "{:.2e}"),
+        "gradient_error": ("Gradient error", "{:.2e}"),
+        "cold_s": ("Cold, s", "{:.1f}"),
+        "warm_s": ("Warm, s", "{:.1f}"),
+    }
+    rows = [["Model", "Contender", *(title for title, _ in columns.values()), "Notes"]]
+    rows.append(["---", "---", *["---:"] * len(columns), "---"])
+    for model, figures in results.items():
+        for contender, each in figures.items():
+            cells = [
+                "" if each.get(key) is None else form.format(each[key]) for key, (_, form) in columns.items()
+            ]
+            notes = ["no CUDA graph" * (each.get("graph") is False), each.get("failure", "")[:100]]
+            rows.append([model, contender, *cells, "; ".join(filter(None, notes))])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def main() -> int:
+    arguments, results = parse_arguments(), {}
+    machine = device.gpus()[0].name if device.gpus() else "CPU"
+    setting = {
+        "device": machine,
+        "layers": arguments.layers,
+        "tiny": arguments.tiny,
+        "parallel": arguments.parallel,
+    }
+
+    def publish(so_far: dict[str, Figures]) -> None:
+        for model, figures in so_far.items():
+            results[model] = {x: each | {"speedup": speedup(figures, x)} for x, each in figures.items()}
+        if arguments.json:
+            arguments.json.write_text(json.dumps(setting | {"models": results}, indent=1))
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        arguments.work = arguments.work or Path(scratch)
+        measure(arguments, publish)
+    print(", ".join(f"{name}: {value}" for name, value in setting.items()), table(results), sep="\n\n")
+    return any("failure" in each for figures in results.values() for each in figures.values())
+
+
+if __name__ == "__main__":
+    sys.exit(int(main()))
