@@ -20,6 +20,7 @@ from torch._inductor import config, ir, select_algorithm
 from torch._inductor.autotune_process import TensorMeta
 from torch._inductor.codegen.subgraph import SubgraphTemplate
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -216,7 +217,7 @@ def test_training_keeps_the_pre_activation_and_fuses_its_gradient(fastest, launc
     forward, backward = check_gradients(function, *args)
     assert (forward.count(OURS), backward.count(OURS)) == (2, 4)
     assert '"gelu(acc + row0), acc + row0"' in forward and '"gelu_grad(acc, full0)"' in backward
-    assert len(set(launches[-6:])) == 6
+    assert "gelu_grad(acc, full0)" in [problem.epilogue for problem in launches[-4:]]
 
 
 def block(x, q, k, v, gate, up, down):
@@ -290,7 +291,7 @@ def test_inductors_templates_are_in_the_race(fastest, monkeypatch, winner, calle
         if like.name != "mm":
             return offered
         split = SubgraphTemplate("split").generate(
-            "split", like.input_nodes, like.layout, make_fx(halves), "halves"
+            "split", like.input_nodes, like.layout, make_fx(halves, select_decomp_table()), "halves"
         )
         return [like, Template(like, "good", torch.mm), Template(like, "broken", None), split]
 

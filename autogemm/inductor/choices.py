@@ -12,6 +12,7 @@ from torch._inductor import config, ir, select_algorithm
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 from autogemm import settings
@@ -36,12 +37,14 @@ def choose(choices: list[Any]) -> list[Any]:
 
 def _choose(choices: list[Any]) -> list[Any] | None:
     node = V.graph.current_node
-    externs = [choice for choice in choices if isinstance(choice, ExternKernelCaller)]
-    site = sites.read(node) if node is not None and externs else None
+    externs = [choice for choice in choices if _is_torch_call(choice, node)]
+    site = sites.read(node) if externs else None
     device = site and support.served_device(values.value(node).device)
     if not site or not device:
         return None
     torch_call = next((choice for choice in externs if choice.name == "bias_addmm"), externs[0])
+    if len(torch_call.input_nodes) != len(site.operands):
+        return None
     layout = lowering.fixed(torch_call.layout)
     operands = [lowering.realized(x) for x in values.resolve(site.operands, V.graph.env.__getitem__)]
     metas = [lowering.meta_of(x.get_layout()) for x in (*operands, ir.Buffer(name="out", layout=layout))]
@@ -69,6 +72,14 @@ def _choose(choices: list[Any]) -> list[Any] | None:
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
     return [lowering.Choice(call, operands, layout) if is_ours else torch_call, *others]
+
+
+def _is_torch_call(choice: Any, node: Node | None) -> bool:
+    """Of the whole node: a lowering may also ask for the choices of a part, as the mm within an addmm."""
+    if node is None or node.target not in sites.READERS or not isinstance(choice, ExternKernelCaller):
+        return False
+    name = node.target.overloadpacket.__name__.removesuffix("_v2")  # type: ignore[union-attr]
+    return choice.name in (name, f"{name}_dtype", f"{name}_v2", f"bias_{name}")
 
 
 def _tuned(call: Call, device: Device) -> Result | None:
