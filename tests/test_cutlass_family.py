@@ -101,6 +101,15 @@ def test_a_stored_config_renders_the_same_source():
             assert FAMILY.source(stored) == FAMILY.source(kernel)
 
 
+def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
+    def starts_early(problem):
+        flags = {FAMILY.source(candidate.kernel).flags for candidate in candidates(problem)[::10]}
+        return any("-DCUTLASS_ENABLE_GDC_FOR_SM90" in each for each in flags)
+
+    assert starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="row"))
+    assert not starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="block"))
+
+
 def test_candidates_have_distinct_names():
     found = candidates(Problem(128, 1024, 8192))
     assert len({str(candidate) for candidate in found}) == len(found)
@@ -117,7 +126,7 @@ def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
 BUILDS = {
     "sm_90a": [
         Problem(16, 4096, 1024, epilogue=EVERY_LEAF),
-        Problem(4096, 4096, 1024, dtype="e4m3", scaling="block"),
+        Problem(16, 4096, 1024, dtype="e4m3", scaling="row"),
     ],
     "sm_100a": [Problem(4096, 4096, 4096, epilogue="bias,gelu,residual")],
     "sm_80": [

@@ -4,6 +4,7 @@
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -127,6 +128,18 @@ def test_kernel_is_right(binaries, name):
 def test_kernel_serves_another_m(binaries, name, m):
     problem = CASES[name].problem.with_m(m)
     assert fault(binaries[name], problem, CASES[name].knobs[0], sample(problem)) is None
+
+
+def test_a_new_thread_can_launch(binaries):
+    from autogemm.runtime import launchers
+    from autogemm.tuning.verify import Verifier
+
+    problem = CASES["cooperative"].problem
+    operands = sample(problem)
+    launch = launchers.bind(binaries["cooperative"], problem, Knobs(), operands)
+    with ThreadPoolExecutor(1) as pool:
+        pointers = launchers.addresses(operands)
+        assert Verifier(problem, operands).fault(lambda: pool.submit(launch, pointers, ()).result()) is None
 
 
 def test_padded_rows_and_one_b_for_the_whole_batch(binaries):

@@ -92,7 +92,8 @@ def _view(spec: Spec) -> View:
 def _flags(spec: Spec) -> tuple[str, ...]:
     flags = []
     # Dependent launch. Stream-K follows a memset, so it has nothing to gain, and 4.2 cannot compile both.
-    if spec.generation == 90 and not spec.stream_k:
+    # With block scales, the warp that loads them does not wait for the kernel that wrote them.
+    if spec.generation == 90 and not spec.stream_k and spec.scaling != "block":
         flags.append("-DCUTLASS_ENABLE_GDC_FOR_SM90")
     # Without this, such a tile is made of narrow instructions. With it, every build takes longer.
     if spec.generation == 90 and spec.tile[1] not in _COMMON_WIDTHS:

@@ -130,6 +130,12 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
   return AUTOGEMM_OK;
 }
 
+// TMA descriptors are made by the driver, which needs a context. A new thread has none until it asks.
+inline void ensure_context() {
+  thread_local bool has_asked = false;
+  if (int device; !has_asked && cudaGetDevice(&device) == cudaSuccess) has_asked = !cudaSetDevice(device);
+}
+
 template <class Spec>
 int run(const autogemm_plan& plan, const autogemm_call& call) {
   using Kernel = typename Spec::Kernel;
@@ -140,6 +146,7 @@ int run(const autogemm_plan& plan, const autogemm_call& call) {
       Kernel::initialize_workspace(args, call.workspace, gemm.stream()) != cutlass::Status::kSuccess) {
     return AUTOGEMM_FAILED;
   }
+  ensure_context();
   auto params = Kernel::to_underlying_arguments(args, call.workspace);
   const Launch launch{Kernel::get_grid_shape(params),
                       Kernel::get_block_shape(),

@@ -9,6 +9,8 @@
 #include <cutlass/layout/matrix.h>
 #include <cutlass/numeric_types.h>
 
+#include <algorithm>
+
 #include "autogemm.h"
 #include "autogemm/math.cuh"
 
@@ -41,7 +43,7 @@ struct Matrix {
     const Matrix lines = std::is_same_v<Layout, RowMajor> ? *this : transposed();
     return (lines.col_stride == 1 || lines.cols == 1) && lines.cols % Alignment == 0 &&
            (lines.row_stride % Alignment == 0 || lines.rows == 1) && batch_stride % Alignment == 0 &&
-           reinterpret_cast<uintptr_t>(pointer) % (Alignment * sizeof(T)) == 0;
+           reinterpret_cast<uintptr_t>(pointer) % std::min<size_t>(16, Alignment * sizeof(T)) == 0;
   }
 
   bool repeats_its_row() const { return row_stride == 0 || rows == 1; }
