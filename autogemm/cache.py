@@ -113,18 +113,12 @@ def report_damage(path: Path) -> None:
 def lock(key: str, while_waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
     """Excludes other threads and processes from the entry `key`. `while_waiting` may raise to give up."""
     path = root() / "locks" / f"{key}.lock"
+    file_lock = filelock.FileLock(path)  # the system drops it when its holder dies, so none is ever stale
     with writing(path):
-        return acquire(filelock.FileLock(path), while_waiting)
-
-
-def acquire(
-    file_lock: filelock.BaseFileLock, while_waiting: Callable[[], None]
-) -> AbstractContextManager[object]:
-    """The system drops such a lock when its holder dies, so none is ever stale."""
-    while True:
-        while_waiting()
-        with contextlib.suppress(filelock.Timeout):
-            return file_lock.acquire(timeout=0.2, poll_interval=0.02)
+        while True:
+            while_waiting()
+            with contextlib.suppress(filelock.Timeout):
+                return file_lock.acquire(timeout=0.2, poll_interval=0.02)
 
 
 @contextlib.contextmanager

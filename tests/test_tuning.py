@@ -61,7 +61,8 @@ def prebuild(tune, flaws):
 
 
 def workers():
-    return [p for p in psutil.Process().children() if "autogemm.tuning.worker" in "".join(p.cmdline())]
+    running = filter(children.is_running, psutil.Process().children())
+    return [process for process in running if "autogemm.tuning.worker" in "".join(process.cmdline())]
 
 
 def test_bad_candidates_are_recorded_and_tuning_ends_well(tune, monkeypatch):
@@ -108,6 +109,16 @@ def test_a_new_toolchain_tunes_again_and_loses_nothing(tune, monkeypatch):
     assert (tried, new.earlier, new.toolchain["torch"]) == (1, (old,), "99.0")
 
 
+def test_a_search_made_without_a_tool_is_made_again_when_it_returns(tune, monkeypatch):
+    first, _ = tune()
+    tools = toolchain.current()
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "current", lambda: {**tools, "nvcc": None})
+        assert tune() == (first, 0)
+        tune(effort="full")
+    assert tune(effort="full")[1] == 1
+
+
 def test_a_damaged_library_is_made_again(tune):
     key = tune()[0].trials[0].binary
     path = binaries.load(key).path
@@ -132,8 +143,8 @@ def test_the_budget_is_kept_while_a_kernel_spins(tune):
     prebuild(tune, "none,spins")
     tune(problem=PROBLEM.with_m(8))
     started = time.monotonic()
-    result, _ = tune("none,spins", budget=2)
-    assert time.monotonic() - started < 2 + 2
+    result, _ = tune("none,spins", budget=3)
+    assert time.monotonic() - started < 3 + 2
     assert not result.measured
     assert [str(trial.candidate) for trial in store.load(CPU.model, PROBLEM).trials] == ["none"]
 

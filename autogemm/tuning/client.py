@@ -17,8 +17,6 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from autogemm import cache
 from autogemm.compiler.diagnostics import last_line
 from autogemm.device import Device
@@ -145,11 +143,6 @@ def _open_shared(path: Path) -> int:
         return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
         raise CacheError(f"cannot open the lock {path}: {error.strerror}; remove it, or set TMPDIR") from None
-
-
-def timing_lock(device: Device) -> filelock.FileLock:
-    """Held by whoever times on this GPU. It is the machine's, not the cache's: all users share a card."""
-    return filelock.FileLock(Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock", mode=0o666)
 
 
 def _entrant(trial: Trial) -> dict[str, Any]:
