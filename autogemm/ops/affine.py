@@ -60,7 +60,7 @@ def affine(
         result: Tensor = _Affine.apply(a, b, c, residual, terms)[0]  # type: ignore[no-untyped-call]
         return result
     gemm, inputs, scalars = prepare(c, residual, terms)
-    return gemm.run([a, b, *inputs], scalars)[0].detach()  # a view made without grad could not be changed
+    return gemm.run([a, b, *inputs], scalars)[0]
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
