@@ -67,7 +67,7 @@ class Gemm:
                 value.reshape(self.recipe.out_shape(tensors)) for value in aten.run(self.recipe, operands)
             ]
             if not outs:
-                return [value.contiguous() for value in values]
+                return [value.contiguous().detach() for value in values]
             return [
                 out if out.data_ptr() == value.data_ptr() else out.copy_(value)
                 for out, value in zip(outs, values, strict=True)

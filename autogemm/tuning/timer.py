@@ -27,6 +27,19 @@ class Timing:
     noise: float  # half the interquartile range, over the median
 
 
+def summarise(rounds: Sequence[Sequence[float]]) -> list[Timing]:
+    """From each round's time for each contender.
+
+    Under load the clock jumps between a few levels, and a plain median lands on either side of a jump by
+    chance. So each time is first scaled by how slow its round was.
+    """
+    levels = [statistics.geometric_mean(times) for times in rounds]
+    typical = statistics.median(levels)
+    scaled = [[time * typical / level for time in times] for times, level in zip(rounds, levels, strict=True)]
+    quartiles = (statistics.quantiles(times, n=4) for times in zip(*scaled, strict=True))
+    return [Timing(median, (high - low) / 2 / median) for low, median, high in quartiles]
+
+
 class Timer:
     """Times contenders that do the same work. The caller makes `copies` sets of random operands."""
 
@@ -54,10 +67,11 @@ class Timer:
         round_us = sum(self._sample(contenders)) * self._calls + 100 * len(contenders)
         rounds = max(7, min(int(seconds * 1e6 / round_us), int(seconds * 120)))
         shuffler, indices = random.Random(0), range(len(contenders))
-        order = [index for _ in range(rounds) for index in shuffler.sample(indices, len(indices))]
-        samples = list(zip(order, self._sample([contenders[index] for index in order]), strict=True))
-        quartiles = (statistics.quantiles([t for i, t in samples if i == index], n=4) for index in indices)
-        return [Timing(median, (high - low) / 2 / median) for low, median, high in quartiles]
+        orders = [shuffler.sample(indices, len(indices)) for _ in range(rounds)]
+        samples = iter(self._sample([contenders[index] for order in orders for index in order]))
+        return summarise(
+            [[time for _, time in sorted(zip(order, samples, strict=False))] for order in orders]
+        )
 
     def _sample(self, contenders: Sequence[Contender]) -> list[float]:
         replays = [self._record(contender) for contender in contenders]
