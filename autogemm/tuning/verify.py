@@ -70,6 +70,11 @@ class Verifier:
                 return "it wrote outside its output"
         return "it wrote to its inputs" if self._input_checksum() != self._checksum else None
 
+    def relative_error(self, out: Tensor) -> float:
+        """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""
+        expected = self._expected[0]
+        return float((out.reshape(expected.shape) - expected).float().norm() / expected.float().norm())
+
     def _poison_and(self, run: Callable[[], object]) -> None:
         for out in self._operands.outs:
             raw_bytes(out).fill_(POISON)

@@ -1,0 +1,164 @@
+"""The shapes of suite.csv through autogemm's public functions, beside torch in the same run.
+
+Prints a Markdown table of the shapes, and one of the geometric mean of each class.
+"""
+
+import argparse
+import functools
+import json
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import torch
+from suite_cases import Function, case_for
+
+import autogemm
+from autogemm import Problem, device, dtypes, workloads
+from autogemm.results import Result
+from autogemm.tuning import client, samples
+from autogemm.tuning.timer import Timer
+from autogemm.tuning.verify import Verifier
+
+PEERS = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}  # the timer adds the graphs
+CUDA = torch.device("cuda")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("table", nargs="?", type=Path, default=Path(__file__).with_name("suite.csv"))
+    add("--classes", nargs="+", help="only these (default: all)")
+    add("--effort", default="default", choices=("quick", "default", "full"))
+    add("--families")
+    add("--seconds", type=float, default=0.5, help="of timing for each shape")
+    add("--peers", action="store_true", help="race fused shapes against torch.compile and max-autotune too")
+    add("--precompile", type=int, metavar="JOBS", help="only fill Inductor's cache for --peers, in parallel")
+    add("--json", type=Path, help="also write the figures here")
+    if not device.gpus():
+        parser.error("the suite needs an NVIDIA GPU")
+    return parser.parse_args()
+
+
+def ceilings() -> dict[str, float]:
+    """What torch sustains on this card now: a large copy, and a large bf16 product of random data."""
+    source = torch.randn(1 << 29, device=CUDA)
+    target, square = torch.empty_like(source), torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
+    timer = Timer(device.target(), 2 * source.nbytes, 0)
+    (copy,) = timer.race([lambda _: target.copy_(source)])
+    (product,) = timer.race([lambda _: square @ square.mT])
+    return {"gbps": 2 * source.nbytes / copy.time_us / 1e3, "tflops": 2 * 8192**3 / product.time_us / 1e6}
+
+
+def compiled(problem: Problem) -> dict[str, Function]:
+    torch.compiler.reset()
+    return {
+        name: torch.compile(case_for(problem).eager, mode=mode, dynamic=False) for name, mode in PEERS.items()
+    }
+
+
+@torch.no_grad()
+def precompile(problem: Problem) -> None:
+    for function in compiled(problem).values():
+        function(*case_for(problem).arguments(samples.sample(problem, CUDA)))
+
+
+def measure(result: Result, skew: float | None, options: argparse.Namespace) -> dict[str, Any]:
+    """`skew` is the Zipf exponent of a grouped GEMM's group sizes."""
+    problem, case = result.problem, case_for(result.problem)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
+    operands = samples.sample(problem, CUDA, seed=1)  # not the data that it was tuned on
+    if skew is not None:
+        operands.inputs[0].copy_(samples.group_ends(problem.m, problem.batch, CUDA, skew))
+    timer = Timer(device.target(), problem.bytes_moved, problem.flops)
+    copies = [case.arguments(samples.duplicate(operands)) for _ in range(timer.copies)]
+    functions = {"autogemm": case.ours, "eager": case.eager}
+    functions |= compiled(problem) if options.peers and problem.epilogue else {}
+    verifier = Verifier(problem, operands)
+    errors = {name: verifier.relative_error(function(*copies[0])) for name, function in functions.items()}
+    contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
+    with client.sole_use(device.target()):
+        timings = dict(zip(functions, timer.race(contenders, options.seconds), strict=True))
+    peer = min(list(timings)[1:], key=lambda name: timings[name].time_us)
+    return {
+        "problem": str(problem) + ("" if skew is None else " zipf" if skew else " even"),
+        "family": result.family,
+        "kernel": result.kernel,
+        "time_us": {name: timing.time_us for name, timing in timings.items()},
+        "noise": timings["autogemm"].noise + timings[peer].noise,
+        "error": errors,
+        "peer": peer,
+        "speedup": timings[peer].time_us / timings["autogemm"].time_us,
+    }
+
+
+def roofline_us(problem: Problem, peaks: dict[str, float]) -> float:
+    tflops = peaks["tflops"] * 2 / dtypes.size(problem.dtype)
+    return max(problem.bytes_moved / peaks["gbps"] / 1e3, problem.flops / tflops / 1e6)
+
+
+def run(
+    rows: list[tuple[str, Problem]], peaks: dict[str, float], options: argparse.Namespace
+) -> Iterator[dict[str, Any]]:
+    results = autogemm.tune(
+        [problem for _, problem in rows], effort=options.effort, families=options.families
+    )
+    for (label, problem), result in zip(rows, results, strict=True):
+        for skew in (0.0, 1.0) if problem.op == "grouped_mm" else (None,):
+            figures = measure(result, skew, options)
+            share = roofline_us(problem, peaks) / figures["time_us"]["autogemm"]
+            yield {"class": f"{label}_zipf" if skew else label, **figures, "roofline": share}
+            torch.cuda.empty_cache()
+
+
+def main() -> None:
+    options = parse_arguments()
+    rows = [(row.labels.get("class", "all"), row.problem) for row in workloads.rows(options.table)]
+    rows = [(label, problem) for label, problem in rows if label in (options.classes or [label])]
+    if options.precompile:
+        with ProcessPoolExecutor(options.precompile, get_context("spawn")) as pool:
+            list(pool.map(precompile, [problem for _, problem in rows if problem.epilogue]))
+        return
+
+    torch.set_grad_enabled(False)
+    with client.sole_use(device.target()):
+        peaks = ceilings()
+    report = {"gpu": device.target().name, "torch": torch.__version__, "effort": options.effort, **peaks}
+    print("{gpu}, torch {torch}, effort {effort}: {gbps:.0f} GB/s, {tflops:.0f} TFLOP/s\n".format(**report))
+    print(
+        "| Class | Problem | Kernel | µs | Peer µs | Speed-up | Roofline | Error / eager's |\n"
+        + "|---" * 8
+        + "|"
+    )
+    shapes: list[dict[str, Any]] = []
+    for shape in run(rows, peaks, options):
+        shapes.append(shape)
+        times, errors = shape["time_us"], shape["error"]
+        peer = f"{times[shape['peer']]:.1f}" + ("" if shape["peer"] == "eager" else f" ({shape['peer']})")
+        error = (
+            f"{errors['autogemm'] / errors['eager']:.2f}"
+            if errors["eager"]
+            else f"{errors['autogemm']:g} / 0"
+        )
+        print(
+            f"| {shape['class']} | {shape['problem']} | {shape['kernel']} | {times['autogemm']:.1f} | {peer} "
+            f"| {shape['speedup']:.2f}× | {shape['roofline']:.0%} | {error} |",
+            flush=True,
+        )
+        if options.json:
+            options.json.write_text(json.dumps({**report, "shapes": shapes}, indent=1))
+
+    print("\n| Class | Geometric mean | Worst | Won by a generated kernel |\n" + "|---" * 4 + "|")
+    for label in dict.fromkeys(shape["class"] for shape in shapes):
+        speedups = [shape["speedup"] for shape in shapes if shape["class"] == label]
+        won = sum(shape["family"] != "aten" for shape in shapes if shape["class"] == label)
+        print(
+            f"| {label} | {statistics.geometric_mean(speedups):.3f}× | {min(speedups):.3f}× | {won} of {len(speedups)} |"
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""A problem of the suite as a user would write it: once with autogemm, once with eager torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import autogemm
+from autogemm import Problem
+from autogemm.runtime.operands import Operands
+
+Function = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    ours: Function
+    eager: Function
+    arguments: Callable[[Operands], tuple[Tensor, ...]]
+
+
+def _matrices(operands: Operands) -> tuple[Tensor, ...]:
+    return tuple(x.squeeze(0) for x in (operands.a, *operands.bs))
+
+
+def _weights(operands: Operands) -> tuple[Tensor, ...]:
+    return (operands.a[0], *(b[0].mT for b in operands.bs))
+
+
+def _scaled(problem: Problem) -> Case:
+    def arguments(operands: Operands) -> tuple[Tensor, ...]:
+        a, b = (scale[0] for scale in operands.inputs)
+        scales = {"tensor": (a[0, 0], b[0, 0]), "row": (a[:, :1], b[:1]), "block": (a, b)}
+        return (*_matrices(operands), *scales[str(problem.scaling)])
+
+    return Case(autogemm.scaled_mm, lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), arguments)
+
+
+def case_for(problem: Problem) -> Case:
+    match problem.op, problem.epilogue:
+        case "matmul", "":
+            return Case(
+                autogemm.matmul, torch._int_mm if problem.dtype == "int8" else torch.matmul, _matrices
+            )
+        case "matmul", "gelu(acc + row0)":
+            return Case(
+                lambda x, w, bias: autogemm.linear(x, w, bias, activation="gelu"),
+                lambda x, w, bias: F.gelu(F.linear(x, w, bias)),
+                lambda operands: (*_weights(operands), operands.inputs[0][0, 0]),
+            )
+        case "matmul", "acc + full0":
+            return Case(
+                lambda x, w, residual: autogemm.linear(x, w, residual=residual),
+                lambda x, w, residual: F.linear(x, w) + residual,
+                lambda operands: (*_weights(operands), operands.inputs[0][0]),
+            )
+        case "gated_linear", "silu(acc) * up":
+            return Case(
+                autogemm.gated_linear, lambda x, g, u: F.silu(F.linear(x, g)) * F.linear(x, u), _weights
+            )
+        case "scaled_mm", "":
+            return _scaled(problem)
+        case "grouped_mm", "":
+            return Case(
+                autogemm.grouped_mm,
+                torch._grouped_mm,
+                lambda operands: (operands.a[0], operands.bs[0], operands.inputs[0].flatten()),
+            )
+    raise SystemExit(f"the suite has no torch code for {problem}")
