@@ -25,10 +25,12 @@ from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import autogemm
-from autogemm import cache, log, store
+from autogemm import cache, device, log, store
 from autogemm.errors import InputError, ToolchainError
-from autogemm.inductor import call, choices, contest, passes, race, tuning
+from autogemm.inductor import call, choices, contest, passes, race, sites, tuning
 from autogemm.inductor.backend import compile_graph
+from autogemm.kernel import Candidate, Kernel
+from autogemm.results import Result, Trial
 from autogemm.runtime import launchers
 from autogemm.tuning import api, client
 
@@ -241,6 +243,20 @@ def test_a_transformer_block_is_fused_where_that_wins(fastest, launches):
     assert len(races) == 3 and all(set(times) == {contest.FUSED, contest.UNFUSED} for times in races)
 
 
+def test_fusions_hold_where_two_sizes_are_dynamic(fastest, monkeypatch):
+    fastest(contest.FUSED)
+    monkeypatch.setattr(sites, "MOST_ROWS", 12)
+    _, *weights = block_operands()
+    for weight in weights:
+        torch._dynamo.mark_static(weight)
+    compiled = torch.compile(block, backend=compile_graph, dynamic=True)
+    _, code = run_and_get_code(compiled, *tensors((2, 3, K)), *weights)
+    assert code[-1].count(OURS) == 3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in tensors((2, 3, K), (3, 2, K), (5, 7, K)):  # the last is past the tuned range
+            torch.testing.assert_close(compiled(x, *weights), block(x, *weights), rtol=1e-3, atol=1e-3)
+
+
 def test_a_fusion_that_loses_is_not_made_nor_raced_again(fastest):
     races = fastest(contest.UNFUSED)
     for _ in range(2):
@@ -252,8 +268,10 @@ def test_a_fusion_that_loses_is_not_made_nor_raced_again(fastest):
 
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest, monkeypatch):
     races = fastest(contest.REDUCTION)
-    monkeypatch.setattr(passes, "_may_reduce", lambda *_: config.coordinate_descent_tuning)  # GPUs only
-    code = check(torch.mm, *tensors((1, K), (K, N)), backend=compile_graph, mode="max-autotune")
+    is_reduction, gpu = passes._is_stock_reduction, device.REFERENCE["sm_90a"]  # Inductor does so only there
+    monkeypatch.setattr(passes, "_is_stock_reduction", lambda node, _: is_reduction(node, gpu))
+    args = tensors((1, K), (K, N), (2, M, K), (2, K, 1))
+    code = check(lambda a, b, x, y: (a @ b, x @ y), *args, backend=compile_graph, mode="max-autotune")
     assert "extern_kernels." not in code.partition("def call(")[2]
     assert [set(times) for times in races] == [{contest.UNFUSED, contest.REDUCTION}]
     assert not config.coordinate_descent_tuning
@@ -305,6 +323,44 @@ def test_inductors_templates_are_in_the_race(fastest, monkeypatch, winner, calle
 def test_a_sum_of_two_products_is_two_gemms(planted):
     code = check(lambda a, b, c, d: a @ b + c @ d, *tensors((M, K), (K, N), (M, K), (K, N)))
     assert code.count(OURS) == 2
+
+
+def fp8_operands():
+    a, b, bias = tensors((32, 16), (48, 16), (48,))
+    return a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn).T, torch.tensor(0.5), torch.tensor(2.0), bias
+
+
+def scaled(a, b, scale_a, scale_b, bias):
+    return torch._scaled_mm(a, b, scale_a * 2, scale_b, bias.bfloat16(), out_dtype=torch.bfloat16)
+
+
+def scaled_v2(a, b, scale_a, scale_b, bias):
+    return F.scaled_mm(a, b, scale_a, F.ScalingType.TensorWise, scale_b, F.ScalingType.TensorWise)
+
+
+def grouped_operands():
+    a, b = (each.bfloat16() for each in tensors((32, 16), (3, 24, 16)))
+    return a, b.mT, torch.tensor([0, 9, 32], dtype=torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("function", "operands", "named"),
+    [
+        (scaled, fp8_operands, '"scaling": "tensor"'),
+        (scaled_v2, fp8_operands, '"scaling": "tensor"'),
+        (torch._int_mm, lambda: [(x * 9).to(torch.int8) for x in tensors((32, 16), (16, 8))], '"int32"'),
+        (torch._grouped_mm, grouped_operands, '"grouped_mm"'),
+    ],
+)
+def test_other_kinds_of_gemm_reach_our_call(planted, monkeypatch, function, operands, named):
+    """The planted family has none of them, so the compile is told that it won, and torch runs the call."""
+    if function is scaled_v2 and torch.__version__ < "2.13":
+        pytest.skip("this torch does not lower it")
+    ours = Trial(Candidate(Kernel("planted", "none")), "key", 1.0)
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    monkeypatch.setattr(choices, "stored_result", lambda problem, _: Result(problem, "CPU", "cpu", (ours,)))
+    code = check(function, *operands())
+    assert OURS in code and named in code and "import autogemm" in code
 
 
 def test_autocast_decides_the_problem(tunings):

@@ -1,6 +1,8 @@
 """Finding fusions and rewriting graphs. Nothing is tuned or compiled here, so torch runs each fused call."""
 
 import math
+import operator
+import random
 
 import pytest
 import torch
@@ -141,6 +143,36 @@ def test_values_that_are_used_elsewhere_stay_right():
     assert len(fuse_all(function, *operands())) >= 1
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_random_graphs_keep_their_values(seed):
+    unary = [
+        F.silu,
+        F.gelu,
+        gelu_new,
+        F.relu,
+        torch.tanh,
+        torch.neg,
+        lambda y: y.softmax(-1),
+        lambda y: y / 2,
+    ]
+
+    def function(x, w, v, b, r):
+        draw, values = random.Random(seed), [F.linear(x, w), F.linear(x, v, b), r]
+        for _ in range(8):
+            first, second = draw.choice(values[-3:]), draw.choice([*values, b, r[..., :1], b[0]])
+            steps = [
+                lambda y, _: draw.choice(unary)(y),
+                lambda y, z: draw.choice([operator.add, operator.mul, operator.sub, torch.maximum])(z, y),
+                lambda y, _: F.linear(y[..., :8], draw.choice([w, v])).tanh(),
+                lambda y, _: (F.silu(y[..., :8]) * y[..., 8:]) @ w.T,
+                lambda y, _: y.reshape(3, 2, 16).sigmoid().reshape(2, 3, 16),
+            ]
+            values.append(draw.choices(steps, [4, 5, 2, 1, 1])[0](first, second))
+        return [values[-1] + values[0], values[-2].sum(-1), *draw.sample(values[3:], 2)]
+
+    fuse_all(function, *operands())
+
+
 def test_a_gated_pair_that_keeps_both_products_becomes_a_chain():
     def forward(x, w, v, b, r):
         gate, up = F.linear(x, w), F.linear(x, v)
@@ -260,3 +292,7 @@ def test_the_sizes_tuned_for_a_dynamic_m_serve_every_m(rows):
 def test_near_misses_are_not_taken_for_activations(text):
     found = recognise(epilogue.parse(text).outputs[0])
     assert "silu" not in str(found) and "gelu" not in str(found)
+
+
+def test_an_epsilon_beside_an_activation_is_kept():
+    assert str(recognise(epilogue.parse("acc / (1 + exp(-acc)) + 1e-20").outputs[0])) == "silu(acc) + 1e-20"

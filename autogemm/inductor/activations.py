@@ -35,10 +35,10 @@ _NAMED = ("gelu", "gelu_tanh", "silu")
 _X, _G = Scalar(-1), Scalar(-2)
 _UNARY = [call(name, _X) for name in (*_NAMED, "sigmoid")]
 _BINARY = [*(call(f"{name}_grad", _G, _X) for name in _NAMED), *(each * _G for each in _UNARY)]
-_POINTS = [
-    (x, 1.7 - 0.37 * step) for step, x in enumerate((1.1, -0.6, 0.03, 2.3, -1.9, 3.7, -3.1, 6.5, -7, 20, -20))
-]
+_NEAR = (1.1, -0.6, 0.03, 2.3, -1.9, 3.7, -3.1, 6.5, -7, 20, -20)
+_POINTS = [(x, 1.7 - 0.37 * step) for step, x in enumerate((*_NEAR, 300, -300))]
 _TOLERANCE = 2e-7  # models round constants such as sqrt(2 / pi); the two GELUs differ by 5e-4
+_TAIL_TOLERANCE = 1e-60  # far out they vanish, so that an added epsilon shows, however small
 
 
 @functools.lru_cache(maxsize=256)
@@ -91,7 +91,8 @@ def _agree(expression: Expr, form: Expr, meanings: Mapping[Scalar, Expr]) -> boo
         for point in _POINTS:
             found = _value(expression, dict(zip(meanings.values(), point, strict=False)))
             wanted = _value(form, dict(zip(meanings, point, strict=False)))
-            if not math.isclose(found, wanted, rel_tol=_TOLERANCE, abs_tol=_TOLERANCE):
+            least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
+            if not math.isclose(found, wanted, rel_tol=_TOLERANCE, abs_tol=least):
                 return False
     except (KeyError, ArithmeticError):
         return False

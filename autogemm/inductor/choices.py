@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._inductor import config, ir, select_algorithm
+from torch._inductor import config, select_algorithm
 from torch._inductor.codegen.subgraph import SubgraphChoiceCaller
 from torch._inductor.select_algorithm import ExternKernelCaller, TritonTemplateCaller
 from torch._inductor.virtualized import V
@@ -47,7 +47,7 @@ def _choose(choices: list[Any]) -> list[Any] | None:
         return None
     layout = lowering.fixed(torch_call.layout)
     operands = [lowering.realized(x) for x in values.resolve(site.operands, V.graph.env.__getitem__)]
-    metas = [lowering.meta_of(x.get_layout()) for x in (*operands, ir.Buffer(name="out", layout=layout))]
+    metas = [*(lowering.meta_of(x.get_layout()) for x in operands), lowering.meta_of(layout)]
     call = site.call(metas[:-1], metas[-1])
     result = call and _tuned(call, device)
     if not call or not result:
@@ -71,7 +71,7 @@ def _choose(choices: list[Any]) -> list[Any] | None:
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
-    return [lowering.Choice(call, operands, layout) if is_ours else torch_call, *others]
+    return [lowering.Choice(call, operands, layout, device) if is_ours else torch_call, *others]
 
 
 def _is_torch_call(choice: Any, node: Node | None) -> bool:

@@ -3,13 +3,13 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.fx import Graph, Node
 
-from autogemm.epilogue import ACC, UP, Apply, Epilogue
+from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
 from autogemm.inductor import values
 from autogemm.inductor.call import Call
@@ -50,10 +50,23 @@ class Fusion:
     saved_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class _Half:
+    """The gate or the up projection of a gated pair."""
+
+    site: Site
+    node: Node
+    shape: Sequence[Any] | None
+    b: Operand
+    inputs: tuple[Operand, ...]
+
+
 class Finder:
     """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning."""
 
-    def __init__(self, graph: Graph, products: Sequence[Site], is_promising: Any) -> None:
+    def __init__(
+        self, graph: Graph, products: Sequence[Site], is_promising: Callable[[Fusion], bool]
+    ) -> None:
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         self._mutations = [place for node, place in self._order.items() if _mutates(node)]
         self._products = [
@@ -116,18 +129,21 @@ class Finder:
         ]
         yield self._pair(halves, (*path, *splits))
 
-    def _pair(self, halves: Sequence["_Half"], between: Sequence[Node]) -> Fusion | None:
-        for gate, up in (halves, halves[::-1]):
+    def _pair(self, halves: Sequence[_Half], between: Sequence[Node]) -> Fusion | None:
+        def follow(gate: _Half, up: _Half) -> Chain | None:
             tracer = Tracer(gate.site, self._order, self._taken)
             seeds = {
                 half.node: Step(tracer.start(half.site, accumulator, half.inputs), half.node, half.shape)
                 for half, accumulator in ((gate, ACC), (up, UP))
             }
-            chain = tracer.best(seeds, (ACC, UP))
-            if chain is None:
-                return None
-            if _is_activated(chain.epilogue, ACC) or not _is_activated(chain.epilogue, UP):
-                break
+            return tracer.best(seeds, (ACC, UP))
+
+        gate, up = halves
+        chain = follow(gate, up)
+        if chain and _is_activated(chain.epilogue, UP) and not _is_activated(chain.epilogue, ACC):
+            gate, up, chain = up, gate, follow(up, gate)
+        if chain is None:
+            return None
         site = replace(gate.site, op="gated_linear", bs=(gate.b, up.b))
         products = {half.site.node: half.site for half in halves}
         return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
@@ -138,7 +154,7 @@ class Finder:
                 tracer = Tracer(site, self._order, self._taken)
                 seed = Step(tracer.start(site, ACC, site.inputs), site.node)
                 chain = tracer.best({site.node: seed}, (ACC,))
-                yield chain and _from_chain(site, (site,), chain)
+                yield _from_chain(site, (site,), chain) if chain else None
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
@@ -156,19 +172,8 @@ class Finder:
                     part.node: Result(columns=columns)
                     for part, columns in zip(parts, itertools.pairwise([0, *ends]), strict=True)
                 }
-                call = site.call()
-                yield call and Fusion(site, call, tuple(parts), results, frozenset(results))
-
-
-@dataclass(frozen=True)
-class _Half:
-    """The gate or the up projection of a gated pair."""
-
-    site: Site
-    node: Node
-    shape: Sequence[Any] | None
-    b: Operand
-    inputs: tuple[Operand, ...]
+                if call := site.call():
+                    yield Fusion(site, call, tuple(parts), results, frozenset(results))
 
 
 def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion | None:
@@ -177,13 +182,13 @@ def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion 
         call = site.call()
     except InputError:  # more than a kernel's arguments can hold
         return None
+    if call is None:
+        return None
     results = {node: Result(output, shape) for node, (output, shape) in chain.results.items()}
-    return call and Fusion(
-        site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes
-    )
+    return Fusion(site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes)
 
 
-def is_circular(fusion: Fusion, current: Any = lambda node: node) -> bool:
+def is_circular(fusion: Fusion, current: Callable[[Node], Node] = lambda node: node) -> bool:
     """Whether an operand is computed from one of the products."""
     derived = values.descendants([site.node for site in fusion.products])
     return any(current(node) in derived for node in values.sources(fusion.site.operands))
@@ -221,7 +226,7 @@ def _start_of_half(piece: Node, whole: Node) -> int | None:
     return int(part.storage_offset() - outer.storage_offset())
 
 
-def _is_activated(epilogue: Epilogue, accumulator: Any) -> bool:
+def _is_activated(epilogue: Epilogue, accumulator: Expr) -> bool:
     curves = [x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul")]
     return any(accumulator in curve.walk() for curve in curves)
 

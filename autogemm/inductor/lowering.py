@@ -9,8 +9,12 @@ from torch._inductor import ir
 from torch._inductor.lowering import empty_strided, register_lowering
 from torch._inductor.virtualized import V
 
+from autogemm.device import Device
 from autogemm.inductor import values
 from autogemm.inductor.call import Call, Runner
+from autogemm.inductor.race import Field
+
+_CALL_NAME = "extern_kernels.autogemm"
 
 
 def realized(operand: Any) -> Any:
@@ -29,36 +33,38 @@ def meta_of(layout: Any) -> Tensor:
     return values.meta(hints(layout.size), hints(layout.stride), hints([layout.offset])[0], layout.dtype)
 
 
-def _extern_call(call: Call, operands: Sequence[Any], layout: Any) -> Any:
-    return ir.ExternKernelOut(
-        layout, operands, kwargs={"gemm": str(call)}, python_kernel_name="extern_kernels.autogemm"
-    )
+class _ExternCall(ir.ExternKernelOut):
+    def __init__(self, call: Call, operands: Sequence[Any], layout: Any) -> None:
+        super().__init__(layout, operands, kwargs={"gemm": str(call)}, python_kernel_name=_CALL_NAME)
+
+    def codegen(self, wrapper: Any) -> None:
+        """The import defines our call, wherever the generated file is run from."""
+        outermost = wrapper
+        while hasattr(outermost, "parent_wrapper"):
+            outermost = outermost.parent_wrapper
+        outermost.add_import_once("import autogemm")
+        super().codegen(wrapper)
 
 
 class Choice(ir.ChoiceCaller):
-    def __init__(self, call: Call, operands: list[Any], layout: Any) -> None:
+    def __init__(self, call: Call, operands: list[Any], layout: Any, device: Device) -> None:
         super().__init__("autogemm", operands, layout, description=str(call.problem))
-        self._call, self._metas = call, [meta_of(x.get_layout()) for x in operands]
+        self._call, self._device = call, device
 
     def output_node(self) -> Any:
-        return ir.TensorBox.create(_extern_call(self._call, self.input_nodes, self.layout))
+        return ir.TensorBox.create(_ExternCall(self._call, self.input_nodes, self.layout))
 
     def call_name(self) -> str:
-        return "extern_kernels.autogemm"
+        return _CALL_NAME
 
     def hash_key(self) -> str:
         return str(self._call)
 
     def to_callable(self) -> Any:
         """For Inductor's timer, beside other backends' choices. Its tensors are in their order, not ours."""
-        runner, where = Runner(self._call), self.layout.device
-        tensors = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=where).zero_() for x in self._metas
-        ]
-        return lambda *_, out=None: runner(tensors, (self._output(),) if out is None else (out,))
-
-    def _output(self) -> Tensor:
-        return torch.empty_like(meta_of(self.layout), device=self.layout.device)
+        metas = [meta_of(x.get_layout()) for x in self.input_nodes] + [meta_of(self.layout)]
+        runner, (tensors,) = Runner(self._call), Field(self._call.problem, self._device, 1).like(metas)
+        return lambda *_, **__: runner(tensors[:-1], tensors[-1:])
 
     def info_dict(self) -> dict[str, Any]:
         return {"backend": "autogemm"}
@@ -80,10 +86,11 @@ def _(tensors: list[Tensor], gemm: str) -> list[Tensor]:
 FUSED_GEMM = torch.ops.autogemm.fused_gemm.default
 
 
-@register_lowering(FUSED_GEMM, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+@register_lowering(FUSED_GEMM, type_promotion_kind=None)
 def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     call, node = Call.parse(gemm), V.graph.current_node
-    operands = [_as_raced(x, values.meta_of(source)) for x, source in zip(tensors, node.args[0], strict=True)]
+    raced = values.resolve(node.args[0], values.meta_of)
+    operands = [_as_raced(x, meta) for x, meta in zip(tensors, raced, strict=True)]
     a, fake = operands[0], values.value(node)[0]
     sizes = [*a.get_size()[:-1], operands[1].get_size()[-1] if not call.problem.parts else call.problem.n]
     strides = ir.FlexibleLayout.contiguous_strides(sizes)
@@ -93,9 +100,9 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     problem = call.recipe.problem(call.recipe.arrange(metas, call.recipe.new_outputs(metas)))
     call = Call(problem or call.problem, call.other_rows, call.scalars)
     if len(call.problem.expression.outputs) == 1:
-        return [ir.TensorBox.create(_extern_call(call, operands, layout))]
+        return [ir.TensorBox.create(_ExternCall(call, operands, layout))]
     second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
-    kernel = _extern_call(call, [*operands, second], layout)
+    kernel = _ExternCall(call, [*operands, second], layout)
     kernel.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=fake.device), second, kernel))
     return [ir.TensorBox.create(kernel), second]
 

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from torch._inductor import config
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm.device import Device
 from autogemm.inductor import contest, sites, support, tuning
 from autogemm.inductor.fusions import Finder, Fusion, Result
 from autogemm.inductor.rewrite import Rewriter, is_sum_of_products
-from autogemm.inductor.sites import Site
 from autogemm.inductor.values import aten, same, value
 
 
@@ -21,12 +20,28 @@ def optimize(graph: Graph) -> None:
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
             if device := support.served_device(where):
-                with Rewriter(graph) as rewriter:
-                    for node in gemms:
-                        if is_sum_of_products(node) and value(node).device == where:
-                            rewriter.split_sum_of_products(node)
+                _prepare(graph, [node for node in gemms if value(node).device == where], device)
                 with Rewriter(graph) as rewriter:
                     _optimize(graph, where, device, rewriter)
+
+
+def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
+    """Uncovers hidden GEMMs, and makes those reductions of stock Inductor's that we do not race.
+
+    They are small, and gain most by fusing with their neighbours, which no race would show.
+    """
+    with Rewriter(graph) as rewriter:
+        for node in gemms:
+            if is_sum_of_products(node):
+                rewriter.split_sum_of_products(node)
+            elif _is_stock_reduction(node, device):
+                site = sites.read(node)
+                if (
+                    node.target is aten.bmm.default
+                    or same(value(node).shape[-1], 1)
+                    or not (site and site.call())
+                ):
+                    rewriter.to_reduction(node)
 
 
 def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
@@ -43,13 +58,14 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     singles = [
         Fusion(site, calls[site.node], (site,), {site.node: Result()}, frozenset([site.node]))
         for site in products
-        if site.node not in fused and _may_reduce([site], device)
+        if site.node not in fused and _is_stock_reduction(site.node, device)
     ]
     # All are raced before any is applied, while each still refers to the graph that it was found in.
     verdicts = []
     for fusion in (*fusions, *singles):
         with support.or_stock("race a fusion"):
-            verdicts.append((fusion, contest.winner(fusion, device, _may_reduce(fusion.products, device))))
+            may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
+            verdicts.append((fusion, contest.winner(fusion, device, may_reduce)))
     for fusion, verdict in verdicts:
         if verdict == contest.FUSED:
             rewriter.fuse(fusion)
@@ -63,10 +79,11 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     tuning.tune_missing([problem for call in calls.values() for problem in call.problems[1:]], device)
 
 
-def _may_reduce(products: Sequence[Site], device: Device) -> bool:
-    """Whether stock Inductor would have made reductions of these."""
+def _is_stock_reduction(node: Node, device: Device) -> bool:
+    """Whether Inductor would have decomposed this GEMM, had our options not put that off."""
     return (
         config.coordinate_descent_tuning
         and device.kind != "cpu"
-        and all(site.node.target is aten.mm.default and same(value(site.a).shape[0], 1) for site in products)
+        and node.target in (aten.mm.default, aten.bmm.default)
+        and any(same(size, 1) for size in value(node).shape[-2:])
     )

@@ -64,11 +64,13 @@ class Rewriter:
             self._replace(node, replacement)
 
     def to_reduction(self, node: Node) -> None:
-        """A one-row mm, as Inductor itself would have decomposed it."""
+        """An mm or a bmm, as Inductor itself would have decomposed it."""
         is_narrow = value(node).dtype != torch.float32
         a, b = (Lazy(CAST, x, torch.float32) if is_narrow else x for x in node.args)
-        terms = Lazy(aten.mul.Tensor, Lazy(aten.unsqueeze.default, a, 2), Lazy(aten.unsqueeze.default, b, 0))
-        total = Lazy(aten.sum.dim_IntList, terms, (1,))
+        terms = Lazy(
+            aten.mul.Tensor, Lazy(aten.unsqueeze.default, a, -1), Lazy(aten.unsqueeze.default, b, -3)
+        )
+        total = Lazy(aten.sum.dim_IntList, terms, (value(node).dim() - 1,))
         with self._graph.inserting_before(node):
             self._replace(node, self._add(Lazy(CAST, total, value(node).dtype) if is_narrow else total, node))
 

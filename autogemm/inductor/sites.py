@@ -52,7 +52,7 @@ class Site:
         recipe = Recipe(self.op, text, len(self.bs), False, out_dtype, self.scaling, self.fast_accum)
         metas = metas or resolve(self.operands, meta_of)
         problem = recipe.problem(recipe.arrange(metas, recipe.new_outputs(metas) if out is None else [out]))
-        return problem and Call(problem, _other_rows(value(self.a).shape[-2]), self.scalars)
+        return Call(problem, _other_rows(value(self.a).shape[-2]), self.scalars) if problem else None
 
 
 def read(node: Node) -> Site | None:
@@ -65,7 +65,7 @@ def read(node: Node) -> Site | None:
         return None
     if any(value(each).device != value(node).device for each in node.all_input_nodes):
         return None
-    (*_, m, _), b = value(site.a).shape, value(resolve(site.bs[0], lambda x: x)).shape
+    (*_, m, _), b = value(site.a).shape, resolve(site.bs[0], value).shape
     # Only M has a range of results. With `dynamic=True`, a weight that is passed as an argument has
     # symbolic sizes that seldom change; those of attention and of weight gradients really do.
     return site if all(map(is_static, b)) or (len(b) == 2 and not is_static(m)) else None
@@ -129,7 +129,7 @@ def _scaled(
     )
 
 
-_V2_SCALINGS = {
+_V2_SCALINGS: dict[tuple[int, ...], str] = {
     (ScalingType.TensorWise.value, ScalingType.TensorWise.value): "tensor",
     (ScalingType.RowWise.value, ScalingType.RowWise.value): "row",
     (ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value): "block",
