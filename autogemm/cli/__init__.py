@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from autogemm.cli import cache, env, export, import_, kernels, output, report, show, tune
+from autogemm.cli import cache, check_upgrade, env, export, import_, kernels, output, report, show, tune
 from autogemm.errors import AutogemmError, InputError
 from autogemm.version import VERSION
 
@@ -30,6 +30,7 @@ app.command("import")(import_.import_)
 app.command()(kernels.kernels)
 app.add_typer(cache.app, name="cache")
 app.command()(env.env)
+app.command("check-upgrade")(check_upgrade.check_upgrade)
 
 
 @app.callback(invoke_without_command=True)
