@@ -1,7 +1,11 @@
 """The torch.compile backend, and all that imports torch._inductor. This module itself imports no torch.
 
-backend     the ways in, and the graph pass that they install
-passes      finds fusions, tunes the graph's problems together, and keeps the fusions that win
-choices     at lowering, picks between our kernel, ATen and Inductor's templates for a plain GEMM
-call        what the generated code calls
+In the order of a compile:
+
+    autoload, backend   join Inductor; give the options, and the graph pass that they install
+    passes              tunes a graph's GEMMs (sites) together, and keeps the fusions that win
+    fusions, chains     find them; pointwise and activations spell their epilogues
+    contest, rewrite    race each against its unfused code, and put the winners into the graph
+    choices, lowering   pick between our kernel, ATen and Inductor's templates for each plain GEMM
+    call                what the generated code calls
 """

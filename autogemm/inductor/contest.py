@@ -1,7 +1,7 @@
 """Races a fusion against the code that it would replace."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -64,17 +64,22 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
 def _enter(
     fusion: Fusion, plain: Sequence[Call], names: Collection[str], field: race.Field
 ) -> dict[str, Contender]:
-    sources = values.sources([x for site in (fusion.site, *fusion.products) for x in site.operands])
+    # Each linear layer has its own view of a shared input. As one tensor, it is in L2 for the later ones.
+    twins = {site.a: fusion.site.a for site in fusion.products if site.a is not fusion.site.a}
+    operands = [x for site in (fusion.site, *fusion.products) for x in site.operands]
+    sources = [node for node in values.sources(operands) if node not in twins]
     products = [site.node for site in fusion.products]
     nodes = [*sources, *products]
     copies = [dict(zip(nodes, each, strict=True)) for each in field.like([values.meta_of(x) for x in nodes])]
+    for tensors in copies:
+        tensors.update({twin: tensors[original] for twin, original in twins.items()})
 
     def gemm(site: Site, call: Call, outs: Sequence[Sequence[Tensor]]) -> Contender:
         runner = Runner(call)
         return lambda copy: runner(values.resolve(site.operands, copies[copy].__getitem__), outs[copy])
 
     def inductor(given: Sequence[Node], wanted: Sequence[Node]) -> Contender:
-        function = standalone.compiled(_replay(given, wanted), [copies[0][node] for node in given])
+        function = standalone.compiled(_replay(given, twins, wanted), [copies[0][node] for node in given])
         return lambda copy: function([copies[copy][node] for node in given])
 
     def fused() -> Contender:
@@ -97,11 +102,14 @@ def _enter(
     return {name: makers[name]() for name in names}
 
 
-def _replay(given: Sequence[Node], wanted: Sequence[Node]) -> Callable[..., list[Tensor]]:
+def _replay(
+    given: Sequence[Node], twins: Mapping[Node, Node], wanted: Sequence[Node]
+) -> Callable[..., list[Tensor]]:
     """The graph's own operations from `given` to `wanted`, at the hinted sizes."""
 
     def function(*tensors: Tensor) -> list[Tensor]:
         known: dict[Node, Any] = dict(zip(given, tensors, strict=True))
+        known |= {twin: known[original] for twin, original in twins.items()}
 
         def compute(node: Node) -> Any:
             if node not in known:
