@@ -44,12 +44,14 @@ class Knobs:
     splits: int = 1  # of K; 0 asks for Stream-K
     swizzle: int = 1  # how many tiles wide a band of the tile order is
     raster: int = 0  # 0: consecutive tiles run down M within a band; 1: along N
+    prefetch: int = 0  # 1 asks L2 for operands before shared memory has room for them
 
     def __str__(self) -> str:
         words = (
             "stream-k" if self.splits == 0 else f"splits={self.splits}" if self.splits > 1 else "",
             f"swizzle={self.swizzle}" if self.swizzle > 1 else "",
             "raster=n" if self.raster else "",
+            "prefetch" if self.prefetch else "",
         )
         return " ".join(filter(None, words))
 
@@ -67,6 +69,8 @@ class Tiling:
     swapped: bool = False  # the instruction's 64-row side runs along N
     hides_epilogue: bool = False  # another tile's main loop runs meanwhile
     cluster_reduction: bool = False  # splits of K meet in shared memory, not in a workspace
+    trims_loads: bool = False  # a tile with more rows than A has loads only those
+    residents: int = 1  # blocks that share an SM
     efficiency: float = 1.0  # of the main loop, against the best that the GPU can do
 
 

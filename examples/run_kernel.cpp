@@ -88,6 +88,7 @@ bool multiply(const std::string& bundle, const autogemm_kernel& kernel) {
   plan.m = kernel.m, plan.n = kernel.n, plan.k = kernel.k, plan.batch = kernel.batch;
   plan.b_widths[0] = kernel.n;
   plan.splits = kernel.splits, plan.swizzle = kernel.swizzle, plan.raster = kernel.raster;
+  plan.prefetch = kernel.prefetch;
   plan.a = a.strides, plan.b[0] = b.strides, plan.out[0] = out.strides;
 
   autogemm_call call = {};  // on the default stream

@@ -20,7 +20,10 @@ class Plan(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_int32) for name in ("version", "m", "n", "k", "batch")),
         ("b_widths", ctypes.c_int32 * MAX_B),
-        *((name, ctypes.c_int32) for name in ("splits", "swizzle", "raster", "blocks")),
+        *(
+            (name, ctypes.c_int32)
+            for name in ("splits", "swizzle", "raster", "prefetch", "blocks", "reserved")
+        ),
         ("workspace_bytes", ctypes.c_int64),
         ("a", Strides),
         ("b", Strides * MAX_B),
@@ -32,6 +35,7 @@ class Plan(ctypes.Structure):
 def make_plan(problem: Problem, knobs: Knobs, operands: Operands) -> Plan:
     plan = Plan(VERSION, problem.m, problem.n, problem.k, problem.batch, problem.b_widths)
     plan.splits, plan.swizzle, plan.raster = knobs.splits, knobs.swizzle, knobs.raster
+    plan.prefetch = knobs.prefetch
     plan.a = form_of(operands.a, problem.layout[0]).strides
     plan.b = tuple(form_of(b, problem.layout[1]).strides for b in operands.bs)
     plan.out = tuple(form_of(out, problem.layout[2]).strides for out in operands.outs)

@@ -123,7 +123,7 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
             if kernel.family == "triton" and kernel not in offered:
                 continue
             splits = rng.choice((1, 1, 2, 3, 5, 8)) if kernel.family == "hopper" else 1
-            for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1)), Knobs()):
+            for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
                     launch = launchers.bind(binary, problem, knobs, operands)
                 except UnsupportedError:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 
-
 from autogemm import epilogue
 from autogemm.device import Device
 from autogemm.families.base import Family

@@ -15,12 +15,13 @@ from autogemm.problem import SCALE_BLOCK, Problem
 
 _CHUNK_BYTES = 2048
 _BARRIER_BYTES = 256
-_MAX_STAGES = 12
+_MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
 
 # Rows of a tile, consumer warpgroups, and whether each has tiles of its own.
 _TEAMS = ((64, 2, True), (128, 2, True), (128, 2, False), (256, 2, False), (192, 3, False))
+_WIDTHS = (*range(32, 128, 8), *range(128, 257, 16))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 
 
@@ -34,32 +35,38 @@ class Persistent:
     cluster_n: int
     stages: int
     buffers: int  # of each warp, for its output
+    blocks: int  # k-blocks in a stage
 
     @classmethod
     @functools.cache
     def legal(cls, work: Work) -> tuple[Persistent, ...]:
         forms = []
-        for team, width, cluster in itertools.product(_TEAMS, range(32, 257, 16), _CLUSTERS):
-            roomy, lean = (_stages(work, team[0], width, team[1], buffers) for buffers in (2, 1))
-            stages, buffers = (lean, 1) if roomy < min(lean, 4) else (roomy, 2)
-            forms.append(cls(team[0], width, team[1], team[2], *cluster, stages, buffers))
-        return tuple(form for form in forms if form._is_legal(work))
+        for (rows, consumers, pingpong), width, cluster in itertools.product(_TEAMS, _WIDTHS, _CLUSTERS):
+            roomy, lean = (_k_blocks_that_fit(work, rows, width, consumers, buffers) for buffers in (2, 1))
+            fitting, buffers = (lean, 1) if roomy < min(lean, 4) else (roomy, 2)
+            # A small tile is through a k-block sooner than through its barriers.
+            for blocks in (1, 2) if rows + width <= 160 and not work.block_scaled else (1,):
+                forms.append(
+                    cls(rows, width, consumers, pingpong, *cluster, fitting // blocks, buffers, blocks)
+                )
+        return tuple(form for form in forms if form._fits_registers(work) and form._is_legal(work))
+
+    def _fits_registers(self, work: Work) -> bool:
+        """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives up its own."""
+        parts = self.rows // MMA_ROWS // (1 if self.pingpong else self.consumers)
+        sums = (parts + work.promotes) * self.width // 2
+        return sums + 32 <= self.registers and self.width // 2 + 26 <= 512 // (self.consumers + 1)
 
     def _is_legal(self, work: Work) -> bool:
+        """To promote needs two consumers at work: one multiplies while the other adds."""
         rows, columns = self.tile(work)
-        parts = rows // MMA_ROWS // (1 if self.pingpong else self.consumers)
-        sums = (parts + work.promotes) * self.width // 2
         return (
             self.stages >= 3
-            and sums + 24 + 16 * (work.epilogue != "acc") <= self.registers
-            and self.width // 2 + 26
-            <= 512 // (self.consumers + 1)  # ptxas fits each MMA to the launch's share
-            and columns % 16 == 0
+            and columns % (8 * self.cluster_m if work.b_is_k_major else 8) == 0
+            and (self.width % 16 == 0 or work.dtype != "int8")
             and work.fits_order(rows, columns)
             and not (work.block_scaled and SCALE_BLOCK % columns)
-            and not (
-                work.promotes and self.pingpong
-            )  # a lone consumer leaves the tensor cores idle as it adds
+            and not (work.promotes and self.pingpong)
         )
 
     @property
@@ -75,7 +82,8 @@ class Persistent:
 
     def name(self, work: Work) -> str:
         team = "pingpong" if self.pingpong else "cooperative"
-        return "{}_{}x{}_{}x{}".format(team, *self.tile(work), self.cluster_m, self.cluster_n)
+        depth = self.blocks * work.k_block
+        return "{}_{}x{}x{}_{}x{}".format(team, *self.tile(work), depth, self.cluster_m, self.cluster_n)
 
     def mma(self, work: Work) -> Mma:
         return work.mma(self.width, swapped=False)
@@ -85,11 +93,12 @@ class Persistent:
         return work.oriented(
             Tiling(
                 *self.tile(work),
-                work.k_block,
+                self.blocks * work.k_block,
                 self.stages,
                 cluster,
                 instruction,
                 hides_epilogue=self.pingpong,
+                trims_loads=work.a_is_k_major and not work.transposed and self.cluster_n == 1,
             )
         )
 
@@ -105,7 +114,7 @@ class Persistent:
         raster = int(problem.n < problem.m)
         band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
         if tiles <= slots:
-            yield Knobs(1, 1, raster), ()
+            yield Knobs(1, 1, raster), (Knobs(1, 1, raster, prefetch=1), Knobs(1, 1, 1 - raster))
         else:
             others = [
                 Knobs(1, max(1, band // 2), raster),
@@ -114,12 +123,12 @@ class Persistent:
             ]
             yield Knobs(1, band, raster), (*others, Knobs(1, across if raster else down, raster))
         if not work.grouped and tiles < slots:
-            most = min(_MAX_SPLITS, problem.k // work.k_block // _LEAST_STEPS_PER_SPLIT)
+            most = min(_MAX_SPLITS, problem.k // (self.blocks * work.k_block) // _LEAST_STEPS_PER_SPLIT)
             for splits in sorted({min(waves * slots // tiles, most) for waves in (1, 2)} - {0, 1}):
-                yield Knobs(splits), ()
+                yield Knobs(splits), (Knobs(splits, prefetch=1),)
 
 
-def _stages(work: Work, rows: int, width: int, consumers: int, buffers: int) -> int:
+def _k_blocks_that_fit(work: Work, rows: int, width: int, consumers: int, buffers: int) -> int:
     vectors = work.inputs_of_kind("row") * 4 * width // work.products
     fixed = consumers * (4 * buffers * _CHUNK_BYTES + max(8, vectors)) + _BARRIER_BYTES
     stage = (rows + width) * K_BLOCK_BYTES + (4 * rows + 8 if work.block_scaled else 0)

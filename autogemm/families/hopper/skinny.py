@@ -16,7 +16,7 @@ from autogemm.problem import SCALE_BLOCK, Problem
 _MAX_SPLITS = 8  # the largest portable cluster
 _MAX_STAGES = 24
 _LETTER_BYTES = 512
-_STAGE_BYTES = 24 * 1024  # up to which a stage takes several k-blocks, to spread the cost of its barriers
+_ENOUGH_STAGES = 5
 _ROWS = (8, 16, 32, 48, 64, 96, 128)
 _WIDTHS = (16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 192)
 
@@ -32,21 +32,19 @@ class Skinny:
     @classmethod
     @functools.cache
     def legal(cls, work: Work) -> tuple[Skinny, ...]:
-        forms = (cls.sized(work, *choice) for choice in itertools.product(_ROWS, _WIDTHS, (1, 2)))
+        forms = (cls._sized(work, *choice) for choice in itertools.product(_ROWS, _WIDTHS, (1, 2)))
         return () if work.grouped else tuple(form for form in forms if form._is_legal(work))
 
     @classmethod
-    def sized(cls, work: Work, rows: int, width: int, residents: int, blocks: int | None = None) -> Skinny:
-        """With as many stages as fit."""
+    def _sized(cls, work: Work, rows: int, width: int, residents: int) -> Skinny:
+        """Deep stages spread the cost of their barriers, and read longer runs of each row."""
         block = (work.products * width + rows) * K_BLOCK_BYTES
-        if blocks is None:
-            blocks = (
-                1 if work.block_scaled else max(n for n in (1, 2, 4) if n == 1 or n * block <= _STAGE_BYTES)
-            )
-        inbox = (math.ceil(width / 16) * rows // 8 + _MAX_SPLITS) * work.products * _LETTER_BYTES
+        inbox = (math.ceil(width / 16) * rows // 8 + 2 * _MAX_SPLITS) * work.products * _LETTER_BYTES
         room = (SHARED_BYTES + 1024) // residents - 1024 - inbox - 16  # the system keeps 1 KiB for each block
-        stage = blocks * block + 16 + (4 * rows + 8 if work.block_scaled else 0)
-        return cls(rows, width, blocks, min(_MAX_STAGES, room // stage), residents)
+        overhead = 16 + (4 * rows + 8 if work.block_scaled else 0)
+        stages = {blocks: room // (blocks * block + overhead) for blocks in (4, 2, 1)}
+        blocks = 1 if work.block_scaled else next((n for n in stages if stages[n] >= _ENOUGH_STAGES), 1)
+        return cls(rows, width, blocks, min(_MAX_STAGES, stages[blocks]), residents)
 
     def _is_legal(self, work: Work) -> bool:
         warps = self.residents * (4 * math.ceil(self.width / MMA_ROWS) + 1 + work.block_scaled)
@@ -54,7 +52,7 @@ class Skinny:
         sums = (work.products + work.promotes + work.block_scaled / 2) * self.rows / 2
         return (
             self.stages >= 4
-            and sums + 40 <= registers
+            and sums + 56 + 16 * work.inputs_of_kind("row", "col", "full") <= registers
             and work.fits_order(self.rows, self.width)
             and not (work.block_scaled and SCALE_BLOCK % self.width)
         )
@@ -80,6 +78,8 @@ class Skinny:
                 instruction,
                 swapped=True,
                 cluster_reduction=True,
+                trims_loads=work.a_is_k_major and not work.transposed,
+                residents=self.residents,
             )
         )
 

@@ -69,8 +69,8 @@ class Work:
     def k_block(self) -> int:
         return K_BLOCK_BYTES // dtypes.size(self.dtype)
 
-    def inputs_of_kind(self, kind: str) -> int:
-        return sum(node.kind == kind for node in epilogue.parse(self.epilogue).inputs)
+    def inputs_of_kind(self, *kinds: str) -> int:
+        return sum(node.kind in kinds for node in epilogue.parse(self.epilogue).inputs)
 
     def fits_order(self, rows: int, columns: int) -> bool:
         """An operand whose unit stride is not K is loaded in slabs of 64."""

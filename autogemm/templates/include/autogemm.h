@@ -36,7 +36,9 @@ typedef struct {
   int32_t m, n, k, batch;
   int32_t b_widths[AUTOGEMM_MAX_B]; /* {n}; {n, n} for a gated GEMM; or parts that add up to n */
   int32_t splits, swizzle, raster;  /* as tuned */
+  int32_t prefetch;                 /* as tuned */
   int32_t blocks;                   /* set by prepare, for run */
+  int32_t reserved;                 /* 0 */
   int64_t workspace_bytes;          /* set by prepare */
   autogemm_strides a, b[AUTOGEMM_MAX_B], out[AUTOGEMM_MAX_OUTPUTS], inputs[AUTOGEMM_MAX_INPUTS];
 } autogemm_plan;

@@ -1,6 +1,8 @@
 // What the host passes to a kernel. It is kept small: each line of it is a miss in the constant cache.
 #pragma once
 
+#include <limits.h>
+
 #include <type_traits>
 
 #include "autogemm.h"
@@ -24,8 +26,11 @@ struct View {
   }
 };
 
+// TMA takes six times as long over a row past the edge as over a real one. So a tile at the edge may be moved
+// back to `last_row` or `last_col`. It then overlaps its neighbour, and both store the same bits.
 struct Shape {
   int m, n, k, batch, splits;
+  int last_row = INT_MAX, last_col = INT_MAX;
 };
 
 // The k-steps that one split of K takes. None is empty, since the host declines more splits than steps.
@@ -51,6 +56,7 @@ template <int B_COUNT>
 struct Operands {
   CUtensorMap a, b[B_COUNT];
   int a_last_batch, b_last_batch[B_COUNT], b_widths[B_COUNT];
+  int a_tile_bytes;  // less than a whole tile's, where A has fewer rows
 
   AUTOGEMM_DEVICE void prefetch_maps() const {
     prefetch(a);
@@ -105,6 +111,7 @@ struct InputList {
 // gated), and `apply(products, inputs, scalars)`, which gives one element of each output.
 template <class Fusion>
 struct EpilogueArguments {
+  bool is_aligned;  // every row of each output starts and ends on 16 bytes
   View out[Fusion::OUTPUTS], inputs[Fusion::Inputs::room];
   float scalars[AUTOGEMM_MAX_SCALARS];
 };

@@ -1,8 +1,6 @@
 // The host's side of a launch: tensor maps, repacking and workspace.
 #pragma once
 
-#include <limits.h>
-
 #include "autogemm/hopper/pipeline.cuh"
 #include "autogemm/hopper/repack.cuh"
 
@@ -47,22 +45,43 @@ class Host {
 
   View input(int index) const { return view(call_.inputs[index], plan_.inputs[index]); }
 
+  // Lines start on 16 bytes, so a tile moves along them in steps of 8.
+  template <class TileA>
+  void keep_rows_inside() {
+    constexpr int STEP = TileA::k_major ? 1 : 8;
+    if (shape.m >= TileA::rows) shape.last_row = ceil_div(shape.m - TileA::rows, STEP) * STEP;
+  }
+  template <class TileB, int B_COUNT>
+  void keep_columns_inside() {
+    const int last_width = is_transposed_ ? shape.n : plan_.b_widths[B_COUNT - 1];
+    if (last_width >= TileB::rows) shape.last_col = ceil_div(shape.n - TileB::rows, 8) * 8;
+  }
+
   // `part_step` is what the widths of B that lie side by side must be multiples of.
   template <class TileA, class TileB, int B_COUNT>
   void describe(Operands<B_COUNT>& operands, int part_step) {
     const View a = is_transposed_ ? view(call_.b[0], plan_.b[0]) : view(call_.a, plan_.a);
-    operands.a_last_batch = describe<TileA>(operands.a, a, shape.m, a.stride.row, a.stride.col);
+    // Rows that are never loaded hold old bytes, which reach only sums that are never stored.
+    const bool is_short = TileA::k_major && TileA::BOX_LINES == TileA::rows && shape.m < TileA::rows;
+    operands.a_tile_bytes = is_short ? shape.m * K_BLOCK_BYTES : TileA::BYTES;
+    operands.a_last_batch =
+        describe<TileA>(operands.a, a, shape.m, a.stride.row, a.stride.col, is_short ? shape.m : TileA::BOX_LINES);
     for (int i = 0; i < B_COUNT; ++i) {
       const View b = is_transposed_ ? view(call_.a, plan_.a) : view(call_.b[i], plan_.b[i]);
       const int width = operands.b_widths[i] = is_transposed_ ? shape.n : plan_.b_widths[i];
       require(width > 0 && (i == B_COUNT - 1 || width % part_step == 0));
-      operands.b_last_batch[i] = describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row);
+      operands.b_last_batch[i] = describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row, TileB::BOX_LINES);
     }
   }
 
   template <class Fusion>
-  void describe(EpilogueArguments<Fusion>& args) const {
-    for (int i = 0; i < Fusion::OUTPUTS; ++i) args.out[i] = view(call_.out[i], plan_.out[i]);
+  void describe(EpilogueArguments<Fusion>& args) {
+    args.is_aligned = shape.n * sizeof(typename Fusion::Out) % 16 == 0;
+    for (int i = 0; i < Fusion::OUTPUTS; ++i) {
+      args.out[i] = view(call_.out[i], plan_.out[i]);
+      args.is_aligned &= is_aligned<typename Fusion::Out>(rows_of(args.out[i]));
+      require(args.out[i].stride.col == 1);
+    }
     for (int i = 0; i < Fusion::Inputs::count; ++i) args.inputs[i] = input(i);
     for (int i = 0; i < AUTOGEMM_MAX_SCALARS; ++i) args.scalars[i] = call_.scalars[i];
   }
@@ -88,7 +107,7 @@ class Host {
     return to;
   }
 
-  // Boxes of 128 bytes are swizzled, and narrower ones are not.
+  // Boxes of 128 bytes are swizzled, and narrower ones are not. Promotion to 256 bytes streams 3% slower.
   template <class T>
   void encode(CUtensorMap& map, const Matrix& x, uint32_t box_length, uint32_t box_lines) {
     constexpr CUtensorMapDataType type = std::is_same_v<T, tf32> ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -102,7 +121,7 @@ class Host {
     if (!require(encoder() && (strides[0] | strides[1]) < 1ull << 40) || is_rehearsal_) return;
     const auto attempt = [&] {
       return encoder()(&map, type, 3, x.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                       plan_.raster & 4 ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult result = attempt();
     if (int device = 0; result == CUDA_ERROR_INVALID_CONTEXT) {  // this thread's first CUDA call
@@ -142,13 +161,13 @@ class Host {
 
   // Gives the operand's last batch.
   template <class Tile>
-  int describe(CUtensorMap& map, const View& v, int rows, int64_t row_stride, int64_t k_stride) {
+  int describe(CUtensorMap& map, const View& v, int rows, int64_t row_stride, int64_t k_stride, int box_lines) {
     using T = typename Tile::Element;
     const int count = v.stride.batch ? shape.batch : 1;
     Matrix x = Tile::k_major ? Matrix{v.data, count, rows, shape.k, v.stride.batch, row_stride, k_stride}
                              : Matrix{v.data, count, shape.k, rows, v.stride.batch, k_stride, row_stride};
     if (!is_aligned<T>(x) || x.pitch < x.length) x = repacked<T>(x);
-    encode<T>(map, x, Tile::DEPTH, Tile::BOX_LINES);
+    encode<T>(map, x, Tile::DEPTH, box_lines);
     return count - 1;
   }
 

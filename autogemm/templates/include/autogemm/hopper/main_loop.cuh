@@ -49,18 +49,18 @@ class MainLoop {
   }
 
   // fp8 MMAs add in about 14 bits, so each k-block is summed apart, and then promoted into fp32.
-  // `scales_for(stage, part)` gives a function from an element's index to its scale.
+  // `scales_of(stage)` gives a function from a part and an element's index to its scale.
   template <int PARTS, int N, int STAGES, class S, class F>
-  AUTOGEMM_DEVICE void multiply_promoting(float (&acc)[PARTS][N], Cursor<STAGES>& ring, int steps, S scales_for,
+  AUTOGEMM_DEVICE void multiply_promoting(float (&acc)[PARTS][N], Cursor<STAGES>& ring, int steps, S scales_of,
                                           F on_issued) const {
     float partial[N];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
+      const auto scale = scales_of(ring.stage);
 #pragma unroll
       for (int turn = 0; turn < Loop::BLOCKS * PARTS; ++turn) {
         const int block = turn / PARTS, part = turn % PARTS;
-        const auto scale = scales_for(ring.stage, part);
         pin(partial);
         begin_mmas();
 #pragma unroll
@@ -72,10 +72,21 @@ class MainLoop {
         pin(partial);
         if (turn == Loop::BLOCKS * PARTS - 1) release(ring.empty());
 #pragma unroll
-        for (int i = 0; i < N; ++i) acc[part][i] += partial[i] * scale(i);
+        for (int i = 0; i < N; ++i) acc[part][i] += partial[i] * scale(part, i);
       }
     }
     on_issued();
+  }
+
+  // For a warpgroup whose rows all lie past the end: it leaves the tensor cores to the others.
+  template <int STAGES>
+  AUTOGEMM_DEVICE void sit_out(Cursor<STAGES>& ring, int steps) const {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      ring.wait_until_full();
+      __syncwarp();
+      release(ring.empty());
+    }
   }
 
  private:
@@ -100,16 +111,18 @@ class MainLoop {
 };
 
 struct Unscaled {
-  AUTOGEMM_DEVICE auto operator()(int, int) const {
-    return [](int) { return 1.f; };
+  AUTOGEMM_DEVICE auto operator()(int) const {
+    return [](int, int) { return 1.f; };
   }
 };
 
 // For a left tile that is A. `row` is the first of this warp's 16, within the tile.
-template <int ROWS>
+template <int PARTS, int ROWS>
 AUTOGEMM_DEVICE auto scales_by_row(const BlockScales<ROWS>& scales, int row) {
-  const float upper = scales.a[row + fragment_row(0)] * scales.b, lower = scales.a[row + fragment_row(2)] * scales.b;
-  return [=](int i) { return i / 2 % 2 ? lower : upper; };
+  Values<2 * PARTS> mine;
+#pragma unroll
+  for (int i = 0; i < 2 * PARTS; ++i) mine.at[i] = scales.a[row + i / 2 * MMA_ROWS + fragment_row(2 * i)] * scales.b;
+  return [=](int part, int i) { return mine.at[2 * part + i / 2 % 2]; };
 }
 
 // For a right tile that is A.
@@ -118,7 +131,7 @@ AUTOGEMM_DEVICE auto scales_by_column(const BlockScales<ROWS>& scales) {
   Values<ROWS / 4> mine;
 #pragma unroll
   for (int i = 0; i < ROWS / 4; ++i) mine.at[i] = scales.a[fragment_col(i / 2 * 4 + i % 2)] * scales.b;
-  return [=](int i) { return mine.at[i / 4 * 2 + i % 2]; };
+  return [=](int, int i) { return mine.at[i / 4 * 2 + i % 2]; };
 }
 
 }  // namespace autogemm::hopper

@@ -57,23 +57,32 @@ template <class T, int ROWS, bool K_MAJOR, int SHARERS = 1>
 struct Tile {
   using Element = T;
   static constexpr bool k_major = K_MAJOR;
-  static constexpr int DEPTH = K_BLOCK_BYTES / sizeof(T), BYTES = ROWS * K_BLOCK_BYTES;
+  static constexpr int rows = ROWS, DEPTH = K_BLOCK_BYTES / sizeof(T), BYTES = ROWS * K_BLOCK_BYTES;
   static constexpr int BOX_LINES = (K_MAJOR ? ROWS : DEPTH) / SHARERS;
   static_assert(BOX_LINES % 8 == 0 && (K_MAJOR || (ROWS % MMA_ROWS == 0 && sizeof(T) == 2)));
 
   AUTOGEMM_DEVICE static void load(uint32_t to, Source from, int k_block, uint32_t barrier, Eviction eviction,
                                    Share share = {}) {
+    for_each_box(from, k_block, share, [&](Coordinate at, int offset) {
+      if constexpr (SHARERS == 1) {
+        tma_load(to + offset, from.map, at, barrier, eviction);
+      } else {
+        tma_multicast(to + offset, from.map, at, barrier, eviction, share.ranks);
+      }
+    });
+  }
+
+  AUTOGEMM_DEVICE static void prefetch(Source from, int k_block, Share share) {
+    for_each_box(from, k_block, share, [&](Coordinate at, int) { tma_prefetch(from.map, at); });
+  }
+
+  template <class F>
+  AUTOGEMM_DEVICE static void for_each_box(Source from, int k_block, Share share, F visit) {
     const int k = k_block * DEPTH, line = share.slice * BOX_LINES;
 #pragma unroll
     for (int slab = 0; slab < (K_MAJOR ? 1 : ROWS / MMA_ROWS); ++slab) {
-      const uint32_t box = to + slab * SLAB_BYTES + line * K_BLOCK_BYTES;
-      const Coordinate at = K_MAJOR ? Coordinate{k, from.row + line, from.batch}
-                                    : Coordinate{from.row + slab * MMA_ROWS, k + line, from.batch};
-      if constexpr (SHARERS == 1) {
-        tma_load(box, from.map, at, barrier, eviction);
-      } else {
-        tma_multicast(box, from.map, at, barrier, eviction, share.ranks);
-      }
+      visit(K_MAJOR ? Coordinate{k, from.row + line, from.batch} : Coordinate{from.row + slab * MMA_ROWS, k + line, from.batch},
+            slab * SLAB_BYTES + line * K_BLOCK_BYTES);
     }
   }
 
@@ -92,18 +101,21 @@ struct alignas(8) BlockScales {
   float a[ROWS], b;
 };
 
-// A whole warp fills each stage's scales, and adds its 32 arrivals to the producer's one.
+// A whole warp fills each stage's scales, and adds its 32 arrivals to the producer's one. Rows past the
+// edge keep whatever was there, for sums that are never stored.
 template <int ROWS, int STAGES>
 AUTOGEMM_DEVICE void load_scales(BlockScales<ROWS> (&stages)[STAGES], Cursor<STAGES>& ring, const View (&scales)[2],
                                  const Shape& shape, int row, int col, Steps steps) {
-  for (int k_block = steps.first; k_block < steps.first + steps.count; ++k_block, ring.advance()) {
+  const float* a = scales[0].at<float>(0, row + lane_index(), steps.first);
+  const float* b = scales[1].at<float>(0, steps.first, min(col, shape.n - 1) / SCALE_BLOCK);
+  const int rows_left = min(ROWS, shape.m - row) - lane_index();
+#pragma unroll 1
+  for (int step = 0; step < steps.count; ++step, ring.advance(), a += scales[0].stride.col, b += scales[1].stride.row) {
     ring.wait_until_empty();
     BlockScales<ROWS>& stage = stages[ring.stage];
-#pragma unroll 1
-    for (int i = lane_index(); i < ROWS; i += WARP) {
-      copy_async(stage.a + i, scales[0].at<float>(0, min(row + i, shape.m - 1), k_block));
-    }
-    if (lane_index() == 0) copy_async(&stage.b, scales[1].at<float>(0, k_block, min(col, shape.n - 1) / SCALE_BLOCK));
+#pragma unroll
+    for (int i = 0; i < ROWS; i += WARP) copy_async_if(i < rows_left, stage.a + lane_index() + i, a + i * scales[0].stride.row);
+    copy_async_if(lane_index() == 0, &stage.b, b);
     arrive_after_copies(ring.full());
   }
 }

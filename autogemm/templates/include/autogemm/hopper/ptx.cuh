@@ -90,8 +90,26 @@ struct Coordinate {
 };
 
 AUTOGEMM_DEVICE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
-AUTOGEMM_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 AUTOGEMM_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+AUTOGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, Coordinate at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];"
+               ::"l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch));
+}
+
+// Two neighbours, or zeros. Being volatile, a series of these is issued at once, and not each by its use.
+template <class T>
+AUTOGEMM_DEVICE uint2 load_pair_if(bool condition, const T* global) {
+  uint2 bits = {};
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+                 : "+r"(bits.x) : "r"(int(condition)), "l"(global));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(bits.x), "+r"(bits.y) : "r"(int(condition)), "l"(global));
+  }
+  return bits;
+}
 
 AUTOGEMM_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Coordinate at, uint32_t barrier, Eviction eviction) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -112,9 +130,9 @@ AUTOGEMM_DEVICE void tma_multicast(uint32_t to, const CUtensorMap& map, Coordina
 // Each thread that wrote what TMA is to read calls this first.
 AUTOGEMM_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-AUTOGEMM_DEVICE void tma_store(const CUtensorMap& map, Coordinate at, uint32_t from, Eviction eviction) {
-  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2, %3}], [%4], %5;"
-               ::"l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(from), "l"(uint64_t(eviction)) : "memory");
+AUTOGEMM_DEVICE void tma_store(const CUtensorMap& map, Coordinate at, uint32_t from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
+               ::"l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(from) : "memory");
 }
 AUTOGEMM_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
@@ -124,17 +142,21 @@ AUTOGEMM_DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
 }
 
-AUTOGEMM_DEVICE void copy_async(float* shared, const float* global) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(shared)), "l"(global) : "memory");
+AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
+               ::"r"(int(condition)), "r"(address_of(shared)), "l"(global) : "memory");
 }
 AUTOGEMM_DEVICE void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
+// Four or two 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.
 AUTOGEMM_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+AUTOGEMM_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(a), "r"(b) : "memory");
 }
 
 // ---- wgmma. The instruction itself lists its registers, so Jinja writes it.
@@ -147,9 +169,12 @@ AUTOGEMM_DEVICE void wait_for_mmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// wgmma writes its registers long after it issues. This keeps the compiler from moving their uses past here.
+// Fixes a value in registers at this point. Uses of an accumulator then stay behind the wait for its wgmma,
+// and an address is computed before a wait, not after it.
 AUTOGEMM_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 AUTOGEMM_DEVICE void pin(int32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T>
+AUTOGEMM_DEVICE void pin(T*& x) { asm volatile("" : "+l"(x)::"memory"); }
 template <class T, int N>
 AUTOGEMM_DEVICE void pin(T (&array)[N]) {
 #pragma unroll

@@ -1,19 +1,19 @@
 // Partial sums of a split K: how they travel, add up and leave through the epilogue.
 //
-// They travel as quads: the four elements that a thread holds of one 16x8 patch. Splits are always
-// added in the same order, so the result is deterministic.
+// They travel as quads, the four elements that a thread holds of one 16x8 patch, and leave as runs,
+// four neighbours in a row. Splits are always added in the same order, so the result is deterministic.
 #pragma once
 
 #include "autogemm/hopper/main_loop.cuh"
 
 namespace autogemm::hopper {
 
-template <class Acc>
-struct alignas(16) Quad {
-  Acc at[4];
+template <class T>
+struct alignas(4 * sizeof(T)) Quad {
+  T at[4];
 
   template <int N>
-  AUTOGEMM_DEVICE static Quad of(const Acc (&acc)[N], int patch) {
+  AUTOGEMM_DEVICE static Quad of(const T (&acc)[N], int patch) {
     return {acc[4 * patch], acc[4 * patch + 1], acc[4 * patch + 2], acc[4 * patch + 3]};
   }
   AUTOGEMM_DEVICE void operator+=(Quad other) {
@@ -21,50 +21,76 @@ struct alignas(16) Quad {
     for (int i = 0; i < 4; ++i) at[i] += other.at[i];
   }
   AUTOGEMM_DEVICE uint4 bits() const { return *reinterpret_cast<const uint4*>(at); }
+
+  // Neighbouring lanes trade halves: the even one gets a run of the upper row, the odd one of the lower.
+  AUTOGEMM_DEVICE Quad to_run() const {
+    const bool is_odd = lane_index() % 2;
+    const T first = __shfl_xor_sync(~0u, is_odd ? at[0] : at[2], 1), second = __shfl_xor_sync(~0u, is_odd ? at[1] : at[3], 1);
+    return is_odd ? Quad{first, second, at[2], at[3]} : Quad{at[0], at[1], first, second};
+  }
 };
 
-// A patch of the output, with the row and column at which to stop. If SWAPPED, its 16 run along N.
-template <bool SWAPPED>
-struct Patch {
-  int batch, first_row, first_col, row_end, col_end;
-
-  AUTOGEMM_DEVICE int row(int i) const { return first_row + (SWAPPED ? fragment_col(i) : fragment_row(i)); }
-  AUTOGEMM_DEVICE int col(int i) const { return first_col + (SWAPPED ? fragment_row(i) : fragment_col(i)); }
-  AUTOGEMM_DEVICE bool holds(int i) const { return row(i) < row_end && col(i) < col_end; }
-};
-
-// While the main loop runs, so that `finish` does not wait for device memory.
-template <class Fusion, bool SWAPPED>
-AUTOGEMM_DEVICE void prefetch_inputs(const EpilogueArguments<Fusion>& args, Patch<SWAPPED> patch) {
-  Fusion::Inputs::for_each([&](auto input) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (patch.holds(i)) prefetch_to_l1(input.at(args.inputs[input.index], patch.batch, patch.row(i), patch.col(i)));
-    }
-  });
-}
-
-// Runs the epilogue on a thread's finished sums, and stores them at any strides.
-template <class Fusion, class Acc, bool SWAPPED>
-AUTOGEMM_DEVICE void finish(const EpilogueArguments<Fusion>& args, const Quad<Acc> (&sums)[Fusion::PRODUCTS],
-                            Patch<SWAPPED> patch) {
+// A run's way through the epilogue. All that needs no sum is done first, while the sums are awaited.
+template <class Fusion>
+class Run {
   using Out = typename Fusion::Out;
-  float inputs[4][Fusion::Inputs::room] = {};
-  Fusion::Inputs::for_each([&](auto input) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (!patch.holds(i)) continue;
-      inputs[i][input.index] = widen(*input.at(args.inputs[input.index], patch.batch, patch.row(i), patch.col(i)));
-    }
-  });
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const auto values = Fusion::apply(sums[0].at[i], sums[Fusion::PRODUCTS - 1].at[i], inputs[i], args.scalars);
+
+ public:
+  Run() = default;
+
+  // What lies at or past `row_end` or `col_end` is not stored, and reads the last element before them.
+  AUTOGEMM_DEVICE Run(const EpilogueArguments<Fusion>& args, int batch, int row, int col, int row_end, int col_end)
+      : count_(row < row_end ? col_end - col : 0) {
 #pragma unroll
     for (int output = 0; output < Fusion::OUTPUTS; ++output) {
-      Out* to = args.out[output].template at<Out>(patch.batch, patch.row(i), patch.col(i));
-      if (patch.holds(i)) *to = narrow<Out>(values.at[output]);
+      to_[output] = args.out[output].template at<Out>(batch, row, 0) + col;
     }
+    Fusion::Inputs::for_each([&](auto input) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        inputs_[i][input.index] = widen(*input.at(args.inputs[input.index], batch, min(row, row_end - 1), min(col + i, col_end - 1)));
+      }
+    });
+    pin(to_), pin(count_);
+  }
+
+  template <bool IS_ALIGNED, class Acc>
+  AUTOGEMM_DEVICE void store(const EpilogueArguments<Fusion>& args, const Quad<Acc> (&sums)[Fusion::PRODUCTS]) const {
+    Quad<Out> runs[Fusion::OUTPUTS];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto values = Fusion::apply(sums[0].at[i], sums[Fusion::PRODUCTS - 1].at[i], inputs_[i], args.scalars);
+#pragma unroll
+      for (int output = 0; output < Fusion::OUTPUTS; ++output) runs[output].at[i] = narrow<Out>(values.at[output]);
+    }
+#pragma unroll
+    for (int output = 0; output < Fusion::OUTPUTS; ++output) {
+      if constexpr (IS_ALIGNED) {
+        if (count_ > 0) *reinterpret_cast<Quad<Out>*>(to_[output]) = runs[output];
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (i < count_) to_[output][i] = runs[output].at[i];
+        }
+      }
+    }
+  }
+
+ private:
+  Out* to_[Fusion::OUTPUTS];
+  int count_;
+  float inputs_[4][Fusion::Inputs::room];
+};
+
+template <class Fusion, class Acc, int N>
+AUTOGEMM_DEVICE void store_runs(const EpilogueArguments<Fusion>& args, const Run<Fusion> (&runs)[N],
+                                const Quad<Acc> (&sums)[N][Fusion::PRODUCTS]) {
+  if (args.is_aligned) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) runs[i].template store<true>(args, sums[i]);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) runs[i].template store<false>(args, sums[i]);
   }
 }
 

@@ -44,7 +44,8 @@ struct Schedule {
     const uint32_t splits = shape.splits, tiles = order.down * order.across;
     const uint32_t tile = splits == 1 ? unit : unit / splits, batch = shape.batch == 1 ? 0 : tile / tiles;
     const int2 at = origin(place_in_bands(tile - batch * tiles, order.down, order.across, order), rank);
-    return {int(unit), int(batch), int(batch), at.x, at.y, shape.m, order.steps[unit - tile * splits]};
+    return {int(unit), int(batch), int(batch), min(at.x, shape.last_row), min(at.y, shape.last_col), shape.m,
+            order.steps[unit - tile * splits]};
   }
 
   template <class F>
@@ -67,7 +68,7 @@ struct Schedule {
 #pragma unroll 1
       for (; unit < unit_end; unit += gridDim.x / CLUSTER) {
         const int2 at = origin(place_in_bands(unit - first_unit, down, order.across, order), blockIdx.x % CLUSTER);
-        visit(Work{unit, 0, group, first_row + at.x, at.y, row_end, order.steps[0]});
+        visit(Work{unit, 0, group, first_row + at.x, min(at.y, shape.last_col), row_end, order.steps[0]});
       }
       first_unit = unit_end, first_row = row_end;
     }

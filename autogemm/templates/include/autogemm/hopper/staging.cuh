@@ -18,7 +18,6 @@ struct Destination {
   const View& view;
   int batch, row, col, row_end, col_end;
   bool by_tma;
-  Eviction eviction;
 };
 
 template <class Out, int BUFFERS>
@@ -42,7 +41,7 @@ class Staging {
     if (!to.by_tma) copy_out<COLS>(buffer, to);
     if (elect_one()) {
       const CUtensorMap& map = COLS == CHUNK_COLS ? to.maps.whole : to.maps.last;
-      if (to.by_tma) tma_store(map, {to.col, to.row, to.batch}, address_of(buffer), to.eviction);
+      if (to.by_tma) tma_store(map, {to.col, to.row, to.batch}, address_of(buffer));
       commit_stores();
     }
   }
@@ -66,8 +65,12 @@ class Staging {
 #pragma unroll
       for (int i = 0; i < N; i += 8) {
         const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
-        const int at = offset<COLS>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
-        store_matrices(address_of(buffer) + at, pair(0), pair(2), pair(4), pair(6));
+        const uint32_t at = address_of(buffer) + offset<COLS>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
+        if (i + 8 <= N) {
+          store_matrices(at, pair(0), pair(2), pair(4), pair(6));
+        } else {
+          store_matrices(at, pair(0), pair(2));
+        }
       }
     } else {
       struct alignas(8) Pair {
@@ -83,14 +86,14 @@ class Staging {
   // For what TMA cannot write: rows that are not aligned to 16 bytes, and the last rows of a group.
   template <int COLS>
   AUTOGEMM_DEVICE static void copy_out(const uint8_t* buffer, const Destination& to) {
-    const int rows = min(CHUNK_ROWS, to.row_end - to.row), cols = min(COLS, to.col_end - to.col);
+    const int rows = to.row_end - to.row, cols = min(COLS, to.col_end - to.col);
     Out* out = to.view.at<Out>(to.batch, to.row, to.col);
 #pragma unroll 4
-    for (int row = 0; row < rows; ++row, out += to.view.stride.row) {
+    for (int row = 0; row < CHUNK_ROWS; ++row, out += to.view.stride.row) {
 #pragma unroll
       for (int first = 0; first < COLS; first += WARP) {
         const int col = first + lane_index();
-        if (col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<COLS>(row, col));
+        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<COLS>(row, col));
       }
     }
   }

@@ -6,13 +6,6 @@
 
 namespace autogemm::hopper {
 
-template <int OUTPUTS>
-struct Outputs {
-  OutputMaps maps[OUTPUTS];
-  bool is_aligned;  // else the maps are unset
-  Eviction eviction;
-};
-
 template <class Fusion, int PARTS, int COLS>
 class TileEpilogue {
   using Inputs = typename Fusion::Inputs;
@@ -20,21 +13,17 @@ class TileEpilogue {
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
 
  public:
+  using Maps = OutputMaps[Fusion::OUTPUTS];  // set only where the outputs are aligned
   using RowVectors = float[Inputs::row_vectors ? Inputs::row_vectors * COLS : 2];
 
   // Makes the outputs' maps, and repacks a full input that cannot be read in pairs.
-  static void describe(Host& host, EpilogueArguments<Fusion>& args, Outputs<Fusion::OUTPUTS>& outputs) {
+  static void describe(Host& host, EpilogueArguments<Fusion>& args, Maps& maps) {
     using Out = typename Fusion::Out;
     constexpr int CHUNK_COLS = CHUNK_ROW_BYTES / sizeof(Out);
-    outputs.is_aligned = host.shape.splits == 1 && host.shape.n * sizeof(Out) % 16 == 0;
-    for (const View& out : args.out) {
-      host.require(out.stride.col == 1);
-      outputs.is_aligned &= Host::is_aligned<Out>(host.rows_of(out));
-    }
-    for (int i = 0; i < Fusion::OUTPUTS && outputs.is_aligned; ++i) {
+    for (int i = 0; i < Fusion::OUTPUTS && args.is_aligned; ++i) {
       const Matrix rows = host.rows_of(args.out[i]);
-      if (COLS >= CHUNK_COLS) host.encode<Out>(outputs.maps[i].whole, rows, CHUNK_COLS, CHUNK_ROWS);
-      if (COLS % CHUNK_COLS) host.encode<Out>(outputs.maps[i].last, rows, COLS % CHUNK_COLS, CHUNK_ROWS);
+      if (COLS >= CHUNK_COLS) host.encode<Out>(maps[i].whole, rows, CHUNK_COLS, CHUNK_ROWS);
+      if (COLS % CHUNK_COLS) host.encode<Out>(maps[i].last, rows, COLS % CHUNK_COLS, CHUNK_ROWS);
     }
     Inputs::for_each([&](auto input) {
       if constexpr (decltype(input)::kind == Kind::full) {
@@ -54,10 +43,10 @@ class TileEpilogue {
 
   // A gated GEMM's accumulators hold the gate's COLS columns and then the other product's.
   template <class Acc, int N, class Store>
-  AUTOGEMM_DEVICE void run(const Acc (&acc)[PARTS][N], const Outputs<Fusion::OUTPUTS>& outputs, Store& staging,
+  AUTOGEMM_DEVICE void run(const Acc (&acc)[PARTS][N], const Maps& maps, Store& staging,
                            RowVectors& vectors, int warp, bool is_grouped) const {
     share_row_vectors(vectors, warp / 4);
-    chunks<0>(acc, outputs, staging, vectors, row_ + warp % 4 * CHUNK_ROWS, is_grouped);
+    chunks<0>(acc, maps, staging, vectors, row_ + warp % 4 * CHUNK_ROWS, is_grouped);
   }
 
  private:
@@ -71,24 +60,26 @@ class TileEpilogue {
     if constexpr (In::kind == Kind::full) {
       constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(COLS, STEP);
 #pragma unroll 1
-      for (int i = thread(); i < ROWS * PER_ROW; i += WARPGROUP) prefetch_to_l2(at(row_ + i / PER_ROW, col_ + i % PER_ROW * STEP));
+      for (int i = thread(); i < ROWS * PER_ROW; i += WARPGROUP) {
+        const int row = row_ + i / PER_ROW, col = col_ + i % PER_ROW * STEP;
+        if (row < row_end_ && col < n_) prefetch_to_l2(at(row, col));
+      }
     } else {
       // Held as bits: to convert one would be to wait for it.
-      using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
 #pragma unroll
       for (int i = 0; i < (In::kind == Kind::row ? COLS_PER_THREAD : In::kind == Kind::col ? 2 * PARTS : 1); ++i) {
         const int row = row_ + i / 2 * MMA_ROWS + thread() / WARP * CHUNK_ROWS + fragment_row(2 * i);
-        held_[In::index][i] = *reinterpret_cast<const Bits*>(at(row, col_ + i * WARPGROUP + thread()));
+        held_[In::index][i] = *reinterpret_cast<const BitsOf<T>*>(at(row, col_ + i * WARPGROUP + thread()));
       }
     }
   }
 
-  template <class In>
-  AUTOGEMM_DEVICE float held(In, int i) const {
-    if constexpr (sizeof(typename In::Type) == 2) {
-      return widen(typename In::Type{uint16_t(held_[In::index][i])});
+  template <class T>
+  AUTOGEMM_DEVICE static float from_bits(uint32_t bits) {
+    if constexpr (sizeof(T) == 2) {
+      return widen(T{uint16_t(bits)});
     } else {
-      return __uint_as_float(held_[In::index][i]);
+      return __uint_as_float(bits);
     }
   }
 
@@ -100,7 +91,8 @@ class TileEpilogue {
 #pragma unroll
           for (int i = 0; i < COLS_PER_THREAD; ++i) {
             const int col = i * WARPGROUP + thread();
-            if (col < COLS) vectors[Inputs::row_slot(input.index) * COLS + col] = held(input, i);
+            const float value = from_bits<typename decltype(input)::Type>(held_[input.index][i]);
+            if (col < COLS) vectors[Inputs::row_slot(input.index) * COLS + col] = value;
           }
         }
       });
@@ -108,41 +100,50 @@ class TileEpilogue {
     }
   }
 
-  // For elements i and i + 1 of an accumulator. The host sees to it that a full input has aligned pairs.
+  // A thread's part of one chunk of a full input. The host sees to it that its pairs are aligned.
+  template <class In, int PAIRS>
+  AUTOGEMM_DEVICE void load_pairs(In, uint2 (&pairs)[PAIRS], int row, int col) const {
+    col += fragment_col(0);
+    const auto line = [&](int i) { return In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col; };
+    const typename In::Type* lines[] = {line(0), line(2)};
+#pragma unroll
+    for (int i = 0; i < PAIRS; ++i) pairs[i] = load_pair_if(i / 2 * 8 < n_ - col, lines[i % 2] + i / 2 * 8);
+  }
+
+  // For elements i and i + 1 of an accumulator.
   template <class In>
-  AUTOGEMM_DEVICE float2 input_pair(In input, const RowVectors& vectors, int part, int row, int i) const {
+  AUTOGEMM_DEVICE float2 input_pair(In, const RowVectors& vectors, uint2 loaded, int part, int i) const {
+    using T = typename In::Type;
     if constexpr (In::kind == Kind::row) {
-      return *reinterpret_cast<const float2*>(vectors + Inputs::row_slot(In::index) * COLS + fragment_col(i));
+      return *reinterpret_cast<const float2*>(vectors + fragment_col(0) + (Inputs::row_slot(In::index) * COLS + i / 4 * 8));
     } else if constexpr (In::kind == Kind::full) {
-      struct alignas(2 * sizeof(typename In::Type)) Pair {
-        typename In::Type first, second;
-      };
-      const auto* line = In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col_;
-      Pair pair = {};
-      if (fragment_col(i) < n_ - col_) pair = *reinterpret_cast<const Pair*>(line + fragment_col(i));
-      return {widen(pair.first), widen(pair.second)};
+      return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};
     } else {
-      const float value = held(input, In::kind == Kind::col ? 2 * part + i / 2 % 2 : 0);
+      const float value = from_bits<T>(held_[In::index][In::kind == Kind::col ? 2 * part + i / 2 % 2 : 0]);
       return {value, value};
     }
   }
 
   template <int FIRST_COL, class Acc, int N, class Store>
-  AUTOGEMM_DEVICE void chunks(const Acc (&acc)[PARTS][N], const Outputs<Fusion::OUTPUTS>& outputs, Store& staging,
-                              const RowVectors& vectors, int first_row, bool is_grouped) const {
+  AUTOGEMM_DEVICE void chunks(const Acc (&acc)[PARTS][N], const Maps& maps, Store& staging, const RowVectors& vectors,
+                              int first_row, bool is_grouped) const {
     constexpr int WIDTH = COLS - FIRST_COL < Store::CHUNK_COLS ? COLS - FIRST_COL : Store::CHUNK_COLS;
     constexpr int OTHER_PRODUCT = (Fusion::PRODUCTS - 1) * COLS / 2;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       const int row = first_row + part * MMA_ROWS;
       if (row >= row_end_ || col_ + FIRST_COL >= n_) break;
+      uint2 loaded[Inputs::room][WIDTH / 4] = {};
+      Inputs::for_each([&](auto input) {
+        if constexpr (decltype(input)::kind == Kind::full) load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
+      });
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
 #pragma unroll
       for (int j = 0; j < WIDTH / 2; j += 2) {
         const int i = FIRST_COL / 2 + j;
         float inputs[2][Inputs::room];
         Inputs::for_each([&](auto input) {
-          const float2 pair = input_pair(input, vectors, part, row, i);
+          const float2 pair = input_pair(input, vectors, loaded[input.index][j / 2], part, i);
           inputs[0][input.index] = pair.x, inputs[1][input.index] = pair.y;
         });
 #pragma unroll
@@ -152,14 +153,14 @@ class TileEpilogue {
           for (int output = 0; output < Fusion::OUTPUTS; ++output) values[output][j + e] = result.at[output];
         }
       }
-      const bool by_tma = outputs.is_aligned && (!is_grouped || row + CHUNK_ROWS <= row_end_);
+      const bool by_tma = args_.is_aligned && (!is_grouped || row + CHUNK_ROWS <= row_end_);
 #pragma unroll
       for (int output = 0; output < Fusion::OUTPUTS; ++output) {
-        staging.store(values[output], {outputs.maps[output], args_.out[output], batch_, row, col_ + FIRST_COL, row_end_,
-                                       n_, by_tma, outputs.eviction});
+        staging.store(values[output], {maps[output], args_.out[output], batch_, row, col_ + FIRST_COL, row_end_,
+                                       n_, by_tma});
       }
     }
-    if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, outputs, staging, vectors, first_row, is_grouped);
+    if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, maps, staging, vectors, first_row, is_grouped);
   }
 
   const EpilogueArguments<Fusion>& args_;
