@@ -44,11 +44,11 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def ceilings() -> dict[str, float]:
-    """What torch sustains on this card now: a large copy, and a large bf16 product of random data."""
+    """What torch sustains on this card now: a pass over a large tensor, and a large bf16 product of random data."""
     source = torch.randn(1 << 29, device=CUDA)
     target, square = torch.empty_like(source), torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
     timer = Timer(device.target(), 2 * source.nbytes, 0)
-    (copy,) = timer.race([lambda _: target.copy_(source)])
+    (copy,) = timer.race([lambda _: torch.neg(source, out=target)])
     (product,) = timer.race([lambda _: square @ square.mT])
     return {"gbps": 2 * source.nbytes / copy.time_us / 1e3, "tflops": 2 * 8192**3 / product.time_us / 1e6}
 

@@ -1,4 +1,8 @@
-"""The cost model. It only has to rank: its job is to put the winner among the few that are built."""
+"""The cost model. It only has to rank: its job is to put the winner among the few that are built.
+
+The constants are a least-squares fit to screenings of the hopper kernels on an H200. Other GPUs scale
+them by their data sheets.
+"""
 
 import math
 
@@ -9,14 +13,30 @@ from autogemm.problem import Problem
 
 # Dense 16-bit tensor-core FLOP for each SM and cycle.
 _FLOP_PER_CYCLE = {80: 2048, 86: 1024, 89: 1024, 90: 4096, 100: 8192}
-_SUSTAINED_CLOCK = 0.80  # of the boost clock, under a GEMM's power draw
-_SUSTAINED_BANDWIDTH = 0.90
 _SHARED_BYTES_PER_CYCLE = 128
-_INGEST_BYTES_PER_CYCLE = 56  # from L2 into one SM
-_L2_BYTES_PER_CYCLE = 38  # for each SM, when all read at once
-_STORE_BYTES_PER_CYCLE = 32
-_LATENCY_US = 0.9  # of a load from device memory, under load
-_LAUNCH_US = 2.5
+
+_SHARPNESS = 4.3  # of the soft maximum
+_LAUNCH_US = 3.5
+_SUSTAINED_BANDWIDTH = 0.92  # of the data sheet's
+_SUSTAINED_CLOCK = 0.95  # of the boost clock, for tensor cores that are fed for free
+_POWER_PER_L2_BYTE = 4.4  # in FLOP
+_POWER_PER_SHARED_BYTE = 1
+
+# Of one SM, in cycles.
+_INGEST_BYTES_PER_CYCLE = 73
+_L2_BYTES_PER_CYCLE = 67  # when all read at once
+_STORE_BYTES_PER_CYCLE = 28
+_ZERO_ROW = 5  # loading a row past the edge, against a real one
+_LOAD_LATENCY = 1600
+_STEP_OVERHEAD = 130  # barriers
+_MMA_ISSUE = 21
+_MULTICAST_STALL = 0.0077  # a stage is free only when it is free in every block of the cluster
+_EPILOGUE_OVERHEAD = 1100
+_EPILOGUE_OPERATION = 2.1  # instructions for each node of the expression
+_EXCHANGE_OVERHEAD = 1200
+_EXCHANGE_BYTES_PER_CYCLE = 14
+_PARTIAL_BYTES_PER_CYCLE = 10
+_SECOND_KERNEL_US = 1.7
 
 
 def tensor_rate(problem: Problem, device: Device) -> float:
@@ -26,86 +46,100 @@ def tensor_rate(problem: Problem, device: Device) -> float:
 
 
 def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float:
-    """Waves of tiles, each bound by its tensor cores or its loads, against the time that memory needs."""
+    """The slowest of three limits: the busiest SM's tiles, device memory, and the power that all draw."""
     tiling, splits = candidate.tiling, candidate.knobs.splits
     if tiling is None:
         return 0
-    cycles_per_us = 1e3 * device.clock_ghz * _SUSTAINED_CLOCK
     tiles, steps = _tile_count(problem, tiling), math.ceil(problem.k / tiling.k)
-    slots = _usable_sms(device, math.prod(tiling.cluster) * (splits if tiling.cluster_reduction else 1))
-    if splits == 0:  # Stream-K shares the steps out evenly
-        waves, busy, steps_in_turn = math.ceil(tiles / slots), slots, tiles * steps / slots
-    else:
-        waves, busy = math.ceil(tiles * splits / slots), min(tiles * splits, slots)
-        steps_in_turn = waves * math.ceil(steps / splits)
+    sms = _usable_sms(device, math.prod(tiling.cluster) * (splits if tiling.cluster_reduction else 1))
+    units = tiles * splits if splits else max(tiles, sms)  # Stream-K shares the steps out evenly
+    waves, step = math.ceil(units / sms), _Step(problem, device, tiling)
+    steps_in_turn = waves * math.ceil(steps / splits) if splits else tiles * steps / sms
+    together = min(waves, tiling.residents)
+    main_loop = steps_in_turn * step.cycles(min(units, sms), together)
 
-    main_loop = steps_in_turn * _step_cycles(problem, device, tiling, busy, cycles_per_us)
-    epilogue = _epilogue_cycles(problem, tiling) / (splits if tiling.cluster_reduction else 1)
+    epilogue = _epilogue_cycles(problem, tiling, splits)
     if tiling.hides_epilogue:
-        compute = max(main_loop, (waves - 1) * epilogue) + epilogue
-    else:
-        compute = main_loop + waves * (
-            epilogue + (cycles_per_us * _LATENCY_US if tiling.cluster_reduction else 0)
-        )
-    memory_us = problem.bytes_moved / (1e3 * device.bandwidth_gbs * _SUSTAINED_BANDWIDTH)
-    # Neither hides the other completely, and the smaller of the two breaks ties.
-    overlapped: float = ((compute / cycles_per_us) ** 4 + memory_us**4) ** 0.25
-    return _LAUNCH_US + overlapped + _reduction_us(problem, tiling, splits, tiles, slots, cycles_per_us)
+        main_loop = _slowest(main_loop, (waves - 1) * epilogue)
+    else:  # a block that ends leaves its successor a cold pipeline
+        main_loop += (math.ceil(waves / together) - 1) * (epilogue + tiling.cluster_reduction * _LOAD_LATENCY)
+    power = step.energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
+    cycles_per_us = 1e3 * device.clock_ghz
+    memory = problem.bytes_moved / (1e3 * device.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
+    total_us = _LAUNCH_US + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
+    if splits == 1 or tiling.cluster_reduction:
+        return total_us
+    partial_bytes = (units if splits else sms + min(tiles, sms)) * 4 * min(tiling.m, problem.m) * step.width
+    return total_us + _SECOND_KERNEL_US + partial_bytes / (sms * _PARTIAL_BYTES_PER_CYCLE * cycles_per_us)
+
+
+def _slowest(*limits: float) -> float:
+    """A soft maximum: no limit hides the others completely, and they break ties."""
+    return math.pow(sum(limit**_SHARPNESS for limit in limits), 1 / _SHARPNESS)
 
 
 def _tile_count(problem: Problem, tiling: Tiling) -> int:
     """Idle blocks at the edge of a cluster count too."""
     down, across = tiling.cluster
-    rows = problem.m / problem.batch if problem.op == "grouped_mm" else problem.m
-    clusters_down: float = math.ceil(rows / (tiling.m * down))
+    clusters_down: float = math.ceil(problem.m / (tiling.m * down))
     if problem.op == "grouped_mm":  # groups are uneven, so on average half a tile is left over
-        clusters_down = max(1, rows / (tiling.m * down) + 0.5)
+        clusters_down = max(1, problem.m / problem.batch / (tiling.m * down) + 0.5)
     return (
         math.ceil(problem.batch * clusters_down) * down * math.ceil(problem.n / (tiling.n * across)) * across
     )
 
 
 def _usable_sms(device: Device, cluster_size: int) -> int:
-    """A cluster lies within one group of 16 or 18 SMs, so sizes over 2 leave some idle."""
-    usable = device.sm_count if cluster_size <= 2 else device.sm_count * 0.92
+    """A cluster lies within one group of up to 18 SMs, so sizes over 2 leave some idle."""
+    usable = device.sm_count if cluster_size <= 2 else device.sm_count * 0.92 - 2 * max(0, cluster_size - 4)
     return max(1, int(usable) // cluster_size) * cluster_size
 
 
-def _step_cycles(problem: Problem, device: Device, tiling: Tiling, busy: int, cycles_per_us: float) -> float:
-    """For one k-step of one tile, while `busy` SMs work."""
-    width = tiling.n * (2 if problem.op == "gated_linear" else 1)
-    depth = tiling.k * dtypes.size(problem.dtype)
-    tall, wide = tiling.instruction
-    left, right = (width, tiling.m) if tiling.swapped else (tiling.m, width)
-    instructions = math.ceil(left / tall) * math.ceil(right / wide)
-    multiply = 2 * instructions * tall * wide * tiling.k / tensor_rate(problem, device)
-    read_shared = instructions * (tall + wide) * depth / _SHARED_BYTES_PER_CYCLE
-    loaded = (tiling.m + width) * depth
-    from_l2 = (min(tiling.m, problem.m) / tiling.cluster[1] + width / tiling.cluster[0]) * depth
-    limits = (
-        multiply,
-        read_shared,
-        loaded / _INGEST_BYTES_PER_CYCLE,
-        from_l2 / _L2_BYTES_PER_CYCLE * busy / device.sm_count,
-        _LATENCY_US * cycles_per_us / max(1, tiling.stages - 1),
-    )
-    return float(sum(limit**6 for limit in limits) ** (1 / 6)) / tiling.efficiency
+class _Step:
+    """One k-step of one tile."""
+
+    def __init__(self, problem: Problem, device: Device, tiling: Tiling) -> None:
+        self.width = tiling.n * (2 if problem.op == "gated_linear" else 1)
+        self._tiling, self._device, self._rate = tiling, device, tensor_rate(problem, device)
+        depth, rows = tiling.k * dtypes.size(problem.dtype), min(tiling.m, problem.m)
+        tall, wide = tiling.instruction
+        left, right = (self.width, tiling.m) if tiling.swapped else (tiling.m, self.width)
+        instructions = math.ceil(left / tall) * math.ceil(right / wide)
+        self._issues = math.ceil(right / wide) * depth / 32
+        self._multiply = 2 * instructions * tall * wide * tiling.k / self._rate
+        self._shared_bytes = instructions * (tall + wide) * depth
+        self._loaded_bytes = (
+            rows + (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows) + self.width
+        ) * depth
+        self._l2_bytes = (rows / tiling.cluster[1] + self.width / tiling.cluster[0]) * depth
+
+    def cycles(self, busy_sms: int, blocks_together: int) -> float:
+        tiling = self._tiling
+        limits = (
+            self._multiply,
+            self._shared_bytes / _SHARED_BYTES_PER_CYCLE,
+            self._loaded_bytes / _INGEST_BYTES_PER_CYCLE,
+            self._l2_bytes / _L2_BYTES_PER_CYCLE * busy_sms / self._device.sm_count,
+            _LOAD_LATENCY / max(0.5, tiling.stages - 1.5) / blocks_together,
+            (_STEP_OVERHEAD + _MMA_ISSUE * self._issues) / blocks_together,
+        )
+        return (
+            _slowest(*limits) * (1 + _MULTICAST_STALL * (math.prod(tiling.cluster) - 1)) / tiling.efficiency
+        )
+
+    @property
+    def energy(self) -> float:
+        """In cycles of the tensor cores."""
+        traffic = _POWER_PER_L2_BYTE * self._l2_bytes + _POWER_PER_SHARED_BYTE * self._shared_bytes
+        return (self._multiply + traffic / 4096) / self._tiling.efficiency
 
 
-def _epilogue_cycles(problem: Problem, tiling: Tiling) -> float:
+def _epilogue_cycles(problem: Problem, tiling: Tiling, splits: int) -> float:
     elements = min(tiling.m, problem.m) * tiling.n
     stored = elements * dtypes.size(problem.out_dtype) * len(problem.expression.outputs)
-    arithmetic = elements * 3 * (len(problem.scaled_expression.nodes) - 1) / 128
-    return 300 + stored / _STORE_BYTES_PER_CYCLE + arithmetic
-
-
-def _reduction_us(
-    problem: Problem, tiling: Tiling, splits: int, tiles: int, slots: int, cycles_per_us: float
-) -> float:
-    if splits == 1:
-        return 0
-    partial_bytes = 4 * min(tiling.m, problem.m) * tiling.n
-    if tiling.cluster_reduction:
-        return 0.4 + partial_bytes / _STORE_BYTES_PER_CYCLE / cycles_per_us
-    partials = tiles * splits if splits else slots + min(tiles, slots)
-    return 2 + 2 * partials * partial_bytes / (slots * _STORE_BYTES_PER_CYCLE * cycles_per_us)
+    arithmetic = elements * _EPILOGUE_OPERATION * (len(problem.scaled_expression.nodes) - 1) / 128
+    work = stored / _STORE_BYTES_PER_CYCLE + arithmetic
+    if not tiling.cluster_reduction:
+        return _EPILOGUE_OVERHEAD + work
+    exchange = _EXCHANGE_OVERHEAD * (splits > 1) + 4 * tiling.m * tiling.n / _EXCHANGE_BYTES_PER_CYCLE
+    return exchange + work / splits

@@ -15,31 +15,39 @@ class Effort:
     slow_kernels: int  # to build; those that are built cost nothing, and are tried as well
     least: int  # tried however badly they rank against other families
     slack: float  # others must be estimated within this factor of the best of all families
+    slack_us: float  # and this much more, since the model knows least about latencies
     splits_per_kernel: int
     refined: int  # how many of the fastest have their run-time variants tried
     finalists: int
+    spares_builds: bool = True  # of a slow family, where built kernels rank nearly as well
+
+    def limit(self, best_us: float) -> float:
+        return best_us * self.slack + self.slack_us
 
 
 PRESETS = {
-    "quick": Effort(
-        fast_kernels=24, slow_kernels=0, least=1, slack=1.35, splits_per_kernel=3, refined=3, finalists=6
-    ),
-    "default": Effort(
-        fast_kernels=32, slow_kernels=15, least=3, slack=1.45, splits_per_kernel=3, refined=4, finalists=6
-    ),
+    "quick": Effort(32, 0, least=1, slack=1.12, slack_us=2, splits_per_kernel=3, refined=4, finalists=6),
+    "default": Effort(48, 15, least=3, slack=1.2, slack_us=3, splits_per_kernel=3, refined=5, finalists=6),
     "full": Effort(
-        fast_kernels=96, slow_kernels=48, least=8, slack=2.0, splits_per_kernel=5, refined=8, finalists=10
+        128,
+        24,
+        least=8,
+        slack=1.5,
+        slack_us=5,
+        splits_per_kernel=5,
+        refined=8,
+        finalists=10,
+        spares_builds=False,
     ),
 }
 # With no GPU there is nothing to choose by, so a few show that the toolchain works.
-BUILD_ONLY = Effort(
-    fast_kernels=3, slow_kernels=3, least=3, slack=1, splits_per_kernel=1, refined=0, finalists=0
-)
+BUILD_ONLY = Effort(3, 3, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0)
 
-_LOOKED_AT = 400  # each costs a rendering and a look in the cache
+_LOOKED_AT = 200  # each costs a rendering and a look in the cache
 _REUSED = 16
 _NEAR_ENOUGH = 1.12  # built kernels that rank this close to a slow family's best spare it a build
-_SAME_SORT_PENALTY = 0.02
+_OUTSIDERS_SHARE = 8  # a family whose best is not the best of all gets this many times fewer
+_SAME_SORT_PENALTY = 0.01
 
 
 def shortlist(
@@ -54,16 +62,17 @@ def shortlist(
     for candidate in sorted(estimates, key=estimates.__getitem__):
         options.setdefault(candidate.kernel, []).append(candidate)
     leaders = _diversified([candidates[0] for candidates in options.values()], estimates)
-    limit = best_us * effort.slack
-    leaders = [
-        c
-        for rank, c in enumerate(leaders[:_LOOKED_AT])
-        if rank < effort.least or estimates[c] <= limit or builds_slowly
-    ]
+    limit, own_best_us = effort.limit(best_us), min(estimates.values(), default=0)
+    wanted = [c for rank, c in enumerate(leaders) if rank < effort.least or estimates[c] <= limit]
     if builds_slowly:
-        leaders = _spare_builds(leaders, estimates, limit, effort, is_built)
+        plausible = [c for c in leaders[:_LOOKED_AT] if estimates[c] <= effort.limit(own_best_us)]
+        built = [c for c in plausible if is_built(c.kernel)]
+        near = sum(estimates[c] <= own_best_us * _NEAR_ENOUGH for c in built)
+        new = [] if effort.spares_builds and near >= effort.least else wanted[: effort.slow_kernels]
+        leaders = list(dict.fromkeys([*new, *built[:_REUSED]]))
     else:
-        leaders = [c for rank, c in enumerate(leaders) if rank < effort.fast_kernels or c.tiling is None]
+        count = effort.fast_kernels // (1 if own_best_us <= best_us else _OUTSIDERS_SHARE)
+        leaders = [c for rank, c in enumerate(wanted) if rank < max(count, effort.least) or c.tiling is None]
     return [
         candidate
         for leader in leaders
@@ -82,20 +91,3 @@ def _diversified(ranked: Sequence[Candidate], estimates: Mapping[Candidate, floa
         scores[candidate] = estimates[candidate] * (1 + _SAME_SORT_PENALTY * seen[sort])
         seen[sort] += 1
     return sorted(ranked, key=scores.__getitem__)
-
-
-def _spare_builds(
-    leaders: list[Candidate],
-    estimates: Mapping[Candidate, float],
-    limit: float,
-    effort: Effort,
-    is_built: Callable[[Kernel], bool],
-) -> list[Candidate]:
-    family_best = min(estimates.values(), default=0)
-    plausible = [c for c in leaders if estimates[c] <= family_best * max(effort.slack, _NEAR_ENOUGH)]
-    built = [c for c in plausible if is_built(c.kernel)]
-    near = sum(estimates[c] <= family_best * _NEAR_ENOUGH for c in built)
-    if effort is not PRESETS["full"] and near >= effort.least:
-        return built[:_REUSED]
-    wanted = [c for rank, c in enumerate(leaders) if rank < effort.least or estimates[c] <= limit]
-    return list(dict.fromkeys([*wanted[: effort.slow_kernels], *built[:_REUSED]]))

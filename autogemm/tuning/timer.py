@@ -43,11 +43,10 @@ def summarise(rounds: Sequence[Sequence[float]]) -> list[Timing]:
 class Timer:
     """Times contenders that do the same work. The caller makes `copies` sets of random operands."""
 
-    def __init__(self, device: Device, bytes_moved: int, flops: int) -> None:
+    def __init__(self, device: Device, bytes_moved: int, flops: int, least_copies: int = 1) -> None:
         self._is_cuda = device.kind == "cuda"
-        self.copies = (
-            min(math.ceil(_L2_MULTIPLE * device.l2_bytes / bytes_moved), _MAX_CALLS) if self._is_cuda else 1
-        )
+        wanted = max(math.ceil(_L2_MULTIPLE * device.l2_bytes / bytes_moved), least_copies)
+        self.copies = min(wanted, _MAX_CALLS) if self._is_cuda else 1
         least_us = 3 + max(bytes_moved / device.bandwidth_gbs / 1e3, flops / device.sm_count / 6e6)
         passes = min(math.ceil(_SAMPLE_US / least_us / self.copies), _MAX_CALLS // self.copies)
         self._calls = self.copies * passes if self._is_cuda else 1

@@ -90,7 +90,8 @@ def mismatch(out: Tensor, expected: Tensor, allowed: Tensor) -> str | None:
     wrong = out != expected if out.dtype == torch.int32 else ~((expected - out).abs_() <= allowed)
     if not wrong.any() or not wrong.logical_and_(allowed.isfinite()).any():
         return None
-    at = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
+    line, col = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[2])
+    at = (*divmod(line, wrong.shape[1]), col)
     example = f"{list(at)} is {out[at].item():.6g}, not {expected[at].item():.6g}"
     return f"{int(wrong.sum())} elements are wrong; {example}"
 

@@ -29,9 +29,13 @@ class Bench:
     def __init__(self, problem: Problem, device: Device) -> None:
         torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
         self.problem = problem
-        self._timer = Timer(device, problem.bytes_moved, problem.flops)
+        is_grouped = problem.op == "grouped_mm"
+        self._timer = Timer(device, problem.bytes_moved, problem.flops, least_copies=1 + is_grouped)
         first = samples.sample(problem, host.torch_device(device))
         self._copies = [first, *(samples.duplicate(first) for _ in range(self._timer.copies - 1))]
+        if is_grouped:  # even groups and skewed ones favour different tiles, and a kernel has to serve both
+            for operands in self._copies[1::2]:
+                operands.inputs[0].copy_(samples.group_ends(problem.m, problem.batch, first.a.device, skew=0))
         self._verifier = Verifier(problem, first)
         self._contenders: dict[tuple[str | None, Knobs], Contender] = {}
         self.is_spoiled = False
