@@ -44,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def ceilings() -> dict[str, float]:
-    """What torch sustains on this card now: a pass over a large tensor, and a large bf16 product of random data."""
+    """What torch sustains on this card now: a pass over a large tensor, and a large bf16 product."""
     source = torch.randn(1 << 29, device=CUDA)
     target, square = torch.empty_like(source), torch.randn(8192, 8192, device=CUDA, dtype=torch.bfloat16)
     timer = Timer(device.target(), 2 * source.nbytes, 0)
@@ -154,10 +154,9 @@ def main() -> None:
     print("\n| Class | Geometric mean | Worst | Won by a generated kernel |\n" + "|---" * 4 + "|")
     for label in dict.fromkeys(shape["class"] for shape in shapes):
         speedups = [shape["speedup"] for shape in shapes if shape["class"] == label]
+        mean = statistics.geometric_mean(speedups)
         won = sum(shape["family"] != "aten" for shape in shapes if shape["class"] == label)
-        print(
-            f"| {label} | {statistics.geometric_mean(speedups):.3f}× | {min(speedups):.3f}× | {won} of {len(speedups)} |"
-        )
+        print(f"| {label} | {mean:.3f}× | {min(speedups):.3f}× | {won} of {len(speedups)} |")
 
 
 if __name__ == "__main__":

@@ -52,7 +52,7 @@ class Persistent:
         return tuple(form for form in forms if form._fits_registers(work) and form._is_legal(work))
 
     def _fits_registers(self, work: Work) -> bool:
-        """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives up its own."""
+        """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
         parts = self.rows // MMA_ROWS // (1 if self.pingpong else self.consumers)
         sums = (parts + work.promotes) * self.width // 2
         return sums + 32 <= self.registers and self.width // 2 + 26 <= 512 // (self.consumers + 1)
