@@ -173,6 +173,26 @@ def test_random_graphs_keep_their_values(seed):
     fuse_all(function, *operands())
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: ((a @ b).float().square() / 1e4).half(),
+        lambda a, b: (((a @ b).float() + 1e4) - 1e4).half(),
+        lambda a, b: ((a @ b).float() / (b[0].float() * 1e4).square() * 1e8).half(),
+    ],
+)
+def test_where_torch_runs_a_fused_call_it_computes_in_fp32_too(function):
+    assert fuse_all(function, (randn(6, 8) * 200).half(), randn(8, 16).half())
+
+
+def test_a_half_of_a_merged_product_keeps_its_place_in_memory():
+    def function(x, w, v, b, r):
+        gate, up = F.linear(x[0], w).chunk(2, -1)
+        return F.silu(gate) * up, gate.as_strided((3, 4), (8, 1)).sum(0)
+
+    fuse_all(function, *operands())
+
+
 def test_a_gated_pair_that_keeps_both_products_becomes_a_chain():
     def forward(x, w, v, b, r):
         gate, up = F.linear(x, w), F.linear(x, v)
@@ -257,9 +277,12 @@ def test_the_second_scaled_interface_and_grouped_gemms_are_read():
     ]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.cfloat, torch.int32])
 def test_a_one_row_gemm_can_become_a_reduction(dtype):
-    x, w = randn(1, 8, dtype=dtype), randn(16, 8, dtype=dtype)
+    scale = {torch.float64: 1e40, torch.cfloat: 1j, torch.int32: 1e8}.get(
+        dtype, 1
+    )  # fp32 holds none of these
+    x, w = (randn(1, 8).double() * scale).to(dtype), randn(16, 8, dtype=dtype)
     module = trace(F.linear, x, w)
     fake_mode, rewriting = rewriter(module)
     with fake_mode, rewriting:

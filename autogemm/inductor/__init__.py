@@ -7,5 +7,5 @@ In the order of a compile:
     fusions, chains     find them; pointwise and activations spell their epilogues
     contest, rewrite    race each against its unfused code, and put the winners into the graph
     choices, lowering   pick between our kernel, ATen and Inductor's templates for each plain GEMM
-    call                what the generated code calls
+    call, fallback      what the generated code calls; and torch, for an M that has no kernel
 """

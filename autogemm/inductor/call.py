@@ -5,7 +5,7 @@ code and may outlive our own cache. The store picks the kernel for each M at run
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
+from autogemm.inductor.fallback import fallback
 from autogemm.problem import Problem
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
@@ -61,26 +62,12 @@ class Runner:
 
     def __init__(self, call: Call) -> None:
         self._gemm, self._scalars = Gemm(call.recipe, tuner=None), call.scalars
-        self._torch = _single_torch_call(call)
+        self._torch = fallback(call.problem, self._gemm)
         self.has_second_output = len(call.problem.expression.outputs) == 2
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        if self._torch is None:
-            self._gemm.run(tensors, self._scalars, outs)
-        elif not self._gemm.launch(tensors, self._scalars, outs):
-            self._torch(*tensors, out=outs[0])
-
-
-def _single_torch_call(call: Call) -> Callable[..., Tensor] | None:
-    """Where torch wins at some M of a plain GEMM, this costs the host far less than the general fallback."""
-    problem = call.problem
-    if problem.op != "matmul" or problem.parts or problem.out_dtype != problem.dtype.replace("tf32", "fp32"):
-        return None
-    if not problem.epilogue:
-        return lambda a, b, out: (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out=out)
-    if problem.epilogue in ("acc + row0", "acc + col0", "acc + full0"):
-        return lambda a, b, c, out: (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b, out=out)
-    return None
+        if not self._gemm.launch(tensors, self._scalars, outs):
+            self._torch(tensors, self._scalars, outs)
 
 
 _runners: dict[str, Runner] = {}

@@ -119,6 +119,8 @@ class Finder:
         starts = [_start_of_half(piece, node) for piece in pieces]
         if width % 2 or len(starts) != 2 or set(starts) != {0, width // 2}:
             return
+        if not all(map(_tolerates_strides, pieces)):  # a half that is kept becomes a tensor of its own
+            return
 
         def half(operand: Operand, start: Any) -> Lazy:
             return Lazy(aten.slice.Tensor, operand, -1, start, start + width // 2)
@@ -232,7 +234,7 @@ def _is_activated(epilogue: Epilogue, accumulator: Expr) -> bool:
 
 
 def _tolerates_strides(node: Node) -> bool:
-    """Whether a value may become some columns of a wider tensor, with nobody the wiser."""
+    """Whether a value may lie otherwise in memory, with nobody the wiser."""
     for user in node.users:
         schema = getattr(user.target, "_schema", None)
         if user.target is operator.getitem:

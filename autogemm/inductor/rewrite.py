@@ -65,14 +65,17 @@ class Rewriter:
 
     def to_reduction(self, node: Node) -> None:
         """An mm or a bmm, as Inductor itself would have decomposed it."""
-        is_narrow = value(node).dtype != torch.float32
+        dtype = value(node).dtype
+        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
         a, b = (Lazy(CAST, x, torch.float32) if is_narrow else x for x in node.args)
         terms = Lazy(
             aten.mul.Tensor, Lazy(aten.unsqueeze.default, a, -1), Lazy(aten.unsqueeze.default, b, -3)
         )
         total = Lazy(aten.sum.dim_IntList, terms, (value(node).dim() - 1,))
+        if is_narrow or not (dtype.is_floating_point or dtype.is_complex):  # integers are summed in int64
+            total = Lazy(CAST, total, dtype)
         with self._graph.inserting_before(node):
-            self._replace(node, self._add(Lazy(CAST, total, value(node).dtype) if is_narrow else total, node))
+            self._replace(node, self._add(total, node))
 
     def split_sum_of_products(self, node: Node) -> None:
         """Into the two calls that Inductor's own ATen choice for it makes."""
