@@ -11,7 +11,7 @@ from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
 from autogemm.kernel import Tiling
 from autogemm.problem import SCALE_BLOCK
 
-_WARP_GROUP = 128
+_WARP, _WARP_GROUP = 32, 128
 _MOST_ACCUMULATORS = 208  # of a consumer thread's 232 registers
 _EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through shared memory
 _LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
@@ -33,7 +33,8 @@ def stages(spec: Spec, device: Device) -> int:
 
 def is_sound(spec: Spec, device: Device) -> bool:
     if not spec.is_3x:
-        return spec.stages * stage_bytes(spec) <= device.shared_memory
+        fits = spec.stages * stage_bytes(spec) <= device.shared_memory
+        return fits and _accumulators(spec) <= _MOST_ACCUMULATORS
     if spec.generation == 100:
         return 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
     is_deep = spec.tile[2] * dtypes.size(spec.dtype) > _LINE_BYTES
@@ -59,6 +60,8 @@ def _has_useful_shape(spec: Spec) -> bool:
 def _accumulators(spec: Spec) -> int:
     """For each thread. Precise fp8 keeps a second set, into which it promotes the first."""
     sets = 2 if _promotes(spec) else 1
+    if not spec.is_3x:
+        return sets * spec.warp_tile[0] * spec.warp_tile[1] // _WARP
     return sets * spec.tile[0] * spec.tile[1] // (_WARP_GROUP * SCHEDULES[spec.schedule].consumers)
 
 

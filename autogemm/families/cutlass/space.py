@@ -22,14 +22,7 @@ _SPLITS = (2, 3, 4, 6, 8, 16)
 class Sort(NamedTuple):
     """All that decides a list of kernels. Problems of many sizes share one."""
 
-    dtype: str
-    b_dtype: str
-    out_dtype: str
-    layout: str
-    epilogue: str
-    scaling: str | None
-    swapped: bool
-    generation: int
+    base: Spec  # with no main loop yet
     fast_accum: bool
     alignment: tuple[int, ...]  # bytes
 
@@ -57,10 +50,8 @@ def sorts(problem: Problem, device: Device) -> list[Sort]:
         generation = 89 if problem.dtype in dtypes.FP8 else 80
         swaps = [problem.layout[2] == "c"]  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
-    return [
-        Sort(*operands, problem.epilogue, problem.scaling, swapped, generation, problem.fast_accum, alignment)
-        for swapped in swaps
-    ]
+    bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
+    return [Sort(base, problem.fast_accum, alignment) for base in bases]
 
 
 def _is_expressible(problem: Problem) -> bool:
@@ -80,16 +71,17 @@ def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
 
 
 def entries(sort: Sort, device: Device, catalog: Catalog) -> list[Entry]:
-    a, b = (sort.b_dtype, sort.dtype) if sort.swapped else (sort.dtype, sort.b_dtype)
-    layout = swap_layout(sort.layout) if sort.swapped else sort.layout
-    has_one_precision = sort.generation == 100 or sort.scaling == "block"
+    base = sort.base
+    a, b = (base.b_dtype, base.dtype) if base.swapped else (base.dtype, base.b_dtype)
+    layout = swap_layout(base.layout) if base.swapped else base.layout
+    has_one_precision = base.generation == 100 or base.scaling == "block"
     operations = [
         operation
-        for operation in catalog(sort.generation, a, b, layout[:2], sort.scaling == "block")
+        for operation in catalog(base.generation, a, b, layout[:2], base.scaling == "block")
         if operation.schedule in SCHEDULES
         and (has_one_precision or is_fast_accum(operation.schedule) == sort.fast_accum)
     ]
-    specs = _specs_3x(sort, operations) if sort.generation >= 90 else _specs_2x(sort, operations)
+    specs = _specs_3x(sort, operations) if base.generation >= 90 else _specs_2x(sort, operations)
     return [
         Entry(spec, spec.kernel(), rules.tiling(spec, device))
         for spec in specs
@@ -98,24 +90,23 @@ def entries(sort: Sort, device: Device, catalog: Catalog) -> list[Entry]:
 
 
 def _spec(sort: Sort, op: Operation) -> Spec:
-    operands = (sort.dtype, sort.b_dtype, sort.out_dtype, sort.layout, sort.epilogue, sort.scaling)
-    return Spec(*operands, sort.swapped, sort.generation, op.schedule, op.tile, op.cluster, op.stream_k)
+    return sort.base._replace(schedule=op.schedule, tile=op.tile, cluster=op.cluster, stream_k=op.stream_k)
 
 
 def _specs_3x(sort: Sort, operations: Iterable[Operation]) -> Iterator[Spec]:
     for operation in operations:
         yield (spec := _spec(sort, operation))
-        if sort.generation == 90 and spec.tile[:2] == (64, 16):  # the generator stops one width short
+        if sort.base.generation == 90 and spec.tile[:2] == (64, 16):  # the generator stops one width short
             yield spec._replace(tile=(64, 8, spec.tile[2]))
 
 
 def _specs_2x(sort: Sort, operations: Sequence[Operation]) -> Iterator[Spec]:
     """Each tile with the widest loads that the operands allow. Any of them can be made Stream-K."""
-    size = dtypes.size(sort.dtype)
-    allowed = [width // size for width in sort.alignment[:2]][:: -1 if sort.swapped else 1]
+    size = dtypes.size(sort.base.dtype)
+    allowed = [width // size for width in sort.alignment[:2]][:: -1 if sort.base.swapped else 1]
     offered = {operation.alignment[0] for operation in operations}
     a, b = (max((width for width in offered if width <= most), default=0) for most in allowed)
-    out = min(sort.alignment[2] // dtypes.size(sort.out_dtype), 4 if size == 1 else 8)
+    out = min(sort.alignment[2] // dtypes.size(sort.base.out_dtype), 4 if size == 1 else 8)
     for op in operations:
         if op.alignment[0] == min(a, b):
             spec = _spec(sort, op)._replace(

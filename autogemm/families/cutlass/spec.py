@@ -53,10 +53,10 @@ class Spec(NamedTuple):
     scaling: str | None
     swapped: bool
     generation: int  # 80 and 89 are CUTLASS 2.x; 90 and 100 are 3.x
-    schedule: str
-    tile: tuple[int, ...]
-    cluster: tuple[int, ...]
-    stream_k: bool  # it can split K, evenly or as Stream-K
+    schedule: str = ""
+    tile: tuple[int, ...] = ()
+    cluster: tuple[int, ...] = (1, 1)
+    stream_k: bool = False  # it can split K, evenly or as Stream-K
     stages: int = 0  # this and the rest only in 2.x
     warps: tuple[int, ...] = ()
     instruction: tuple[int, ...] = ()
