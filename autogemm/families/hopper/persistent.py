@@ -110,22 +110,23 @@ class Persistent:
         span_m, span_n = rows * self.cluster_m, columns * self.cluster_n
         down, across = math.ceil(problem.m / span_m), math.ceil(problem.n / span_n)
         tiles, slots = down * across * problem.batch, device.sm_count // (self.cluster_m * self.cluster_n)
-        # One wave reads least when it is square. The band lies across the shorter side, so that it is reread.
-        raster = int(problem.n < problem.m)
-        band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
-        if tiles <= slots:
-            yield Knobs(1, 1, raster), (Knobs(1, 1, raster, prefetch=1), Knobs(1, 1, 1 - raster))
-        else:
-            others = [
-                Knobs(1, max(1, band // 2), raster),
-                Knobs(1, 2 * band, raster),
-                Knobs(1, band, 1 - raster),
-            ]
-            yield Knobs(1, band, raster), (*others, Knobs(1, across if raster else down, raster))
-        if not work.grouped and tiles < slots:
-            most = min(_MAX_SPLITS, problem.k // (self.blocks * work.k_block) // _LEAST_STEPS_PER_SPLIT)
-            for splits in sorted({min(waves * slots // tiles, most) for waves in (1, 2)} - {0, 1}):
-                yield Knobs(splits), (Knobs(splits, prefetch=1),)
+        raster = int(problem.n < problem.m)  # bands lie across the shorter side, which is the one to reread
+        if tiles > slots:
+            # A wave reads least when it is square.
+            band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
+            widths = (max(1, band // 2), 2 * band, across if raster else down)
+            yield Knobs(1, band, raster), (*(Knobs(1, w, raster) for w in widths), Knobs(1, band, 1 - raster))
+            return
+        most = min(_MAX_SPLITS, problem.k // (self.blocks * work.k_block) // _LEAST_STEPS_PER_SPLIT)
+        fitting = {
+            min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and not work.grouped
+        }
+        # In a single wave the order only decides which SMs are neighbours, and those that read the same
+        # lines are served together: up to 5%, mostly where they share the larger operand.
+        orders = ((1, 1 - raster), (1, raster), (2, raster), (2, 1 - raster))
+        for splits in sorted((fitting | {1}) - {0}):
+            first, *others = (Knobs(splits, *order, prefetch) for prefetch in (0, 1) for order in orders)
+            yield first, tuple(others)
 
 
 def _k_blocks_that_fit(work: Work, rows: int, width: int, consumers: int, buffers: int) -> int:
