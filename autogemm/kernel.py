@@ -71,6 +71,7 @@ class Tiling:
     cluster_reduction: bool = False  # splits of K meet in shared memory, not in a workspace
     trims_loads: bool = False  # a tile with more rows than A has loads only those
     residents: int = 1  # blocks that share an SM
+    extra_us: float = 0.0  # of each launch, such as for a memset before it
     efficiency: float = 1.0  # of the main loop, against the best that the GPU can do
 
 

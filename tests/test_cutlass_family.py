@@ -36,7 +36,7 @@ def shortlisted(problem, arch="sm_90a"):
 @pytest.mark.parametrize(
     ("m", "known_to_be_fast"),
     [
-        (4096, {"128x256x64 cooperative cluster=2x1", "128x208x64 pingpong cluster=2x1"}),
+        (4096, {"128x256x64 cooperative cluster=2x1", "256x128x64 cooperative cluster=1x2"}),
         (16, {"64x16x256 plain swapped", "64x16x128 plain swapped"}),
     ],
 )

@@ -66,7 +66,7 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     power = step.energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
     cycles_per_us = 1e3 * device.clock_ghz
     memory = problem.bytes_moved / (1e3 * device.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
-    total_us = _LAUNCH_US + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
+    total_us = _LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     partial_bytes = (units if splits else sms + min(tiles, sms)) * 4 * min(tiling.m, problem.m) * step.width

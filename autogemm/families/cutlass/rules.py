@@ -12,6 +12,7 @@ from autogemm.kernel import Tiling
 from autogemm.problem import SCALE_BLOCK
 
 _WARP, _WARP_GROUP = 32, 128
+_STREAM_K_US = 4  # a memset, a plain launch and a reduction in turns
 _MOST_ACCUMULATORS = 208  # of a consumer thread's 232 registers
 _EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through shared memory
 _LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
@@ -83,6 +84,7 @@ def tiling(spec: Spec, device: Device) -> Tiling:
         instruction=(tall, wide),
         swapped=spec.swapped,
         hides_epilogue=SCHEDULES[spec.schedule].hides_epilogue,
+        extra_us=_STREAM_K_US * spec.stream_k,
         efficiency=_efficiency(spec, device),
     )
 
@@ -96,6 +98,7 @@ def _efficiency(spec: Spec, device: Device) -> float:
     handicaps = (
         (_promotes(spec), 0.85),
         (spec.stream_k, 0.96),  # its scheduler takes registers and time from every tile
+        (spec.has_rare_width, 0.9),  # no slower, but it has to be worth a build that takes half as long again
         (stages(spec, device) < 4, 0.94),
         (rows > 128 and _accumulators(spec) > 128, 0.95),  # the epilogue has few registers left
         (width <= 32 and depth * dtypes.size(spec.dtype) <= _LINE_BYTES, 0.85),  # mostly barriers

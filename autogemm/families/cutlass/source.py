@@ -24,7 +24,6 @@ _MATH = {
     "multiply_add_saturate": "OpMultiplyAddSaturate",
     "multiply_add_fast_accum": "OpMultiplyAddFastAccum",
 }
-_COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)  # the wgmma instructions that CuTe always defines
 _COST = BuildCost(seconds=60, seconds_each=7, gigabytes=3.4, gigabytes_each=0.3)
 
 
@@ -96,6 +95,6 @@ def _flags(spec: Spec) -> tuple[str, ...]:
     if spec.generation == 90 and not spec.stream_k and spec.scaling != "block":
         flags.append("-DCUTLASS_ENABLE_GDC_FOR_SM90")
     # Without this, such a tile is made of narrow instructions. With it, every build takes longer.
-    if spec.generation == 90 and spec.tile[1] not in _COMMON_WIDTHS:
+    if spec.has_rare_width:
         flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
     return tuple(flags)

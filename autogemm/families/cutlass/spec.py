@@ -87,6 +87,11 @@ class Spec(NamedTuple):
         )
 
     @property
+    def has_rare_width(self) -> bool:
+        """CuTe defines the other wgmma instructions only on request."""
+        return self.generation == 90 and self.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
+
+    @property
     def is_3x(self) -> bool:
         return self.generation >= 90
 
