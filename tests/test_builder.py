@@ -7,7 +7,7 @@ from dataclasses import replace
 import children
 import pytest
 
-from autogemm.compiler import binaries, headers, nvcc
+from autogemm.compiler import binaries, diagnostics, headers, nvcc
 from autogemm.compiler.binaries import Binary
 from autogemm.compiler.builder import Builder
 from autogemm.compiler.slots import Slots
@@ -58,6 +58,13 @@ def test_a_bad_kernel_spoils_no_other_in_its_file_and_is_remembered(watched_nvcc
     builds = watched_nvcc.builds
     assert build(*sources) == outcomes
     assert watched_nvcc.builds == builds
+
+
+def test_ptxas_blames_the_kernel_for_its_registers_and_the_machine_for_memory():
+    registers = "ptxas fatal   : (C7602) Insufficient registers (168) to compile instruction in function gemm"
+    assert diagnostics.first_error(f"ptxas info    : 0 bytes gmem\n{registers}\n") == registers
+    assert not diagnostics.was_starved(registers, 255)
+    assert diagnostics.was_starved("ptxas fatal   : Memory allocation failure", 255)
 
 
 @pytest.mark.parametrize("damaged", ["library", "entry"])

@@ -4,11 +4,13 @@ import re
 from dataclasses import dataclass
 
 _ERROR = re.compile(
-    r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal).*", re.M
+    r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal"
+    r"|ptxas fatal *: (?:\(C\d+\)|Unresolved)).*",
+    re.M,
 )
 _STARVED = re.compile(
     r"signal 9|\bKilled\b|out of memory|bad_alloc|cannot allocate memory|memory exhausted|no space left"
-    r"|disk quota|resource temporarily unavailable",
+    r"|disk quota|resource temporarily unavailable|memory allocation failure",
     re.I,
 )
 # A missing or unfit host compiler, or a toolkit that lacks a part. No key holds either.
