@@ -79,3 +79,9 @@ def max_jobs() -> int:
     if not text.isdecimal() or int(text) < 1:
         raise InputError(f"MAX_JOBS must be a positive whole number, not {text!r}")
     return int(text)
+
+
+def check() -> None:
+    """Raises InputError for a setting that is wrong, before any work has begun."""
+    for read in (effort, mode, log_level, max_jobs):
+        read()

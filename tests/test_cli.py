@@ -248,6 +248,12 @@ def test_env_names_each_fault_and_its_fix(monkeypatch, no_gpu):
     assert "AUTOGEMM_MODE must be one of" in row(out, "settings")
 
 
+def test_a_wrong_setting_or_dtype_is_refused_before_any_work_is_announced(monkeypatch):
+    assert run("tune", "16x64x64", "--scaling", "row", "--arch", "sm_80").refused(2, "has no fp8")
+    monkeypatch.setenv("AUTOGEMM_MODE", "chilly")
+    assert run("tune", "16x64x64").refused(2, "AUTOGEMM_MODE must be one of")
+
+
 def test_a_dry_run_counts_a_file_and_names_what_it_skips(tmp_path):
     (tmp_path / "[a].csv").write_text("m,n,k,dtype\n16,64,64,\n17,64,64,\n16,64,64,\n16,64,64,fp64\n")
     ran = run("tune", tmp_path / "[a].csv", "16x64x64", "--dtype", "fp16", "--dry-run", "--json")

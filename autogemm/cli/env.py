@@ -102,7 +102,6 @@ def _cache() -> str:
 
 
 def _settings() -> str:
-    settings.log_level()
-    return (
-        f"mode {settings.mode()}, effort {settings.effort() or 'default'}, {settings.max_jobs()} build jobs"
-    )
+    settings.check()
+    effort = settings.effort() or "default"
+    return f"mode {settings.mode()}, effort {effort}, {settings.max_jobs()} build jobs"

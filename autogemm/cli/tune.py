@@ -64,6 +64,7 @@ def tune(
         "fast_accum": fast_accum or None,
     }
     # Before any file is read, and in a dry run too.
+    settings.check()
     registry.select(families)
     effort = None if effort is None else settings.one_of("--effort", effort, settings.EFFORTS)
     if budget is not None and not budget > 0:
@@ -79,8 +80,13 @@ def tune(
     from autogemm.cli import progress
     from autogemm.tuning import api
 
-    device = _device(arch, require_gpu)
+    device = devices.target(arch)
+    if require_gpu and device.index is None:
+        raise ToolchainError(f"{_absence(device)}, and --require-gpu asks for one; see autogemm env")
     problems = _plan(given, device)
+    if device.index is None:
+        instead = f"Compiling the best-ranked kernels for {device.arch}."
+        output.note(f"Nothing is measured: {_absence(device)}. {instead}")
     left = None if budget is None else max(budget - (time.monotonic() - started), 1e-3)
     with progress.observer() as observer:
         results = api.run(
@@ -117,20 +123,16 @@ def _list(given: inputs.Inputs, as_json: bool) -> None:
         output.table(("count", "problem"), rows, right=("count",))
 
 
-def _device(arch: str | None, is_required: bool) -> Device:
-    device = devices.target(arch)
-    if device.index is None:
-        absence = f"no {device.arch} GPU was found" if devices.gpus() else "no NVIDIA GPU was found"
-        if is_required:
-            raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
-        output.note(f"Nothing is measured: {absence}. Compiling the best-ranked kernels for {device.arch}.")
-    return device
+def _absence(device: Device) -> str:
+    return f"no {device.arch if devices.gpus() else 'NVIDIA'} GPU was found"
 
 
 def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
     """Shapes first, at their exact M. Then the files' problems, nearby M folded and the costliest first."""
     from autogemm.tuning.api import require_support
 
+    for problem in given.shapes:
+        require_support(problem, device)
     entries = [workloads.Entry(problem, count, exact=True) for problem, count in given.shapes.items()]
     refused: Counter[str] = Counter()
     for problem, count in given.from_files.items():
