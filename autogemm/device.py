@@ -55,7 +55,7 @@ CPU = Device(f"CPU {platform.machine()}", "cpu", 1, 0, 1 << 20, 20, 3.0, index=0
 
 
 def parse_arch(text: str) -> str:
-    """ "sm_90a" for "sm_90a", "sm90" or "9.0"."""
+    """Gives "sm_90a" for "sm_90a", "sm90" or "9.0"."""
     found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.strip().lower())
     arch = _arch(int(found[1]), int(found[2])) if found else None
     if arch is None or arch not in REFERENCE:

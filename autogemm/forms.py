@@ -27,3 +27,10 @@ def form(
             alignment = math.gcd(ALIGNED, address, pitch * element_size, batch * element_size)
             return Form(order, alignment, (batch, pitch, 1) if order == "r" else (batch, 1, pitch))
     return Form(preferred, STRIDED, (batch, row, col))
+
+
+def addend_kind(shape: Sequence[int], strides: Sequence[int]) -> str:
+    """Of the epilogue input that holds a tensor which is broadcast to the output."""
+    varies = [size > 1 and stride > 0 for size, stride in zip(shape, strides, strict=True)]
+    along_m, along_n = any(varies[:-1]), any(varies[-1:])
+    return "full" if along_m and along_n else "col" if along_m else "row"

@@ -151,20 +151,11 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         """As `autogemm tune --json` prints it."""
-        names = (
-            "measured",
-            "family",
-            "kernel",
-            "time_us",
-            "baseline_us",
-            "speedup",
-            "noise",
-            "tflops",
-            "gbps",
-        )
+        winner = ("measured", "family", "kernel")
+        figures = ("time_us", "baseline_us", "speedup", "noise", "tflops", "gbps")
         return {
             "problem": self.problem.to_json(),
-            **{name: getattr(self, name) for name in (*names, "best_generated", "gpu", "arch")},
+            **{name: getattr(self, name) for name in (*winner, *figures, "best_generated", "gpu", "arch")},
             "candidates": sum(trial.family != ATEN for trial in self.trials),
             "failures": self.failures,
         }

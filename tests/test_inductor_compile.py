@@ -31,7 +31,6 @@ from autogemm.inductor import call, choices, contest, passes, race, sites, tunin
 from autogemm.inductor.backend import compile_graph
 from autogemm.kernel import Candidate, Kernel
 from autogemm.results import Result, Trial
-from autogemm.runtime import launchers
 from autogemm.tuning import api, client
 
 OURS = "extern_kernels.autogemm("
@@ -80,19 +79,6 @@ def tunings(monkeypatch, planted):
         api, "run", lambda todo, *args, **more: calls.append(todo) or run(todo, *args, **more)
     )
     return calls
-
-
-@pytest.fixture
-def launches(monkeypatch, planted):
-    """The problem of each launch of a kernel in this process."""
-    launched, bind = [], launchers.bind
-
-    def counting(binary, problem, *args):
-        launch = bind(binary, problem, *args)
-        return lambda *call: launched.append(problem) or launch(*call)
-
-    monkeypatch.setattr(launchers, "bind", counting)
-    return launched
 
 
 @pytest.fixture

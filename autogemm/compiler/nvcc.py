@@ -42,10 +42,10 @@ class Nvcc:
 
 
 def flags(arch: str) -> tuple[str, ...]:
+    if arch == "cpu":
+        return _FLAGS
     # `-arch=sm_90a` would add a plain sm_90 pass, which rejects wgmma.
-    return (
-        _FLAGS if arch == "cpu" else (*_FLAGS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}")
-    )
+    return (*_FLAGS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}")
 
 
 def find() -> Nvcc:

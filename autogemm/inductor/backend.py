@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch._inductor import config, custom_graph_pass, list_mode_options
 
-from autogemm import families, settings, store
+from autogemm import cache, families, settings, store
+from autogemm.compiler.headers import tree_digest
 from autogemm.errors import InputError
 from autogemm.inductor import support
 from autogemm.kernel import digest
@@ -108,12 +109,11 @@ class Pass(custom_graph_pass.CustomGraphPass):
         ]
         if not all(theirs):
             return None
-        source = custom_graph_pass.get_hash_for_files(
-            tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))
-        )
+        source = tree_digest(Path(__file__).parent, "*.py")
         state: list[object] = [settings.families(), sorted(families.registry())]
         with support.or_stock("read the toolchain and the store"):
             state.append(toolchain.current())
             if settings.mode() != "tune":  # the graph is then only as good as what the store holds
-                state.append(sorted(path.parts[-3:] for path in store.folder().glob("*/*/*.json")))
-        return "autogemm-" + digest(VERSION, source.hex(), self.descends, repr(theirs), state)
+                held = [*store.folder().glob("*/*/*.json"), *cache.root().glob("races/*/*.json")]
+                state.append(sorted(path.parts[-3:] for path in held))
+        return "autogemm-" + digest(VERSION, source, self.descends, repr(theirs), state)

@@ -80,9 +80,7 @@ class Tracer:
         self._steps, self._derived = dict(seeds), descendants(list(seeds))
         best, best_score = None, 0.0
         for _ in self._grow():
-            if (chain := self._cut(seeds)) and all(
-                set(must_use) <= set(output.walk()) for output in chain.epilogue.outputs[:1]
-            ):
+            if (chain := self._cut(seeds)) and set(must_use) <= set(chain.epilogue.outputs[0].walk()):
                 written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
                 score = chain.saved_bytes + chain.has_own_kernel - written / 16
                 if score >= best_score:
@@ -194,11 +192,8 @@ class Tracer:
         tensors = sorted({steps[node].tensor for node in used}, key=lambda node: -self._order[node])
         types = {value(node).dtype for node in tensors}
         operand_dtype = value(self._site.a).dtype
-        if (
-            not 1 <= len(tensors) <= MAX_OUTPUTS
-            or len(types) > 1
-            or set(tensors) <= {steps[x].tensor for x in seeds}
-        ):
+        fuses_nothing = set(tensors) <= {steps[x].tensor for x in seeds}
+        if fuses_nothing or len(tensors) > MAX_OUTPUTS or len(types) > 1:
             return None
         if operand_dtype.itemsize > 1 and not types <= {operand_dtype, torch.float32}:
             return None
@@ -253,9 +248,8 @@ def _consumers(node: Node) -> list[Node]:
 
 def _reads_memory(node: Node) -> bool:
     """Whether a node needs its arguments in memory, because Inductor does not write its kernel."""
-    return (
-        node.target in sites.READERS or node.target in needs_realized_inputs or node.target not in lowerings
-    )
+    op = node.target
+    return op in sites.READERS or op in needs_realized_inputs or op not in lowerings
 
 
 def _exists_only_for_one_user(node: Node) -> bool:

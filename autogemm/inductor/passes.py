@@ -36,11 +36,8 @@ def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
                 rewriter.split_sum_of_products(node)
             elif _is_stock_reduction(node, device):
                 site = sites.read(node)
-                if (
-                    node.target is aten.bmm.default
-                    or same(value(node).shape[-1], 1)
-                    or not (site and site.call())
-                ):
+                has_one_row = node.target is aten.mm.default and not same(value(node).shape[-1], 1)
+                if not (has_one_row and site and site.call()):
                     rewriter.to_reduction(node)
 
 

@@ -113,9 +113,7 @@ class _Affine(torch.autograd.Function):
         grad_a = _product(scaled, b.mT) if needs_a else None
         grad_b = None
         if needs_b:
-            rows, grad_rows = (_rows(x) if ctx.b_is_matrix else x for x in (a, scaled))
-            grad_b = (
-                _product(grad_rows.mT, rows).mT if ctx.b_is_column_major else _product(rows.mT, grad_rows)
-            )
+            x, g = (_rows(each) if ctx.b_is_matrix else each for each in (a, scaled))
+            grad_b = _product(g.mT, x).mT if ctx.b_is_column_major else _product(x.mT, g)
         grad_c = (grad if terms.beta == 1 else grad * terms.beta) if needs_c else None
         return grad_a, grad_b, grad_c, grads[0] if needs_residual else None, None

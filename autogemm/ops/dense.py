@@ -52,9 +52,8 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         return _torch_matmul(a, b, out)
     if a.dim() > 1 and b.dim() > 1:
         return affine(a, b) if out is None else _into(out, a, b, None, Terms())
-    product = affine(a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b).view(
-        checks.product_shape(a, b)
-    )
+    matrices = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
+    product = affine(*matrices).view(checks.product_shape(a, b))
     return product if out is None else out.copy_(product)
 
 
@@ -146,17 +145,15 @@ def _addmm(c_kind: str, is_scaled: bool) -> Gemm:
 
 @functools.cache
 def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
-    fused = epilogue_of(
-        "row" if has_bias else None, False, activation, "full" if has_residual else None, False
-    )
+    bias, residual = "row" if has_bias else None, "full" if has_residual else None
+    fused = epilogue_of(bias, False, activation, residual, False)
     return gemm(Recipe(epilogue=fused, weights=True), checks.linear)
 
 
 @functools.cache
 def _gated_linear(activation: str) -> Gemm:
-    return gemm(
-        Recipe("gated_linear", f"{activation}(acc) * up", b_count=2, weights=True), checks.gated_linear
-    )
+    recipe = Recipe("gated_linear", f"{activation}(acc) * up", b_count=2, weights=True)
+    return gemm(recipe, checks.gated_linear)
 
 
 def _check_activation(activation: object) -> None:

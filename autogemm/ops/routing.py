@@ -8,6 +8,7 @@ from torch import Tensor
 
 from autogemm import families
 from autogemm.device import Device
+from autogemm.forms import addend_kind
 from autogemm.problem import Problem
 from autogemm.results import Result
 from autogemm.runtime import host
@@ -59,9 +60,4 @@ def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
 
 
 def kind_of(addend: Tensor) -> str:
-    """Of the epilogue input that holds a tensor which is broadcast to the output."""
-    if addend.dim() < 2:
-        return "row"
-    varies = [size > 1 and stride > 0 for size, stride in zip(addend.shape, addend.stride(), strict=True)]
-    along_m, along_n = any(varies[:-1]), any(varies[-1:])
-    return "full" if along_m and along_n else "col" if along_m else "row"
+    return "row" if addend.dim() < 2 else addend_kind(addend.shape, addend.stride())

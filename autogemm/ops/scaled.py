@@ -52,11 +52,8 @@ def scaled_mm(
         if not ours:
             return _scaled_int8(a, b, scale_a, scale_b, bias, out_dtype)
         return _int8_gemm(scaling, bool(biases), out_dtype).run((a, b, scale_a, scale_b, *biases))[0]
-    if (
-        scaling
-        and ours
-        and (outs := _fp8_gemm(scaling, bool(biases), out_dtype, use_fast_accum).launch(tensors))
-    ):
+    kernel = _fp8_gemm(scaling, bool(biases), out_dtype, use_fast_accum) if scaling and ours else None
+    if kernel and (outs := kernel.launch(tensors)):
         return outs[0]
     try:
         return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, bool(use_fast_accum))
@@ -85,11 +82,7 @@ def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int
 
 def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
     """None for a recipe that no kernel takes."""
-    if (
-        scale_a.dtype != torch.float32
-        or scale_b.dtype != torch.float32
-        or (a.dtype not in _FP8 and a.dtype != torch.int8)
-    ):
+    if not scale_a.dtype == scale_b.dtype == torch.float32 or a.dtype not in (*_FP8, torch.int8):
         return None
     if scale_a.numel() == 1 and scale_b.numel() == 1:
         return "tensor"
@@ -130,14 +123,10 @@ def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
         raise InputError(
             f"{torch.cuda.get_device_name(a.device)} has no fp8; it takes fp16, bf16, fp32 and int8"
         )
+    n = b.shape[1]
     for bias in biases:
-        if (
-            bias.shape not in ((b.shape[1],), (1, b.shape[1]))
-            or dtypes.lookup(bias.dtype) not in dtypes.FLOATS
-        ):
-            raise InputError(
-                f"bias must hold {b.shape[1]} floats, not {checks.shape_of(bias)} of {bias.dtype}"
-            )
+        if bias.shape not in ((n,), (1, n)) or bias.dtype not in _OUT_DTYPES:
+            raise InputError(f"bias must hold {n} floats, not {checks.shape_of(bias)} of {bias.dtype}")
 
 
 def _accepted(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:

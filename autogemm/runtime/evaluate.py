@@ -41,12 +41,8 @@ def evaluate(
         operation = OPERATIONS[node.op]
         if node.op in _TAKE_NUMBERS and any(isinstance(value(arg), Tensor) for arg in node.args):
             return getattr(operator, node.op.replace("div", "truediv"))(*map(value, node.args))
-        function = (
-            operator.attrgetter(operation.torch_name)(torch)
-            if operation.torch_name
-            else _SPELLED_OUT.get(node.op)
-        )
-        if function:
+        name = operation.torch_name
+        if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
             return function(*(tensor(value(arg)) for arg in node.args))
         assert operation.definition
         return value(operation.definition(*node.args))

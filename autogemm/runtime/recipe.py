@@ -91,11 +91,7 @@ class Recipe:
         """None for what only torch takes: an empty matrix, float64, and the like."""
         a, bs, outs = operands.a, operands.bs, operands.outs
         names = [dtypes.lookup(tensor.dtype) for tensor in operands.tensors]
-        if (
-            None in names
-            or any(tensor.is_neg() for tensor in operands.tensors)
-            or not self._inputs_fit(operands)
-        ):
+        if None in names or any(x.is_neg() for x in operands.tensors) or not self._inputs_fit(operands):
             return None
         if names[0] == "fp32" and a.device.type != "cpu" and host.allows_tf32():
             names[: 1 + len(bs)] = ["tf32" if name == "fp32" else name for name in names[: 1 + len(bs)]]

@@ -27,9 +27,9 @@ from autogemm.processes import Child, python_module
 from autogemm.results import Trial
 
 START_SECONDS = 300  # importing torch from a cold network disk
-_MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
 HANG_SECONDS = 10  # and more for a large problem
 IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
+_MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
 _OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.I)
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -57,19 +57,14 @@ class Worker:
     def trial(self, problem: Problem, trial: Trial) -> Trial:
         """Verifies a candidate, and screens it."""
         reply = self._ask(problem, {"trial": _entrant(trial)}, 1)
-        return (
-            replace(trial, failure=reply)
-            if isinstance(reply, Failure)
-            else replace(trial, time_us=reply["time_us"])
-        )
+        if isinstance(reply, Failure):
+            return replace(trial, failure=reply)
+        return replace(trial, time_us=reply["time_us"])
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         """Times verified candidates against each other, and gives them back in the same order."""
-        reply = self._ask(
-            problem,
-            {"race": [_entrant(trial) for trial in trials], "seconds": seconds},
-            len(trials) + seconds,
-        )
+        request = {"race": [_entrant(trial) for trial in trials], "seconds": seconds}
+        reply = self._ask(problem, request, len(trials) + seconds)
         if isinstance(reply, Failure):
             return reply
         return [replace(trial, **timing) for trial, timing in zip(trials, reply["timings"], strict=True)]
@@ -87,10 +82,9 @@ class Worker:
         seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
         with sole_use(self.device, self.interrupt):
             if self._loaded != problem:
-                if isinstance(
-                    failure := self._exchange({"problem": problem.to_json()}, START_SECONDS), Failure
-                ):
-                    return Failure("resources", failure.detail)  # whatever went wrong, no candidate did it
+                loaded = self._exchange({"problem": problem.to_json()}, START_SECONDS)
+                if isinstance(loaded, Failure):
+                    return Failure("resources", loaded.detail)  # whatever went wrong, no candidate did it
                 self._loaded = problem
             return self._exchange({"problem": problem.to_json(), **request}, seconds)
 

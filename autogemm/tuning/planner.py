@@ -10,9 +10,10 @@ from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families import Family
-from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.kernel import Candidate, Failure, Kernel, Source
 from autogemm.log import warn_once
 from autogemm.problem import Problem
+from autogemm.results import Trial
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, shortlist
 
@@ -21,6 +22,13 @@ from autogemm.tuning.shortlist import Effort, shortlist
 class Entry:
     candidate: Candidate
     build: Future[Outcome]
+
+    def trial(self) -> Trial:
+        """Not yet timed. Waits for the build."""
+        built = self.build.result()
+        if isinstance(built, Failure):
+            return Trial(self.candidate, failure=built)
+        return Trial(self.candidate, built.key)
 
 
 class Planner:
@@ -35,14 +43,9 @@ class Planner:
     def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[Entry]]:
         """Several at once, so that their kernels can share files. Each list is best first."""
         shortlists = [self._shortlist(problem, effort) for problem, effort in requests]
-        kernels = list(
-            dict.fromkeys(candidate.kernel for candidates in shortlists for candidate in candidates)
-        )
+        kernels = list(dict.fromkeys(c.kernel for chosen in shortlists for c in chosen))
         builds = dict(zip(kernels, self._builder.submit(map(self._source, kernels)), strict=True))
-        return [
-            [Entry(candidate, builds[candidate.kernel]) for candidate in candidates]
-            for candidates in shortlists
-        ]
+        return [[Entry(c, builds[c.kernel]) for c in chosen] for chosen in shortlists]
 
     def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
         estimates = self._estimates(problem)
@@ -57,11 +60,11 @@ class Planner:
         """A family whose tools are missing is left out, with a warning."""
         estimates = {}
         for name, family in self._families.items():
+            if name in self.missing:
+                continue
             try:
-                if name not in self.missing and (
-                    candidates := list(family.candidates(problem, self._device))
-                ):
-                    self._builder.key(self._source(candidates[0].kernel))
+                if candidates := list(family.candidates(problem, self._device)):
+                    self._builder.key(self._source(candidates[0].kernel))  # raises without its compiler
                     estimates[name] = {c: estimate_us(problem, self._device, c) for c in candidates}
             except ToolchainError as error:
                 self.missing[name] = error

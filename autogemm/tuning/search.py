@@ -47,18 +47,15 @@ class Search:
 
     @property
     def result(self) -> Result:
-        lasting = (
-            trial for trial in self._trials.values() if not (trial.failure and trial.failure.is_transient)
-        )
+        lasting = (t for t in self._trials.values() if not (t.failure and t.failure.is_transient))
         return replace(self._start, finalists=self._finalists, trials=tuple(lasting))
 
     def run(self, entries: Sequence[Entry]) -> None:
         for trial in self._as_built(entries):
             self._screen(trial)
         variants = {entry.candidate: entry.candidate.variants for entry in entries}
-        for best in [trial for trial in self._fastest() if variants.get(trial.candidate)][
-            : self._effort.refined
-        ]:
+        refinable = [trial for trial in self._fastest() if variants.get(trial.candidate)]
+        for best in refinable[: self._effort.refined]:
             for knobs in variants[best.candidate]:
                 self._screen(Trial(Candidate(best.candidate.kernel, knobs), best.binary))
         self._race()
@@ -71,12 +68,7 @@ class Search:
                 wait({entry.build for entry in waiting}, timeout=0.1, return_when=FIRST_COMPLETED)
                 continue
             waiting.remove(ready)
-            built = ready.build.result()
-            yield (
-                Trial(ready.candidate, failure=built)
-                if isinstance(built, Failure)
-                else Trial(ready.candidate, built.key)
-            )
+            yield ready.trial()
 
     def _screen(self, trial: Trial) -> None:
         known = self._trials.get(trial.candidate)
@@ -89,12 +81,10 @@ class Search:
 
     def _note(self, trial: Trial) -> None:
         self._trials[trial.candidate] = trial
-        if trial.failure and trial.failure.is_transient:
+        if (failure := trial.failure) and failure.is_transient:
             self.is_complete = False
-            warn_once(f"some candidates are left for the next run: {trial.failure.detail}")
-        outcome = (
-            f"{trial.failure.cause}: {trial.failure.detail}" if trial.failure else f"{trial.time_us:.2f} us"
-        )
+            warn_once(f"some candidates are left for the next run: {failure.detail}")
+        outcome = f"{failure.cause}: {failure.detail}" if failure else f"{trial.time_us:.2f} us"
         logger().debug("%s: %s %s: %s", self._start.problem, trial.family, trial.candidate, outcome)
         self._on_trial(trial)
 
@@ -126,9 +116,7 @@ class Search:
             return
         while isinstance(timed := self._judge.race(problem, entrants), Failure):
             alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants[:-1]]
-            culprits = [
-                replace(trial, time_us=None, failure=f) for trial, f in alone if isinstance(f, Failure)
-            ]
+            culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
             if timed.is_transient or not culprits:
                 logger().warning("%s could not be timed: %s", problem, timed.detail)
                 self.is_complete = False

@@ -13,7 +13,6 @@ from autogemm.compiler import binaries
 from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
 from autogemm.families import Family
-from autogemm.kernel import Failure
 from autogemm.problem import Problem
 from autogemm.results import Result, Trial
 from autogemm.settings import EFFORTS
@@ -90,20 +89,15 @@ class Session:
             planner = Planner(self._device, self._families, builder)
             self._count(searches=len(problems))
             for chunk in _chunks(problems):
-                plans = (
-                    planner.plan([(problem, effort) for problem in chunk])
-                    if self._has_time()
-                    else [[] for _ in chunk]
-                )
+                requests = [(problem, effort) for problem in chunk]
+                plans = planner.plan(requests) if self._has_time() else [[] for _ in chunk]
                 self._watch(plans)
                 self._require_a_family(planner, plans)
                 for problem, entries in zip(chunk, plans, strict=True):
                     while wait([entry.build for entry in entries], timeout=0.1).not_done and self._has_time():
                         pass
-                    trials = [_built(entry) for entry in entries if entry.build.done()]
-                    results.append(
-                        Result(problem, self._device.name, self._device.arch, trials=tuple(trials))
-                    )
+                    trials = tuple(entry.trial() for entry in entries if entry.build.done())
+                    results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
                     self._count(searched=1)
         return results
 
@@ -124,11 +118,9 @@ class Session:
     def _best_known(self, problem: Problem) -> Result:
         """A search that was cut short has only screenings, which rank nothing."""
         result = self.stored(problem)
-        return (
-            result
-            if result.measured
-            else replace(result, trials=tuple(t for t in result.trials if t.failure))
-        )
+        if result.measured:
+            return result
+        return replace(result, trials=tuple(trial for trial in result.trials if trial.failure))
 
     def _search_all(self, wanted: Sequence[tuple[Problem, str]], devices: Sequence[Device]) -> None:
         tasks: queue.Queue[_Task | None] = queue.Queue()
@@ -228,9 +220,8 @@ class Session:
             raise _OutOfTime
 
     def _watch(self, plans: Sequence[Sequence[Entry]]) -> None:
-        builds = {
-            entry.build for entries in plans for entry in entries if not entry.build.done()
-        } - self._watched
+        builds = {entry.build for entries in plans for entry in entries if not entry.build.done()}
+        builds -= self._watched
         self._watched |= builds
         self._count(kernels=len(builds))
         for build in builds:
@@ -249,12 +240,3 @@ def _chunks(problems: Sequence[Problem], size: int = _PLANNED_TOGETHER) -> Itera
 
 def _is_present(trial: Trial) -> bool:
     return trial.binary is None or isinstance(binaries.load(trial.binary), binaries.Binary)
-
-
-def _built(entry: Entry) -> Trial:
-    outcome = entry.build.result()
-    return (
-        Trial(entry.candidate, failure=outcome)
-        if isinstance(outcome, Failure)
-        else Trial(entry.candidate, outcome.key)
-    )

@@ -125,11 +125,10 @@ def affine(addend: str | None, alpha: float = 1, beta: float = 1) -> str:
     return f"acc + {addend}" if alpha == beta == 1 else f"s0 * acc + s1 * {addend}"
 
 
-def addend(along_m: bool, along_n: bool, dtype: str) -> str:
-    """The input for a tensor that varies along these dimensions of the output."""
+def addend(kind: str, dtype: str) -> str:
+    """The epilogue's first input."""
     if dtype not in (*dtypes.FLOATS, "tf32"):
         raise UnservedError(f"adding {dtype} to the product is not supported")
-    kind = "full" if along_m and along_n else "col" if along_m else "row"
     return f"{kind}0_{'fp32' if dtype == 'tf32' else dtype}"
 
 

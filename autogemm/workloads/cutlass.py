@@ -7,6 +7,7 @@ from typing import Any
 
 from autogemm import dtypes
 from autogemm.errors import InputError
+from autogemm.forms import addend_kind
 from autogemm.problem import Problem
 from autogemm.workloads import calls, cells, jsontext
 from autogemm.workloads.reading import Reading, UnservedError, shown
@@ -114,7 +115,8 @@ def _problem(
             reading.note("fp8 with a column-major output is read transposed, as torch runs it: M and N swap")
             m, n, a, b, layout = n, m, b, a, "rcr"
     alpha, beta = _real("alpha", scalars.get("alpha", 1)), _real("beta", scalars.get("beta", 0))
-    c = calls.addend(m > 1, n > 1, calls.dtype_named(types[3])) if beta and types[3] != "void" else None
+    kind = addend_kind((m, n), (n, 1))
+    c = calls.addend(kind, calls.dtype_named(types[3])) if beta and types[3] != "void" else None
     return calls.posed(
         calls.dense(layout, m, n, k, batch), a, b, out, epilogue=calls.affine(c, alpha, beta), **fields
     )

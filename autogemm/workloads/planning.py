@@ -1,14 +1,13 @@
 """Which problems to tune, and in what order, so that any budget is spent on what costs the most."""
 
 import bisect
-import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
 from autogemm.device import Device
 from autogemm.problem import Problem
-from autogemm.store import NEARBY
+from autogemm.store import by_nearness
 from autogemm.tuning.cost import tensor_rate
 from autogemm.workloads.values import Entry
 
@@ -60,10 +59,9 @@ def _fold(members: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
 
 
 def _nearest(tuned: list[int], m: int) -> int | None:
-    """As store.nearest chooses, from a sorted list."""
+    """In a sorted list, only the two neighbours can be nearest."""
     at = bisect.bisect(tuned, m)
-    nearby = [size for size in tuned[max(0, at - 1) : at + 1] if max(size, m) <= NEARBY * min(size, m)]
-    return min(nearby, key=lambda size: (abs(math.log(size / m)), -size), default=None)
+    return next(iter(by_nearness(tuned[max(0, at - 1) : at + 1], m)), None)
 
 
 def _least_time_us(problem: Problem, device: Device) -> float:

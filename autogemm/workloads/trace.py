@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autogemm.errors import InputError
+from autogemm.forms import addend_kind
 from autogemm.problem import SCALE_BLOCK, Problem
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.calls import Matrix
@@ -44,9 +45,9 @@ class _Call:
     def addend(self, index: int) -> str:
         dims = self.dims[index]
         strides = self.strides[index] if self.strides else dims
-        varies = [size > 1 and stride > 0 for size, stride in zip(dims, strides, strict=True)]
-        varies += [False] if self.name == "addmv" else []
-        return calls.addend(any(varies[:-1]), any(varies[-1:]), calls.dtype_named(self.types[index]))
+        column = (1,) if self.name == "addmv" else ()
+        kind = addend_kind((*dims, *column), (*strides, *column))
+        return calls.addend(kind, calls.dtype_named(self.types[index]))
 
     def out_dtype(self, index: int) -> str:
         if self.values and self.value(index) not in _SCALAR_TYPES:

@@ -72,11 +72,8 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
         dtype = reading.operand_dtype(types[0])
         epilogue = "bias" if kind == "gemmandbias" else ""
         return calls.posed(matrices, dtype, dtype, calls.default_output(dtype), epilogue=epilogue)
-    bias = (
-        None
-        if found["bias"] in (None, "none")
-        else calls.addend(False, True, calls.dtype_named(found["bias"]))
-    )
+    has_bias = found["bias"] not in (None, "none")
+    bias = calls.addend("row", calls.dtype_named(found["bias"])) if has_bias else None
     scaling = "row" if found["rowwise"] == "1" else "tensor"
     a, b, out = types  # unlike the sizes, in torch's order
     fast_accum = reading.defaults.get("fast_accum", False)
