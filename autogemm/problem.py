@@ -72,6 +72,8 @@ class Problem:
         scaling = self.scaling or ("tensor" if self.op == "scaled_mm" else None)
         put("scaling", scaling and one_of("scaling", scaling, SCALINGS))
         put("fast_accum", bool(self.fast_accum))
+        if not isinstance(self.epilogue, str | Epilogue | Expr | None):
+            raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
         fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
         outputs = self._out_dtypes(fused)
         put("out_dtype", dtypes.parse(self.out_dtype or outputs[0], outputs, f"out_dtype for {self.dtype}"))

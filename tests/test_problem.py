@@ -174,6 +174,7 @@ def test_spellings_of_one_problem_are_equal():
         ({"alignment": (1, 16, 16)}, "alignment is"),
         ({"parts": (3,)}, "add up to n"),
         ({"parts": 3}, "parts must be"),
+        ({"epilogue": ["bias", "gelu"]}, "epilogue must be text"),
         ({"epilogue": "swish"}, "unknown epilogue step"),
         ({"epilogue": "acc * up"}, "gated_linear"),
         ({"epilogue": "acc + row1"}, "from 0"),

@@ -268,6 +268,7 @@ def test_with_no_gpu_the_best_few_are_built_and_nothing_is_stored():
         ({"effort": "most"}, "effort must be"),
         ({"budget": -1}, "budget must be"),
         ({"families": "cublas"}, "unknown family"),
+        ({"families": 3}, "unknown family"),
     ],
 )
 def test_a_bad_request_is_named(arguments, cause):

@@ -41,7 +41,8 @@ def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") 
     """Those that serve a kind of device among `names`, or else AUTOGEMM_FAMILIES, or else all."""
     known = registry()
     names = (settings.families() or known) if names is None else names
-    words = [str(name).strip().lower() for name in (names.split(",") if isinstance(names, str) else names)]
+    listed = str(names).split(",") if isinstance(names, str) or not isinstance(names, Iterable) else names
+    words = [str(name).strip().lower() for name in listed]
     if unknown := [word for word in words if word not in (*known, ATEN)]:
         raise InputError(f"unknown family {unknown[0]!r}; the families are {', '.join((*known, ATEN))}")
     return {

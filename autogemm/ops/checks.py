@@ -1,5 +1,6 @@
 """One clear line for tensors that do not fit together."""
 
+import numbers
 from collections.abc import Sequence
 
 import torch
@@ -78,13 +79,16 @@ def addmm(a: Tensor, b: Tensor, c: Tensor) -> None:
     addend("c", c, product_shape(a, b))
 
 
+def scalars(**named: object) -> None:
+    for name, value in named.items():
+        if not isinstance(value, numbers.Number | Tensor | torch.SymInt | torch.SymFloat):
+            raise InputError(f"{name} must be a number, not {type(value).__name__}")
+
+
 def linear(x: Tensor, weight: Tensor, *addends: Tensor) -> None:
-    """`addends` are the bias and the residual."""
-    named = {
-        "x": x,
-        "weight": weight,
-        **dict(zip(("the bias or residual", "residual"), addends, strict=False)),
-    }
+    """`addends` are the bias and the residual, or either."""
+    names = ("bias", "residual") if len(addends) == 2 else ("the bias or residual",)
+    named = {"x": x, "weight": weight, **dict(zip(names, addends, strict=False))}
     tensors(**named)
     same_dtype(**named)
     if x.is_nested:

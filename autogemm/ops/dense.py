@@ -72,6 +72,7 @@ def addmm(
                 return outs[0]
         else:
             checks.addmm(a, b, c)
+            checks.scalars(alpha=alpha, beta=beta)
             if out is not None:
                 _fit(out, a.dtype, a, b, c)
             if ours:

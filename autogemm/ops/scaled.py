@@ -84,7 +84,7 @@ def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | 
     """None for a recipe that no kernel takes."""
     if not scale_a.dtype == scale_b.dtype == torch.float32 or a.dtype not in (*_FP8, torch.int8):
         return None
-    if scale_a.numel() == 1 and scale_b.numel() == 1:
+    if scale_a.numel() == scale_b.numel() == 1 and max(scale_a.dim(), scale_b.dim()) <= 2:
         return "tensor"
     shapes = (scale_a.shape, scale_b.shape)
     if shapes == ((a.shape[0], 1), (1, b.shape[1])):
