@@ -26,7 +26,7 @@ class Effort:
 
 
 PRESETS = {
-    "quick": Effort(32, 0, least=1, slack=1.12, slack_us=2, splits_per_kernel=3, refined=4, finalists=6),
+    "quick": Effort(32, 0, least=1, slack=1.07, slack_us=2.5, splits_per_kernel=3, refined=4, finalists=6),
     "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, splits_per_kernel=3, refined=5, finalists=6),
     "full": Effort(
         128,
