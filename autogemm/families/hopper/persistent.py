@@ -41,14 +41,15 @@ class Persistent:
     @functools.cache
     def legal(cls, work: Work) -> tuple[Persistent, ...]:
         forms = []
-        for (rows, consumers, pingpong), width, cluster in itertools.product(_TEAMS, _WIDTHS, _CLUSTERS):
+        for (rows, consumers, pingpong), width, (down, across) in itertools.product(
+            _TEAMS, _WIDTHS, _CLUSTERS
+        ):
             roomy, lean = (_k_blocks_that_fit(work, rows, width, consumers, buffers) for buffers in (2, 1))
             fitting, buffers = (lean, 1) if roomy < min(lean, 4) else (roomy, 2)
             # A small tile is through a k-block sooner than through its barriers.
             for blocks in (1, 2) if rows + width <= 160 and not work.block_scaled else (1,):
-                forms.append(
-                    cls(rows, width, consumers, pingpong, *cluster, fitting // blocks, buffers, blocks)
-                )
+                stages = fitting // blocks
+                forms.append(cls(rows, width, consumers, pingpong, down, across, stages, buffers, blocks))
         return tuple(form for form in forms if form._fits_registers(work) and form._is_legal(work))
 
     def _fits_registers(self, work: Work) -> bool:
