@@ -98,9 +98,11 @@ class Bert(Case):
         config = transformers.BertConfig(num_hidden_layers=layers, **sizes)
         self.model = transformers.BertModel(config, add_pooling_layer=False).bfloat16().eval()
         self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (32, 512))))
+        # The mask that transformers makes while it is compiled sends attention down torch's unfused path.
+        self.mask = nn.Buffer(torch.zeros(len(self.ids), 1, 1, self.ids.shape[1], dtype=torch.bfloat16))
 
     def forward(self) -> Tensor:
-        return self.model(self.ids).last_hidden_state
+        return self.model(self.ids, self.mask).last_hidden_state
 
 
 class Gpt2Training(Case):
