@@ -1,6 +1,7 @@
 """torch.compile on a GPU. A failure of ours falls back to stock code, so each test also reads the log."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 import autogemm
 from autogemm import log
 from autogemm.inductor import choices, contest, race
-from autogemm.tuning import api
+from autogemm.tuning import api, shortlist
 
 pytestmark = pytest.mark.gpu
 
@@ -22,6 +23,7 @@ OURS = "extern_kernels.autogemm("
 def no_fallback(caplog, monkeypatch):
     """Inductor's templates take seconds to build, so only the test of them has them."""
     monkeypatch.setenv("AUTOGEMM_FAMILIES", "hopper,triton")
+    monkeypatch.setitem(shortlist.PRESETS, "quick", replace(shortlist.PRESETS["quick"], fast_kernels=3))
     caplog.set_level(logging.DEBUG, "autogemm")
     torch._dynamo.reset()
     log.warn_once.cache_clear()

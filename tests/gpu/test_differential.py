@@ -23,6 +23,7 @@ from autogemm.tuning.verify import Verifier
 pytestmark = pytest.mark.gpu
 
 SHAPES = int(os.environ.get("DIFFERENTIAL_SHAPES", 32))
+LARGE_SHARE = 0.15 if SHAPES > 2 else 0  # racecheck takes minutes over a large one
 KINDS = {
     **{layout: {"layout": layout} for layout in ("rcr", "rrr", "crr", "ccr", "rcc", "crc")},
     "fp16": {"dtype": "fp16", "layout": "rrr", "epilogue": "bias"},
@@ -76,9 +77,9 @@ def choose_problem(kind, rng):
     """Mostly small and ragged; now and then large enough for each block to take several tiles."""
     problem = nominal(kind)
     m, n, k = (rng.randint(1, rng.choice((9, 70, 300, 700))) for _ in range(3))
-    if rng.random() < 0.15:
+    if rng.random() < LARGE_SHARE:
         m, n = rng.randint(2000, 4000), rng.randint(1500, 3000)
-    elif rng.random() < 0.25:
+    elif rng.random() < 0.25 and LARGE_SHARE:
         k = rng.randint(1000, 5000)
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
