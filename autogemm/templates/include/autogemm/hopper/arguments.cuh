@@ -43,7 +43,9 @@ struct StepShares {
   int each, extra;
 
   static StepShares of(int steps, int splits) { return {steps / splits, steps % splits}; }
-  AUTOGEMM_DEVICE Steps operator[](int split) const { return {split * each + min(split, extra), each + (split < extra)}; }
+  AUTOGEMM_DEVICE Steps operator[](int split) const {
+    return {split * each + min(split, extra), each + (split < extra)};
+  }
 };
 
 // An operand's tensor map, and the batch to ask it for: one that is broadcast has a single matrix.

@@ -136,7 +136,9 @@ class Host {
     cudaLaunchAttribute attribute = cluster_attribute(cluster);
     const cudaLaunchConfig_t config{dim3(cluster), dim3(threads), size_t(shared_bytes), nullptr, &attribute, 1};
     int clusters = 0;
-    if (status == AUTOGEMM_OK) status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (status == AUTOGEMM_OK) {
+      status = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    }
     if (status == AUTOGEMM_OK) status = cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
     require(clusters > 0);
     return clusters * cluster;
@@ -146,7 +148,8 @@ class Host {
   template <class... Args>
   void launch(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes, int cluster, const Args&... args) {
     if (is_rehearsal_ || status != AUTOGEMM_OK) return;
-    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization}, cluster_attribute(cluster)};
+    cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                        cluster_attribute(cluster)};
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), cudaStream_t(call_.stream), attributes,
                                     cluster > 1 ? 2u : 1u};

@@ -93,7 +93,8 @@ class MainLoop {
   template <class Acc, int N>
   AUTOGEMM_DEVICE void issue(Acc (&acc)[N], int stage, int mma, int part, bool accumulate) const {
     const uint32_t block = base_ + (stage * Loop::BLOCKS + mma / MMAS_PER_K_BLOCK) * (Loop::BLOCK_BYTES / 16);
-    const uint32_t left = block + left_offset_ + part * (Loop::PART_BYTES / 16), right = block + Loop::RIGHT_OFFSET / 16;
+    const uint32_t left = block + left_offset_ + part * (Loop::PART_BYTES / 16);
+    const uint32_t right = block + Loop::RIGHT_OFFSET / 16;
     Loop::Mma::issue(acc, Loop::Left::descriptor(left, mma % MMAS_PER_K_BLOCK),
                      Loop::Right::descriptor(right, mma % MMAS_PER_K_BLOCK), accumulate);
   }

@@ -81,7 +81,8 @@ struct Tile {
     const int k = k_block * DEPTH, line = share.slice * BOX_LINES;
 #pragma unroll
     for (int slab = 0; slab < (K_MAJOR ? 1 : ROWS / MMA_ROWS); ++slab) {
-      visit(K_MAJOR ? Coordinate{k, from.row + line, from.batch} : Coordinate{from.row + slab * MMA_ROWS, k + line, from.batch},
+      visit(K_MAJOR ? Coordinate{k, from.row + line, from.batch}
+                    : Coordinate{from.row + slab * MMA_ROWS, k + line, from.batch},
             slab * SLAB_BYTES + line * K_BLOCK_BYTES);
     }
   }
@@ -114,7 +115,9 @@ AUTOGEMM_DEVICE void load_scales(BlockScales<ROWS> (&stages)[STAGES], Cursor<STA
     ring.wait_until_empty();
     BlockScales<ROWS>& stage = stages[ring.stage];
 #pragma unroll
-    for (int i = 0; i < ROWS; i += WARP) copy_async_if(i < rows_left, stage.a + lane_index() + i, a + i * scales[0].stride.row);
+    for (int i = 0; i < ROWS; i += WARP) {
+      copy_async_if(i < rows_left, stage.a + lane_index() + i, a + i * scales[0].stride.row);
+    }
     copy_async_if(lane_index() == 0, &stage.b, b);
     arrive_after_copies(ring.full());
   }

@@ -25,7 +25,8 @@ struct alignas(4 * sizeof(T)) Quad {
   // Neighbouring lanes trade halves: the even one gets a run of the upper row, the odd one of the lower.
   AUTOGEMM_DEVICE Quad to_run() const {
     const bool is_odd = lane_index() % 2;
-    const T first = __shfl_xor_sync(~0u, is_odd ? at[0] : at[2], 1), second = __shfl_xor_sync(~0u, is_odd ? at[1] : at[3], 1);
+    const T first = __shfl_xor_sync(~0u, is_odd ? at[0] : at[2], 1);
+    const T second = __shfl_xor_sync(~0u, is_odd ? at[1] : at[3], 1);
     return is_odd ? Quad{first, second, at[2], at[3]} : Quad{at[0], at[1], first, second};
   }
 };
@@ -48,7 +49,8 @@ class Run {
     Fusion::Inputs::for_each([&](auto input) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        inputs_[i][input.index] = widen(*input.at(args.inputs[input.index], batch, min(row, row_end - 1), min(col + i, col_end - 1)));
+        inputs_[i][input.index] =
+            widen(*input.at(args.inputs[input.index], batch, min(row, row_end - 1), min(col + i, col_end - 1)));
       }
     });
     pin(to_), pin(count_);

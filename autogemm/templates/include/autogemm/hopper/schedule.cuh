@@ -35,7 +35,8 @@ struct Bands {
   __host__ __device__ static Bands of(uint32_t down, uint32_t across, uint32_t swizzle, uint32_t along_n) {
     const uint32_t sideways = along_n ? across : down, length = along_n ? down : across;
     const uint32_t width = swizzle < sideways ? swizzle : sideways, last_width = (sideways - 1) % width + 1;
-    return {Divisor::of(width * length), Divisor::of(width), Divisor::of(last_width), length, sideways / width, along_n};
+    return {Divisor::of(width * length), Divisor::of(width), Divisor::of(last_width), length,
+            sideways / width, along_n};
   }
 
   // Down M, and across N.
@@ -104,7 +105,8 @@ struct Schedule {
   // Units are counted as the offsets are read. Offsets that fall or pass M are clamped, so none can
   // lead outside the tensors.
   template <class F>
-  AUTOGEMM_DEVICE static void for_each_in_groups(const View& ends, const Shape& shape, const TileOrder& order, F visit) {
+  AUTOGEMM_DEVICE static void for_each_in_groups(const View& ends, const Shape& shape, const TileOrder& order,
+                                                 F visit) {
     int unit = blockIdx.x / CLUSTER, first_unit = 0, first_row = 0;
 #pragma unroll 1
     for (int group = 0; group < shape.batch; ++group) {

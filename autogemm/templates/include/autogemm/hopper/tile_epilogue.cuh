@@ -56,7 +56,9 @@ class TileEpilogue {
   template <class In>
   AUTOGEMM_DEVICE void begin(In) {
     using T = typename In::Type;
-    const auto at = [&](int row, int col) { return In::at(args_.inputs[In::index], batch_, clamp_row(row), min(col, n_ - 1)); };
+    const auto at = [&](int row, int col) {
+      return In::at(args_.inputs[In::index], batch_, clamp_row(row), min(col, n_ - 1));
+    };
     if constexpr (In::kind == Kind::full) {
       constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(COLS, STEP);
 #pragma unroll 1
@@ -104,7 +106,9 @@ class TileEpilogue {
   template <class In, int PAIRS>
   AUTOGEMM_DEVICE void load_pairs(In, uint2 (&pairs)[PAIRS], int row, int col) const {
     col += fragment_col(0);
-    const auto line = [&](int i) { return In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col; };
+    const auto line = [&](int i) {
+      return In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col;
+    };
     const typename In::Type* lines[] = {line(0), line(2)};
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) pairs[i] = load_pair_if(i / 2 * 8 < n_ - col, lines[i % 2] + i / 2 * 8);
@@ -115,7 +119,8 @@ class TileEpilogue {
   AUTOGEMM_DEVICE float2 input_pair(In, const RowVectors& vectors, uint2 loaded, int part, int i) const {
     using T = typename In::Type;
     if constexpr (In::kind == Kind::row) {
-      return *reinterpret_cast<const float2*>(vectors + fragment_col(0) + (Inputs::row_slot(In::index) * COLS + i / 4 * 8));
+      const int offset = Inputs::row_slot(In::index) * COLS + i / 4 * 8;
+      return *reinterpret_cast<const float2*>(vectors + fragment_col(0) + offset);
     } else if constexpr (In::kind == Kind::full) {
       return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};
     } else {
@@ -135,7 +140,9 @@ class TileEpilogue {
       if (row >= row_end_ || col_ + FIRST_COL >= n_) break;
       uint2 loaded[Inputs::room][WIDTH / 4] = {};
       Inputs::for_each([&](auto input) {
-        if constexpr (decltype(input)::kind == Kind::full) load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
+        if constexpr (decltype(input)::kind == Kind::full) {
+          load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
+        }
       });
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
 #pragma unroll
@@ -148,7 +155,8 @@ class TileEpilogue {
         });
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const auto result = Fusion::apply(acc[part][i + e], acc[part][i + e + OTHER_PRODUCT], inputs[e], args_.scalars);
+          const auto result =
+              Fusion::apply(acc[part][i + e], acc[part][i + e + OTHER_PRODUCT], inputs[e], args_.scalars);
 #pragma unroll
           for (int output = 0; output < Fusion::OUTPUTS; ++output) values[output][j + e] = result.at[output];
         }
@@ -160,7 +168,9 @@ class TileEpilogue {
                                        n_, by_tma});
       }
     }
-    if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, maps, staging, vectors, first_row, is_grouped);
+    if constexpr (FIRST_COL + WIDTH < COLS) {
+      chunks<FIRST_COL + WIDTH>(acc, maps, staging, vectors, first_row, is_grouped);
+    }
   }
 
   const EpilogueArguments<Fusion>& args_;
