@@ -14,8 +14,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from autogemm import settings
 from autogemm.errors import CacheError
 from autogemm.log import warn_once
@@ -112,6 +110,8 @@ def report_damage(path: Path) -> None:
 
 def lock(key: str, while_waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
     """Excludes other threads and processes from the entry `key`. `while_waiting` may raise to give up."""
+    import filelock  # not at the top: serving takes no lock, and its first call should be quick
+
     path = root() / "locks" / f"{key}.lock"
     file_lock = filelock.FileLock(path)  # the system drops it when its holder dies, so none is ever stale
     with writing(path):

@@ -9,7 +9,7 @@ from autogemm.errors import InputError
 from autogemm.families.base import Family
 from autogemm.log import warn_once
 
-__all__ = ["ATEN", "Family", "registry", "select"]
+__all__ = ["ATEN", "Family", "any_serves", "registry", "select"]
 
 # torch's own call. It is in every race and builds nothing, so it is no Family; runtime/aten.py makes it.
 ATEN = "aten"
@@ -48,3 +48,8 @@ def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") 
     return {
         name: family for name, family in known.items() if name in words and family.device_kind == device_kind
     }
+
+
+def any_serves(device_kind: str) -> bool:
+    """Ours serve CUDA, so a server's first call need not import them or scan the installed packages."""
+    return (device_kind == "cuda" and not settings.families()) or bool(select(device_kind=device_kind))

@@ -129,7 +129,7 @@ class Gemm:
 
     def _find(self, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]) -> _Route:
         device = host.device_of(tensors[0].device)
-        if device is None or not families.select(device_kind=device.kind):
+        if device is None or not families.any_serves(device.kind):
             return _TORCH
         outs = outs or self.recipe.new_outputs(tensors)
         operands = self.recipe.arrange(tensors, outs, scalars)
@@ -167,13 +167,14 @@ class Gemm:
 
 def stored_result(problem: Problem, device: Device) -> Result | None:
     """The result that would serve `problem` now, among the families that the settings allow."""
-    allowed = families.select(device_kind=device.kind)
+    allowed = families.select(device_kind=device.kind) if settings.families() else None
     result = store.nearest(device.model, problem)
     if result is None:
         return None
-    if settings.mode() == "tune" and settings.families() and not set(allowed) & set(result.searched):
-        return None
-    result = result.among(allowed)
+    if allowed is not None:
+        if settings.mode() == "tune" and not set(allowed) & set(result.searched):
+            return None
+        result = result.among(allowed)
     is_lost = result.winner.binary and not isinstance(binaries.load(result.winner.binary), binaries.Binary)
     return None if is_lost else result
 

@@ -29,6 +29,7 @@ for n in (512, 384):
         torch.cuda.synchronize()
         print(f"first call of {m}x{n}x512: {1e3 * (time.perf_counter() - start):.1f} ms")
         torch.testing.assert_close(y.float(), expected, atol=0.05, rtol=0.01)
+assert not {"autogemm.families.hopper", "autogemm.tuning"} & set(sys.modules), "they slow the first call"
 """
 )
 
