@@ -35,6 +35,7 @@ def tune(problems: tuple[Problem, ...], effort: str, cache: Path) -> tuple[list[
     command = [sys.executable, "-m", "autogemm", "tune", str(file), "--effort", effort, "--require-gpu"]
     subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
     seconds = time.monotonic() - start
+    print(f"{effort}: {seconds:.1f} s for {', '.join(map(str, problems))}", file=sys.stderr)
     results = [store.load(device.target().model, problem) for problem in problems]
     return [result.winner for result in results if result], seconds
 
@@ -49,10 +50,9 @@ def main() -> None:
         caches = [Path(folder) / f"quick-{index}" for index in range(len(PROBLEMS))]
         quick = [tune((problem,), "quick", cache) for problem, cache in zip(PROBLEMS, caches, strict=True)]
         full_cache = full_cache or Path(folder) / "full"
-        full, seconds = tune(PROBLEMS, "full", full_cache)
+        full, _ = tune(PROBLEMS, "full", full_cache)
         for cache in caches:
             shutil.copytree(cache / "binaries", full_cache / "binaries", dirs_exist_ok=True)
-        print(f"full: {seconds:.0f} s for all\n")
         print("| Problem | quick, s | quick | full | quick's time / full's |\n" + "|---" * 5 + "|")
         with client.borrow(device.target()) as worker:
             for problem, ((ours,), took), best in zip(PROBLEMS, quick, full, strict=True):
