@@ -71,6 +71,14 @@ def test_fp8_accumulates_as_asked(arch, fast_accum):
     assert {"fast" in spec.schedule.lower() for spec in found} == {fast_accum}
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_groups_get_kernels_of_their_own_and_short_groups_get_swapped_ones(arch):
+    short, tall = (specs(Problem(m, 512, 512, op="grouped_mm", batch=64), arch) for m in (1024, 65536))
+    assert all(spec.is_grouped and not spec.stream_k for spec in short + tall)
+    assert ({spec.swapped for spec in short}, {spec.swapped for spec in tall}) == ({False, True}, {False})
+    assert not any(spec.is_grouped for spec in specs(Problem(512, 512, 512, batch=4), arch))
+
+
 def test_tf32_is_never_multiplied_in_16_bits():
     assert {spec.schedule for spec in specs(Problem(512, 512, 512, dtype="tf32"), "sm_80")} == {
         "multiply_add"
@@ -82,7 +90,7 @@ def test_tf32_is_never_multiplied_in_16_bits():
     [
         {"dtype": "fp32"},
         {"op": "gated_linear"},
-        {"op": "grouped_mm", "batch": 4},
+        {"op": "grouped_mm", "batch": 4, "alignment": (8, 16, 16)},
         {"parts": (256, 256)},
         {"epilogue": "gelu(acc), acc"},
         {"alignment": (0, 16, 16)},
@@ -108,6 +116,7 @@ def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
 
     assert starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="row"))
     assert not starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="block"))
+    assert not starts_early(Problem(512, 512, 512, op="grouped_mm", batch=4))
 
 
 def test_candidates_have_distinct_names():

@@ -5,12 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from autogemm import cache
 from autogemm.cutlass_bridge import process
 from autogemm.cutlass_bridge.installation import Installation
 from autogemm.kernel import digest
+
+# Main loops are plain, or scale fp8 block by block, or walk a list of groups.
+Variety = Literal["plain", "block", "grouped"]
+_KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x"}
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
@@ -68,25 +72,24 @@ def mainloops(
     a: str,
     b: str,
     layout: str,
-    blockwise: bool = False,
+    variety: Variety = "plain",
 ) -> list[Operation]:
     """The main loops for A and B of these dtypes and this layout, far past the generator's default level.
 
     generation: the compute capability that they were written for: 80, 89, 90 or 100.
     cuda:       the toolkit's version, such as "13.0".
-    blockwise:  those that scale fp8 block by block, in place of the plain ones.
     """
-    functions = _FUNCTIONS.get((generation, "block" if blockwise else _CLASSES.get(a, "")))
+    functions = _FUNCTIONS.get((generation, "block" if variety == "block" else _CLASSES.get(a, "")))
     if functions is None:
         return []
     a, b = (dtype.replace("tf32", "fp32") for dtype in (a, b))  # as they lie in memory
     request = {
         "capability": generation,
         "cuda": cuda,
-        "level": _BLOCKWISE_LEVEL if blockwise else _LEVELS.get(generation, 0),
+        "level": _BLOCKWISE_LEVEL if variety == "block" else _LEVELS.get(generation, 0),
         "kernels": "all",
         "functions": functions,
-        "kinds": ["Universal3x", "BlockwiseUniversal3x"] if generation >= 90 else ["Universal"],
+        "kind": _KINDS_3X[variety] if generation >= 90 else "Universal",
         "a": a,
     }
     operations = _catalog(installation, request, f"{a} {b} {layout}")

@@ -94,19 +94,22 @@ def mainloops(generator: Any, request: dict[str, Any]) -> list[Row]:
     def collect(operation: Any) -> None:
         # tf32 with two row-major operands needs an epilogue that swaps them. We swap them ourselves.
         if (
-            getattr(operation, "gemm_kind", None) in kinds
+            getattr(operation, "gemm_kind", None) == kind
             and word(operation.A.element) == request["a"]
             and operation.epilogue_schedule.name != "EpilogueTransposed"
         ):
             rows.add(describe_mainloop(operation))
 
-    kinds = [kind for kind in generator.GemmKind if kind.name in request["kinds"]]
+    kind = getattr(generator.GemmKind, request["kind"], None)
+    if kind is None:
+        return []
+    options = {"gemm_kind": kind} if kind.name.startswith("Grouped") else {}
     manifest = new_manifest(generator, request)
     manifest.append = collect  # its own spends ten times as long on naming as the rest takes
     generator.CreateGemmUniversal3xOperator = sparing(generator.CreateGemmUniversal3xOperator, request["a"])
     for name in request["functions"]:
         if hasattr(generator, name):
-            getattr(generator, name)(manifest, request["cuda"])
+            getattr(generator, name)(manifest, request["cuda"], **options)
             break
     return sorted(rows)
 

@@ -48,6 +48,7 @@ SAMPLE = (
     Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="row", fast_accum=True), _APART),
     Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="tensor"), _TOGETHER),
     Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="block"), _TOGETHER),
+    Wish(Problem(8192, 2048, 2048, op="grouped_mm", batch=8), _TOGETHER),
     Wish(Problem(2048, 2050, 2052, epilogue="bias"), ("multistage",)),
 )
 

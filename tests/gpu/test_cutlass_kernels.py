@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
 HOPPER = device.REFERENCE["sm_90a"]
 ORDERS = (Knobs(), Knobs(swizzle=4, raster=1), Knobs(swizzle=2))
+RASTERS = (Knobs(), Knobs(raster=1))
 SPLITS = (Knobs(splits=0), Knobs(splits=3), Knobs(splits=0, swizzle=2, raster=1))
 
 
@@ -59,6 +60,13 @@ CASES = {
     "fp8 block": Case(ragged(dtype="e4m3", scaling="block"), "128x128x128 cooperative cluster=1x2"),
     "fp8 block swapped": Case(short(13, dtype="e4m3", scaling="block"), "128x16x128 cooperative swapped"),
     "int8": Case(ragged(dtype="int8"), "128x128x128 pingpong"),
+    "grouped": Case(ragged(op="grouped_mm", batch=5), "128x128x64 cooperative cluster=2x1", RASTERS),
+    "grouped rrr": Case(
+        ragged(op="grouped_mm", batch=40, dtype="fp16", layout="rrr"),
+        "64x128x64 pingpong cluster=1x2",
+        RASTERS,
+    ),
+    "grouped swapped": Case(short(200, op="grouped_mm", batch=130), "64x16x128 pingpong swapped", RASTERS),
     # Operands that TMA cannot reach get 2.x kernels, on Hopper too.
     "2.x": Case(
         Problem(300, 517, 1102, batch=2, epilogue="s0 * acc + s1 * full0 + row1 + col2"),
@@ -128,6 +136,14 @@ def test_kernel_is_right(binaries, name):
 def test_kernel_serves_another_m(binaries, name, m):
     problem = CASES[name].problem.with_m(m)
     assert fault(binaries[name], problem, CASES[name].knobs[0], sample(problem)) is None
+
+
+@pytest.mark.parametrize("ends", [[0, 0, 0, 0, 1000], [1000] * 5, [1, 1, 130, 999, 1000]])
+def test_groups_may_be_empty_or_uneven(binaries, ends):
+    problem = CASES["grouped"].problem
+    operands = sample(problem)
+    operands.inputs[0].copy_(operands.inputs[0].new_tensor(ends))
+    assert fault(binaries["grouped"], problem, Knobs(), operands) is None
 
 
 def test_a_new_thread_can_launch(binaries):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from autogemm import cutlass_bridge
 from autogemm.compiler import nvcc
-from autogemm.cutlass_bridge import Installation, Operation
+from autogemm.cutlass_bridge import Installation, Operation, Variety
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.base import Family
@@ -51,7 +51,5 @@ class CutlassFamily(Family):
     def _list(self, sort: space.Sort, device: Device) -> list[space.Entry]:
         return space.entries(sort, device, self._mainloops)
 
-    def _mainloops(self, generation: int, a: str, b: str, layout: str, blockwise: bool) -> list[Operation]:
-        return cutlass_bridge.mainloops(
-            self.installation, generation, cuda_version(), a, b, layout, blockwise
-        )
+    def _mainloops(self, generation: int, a: str, b: str, layout: str, variety: Variety) -> list[Operation]:
+        return cutlass_bridge.mainloops(self.installation, generation, cuda_version(), a, b, layout, variety)

@@ -13,6 +13,7 @@ from autogemm.problem import SCALE_BLOCK
 
 _WARP, _WARP_GROUP = 32, 128
 _STREAM_K_US = 4  # a memset, a plain launch and a reduction in turns
+_GROUPED_US = 4  # a kernel that fills in the tables, and a plain launch
 _MOST_ACCUMULATORS = 208  # of a consumer thread's 232 registers
 _EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through shared memory
 _LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
@@ -84,7 +85,7 @@ def tiling(spec: Spec, device: Device) -> Tiling:
         instruction=(tall, wide),
         swapped=spec.swapped,
         hides_epilogue=SCHEDULES[spec.schedule].hides_epilogue,
-        extra_us=_STREAM_K_US * spec.stream_k,
+        extra_us=_STREAM_K_US * spec.stream_k + _GROUPED_US * spec.is_grouped,
         efficiency=_efficiency(spec, device),
     )
 

@@ -51,7 +51,7 @@ class View:
 
 def source(kernel: Kernel, include: Path) -> Source:
     spec = Spec.from_config(kernel.config)
-    interface = "3x" if spec.is_3x else "2x"
+    interface = "grouped" if spec.is_grouped else "3x" if spec.is_3x else "2x"
     text = render(
         f"cutlass_{interface}.cu.j2",
         symbol=kernel.symbol,
@@ -92,7 +92,8 @@ def _flags(spec: Spec) -> tuple[str, ...]:
     flags = []
     # Dependent launch. Stream-K follows a memset, so it has nothing to gain, and 4.2 cannot compile both.
     # With block scales, the warp that loads them does not wait for the kernel that wrote them.
-    if spec.generation == 90 and not spec.stream_k and spec.scaling != "block":
+    # A grouped kernel does not wait at all.
+    if spec.generation == 90 and not (spec.stream_k or spec.is_grouped or spec.scaling == "block"):
         flags.append("-DCUTLASS_ENABLE_GDC_FOR_SM90")
     # Without this, such a tile is made of narrow instructions. With it, every build takes longer.
     if spec.has_rare_width:

@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autogemm import dtypes
-from autogemm.cutlass_bridge import Operation
+from autogemm.cutlass_bridge import Operation, Variety
 from autogemm.device import Device
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
 from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
 from autogemm.problem import ALIGNED, STRIDED, Problem
 
-# The main loops of a generation, for the dtypes and the layout of A and B, with block scales or without.
-Catalog = Callable[[int, str, str, str, bool], Sequence[Operation]]
+# The main loops of a generation, for the dtypes and the layout of A and B.
+Catalog = Callable[[int, str, str, str, Variety], Sequence[Operation]]
 
 _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
 _SPLITS = (2, 3, 4, 6, 8, 16)
@@ -23,6 +23,7 @@ class Sort(NamedTuple):
     """All that decides a list of kernels. Problems of many sizes share one."""
 
     base: Spec  # with no main loop yet
+    variety: Variety
     fast_accum: bool
     alignment: tuple[int, ...]  # bytes
 
@@ -43,20 +44,29 @@ def sorts(problem: Problem, device: Device) -> list[Sort]:
         generation = device.capability
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
-        swaps = [True] if must_swap else [False, True] if problem.m <= min(_SMALL_M, problem.n) else [False]
-    elif problem.dtype in dtypes.FP8 and device.capability != 89:
+        is_short = _usual_rows(problem) <= min(_SMALL_M, problem.n)
+        swaps = [True] if must_swap else [False, True] if is_short else [False]
+    elif problem.op == "grouped_mm" or (problem.dtype in dtypes.FP8 and device.capability != 89):
         return []
     else:
         generation = 89 if problem.dtype in dtypes.FP8 else 80
         swaps = [problem.layout[2] == "c"]  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
     bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
-    return [Sort(base, problem.fast_accum, alignment) for base in bases]
+    return [Sort(base, _variety(problem), problem.fast_accum, alignment) for base in bases]
+
+
+def _usual_rows(problem: Problem) -> int:
+    return problem.m // problem.batch if problem.op == "grouped_mm" else problem.m
+
+
+def _variety(problem: Problem) -> Variety:
+    return "grouped" if problem.op == "grouped_mm" else "block" if problem.scaling == "block" else "plain"
 
 
 def _is_expressible(problem: Problem) -> bool:
     return (
-        problem.op in ("matmul", "scaled_mm")
+        problem.op != "gated_linear"
         and not problem.parts
         and len(problem.expression.outputs) == 1
         and STRIDED not in problem.alignment
@@ -77,8 +87,9 @@ def entries(sort: Sort, device: Device, catalog: Catalog) -> list[Entry]:
     has_one_precision = base.generation == 100 or base.scaling == "block"
     operations = [
         operation
-        for operation in catalog(base.generation, a, b, layout[:2], base.scaling == "block")
+        for operation in catalog(base.generation, a, b, layout[:2], sort.variety)
         if operation.schedule in SCHEDULES
+        and not (operation.stream_k and sort.variety == "grouped")  # listed for sm_100, but has no scheduler
         and (has_one_precision or is_fast_accum(operation.schedule) == sort.fast_accum)
     ]
     specs = _specs_3x(sort, operations) if base.generation >= 90 else _specs_2x(sort, operations)
@@ -118,6 +129,9 @@ def _specs_2x(sort: Sort, operations: Sequence[Operation]) -> Iterator[Spec]:
 def candidates(problem: Problem, device: Device, entry: Entry) -> Iterator[Candidate]:
     spec, kernel, tiling = entry
     if spec.is_3x and not _fits(problem, spec):
+        return
+    if spec.is_grouped:  # its scheduler has no swizzle
+        yield Candidate(kernel, Knobs(), tiling, (Knobs(raster=1),))
         return
     down, across = math.ceil(problem.m / tiling.m), math.ceil(problem.n / tiling.n)
     tiles = down * across * problem.batch

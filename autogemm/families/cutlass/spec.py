@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autogemm.kernel import Kernel
@@ -27,6 +27,10 @@ _HOPPER = {
     "TmaWarpSpecializedPingpong": Schedule("pingpong", "TmaWarpSpecialized", hides_epilogue=True),
     "TmaWarpSpecializedCooperative": Schedule("cooperative", "TmaWarpSpecializedCooperative", consumers=2),
 }
+_BLACKWELL = {
+    "TmaWarpSpecialized1SmSm100": Schedule("1sm", "TmaWarpSpecialized1Sm", hides_epilogue=True),
+    "TmaWarpSpecialized2SmSm100": Schedule("2sm", "TmaWarpSpecialized2Sm", blocks=2, hides_epilogue=True),
+}
 _MULTISTAGE = Schedule("multistage", is_persistent=False)
 
 # Those of the generator's schedules that we build, by its names for them.
@@ -34,8 +38,14 @@ SCHEDULES = {
     **_HOPPER,
     **{f"{name}FP8FastAccum": schedule for name, schedule in _HOPPER.items()},
     **{f"Blockwise{name}": schedule for name, schedule in _HOPPER.items() if schedule.is_persistent},
-    "TmaWarpSpecialized1SmSm100": Schedule("1sm", "TmaWarpSpecialized1Sm", hides_epilogue=True),
-    "TmaWarpSpecialized2SmSm100": Schedule("2sm", "TmaWarpSpecialized2Sm", blocks=2, hides_epilogue=True),
+    **_BLACKWELL,
+    "PtrArrayTmaWarpSpecializedPingpong": Schedule(
+        "pingpong", "PtrArrayTmaWarpSpecializedPingpong", hides_epilogue=True
+    ),
+    "PtrArrayTmaWarpSpecializedCooperative": Schedule(
+        "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
+    ),
+    **{f"PtrArray{name}": replace(s, epilogue=f"PtrArray{s.epilogue}") for name, s in _BLACKWELL.items()},
     "multiply_add": _MULTISTAGE,
     "multiply_add_saturate": _MULTISTAGE,
     "multiply_add_fast_accum": _MULTISTAGE,
@@ -94,6 +104,10 @@ class Spec(NamedTuple):
     @property
     def is_3x(self) -> bool:
         return self.generation >= 90
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.schedule.startswith("PtrArray")
 
     @property
     def block_tile(self) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ constexpr bool WAITS_FOR_ITS_INPUTS = true;
 constexpr bool WAITS_FOR_ITS_INPUTS = false;
 #endif
 
-// CuTe's (row, column, batch) stride, of which one of the first two is the constant 1.
+// CuTe's (row, column, batch) stride, of which one of the first two is the constant 1. A group's has no batch.
 template <class Stride>
 Stride stride_of(const Matrix& matrix) {
   Stride stride{};
@@ -27,7 +27,7 @@ Stride stride_of(const Matrix& matrix) {
   } else {
     cute::get<1>(stride) = matrix.cols > 1 ? matrix.col_stride : matrix.rows;
   }
-  cute::get<2>(stride) = matrix.batch_stride;
+  if constexpr (!cute::is_static_v<decltype(cute::get<2>(stride))>) cute::get<2>(stride) = matrix.batch_stride;
   return stride;
 }
 
@@ -36,6 +36,11 @@ bool suits_tma(const Matrix& matrix) {
   constexpr int64_t LONGEST = (int64_t{1} << 40) / sizeof(T);
   return matrix.is<T, Layout, 16 / sizeof(T)>() && matrix.pitch<Layout>() < LONGEST &&
          matrix.batch_stride < LONGEST;
+}
+
+template <class A, class LayoutA, class B, class LayoutB, class Out, class LayoutOut>
+bool all_suit_tma(const Gemm& gemm) {
+  return suits_tma<A, LayoutA>(gemm.a()) && suits_tma<B, LayoutB>(gemm.b()) && suits_tma<Out, LayoutOut>(gemm.out());
 }
 
 // The scales of the problem's own A (m x k/128) and B (k/128 x n/128), which follow the epilogue's inputs.
@@ -136,25 +141,28 @@ inline void ensure_context() {
   if (int device; !has_asked && cudaGetDevice(&device) == cudaSuccess) has_asked = !cudaSetDevice(device);
 }
 
-template <class Spec>
-int run(const autogemm_plan& plan, const autogemm_call& call) {
-  using Kernel = typename Spec::Kernel;
+template <class Kernel>
+int launch(const typename Kernel::Arguments& args, void* workspace, cudaStream_t stream, bool is_dependent) {
   using Cluster = typename Kernel::ClusterShape;
-  const Gemm gemm{plan, call, Spec::SWAPPED};
-  const auto args = arguments<Spec>(gemm);
-  if (plan.workspace_bytes &&
-      Kernel::initialize_workspace(args, call.workspace, gemm.stream()) != cutlass::Status::kSuccess) {
+  if (workspace && Kernel::initialize_workspace(args, workspace, stream) != cutlass::Status::kSuccess) {
     return AUTOGEMM_FAILED;
   }
   ensure_context();
-  auto params = Kernel::to_underlying_arguments(args, call.workspace);
-  const Launch launch{Kernel::get_grid_shape(params),
-                      Kernel::get_block_shape(),
-                      Kernel::SharedStorageSize,
-                      gemm.stream(),
-                      dim3(cute::size<0>(Cluster{}), cute::size<1>(Cluster{})),
-                      WAITS_FOR_ITS_INPUTS};
-  return launch(cutlass::device_kernel<Kernel>, params);
+  auto params = Kernel::to_underlying_arguments(args, workspace);
+  const Launch start{Kernel::get_grid_shape(params),
+                     Kernel::get_block_shape(),
+                     Kernel::SharedStorageSize,
+                     stream,
+                     dim3(cute::size<0>(Cluster{}), cute::size<1>(Cluster{})),
+                     is_dependent};
+  return start(cutlass::device_kernel<Kernel>, params);
+}
+
+template <class Spec>
+int run(const autogemm_plan& plan, const autogemm_call& call) {
+  const Gemm gemm{plan, call, Spec::SWAPPED};
+  void* workspace = plan.workspace_bytes ? call.workspace : nullptr;
+  return launch<typename Spec::Kernel>(arguments<Spec>(gemm), workspace, gemm.stream(), WAITS_FOR_ITS_INPUTS);
 }
 
 }  // namespace autogemm::bridge::v3
