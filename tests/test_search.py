@@ -1,18 +1,29 @@
-"""The search, with timings replayed from a table."""
+"""The search, with timings replayed from tables: made-up ones, and some that a GPU recorded."""
 
+import json
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
+
+import pytest
 
 from autogemm import Problem
 from autogemm.compiler.binaries import Binary
+from autogemm.device import Device
+from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.results import Result
+from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.planner import Entry
 from autogemm.tuning.search import Search
-from autogemm.tuning.shortlist import PRESETS
+from autogemm.tuning.shortlist import PRESETS, shortlist
 
 BLANK = Result(Problem(64, 64, 64), "GPU", "sm_90a")
 EFFORT = replace(PRESETS["quick"], refined=1, finalists=2)
+
+# The hopper family's screenings, in microseconds, from the full search of benchmarks/effort.py.
+RECORDED = json.loads((Path(__file__).parent / "recorded/h200.json").read_text())
+H200 = Device("NVIDIA H200", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98)
 
 
 class Replay:
@@ -38,9 +49,9 @@ def entry(name, variants=(), key=None):
     return Entry(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
 
 
-def search(entries, judge, start=BLANK, has_time=lambda: True):
+def search(entries, judge, start=BLANK, has_time=lambda: True, effort=EFFORT):
     entries = [entry(item) if isinstance(item, str) else item for item in entries]
-    run = Search(start, EFFORT, judge, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
+    run = Search(start, effort, judge, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
     run.run(entries)
     return run
 
@@ -85,3 +96,16 @@ def test_when_time_runs_out_what_was_screened_still_races():
     judge = Replay({"a": 6, "b": 5})
     run = search("ab", judge, has_time=lambda: not judge.tried)
     assert (run.result.kernel, run.is_complete) == ("a", False)
+
+
+@pytest.mark.parametrize("record", RECORDED, ids=lambda record: "{m}x{n}x{k}".format(**record["problem"]))
+def test_a_quick_search_comes_near_the_best_of_a_recorded_full_one(record):
+    problem, times, quick = Problem(**record["problem"]), record["times"], PRESETS["quick"]
+    estimates = {c: estimate_us(problem, H200, c) for c in HopperFamily().candidates(problem, H200)}
+    chosen = shortlist(estimates, min(estimates.values()), quick, False, lambda _: False)
+    names = {str(Candidate(c.kernel, knobs)) for c in chosen for knobs in (c.knobs, *c.variants)}
+    judge = Replay(dict.fromkeys(names, Failure("unsupported", "not recorded")) | times)
+    entries = [replace(entry(str(candidate)), candidate=candidate) for candidate in chosen]
+    result = search(entries, judge, replace(BLANK, problem=problem), effort=quick).result
+    assert result.best_generated["time_us"] <= 1.02 * min(us for name, us in times.items() if name != "torch")
+    assert len(judge.tried) < len(times)
