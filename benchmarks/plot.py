@@ -32,7 +32,9 @@ def main() -> None:
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.set_xlabel(f"speed-up over the fastest torch {report['torch']} code, {report['gpu']}")
+    has_peers = any("compile" in shape["time_us"] for shape in report["shapes"])
+    peer = "the fastest of eager and compiled" if has_peers else "eager"
+    axes.set_xlabel(f"speed-up over {peer} torch {report['torch']}, {report['gpu']}")
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(arguments.picture, dpi=110)
 
