@@ -131,11 +131,12 @@ def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
         list(CutlassFamily().candidates(Problem(64, 64, 64), REFERENCE["sm_90a"]))
 
 
-# The kernels of an architecture share one file, so none of them splits K on sm_90a.
+# Each file takes a minute. Dense kernels of an architecture share one, so none of them splits K on sm_90a.
 BUILDS = {
     "sm_90a": [
         Problem(16, 4096, 1024, epilogue=EVERY_LEAF),
         Problem(16, 4096, 1024, dtype="e4m3", scaling="row"),
+        Problem(1024, 1536, 2048, op="grouped_mm", batch=128),
     ],
     "sm_100a": [Problem(4096, 4096, 4096, epilogue="bias,gelu,residual")],
     "sm_80": [
