@@ -7,6 +7,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from command_line import python
 from cutlass_copies import planted_copy, release
 
 import autogemm
@@ -257,6 +258,12 @@ def test_a_wrong_result_is_a_regression_and_lack_of_memory_is_no_verdict(bench):
     bench.failure = Failure("resources", "out of memory")
     with pytest.raises(ToolchainError, match="could not finish"):
         bench.check()
+
+
+def test_a_download_leaves_setuptools_working_for_inductor():
+    script = "from autogemm import cli; cli.main(['check-upgrade', '0.0.1', 'installed']); import setuptools"
+    ran = python("-c", script, PIP_NO_INDEX=1)
+    assert ran.status == 0 and "cannot download" in ran.err, ran
 
 
 def test_a_snapshot_is_timed_against_torch(bench, tmp_path):

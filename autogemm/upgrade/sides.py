@@ -1,7 +1,6 @@
 """Turns OLD or NEW, as the user wrote it, into a copy of CUTLASS or a snapshot."""
 
 import contextlib
-import importlib.util
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autogemm import cache
+from autogemm.compiler.backends import package_version
 from autogemm.compiler.binaries import checksum
 from autogemm.compiler.diagnostics import last_line
 from autogemm.cutlass_bridge import Installation, locate
@@ -93,7 +93,8 @@ def _extract(wheel: Path, folder: Path) -> None:
 
 def _download(version: str, folder: Path) -> Path:
     """By pip, so that the user's index and proxy settings hold. Wheels only: nothing is built or run."""
-    pip = [sys.executable, "-m", "pip"] if importlib.util.find_spec("pip") else [shutil.which("pip") or ""]
+    # Not find_spec: asked for pip, setuptools turns off its distutils, and a later torch.compile fails.
+    pip = [sys.executable, "-m", "pip"] if package_version("pip") else [shutil.which("pip") or ""]
     if not pip[0]:
         raise InputError(f"pip is needed to download nvidia-cutlass {version}; install it, or give a wheel")
     options = ["--no-deps", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"]
