@@ -56,7 +56,7 @@ def steps_aside() -> bool:
 
 def served_device(where: torch.device) -> Device | None:
     device = host.device_of(where)
-    if device and families.select(device_kind=device.kind):
+    if device and families.any_serves(device.kind):
         return device
     _explain(f"no kernel family serves tensors on {where}")
     return None
