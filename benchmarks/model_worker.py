@@ -1,4 +1,4 @@
-"""A process of models.py: compiles one model cold, or checks and times it from the caches.
+"""A process of models.py: times the compile of one model, or checks and times its steps.
 
 It reads its task as a line of JSON, and rewrites the task's `result` file as each figure comes in.
 """
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from model_cases import CASES, Case
 from torch import Tensor
+from torch._dynamo.utils import compilation_time_metrics, counters
 
 import autogemm
 from autogemm import device
@@ -31,6 +32,9 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
     "autogemm": lambda case: torch.compile(case, options=autogemm.options(MODE)),
 }
+
+DESCENT = "CachingAutotuner.coordinate_descent_tuning"
+MISSES = ("fxgraph_cache_miss", "fxgraph_cache_bypass")
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -91,22 +95,22 @@ class Worker:
         self.wait()
         return step, values, time.perf_counter() - start
 
-    def compile_cold(self) -> None:
-        for contender in self.figures:
-            with self.recording(contender) as figures:
-                *_, figures["cold_s"] = self.first_step(contender)
+    def time_compile(self) -> None:
+        """Descent is told apart, since torch 2.11 repeats it for some kernels after a hit in its cache."""
+        (contender,), phase = self.figures, self.task["phase"]
+        with self.recording(contender) as figures:
+            *_, figures[f"{phase}_s"] = self.first_step(contender)
+            figures[f"{phase}_descent_s"] = sum(compilation_time_metrics.get(DESCENT, ()))
+            figures[f"{phase}_misses"] = sum(counters["inductor"][name] for name in MISSES)
 
     def check_and_time(self) -> None:
         exact = copy.deepcopy(self.case).to_reference()
         reference = step_of(exact, exact)()
         del exact
-        self.use_caches("first")  # whichever contender came first would pay for starting the compiler
-        torch.compile(lambda x: x + 1)(reference[0])
         steps = {}
         for contender in self.figures:
             with self.recording(contender) as figures:
-                steps[contender], values, seconds = self.first_step(contender)
-                figures["warm_s"] = None if contender == "eager" else seconds
+                steps[contender], values, _ = self.first_step(contender)
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
         self.wait()
@@ -138,4 +142,4 @@ class Worker:
 
 if __name__ == "__main__":
     worker = Worker(json.loads(sys.stdin.readline()))
-    worker.compile_cold() if worker.task["is_cold"] else worker.check_and_time()
+    worker.check_and_time() if worker.task["phase"] == "timed" else worker.time_compile()

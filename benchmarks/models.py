@@ -1,7 +1,7 @@
 """Whole models under autogemm, beside eager torch, plain torch.compile and stock max-autotune.
 
-Each contender is first compiled cold in a process of its own. Then one process for each model loads
-them all from those caches, checks them against fp32, and times them interleaved as CUDA graphs.
+Each contender is compiled cold in a process of its own, and warm in another. Then one process for each
+model loads them all from those caches, checks them against fp32, and times them interleaved as CUDA graphs.
 It needs transformers.
 """
 
@@ -18,7 +18,8 @@ from typing import Any
 
 from autogemm import device
 
-MODELS = ("llama-decode-1", "llama-decode-16", "llama-prefill", "bert", "gpt2-train")
+# BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
+LAYERS = {"llama-decode-1": 4, "llama-decode-16": 4, "llama-prefill": 4, "bert": 12, "gpt2-train": 12}
 CONTENDERS = ("eager", "compile", "max-autotune", "autogemm")
 OURS = "autogemm"
 
@@ -28,20 +29,20 @@ Figures = dict[str, dict[str, Any]]  # by contender
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--layers", type=int, default=2, help="of each model (default: 2)")
+    add("--layers", type=int, help="of each model (default: 4 of Llama's, and all 12 of the others')")
     add(
         "--parallel",
         choices=("all", "waves", "none"),
         default="waves",
-        help="cold compiles all at once; in two waves, ours after the others (the default); or one by one. "
+        help="compiles all at once; in two waves, ours after the others (the default); or one by one. "
         "Compiles that run together disturb each other's autotuning and lengthen each other's compile "
         "times: only 'none' gives clean figures for those",
     )
     add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
     add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
-    add("--work", type=Path, help="keep caches and logs here; a cold compile that is there is not repeated")
+    add("--work", type=Path, help="keep caches and logs here; a compile that is there is not repeated")
     add("--use-store", action="store_true", help="use your autogemm cache, so that our compile is not cold")
     add("--tiny", action="store_true", help="tiny sizes, to check the script; they run on a CPU too")
     add("--json", type=Path, help="also write the figures here, after each model")
@@ -52,13 +53,14 @@ def parse_arguments() -> argparse.Namespace:
 
 
 class Process:
-    """A run of model_worker.py."""
+    """A run of model_worker.py. Its `phase` is "cold" or "warm", for one contender, or "timed"."""
 
-    def __init__(self, arguments: argparse.Namespace, model: str, contenders: Sequence[str], is_cold: bool):
-        self.arguments, self.model, self.contenders = arguments, model, contenders
-        self.folder = arguments.work.absolute() / f"{model}-{arguments.layers}{'-tiny' * arguments.tiny}"
-        self.result = self.folder / (f"cold-{contenders[0]}.json" if is_cold else "timed.json")
-        self.ready, self.is_cold = Path(f"{self.result}.ready"), is_cold
+    def __init__(self, arguments: argparse.Namespace, model: str, contenders: Sequence[str], phase: str):
+        self.arguments, self.model, self.contenders, self.phase = arguments, model, contenders, phase
+        self.layers = arguments.layers or LAYERS[model]
+        self.folder = arguments.work.absolute() / f"{model}-{self.layers}{'-tiny' * arguments.tiny}"
+        self.result = self.folder / ("timed.json" if phase == "timed" else f"{phase}-{contenders[0]}.json")
+        self.ready = Path(f"{self.result}.ready")
 
     def start(self, company: int) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -74,8 +76,8 @@ class Process:
             self.child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, text=True, bufsize=1
             )
-        task = {name: getattr(self.arguments, name) for name in ("layers", "tiny", "seconds")}
-        task |= {"model": self.model, "contenders": self.contenders, "is_cold": self.is_cold}
+        task = {name: getattr(self.arguments, name) for name in ("tiny", "seconds")}
+        task |= {name: getattr(self, name) for name in ("model", "layers", "contenders", "phase")}
         self.send(json.dumps(task | {"folder": str(self.folder), "result": str(self.result)}))
 
     def send(self, line: str) -> None:
@@ -92,7 +94,7 @@ class Process:
     def figures(self) -> Figures:
         found = json.loads(self.result.read_text()) if self.result.exists() else {}
         lost = {"failure": f"crashed or timed out; see {self.result.with_suffix('.log').name}"}
-        needed = "cold_s" if self.is_cold else "time_us"
+        needed = "time_us" if self.phase == "timed" else f"{self.phase}_s"
         return {
             x: found[x] if needed in found.get(x, {}) else lost | found.get(x, {}) for x in self.contenders
         }
@@ -101,7 +103,7 @@ class Process:
 def batches(processes: list[Process], parallel: str) -> list[list[Process]]:
     if parallel == "none":
         return [[process] for process in processes]
-    ours = [each for each in processes if parallel == "waves" and each.is_cold and OURS in each.contenders]
+    ours = [x for x in processes if parallel == "waves" and x.phase == "cold" and OURS in x.contenders]
     return [batch for batch in ([each for each in processes if each not in ours], ours) if batch]
 
 
@@ -112,21 +114,29 @@ def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]
         print(f"{time.monotonic() - start:4.0f} s: {text}", file=sys.stderr, flush=True)
 
     results: dict[str, Figures] = {model: {x: {} for x in arguments.contenders} for model in arguments.models}
-    cold = [Process(arguments, m, [x], True) for m in results for x in results[m] if x != "eager"]
-    missing = [each for each in cold if "failure" in each.figures()[each.contenders[0]]]
-    for batch in batches(missing, arguments.parallel):
-        for process in batch:
-            process.start(len(batch))
-        for process in batch:
-            process.wait()
-            note(f"{process.model}: {process.figures()}")
-    for process in cold:
-        results[process.model] |= process.figures()
-    publish(results)
 
-    working = {model: [x for x in results[model] if "failure" not in results[model][x]] for model in results}
-    warm = [Process(arguments, model, names, False) for model, names in working.items() if names]
-    for batch in batches(warm, arguments.parallel):
+    def working(model: str) -> list[str]:
+        return [contender for contender, figures in results[model].items() if "failure" not in figures]
+
+    def collect(process: Process) -> None:
+        for contender, figures in process.figures().items():
+            results[process.model][contender] |= figures
+        publish(results)
+
+    for phase in ("cold", "warm"):
+        compiles = [Process(arguments, m, [x], phase) for m in results for x in working(m) if x != "eager"]
+        missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
+        for batch in batches(missing, arguments.parallel):
+            for process in batch:
+                process.start(len(batch))
+            for process in batch:
+                process.wait()
+                note(f"{process.model}: {process.figures()}")
+        for process in compiles:
+            collect(process)
+
+    timed = [Process(arguments, model, working(model), "timed") for model in results if working(model)]
+    for batch in batches(timed, arguments.parallel):
         for process in batch:
             process.start(len(batch))
         for process in batch:
@@ -136,10 +146,8 @@ def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]
             process.wait(until=lambda process=process: any("noise" in x for x in process.figures().values()))
         for process in batch:
             process.wait()
-            for contender, figures in process.figures().items():
-                results[process.model][contender] |= figures
+            collect(process)
             note(f"{process.model}: timed")
-            publish(results)
 
 
 def speedup(figures: Figures, contender: str) -> float | None:
@@ -157,6 +165,7 @@ def table(results: dict[str, Figures]) -> str:
         "gradient_error": ("Gradient error", "{:.2e}"),
         "cold_s": ("Cold, s", "{:.1f}"),
         "warm_s": ("Warm, s", "{:.1f}"),
+        "warm_descent_s": ("Of that, descent", "{:.1f}"),
     }
     rows = [["Model", "Contender", *(title for title, _ in columns.values()), "Notes"]]
     rows.append(["---", "---", *["---:"] * len(columns), "---"])
@@ -165,7 +174,11 @@ def table(results: dict[str, Figures]) -> str:
             cells = [
                 "" if each.get(key) is None else form.format(each[key]) for key, (_, form) in columns.items()
             ]
-            notes = ["no CUDA graph" * (each.get("graph") is False), each.get("failure", "")[:100]]
+            notes = [
+                "no CUDA graph" * (each.get("graph") is False),
+                "the warm compile missed Inductor's cache" * bool(each.get("warm_misses")),
+                each.get("failure", "")[:100],
+            ]
             rows.append([model, contender, *cells, "; ".join(filter(None, notes))])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -175,7 +188,7 @@ def main() -> int:
     machine = device.gpus()[0].name if device.gpus() else "CPU"
     setting = {
         "device": machine,
-        "layers": arguments.layers,
+        "layers": {model: arguments.layers or LAYERS[model] for model in arguments.models},
         "tiny": arguments.tiny,
         "parallel": arguments.parallel,
     }
