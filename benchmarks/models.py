@@ -49,6 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not (arguments.tiny or device.gpus()):
         parser.error("these models need an NVIDIA GPU; --tiny checks the script without one")
+    arguments.layers = {model: arguments.layers or LAYERS[model] for model in arguments.models}
     return arguments
 
 
@@ -57,7 +58,7 @@ class Process:
 
     def __init__(self, arguments: argparse.Namespace, model: str, contenders: Sequence[str], phase: str):
         self.arguments, self.model, self.contenders, self.phase = arguments, model, contenders, phase
-        self.layers = arguments.layers or LAYERS[model]
+        self.layers = arguments.layers[model]
         self.folder = arguments.work.absolute() / f"{model}-{self.layers}{'-tiny' * arguments.tiny}"
         self.result = self.folder / ("timed.json" if phase == "timed" else f"{phase}-{contenders[0]}.json")
         self.ready = Path(f"{self.result}.ready")
@@ -188,7 +189,7 @@ def main() -> int:
     machine = device.gpus()[0].name if device.gpus() else "CPU"
     setting = {
         "device": machine,
-        "layers": {model: arguments.layers or LAYERS[model] for model in arguments.models},
+        "layers": arguments.layers,
         "tiny": arguments.tiny,
         "parallel": arguments.parallel,
     }
