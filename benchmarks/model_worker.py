@@ -1,6 +1,7 @@
 """A process of models.py: times the compile of one model, or checks and times its steps.
 
-It reads its task as a line of JSON, and rewrites the task's `result` file as each figure comes in.
+It reads its task as a line of JSON, and rewrites the task's `result` file as each figure comes in. It
+touches a `.ready` file when it is set up, waits for another line, and touches the file again when it is done.
 """
 
 import contextlib
@@ -15,13 +16,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from kernel_times import kernel_times
 from model_cases import CASES, Case
 from torch import Tensor
 from torch._dynamo.utils import compilation_time_metrics, counters
+from torch._inductor.runtime.benchmarking import benchmarker
 
 import autogemm
 from autogemm import device
 from autogemm.runtime import host
+from autogemm.tuning import client
 from autogemm.tuning.timer import Timer
 
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
@@ -65,6 +69,26 @@ class Worker:
         torch.manual_seed(0)
         with host.torch_device(self.device):
             self.case = CASES[task["model"]](task["layers"], task["tiny"])
+        benchmarker.benchmark_gpu = self.in_turn(benchmarker.benchmark_gpu)
+
+    def in_turn(self, benchmark: Callable[..., float]) -> Callable[..., float]:
+        """Makes Inductor's timer wait for the GPU as ours does, so that no compile misleads another."""
+
+        def waiting(*arguments: Any, **keywords: Any) -> float:
+            with client.sole_use(self.device):
+                return benchmark(*arguments, **keywords)
+
+        return waiting
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        ready = Path(self.task["result"] + ".ready")
+        self.wait()
+        ready.touch()
+        if not sys.stdin.readline():
+            sys.exit("models.py has gone")
+        yield
+        ready.touch()
 
     @contextlib.contextmanager
     def recording(self, contender: str) -> Iterator[dict[str, Any]]:
@@ -98,7 +122,7 @@ class Worker:
     def time_compile(self) -> None:
         """Descent is told apart, since torch 2.11 repeats it for some kernels after a hit in its cache."""
         (contender,), phase = self.figures, self.task["phase"]
-        with self.recording(contender) as figures:
+        with self.turn(), self.recording(contender) as figures:
             *_, figures[f"{phase}_s"] = self.first_step(contender)
             figures[f"{phase}_descent_s"] = sum(compilation_time_metrics.get(DESCENT, ()))
             figures[f"{phase}_misses"] = sum(counters["inductor"][name] for name in MISSES)
@@ -113,10 +137,8 @@ class Worker:
                 steps[contender], values, _ = self.first_step(contender)
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
-        self.wait()
-        Path(self.task["result"] + ".ready").touch()
-        sys.stdin.readline()  # until the GPU is ours alone
-        self.time(steps)
+        with self.turn():
+            self.time(steps)
 
     def time(self, steps: dict[str, Step]) -> None:
         timer = Timer(self.device, bytes_moved=1 << 40, flops=1)  # one copy, and one step for each sample
@@ -130,6 +152,9 @@ class Worker:
         for contender, timing in zip(captured, timings, strict=True):
             with self.recording(contender) as figures:
                 figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
+        for contender, step in captured.items() if self.task["profile"] else ():
+            with self.recording(contender) as figures:
+                figures["kernels"] = kernel_times(step)
 
     def uncaptured_us(self, step: Step, count: int = 10) -> float:
         self.wait()

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -34,21 +35,23 @@ def parse_arguments() -> argparse.Namespace:
     add("--layers", type=int, help="of each model (default: 4 of Llama's, and all 12 of the others')")
     add(
         "--parallel",
-        choices=("all", "waves", "none"),
-        default="waves",
-        help="compiles all at once; in two waves, ours after the others (the default); or one by one. "
-        "Compiles that run together disturb each other's autotuning and lengthen each other's compile "
-        "times: only 'none' gives clean figures for those",
+        choices=("all", "model", "none"),
+        default="none",
+        help="which cold compiles run together: all, those of one model, or none (the default). They take "
+        "turns to time kernels, so they choose as they would alone, but each takes longer",
     )
     add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
     add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
     add("--work", type=Path, help="keep caches and logs here; a compile that is there is not repeated")
     add("--use-store", action="store_true", help="use your autogemm cache, so that our compile is not cold")
     add("--tiny", action="store_true", help="tiny sizes, to check the script; they run on a CPU too")
+    add("--profile", action="store_true", help="add the time of each kernel to the JSON")
     add("--json", type=Path, help="also write the figures here, after each model")
     arguments = parser.parse_args()
     if not (arguments.tiny or device.gpus()):
         parser.error("these models need an NVIDIA GPU; --tiny checks the script without one")
+    if arguments.profile and not device.gpus():
+        parser.error("--profile needs an NVIDIA GPU")
     arguments.layers = {model: arguments.layers or LAYERS[model] for model in arguments.models}
     return arguments
 
@@ -68,7 +71,7 @@ class Process:
         self.result.unlink(missing_ok=True)
         self.ready.unlink(missing_ok=True)
         cores = len(os.sched_getaffinity(0))
-        threads = str(min(cores, max(2, 2 * cores // company)))
+        threads = str(min(cores, max(2, 3 * cores // company)))
         environment = {"TORCHINDUCTOR_COMPILE_THREADS": threads, "AUTOGEMM_LOG_LEVEL": "info", **os.environ}
         if not self.arguments.use_store:
             environment["AUTOGEMM_CACHE_DIR"] = str(self.folder / "store")
@@ -77,7 +80,7 @@ class Process:
             self.child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, text=True, bufsize=1
             )
-        task = {name: getattr(self.arguments, name) for name in ("tiny", "seconds")}
+        task = {name: getattr(self.arguments, name) for name in ("tiny", "seconds", "profile")}
         task |= {name: getattr(self, name) for name in ("model", "layers", "contenders", "phase")}
         self.send(json.dumps(task | {"folder": str(self.folder), "result": str(self.result)}))
 
@@ -101,19 +104,33 @@ class Process:
         }
 
 
-def batches(processes: list[Process], parallel: str) -> list[list[Process]]:
-    if parallel == "none":
-        return [[process] for process in processes]
-    ours = [x for x in processes if parallel == "waves" and x.phase == "cold" and OURS in x.contenders]
-    return [batch for batch in ([each for each in processes if each not in ours], ours) if batch]
+def run(turns: Sequence[Sequence[Process]], company: int, note: Callable[[Process], None]) -> None:
+    """All start and set themselves up at once. Then each turn's processes have the machine to themselves."""
+    processes = [process for turn in turns for process in turn]
+    for process in processes:
+        process.start(company)
+    for process in processes:
+        process.wait(until=process.ready.exists)
+    for turn in turns:
+        for process in turn:
+            process.ready.unlink(missing_ok=True)
+            process.send("go")
+        for process in turn:
+            process.wait(until=process.ready.exists)
+            note(process)
+    for process in processes:
+        process.child.communicate()
+
+
+def turns_of(processes: Sequence[Process], parallel: str) -> list[list[Process]]:
+    turns = defaultdict(list)
+    for process in processes:
+        turns[{"all": None, "model": process.model, "none": process}[parallel]].append(process)
+    return list(turns.values())
 
 
 def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
     start = time.monotonic()
-
-    def note(text: str) -> None:
-        print(f"{time.monotonic() - start:4.0f} s: {text}", file=sys.stderr, flush=True)
-
     results: dict[str, Figures] = {model: {x: {} for x in arguments.contenders} for model in arguments.models}
 
     def working(model: str) -> list[str]:
@@ -123,32 +140,20 @@ def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]
         for contender, figures in process.figures().items():
             results[process.model][contender] |= figures
         publish(results)
+        done = f"{process.model}, {process.phase}: {', '.join(process.contenders)}"
+        print(f"{time.monotonic() - start:4.0f} s: {done}", file=sys.stderr, flush=True)
 
-    for phase in ("cold", "warm"):
+    for phase, parallel in (("cold", arguments.parallel), ("warm", "none")):
         compiles = [Process(arguments, m, [x], phase) for m in results for x in working(m) if x != "eager"]
         missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
-        for batch in batches(missing, arguments.parallel):
-            for process in batch:
-                process.start(len(batch))
-            for process in batch:
-                process.wait()
-                note(f"{process.model}: {process.figures()}")
         for process in compiles:
-            collect(process)
+            if process not in missing:
+                collect(process)
+        turns = turns_of(missing, parallel)
+        run(turns, max(map(len, turns), default=1), collect)
 
     timed = [Process(arguments, model, working(model), "timed") for model in results if working(model)]
-    for batch in batches(timed, arguments.parallel):
-        for process in batch:
-            process.start(len(batch))
-        for process in batch:
-            process.wait(until=process.ready.exists)
-        for process in batch:
-            process.send("go")
-            process.wait(until=lambda process=process: any("noise" in x for x in process.figures().values()))
-        for process in batch:
-            process.wait()
-            collect(process)
-            note(f"{process.model}: timed")
+    run(turns_of(timed, "none"), len(timed), collect)
 
 
 def speedup(figures: Figures, contender: str) -> float | None:
