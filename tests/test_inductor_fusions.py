@@ -239,6 +239,16 @@ def test_a_chain_that_the_next_kernel_would_absorb_saves_only_a_read():
     assert absorbed.call.problem == alone.call.problem
 
 
+@pytest.mark.parametrize(("dimension", "has_own_kernel"), [(0, True), (1, False)])
+def test_the_gradient_of_a_bias_does_not_absorb_a_chain(dimension, has_own_kernel):
+    def backward(x, w, v, b, r):
+        gradient = aten.gelu_backward(x[0] @ w.T, r[0])
+        return gradient @ v, gradient.sum(dimension)
+
+    (fusion,) = fuse_all(backward, *operands())
+    assert fusion.has_own_kernel == has_own_kernel
+
+
 def test_int8_scales_are_an_epilogue():
     def function(a, b, rows, columns):
         return (torch._int_mm(a, b.T) * rows * columns).bfloat16()

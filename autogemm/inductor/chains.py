@@ -210,7 +210,10 @@ class Tracer:
             if any(steps[seed].tensor is tensor for seed in seeds):
                 continue
             users = [user for node in used if steps[node].tensor is tensor for user in used[node]]
-            readers = [_reads_memory(each) for user in users for each in _through_views(user)]
+            consumers = [each for user in users for each in _through_views(user)]
+            if any(map(_reads_memory, consumers)):
+                consumers = [each for each in consumers if not _sums_rows(each)]
+            readers = [_reads_memory(each) for each in consumers]
             saved += out_dtype.itemsize * (any(readers) - (not all(readers)))
             has_own_kernel &= all(readers)
         results = {node: (tensors.index(steps[node].tensor), steps[node].shape) for node in used}
@@ -250,6 +253,11 @@ def _reads_memory(node: Node) -> bool:
     """Whether a node needs its arguments in memory, because Inductor does not write its kernel."""
     op = node.target
     return op in sites.READERS or op in needs_realized_inputs or op not in lowerings
+
+
+def _sums_rows(node: Node) -> bool:
+    """As a bias's gradient does. Inductor splits such a sum, and then cannot write a chain from within it."""
+    return node.target is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
 
 
 def _exists_only_for_one_user(node: Node) -> bool:
