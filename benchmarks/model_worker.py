@@ -34,7 +34,8 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
-    "autogemm": lambda case: torch.compile(case, options=autogemm.options(MODE)),
+    "autogemm": lambda case: torch.compile(case, options=autogemm.options()),
+    "autogemm-max-autotune": lambda case: torch.compile(case, options=autogemm.options(MODE)),
 }
 
 DESCENT = "CachingAutotuner.coordinate_descent_tuning"
@@ -69,13 +70,16 @@ class Worker:
         torch.manual_seed(0)
         with host.torch_device(self.device):
             self.case = CASES[task["model"]](task["layers"], task["tiny"])
+        self.waited = 0.0
         benchmarker.benchmark_gpu = self.in_turn(benchmarker.benchmark_gpu)
 
     def in_turn(self, benchmark: Callable[..., float]) -> Callable[..., float]:
         """Makes Inductor's timer wait for the GPU as ours does, so that no compile misleads another."""
 
         def waiting(*arguments: Any, **keywords: Any) -> float:
+            start = time.perf_counter()
             with client.sole_use(self.device):
+                self.waited += time.perf_counter() - start
                 return benchmark(*arguments, **keywords)
 
         return waiting
@@ -113,11 +117,11 @@ class Worker:
     def first_step(self, contender: str) -> tuple[Step, Sequence[Tensor], float]:
         self.use_caches(contender)
         self.wait()
-        start = time.perf_counter()
+        start, self.waited = time.perf_counter(), 0.0
         step = step_of(self.case, COMPILERS[contender](self.case))
         values = step()
         self.wait()
-        return step, values, time.perf_counter() - start
+        return step, values, time.perf_counter() - start - self.waited
 
     def time_compile(self) -> None:
         """Descent is told apart, since torch 2.11 repeats it for some kernels after a hit in its cache."""
@@ -143,18 +147,25 @@ class Worker:
     def time(self, steps: dict[str, Step]) -> None:
         timer = Timer(self.device, bytes_moved=1 << 40, flops=1)  # one copy, and one step for each sample
         captured = {}
-        for contender, step in reversed(steps.items()):  # eager code is the likeliest to refuse a capture
-            with self.recording(contender) as figures:
-                figures["time_us"], figures["graph"] = self.uncaptured_us(step), False
-                timer.screen(step)
-                captured[contender] = step
-        timings = timer.race(list(captured.values()), self.task["seconds"]) if captured else []
-        for contender, timing in zip(captured, timings, strict=True):
-            with self.recording(contender) as figures:
-                figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
+        # Eager code may refuse a capture and spoil the context, so the others have raced by then.
+        for names in ([name for name in steps if name != "eager"], steps.keys() & {"eager"}):
+            for contender in names:
+                with self.recording(contender) as figures:
+                    uncaptured = self.uncaptured_us(steps[contender])
+                    figures.update(time_us=uncaptured, uncaptured_us=uncaptured, graph=False)
+                    timer.screen(steps[contender])
+                    captured[contender] = steps[contender]
+            if captured.keys() & names:
+                self.race(timer, captured)
         for contender, step in captured.items() if self.task["profile"] else ():
             with self.recording(contender) as figures:
                 figures["kernels"] = kernel_times(step)
+
+    def race(self, timer: Timer, steps: dict[str, Step]) -> None:
+        timings = timer.race(list(steps.values()), self.task["seconds"])
+        for contender, timing in zip(steps, timings, strict=True):
+            with self.recording(contender) as figures:
+                figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
 
     def uncaptured_us(self, step: Step, count: int = 10) -> float:
         self.wait()

@@ -12,8 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +21,8 @@ from autogemm import device
 
 # BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
 LAYERS = {"llama-decode-1": 4, "llama-decode-16": 4, "llama-prefill": 4, "bert": 12, "gpt2-train": 12}
-CONTENDERS = ("eager", "compile", "max-autotune", "autogemm")
-OURS = "autogemm"
+OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
+CONTENDERS = ("eager", "compile", "max-autotune", *OURS)
 
 Figures = dict[str, dict[str, Any]]  # by contender
 
@@ -34,11 +34,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     add("--layers", type=int, help="of each model (default: 4 of Llama's, and all 12 of the others')")
     add(
-        "--parallel",
-        choices=("all", "model", "none"),
-        default="none",
-        help="which cold compiles run together: all, those of one model, or none (the default). They take "
-        "turns to time kernels, so they choose as they would alone, but each takes longer",
+        "--jobs",
+        type=int,
+        default=1,
+        help="cold compiles that run together (default: 1). They take turns to time kernels, and their "
+        "waits are not counted. The compile that tunes our kernels uses every core, and runs alone",
     )
     add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
     add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
@@ -50,6 +50,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if not (arguments.tiny or device.gpus()):
         parser.error("these models need an NVIDIA GPU; --tiny checks the script without one")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
     if arguments.profile and not device.gpus():
         parser.error("--profile needs an NVIDIA GPU")
     arguments.layers = {model: arguments.layers or LAYERS[model] for model in arguments.models}
@@ -66,13 +68,11 @@ class Process:
         self.result = self.folder / ("timed.json" if phase == "timed" else f"{phase}-{contenders[0]}.json")
         self.ready = Path(f"{self.result}.ready")
 
-    def start(self, company: int) -> None:
+    def start(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.result.unlink(missing_ok=True)
         self.ready.unlink(missing_ok=True)
-        cores = len(os.sched_getaffinity(0))
-        threads = str(min(cores, max(2, 3 * cores // company)))
-        environment = {"TORCHINDUCTOR_COMPILE_THREADS": threads, "AUTOGEMM_LOG_LEVEL": "info", **os.environ}
+        environment = {"AUTOGEMM_LOG_LEVEL": "info", **os.environ}
         if not self.arguments.use_store:
             environment["AUTOGEMM_CACHE_DIR"] = str(self.folder / "store")
         with self.result.with_suffix(".log").open("w") as log:
@@ -89,11 +89,17 @@ class Process:
             print(line, file=self.child.stdin)
         self.deadline = time.monotonic() + self.arguments.timeout
 
-    def wait(self, until: Callable[[], bool] = lambda: False) -> None:
-        while self.child.poll() is None and not until():
+    def wait(self) -> None:
+        while self.child.poll() is None and not self.ready.exists():
             if time.monotonic() > self.deadline:
                 self.child.kill()
             time.sleep(0.05)
+
+    def work(self) -> "Process":
+        self.ready.unlink(missing_ok=True)
+        self.send("go")
+        self.wait()
+        return self
 
     def figures(self) -> Figures:
         found = json.loads(self.result.read_text()) if self.result.exists() else {}
@@ -104,29 +110,20 @@ class Process:
         }
 
 
-def run(turns: Sequence[Sequence[Process]], company: int, note: Callable[[Process], None]) -> None:
-    """All start and set themselves up at once. Then each turn's processes have the machine to themselves."""
-    processes = [process for turn in turns for process in turn]
+def run(processes: Sequence[Process], jobs: int, collect: Callable[[Process], None]) -> None:
+    """All set themselves up at once, and then do their work in turns."""
     for process in processes:
-        process.start(company)
+        process.start()
     for process in processes:
-        process.wait(until=process.ready.exists)
-    for turn in turns:
-        for process in turn:
-            process.ready.unlink(missing_ok=True)
-            process.send("go")
-        for process in turn:
-            process.wait(until=process.ready.exists)
-            note(process)
+        process.wait()
+    alone = [process for process in processes if OURS[0] in process.contenders]
+    longest_first = [process for process in reversed(processes) if process not in alone]
+    for group, together in ((alone, 1), (longest_first, jobs)):
+        with ThreadPoolExecutor(together) as pool:
+            for turn in as_completed([pool.submit(process.work) for process in group]):
+                collect(turn.result())
     for process in processes:
         process.child.communicate()
-
-
-def turns_of(processes: Sequence[Process], parallel: str) -> list[list[Process]]:
-    turns = defaultdict(list)
-    for process in processes:
-        turns[{"all": None, "model": process.model, "none": process}[parallel]].append(process)
-    return list(turns.values())
 
 
 def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
@@ -143,22 +140,21 @@ def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]
         done = f"{process.model}, {process.phase}: {', '.join(process.contenders)}"
         print(f"{time.monotonic() - start:4.0f} s: {done}", file=sys.stderr, flush=True)
 
-    for phase, parallel in (("cold", arguments.parallel), ("warm", "none")):
+    for phase, jobs in (("cold", arguments.jobs), ("warm", 1)):
         compiles = [Process(arguments, m, [x], phase) for m in results for x in working(m) if x != "eager"]
         missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
         for process in compiles:
             if process not in missing:
                 collect(process)
-        turns = turns_of(missing, parallel)
-        run(turns, max(map(len, turns), default=1), collect)
+        run(missing, jobs, collect)
 
     timed = [Process(arguments, model, working(model), "timed") for model in results if working(model)]
-    run(turns_of(timed, "none"), len(timed), collect)
+    run(timed, 1, collect)
 
 
 def speedup(figures: Figures, contender: str) -> float | None:
     """Over the fastest of the peers."""
-    peers = [each["time_us"] for name, each in figures.items() if name != OURS and "time_us" in each]
+    peers = [each["time_us"] for name, each in figures.items() if name not in OURS and "time_us" in each]
     return min(peers) / figures[contender]["time_us"] if peers and "time_us" in figures[contender] else None
 
 
@@ -182,6 +178,7 @@ def table(results: dict[str, Figures]) -> str:
             ]
             notes = [
                 "no CUDA graph" * (each.get("graph") is False),
+                "cold, but with its GEMMs tuned" * (contender == OURS[1] and OURS[0] in figures),
                 "the warm compile missed Inductor's cache" * bool(each.get("warm_misses")),
                 each.get("failure", "")[:100],
             ]
@@ -196,7 +193,7 @@ def main() -> int:
         "device": machine,
         "layers": arguments.layers,
         "tiny": arguments.tiny,
-        "parallel": arguments.parallel,
+        "jobs": arguments.jobs,
     }
 
     def publish(so_far: dict[str, Figures]) -> None:

@@ -6,7 +6,9 @@ Prints a Markdown table of the shapes, and one of the geometric mean of each cla
 import argparse
 import functools
 import json
+import os
 import statistics
+import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -15,6 +17,7 @@ from typing import Any
 
 import torch
 from suite_cases import Function, case_for
+from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
 from autogemm import Problem, device, dtypes, workloads
@@ -36,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--families")
     add("--seconds", type=float, default=0.5, help="of timing for each shape")
     add("--peers", action="store_true", help="race fused shapes against torch.compile and max-autotune too")
-    add("--precompile", type=int, metavar="JOBS", help="only fill Inductor's cache for --peers, in parallel")
+    add("--precompile", type=int, metavar="JOBS", help="only build the kernels of --peers, in parallel")
     add("--json", type=Path, help="also write the figures here")
     if not device.gpus():
         parser.error("the suite needs an NVIDIA GPU")
@@ -61,9 +64,18 @@ def compiled(problem: Problem) -> dict[str, Function]:
 
 
 @torch.no_grad()
-def precompile(problem: Problem) -> None:
+def run_peers(problem: Problem) -> None:
     for function in compiled(problem).values():
         function(*case_for(problem).arguments(samples.sample(problem, CUDA)))
+
+
+def precompile(problems: list[Problem], jobs: int) -> None:
+    """Keeps Triton's builds and none of Inductor's choices, since the jobs disturb each other's timings."""
+    os.environ["TRITON_CACHE_DIR"] = triton_cache_dir(0)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as choices:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = choices
+        with ProcessPoolExecutor(jobs, get_context("spawn")) as pool:
+            list(pool.map(run_peers, problems))
 
 
 def measure(result: Result, skew: float | None, options: argparse.Namespace) -> dict[str, Any]:
@@ -119,8 +131,7 @@ def main() -> None:
     rows = [(row.labels.get("class", "all"), row.problem) for row in workloads.rows(options.table)]
     rows = [(label, problem) for label, problem in rows if label in (options.classes or [label])]
     if options.precompile:
-        with ProcessPoolExecutor(options.precompile, get_context("spawn")) as pool:
-            list(pool.map(precompile, [problem for _, problem in rows if problem.epilogue]))
+        precompile([problem for _, problem in rows if problem.epilogue], options.precompile)
         return
 
     torch.set_grad_enabled(False)
