@@ -93,6 +93,21 @@ def choose_problem(kind, rng):
     return replace(problem, m=m, n=sum(parts) or n, k=k, batch=batch, parts=parts, alignment=alignment)
 
 
+def suited(kernels, problem, gpu):
+    """A hopper kernel declines what it cannot do. A Triton kernel takes only what it is offered for."""
+    offered = {candidate.kernel for candidate in families.registry()["triton"].candidates(problem, gpu)}
+    return [kernel for kernel in kernels if kernel.family != "triton" or kernel in offered]
+
+
+def choose_case(kind, rng, kernels, gpu, needs_all):
+    """A problem, and those of the kernels that suit it."""
+    for _ in range(200 if needs_all else 1):
+        problem = choose_problem(kind, rng)
+        if len(chosen := suited(kernels, problem, gpu)) == len(kernels):
+            break
+    return problem, chosen
+
+
 @pytest.fixture(scope="module")
 def builds(request, shared_cache):
     """Of the selected tests' kernels, all started together."""
@@ -116,17 +131,14 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
         pytest.skip(f"no family takes this on {gpu.arch}")
     assert all(isinstance(binary, Binary) for binary in binaries.values()), binaries
     for seed in range(SHAPES):
-        problem = choose_problem(kind, rng)
+        problem, kernels = choose_case(kind, rng, binaries, gpu, needs_all=seed % 4 == 0)
         operands = samples.sample(problem, torch.device("cuda"), seed)
         verifier, pointers = Verifier(problem, operands), launchers.addresses(operands)
-        offered = {c.kernel for c in families.registry()["triton"].candidates(problem, gpu)}
-        for kernel, binary in binaries.items():
-            if kernel.family == "triton" and kernel not in offered:
-                continue
+        for kernel in kernels:
             splits = rng.choice((1, 1, 2, 3, 5, 8)) if kernel.family == "hopper" else 1
             for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
-                    launch = launchers.bind(binary, problem, knobs, operands)
+                    launch = launchers.bind(binaries[kernel], problem, knobs, operands)
                 except UnsupportedError:
                     continue
                 cases += 1
