@@ -241,6 +241,9 @@ def test_what_ptxas_says_is_compared(bench, change, regressions, notes):
         ([110.0], 0.06, {}, []),
         ([110.0, 100.0], 0.002, {}, []),
         ([80.0], 0.002, {}, ["faster"]),
+        ([301.0], 0.92, {}, ["noisy"]),
+        ([100.0], 0.2, {}, ["noisy"]),
+        ([301.0], 0.2, {}, ["slower"]),
     ],
 )
 def test_a_slowdown_must_pass_the_threshold_and_the_noise_twice(bench, times, noise, options, found):

@@ -172,9 +172,9 @@ class _Check:
         with client.borrow(self._device) as worker:
             for case in self._cases:
                 gather.run(self._live, case, worker, _RACE_SECONDS)
-            # A card's clock wanders, so a slowdown has to show twice.
+            # A card's clock wanders, so a slowdown has to show twice. A disturbance may have passed.
             findings = compare.runs(self.old.evidence, self.new.evidence, threshold)
-            suspects = {finding.kernels[0] for finding in findings if finding.kind == "slower"}
+            suspects = {finding.kernels[0] for finding in findings if finding.kind in ("slower", "noisy")}
             for case in self._cases:
                 if str(case) in suspects:
                     gather.run(self._live, case, worker, _CONFIRMATION_SECONDS)

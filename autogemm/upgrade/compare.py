@@ -15,6 +15,10 @@ _GROUPS: tuple[Callable[[Operation], str], ...] = (
     lambda op: f"the schedule {op.schedule}" + (" with Stream-K" if op.stream_k else ""),
 )
 
+# On a GPU that others use, a sample either meets their time slice or does not. A median then lands on
+# either side, and can pass the noise by chance.
+_DISTURBED, _BEYOND_DOUBT = 0.25, 4
+
 
 def catalogs(old: Evidence, new: Evidence) -> Iterator[Finding]:
     before, after = ({op._replace(name=""): op.name for op in side.operations} for side in (old, new))
@@ -107,6 +111,8 @@ def _run_change(old: Run | None, new: Run, threshold: float, is_comparable: bool
     slowdown = (new.time_us / new.torch_us) / (old.time_us / old.torch_us) - 1
     in_one_race = old.torch_us == new.torch_us
     noise = old.noise + new.noise + (0 if in_one_race else old.torch_noise + new.torch_noise)
+    if noise > _DISTURBED and abs(slowdown) < _BEYOND_DOUBT * noise:
+        return _Change("noisy", False, f"not compared, since the noise is {noise:.0%}; is the GPU in use?")
     if abs(slowdown) <= max(threshold, noise):
         return None
     kind = "slower" if slowdown > 0 else "faster"
