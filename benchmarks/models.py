@@ -37,8 +37,8 @@ def parse_arguments() -> argparse.Namespace:
         "--jobs",
         type=int,
         default=1,
-        help="cold compiles that run together (default: 1). They take turns to time kernels, and their "
-        "waits are not counted. The compile that tunes our kernels uses every core, and runs alone",
+        help="a model's cold compiles that run together (default: 1). They take turns to time kernels, and "
+        "their waits are not counted. The one that tunes our kernels uses every core, and runs alone",
     )
     add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
     add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
@@ -140,16 +140,16 @@ def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]
         done = f"{process.model}, {process.phase}: {', '.join(process.contenders)}"
         print(f"{time.monotonic() - start:4.0f} s: {done}", file=sys.stderr, flush=True)
 
-    for phase, jobs in (("cold", arguments.jobs), ("warm", 1)):
-        compiles = [Process(arguments, m, [x], phase) for m in results for x in working(m) if x != "eager"]
-        missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
-        for process in compiles:
-            if process not in missing:
-                collect(process)
-        run(missing, jobs, collect)
-
-    timed = [Process(arguments, model, working(model), "timed") for model in results if working(model)]
-    run(timed, 1, collect)
+    for model in results:  # each is finished before the next starts, so a run that is cut short still tells
+        for phase, jobs in (("cold", arguments.jobs), ("warm", 1)):
+            compiles = [Process(arguments, model, [x], phase) for x in working(model) if x != "eager"]
+            missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
+            for process in compiles:
+                if process not in missing:
+                    collect(process)
+            run(missing, jobs, collect)
+        if working(model):
+            run([Process(arguments, model, working(model), "timed")], 1, collect)
 
 
 def speedup(figures: Figures, contender: str) -> float | None:
