@@ -128,7 +128,8 @@ def test_rows_that_cannot_be_served_are_counted_and_named():
         ("m,n,k,dtype\n1,2,3,fp64", "holds no GEMM to tune; 1 skipped: dtype 'fp64'"),
         (" \n", "is empty"),
         (b"PK\x03\x04\x00\x00", "is not text"),
-        (gzip.compress(CLEAN.encode())[:-9], "damaged or unfinished gzip"),
+        # The content is the test's id, which must be the same in every process: no time in gzip's header.
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or unfinished gzip"),
     ],
 )
 def test_an_error_names_the_file_line_and_cause(content, message):
