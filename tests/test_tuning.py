@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import autogemm
-from autogemm import Problem, store
+from autogemm import Problem, families, store
 from autogemm.compiler import binaries
 from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, InputError, NotTunedError
@@ -258,6 +258,19 @@ def test_with_no_gpu_the_best_few_are_built_and_nothing_is_stored():
     assert (result.measured, result.family, result.time_us) == (False, "triton", None)
     assert all(binaries.load(trial.binary) for trial in result.trials)
     assert store.load(gpu.model, result.problem) is None
+
+
+def test_with_no_gpu_a_quick_effort_builds_no_slow_family(monkeypatch, empty_cache):
+    slow = type(families.registry()["planted"])
+    monkeypatch.setattr(slow, "device_kind", "cuda")
+    monkeypatch.setattr(slow, "builds_slowly", True)
+
+    def built(effort):
+        (result,) = api.run([PROBLEM], REFERENCE["sm_80"], effort=effort, families="triton,planted")
+        return {trial.candidate.kernel.family for trial in result.trials if trial.binary}
+
+    assert built("quick") == {"triton"}
+    assert built("default") == {"triton", "planted"}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from autogemm.settings import EFFORTS
 from autogemm.tuning import client, toolchain
 from autogemm.tuning.planner import Entry, Planner
 from autogemm.tuning.search import Search
-from autogemm.tuning.shortlist import BUILD_ONLY, PRESETS
+from autogemm.tuning.shortlist import PRESETS
 
 _PLANNED_TOGETHER = 32
 _RACE_RESERVE_SECONDS = 1.0
@@ -83,7 +83,8 @@ class Session:
 
     def build(self, problems: Sequence[Problem]) -> list[Result]:
         """Ranks and compiles, and stores no result. With a GPU here, it builds all that a search would."""
-        effort = BUILD_ONLY if self._device.index is None else PRESETS[self._effort]
+        preset = PRESETS[self._effort]
+        effort = preset.without_gpu() if self._device.index is None else preset
         results = []
         with Builder(self._device) as builder:
             planner = Planner(self._device, self._families, builder)

@@ -24,6 +24,11 @@ class Effort:
     def limit(self, best_us: float) -> float:
         return best_us * self.slack + self.slack_us
 
+    def without_gpu(self) -> "Effort":
+        """There is nothing to choose by, so a few kernels show that the toolchain works."""
+        slow = min(3, self.slow_kernels)
+        return Effort(3, slow, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0)
+
 
 PRESETS = {
     "quick": Effort(32, 0, least=1, slack=1.07, slack_us=2.5, splits_per_kernel=3, refined=4, finalists=6),
@@ -40,8 +45,6 @@ PRESETS = {
         spares_builds=False,
     ),
 }
-# With no GPU there is nothing to choose by, so a few show that the toolchain works.
-BUILD_ONLY = Effort(3, 3, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0)
 
 _LOOKED_AT = 200  # each costs a rendering and a look in the cache
 _REUSED = 16
