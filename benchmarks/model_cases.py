@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 
 import torch
-import transformers
 from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, LlamaConfig
 
 DECODE_CONTEXT = 128
 
@@ -27,7 +27,7 @@ def tokens(vocabulary: int, batch: int, length: int) -> Tensor:
 def llama(layers: int, tiny: bool) -> nn.Module:
     """Llama 3.1 8B."""
     hidden, inner, heads, key_heads, vocabulary = (16, 24, 2, 1, 40) if tiny else (4096, 14336, 32, 8, 128256)
-    config = transformers.LlamaConfig(
+    config = LlamaConfig(
         hidden_size=hidden,
         intermediate_size=inner,
         num_attention_heads=heads,
@@ -37,7 +37,7 @@ def llama(layers: int, tiny: bool) -> nn.Module:
         rms_norm_eps=1e-5,
         rope_theta=500000.0,
     )
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
 class LastSlotCache(nn.Module):
@@ -95,8 +95,8 @@ class Bert(Case):
     def __init__(self, layers: int, tiny: bool) -> None:
         super().__init__()
         sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2} if tiny else {}
-        config = transformers.BertConfig(num_hidden_layers=layers, **sizes)
-        self.model = transformers.BertModel(config, add_pooling_layer=False).bfloat16().eval()
+        config = BertConfig(num_hidden_layers=layers, **sizes)
+        self.model = BertModel(config, add_pooling_layer=False).bfloat16().eval()
         self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (32, 512))))
         # The mask that transformers makes while it is compiled sends attention down torch's unfused path.
         self.mask = nn.Buffer(torch.zeros(len(self.ids), 1, 1, self.ids.shape[1], dtype=torch.bfloat16))
@@ -120,10 +120,8 @@ class Gpt2Training(Case):
             if tiny
             else {}
         )
-        config = transformers.GPT2Config(
-            n_layer=layers, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes
-        )
-        self.model = transformers.GPT2LMHeadModel(config).train()
+        config = GPT2Config(n_layer=layers, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0, **sizes)
+        self.model = GPT2LMHeadModel(config).train()
         self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (8, 1024))))
         self.is_mixed = True
 

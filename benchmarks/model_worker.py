@@ -1,7 +1,6 @@
 """A process of models.py: times the compile of one model, or checks and times its steps.
 
-It reads its task as a line of JSON, and rewrites the task's `result` file as each figure comes in. It
-touches a `.ready` file when it is set up, waits for another line, and touches the file again when it is done.
+It reads its task as JSON from stdin, and rewrites the task's `result` file as each figure comes in.
 """
 
 import contextlib
@@ -18,6 +17,7 @@ from typing import Any
 import torch
 from kernel_times import kernel_times
 from model_cases import CASES, Case
+from model_tasks import Figures, Task
 from torch import Tensor
 from torch._dynamo.utils import compilation_time_metrics, counters
 from torch._inductor.runtime.benchmarking import benchmarker
@@ -64,12 +64,13 @@ def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float |
 
 
 class Worker:
-    def __init__(self, task: dict[str, Any]) -> None:
-        self.task, self.figures = task, {name: {} for name in task["contenders"]}
+    def __init__(self, task: Task) -> None:
+        self.task = task
+        self.figures: Figures = {name: {} for name in task.contenders}
         self.device = device.gpus()[0] if torch.cuda.is_available() else device.CPU
         torch.manual_seed(0)
         with host.torch_device(self.device):
-            self.case = CASES[task["model"]](task["layers"], task["tiny"])
+            self.case = CASES[task.model](task.layers, task.tiny)
         self.waited = 0.0
         benchmarker.benchmark_gpu = self.in_turn(benchmarker.benchmark_gpu)
 
@@ -85,16 +86,6 @@ class Worker:
         return waiting
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        ready = Path(self.task["result"] + ".ready")
-        self.wait()
-        ready.touch()
-        if not sys.stdin.readline():
-            sys.exit("models.py has gone")
-        yield
-        ready.touch()
-
-    @contextlib.contextmanager
     def recording(self, contender: str) -> Iterator[dict[str, Any]]:
         """One contender's failure is its own."""
         try:
@@ -102,16 +93,16 @@ class Worker:
         except Exception as error:
             traceback.print_exc()
             self.figures[contender]["failure"] = f"{type(error).__name__}: {error}".splitlines()[0]
-        aside = Path(self.task["result"] + ".tmp")
+        aside = self.task.result.with_suffix(".tmp")
         aside.write_text(json.dumps(self.figures))
-        aside.replace(self.task["result"])
+        aside.replace(self.task.result)
 
     def wait(self) -> None:
         if self.device.kind == "cuda":
             torch.cuda.synchronize()
 
     def use_caches(self, name: str) -> None:
-        folder = Path(self.task["folder"]) / name
+        folder = Path(self.task.folder) / name
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
 
     def first_step(self, contender: str) -> tuple[Step, Sequence[Tensor], float]:
@@ -125,15 +116,17 @@ class Worker:
 
     def time_compile(self) -> None:
         """Descent is told apart, since torch 2.11 repeats it for some kernels after a hit in its cache."""
-        (contender,), phase = self.figures, self.task["phase"]
-        with self.turn(), self.recording(contender) as figures:
+        (contender,), phase = self.figures, self.task.phase
+        with self.recording(contender) as figures:
             *_, figures[f"{phase}_s"] = self.first_step(contender)
             figures[f"{phase}_descent_s"] = sum(compilation_time_metrics.get(DESCENT, ()))
             figures[f"{phase}_misses"] = sum(counters["inductor"][name] for name in MISSES)
 
     def check_and_time(self) -> None:
         exact = copy.deepcopy(self.case).to_reference()
-        reference = step_of(exact, exact)()
+        with client.sole_use(self.device):
+            reference = step_of(exact, exact)()
+            self.wait()
         del exact
         steps = {}
         for contender in self.figures:
@@ -141,7 +134,8 @@ class Worker:
                 steps[contender], values, _ = self.first_step(contender)
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
-        with self.turn():
+                steps[contender]()  # if a second call compiles again, it must not wait for our own lock
+        with client.sole_use(self.device):
             self.time(steps)
 
     def time(self, steps: dict[str, Step]) -> None:
@@ -157,12 +151,12 @@ class Worker:
                     captured[contender] = steps[contender]
             if captured.keys() & names:
                 self.race(timer, captured)
-        for contender, step in captured.items() if self.task["profile"] else ():
+        for contender, step in captured.items() if self.task.profile else ():
             with self.recording(contender) as figures:
                 figures["kernels"] = kernel_times(step)
 
     def race(self, timer: Timer, steps: dict[str, Step]) -> None:
-        timings = timer.race(list(steps.values()), self.task["seconds"])
+        timings = timer.race(list(steps.values()), self.task.seconds)
         for contender, timing in zip(steps, timings, strict=True):
             with self.recording(contender) as figures:
                 figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
@@ -176,6 +170,22 @@ class Worker:
         return (time.perf_counter() - start) / count * 1e6
 
 
+def main() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()  # makes the context while there is no task yet
+    if not (text := sys.stdin.read()):
+        return
+    task = Task(**json.loads(text))
+    with task.log.open("w") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    if not task.use_store:
+        os.environ["AUTOGEMM_CACHE_DIR"] = str(Path(task.folder) / "store")
+    worker = Worker(task)
+    worker.check_and_time() if task.phase == "timed" else worker.time_compile()
+    sys.stdout.flush()
+    os._exit(0)  # an orderly exit takes torch seconds
+
+
 if __name__ == "__main__":
-    worker = Worker(json.loads(sys.stdin.readline()))
-    worker.check_and_time() if worker.task["phase"] == "timed" else worker.time_compile()
+    main()

@@ -7,15 +7,16 @@ It needs transformers.
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import Any
+
+from model_tasks import Figures, Task, Workers
 
 from autogemm import device
 
@@ -23,8 +24,6 @@ from autogemm import device
 LAYERS = {"llama-decode-1": 4, "llama-decode-16": 4, "llama-prefill": 4, "bert": 12, "gpt2-train": 12}
 OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
 CONTENDERS = ("eager", "compile", "max-autotune", *OURS)
-
-Figures = dict[str, dict[str, Any]]  # by contender
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,8 +36,8 @@ def parse_arguments() -> argparse.Namespace:
         "--jobs",
         type=int,
         default=1,
-        help="a model's cold compiles that run together (default: 1). They take turns to time kernels, and "
-        "their waits are not counted. The one that tunes our kernels uses every core, and runs alone",
+        help="processes that work at once (default: 1). They take turns to time on the GPU, and the waits "
+        "of Inductor's timer are not counted. Only one at a time tunes our kernels",
     )
     add("--timeout", type=float, default=1800, help="seconds for each process to compile, or to time")
     add("--seconds", type=float, default=2, help="of timing for each model (default: 2)")
@@ -58,98 +57,58 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-class Process:
-    """A run of model_worker.py. Its `phase` is "cold" or "warm", for one contender, or "timed"."""
+class Run:
+    """Each model is timed as soon as its compiles are done, so a run that is cut short still tells."""
 
-    def __init__(self, arguments: argparse.Namespace, model: str, contenders: Sequence[str], phase: str):
-        self.arguments, self.model, self.contenders, self.phase = arguments, model, contenders, phase
-        self.layers = arguments.layers[model]
-        self.folder = arguments.work.absolute() / f"{model}-{self.layers}{'-tiny' * arguments.tiny}"
-        self.result = self.folder / ("timed.json" if phase == "timed" else f"{phase}-{contenders[0]}.json")
-        self.ready = Path(f"{self.result}.ready")
-
-    def start(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.result.unlink(missing_ok=True)
-        self.ready.unlink(missing_ok=True)
-        environment = {"AUTOGEMM_LOG_LEVEL": "info", **os.environ}
-        if not self.arguments.use_store:
-            environment["AUTOGEMM_CACHE_DIR"] = str(self.folder / "store")
-        with self.result.with_suffix(".log").open("w") as log:
-            command = [sys.executable, str(Path(__file__).with_name("model_worker.py"))]
-            self.child = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, text=True, bufsize=1
-            )
-        task = {name: getattr(self.arguments, name) for name in ("tiny", "seconds", "profile")}
-        task |= {name: getattr(self, name) for name in ("model", "layers", "contenders", "phase")}
-        self.send(json.dumps(task | {"folder": str(self.folder), "result": str(self.result)}))
-
-    def send(self, line: str) -> None:
-        if self.child.poll() is None:
-            print(line, file=self.child.stdin)
-        self.deadline = time.monotonic() + self.arguments.timeout
-
-    def wait(self) -> None:
-        while self.child.poll() is None and not self.ready.exists():
-            if time.monotonic() > self.deadline:
-                self.child.kill()
-            time.sleep(0.05)
-
-    def work(self) -> "Process":
-        self.ready.unlink(missing_ok=True)
-        self.send("go")
-        self.wait()
-        return self
-
-    def figures(self) -> Figures:
-        found = json.loads(self.result.read_text()) if self.result.exists() else {}
-        lost = {"failure": f"crashed or timed out; see {self.result.with_suffix('.log').name}"}
-        needed = "time_us" if self.phase == "timed" else f"{self.phase}_s"
-        return {
-            x: found[x] if needed in found.get(x, {}) else lost | found.get(x, {}) for x in self.contenders
+    def __init__(self, arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
+        self._arguments, self._publish, self._start = arguments, publish, time.monotonic()
+        self._results: dict[str, Figures] = {
+            model: {contender: {} for contender in arguments.contenders} for model in arguments.models
         }
+        # Ours share their tuning, so they compile in order.
+        chains = [[x] for x in arguments.contenders if x not in OURS]
+        self._chains = [*chains, [x for x in OURS if x in arguments.contenders]]
+        self._chains_left = dict.fromkeys(arguments.models, len(self._chains))
+        self._recording, self._tuning = threading.Lock(), threading.Lock()
 
+    def measure(self) -> None:
+        jobs = self._arguments.jobs
+        with ThreadPoolExecutor(jobs) as pool, closing(Workers(jobs, self._arguments.timeout)) as workers:
+            started = [
+                pool.submit(self._follow, workers, model, chain)
+                for model in self._results
+                for chain in self._chains
+            ]
+            for each in started:
+                each.result()
 
-def run(processes: Sequence[Process], jobs: int, collect: Callable[[Process], None]) -> None:
-    """All set themselves up at once, and then do their work in turns."""
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.wait()
-    alone = [process for process in processes if OURS[0] in process.contenders]
-    longest_first = [process for process in reversed(processes) if process not in alone]
-    for group, together in ((alone, 1), (longest_first, jobs)):
-        with ThreadPoolExecutor(together) as pool:
-            for turn in as_completed([pool.submit(process.work) for process in group]):
-                collect(turn.result())
-    for process in processes:
-        process.child.communicate()
+    def _follow(self, workers: Workers, model: str, chain: Sequence[str]) -> None:
+        for contender in (x for x in chain if x != "eager"):
+            with self._tuning if contender in OURS else nullcontext():
+                self._do(workers, model, [contender], "cold")
+            self._do(workers, model, [contender], "warm")
+        with self._recording:
+            self._chains_left[model] -= 1
+            is_last = not self._chains_left[model]
+        if is_last:
+            self._do(workers, model, self._arguments.contenders, "timed")
 
-
-def measure(arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
-    start = time.monotonic()
-    results: dict[str, Figures] = {model: {x: {} for x in arguments.contenders} for model in arguments.models}
-
-    def working(model: str) -> list[str]:
-        return [contender for contender, figures in results[model].items() if "failure" not in figures]
-
-    def collect(process: Process) -> None:
-        for contender, figures in process.figures().items():
-            results[process.model][contender] |= figures
-        publish(results)
-        done = f"{process.model}, {process.phase}: {', '.join(process.contenders)}"
-        print(f"{time.monotonic() - start:4.0f} s: {done}", file=sys.stderr, flush=True)
-
-    for model in results:  # each is finished before the next starts, so a run that is cut short still tells
-        for phase, jobs in (("cold", arguments.jobs), ("warm", 1)):
-            compiles = [Process(arguments, model, [x], phase) for x in working(model) if x != "eager"]
-            missing = [each for each in compiles if "failure" in each.figures()[each.contenders[0]]]
-            for process in compiles:
-                if process not in missing:
-                    collect(process)
-            run(missing, jobs, collect)
-        if working(model):
-            run([Process(arguments, model, working(model), "timed")], 1, collect)
+    def _do(self, workers: Workers, model: str, contenders: Sequence[str], phase: str) -> None:
+        arguments, results = self._arguments, self._results[model]
+        if not (working := [x for x in contenders if "failure" not in results[x]]):
+            return
+        layers = arguments.layers[model]
+        folder = arguments.work.absolute() / f"{model}-{layers}{'-tiny' * arguments.tiny}"
+        options = {name: getattr(arguments, name) for name in ("tiny", "seconds", "profile", "use_store")}
+        task = Task(model, layers, working, phase, str(folder), **options)
+        if phase == "timed" or "failure" in task.figures()[working[0]]:
+            workers.do(task)
+        with self._recording:
+            for contender, figures in task.figures().items():
+                results[contender] |= figures
+            self._publish(self._results)
+            seconds = time.monotonic() - self._start
+            print(f"{seconds:4.0f} s: {model}, {phase}: {', '.join(working)}", file=sys.stderr, flush=True)
 
 
 def speedup(figures: Figures, contender: str) -> float | None:
@@ -204,7 +163,7 @@ def main() -> int:
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         arguments.work = arguments.work or Path(scratch)
-        measure(arguments, publish)
+        Run(arguments, publish).measure()
     print(", ".join(f"{name}: {value}" for name, value in setting.items()), table(results), sep="\n\n")
     return any("failure" in each for figures in results.values() for each in figures.values())
 
