@@ -33,8 +33,8 @@ def main() -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.spines[["top", "right", "left"]].set_visible(False)
     has_peers = any("compile" in shape["time_us"] for shape in report["shapes"])
-    peer = "the fastest of eager and compiled" if has_peers else "eager"
-    axes.set_xlabel(f"speed-up over {peer} torch {report['torch']}, {report['gpu']}")
+    note = "\n(for fused shapes, over the fastest of eager and compiled)" * has_peers
+    axes.set_xlabel(f"speed-up over eager torch {report['torch']}, {report['gpu']}{note}")
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(arguments.picture, dpi=110)
 
