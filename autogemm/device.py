@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from autogemm import driver
 from autogemm.errors import InputError, LaunchError
+from autogemm.log import warn_once
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,19 @@ def target(arch: str | None = None) -> Device:
 
 @functools.cache
 def gpus() -> tuple[Device, ...]:
-    """The visible GPUs, in CUDA's order. Creates no context."""
-    count = ctypes.c_int()
+    """The visible GPUs, in CUDA's order; none, with a warning, under a broken driver. Creates no context."""
     try:
-        driver.call("cuInit", 0)
-        driver.call("cuDeviceGetCount", ctypes.byref(count))
-    except LaunchError:
+        return find_gpus()
+    except LaunchError as error:
+        warn_once(f"no GPU can be used: {error}")
         return ()
+
+
+def find_gpus() -> tuple[Device, ...]:
+    """Asks the driver afresh. Raises LaunchError where it is out of order."""
+    count = ctypes.c_int()
+    if driver.start():
+        driver.call("cuDeviceGetCount", ctypes.byref(count))
     return tuple(replace(_query(index), index=index) for index in range(count.value))
 
 

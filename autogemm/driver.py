@@ -8,6 +8,14 @@ from autogemm.errors import LaunchError
 
 MAX_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
 _INVALID_CONTEXT = 201
+_NO_DEVICE = 100
+_RELEASES = {12: 525, 13: 580}  # the first driver that runs what any toolkit of a major version builds
+_REMEDIES = {
+    34: "a toolkit's stub hides the driver; take its stubs folder out of LD_LIBRARY_PATH",
+    802: "start nvidia-fabricmanager",
+    803: "libcuda and the kernel module differ in version; reboot, or reinstall the driver",
+    804: "take CUDA's compat folder out of LD_LIBRARY_PATH, or upgrade the driver",
+}
 
 
 class Attribute(enum.Enum):
@@ -32,9 +40,38 @@ def _library() -> ctypes.CDLL:
 
 
 def call(function: str, *args: object) -> None:
-    status = getattr(_library(), function)(*args)
-    if status:
+    if not (entry := getattr(_library(), function, None)):
+        raise LaunchError(f"the NVIDIA driver lacks {function}; upgrade it")
+    if status := entry(*args):
         raise LaunchError(f"{function} failed: {error_name(status)}")
+
+
+def start() -> bool:
+    """False where there is no driver or no GPU. Raises LaunchError for a driver that is out of order."""
+    try:
+        status = _library().cuInit(0)
+    except LaunchError:
+        return False
+    if status not in (0, _NO_DEVICE):
+        remedy = _REMEDIES.get(status, "check nvidia-smi")
+        raise LaunchError(f"the NVIDIA driver does not start ({error_name(status)}): {remedy}")
+    return not status
+
+
+def cuda_version() -> tuple[int, int] | None:
+    """The CUDA that the driver came with, as nvidia-smi shows it. It runs all of that major version."""
+    version = ctypes.c_int()
+    try:
+        call("cuDriverGetVersion", ctypes.byref(version))
+    except LaunchError:
+        return None
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def needed_for(major: int) -> str:
+    """Words for the driver that runs code from this major version of CUDA."""
+    release = f" ({_RELEASES[major]} or later)" if major in _RELEASES else ""
+    return f"an NVIDIA driver for CUDA {major}{release}"
 
 
 def use_device(index: int) -> None:

@@ -62,7 +62,7 @@ class WatchedNvcc:
         self.before_each("")
         real = nvcc.find().path
         self.path.write_text(
-            f'#!/bin/sh\n[ "$1" = --version ] && exec "{real}" "$@"\n'
+            f'#!/bin/sh\ncase "$1" in --version | --list-gpu-code) exec "{real}" "$@";; esac\n'
             f'echo >> "{self._log}"; build=$(wc -l < "{self._log}"); . "{self._hook}"\n'
             f'exec "{real}" "$@" -L"{real.parent.parent}/lib"\n'
         )

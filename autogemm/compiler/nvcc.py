@@ -1,23 +1,26 @@
-"""Finds nvcc, and says how to call it."""
+"""Finds an nvcc that suits the GPU and its driver, and says how to call it."""
 
 import contextlib
 import functools
+import glob
 import importlib.util
+import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autogemm import cache, settings
+from autogemm import cache, driver, settings
+from autogemm import device as devices
+from autogemm.device import Device
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import digest
 
 OLDEST = (12, 3)
-INSTALL_HINT = (
-    "pip install 'cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]>=13,<14', or set CUDA_HOME or AUTOGEMM_NVCC"
-)
+TOOLKIT_PARENTS = (Path("/usr/local"), Path("/opt"))
 
 # A static runtime, with every symbol hidden: a library then needs only the driver, and hundreds of them
 # can share a process with torch's own runtime.
@@ -32,6 +35,11 @@ _FLAGS = (
 class Nvcc:
     path: Path
     version: str  # "13.0.88"
+    archs: tuple[str, ...] = ()  # that it builds for, such as "sm_90"; empty if it does not say
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.version.split(".")[:2]))
 
     def command(
         self, source: Path, library: Path, flags: Sequence[str], includes: Sequence[Path]
@@ -48,24 +56,29 @@ def flags(arch: str) -> tuple[str, ...]:
     return (*_FLAGS, f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}")
 
 
-def find() -> Nvcc:
-    """AUTOGEMM_NVCC, or else the first that is new enough in CUDA_HOME, PATH and NVIDIA's wheels."""
+def find(device: Device | None = None) -> Nvcc:
+    """AUTOGEMM_NVCC, or else the first one installed that suits `device`: by default, the first GPU."""
+    device = device or devices.target()
     problems = []
     for path in _places():
         try:
-            return _probe(path, _fingerprint(path))
+            return _require_fit(_probe(path, _fingerprint(path)), device)
         except ToolchainError as error:
             problems.append(str(error))
-    raise ToolchainError(f"{problems[0] if problems else 'nvcc was not found'}; {INSTALL_HINT}")
+    if settings.nvcc():
+        raise ToolchainError(f"AUTOGEMM_NVCC cannot be used: {problems[0]}; correct it or unset it")
+    raise ToolchainError(f"{'; '.join(problems) or 'nvcc was not found'}; {_remedy(device)}")
 
 
-def remembered_version() -> str | None:
+def remembered_version(device: Device | None = None) -> str | None:
     """The version that `find` gives, without running an nvcc that this cache has seen before."""
+    device = device or devices.target()
     try:
-        note = cache.root() / "toolchains" / f"{digest([_fingerprint(path) for path in _places()])}.json"
+        key = digest([_fingerprint(path) for path in _places()], device.arch, _driver_version(device))
+        note = cache.root() / "toolchains" / f"{key}.json"
         if (entry := cache.read_entry(note)) and "nvcc" in entry:
             return str(entry["nvcc"])
-        version = find().version
+        version = find(device).version
     except ToolchainError:
         return None
     with contextlib.suppress(CacheError):
@@ -73,36 +86,78 @@ def remembered_version() -> str | None:
     return version
 
 
-def _places() -> Iterator[Path]:
+def _driver_version(device: Device) -> tuple[int, int] | None:
+    """None where the kernels will not run on a GPU of this machine, so that its driver has no say."""
+    return driver.cuda_version() if device.kind == "cuda" and device.index is not None else None
+
+
+def _require_fit(nvcc: Nvcc, device: Device) -> Nvcc:
+    """Libraries hold machine code and no PTX, so a driver runs those of a later minor version too."""
+    runs = _driver_version(device)
+    if nvcc.release < OLDEST:
+        misfit = f"and autogemm needs {OLDEST[0]}.{OLDEST[1]} or later"
+    elif runs and nvcc.release[0] > runs[0]:
+        misfit = f"whose kernels this driver, for CUDA {runs[0]}.{runs[1]}, cannot run"
+    elif device.kind == "cuda" and nvcc.archs and device.arch.removesuffix("a") not in nvcc.archs:
+        misfit = f"which cannot build for {device.arch}"
+    else:
+        return nvcc
+    raise ToolchainError(f"{nvcc.path} is CUDA {nvcc.version}, {misfit}")
+
+
+def _remedy(device: Device) -> str:
+    runs = _driver_version(device)
+    if runs is None or runs[0] >= 13:
+        return "pip install 'autogemm[nvcc]' ([nvcc12] beside a torch built for CUDA 12), or set CUDA_HOME"
+    upgrade = f"install {driver.needed_for(13)}"
+    if runs[0] < OLDEST[0]:
+        return upgrade
+    # NVIDIA's wheels for CUDA 12 hold ptxas, but no nvcc.
+    return f"set CUDA_HOME to a CUDA 12 toolkit, such as conda-forge's cuda-nvcc=12, or {upgrade}"
+
+
+def _places() -> list[Path]:
     if chosen := settings.nvcc():
-        if not (found := shutil.which(Path(chosen).expanduser())):
+        if not (found := shutil.which(os.path.expanduser(chosen))):
             raise ToolchainError(f"AUTOGEMM_NVCC is {chosen}, which is not a program; correct it or unset it")
-        yield Path(found).absolute()
-        return
-    home, on_path, wheels = settings.cuda_home(), shutil.which("nvcc"), importlib.util.find_spec("nvidia")
-    if home and (home / "bin/nvcc").is_file():
-        yield home / "bin/nvcc"
-    if on_path:
-        yield Path(on_path).absolute()
+        return [Path(found).absolute()]
+    distinct: dict[str, Path] = {}
+    for folder in _folders():
+        if found := shutil.which(folder.absolute() / "nvcc"):
+            distinct.setdefault(os.path.realpath(found), Path(found))
+    return list(distinct.values())
+
+
+def _folders() -> Iterator[Path]:
+    """Where an nvcc may be, in the order of preference."""
+    if home := settings.cuda_home():
+        yield home / "bin"
+    yield from map(Path, os.get_exec_path())
+    wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels and wheels.submodule_search_locations) or ():
-        yield from sorted(Path(folder).glob("*/bin/nvcc"), reverse=True)
+        yield from sorted(Path(folder).glob("*/bin"), reverse=True)
+    yield Path(sys.prefix, "bin")  # a conda environment that is not activated
+    for parent in TOOLKIT_PARENTS:
+        yield parent / "cuda/bin"
+        yield from sorted(map(Path, glob.glob(f"{parent}/cuda-*/bin")), reverse=True)
 
 
 def _fingerprint(path: Path) -> str:
-    status = path.stat()
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise ToolchainError(f"{path} cannot be read: {error.strerror}") from None
     return digest(str(path.resolve()), status.st_size, status.st_mtime_ns)
 
 
 @functools.cache
 def _probe(path: Path, _fingerprint: str) -> Nvcc:
-    try:
-        output = subprocess.run([path, "--version"], capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ToolchainError(f"{path} does not run: {error}") from None
-    if not (found := re.search(r"V((\d+)\.(\d+)\.\d+)", output)):
+    def ask(flag: str) -> str:
+        try:
+            return subprocess.run([path, flag], capture_output=True, errors="replace", timeout=60).stdout
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise ToolchainError(f"{path} does not run: {error}") from None
+
+    if not (found := re.search(r"V(\d+\.\d+\.\d+)", ask("--version"))):
         raise ToolchainError(f"{path} --version names no CUDA version")
-    if (int(found[2]), int(found[3])) < OLDEST:
-        raise ToolchainError(
-            f"{path} is CUDA {found[1]}, and autogemm needs {OLDEST[0]}.{OLDEST[1]} or later"
-        )
-    return Nvcc(path, found[1])
+    return Nvcc(path, found[1], tuple(re.findall(r"sm_\d+", ask("--list-gpu-code"))))
