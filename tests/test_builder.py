@@ -1,18 +1,25 @@
 import ctypes
+import errno
+import os
 import shutil
 import signal
-import sys
+import subprocess
 from dataclasses import replace
+from pathlib import Path
+from unittest.mock import Mock
 
 import children
 import pytest
+from fake_cuda import fake_nvcc
 
-from autogemm.compiler import binaries, diagnostics, headers, nvcc
+from autogemm import cache
+from autogemm.compiler import binaries, diagnostics, headers
+from autogemm.compiler.backends import TRITON_CONTROL
 from autogemm.compiler.binaries import Binary
 from autogemm.compiler.builder import Builder
 from autogemm.compiler.slots import Slots
 from autogemm.device import CPU, REFERENCE
-from autogemm.errors import ToolchainError
+from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import BuildCost, Source
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -104,16 +111,77 @@ def test_running_out_of_memory_halves_the_jobs():
         "kill -KILL $$",
         "echo 'kernels.cu(9): catastrophic error: out of memory'; exit 1",
         "echo 'kernels.cu:1:1: fatal error: error writing to x.ii: No space left on device'; exit 1",
-        "echo 'nvcc fatal   : Failed to preprocess host compiler properties.'; exit 1",
-        "echo 'host_config.h:143:2: error: #error -- unsupported GNU version!'; exit 1",
-        "echo 'cuda_fp16.h:4492:10: fatal error: nv/target: No such file or directory'; exit 1",
+        '[ "$build" = 1 ] && exit 139',
     ],
 )
-def test_what_the_machine_did_is_never_stored(fault, watched_nvcc):
+def test_a_passing_failure_is_never_stored(fault, watched_nvcc):
     watched_nvcc.before_each(fault)
     (failure,) = build(source(7))
     assert failure.is_transient
     assert not list(binaries.folder().glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    "complaint",
+    [
+        "nvcc fatal   : Failed to preprocess host compiler properties.",
+        "host_config.h:143:2: error: #error -- unsupported GNU version!",
+        "cuda_fp16.h:4492:10: fatal error: nv/target: No such file or directory",
+        "/usr/include/bits/floatn.h(86): error: invalid combination of type specifiers",
+        "kernel_7.cu(1): error: of a kind that nobody has seen",
+        "Segmentation fault",
+    ],
+)
+def test_a_toolchain_that_builds_nothing_is_named_and_never_stored(complaint, watched_nvcc):
+    watched_nvcc.before_each(f"echo '{complaint}'; exit 1")
+    with pytest.raises(ToolchainError) as raised:
+        build(source(7, cost=BATCHED), source(8, cost=BATCHED))
+    assert complaint in str(raised.value)
+    assert not list(binaries.folder().glob("*.json"))
+
+
+@pytest.mark.parametrize("place", ["preamble", "text"])
+def test_a_broken_include_path_is_forgotten_once_it_is_mended(place, tmp_path, monkeypatch):
+    (tmp_path / "deque").write_text("#error not the real one")
+    kernel = replace(source(9), **{place: "#include <deque>\n" + getattr(source(9), place)})
+    with monkeypatch.context() as patch, pytest.raises(ToolchainError, match=r"real one; try without CPATH"):
+        patch.setenv("CPATH", str(tmp_path))
+        build(kernel)
+    assert value_of(*build(kernel)) == 9
+
+
+def test_a_failure_stored_without_a_control_is_retried(caplog):
+    with Builder(CPU) as builder:
+        entry = binaries.entry_path(builder.key(source(10)))
+    cache.write_entry(entry, {"failure": {"cause": "compile", "detail": "math.h: No such file"}})
+    assert value_of(*build(source(10))) == 10
+    assert not caplog.text
+
+
+def test_triton_is_blamed_for_a_kernel_only_when_it_builds_another(tmp_path, monkeypatch):
+    bad = replace(TRITON_CONTROL, text=TRITON_CONTROL.text.replace("out, 1", "out, undefined_name"))
+    (tmp_path / "triton.py").write_text("raise SystemExit('rejected: everything')")
+    with monkeypatch.context() as patch, Builder(REFERENCE["sm_90a"]) as builder:
+        patch.setenv("PYTHONPATH", str(tmp_path))
+        assert isinstance(builder.submit([bad])[0].exception(), ToolchainError)
+    with Builder(REFERENCE["sm_90a"]) as builder:
+        (failure,) = builder.build([bad])
+        assert "undefined_name" in failure.detail and binaries.load(builder.key(bad)) == failure
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "expected"),
+    [
+        (headers, "own_headers", ToolchainError),
+        (subprocess, "Popen", ToolchainError),
+        (Path, "write_text", CacheError),
+        (os, "fsync", CacheError),
+    ],
+)
+def test_the_errors_of_the_system_come_out_as_ours(owner, name, expected, monkeypatch):
+    monkeypatch.setattr(owner, name, Mock(side_effect=OSError(errno.EIO, "Input/output error")))
+    with pytest.raises(expected, match="Input/output error"):
+        build(source(11))
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -123,14 +191,6 @@ def test_a_killed_build_leaves_no_orphan_and_no_lock(number, watched_nvcc, tmp_p
     children.wait_until((tmp_path / "sleeps").exists)
     children.stop_leaving_no_orphans(process, number)
     assert children.output_of(children.start(BUILD)).endswith(".so")
-
-
-def fake_nvcc(folder, version):
-    path = folder / "bin/nvcc"
-    path.parent.mkdir(parents=True)
-    path.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, V{version}'\n")
-    path.chmod(0o755)
-    return path
 
 
 def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):
@@ -158,27 +218,3 @@ def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):
         change()
         keys.append(key(base))
     assert len(set(keys)) == len(keys)
-
-
-def test_nvcc_is_found_in_each_of_its_places_in_turn(tmp_path, monkeypatch):
-    (tmp_path / "site/nvidia").mkdir(parents=True)
-    (tmp_path / "site/nvidia/__init__.py").touch()  # hides the real wheels
-    monkeypatch.syspath_prepend(tmp_path / "site")
-    monkeypatch.delitem(sys.modules, "nvidia", raising=False)
-    monkeypatch.delenv("AUTOGEMM_NVCC", raising=False)
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
-    with pytest.raises(ToolchainError, match="nvcc was not found; pip install"):
-        nvcc.find()
-    assert nvcc.remembered_version() is None
-
-    for folder, version in (("site/nvidia/cu13", "13.0.1"), ("path", "13.0.2"), ("home", "13.0.3")):
-        assert fake_nvcc(tmp_path / folder, version) == nvcc.find().path
-        assert nvcc.remembered_version() == version
-    monkeypatch.setenv("CUDA_HOME", str(fake_nvcc(tmp_path / "old", "11.8.0").parent.parent))
-    assert nvcc.find().version == "13.0.2"
-
-    for chosen, cause in ((tmp_path / "old/bin/nvcc", "needs 12.3 or later"), ("/no/nvcc", "not a program")):
-        monkeypatch.setenv("AUTOGEMM_NVCC", str(chosen))
-        with pytest.raises(ToolchainError, match=cause):
-            nvcc.find()

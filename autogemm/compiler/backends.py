@@ -2,16 +2,37 @@
 
 import importlib.metadata
 import json
+import os
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 from autogemm import settings
 from autogemm.compiler import binaries, diagnostics, headers, nvcc
 from autogemm.compiler.binaries import Binary
+from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.kernel import Source, digest
 from autogemm.processes import python_module
+
+# The least that takes every stage of each compiler. If it fails to build, no kernel is to blame.
+_CUDA_CONTROL = "__global__ void autogemm_control(int* out) { *out = 1; }\n"
+TRITON_CONTROL = Source(
+    "autogemm_control",
+    """
+import triton
+import triton.language as tl
+
+PARAMETERS, ALIGNED, MULTIPLES, TILE, OPTIONS = {"out": ("*i32", "out.0")}, {}, {}, (1, 1), {}
+
+@triton.jit
+def gemm(out):
+    tl.store(out, 1)
+""",
+    "triton",
+)
 
 
 def package_version(name: str) -> str | None:
@@ -34,14 +55,27 @@ class Backend(Protocol):
         """Moves what the command built into the cache."""
 
     def error(self, log: str) -> str | None:
-        """The error in a failed build's log, if the source is to blame."""
+        """The error in a failed build's log, if the source may be to blame."""
+
+    def control(self, sources: Sequence[Source]) -> Source:
+        """A source with the same headers and flags, that builds wherever the machine is in order."""
+
+
+def for_compiler(compiler: str, device: Device) -> Backend:
+    """Raises ToolchainError where it is missing, or does not suit the device."""
+    return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.capability)
+
+
+def environment(folder: Path) -> dict[str, str]:
+    """For a build in `folder`: its temporary files stay there, and its messages are in English."""
+    return {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
 
 
 class NvccBackend:
     largest_batch = 8
 
-    def __init__(self, arch: str) -> None:
-        self._nvcc, self._flags = nvcc.find(), nvcc.flags(arch)
+    def __init__(self, device: Device) -> None:
+        self._nvcc, self._flags = nvcc.find(device), nvcc.flags(device.arch)
         self._trees: dict[Path, str] = {}
 
     def key(self, source: Source) -> str:
@@ -77,6 +111,10 @@ class NvccBackend:
     def error(self, log: str) -> str | None:
         return diagnostics.first_error(log)
 
+    def control(self, sources: Sequence[Source]) -> Source:
+        includes = re.findall(r"^#include\b.*\n", "".join(source.text for source in sources), re.M)
+        return replace(sources[0], symbol="autogemm_control", text="".join([*includes, _CUDA_CONTROL]))
+
 
 class TritonBackend:
     largest_batch = 1
@@ -104,3 +142,6 @@ class TritonBackend:
             (line.removeprefix("rejected: ") for line in log.splitlines() if line.startswith("rejected: ")),
             None,
         )
+
+    def control(self, sources: Sequence[Source]) -> Source:
+        return TRITON_CONTROL

@@ -57,9 +57,11 @@ def add_file(content: bytes, suffix: str, source: str) -> str:
 
 
 def save(key: str, outcome: Binary | Failure) -> None:
-    cache.write_entry(
-        entry_path(key), {"failure": asdict(outcome)} if isinstance(outcome, Failure) else asdict(outcome)
-    )
+    """Save a failure only once a control source has built, which shows the kernel to be its cause."""
+    if isinstance(outcome, Failure):
+        cache.write_entry(entry_path(key), {"failure": asdict(outcome), "control_built": True})
+    else:
+        cache.write_entry(entry_path(key), asdict(outcome))
 
 
 def decode(key: str, entry: Mapping[str, Any]) -> Binary:
@@ -71,13 +73,13 @@ def decode(key: str, entry: Mapping[str, Any]) -> Binary:
 
 
 def load(key: str) -> Binary | Failure | None:
-    """None where the kernel was never built, or its file is lost or damaged."""
+    """None where the kernel was never built, its file is lost or damaged, or its failure is unproven."""
     entry = cache.read_entry(entry_path(key))
     if entry is None:
         return None
     try:
         if "failure" in entry:
-            return Failure(**entry["failure"])
+            return Failure(**entry["failure"]) if entry.get("control_built") else None
         if _is_whole((binary := decode(key, entry)).path):
             return binary
     except (KeyError, TypeError, ValueError):

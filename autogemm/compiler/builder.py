@@ -8,17 +8,18 @@ import os
 import subprocess
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autogemm import cache, occupancy, settings
-from autogemm.compiler import binaries, diagnostics
-from autogemm.compiler.backends import Backend, NvccBackend, TritonBackend
+from autogemm.compiler import backends, binaries, diagnostics
+from autogemm.compiler.backends import Backend
 from autogemm.compiler.binaries import Binary
 from autogemm.compiler.slots import Slots, available_gigabytes
 from autogemm.device import Device
+from autogemm.errors import ToolchainError
 from autogemm.kernel import Failure, Source
 from autogemm.log import logger
 from autogemm.processes import Child
@@ -37,7 +38,11 @@ class _Job:
 
 
 class Builder:
-    """A context manager. Leaving it kills the builds that still run; finished ones stay in the cache."""
+    """A context manager. Leaving it kills the builds that still run; finished ones stay in the cache.
+
+    The machine's trouble is never stored. Where it lacks memory or disk for a build, the outcome is a
+    transient Failure. Where it can build nothing of the kind, a future raises ToolchainError or CacheError.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -61,8 +66,11 @@ class Builder:
             self._pool.shutdown()
 
     def key(self, source: Source) -> str:
-        """Raises ToolchainError where the source's compiler is missing."""
-        return self._backend(source).key(source)
+        """Raises ToolchainError where the source's compiler is missing, or its headers cannot be read."""
+        try:
+            return self._backend(source).key(source)
+        except OSError as error:
+            raise ToolchainError(f"cannot read the toolchain: {error}; mend or reinstall that") from error
 
     def submit(self, sources: Iterable[Source]) -> list[Future[Outcome]]:
         """Starts on all that the cache lacks, those that build fastest first."""
@@ -85,11 +93,7 @@ class Builder:
 
     def _backend(self, source: Source) -> Backend:
         if source.compiler not in self._backends:
-            self._backends[source.compiler] = (
-                NvccBackend(self._device.arch)
-                if source.compiler == "nvcc"
-                else TritonBackend(self._device.capability)
-            )
+            self._backends[source.compiler] = backends.for_compiler(source.compiler, self._device)
         return self._backends[source.compiler]
 
     def _batches(self, jobs: list[_Job]) -> list[list[_Job]]:
@@ -105,50 +109,74 @@ class Builder:
             with contextlib.ExitStack() as locks:
                 for key in sorted(job.key for job in jobs):  # one order, so processes cannot deadlock
                     locks.enter_context(cache.lock(key, self._stop_if_closed))
-                self._compile([job for job in jobs if not _answer_from_cache(job)])
+                rejected = self._compile([job for job in jobs if not _answer_from_cache(job)])
+                if rejected:
+                    self._require_control([job.source for job, _ in rejected])
+                for job, detail in rejected:
+                    _finish(job, Failure("compile", detail))
         except BaseException as error:
             for job in jobs:
                 if not job.future.done():
                     job.future.set_exception(error)
 
-    def _compile(self, jobs: list[_Job], attempt: int = 1) -> None:
+    def _compile(self, jobs: list[_Job], attempt: int = 1) -> list[tuple[_Job, str]]:
+        """Finishes the jobs, except those that the compiler rejects: it gives them, each with its error."""
         if not jobs:
-            return
+            return []
         sources = [job.source for job in jobs]
-        backend, cost = self._backend(sources[0]), sources[0].cost
-        gigabytes = cost.gigabytes + (len(jobs) - 1) * cost.gigabytes_each
-        with self._slots.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
+        backend = self._backend(sources[0])
+        with self._workplace(sources) as folder:
             status, log = self._run(backend.prepare(sources, folder), folder)
             if status == 0:
                 for job, binary in zip(jobs, backend.collect(sources, folder, log), strict=True):
                     _finish(job, binary)
-                return
+                return []
             if starved := diagnostics.was_starved(log, status):
                 self._slots.shrink()
         logger().debug("a build failed:\n%s", log[:20_000])
-        fault = diagnostics.toolchain_fault(log)
-        error = None if starved or fault else backend.error(log)
-        if error and len(jobs) > 1:
-            blamed = [job for job in jobs if job.source.symbol in log]
+        if starved and attempt < _ATTEMPTS:
+            return self._compile(jobs[::2], attempt + 1) + self._compile(jobs[1::2], attempt + 1)
+        if not starved and diagnostics.toolchain_fault(log):
+            raise _broken(sources[0], log, status)
+        error = None if starved else backend.error(log)
+        if error and len(jobs) == 1:
+            return [(jobs[0], error)]
+        blamed = [job for job in jobs if job.source.symbol in log]
+        if not (starved or (error and blamed)):
+            self._require_control(sources)  # before a search for a culprit that may not exist
+        if error:
             suspects = blamed if 0 < len(blamed) < len(jobs) else jobs[: len(jobs) // 2]
-            self._compile([job for job in jobs if job not in suspects])
-            self._compile(suspects)
-        elif error:
-            _finish(jobs[0], Failure("compile", error))
-        elif starved and attempt < _ATTEMPTS:
-            self._compile(jobs[::2], attempt + 1)
-            self._compile(jobs[1::2], attempt + 1)
-        else:
-            cause = fault or f"status {status}: {diagnostics.last_line(log)}"
-            for job in jobs:
-                _finish(job, Failure("resources", f"the build failed: {cause}"))
+            return self._compile([job for job in jobs if job not in suspects]) + self._compile(suspects)
+        for job in jobs:
+            cause = f"status {status}: {diagnostics.last_line(log)}"
+            _finish(job, Failure("resources", f"the build failed: {cause}"))
+        return []
+
+    def _require_control(self, sources: Sequence[Source]) -> None:
+        """Raises ToolchainError unless the headers and flags of `sources` build with no kernel in them."""
+        backend = self._backend(sources[0])
+        control = backend.control(sources)
+        with self._workplace([control]) as folder:
+            status, log = self._run(backend.prepare([control], folder), folder)
+        if status:
+            raise _broken(control, log, status)
+
+    @contextlib.contextmanager
+    def _workplace(self, sources: Sequence[Source]) -> Iterator[Path]:
+        """A share of the cores and memory, and a folder. An OSError within becomes a CacheError."""
+        cost = sources[0].cost
+        gigabytes = cost.gigabytes + (len(sources) - 1) * cost.gigabytes_each
+        with self._slots.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
+            yield folder
 
     def _run(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
         """Builds run at a low priority, so that the worker's launches are not held up."""
         self._stop_if_closed()
         with (folder / "build.log").open("w+", errors="replace") as log:
-            environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
-            child = Child(command, cwd=folder, env=environment, stdout=log, stderr=log)
+            try:
+                child = Child(command, cwd=folder, env=backends.environment(folder), stdout=log, stderr=log)
+            except OSError as error:
+                raise ToolchainError(f"cannot start a compiler: {error}; check ulimit -a") from error
             with contextlib.suppress(OSError):
                 os.setpriority(os.PRIO_PGRP, child.process.pid, 10)
             self._children.add(child)
@@ -166,6 +194,11 @@ class Builder:
     def _stop_if_closed(self) -> None:
         if self._closed.is_set():
             raise CancelledError
+
+
+def _broken(source: Source, log: str, status: int) -> ToolchainError:
+    trouble = diagnostics.machine_trouble(log, status)
+    return ToolchainError(f"{source.compiler} cannot build on this machine: {trouble}")
 
 
 def _answer_from_cache(job: _Job) -> bool:

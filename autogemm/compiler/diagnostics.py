@@ -1,5 +1,6 @@
 """Reads what nvcc and ptxas print."""
 
+import os
 import re
 from dataclasses import dataclass
 
@@ -19,6 +20,11 @@ _BROKEN_TOOLCHAIN = re.compile(
     r"|(?:cuda_\w+\.h|crt/\S+|nv/target|cuda/std/\S+|\bg(?:cc|\+\+)): No such file|: not found$"
     r"|compiler and CUDA toolkit headers are incompatible|Unsupported \.version).*",
     re.M,
+)
+# The variables by which the compilers are led to other headers, programs and flags.
+_STEERING = (
+    *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
+    *("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TRITON_PTXAS_PATH"),
 )
 
 
@@ -69,6 +75,17 @@ def toolchain_fault(log: str) -> str | None:
     """The line that shows that no source could have been built here."""
     found = _BROKEN_TOOLCHAIN.search(log)
     return found[0].strip()[:400] if found else None
+
+
+def machine_trouble(log: str, status: int) -> str:
+    """The cause and the remedy, for a failed build that no kernel is to blame for."""
+    error = _ERROR.search(log)  # with its folders, which tell whose header it is
+    cause = toolchain_fault(log) or (error[0].strip()[:400] if error else last_line(log))
+    if was_starved(log, status):
+        return f"{cause}; free some memory or disk"
+    if variables := [name for name in _STEERING if os.environ.get(name)]:
+        return f"{cause}; try without {' and '.join(variables)}"
+    return f"{cause}; install or mend what that names"
 
 
 def last_line(log: str) -> str:
