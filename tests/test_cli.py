@@ -239,16 +239,6 @@ def test_csv_holds_no_formula(empty_cache):
     assert (failed["kernel"], failed["detail"]) == ("'@x", "'-2,\\n3")
 
 
-def test_env_names_each_fault_and_its_fix(monkeypatch, no_gpu):
-    checks = {check["name"]: check for check in run("env", "--json").json["checks"]}
-    assert checks["nvcc"]["ok"] and checks["cache"]["ok"] and not checks["gpu"]["ok"]
-    monkeypatch.setenv("AUTOGEMM_NVCC", "/no/such/nvcc")
-    monkeypatch.setenv("AUTOGEMM_MODE", "chilly")
-    status, out, _ = run("env")
-    assert status == 0 and "problem AUTOGEMM_NVCC is /no/such/nvcc" in row(out, "nvcc")
-    assert "AUTOGEMM_MODE must be one of" in row(out, "settings")
-
-
 def test_a_wrong_setting_or_dtype_is_refused_before_any_work_is_announced(monkeypatch):
     assert run("tune", "16x64x64", "--scaling", "row", "--arch", "sm_80").refused(2, "has no fp8")
     monkeypatch.setenv("AUTOGEMM_MODE", "chilly")

@@ -1,21 +1,41 @@
 """autogemm env"""
 
+import contextlib
 import os
 import platform
 import shutil
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
 
-from autogemm import cache, device, families, settings
+from autogemm import cache, device, driver, families, settings
 from autogemm.cli import options, output
 from autogemm.cli.output import Styled
-from autogemm.errors import AutogemmError, CacheError, ToolchainError
+from autogemm.errors import AutogemmError, CacheError, InputError, ToolchainError
 from autogemm.version import VERSION
+
+_ONLY_TO_TUNE = {"triton", "nvcc", "c++", "cutlass", "nvcc kernel", "triton kernel"}
+_TORCH_KERNEL = "import torch; assert torch.ones(8, device='cuda').sum().item() == 8"
+
+
+class _Finding(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+    needed: bool
+
+    @property
+    def state(self) -> Styled:
+        if self.ok:
+            return Styled("ok", "green")
+        return Styled("problem", "red") if self.needed else Styled("not needed", "yellow")
 
 
 def env(as_json: options.Json = False) -> None:
-    """Print what was found, what is missing, and how to mend it."""
+    """Build and run a kernel, and print what is wrong and how to mend it."""
     checks: dict[str, Callable[[], str]] = {
         "autogemm": lambda: f"{VERSION}, on Python {platform.python_version()} at {sys.executable}",
         "gpu": _gpus,
@@ -27,33 +47,43 @@ def env(as_json: options.Json = False) -> None:
         "families": lambda: ", ".join([*families.select(), families.ATEN]),
         "cache": _cache,
         "settings": _settings,
+        "nvcc kernel": lambda: _kernel("nvcc"),
+        "triton kernel": lambda: _kernel("triton"),
     }
-    findings = {name: _run(check) for name, check in checks.items()}
+    findings = [_run(name, check) for name, check in checks.items()]
     if as_json:
-        listed = [{"name": name, "ok": ok, "detail": detail} for name, (ok, detail) in findings.items()]
-        output.as_json({"checks": listed})
-        return
-    rows = [
-        (name, Styled("ok", "green") if ok else Styled("problem", "red"), detail)
-        for name, (ok, detail) in findings.items()
-    ]
-    output.table(("part", "state", "detail"), rows)
+        output.as_json({"checks": [finding._asdict() for finding in findings]})
+    else:
+        output.table(("part", "state", "detail"), [(f.name, f.state, f.detail) for f in findings])
+    if wrong := [finding.name for finding in findings if finding.needed and not finding.ok]:
+        raise AutogemmError(f"not in order: {', '.join(wrong)}")
 
 
-def _run(check: Callable[[], str]) -> tuple[bool, str]:
+def _run(name: str, check: Callable[[], str]) -> _Finding:
+    needed = _may_tune() or name not in _ONLY_TO_TUNE
     try:
-        return True, check()
-    except AutogemmError as error:
-        return False, str(error)
+        return _Finding(name, True, check(), needed)
+    except (AutogemmError, OSError) as error:
+        return _Finding(name, False, str(error), needed)
+
+
+def _may_tune() -> bool:
+    with contextlib.suppress(InputError):  # which the check of the settings reports
+        return settings.mode() == "tune"
+    return True
 
 
 def _gpus() -> str:
-    models = Counter(f"{gpu.name} ({gpu.arch}, {gpu.sm_count} SMs)" for gpu in device.gpus())
-    if not models:
+    found = device.gpus() or device.find_gpus()  # the second raises what is wrong with the driver
+    if not found:
         raise ToolchainError(
             "none was found, so kernels are compiled but not timed; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         )
-    return ", ".join(f"{count} × {model}" for model, count in models.items())
+    models = Counter(f"{gpu.name} ({gpu.arch}, {gpu.sm_count} SMs)" for gpu in found)
+    words = [f"{count} × {model}" for model, count in models.items()]
+    if version := driver.cuda_version():
+        words.append(f"with a driver for CUDA {version[0]}.{version[1]}")
+    return ", ".join(words)
 
 
 def _package(name: str) -> str:
@@ -65,9 +95,19 @@ def _package(name: str) -> str:
 
 
 def _torch() -> str:
+    from autogemm.compiler import diagnostics, smoke
+
     version = _package("torch")
     if version.endswith("+cpu"):
         raise ToolchainError(f"{version} cannot run on a GPU; install a CUDA build of torch to tune")
+    if device.gpus():
+        status, log = smoke.execute([sys.executable, "-P", "-c", _TORCH_KERNEL])
+        if status:
+            cause = next((line for line in log.splitlines()[::-1] if "Error: " in line), log)
+            raise ToolchainError(
+                f"{version} cannot run on this GPU ({diagnostics.last_line(cause)}); "
+                "install a build of torch that suits the GPU and its driver"
+            )
     return version
 
 
@@ -82,6 +122,21 @@ def _host_compiler() -> str:
     if path := shutil.which(os.environ.get("NVCC_CCBIN") or "g++"):
         return path
     raise ToolchainError("nvcc needs g++, which is not on PATH; install it, as with apt install g++")
+
+
+def _kernel(compiler: str) -> str:
+    """For one GPU of each architecture; and in the cache, whose disk may forbid programs."""
+    from autogemm.compiler import smoke
+
+    done = []
+    for gpu in {gpu.arch: gpu for gpu in reversed(device.gpus())}.values() or [device.target()]:
+        with cache.scratch() if _may_tune() else tempfile.TemporaryDirectory() as folder:
+            smoke.build(compiler, gpu, Path(folder))
+            if gpu.index is None:
+                return f"built for {gpu.arch}; there is no GPU to run it"
+            smoke.run(compiler, gpu, Path(folder))
+        done.append(f"built for {gpu.arch}, and ran on {gpu.name}")
+    return "; ".join(done)
 
 
 def _cutlass() -> str:

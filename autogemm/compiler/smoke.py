@@ -1,0 +1,79 @@
+"""Builds a kernel that writes a 1, as real kernels are built, and runs it. Nothing comes from the cache."""
+
+import ctypes
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from autogemm import driver
+from autogemm.compiler import backends, diagnostics
+from autogemm.device import Device
+from autogemm.errors import LaunchError, ToolchainError
+from autogemm.kernel import Source
+from autogemm.processes import python_module
+
+_TIMEOUT_SECONDS = 300
+
+
+def build(compiler: str, device: Device, folder: Path) -> None:
+    """Raises ToolchainError."""
+    cuda = Source("smoke", Path(__file__).with_suffix(".cu").read_text())
+    source = cuda if compiler == "nvcc" else backends.TRITON_CONTROL
+    command = backends.for_compiler(compiler, device).prepare([source], folder)
+    status, log = execute(command, cwd=folder, env=backends.environment(folder))
+    if status:
+        raise ToolchainError(f"{compiler} cannot build: {diagnostics.machine_trouble(log, status)}")
+
+
+def run(compiler: str, device: Device, folder: Path) -> None:
+    """What `build` left in `folder`, in a process of its own. Raises LaunchError."""
+    status, log = execute(python_module(__name__, compiler, str(device.index), str(folder)))
+    if status:
+        raise LaunchError(f"{compiler}'s kernel does not run on {device.name}: {diagnostics.last_line(log)}")
+
+
+def execute(command: Sequence[str], **options: Any) -> tuple[int, str]:
+    """A command's status, and all that it printed."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS, **options
+        )
+    except subprocess.TimeoutExpired:
+        return 1, f"no answer in {_TIMEOUT_SECONDS} s"
+    return done.returncode, done.stdout + done.stderr
+
+
+def main() -> None:
+    compiler, index, folder = sys.argv[1:]
+    result = ctypes.c_int()
+    try:
+        (_run_library if compiler == "nvcc" else _run_cubin)(Path(folder), int(index), result)
+    except OSError as error:
+        sys.exit(f"{error}; set AUTOGEMM_CACHE_DIR to a disk that may hold programs")
+    except LaunchError as error:
+        sys.exit(f"{error}; check in nvidia-smi that the GPU is free, and its driver as new as the compiler")
+    if result.value != 1:
+        sys.exit(f"it wrote {result.value} in place of 1; check the GPU with nvidia-smi -q")
+
+
+def _run_library(folder: Path, index: int, result: ctypes.c_int) -> None:
+    if status := ctypes.CDLL(str(folder / "kernels.so")).smoke(index, ctypes.byref(result)):
+        raise LaunchError(driver.error_name(status))
+
+
+def _run_cubin(folder: Path, index: int, result: ctypes.c_int) -> None:
+    launch = json.loads((folder / "launch.json").read_text())
+    module, function, out, null = (ctypes.c_void_p() for _ in range(4))
+    size = ctypes.c_size_t(ctypes.sizeof(result))
+    driver.start()
+    driver.use_device(index)
+    driver.call("cuModuleLoadData", ctypes.byref(module), (folder / "kernel.cubin").read_bytes())
+    driver.call("cuModuleGetFunction", ctypes.byref(function), module, launch["function"].encode())
+    driver.call("cuMemAlloc_v2", ctypes.byref(out), size)
+    parameters = [out, *[null] * launch["hidden_parameters"]]
+    table = (ctypes.c_void_p * len(parameters))(*map(ctypes.addressof, parameters))
+    driver.launch(index, function, 1, 1, 1, launch["threads"], 1, 1, 0, None, table, None)
+    driver.call("cuMemcpyDtoH_v2", ctypes.byref(result), out, size)
