@@ -18,6 +18,7 @@ from autogemm.bundle import c_header
 from autogemm.bundle.contents import KEY, MODEL, RACE, Bundle
 from autogemm.compiler import binaries
 from autogemm.compiler.headers import INCLUDE
+from autogemm.compiler.slots import require_memory
 from autogemm.errors import InputError
 from autogemm.version import VERSION
 
@@ -82,6 +83,8 @@ def unpack(path: Path) -> Bundle:
         bundle.check()
     except OSError as error:
         reason = error.strerror or str(error)
+    except MemoryError:
+        reason = "it is too large for the memory that is free; free some, or unpack it as a cache"
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         reason = f"it is damaged ({error}); copy it again"
     except (KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
@@ -101,7 +104,9 @@ def _read_checked(archive: zipfile.ZipFile) -> dict[str, bytes]:
         raise ValueError("it holds two files of one name")
     if len(members) > MAX_FILES:
         raise ValueError(f"it holds more than the limit of {MAX_FILES:,} files")
-    _require_at_most(sum(member.file_size for member in members.values()), MAX_BYTES, "unpacked, it")
+    unpacked = sum(member.file_size for member in members.values())
+    _require_at_most(unpacked, MAX_BYTES, "unpacked, it")
+    require_memory(unpacked)
 
     manifest = _parse(MANIFEST, _read(archive, members.pop(MANIFEST)), FORMAT)
     members = {name: member for name, member in members.items() if not member.is_dir()}

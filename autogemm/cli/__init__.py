@@ -60,6 +60,9 @@ def main(args: Sequence[str] | None = None) -> int:
     except AutogemmError as error:
         output.error(str(error))
         return BAD_INPUT if isinstance(error, InputError) else FAILED
+    except MemoryError:
+        output.error("out of memory; give smaller files, or allow this process more memory")
+        return FAILED
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except OSError as error:

@@ -18,6 +18,12 @@ def available_gigabytes() -> float:
     return float(available) / 2**30
 
 
+def require_memory(size: int) -> None:
+    """Raises MemoryError beforehand, since a process that passes a container's limit is just killed."""
+    if size > available_gigabytes() * 2**30:
+        raise MemoryError
+
+
 class Slots:
     def __init__(self, jobs: int, gigabytes: float) -> None:
         self.jobs, self.gigabytes = jobs, gigabytes

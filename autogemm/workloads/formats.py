@@ -1,5 +1,6 @@
 """Tells a file's format by its content, and gathers what that format's reader finds."""
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -49,8 +50,9 @@ def read(
     """
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
-    for row in _rows(path, reading):
-        counts[row.problem] += row.count
+    with _within_memory(path):
+        for row in _rows(path, reading):
+            counts[row.problem] += row.count
     if not counts:
         raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
@@ -62,7 +64,8 @@ def read(
 def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
     """Each row in turn, with its labels, and none merged. A row that cannot be served is an error."""
     reading = _reading((), 1, defaults or {})
-    found = list(_rows(path, reading))
+    with _within_memory(path):
+        found = list(_rows(path, reading))
     if reading.skipped:
         raise InputError(f"{path}: not every row can be served{_reasons(reading)}")
     return iter(found)
@@ -80,6 +83,16 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
     if "dtype" in flags:
         flags["dtype"] = dtypes.parse(flags["dtype"])
     return Reading(tokens, tp, flags)
+
+
+@contextlib.contextmanager
+def _within_memory(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise InputError(
+            f"{path}: is too large for the memory that is free; record fewer steps, or split it"
+        ) from None
 
 
 def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:

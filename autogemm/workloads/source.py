@@ -8,6 +8,7 @@ import re
 import zlib
 from pathlib import Path
 
+from autogemm.compiler.slots import require_memory
 from autogemm.errors import InputError
 
 MAX_BYTES = 1 << 30
@@ -50,6 +51,7 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
     data = bytearray()
     while chunk := stream.read(_CHUNK):
         data += chunk
+        require_memory(len(data))  # for its text
         if len(data) > limit:
             fix = "unpack it to a plain file" if limit < MAX_BYTES else "record fewer steps, or split it"
             raise InputError(f"expands past the limit of {limit >> 20} MiB; if that is meant, {fix}")
