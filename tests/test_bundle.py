@@ -1,12 +1,13 @@
 import hashlib
 import json
+import platform
 import subprocess
 import zipfile
 
 import pytest
 from command_line import GPU, contents, failed_trial, made_up_result, made_up_trial, run
 
-from autogemm import Problem, cache, device, store
+from autogemm import Problem, cache, device, driver, store
 from autogemm.bundle import archive
 from autogemm.compiler import binaries
 
@@ -180,6 +181,29 @@ def test_an_unreadable_local_entry_stops_the_import_at_its_start(bundle, tmp_pat
 def test_a_bundle_for_another_gpu_is_pointed_out(bundle, monkeypatch):
     monkeypatch.setattr(device, "gpus", lambda: (device.REFERENCE["sm_80"],))
     assert "None of it will serve here" in run("import", bundle).err
+
+
+def test_what_a_bundle_needs_is_stated_and_checked(empty_cache, tmp_path, monkeypatch):
+    code = "\0GLIBC_2.9\0GLIBC_2.34\0GLIBCXX_3.4.9\0Cuda compilation tools, release 13.0, V13.0.88"
+    made_up_result(WON, 10.0, made_up_trial("a", 8.0, library=code))
+    stated = run("export", tmp_path / "tuned.zip").out
+    assert "CUDA 13 (580 or later), glibc 2.34 or later, a libstdc++ with GLIBCXX_3.4.9" in stated
+
+    def warnings(cuda, glibc):
+        monkeypatch.setattr(driver, "cuda_version", lambda: cuda)
+        monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", glibc))
+        ran = run("import", tmp_path / "tuned.zip")
+        assert ran.status == 0
+        return ran.err
+
+    monkeypatch.setattr(device, "gpus", lambda: ())
+    assert warnings((13, 0), "2.34") == warnings(None, "2.39") == ""
+    assert "(580 or later), and this machine has one for CUDA 12.8" in warnings((12, 8), "2.34")
+    assert "glibc 2.34 or later, and this machine has 2.28" in warnings((13, 0), "2.28")
+
+    made_up_result(WON, 10.0, made_up_trial("b", 8.0, library="\0GLIBCXX_3.4.999"))
+    assert "CUDA 12 (525 or later)" in run("export", tmp_path / "tuned.zip").out
+    assert "GLIBCXX_3.4.999, and this machine has 3.4." in warnings((13, 0), "2.34")
 
 
 def test_export_names_what_it_cannot_do(empty_cache, tmp_path):

@@ -2,6 +2,7 @@
 
 from autogemm.bundle.archive import pack, unpack
 from autogemm.bundle.contents import Bundle
+from autogemm.bundle.requirements import Needs, needs
 from autogemm.bundle.transfer import Merged, collect, merge
 
-__all__ = ["Bundle", "Merged", "collect", "merge", "pack", "unpack"]
+__all__ = ["Bundle", "Merged", "Needs", "collect", "merge", "needs", "pack", "unpack"]

@@ -27,3 +27,5 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
         f"{wording.count(len(contents.binaries), 'kernel')}, "
         f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
     )
+    if needs := str(bundle.needs(contents)):
+        output.line(f"Its kernels need {needs}.")

@@ -28,3 +28,8 @@ def import_(
             f"None of it will serve here: it is for {', '.join(sorted(theirs))}, "
             f"and this machine has {', '.join(sorted(ours))}."
         )
+    for lack in bundle.needs(contents).unmet():
+        output.note(
+            f"Some of its kernels will not load here: they need {lack}. "
+            "Upgrade that, or tune on a machine like this one."
+        )
