@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from autogemm import settings
+from autogemm import locks, settings
 from autogemm.errors import CacheError
 from autogemm.log import warn_once
 
@@ -108,17 +108,10 @@ def report_damage(path: Path) -> None:
     warn_once(f"{path} is damaged, and will be made again when it is needed")
 
 
-def lock(key: str, while_waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[object]:
+def lock(key: str, while_waiting: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
     """Excludes other threads and processes from the entry `key`. `while_waiting` may raise to give up."""
-    import filelock  # not at the top: serving takes no lock, and its first call should be quick
-
-    path = root() / "locks" / f"{key}.lock"
-    file_lock = filelock.FileLock(path)  # the system drops it when its holder dies, so none is ever stale
-    with writing(path):
-        while True:
-            while_waiting()
-            with contextlib.suppress(filelock.Timeout):
-                return file_lock.acquire(timeout=0.2, poll_interval=0.02)
+    with writing(path := root() / "locks" / f"{key}.lock"):
+        return locks.held(path, str(root()), "AUTOGEMM_CACHE_DIR", while_waiting)
 
 
 @contextlib.contextmanager

@@ -22,7 +22,11 @@ class NotTunedError(AutogemmError):
 
 
 class LaunchError(AutogemmError):
-    """A built kernel could not be loaded or launched."""
+    """A built kernel could not be launched."""
+
+
+class LoadError(LaunchError):
+    """This machine cannot load a built kernel: its driver or C library is too old, or the file is damaged."""
 
 
 class UnsupportedError(LaunchError):

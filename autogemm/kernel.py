@@ -123,5 +123,10 @@ class Failure:
 
     @property
     def is_transient(self) -> bool:
-        """Lack of memory or disk says nothing about the kernel, so it is never stored."""
+        """The machine's trouble says nothing about the kernel, so it is never stored."""
         return self.cause == "resources"
+
+    @property
+    def is_verdict(self) -> bool:
+        """Whether only the kernel can be the cause. A broken machine makes sound ones fail in other ways."""
+        return self.cause in ("wrong", "unsupported")

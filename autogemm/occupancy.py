@@ -4,12 +4,10 @@ A kernel that was just built belongs to no result yet, so no look at the files c
 """
 
 import contextlib
-import fcntl
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from autogemm import cache
+from autogemm import cache, locks
 from autogemm.errors import CacheError
 
 
@@ -22,27 +20,19 @@ def shared() -> Iterator[None]:
     """Held by any number of writers. It waits for a deletion that is under way."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(CacheError):  # a read-only cache can still be read
-            stack.enter_context(_locked(fcntl.LOCK_SH))
+            stack.enter_context(_held(lambda: None, shared=True))
         yield
 
 
 def exclusive() -> contextlib.AbstractContextManager[None]:
     """Held while deleting. It refuses at once, since a tune may run for hours."""
-    return _locked(fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def refuse() -> None:
+        raise CacheError(f"a running tune is using {cache.root()}; try again when it has ended")
+
+    return _held(refuse, shared=False)
 
 
-@contextlib.contextmanager
-def _locked(how: int) -> Iterator[None]:
-    path = lock_path()
-    with contextlib.ExitStack() as stack:
-        with cache.writing(path):
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
-            stack.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, how)
-            except BlockingIOError:
-                raise CacheError(
-                    f"a running tune is using {cache.root()}; try again when it has ended"
-                ) from None
-        stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep it otherwise
-        yield
+def _held(while_waiting: Callable[[], None], shared: bool) -> contextlib.AbstractContextManager[None]:
+    with cache.writing(path := lock_path()):
+        return locks.held(path, str(cache.root()), "AUTOGEMM_CACHE_DIR", while_waiting, shared=shared)

@@ -67,6 +67,7 @@ class Result:
     searched: Mapping[str, str] = field(default_factory=dict)  # the effort completed for each family
     toolchain: Mapping[str, str | None] = field(default_factory=dict)
     earlier: tuple[Result, ...] = ()  # what other toolchains gave, oldest first
+    is_vetted: bool = True  # False where a failure may be the machine's, as in the results of 0.1.0
 
     @property
     def measured(self) -> bool:
@@ -130,6 +131,28 @@ class Result:
     @property
     def failures(self) -> dict[str, int]:
         return dict(Counter(trial.failure.cause for trial in self.trials if trial.failure))
+
+    @property
+    def is_torch_wrong(self) -> bool:
+        return any(t.family == ATEN and t.failure and t.failure.cause == "wrong" for t in self.trials)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether a search has run to its end, on a machine that was in order."""
+        return bool(self.searched) and self.vetted().searched == self.searched
+
+    def vetted(self) -> Result:
+        """Less the failures that may be the machine's, so that the next search tries those kernels again."""
+        if self.is_vetted:
+            return self
+        doubted = [trial for trial in self.trials if trial.failure and not trial.failure.is_verdict]
+        reopened = {trial.family for trial in doubted}
+        return replace(
+            self,
+            trials=tuple(trial for trial in self.trials if trial not in doubted),
+            searched={family: effort for family, effort in self.searched.items() if family not in reopened},
+            is_vetted=True,
+        )
 
     def covers(self, families: Collection[str], effort: str) -> bool:
         """Whether a search of `families` at `effort` would add nothing."""

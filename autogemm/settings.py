@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from autogemm.errors import InputError
+from autogemm.errors import CacheError, InputError
 
 EFFORTS = ("quick", "default", "full")
 MODES = ("tune", "frozen", "strict")
@@ -35,7 +35,10 @@ def _choice(name: str, choices: Sequence[str]) -> str | None:
 
 
 def cache_dir() -> Path:
-    return _path("AUTOGEMM_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "autogemm"
+    try:
+        return _path("AUTOGEMM_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "autogemm"
+    except RuntimeError:
+        raise CacheError("this user has no home folder for the cache; set AUTOGEMM_CACHE_DIR") from None
 
 
 def cutlass_dir() -> Path | None:
@@ -53,6 +56,11 @@ def nvcc_flags() -> list[str]:
 
 def cuda_home() -> Path | None:
     return _path("CUDA_HOME")
+
+
+def forbids_tf32() -> bool:
+    """NVIDIA's libraries obey this whatever a program asks for."""
+    return _text("NVIDIA_TF32_OVERRIDE") == "0"
 
 
 def effort() -> str | None:

@@ -17,10 +17,13 @@ def folder() -> Path:
     return cache.root() / "results"
 
 
+def series(problem: Problem) -> str:
+    """The key of a problem at any M. Empty fields stay out, so that a release can add one."""
+    return digest({name: value for name, value in problem.to_json().items() if value and name != "m"})
+
+
 def path(model: str, problem: Problem) -> Path:
-    """Fields that are empty stay out of the key, so that a release can add one and keep old results."""
-    series = {name: value for name, value in problem.to_json().items() if value and name != "m"}
-    return folder() / model / digest(series) / f"{problem.m}.json"
+    return folder() / model / series(problem) / f"{problem.m}.json"
 
 
 def lock_key(model: str, problem: Problem) -> str:
@@ -42,11 +45,11 @@ def by_nearness(sizes: Iterable[int], m: int) -> list[int]:
 
 
 def nearest(model: str, problem: Problem) -> Result | None:
-    """The measured result for the closest M, if one is nearby."""
-    series = path(model, problem).parent
-    sizes = [int(file.stem) for file in series.glob("*.json") if file.stem.isdecimal()]
+    """The result for the closest M that has a verdict, if one is nearby."""
+    home = path(model, problem).parent
+    sizes = [int(file.stem) for file in home.glob("*.json") if file.stem.isdecimal()]
     for m in by_nearness(sizes, problem.m):
-        if (result := read(series / f"{m}.json")) and result.measured:
+        if (result := read(home / f"{m}.json")) and (result.measured or result.is_torch_wrong):
             return result
     return None
 
@@ -77,6 +80,7 @@ def encode(result: Result) -> dict[str, Any]:
         "searched": dict(result.searched),
         "toolchain": dict(result.toolchain),
         "earlier": [encode(earlier) for earlier in result.earlier],
+        **({"vetted": True} if result.is_vetted else {}),
     }
 
 
@@ -90,4 +94,5 @@ def decode(data: Mapping[str, Any]) -> Result:
         {name: one_of("effort", effort, EFFORTS) for name, effort in data["searched"].items()},
         dict(data["toolchain"]),
         tuple(map(decode, data["earlier"])),
+        bool(data.get("vetted")),
     )

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,9 @@ def forget():
     families.registry.cache_clear()
     if dispatch := sys.modules.get("autogemm.runtime.dispatch"):
         dispatch.Gemm.forget_routes()
+    if on_demand := sys.modules.get("autogemm.tuning.on_demand"):
+        on_demand._troubled.clear()
+        on_demand._unfinished.clear()
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +50,15 @@ def isolated_settings(monkeypatch, shared_cache):
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def no_results(isolated_settings):
+    """Nothing is tuned for the CPU before the test or after it. Binaries stay."""
+    folder = store.folder() / device.CPU.model
+    shutil.rmtree(folder, ignore_errors=True)
+    yield
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -10,8 +10,8 @@ from random_epilogues import random_epilogue
 import autogemm
 from autogemm import Problem
 from autogemm.errors import InputError
-from autogemm.runtime import aten
-from autogemm.tuning import api, samples
+from autogemm.runtime import aten, stock
+from autogemm.tuning import on_demand, samples
 from autogemm.tuning.verify import Verifier
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -22,7 +22,7 @@ def served_by_torch(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "torch wins":
         request.getfixturevalue("planted")
-        monkeypatch.setattr(api, "tune_on_first_call", lambda *_: None)
+        monkeypatch.setattr(on_demand, "_tune", lambda *_: None)
 
 
 def integers(*shape):
@@ -63,6 +63,24 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
             out.copy_(value.clone())
 
     assert Verifier(problem, operands).fault(run) is None
+
+
+@pytest.mark.parametrize("options", [{}, {"epilogue": "bias,gelu,residual"}, {"op": "gated_linear"}], ids=str)
+def test_torchs_call_may_round_at_each_step_but_not_stray(options):
+    problem = Problem(64, 128, 256, **options)
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier, (out,) = Verifier(problem, operands), aten.run(problem, operands)
+    assert verifier.torch_fault([out]) is None
+    assert "elements are wrong" in verifier.torch_fault([out * 1.3])
+
+
+@pytest.mark.parametrize(("k", "padded"), [(512, 4), (768, 8), (1408, 12), (11008, 88)])
+def test_cublas_gets_block_scales_that_are_padded(k, padded, monkeypatch):
+    given = []
+    monkeypatch.setattr(stock, "scaled_mm_v2", lambda *args: given.append(args[5][0]))
+    a, scale_a, scale_b = torch.ones(256, k).to(E4M3), torch.ones(256, k // 128), torch.rand(k // 128, 2)
+    autogemm.scaled_mm(a, a.T, scale_a, scale_b)
+    assert given[0].stride() == (1, padded) and torch.equal(given[0][: k // 128], scale_b)
 
 
 def test_int8_products_are_exact(served_by_torch):

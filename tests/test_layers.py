@@ -8,7 +8,7 @@ PACKAGE = Path(__file__).parent.parent / "autogemm"
 
 # A module or package may import its own row and those above it.
 LAYERS = (
-    "version errors settings log driver dtypes epilogue problem forms kernel device",
+    "version errors settings log trouble locks driver dtypes epilogue problem forms kernel device",
     "cache occupancy processes",
     "compiler",
     "cutlass_bridge",

@@ -2,20 +2,20 @@
 
 import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
+from routes import choose_without_timing
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 import autogemm
-from autogemm import families
-from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError
-from autogemm.results import Result, Trial
-from autogemm.tuning import api
+from autogemm.runtime import host
+from autogemm.tuning import on_demand
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -35,25 +35,14 @@ VIEWS = {
 }
 
 
-def choose_without_timing(problem, device):
-    family = families.registry()["planted"]
-    finalists = []
-    for candidate in family.candidates(problem, device):
-        with Builder(device) as builder:
-            finalists.append(Trial(candidate, builder.build([family.source(candidate.kernel)])[0].key, 1.0))
-    return Result(problem, device.name, device.arch, tuple(finalists))
-
-
 @pytest.fixture(params=["kernel", "torch wins", "no family"])
-def ran(request, monkeypatch, launches):
+def ran(request, monkeypatch, launches, no_results):
     """`ran(n)` says whether kernels were launched n times since it was last asked, where there are any."""
     torch.manual_seed(0)
     has_kernel = request.param == "kernel"
     if request.param != "no family":
         request.getfixturevalue("planted")
-        monkeypatch.setattr(
-            api, "tune_on_first_call", choose_without_timing if has_kernel else lambda *_: None
-        )
+        monkeypatch.setattr(on_demand, "_tune", choose_without_timing if has_kernel else lambda *_: None)
 
     def check(count):
         seen = len(launches)
@@ -255,6 +244,22 @@ def test_the_backward_pass_runs_on_kernels_and_only_as_far_as_needed(ran):
     assert ran(2)
     autogemm.linear(x.requires_grad_(), weight).sum().backward()
     assert ran(3)
+
+
+def test_a_gradient_with_no_storage_reaches_no_kernel(ran):
+    x, weight = torch.randn(3, 4, requires_grad=True), torch.randn(5, 4)
+    autogemm.linear(x, weight).sum().backward()  # a route for gradients of this shape is now known
+    assert ran(2)
+    (grad,) = torch.autograd.grad(torch.sgn(autogemm.linear(x, weight)).sum(), x)
+    assert not grad.any() and ran(1)
+    assert not autogemm.matmul(torch._efficientzerotensor((7, 5))[4:], weight).any() and ran(0)
+
+
+@pytest.mark.parametrize(("override", "is_allowed"), [("0", False), ("", True)])
+def test_nvidias_override_forbids_tf32(override, is_allowed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    assert host.allows_tf32() is is_allowed
 
 
 def test_autocast_casts_as_torch_does(ran):

@@ -30,10 +30,11 @@ class Replay:
     """Each table maps a candidate's name to its time or its Failure."""
 
     def __init__(self, screened, raced=None):
-        self._screened, self._raced, self.tried = screened, {"torch": 10, **screened, **(raced or {})}, []
+        self._screened, self.tried = {"torch": 10, **screened}, []
+        self._raced = self._screened | (raced or {})
 
     def trial(self, problem, trial):
-        self.tried.append(str(trial.candidate))
+        self.tried += [str(trial.candidate)] * bool(trial.binary)
         outcome = self._screened[str(trial.candidate)]
         return replace(trial, **{"failure" if isinstance(outcome, Failure) else "time_us": outcome})
 
@@ -90,6 +91,29 @@ def test_a_passing_failure_is_reported_and_not_kept(caplog):
     run = search("ab", Replay({"a": Failure("resources", "no memory"), "b": 6}))
     assert (run.result.kernel, run.result.failures, run.is_complete) == ("b", {}, False)
     assert "no memory" in caplog.text
+
+
+def test_where_torch_is_wrong_it_cannot_win(caplog):
+    result = search("a", Replay({"a": 20, "torch": Failure("wrong", "9 elements")})).result
+    assert ([str(trial.candidate) for trial in result.finalists], result.is_torch_wrong) == (["a"], True)
+    assert "torch's own call is wrong" in caplog.text
+    assert search("a", Replay({"a": 20}), result).result.kernel == "torch"
+
+
+def test_where_torch_cannot_run_no_kernel_is_tried():
+    judge = Replay({"a": 5, "torch": Failure("crash", "")})
+    run = search("a", judge)
+    assert (judge.tried, run.result.trials, run.is_complete) == ([], (), False)
+
+
+@pytest.mark.parametrize("cause", ["launch", "crash", "hang"])
+def test_a_failure_counts_only_once_a_kernel_of_its_family_has_run(cause, caplog):
+    failure = Failure(cause, "the cause")
+    run = search("ab", Replay({"a": failure, "b": failure}))
+    assert (run.result.trials, run.result.measured, run.is_complete) == ((), False, False)
+    assert caplog.text.count("the cause") == 1
+    run = search("ab", Replay({"a": failure, "b": 6}))
+    assert (run.result.failures, run.is_complete) == ({cause: 1}, True)
 
 
 def test_when_time_runs_out_what_was_screened_still_races():

@@ -33,13 +33,10 @@ print(json.dumps([seen[-1].timed if seen[-1] else 0, result.to_json()]))
 
 
 @pytest.fixture(autouse=True)
-def untuned(planted, isolated_settings, monkeypatch, tmp_path):
+def untuned(planted, no_results, monkeypatch, tmp_path):
     """Binaries and the worker stay from test to test. The lock on timing is this test's own."""
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    shutil.rmtree(store.folder() / CPU.model, ignore_errors=True)
-    yield
-    shutil.rmtree(store.folder() / CPU.model, ignore_errors=True)
 
 
 @pytest.fixture
@@ -102,7 +99,7 @@ def test_a_wider_request_extends_the_record(tune):
 def test_a_new_toolchain_tunes_again_and_loses_nothing(tune, monkeypatch):
     old, _ = tune()
     tools = toolchain.current()
-    monkeypatch.setattr(toolchain, "current", lambda: {**tools, "torch": "99.0"})
+    monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99.0"})
     assert not tune(budget=0.01)[0].measured
     assert store.nearest(CPU.model, PROBLEM) == old
     new, tried = tune()
@@ -113,7 +110,7 @@ def test_a_search_made_without_a_tool_is_made_again_when_it_returns(tune, monkey
     first, _ = tune()
     tools = toolchain.current()
     with monkeypatch.context() as patch:
-        patch.setattr(toolchain, "current", lambda: {**tools, "nvcc": None})
+        patch.setattr(toolchain, "current", lambda _: {**tools, "nvcc": None})
         assert tune() == (first, 0)
         tune(effort="full")
     assert tune(effort="full")[1] == 1

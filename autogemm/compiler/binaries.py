@@ -80,7 +80,7 @@ def load(key: str) -> Binary | Failure | None:
     try:
         if "failure" in entry:
             return Failure(**entry["failure"]) if entry.get("control_built") else None
-        if _is_whole((binary := decode(key, entry)).path):
+        if _is_whole(binary := decode(key, entry)):
             return binary
     except (KeyError, TypeError, ValueError):
         pass
@@ -88,16 +88,18 @@ def load(key: str) -> Binary | Failure | None:
     return None
 
 
-_checked: set[tuple[Path, int, int, int]] = set()
+_checked: set[tuple[Path, str, int, int, int]] = set()
 
 
-def _is_whole(path: Path) -> bool:
+def _is_whole(binary: Binary) -> bool:
     """A truncated library would crash the loader, so each is checked before its first use."""
     try:
-        status = path.stat()
-        identity = (path, status.st_ino, status.st_size, status.st_ctime_ns)
-        if identity not in _checked and checksum(path.read_bytes()) == path.stem:
-            _checked.add(identity)
+        status = (path := binary.path).stat()
+        identity = (path, binary.symbol, status.st_ino, status.st_size, status.st_ctime_ns)
+        if identity not in _checked:
+            content = path.read_bytes()
+            if checksum(content) == path.stem and str(binary.symbol).encode() in content:
+                _checked.add(identity)
     except OSError:
         return False
     return identity in _checked

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from autogemm.epilogue import ACTIVATIONS
 from autogemm.ops.affine import epilogue_of
 from autogemm.problem import Problem
+from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 
 # Takes a call's tensors, its scalars and its outputs.
@@ -43,12 +43,12 @@ def fallback(problem: Problem, gemm: Gemm) -> Fallback:
 
 def _product(tensors: Sequence[Tensor], _: Sequence[float], outs: Sequence[Tensor]) -> None:
     a, b = tensors
-    (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out=outs[0])
+    (stock.mm if a.dim() == 2 else stock.bmm)(a, b, out=outs[0])
 
 
 def _affine(tensors: Sequence[Tensor], _: Sequence[float], outs: Sequence[Tensor]) -> None:
     a, b, c = tensors
-    (torch.addmm if a.dim() == 2 else torch.baddbmm)(c, a, b, out=outs[0])
+    (stock.addmm if a.dim() == 2 else stock.baddbmm)(c, a, b, out=outs[0])
 
 
 def _in_fp32(gemm: Gemm) -> Fallback:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from autogemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
 from autogemm.ops import routing
+from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.recipe import Recipe
@@ -65,7 +66,8 @@ def affine(
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """A gradient may be wrapped by vmap, or by `is_grads_batched`, whose wrappers pass for plain tensors."""
-    return affine(a, b) if routing.is_ours((a, b)) and all(map(torch._C._has_storage, (a, b))) else a @ b
+    is_ours = routing.is_ours((a, b)) and all(map(torch._C._has_storage, (a, b)))
+    return affine(a, b) if is_ours else stock.matmul(a, b)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One clear line for tensors that do not fit together."""
+"""One clear line for tensors that do not fit together. torch.compile traces these too."""
 
 import numbers
 from collections.abc import Sequence
@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
+from autogemm.ops.routing import needs_grad
 
 
 def shape_of(tensor: Tensor) -> str:
@@ -31,13 +33,26 @@ def same_dtype(**named: Tensor) -> None:
             raise InputError(f"{first} is {like.dtype}, but {name} is {tensor.dtype}; cast one to the other")
 
 
-def broadcasts(tensor: Tensor, shape: Sequence[int]) -> bool:
-    pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    return tensor.dim() <= len(shape) and all(size in (1, wanted) for size, wanted in pairs)
+def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """None where torch.broadcast_shapes would raise, which traced code could not catch."""
+    longer, shorter = (first, second) if len(first) >= len(second) else (second, first)
+    lead, sizes = len(longer) - len(shorter), list(longer)
+    for index, size in enumerate(shorter, lead):
+        if not _stretches(size, sizes[index]):
+            if sizes[index] != 1:
+                return None
+            sizes[index] = size
+    return tuple(sizes)
+
+
+def _stretches(size: int, wanted: int) -> bool:
+    """One expression, so that a size that depends on data needs no guard."""
+    return (size == 1) | (size == wanted)
 
 
 def addend(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if not broadcasts(tensor, shape):
+    fits = all(map(_stretches, reversed(tensor.shape), reversed(shape)))
+    if tensor.dim() > len(shape) or not fits:
         raise InputError(
             f"{name} is {shape_of(tensor)}, which does not broadcast to the output's {tuple(shape)}"
         )
@@ -52,20 +67,25 @@ def product_shape(a: Tensor, b: Tensor) -> tuple[int, ...]:
         raise InputError(
             f"cannot multiply {shape_of(a)} by {shape_of(b)}: their K are {a.shape[-1]} and {inner}"
         )
-    try:
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except RuntimeError:
-        raise InputError(
-            f"cannot multiply {shape_of(a)} by {shape_of(b)}: their batches do not broadcast"
-        ) from None
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        raise InputError(f"cannot multiply {shape_of(a)} by {shape_of(b)}: their batches do not broadcast")
     return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+
+
+def _operand_dtype(function: str, operand: Tensor) -> None:
+    """torch multiplies whole numbers on a CPU only."""
+    if operand.is_floating_point() and operand.element_size() == 1:
+        raise InputError(f"{operand.dtype} needs scales; use autogemm.scaled_mm")
+    if operand.is_cuda and not (operand.is_floating_point() or operand.is_complex()):
+        raise InputError(f"{function} does not take {operand.dtype} on a GPU; autogemm.matmul takes int8")
 
 
 def matmul(a: Tensor, b: Tensor) -> None:
     tensors(a=a, b=b)
     same_dtype(a=a, b=b)
-    if a.is_floating_point() and a.element_size() == 1:
-        raise InputError(f"{a.dtype} needs scales; use autogemm.scaled_mm")
+    if a.dtype != torch.int8:
+        _operand_dtype("matmul", a)
     if not (a.is_nested or b.is_nested):  # those have no plain shape
         product_shape(a, b)
 
@@ -74,21 +94,40 @@ def addmm(a: Tensor, b: Tensor, c: Tensor) -> None:
     tensors(a=a, b=b, c=c)
     if a.dim() != b.dim() or a.dim() not in (2, 3) or a.shape[:-2] != b.shape[:-2]:
         raise InputError(f"addmm takes two matrices or batches, not {shape_of(a)} and {shape_of(b)}")
-    same_dtype(a=a, c=c)
-    matmul(a, b)
+    same_dtype(a=a, b=b, c=c)
+    _operand_dtype("addmm", a)
     addend("c", c, product_shape(a, b))
 
 
 def scalars(**named: object) -> None:
     for name, value in named.items():
-        if not isinstance(value, numbers.Number | Tensor | torch.SymInt | torch.SymFloat):
+        if not isinstance(value, (numbers.Number, Tensor, torch.SymInt, torch.SymFloat)):
             raise InputError(f"{name} must be a number, not {type(value).__name__}")
 
 
-def linear(x: Tensor, weight: Tensor, *addends: Tensor) -> None:
-    """`addends` are the bias and the residual, or either."""
-    names = ("bias", "residual") if len(addends) == 2 else ("the bias or residual",)
-    named = {"x": x, "weight": weight, **dict(zip(names, addends, strict=False))}
+def out(out: Tensor, dtype: torch.dtype, a: Tensor, b: Tensor, *addends: Tensor) -> None:
+    """An empty one may have any shape, as in torch."""
+    tensors(a=a, out=out)
+    shape = product_shape(a, b)
+    if out.dtype != dtype:
+        raise InputError(f"out is {out.dtype}, but the product is {dtype}")
+    if needs_grad((out, a, b, *addends)):
+        raise InputError("out= does not work with autograd; leave it out, or use torch.no_grad()")
+    if out.numel() == 0:
+        return
+    if out.shape != shape:
+        raise InputError(f"out is {shape_of(out)}, but the product is {'×'.join(map(str, shape))}")
+    if any(step == 0 and size > 1 for size, step in zip(shape, out.stride(), strict=True)):
+        raise InputError("out is a broadcast view, whose elements share memory; pass a tensor of its own")
+
+
+def activation(name: object) -> None:
+    if name not in ACTIVATIONS:
+        raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {name!r}")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    named = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
     tensors(**named)
     same_dtype(**named)
     if x.is_nested:
@@ -97,12 +136,16 @@ def linear(x: Tensor, weight: Tensor, *addends: Tensor) -> None:
         raise InputError(
             f"x is {shape_of(x)} and weight is {shape_of(weight)}; they must be (..., K) and (N, K)"
         )
-    if x.element_size() == 1 and (x.is_cuda or x.is_floating_point()):
-        raise InputError(
-            f"linear does not take {x.dtype}; use autogemm.scaled_mm, or autogemm.matmul for int8"
-        )
-    for tensor in addends:
-        addend("bias", tensor, (*x.shape[:-1], *weight.shape[:-1]))
+    _operand_dtype("linear", x)
+    if bias is not None:
+        addend("bias", bias, (*x.shape[:-1], *weight.shape[:-1]))
+
+
+def residual(y: Tensor, residual: Tensor) -> None:
+    """It may broadcast or promote the output."""
+    tensors(x=y, residual=residual)
+    if not y.is_nested and broadcast(y.shape, residual.shape) is None:
+        addend("residual", residual, y.shape)
 
 
 def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> None:

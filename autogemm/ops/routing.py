@@ -2,29 +2,31 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from autogemm import families
-from autogemm.device import Device
 from autogemm.forms import addend_kind
-from autogemm.problem import Problem
-from autogemm.results import Result
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe
+from autogemm.tuning import on_demand
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_ours(tensors: Sequence[Tensor]) -> bool:
     """Not so for subclasses and sparse tensors, under tracing or vmap, or on a device with no family."""
+    if is_compiling() or host.is_intercepted():
+        return False
     for tensor in tensors:
         if type(tensor) not in PLAIN or tensor.layout is not torch.strided or tensor.is_nested:
             return False
     first = tensors[0]
-    return (first.is_cuda or (first.is_cpu and _serves_cpu())) and not host.is_intercepted()
+    return first.is_cuda or (first.is_cpu and _serves_cpu())
 
 
 def _serves_cpu() -> bool:
@@ -39,7 +41,7 @@ def needs_grad(tensors: Sequence[Tensor]) -> bool:
     return False
 
 
-def autocast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def autocast(tensors: Sequence[Any]) -> Sequence[Any]:
     """As torch casts the arguments of a GEMM."""
     kind = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
@@ -48,15 +50,9 @@ def autocast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return [t.to(dtype) if isinstance(t, Tensor) and t.dtype in eligible else t for t in tensors]
 
 
-def _tune(problem: Problem, device: Device) -> Result | None:
-    from autogemm.tuning.api import tune_on_first_call  # not at the top: serving never needs the tuner
-
-    return tune_on_first_call(problem, device)
-
-
 @functools.cache
 def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
-    return Gemm(recipe, _tune, check)
+    return Gemm(recipe, on_demand.tune_missing, check)
 
 
 def kind_of(addend: Tensor) -> str:

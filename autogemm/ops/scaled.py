@@ -9,14 +9,16 @@ from torch.compiler import is_compiling
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
+from autogemm.ops.overrides import defer
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.problem import SCALE_BLOCK
-from autogemm.runtime import aten
+from autogemm.runtime import aten, stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_TORCHS_OUT_DTYPES = (*_FP8, None)
 
 
 def scaled_mm(
@@ -35,49 +37,100 @@ def scaled_mm(
     (1, N); or, for fp8, (M, K/128) and (K/128, N/128). torch's other recipes, and calls that need
     gradients, go to torch.
     """
-    if is_compiling():
-        if a.dtype != torch.int8:
-            return torch._scaled_mm(
-                a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=use_fast_accum
-            )
-        return _scaled_int8(a, b, scale_a, scale_b, bias, out_dtype)
     biases = () if bias is None else (bias,)
     tensors = (a, b, *biases, scale_a, scale_b)
-    ours = is_ours(tensors) and not needs_grad(tensors)
-    if not ours or a.dim() != 2 or b.dim() != 2:
-        _check(*tensors)
-    scaling = scaling_of(a, b, scale_a, scale_b) if out_dtype in _OUT_DTYPES else None
-    is_int8 = a.dtype is torch.int8
-    if scaling and is_int8:
-        if not ours:
-            return _scaled_int8(a, b, scale_a, scale_b, bias, out_dtype)
+    is_plain = is_ours(tensors) and not needs_grad(tensors) and a.dim() == b.dim() == 2
+    scaling = scaling_of(a, b, scale_a, scale_b) if is_plain and out_dtype in _OUT_DTYPES else None
+    if scaling is None:
+        options = {"bias": bias, "out_dtype": out_dtype, "use_fast_accum": use_fast_accum}
+        return defer(scaled_mm, _composite, a, b, scale_a, scale_b, **options)
+    if a.dtype is torch.int8:
         return _int8_gemm(scaling, bool(biases), out_dtype).run((a, b, scale_a, scale_b, *biases))[0]
-    kernel = _fp8_gemm(scaling, bool(biases), out_dtype, use_fast_accum) if scaling and ours else None
-    if kernel and (outs := kernel.launch(tensors)):
-        return outs[0]
+    return run_fp8(a, b, scale_a, scale_b, scaling, bias, out_dtype, bool(use_fast_accum))
+
+
+def run_fp8(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    scaling: str,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
+    outs = _fp8_gemm(scaling, bias is not None, out_dtype, fast_accum).launch(tensors)
+    return outs[0] if outs else aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
+
+
+def _composite(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    *,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    use_fast_accum: bool,
+) -> Tensor:
+    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
+    _check(*tensors)
+    scaling, fast_accum = scaling_of(a, b, scale_a, scale_b), bool(use_fast_accum)
+    if scaling is None or out_dtype not in _OUT_DTYPES:
+        return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+    if a.dtype == torch.int8:
+        product = aten.traceable_int_matmul(a, b) * scale_a * scale_b
+        return (product if bias is None else product + bias).to(out_dtype)
+    if not is_compiling():
+        return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
+    from autogemm.ops import traced  # not at the top: it imports Dynamo
+
+    result: Tensor = traced.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
+    return result
+
+
+def _torchs_recipe(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """For scales or an output that no kernel of ours takes: MX formats, other blocks, fp8."""
+    if out_dtype not in _OUT_DTYPES and (a.dtype == torch.int8 or out_dtype not in _TORCHS_OUT_DTYPES):
+        raise InputError(f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES))}, not {out_dtype!r}")
+    (m, k_blocks), _ = _block_shapes(a, b)
+    has_b_by_column = scale_b.shape == (k_blocks, b.shape[1])
+    if (
+        has_b_by_column
+        and scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
+        and k_blocks % aten.SCALE_PADDING
+    ):
+        scale_a = scale_a.mT.repeat_interleave(SCALE_BLOCK, 1)[:, :m].contiguous().mT  # these need no padding
+    is_known = scale_a.element_size() == 1 or (
+        scale_a.dtype == scale_b.dtype == torch.float32
+        and (
+            scale_a.numel() == scale_b.numel() == 1
+            or scaling_of(a, b, scale_a, scale_b) == "row"
+            or (has_b_by_column and scale_a.shape in ((m, k_blocks), (-(-m // SCALE_BLOCK), k_blocks)))
+        )
+    )
+    if a.dtype == torch.int8 or not is_known:
+        raise InputError(_accepted(a, b, scale_a, scale_b))
     try:
-        return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, bool(use_fast_accum))
+        return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, ValueError, TypeError) as error:
-        _check(*tensors)
-        if out_dtype not in _OUT_DTYPES:
-            raise InputError(
-                f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES))}, not {out_dtype!r}"
-            ) from error
+    except (RuntimeError, ValueError) as error:
         raise InputError(_accepted(a, b, scale_a, scale_b)) from error
-
-
-def _scaled_int8(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None, out_dtype: torch.dtype
-) -> Tensor:
-    product = aten.traceable_int_matmul(a, b) * scale_a * scale_b
-    return (product if bias is None else product + bias).to(out_dtype)
 
 
 def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
     k_blocks, n_blocks = (-(-size // SCALE_BLOCK) for size in b.shape)
-    return (len(a), k_blocks), (k_blocks, n_blocks)
+    return (a.shape[0], k_blocks), (k_blocks, n_blocks)
 
 
 def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
@@ -117,12 +170,11 @@ def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
         raise InputError(
             f"scaled_mm takes float8_e4m3fn and float8_e5m2, or int8, not {a.dtype} and {b.dtype}"
         )
-    if a.shape[1] > 1 and a.numel() and b.numel() and (a.stride(1) != 1 or b.stride(0) != 1):
+    if (a.stride(1) != 1 or b.stride(0) != 1) and a.shape[1] > 1 and a.numel() and b.numel():
         raise InputError("scaled_mm takes a row-major a and a column-major b, such as weight.t()")
-    if a.is_cuda and a.is_floating_point() and torch.cuda.get_device_capability(a.device) < (8, 9):
-        raise InputError(
-            f"{torch.cuda.get_device_name(a.device)} has no fp8; it takes fp16, bf16, fp32 and int8"
-        )
+    gpu = torch.cuda.get_device_properties(a.device) if a.is_cuda and are_narrow_floats else None
+    if gpu is not None and (gpu.major, gpu.minor) < (8, 9):
+        raise InputError(f"{gpu.name} has no fp8; it takes fp16, bf16, fp32 and int8")
     n = b.shape[1]
     for bias in biases:
         if bias.shape not in ((n,), (1, n)) or bias.dtype not in _OUT_DTYPES:

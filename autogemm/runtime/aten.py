@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import ScalingType
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
 from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.runtime import stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 from autogemm.runtime.recipe import Recipe
 
+SCALE_PADDING = 4  # cuBLAS wants the 128×128 blocks along K to be a multiple of this
 _ADDMM = Scalar(0) * ACC
 
 
@@ -54,17 +57,17 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None
         exact = torch.cat(products) if len(products) > 1 else products[0]
         return exact if dtype == torch.int32 else exact.float()
     if dtype != a.dtype:
-        return torch.bmm(a, b, out_dtype=dtype) if a.is_cuda else torch.bmm(a.to(dtype), b.to(dtype))
+        return stock.bmm(a, b, out_dtype=dtype) if a.is_cuda else stock.bmm(a.to(dtype), b.to(dtype))
     if len(a) == 1:
-        return torch.mm(a[0], b[0], out=None if out is None else out[0])[None]
-    return torch.bmm(a, b, out=out)
+        return stock.mm(a[0], b[0], out=None if out is None else out[0])[None]
+    return stock.bmm(a, b, out=out)
 
 
 def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tensor | None) -> Tensor:
     if len(a) != 1:
-        return torch.baddbmm(c, a, b, alpha=alpha, beta=beta, out=out)
+        return stock.baddbmm(c, a, b, alpha=alpha, beta=beta, out=out)
     is_bias = c.shape[1] == 1 or (c.stride(1) == 0 and c.numel())  # cuBLASLt fuses only a 1-D one
-    return torch.addmm(
+    return stock.addmm(
         c[0, 0] if is_bias else c[0], a[0], b[0], alpha=alpha, beta=beta, out=None if out is None else out[0]
     )[None]
 
@@ -106,10 +109,10 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
         and n % 8 == 0
         and all(x.is_contiguous() and x.data_ptr() % 16 == 0 for x in (a, b.mT))
     ):
-        return torch._int_mm(a, b)
+        return stock.int_mm(a, b)
     padded_a, padded_b = (x.new_zeros(max(32, len(x) + -len(x) % 8), k + -k % 16) for x in (a, b.mT))
     padded_a[:m, :k], padded_b[:n, :k] = a, b.mT
-    return torch._int_mm(padded_a, padded_b.mT)[:m, :n].contiguous()
+    return stock.int_mm(padded_a, padded_b.mT)[:m, :n].contiguous()
 
 
 def traceable_int_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -117,8 +120,8 @@ def traceable_int_matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.is_cuda and a.dim() > 1 and b.dim() == 2 and a.numel() and b.numel():
         rows = a.flatten(0, -2)
         if rows.shape[0] > 16 and b.shape[0] % 8 == 0 and b.shape[1] % 8 == 0:
-            return torch._int_mm(rows, b).view(*a.shape[:-1], -1)
-    return (a.double() @ b.double()).long().int()  # exact, and it wraps as int32 sums do
+            return stock.int_mm(rows, b).view(*a.shape[:-1], -1)
+    return stock.matmul(a.double(), b.double()).long().int()  # exact, and it wraps as int32 sums do
 
 
 def scaled_mm(
@@ -131,20 +134,49 @@ def scaled_mm(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    """`scaling` is None for a recipe that only torch knows."""
     try:
-        return torch._scaled_mm(
-            a, b, scale_a, scale_b, bias=bias, out_dtype=out_dtype, use_fast_accum=fast_accum
-        )
+        if scaling == "block":
+            return _block_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+        return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     except _REFUSALS as error:
         _reraise_if_out_of_memory(error)
-        if scaling is None:
-            raise
+    return dequantized_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype)
+
+
+def _block_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """cuBLAS reads each column of B's scales as padded. torch._scaled_mm hands them over as they are."""
+    columns = scale_b.mT
+    if padding := -len(scale_b) % SCALE_PADDING:
+        columns = torch.nn.functional.pad(columns, (0, padding))
+    scales_a, recipe_a = [scale_a.mT.contiguous().mT], [ScalingType.BlockWise1x128.value]
+    scales_b, recipe_b = [columns.contiguous().mT], [ScalingType.BlockWise128x128.value]
+    return stock.scaled_mm_v2(
+        a, b, scales_a, recipe_a, [], scales_b, recipe_b, [], bias, out_dtype, [], fast_accum
+    )
+
+
+def dequantized_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    scaling: str | None,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
     with torch.autocast(a.device.type, enabled=False):
         if scaling == "block":
-            product = _unblocked(a, scale_a, 1) @ _unblocked(b, scale_b, SCALE_BLOCK)
+            product = stock.mm(_unblocked(a, scale_a, 1), _unblocked(b, scale_b, SCALE_BLOCK))
         else:  # scaled afterwards, since TF32 holds fp8 values exactly
-            product = (a.float() @ b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
+            product = stock.mm(a.float(), b.float()) * scale_a.reshape(-1, 1) * scale_b.reshape(1, -1)
     return (product if bias is None else product + bias).to(out_dtype)
 
 
@@ -157,7 +189,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """Outside bf16, torch reads the offsets on the host, which a capture forbids."""
     if a.is_cuda and a.dtype == torch.bfloat16:
         try:
-            return torch._grouped_mm(a, b, offs).contiguous()
+            return stock.grouped_mm(a, b, offs).contiguous()
         except _REFUSALS as error:
             _reraise_if_out_of_memory(error)
     if a.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -165,7 +197,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     out = a.new_zeros(len(a), b.shape[2])
     ends = offs.tolist()
     for weights, start, end in zip(b, [0, *ends], ends, strict=False):
-        out[start:end] = a[start:end] @ weights
+        out[start:end] = stock.mm(a[start:end], weights)
     return out
 
 
@@ -175,5 +207,5 @@ def masked_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     groups = torch.bucketize(rows, offs.contiguous(), right=True)[:, None]
     out = a.new_zeros(len(a), b.shape[2])
     for group, weights in enumerate(b):
-        out = torch.where(groups == group, a @ weights, out)
+        out = torch.where(groups == group, stock.mm(a, weights), out)
     return out

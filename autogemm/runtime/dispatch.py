@@ -14,15 +14,16 @@ from torch import Tensor
 from autogemm import families, settings, store
 from autogemm.compiler import binaries
 from autogemm.device import Device
-from autogemm.errors import NotTunedError, UnsupportedError
-from autogemm.log import logger
+from autogemm.errors import LaunchError, NotTunedError, UnsupportedError
+from autogemm.log import logger, warn_once
 from autogemm.problem import Problem
 from autogemm.results import Result
 from autogemm.runtime import aten, host, launchers
 from autogemm.runtime.operands import Operands
 from autogemm.runtime.recipe import Recipe
+from autogemm.trouble import or_torch
 
-Tuner = Callable[[Problem, Device], Result | None]
+Tuner = Callable[[Sequence[Problem], Device], None]
 
 _MAX_ROUTES = 1 << 14  # a server sees at most a few thousand values of M
 
@@ -34,16 +35,19 @@ class _Route:
     dtype: torch.dtype = torch.float32
     device_index: int = -1
     copies: bool = False  # the kernel reads copies of some tensors, which each call has to make
+    binary: str = ""
 
 
 _TORCH = _Route(None)
 _TORCH_THIS_ONCE = _Route(None)
 
+_retired: set[str] = set()  # binaries that this process cannot load or launch
+
 
 class Gemm:
     """Runs one Recipe at any size.
 
-    `tuner` is called for a problem with no usable result, where the mode and the stream allow it.
+    `tuner` is offered each problem that no finished search serves, unless a capture is under way.
     `check` sees the tensors of each new combination first, and raises if they do not fit together.
     """
 
@@ -91,28 +95,34 @@ class Gemm:
                 tensor.stride(),
                 tensor.dtype,
                 tensor.device,
-                pointer & 15,
-                tensor.is_neg(),
+                pointer & 15 if pointer else None,
+                tensor.is_neg() or tensor._is_zerotensor(),
             )
         key = tuple(signature)
         route = self._routes.get(key) or self._learn(key, tensors, scalars, outs)
         if route.launch is None:
             return ()
+        results = outs
         if not outs:
-            outs = (first.new_empty(route.shape, dtype=route.dtype),)
-            pointers.append(outs[0].data_ptr())
+            results = (first.new_empty(route.shape, dtype=route.dtype),)
+            pointers.append(results[0].data_ptr())
             if self._two_outputs:
-                outs = (*outs, torch.empty_like(outs[0]))
-                pointers.append(outs[1].data_ptr())
+                results = (*results, torch.empty_like(results[0]))
+                pointers.append(results[1].data_ptr())
         if route.copies:
-            operands = self.recipe.arrange(tensors, outs)
+            operands = self.recipe.arrange(tensors, results)
             pointers = launchers.addresses(operands)
-        if route.device_index < 0 or route.device_index == host.current_device():
-            route.launch(pointers, scalars)
-        else:
-            with torch.cuda.device(route.device_index):
+        try:
+            if route.device_index < 0 or route.device_index == host.current_device():
                 route.launch(pointers, scalars)
-        return outs
+            else:
+                with torch.cuda.device(route.device_index):
+                    route.launch(pointers, scalars)
+        except LaunchError as error:
+            _retire(route.binary, error)
+            self._routes.pop(key, None)
+            return self.launch(tensors, scalars, outs)
+        return results
 
     def _learn(
         self, key: Hashable, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]
@@ -129,7 +139,7 @@ class Gemm:
 
     def _find(self, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]) -> _Route:
         device = host.device_of(tensors[0].device)
-        if device is None or not families.any_serves(device.kind):
+        if device is None or not families.any_serves(device.kind) or not all(map(_is_in_memory, tensors)):
             return _TORCH
         outs = outs or self.recipe.new_outputs(tensors)
         operands = self.recipe.arrange(tensors, outs, scalars)
@@ -141,50 +151,57 @@ class Gemm:
             return _TORCH
         index = tensors[0].get_device()
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
-            result = stored_result(problem, device)
-            if result is None:
-                if settings.mode() == "strict":
-                    raise NotTunedError(
-                        f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict"
-                    )
-                if self.tuner is None or settings.mode() == "frozen":
-                    return _TORCH
-                if host.is_capturing(device):
-                    logger().info("%s is not tuned, and a capture is under way: torch runs it", problem)
-                    return _TORCH_THIS_ONCE
-                if index >= 0:
-                    torch.cuda.synchronize()  # the caller's own work would disturb the timings
-                result = self.tuner(problem, device)
-            launch = _bind_fastest(result, problem, operands) if result else None
-        return _Route(launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied))
+            result, is_capturing = stored_result(problem, device), host.is_capturing(device)
+            if self.tuner and not is_capturing and not (result and result.is_finished):
+                self.tuner([problem], device)
+                result = stored_result(problem, device)
+            if result:
+                launch, binary = _bind_fastest(result, problem, operands)
+                return _Route(launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied), binary)
+        if settings.mode() == "strict":
+            raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
+        logger().info("%s is not tuned: torch runs it", problem)
+        return _TORCH_THIS_ONCE if self.tuner and is_capturing and settings.mode() == "tune" else _TORCH
 
     @classmethod
     def forget_routes(cls) -> None:
         """Makes the next calls look at the store again."""
         for gemm in list(cls._all):
             gemm._routes.clear()
+        _retired.clear()
 
 
 def stored_result(problem: Problem, device: Device) -> Result | None:
     """The result that would serve `problem` now, among the families that the settings allow."""
     allowed = families.select(device_kind=device.kind) if settings.families() else None
-    result = store.nearest(device.model, problem)
-    if result is None:
-        return None
-    if allowed is not None:
-        if settings.mode() == "tune" and not set(allowed) & set(result.searched):
+    with or_torch("use the cache"):
+        result = store.nearest(device.model, problem)
+        if result is None:
             return None
-        result = result.among(allowed)
-    is_lost = result.winner.binary and not isinstance(binaries.load(result.winner.binary), binaries.Binary)
-    return None if is_lost else result
+        if allowed is not None:
+            if settings.mode() == "tune" and not set(allowed) & set(result.searched):
+                return None
+            result = result.among(allowed)
+        if not result.winner.binary or isinstance(binaries.load(result.winner.binary), binaries.Binary):
+            return result
+    return None
 
 
-def _bind_fastest(result: Result, problem: Problem, operands: Operands) -> launchers.Launch | None:
+def _is_in_memory(tensor: Tensor) -> bool:
+    """Not so for a gradient that autograd knows to be zero, or for a weight whose storage was freed."""
+    return not tensor._is_zerotensor() and tensor.data_ptr() != 0
+
+
+def _bind_fastest(
+    result: Result, problem: Problem, operands: Operands
+) -> tuple[launchers.Launch | None, str]:
+    """The launch and its binary's key, of the first finalist that takes the call."""
     for trial in result.finalists:
         if trial.binary is None:
             break
-        if isinstance(binary := binaries.load(trial.binary), binaries.Binary):
-            with contextlib.suppress(UnsupportedError):
+        try:
+            binary = None if trial.binary in _retired else binaries.load(trial.binary)
+            if isinstance(binary, binaries.Binary):
                 launch = launchers.bind(binary, problem, trial.candidate.knobs, operands)
                 logger().info(
                     "%s runs on %s %s, tuned at M=%d",
@@ -193,6 +210,19 @@ def _bind_fastest(result: Result, problem: Problem, operands: Operands) -> launc
                     trial.candidate,
                     result.problem.m,
                 )
-                return launch
+                return launch, trial.binary
+        except UnsupportedError:
+            pass
+        except Exception as error:
+            _retire(trial.binary, error)
+    if result.is_torch_wrong:
+        raise LaunchError(f"no kernel takes {problem}, and torch's own call gave wrong values for it")
     logger().info("%s runs on torch", problem)
-    return None
+    return None, ""
+
+
+def _retire(binary: str, error: Exception) -> None:
+    if settings.mode() == "strict":
+        raise error
+    warn_once(f"cannot run a tuned kernel, so another or torch's own code runs: {error}")
+    _retired.add(binary)

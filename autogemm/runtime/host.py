@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch.autograd import forward_ad
 
-from autogemm import dtypes
+from autogemm import dtypes, settings
 from autogemm.device import CPU, Device, gpus
 
 # CPU builds of torch lack these two, and never call them.
@@ -23,6 +23,7 @@ def is_intercepted() -> bool:
     """Whether something records or transforms torch's operations, and would miss a launch of ours."""
     return bool(
         torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
@@ -30,7 +31,7 @@ def is_intercepted() -> bool:
 
 
 def allows_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" and not settings.forbids_tf32()
 
 
 def is_capturing(device: Device) -> bool:

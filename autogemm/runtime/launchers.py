@@ -13,7 +13,7 @@ import torch
 
 from autogemm import cache, driver
 from autogemm.compiler.binaries import Binary
-from autogemm.errors import LaunchError, UnsupportedError
+from autogemm.errors import LaunchError, LoadError, UnsupportedError
 from autogemm.kernel import Knobs
 from autogemm.problem import Problem
 from autogemm.runtime import abi, host
@@ -21,6 +21,10 @@ from autogemm.runtime.operands import Operands
 
 # Takes the addresses of `Operands.tensors`, and the scalars. Their device must be the current one.
 Launch = Callable[[Sequence[int], Sequence[float]], None]
+
+# cudaErrorInsufficientDriver, CallRequiresNewerDriver, UnsupportedPtxVersion, SystemDriverMismatch and
+# CompatNotSupportedOnDevice.
+_DRIVER_TOO_OLD = (35, 36, 222, 803, 804)
 
 
 def bind(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:
@@ -39,16 +43,18 @@ def _require_private(path: Path) -> None:
 
 
 @functools.cache
-def _library(path: Path) -> ctypes.CDLL:
+def _entry_points(path: Path, symbol: str) -> list[Callable[..., int]]:
     try:
         _require_private(path)
-        return ctypes.CDLL(str(path))
-    except OSError as error:
-        raise LaunchError(f"cannot load a kernel: {error}") from None
+        library = ctypes.CDLL(str(path))
+        return [library[f"{symbol}_{step}"] for step in ("prepare", "run")]
+    except (OSError, AttributeError) as error:
+        cause = str(error).replace(str(path), "a kernel")  # the same for all, so that it is said once
+        raise LoadError(f"{cause}; `autogemm env` checks this machine") from None
 
 
 def _bind_library(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
-    prepare, run = (_library(binary.path)[f"{binary.symbol}_{step}"] for step in ("prepare", "run"))
+    prepare, run = _entry_points(binary.path, binary.symbol)
     pack, reference = abi.call_layout(operands).pack, ctypes.byref(plan)
     if status := prepare(reference, pack(0, 0, *addresses(operands), *operands.scalars)):
         raise _error(status)
@@ -72,6 +78,8 @@ def _error(status: int) -> LaunchError:
         return UnsupportedError("the kernel does not take these sizes or strides")
     if status == abi.WRONG_VERSION:
         return LaunchError("the kernel was built for another version of autogemm.h")
+    if status in _DRIVER_TOO_OLD:
+        return LoadError(f"the driver is too old for this kernel (CUDA error {status}); see `autogemm env`")
     return LaunchError(
         f"the kernel failed to launch: {driver.error_name(status) if status > 0 else 'no cause given'}"
     )
@@ -81,8 +89,11 @@ def _error(status: int) -> LaunchError:
 def _function(path: Path, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
     _require_private(path)
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes())
-    driver.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    try:
+        driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes())
+        driver.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    except LaunchError as error:
+        raise LoadError(f"{error}; `autogemm env` checks this machine") from None
     try:
         driver.call("cuFuncSetAttribute", function, driver.MAX_DYNAMIC_SHARED_BYTES, shared_bytes)
     except LaunchError:

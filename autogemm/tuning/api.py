@@ -1,4 +1,4 @@
-"""The ways into the tuner: `autogemm.tune`, and the first call of a tensor function."""
+"""The way into the tuner."""
 
 import math
 import sys
@@ -8,8 +8,7 @@ from autogemm import device as devices
 from autogemm import families as registry
 from autogemm import settings
 from autogemm.device import Device
-from autogemm.errors import CacheError, InputError, NotTunedError, ToolchainError
-from autogemm.log import logger, warn_once
+from autogemm.errors import InputError, NotTunedError
 from autogemm.problem import Problem, parse_shape
 from autogemm.results import Result
 from autogemm.tuning.session import Progress, Session
@@ -75,14 +74,3 @@ def require_support(problem: Problem, device: Device) -> None:
         raise InputError(
             f"{device.name} ({device.arch}) has no fp8; it takes fp16, bf16, fp32, tf32 and int8"
         )
-
-
-def tune_on_first_call(problem: Problem, device: Device) -> Result | None:
-    """Where tuning is not possible, the caller's program goes on with torch."""
-    logger().info("tuning %s", problem)
-    try:
-        (result,) = run([problem], device, effort=settings.effort() or "quick", every_gpu=False)
-    except (CacheError, ToolchainError) as error:
-        warn_once(f"cannot tune, so torch runs what is not tuned yet: {error}")
-        return None
-    return result

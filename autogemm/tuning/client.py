@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -17,7 +16,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from autogemm import cache
+from autogemm import cache, locks
 from autogemm.compiler.diagnostics import last_line
 from autogemm.device import Device
 from autogemm.errors import CacheError, ToolchainError
@@ -31,6 +30,12 @@ HANG_SECONDS = 10  # and more for a large problem
 IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
 _MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
 _OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.I)
+# The timer allocates during captures, and a problem itself says whether TF32 is allowed.
+_NOT_INHERITED = (
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+    "NVIDIA_TF32_OVERRIDE",
+    "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
+)
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
@@ -47,7 +52,10 @@ class Worker:
         if self._process and not self._process.is_alive:  # it died while idle, which is no candidate's doing
             self.close()
         if self._process is None:
-            self._process = _Process(self.device)
+            try:
+                self._process = _Process(self.device)
+            except OSError as error:
+                raise ToolchainError(f"cannot start the process that times kernels: {error}") from None
 
     def close(self) -> None:
         if process := self._process:
@@ -80,6 +88,7 @@ class Worker:
         if not self._process.is_ready and isinstance(failure := self._exchange(None, START_SECONDS), Failure):
             raise ToolchainError(f"cannot run torch on {self.device.name}: {failure.detail}")
         seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
+        self.interrupt()
         with sole_use(self.device, self.interrupt):
             if self._loaded != problem:
                 loaded = self._exchange({"problem": problem.to_json()}, START_SECONDS)
@@ -108,35 +117,12 @@ def _attributed(failure: Failure) -> Failure:
     return Failure("resources", failure.detail) if _OUT_OF_MEMORY.search(failure.detail) else failure
 
 
-@contextlib.contextmanager
-def sole_use(device: Device, while_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Held by whoever times on this GPU. The lock is the machine's, not the cache's: all users share a card.
-
-    Not a filelock, which refuses a file that another user has made.
-    """
-    descriptor = _open_shared(Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock")
-    try:
-        while True:
-            while_waiting()
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.02)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would keep it otherwise
-        os.close(descriptor)
-
-
-def _open_shared(path: Path) -> int:
-    """For reading, which is all that a lock needs."""
-    try:
-        with contextlib.suppress(FileExistsError), path.open("x") as made:
-            os.fchmod(made.fileno(), 0o644)
-        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-    except OSError as error:
-        raise CacheError(f"cannot open the lock {path}: {error.strerror}; remove it, or set TMPDIR") from None
+def sole_use(
+    device: Device, while_waiting: Callable[[], None] = lambda: None
+) -> contextlib.AbstractContextManager[None]:
+    """Held by whoever times on this GPU. All users share a card, so the lock is not in the cache."""
+    path = Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock"
+    return locks.held(path, device.name, "TMPDIR", while_waiting, mode=0o666)
 
 
 def _entrant(trial: Trial) -> dict[str, Any]:
@@ -147,8 +133,10 @@ class _Process:
     def __init__(self, device: Device) -> None:
         self._socket, theirs = socket.socketpair()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         with theirs:
-            self._child = Child(python_module("autogemm.tuning.worker"), stdout=theirs, stderr=self._log)
+            command = python_module("autogemm.tuning.worker")
+            self._child = Child(command, stdout=theirs, stderr=self._log, env=environment)
         self._socket.settimeout(0.1)
         self._socket.sendall(json.dumps(asdict(device)).encode() + b"\n")
         self.is_ready = False
@@ -195,29 +183,34 @@ class _Process:
 
 # A worker finds binaries in the cache that it was started with.
 _idle: dict[tuple[Device, Path], tuple[Worker, threading.Timer]] = {}
+_turns: dict[Device, threading.Lock] = {}  # each worker holds a CUDA context, so threads share one
 os.register_at_fork(after_in_child=_idle.clear)
+os.register_at_fork(after_in_child=_turns.clear)
 
 
 @contextlib.contextmanager
 def borrow(device: Device, interrupt: Callable[[], None] = lambda: None) -> Iterator[Worker]:
     """A worker that stays for a little while afterwards, since starting one takes five seconds."""
-    key = device, cache.root()
+    key, turn = (device, cache.root()), _turns.setdefault(device, threading.Lock())
+    while not turn.acquire(timeout=0.1):
+        interrupt()
     worker, expiry = _idle.pop(key, (Worker(device), None))
-    if expiry:
-        expiry.cancel()
-    worker.interrupt = interrupt
     try:
+        if expiry:
+            expiry.cancel()
+        worker.interrupt = interrupt
         yield worker
         worker.interrupt = lambda: None
         worker.release_memory()
+        expiry = threading.Timer(IDLE_SECONDS, _dismiss, [key])
+        expiry.daemon = True
+        _idle[key] = worker, expiry
+        expiry.start()
     except BaseException:
         worker.close()
         raise
-    expiry = threading.Timer(IDLE_SECONDS, _dismiss, [key])
-    expiry.daemon = True
-    _dismiss(key)
-    _idle[key] = worker, expiry
-    expiry.start()
+    finally:
+        turn.release()
 
 
 def _dismiss(key: tuple[Device, Path]) -> None:

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 from typing import Protocol
 
+from autogemm.errors import ToolchainError
 from autogemm.families import ATEN
 from autogemm.kernel import Candidate, Failure
 from autogemm.log import logger, warn_once
@@ -15,6 +16,7 @@ from autogemm.tuning.planner import Entry
 from autogemm.tuning.shortlist import Effort
 
 _SAVE_EVERY_SECONDS = 2
+_WHILE_RUNNING = ("launch", "crash", "hang")
 
 
 class Judge(Protocol):
@@ -47,10 +49,13 @@ class Search:
 
     @property
     def result(self) -> Result:
-        lasting = (t for t in self._trials.values() if not (t.failure and t.failure.is_transient))
+        doubted = self._doubted()
+        lasting = (t for t in self._trials.values() if t not in doubted)
         return replace(self._start, finalists=self._finalists, trials=tuple(lasting))
 
     def run(self, entries: Sequence[Entry]) -> None:
+        if not self._verify_torch():
+            return
         for trial in self._as_built(entries):
             self._screen(trial)
         variants = {entry.candidate: entry.candidate.variants for entry in entries}
@@ -59,6 +64,38 @@ class Search:
             for knobs in variants[best.candidate]:
                 self._screen(Trial(Candidate(best.candidate.kernel, knobs), best.binary))
         self._race()
+        for trial in self._doubted():
+            assert trial.failure
+            self.is_complete = False
+            warn_once(f"some candidates are left for the next run: {trial.failure.detail}")
+
+    def _verify_torch(self) -> bool:
+        """It is the control too: where it cannot even run, no kernel's failure would mean anything."""
+        failure = self._judge.trial(self._start.problem, Trial(TORCH)).failure
+        self._trials.pop(TORCH, None)
+        if failure and failure.cause != "wrong":
+            warn_once(f"{self._start.problem} is left for the next run: {failure.detail}")
+            self.is_complete = False
+            return False
+        if failure:
+            warn_once(f"torch's own call is wrong for {self._start.problem}: {failure.detail}")
+            self._trials[TORCH] = Trial(TORCH, failure=failure)
+        return True
+
+    def _doubted(self) -> list[Trial]:
+        """The failures that may be the machine's.
+
+        An old driver stops every kernel of a family. So a launch, a crash or a hang counts against a kernel
+        only once another of its family has run. The builder has a control of its own.
+        """
+        trials = self._trials.values()
+        have_run = {t.family for t in trials if not t.failure or t.failure.cause == "wrong"}
+        return [
+            trial
+            for trial in trials
+            if (failure := trial.failure)
+            and (failure.is_transient or (failure.cause in _WHILE_RUNNING and trial.family not in have_run))
+        ]
 
     def _as_built(self, entries: Sequence[Entry]) -> Iterator[Trial]:
         waiting = list(entries)
@@ -68,7 +105,11 @@ class Search:
                 wait({entry.build for entry in waiting}, timeout=0.1, return_when=FIRST_COMPLETED)
                 continue
             waiting.remove(ready)
-            yield ready.trial()
+            try:
+                trial = ready.trial()
+            except ToolchainError as error:  # another family's compiler may still work
+                trial = Trial(ready.candidate, failure=Failure("resources", str(error)))
+            yield trial
 
     def _screen(self, trial: Trial) -> None:
         known = self._trials.get(trial.candidate)
@@ -81,9 +122,7 @@ class Search:
 
     def _note(self, trial: Trial) -> None:
         self._trials[trial.candidate] = trial
-        if (failure := trial.failure) and failure.is_transient:
-            self.is_complete = False
-            warn_once(f"some candidates are left for the next run: {failure.detail}")
+        failure = trial.failure
         outcome = f"{failure.cause}: {failure.detail}" if failure else f"{trial.time_us:.2f} us"
         logger().debug("%s: %s %s: %s", self._start.problem, trial.family, trial.candidate, outcome)
         self._on_trial(trial)
@@ -98,7 +137,7 @@ class Search:
         return sorted(timed, key=lambda trial: trial.time_us or 0)
 
     def _entrants(self) -> list[Trial]:
-        """The fastest few, the fastest of each family, the last winner and torch.
+        """The fastest few, the fastest of each family, the last winner, and torch unless it is wrong.
 
         Screenings from different minutes differ by the card's clock, so a wider search must beat the
         earlier winner in a race before it takes its place.
@@ -107,15 +146,18 @@ class Search:
         best_of_family = {trial.family: trial for trial in reversed(fastest)}
         holder = [trial for trial in fastest if trial.candidate == self._start.winner.candidate]
         chosen = [*fastest[: self._effort.finalists], *best_of_family.values(), *holder]
-        return [*{trial.candidate: trial for trial in chosen}.values(), Trial(TORCH)]
+        torch = [] if TORCH in self._trials else [Trial(TORCH)]
+        return [*{trial.candidate: trial for trial in chosen}.values(), *torch]
 
     def _race(self) -> None:
         """A failure here belongs to nobody in particular, so each entrant then runs alone to find whose."""
         problem, entrants = self._start.problem, self._entrants()
-        if len(entrants) == 1 and not self.is_complete:
+        if not self._fastest() and (self._doubted() or not self.is_complete):
             return
-        while isinstance(timed := self._judge.race(problem, entrants), Failure):
-            alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants[:-1]]
+        while isinstance(timed := self._judge.race(problem, entrants) if entrants else [], Failure):
+            alone = [
+                (trial, self._judge.race(problem, [trial])) for trial in entrants if trial.family != ATEN
+            ]
             culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
             if timed.is_transient or not culprits:
                 logger().warning("%s could not be timed: %s", problem, timed.detail)

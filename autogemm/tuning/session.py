@@ -1,5 +1,6 @@
 """Tunes a list of problems: plans ahead, builds in the background, and keeps every GPU timing."""
 
+import contextlib
 import math
 import queue
 import threading
@@ -62,7 +63,7 @@ class Session:
         self._has_fast_family = not all(family.builds_slowly for family in families.values())
         # Where every family builds slowly, "what is already built" would be nothing at all.
         self._effort = "default" if effort == "quick" and not self._has_fast_family else effort
-        self._toolchain = toolchain.current()
+        self._toolchain = toolchain.current(self._device)
         self._stopped = threading.Event()
         self._observer, self._progress, self._counting = observer, Progress(), threading.Lock()
         self._watched: set[Future[Outcome]] = set()
@@ -75,6 +76,7 @@ class Session:
             return blank
         if result.is_stale(self._toolchain):
             return replace(blank, earlier=(*result.earlier, replace(result, earlier=())))
+        result = result.vetted()
         winner = result.among(self._families).winner
         return result if _is_present(winner) else replace(result, finalists=(), searched={})
 
@@ -168,9 +170,9 @@ class Session:
             raise next(iter(planner.missing.values()))
 
     def _serve(self, device: Device, tasks: "queue.Queue[_Task | None]") -> None:
-        with client.borrow(device, self._interrupt) as worker:
+        with contextlib.suppress(_OutOfTime), client.borrow(device, self._interrupt) as worker:
             worker.start()
-            try:
+            with contextlib.suppress(_OutOfTime):  # the worker may stay
                 while (task := tasks.get()) and self._has_time():
                     self._count(problem=task.problem)
                     # Of several ranks that want one problem, one tunes it, and the others find it done.
@@ -178,8 +180,6 @@ class Session:
                         if not self.is_done(task.problem, task.effort):
                             self._search(task, worker)
                     self._count(searched=1)
-            except _OutOfTime:
-                pass
 
     def _search(self, task: _Task, worker: client.Worker) -> None:
         def save(result: Result) -> None:

@@ -5,11 +5,12 @@ import functools
 from autogemm import families
 from autogemm.compiler import headers, nvcc
 from autogemm.compiler.backends import package_version
+from autogemm.device import Device
 
 
-def current() -> dict[str, str | None]:
+def current(device: Device | None = None) -> dict[str, str | None]:
     """Quick: it imports no torch, and runs no nvcc that the cache has seen."""
-    tools = {"nvcc": nvcc.remembered_version(), **_installed()}
+    tools = {"nvcc": nvcc.remembered_version(device), **_installed()}
     for family in families.registry().values():
         tools |= family.toolchain()
     return tools

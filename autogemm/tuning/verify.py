@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
 
 _CHUNK_ELEMENTS = 1 << 25  # bounds the float64 temporaries
+_ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
 _FUNCTION_ERROR = 5e-5  # of an epilogue's approximations, for arguments of a few units
 
 
@@ -69,6 +70,20 @@ class Verifier:
             if raw_bytes(out).min() != POISON:
                 return "it wrote outside its output"
         return "it wrote to its inputs" if self._input_checksum() != self._checksum else None
+
+    def torch_fault(self, outs: Sequence[Tensor]) -> str | None:
+        """What is wrong with the outputs of torch's call, which rounds after each step, or None."""
+        for out, expected, allowed in zip(outs, self._expected, self._allowed, strict=True):
+            if out.is_floating_point():
+                size = expected.abs().nan_to_num_(0, 0)
+                allowed = (
+                    size.add_(size.mean())
+                    .mul_(_ROUNDINGS * torch.finfo(out.dtype).eps)
+                    .add_(allowed, alpha=2)
+                )
+            if problem := mismatch(out, expected, allowed):
+                return problem
+        return None
 
     def relative_error(self, out: Tensor) -> float:
         """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""

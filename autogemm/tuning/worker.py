@@ -14,7 +14,7 @@ import torch
 
 from autogemm.compiler import binaries
 from autogemm.device import Device
-from autogemm.errors import LaunchError, UnsupportedError
+from autogemm.errors import LaunchError, LoadError, UnsupportedError
 from autogemm.kernel import Failure, Knobs
 from autogemm.problem import Problem
 from autogemm.runtime import aten, host, launchers
@@ -42,7 +42,11 @@ class Bench:
 
     def trial(self, entrant: Mapping[str, Any]) -> dict[str, Any]:
         contender = self._contender(entrant)
-        if entrant["binary"] and (fault := self._verifier.fault(lambda: contender(0))):
+        if entrant["binary"]:
+            fault = self._verifier.fault(lambda: contender(0))
+        else:
+            fault = self._verifier.torch_fault(aten.run(self.problem, self._copies[0]))
+        if fault:
             self.is_spoiled = True  # there is no telling what else it wrote to
             return {"failure": asdict(Failure("wrong", fault))}
         return {"time_us": self._timer.screen(contender)}
@@ -63,7 +67,7 @@ class Bench:
             return lambda copy: aten.run(problem, copies[copy])
         binary = binaries.load(key)
         if not isinstance(binary, binaries.Binary):
-            raise MemoryError("its binary has left the cache")
+            raise LoadError("a kernel has left the cache")
         launch = launchers.bind(binary, problem, knobs, copies[0])
         pointers = [launchers.addresses(operands) for operands in copies]
         return lambda copy: launch(pointers[copy], copies[0].scalars)
@@ -76,8 +80,9 @@ class Server:
         torch.set_grad_enabled(False)
         if device.kind == "cuda":
             torch.cuda.set_device(host.torch_device(device))
-        # Loads cuBLAS and the kernels of the checks, while the first builds still run.
-        warm_up = Bench(Problem(64, 64, 64), device)
+        # Loads cuBLAS and the kernels of the checks, while the first builds still run. The activation
+        # allocates during a capture, as a kernel's workspace does, so it shows whether this process can.
+        warm_up = Bench(Problem(64, 64, 64, epilogue="relu"), device)
         warm_up.trial({"binary": None, "knobs": {}})
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,6 +94,8 @@ class Server:
             return bench.trial(request["trial"]) if "trial" in request else {}
         except UnsupportedError as error:
             failure = Failure("unsupported", str(error))
+        except LoadError as error:
+            failure = Failure("resources", str(error))
         except (torch.OutOfMemoryError, MemoryError) as error:
             failure = Failure("resources", str(error).partition(". ")[0])
         except LaunchError as error:

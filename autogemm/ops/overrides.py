@@ -1,0 +1,40 @@
+"""Calls that something else has a claim on: a tracer, a mode, a tensor subclass."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.overrides import handle_torch_function
+
+_thread = threading.local()
+
+
+def defer(
+    function: Callable[..., Tensor], composite: Callable[..., Tensor], *args: Any, **kwargs: Any
+) -> Tensor:
+    """Makes a call of `function` with no kernel of ours. `composite` is the same in torch's operations.
+
+    A mode, or an object such as a torch.fx Proxy, is handed `function` itself. A tensor subclass sees the
+    operations of `composite`, since those are the ones that it knows.
+    """
+    if is_compiling():
+        return composite(*args, **kwargs)
+    claimants = [
+        value
+        for value in (*args, *kwargs.values())
+        if not isinstance(value, Tensor) and hasattr(value, "__torch_function__")
+    ]
+    if claimants or torch._C._is_torch_function_mode_enabled():
+        handled: Tensor = handle_torch_function(function, claimants, *args, **kwargs)
+        return handled
+    if getattr(_thread, "is_deferring", False):  # a subclass has sent one of those operations back here
+        with torch._C.DisableTorchFunctionSubclass():
+            return composite(*args, **kwargs)
+    _thread.is_deferring = True
+    try:
+        return composite(*args, **kwargs)
+    finally:
+        _thread.is_deferring = False
