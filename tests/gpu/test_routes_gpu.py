@@ -2,10 +2,19 @@
 
 import os
 
+import children
 import pytest
+import torch
 from routes import faults
 
+import autogemm
+from autogemm import Problem, device, store
+from autogemm.runtime import aten
+from autogemm.tuning import samples
+from autogemm.tuning.verify import Verifier
+
 pytestmark = pytest.mark.gpu
+needs_hopper = pytest.mark.skipif(device.target().capability != 90, reason="needs a Hopper GPU")
 
 CASES, TOGETHER = int(os.environ.get("ROUTE_CASES", 200)), 25
 
@@ -16,3 +25,37 @@ def test_every_route_gives_the_same_values_or_the_same_refusal(first, launches):
     found = [fault for seed in range(first, first + TOGETHER) for fault in faults(seed, "cuda", "autogemm")]
     assert not found, "\n".join(found)
     assert launches
+
+
+@needs_hopper
+@pytest.mark.parametrize("k", [128, 768, 1024, 1408, 11008])
+def test_cublas_is_right_with_block_scales_at_any_k(k, monkeypatch):
+    monkeypatch.delattr(aten, "dequantized_mm")
+    problem = Problem(256, 512, k, dtype="e4m3", scaling="block")
+    operands = samples.sample(problem, torch.device("cuda"))
+    assert Verifier(problem, operands).torch_fault(aten.run(problem, operands)) is None
+
+
+@needs_hopper
+@pytest.mark.parametrize("k", [768, 1024])
+def test_torchs_recipe_with_blocks_of_a_is_right_at_any_k(k):
+    a, weight = (torch.randn(rows, k, device="cuda").to(torch.float8_e4m3fn) for rows in (256, 512))
+    scale_a, scale_b = (
+        torch.rand(2, k // 128, device="cuda") + 0.5,
+        torch.rand(k // 128, 512, device="cuda") + 0.5,
+    )
+    wide_a = a.double() * scale_a.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    expected = wide_a @ (weight.T.double() * scale_b.repeat_interleave(128, 0))
+    assert (autogemm.scaled_mm(a, weight.T, scale_a, scale_b) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_first_call_tunes_where_the_callers_allocator_cannot_capture(empty_cache):
+    code = """
+import torch, autogemm
+x = torch.ones(768, 16384).cuda().half()
+print(autogemm.linear(x, x).max().item())
+"""
+    process = children.start(code, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    assert children.output_of(process) == "16384.0"
+    ((_, result),) = store.everything()
+    assert result.best_generated and set(result.failures) <= {"unsupported"}
