@@ -48,19 +48,33 @@ def rewriter(module):
     return V.set_fake_mode(products(module)[0].node.meta["val"].fake_mode), Rewriter(module.graph)
 
 
-def fuse_all(function, *args):
-    """The fusions of `function`, having checked that it gives the same values with all of them applied."""
-    module = trace(function, *args)
-    fusions = Finder(module.graph, products(module), lambda _: True).find()
+def find(module):
+    return Finder(module.graph, products(module), lambda _: True).find()
+
+
+def apply(module, fusions):
     fake_mode, rewriting = rewriter(module)
     with fake_mode, rewriting:
         for fusion in fusions:
             rewriting.fuse(fusion)
+
+
+def fused(function, *args):
+    """`function` with all of its fusions applied, and those."""
+    module = trace(function, *args)
+    fusions = find(module)
+    apply(module, fusions)
     module.graph.lint()
     module.recompile()
+    assert not {site.node for fusion in fusions for site in fusion.products} & set(module.graph.nodes)
+    return module, fusions
+
+
+def fuse_all(function, *args):
+    """The fusions of `function`, having checked that it gives the same values with all of them applied."""
+    module, fusions = fused(function, *args)
     tolerance = 1e-5 if args[0].dtype == torch.float32 else 4e-2
     torch.testing.assert_close(module(*args), function(*args), rtol=tolerance, atol=tolerance)
-    assert not {site.node for fusion in fusions for site in fusion.products} & set(module.graph.nodes)
     return fusions
 
 
@@ -140,7 +154,7 @@ def test_values_that_are_used_elsewhere_stay_right():
         z = y.relu()
         return y.sum(0), z, z.exp(), (z + r).tanh(), F.linear(z + r, v.T).sigmoid()
 
-    assert len(fuse_all(function, *operands())) >= 1
+    assert epilogues(function, *operands()) == ["relu(acc + row0), acc + row0", "sigmoid(acc)"]
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -174,15 +188,18 @@ def test_random_graphs_keep_their_values(seed):
 
 
 @pytest.mark.parametrize(
-    "function",
+    ("function", "expected"),
     [
-        lambda a, b: ((a @ b).float().square() / 1e4).half(),
-        lambda a, b: (((a @ b).float() + 1e4) - 1e4).half(),
-        lambda a, b: ((a @ b).float() / (b[0].float() * 1e4).square() * 1e8).half(),
+        (lambda a, b: ((a @ b).float().square() / 1e4).half(), "acc * acc / 10000.0"),
+        (lambda a, b: (((a @ b).float() + 1e4) - 1e4).half(), "acc + 10000.0 - 10000.0"),
+        (
+            lambda a, b: ((a @ b).float() / (b[0].float() * 1e4).square() * 1e8).half(),
+            "acc / (row0 * 10000.0 * (row0 * 10000.0)) * 100000000.0",
+        ),
     ],
 )
-def test_where_torch_runs_a_fused_call_it_computes_in_fp32_too(function):
-    assert fuse_all(function, (randn(6, 8) * 200).half(), randn(8, 16).half())
+def test_where_torch_runs_a_fused_call_it_computes_in_fp32_too(function, expected):
+    assert epilogues(function, (randn(6, 8) * 200).half(), randn(8, 16).half()) == [expected]
 
 
 def test_a_half_of_a_merged_product_keeps_its_place_in_memory():
@@ -190,7 +207,7 @@ def test_a_half_of_a_merged_product_keeps_its_place_in_memory():
         gate, up = F.linear(x[0], w).chunk(2, -1)
         return F.silu(gate) * up, gate.as_strided((3, 4), (8, 1)).sum(0)
 
-    fuse_all(function, *operands())
+    assert epilogues(function, *operands()) == []
 
 
 def test_a_gated_pair_that_keeps_both_products_becomes_a_chain():
@@ -315,7 +332,7 @@ def test_the_sizes_tuned_for_a_dynamic_m_serve_every_m(rows):
 @pytest.mark.parametrize(
     "text",
     [
-        "acc * sigmoid(acc * 1.702)",
+        "sigmoid(acc * 1.702) * acc",
         "acc * sigmoid(up)",
         "minimum(acc, 50.0) * sigmoid(acc)",  # silu wherever it is likely to be sampled
         "acc * 0.5 * (erf(acc * 0.7071) + 1.0)",
@@ -323,8 +340,8 @@ def test_the_sizes_tuned_for_a_dynamic_m_serve_every_m(rows):
     ],
 )
 def test_near_misses_are_not_taken_for_activations(text):
-    found = recognise(epilogue.parse(text).outputs[0])
-    assert "silu" not in str(found) and "gelu" not in str(found)
+    expression = epilogue.parse(text).outputs[0]
+    assert recognise(expression) == expression
 
 
 def test_an_epsilon_beside_an_activation_is_kept():

@@ -10,7 +10,7 @@ import torch
 from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
 
-from autogemm.epilogue import Epilogue, Expr, Input
+from autogemm.epilogue import ACC, Epilogue, Expr, Input
 from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
 from autogemm.inductor import pointwise, sites
 from autogemm.inductor.activations import recognise
@@ -71,7 +71,7 @@ class Tracer:
         def rule(node: Expr) -> Expr:
             if isinstance(node, Input):
                 return self._input(inputs[node.index], node.kind)
-            return accumulator if str(node) == "acc" else node
+            return accumulator if node == ACC else node
 
         return site.epilogue.outputs[0].rewrite(rule)
 
@@ -129,7 +129,16 @@ class Tracer:
             if not (isinstance(x, Node) and x in self._steps)
             for helper in step.helpers
         )
-        return Step(pointwise.express(node, [step.expression for step in steps]), node, None, terms, helpers)
+        args = [
+            pointwise.promoted(step.expression, node) if self._is_integer(x, step) else step.expression
+            for x, step in zip(operands, steps, strict=True)
+        ]
+        return Step(pointwise.express(node, args), node, None, terms, helpers)
+
+    def _is_integer(self, x: Any, step: Step) -> bool:
+        """An integer product still counts as one after a cast to fp32."""
+        source = self._site.node if step.expression == ACC else x
+        return isinstance(source, Node) and not value(source).is_floating_point()
 
     def _operand(self, x: Any, user: Node) -> Step:
         """An argument of `user`, which is in the chain."""

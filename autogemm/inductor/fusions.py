@@ -69,9 +69,7 @@ class Finder:
     ) -> None:
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         self._mutations = [place for node, place in self._order.items() if _mutates(node)]
-        self._products = [
-            site for site in products if site.op != "grouped_mm" and is_static(value(site.node).shape[-1])
-        ]
+        self._products = list(filter(_can_fuse, products))
         self._is_promising = is_promising
         self._taken: set[Node] = set()
 
@@ -194,6 +192,12 @@ def is_circular(fusion: Fusion, current: Callable[[Node], Node] = lambda node: n
     """Whether an operand is computed from one of the products."""
     derived = values.descendants([site.node for site in fusion.products])
     return any(current(node) in derived for node in values.sources(fusion.site.operands))
+
+
+def _can_fuse(site: Site) -> bool:
+    """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
+    holds_accumulator = site.out_dtype.itemsize > 1
+    return holds_accumulator and site.op != "grouped_mm" and is_static(value(site.node).shape[-1])
 
 
 def _is_linear(site: Site) -> bool:

@@ -49,6 +49,7 @@ def _named(op: str) -> Callable[..., Expr]:
 
 
 # Casts between floats are dropped: all is computed in fp32, as in Inductor's own fused kernels.
+# An operation that gives an integer or a bool ends a chain, since fp32 neither wraps nor truncates.
 _RULES: dict[Any, Callable[..., Expr]] = {
     aten.add.Tensor: lambda x, y, alpha=None: x + _scaled(y, alpha),
     aten.add.Scalar: lambda x, y, alpha=None: x + _scaled(y, alpha),
@@ -91,11 +92,23 @@ def express(node: Node, operands: list[Expr]) -> Expr:
     return call("relu_grad", *operands) if node.target is aten.where.self else _RULES[node.target](*operands)
 
 
+def promoted(integer: Expr, user: Node) -> Expr:
+    """An integer as `user` takes it. Cast or promoted to 16 bits, it rounds, and in fp16 it can overflow."""
+    dtype = value(user).dtype
+    if isinstance(integer, Const):
+        if dtype.itemsize < 4 and _rounded(integer.value, dtype) != integer.value:
+            raise NotExpressible  # whether torch rounds it depends on its rank, its device and the operation
+        return integer
+    return call(str(dtypes.lookup(dtype)), integer) if dtype.itemsize < 4 else integer
+
+
 def filled_with(node: Any) -> float | None:
     """The number in a constant tensor, as its dtype rounds it."""
     if not isinstance(node, Node) or node.target not in (aten.full.default, aten.scalar_tensor.default):
         return None
     number = node.args[-1]
-    if not isinstance(number, int | float):
-        return None
-    return float(torch.tensor(float(number), dtype=torch.float64, device="cpu").to(value(node).dtype))
+    return _rounded(number, value(node).dtype) if isinstance(number, int | float) else None
+
+
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return float(torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype))
