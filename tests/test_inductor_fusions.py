@@ -157,8 +157,11 @@ def test_values_that_are_used_elsewhere_stay_right():
     assert epilogues(function, *operands()) == ["relu(acc + row0), acc + row0", "sigmoid(acc)"]
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_graphs_keep_their_values(seed):
+FUSIONS_BY_SEED = [*map(int, "3130033222253212212422313225221221332122")]
+
+
+@pytest.mark.parametrize(("seed", "count"), list(enumerate(FUSIONS_BY_SEED)))
+def test_random_graphs_keep_their_values(seed, count):
     unary = [
         F.silu,
         F.gelu,
@@ -184,7 +187,7 @@ def test_random_graphs_keep_their_values(seed):
             values.append(draw.choices(steps, [4, 5, 2, 1, 1])[0](first, second))
         return [values[-1] + values[0], values[-2].sum(-1), *draw.sample(values[3:], 2)]
 
-    fuse_all(function, *operands())
+    assert len(fuse_all(function, *operands())) == count
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from autogemm.errors import InputError
 
@@ -16,9 +17,14 @@ KINDS = ("row", "col", "full", "one")
 
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 
+T = TypeVar("T")
+
 
 class Expr:
-    """A value for each output element, computed in fp32."""
+    """A value for each output element, computed in fp32.
+
+    Its parts may be shared. Only `walk` and `str` go through a shared part once for each use.
+    """
 
     def __add__(self, other: Expr | float) -> Expr:
         return call("add", self, other)
@@ -41,13 +47,39 @@ class Expr:
     def __truediv__(self, other: Expr | float) -> Expr:
         return call("div", self, other)
 
+    @property
+    def nodes(self) -> KeysView[Expr]:
+        """The distinct nodes, arguments first."""
+        return {self: None}.keys()
+
     def walk(self) -> Iterator[Expr]:
-        """Every node, arguments first."""
-        yield self
+        """Every use of a node, arguments first."""
+        return _arguments_first(self, lambda _: False)
+
+    def fold(self, visit: Callable[[Expr, tuple[T, ...]], T]) -> T:
+        """Calls `visit` once for each node, with what it gave for that node's arguments."""
+        done: dict[int, T] = {}  # by identity, since 0.0 equals -0.0
+        for node in _arguments_first(self, lambda node: id(node) in done):
+            done[id(node)] = visit(node, tuple(done[id(arg)] for arg in _args(node)))
+        return done[id(self)]
 
     def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
         """This expression with `rule` applied to every node, arguments first."""
-        return rule(self)
+        return self.fold(lambda node, args: rule(Apply(node.op, args) if isinstance(node, Apply) else node))
+
+
+def _args(node: Expr) -> tuple[Expr, ...]:
+    return node.args if isinstance(node, Apply) else ()
+
+
+def _arguments_first(root: Expr, is_done: Callable[[Expr], bool]) -> Iterator[Expr]:
+    pending = [(root, False)]
+    while pending:
+        node, is_open = pending.pop()
+        if is_open:
+            yield node
+        elif not is_done(node):
+            pending += [(node, True), *((arg, False) for arg in reversed(_args(node)))]
 
 
 @dataclass(frozen=True)
@@ -94,18 +126,46 @@ class Input(Expr):
         return f"{self.kind}{self.index}" + (f"_{self.dtype}" if self.dtype else "")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Apply(Expr):
     op: str
     args: tuple[Expr, ...]
 
-    def walk(self) -> Iterator[Expr]:
-        for arg in self.args:
-            yield from arg.walk()
-        yield self
+    def __post_init__(self) -> None:
+        hash(self)  # now, while the arguments have theirs, so that it never recurses
 
-    def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
-        return rule(Apply(self.op, tuple(arg.rewrite(rule) for arg in self.args)))
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.op, self.args))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Apply, (self.op, self.args)  # a string's hash differs between processes
+
+    def __eq__(self, other: object) -> bool:
+        pending: list[tuple[object, object]] = [(self, other)]
+        compared = set()
+        while pending:
+            first, second = pending.pop()
+            if first is second or (id(first), id(second)) in compared:
+                continue
+            if isinstance(first, Apply) and isinstance(second, Apply):
+                if (first._hash, first.op, len(first.args)) != (second._hash, second.op, len(second.args)):
+                    return False
+                compared.add((id(first), id(second)))
+                pending += zip(first.args, second.args, strict=True)
+            elif type(first) is not type(second) or first != second:
+                return False
+        return True
+
+    @cached_property
+    def nodes(self) -> KeysView[Expr]:
+        found: dict[Expr, None] = {}
+        for node in _arguments_first(self, found.__contains__):
+            found[node] = None
+        return found.keys()
 
     def __str__(self) -> str:
         if self.op not in _INFIX:
@@ -134,7 +194,7 @@ class Epilogue:
 
     @cached_property
     def nodes(self) -> frozenset[Expr]:
-        return frozenset(node for output in self.outputs for node in output.walk())
+        return frozenset(node for output in self.outputs for node in output.nodes)
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:

@@ -88,17 +88,16 @@ def lower(epilogue: Epilogue, spell: Callable[[Expr], str] = str) -> Program:
     """Expands definitions and computes each distinct value once. `spell` names the leaves."""
     names: dict[tuple[str, tuple[str, ...]], str] = {}
 
-    def visit(node: Expr) -> str:
+    def visit(node: Expr, args: tuple[str, ...]) -> str:
         if isinstance(node, _Named):
             return node.name
         if not isinstance(node, Apply):
             return spell(node)
-        args = tuple(map(visit, node.args))
         if definition := OPERATIONS[node.op].definition:
-            return visit(definition(*map(_Named, args)))
+            return definition(*map(_Named, args)).fold(visit)
         return names.setdefault((node.op, args), f"v{len(names)}")
 
-    outputs = tuple(map(visit, epilogue.outputs))
+    outputs = tuple(output.fold(visit) for output in epilogue.outputs)
     return Program(tuple(Statement(name, op, args) for (op, args), name in names.items()), outputs)
 
 

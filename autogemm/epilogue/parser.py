@@ -10,7 +10,7 @@ from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS
 from autogemm.errors import InputError
 
 _MAX_LENGTH = 2000
-_MAX_DEPTH = 64  # every walk over an expression recurses
+_MAX_DEPTH = 64  # reading, printing and evaluating an expression recurse
 _FP32_MAX = 3.4028234663852886e38
 _UNARY_STEPS = (*ACTIVATIONS, "sigmoid", "tanh")
 _ADDED_STEPS = {"bias": "row", "residual": "full"}

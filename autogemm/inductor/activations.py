@@ -7,8 +7,7 @@ their form. That is sound for smooth expressions, and no other is tried.
 import functools
 import math
 import operator
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 from autogemm.epilogue import ACC, OPERATIONS, UP, Apply, Const, Expr, Scalar, call
 
@@ -39,9 +38,10 @@ _NEAR = (1.1, -0.6, 0.03, 2.3, -1.9, 3.7, -3.1, 6.5, -7, 20, -20)
 _POINTS = [(x, 1.7 - 0.37 * step) for step, x in enumerate((*_NEAR, 300, -300))]
 _TOLERANCE = 2e-7  # models round constants such as sqrt(2 / pi); the two GELUs differ by 5e-4
 _TAIL_TOLERANCE = 1e-60  # far out they vanish, so that an added epsilon shows, however small
+_MOST_DISTANCE = 12  # in operations, from an activation to the nearest use of its argument
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def recognise(expression: Expr) -> Expr:
     """An equal expression, with activations named, and the product first in each sum and product."""
     if not isinstance(expression, Apply):
@@ -52,59 +52,77 @@ def recognise(expression: Expr) -> Expr:
 
 
 def _rank(expression: Expr) -> int:
-    nodes = set(expression.walk())
+    nodes = expression.nodes
     is_scalar = isinstance(expression, Scalar)  # as in addmm's `s0 * acc`
     return -1 if is_scalar else 0 if ACC in nodes else 1 if UP in nodes else 2
 
 
 def _as_named(expression: Apply) -> Apply | None:
-    uses = Counter(expression.walk())
-    if not any(isinstance(node, Apply) and node.op in _CURVES for node in uses):
+    if not any(isinstance(node, Apply) and node.op in _CURVES for node in expression.nodes):
         return None
-    for x in reversed([node for node in uses if node != expression and _varies(node)]):
-        factors = list(dict.fromkeys(_parts_without(x, expression)))
-        if len(factors) > 1:
-            continue
-        meanings = dict(zip((_X, _G), (x, *factors), strict=False))
-        for form in _BINARY if factors else _UNARY:
-            if _agree(expression, form, meanings):
-                named = form.rewrite(lambda node, meanings=meanings: meanings.get(node, node))  # type: ignore[misc]
-                return named if isinstance(named, Apply) else None
+    for x in _candidates(expression):
+        factors = _parts_without(x, expression)
+        if len(factors) <= 1 and (form := _form_of(expression, (x, *factors))):
+            meanings: dict[Expr, Expr] = dict(zip((_X, _G), (x, *factors), strict=False))
+            named = form.rewrite(lambda node, meanings=meanings: meanings.get(node, node))  # type: ignore[misc]
+            return named if isinstance(named, Apply) else None
     return None
 
 
+def _candidates(expression: Apply) -> list[Expr]:
+    """What the expression may be an activation of, the outermost first."""
+    near: set[Expr] = set()
+    level: set[Expr] = {expression}
+    for _ in range(_MOST_DISTANCE):
+        level = {arg for node in level if isinstance(node, Apply) for arg in node.args} - near
+        near |= level
+    return [node for node in expression.nodes if node in near and _varies(node)][::-1]
+
+
 def _varies(expression: Expr) -> bool:
-    return any(not isinstance(node, Apply | Const) for node in expression.walk())
+    return any(not isinstance(node, Apply | Const) for node in expression.nodes)
 
 
-def _parts_without(x: Expr, expression: Expr) -> list[Expr]:
+def _parts_without(x: Expr, expression: Expr) -> set[Expr]:
     """The largest parts of the expression that vary, but not through x."""
-    if x not in expression.walk():
-        return [expression] if _varies(expression) else []
-    if expression == x or not isinstance(expression, Apply):
-        return []
-    return [part for arg in expression.args for part in _parts_without(x, arg)]
+    parts, seen, pending = set(), {x}, [expression]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if isinstance(node, Apply) and x in node.nodes:
+                pending += node.args
+            elif _varies(node):
+                parts.add(node)
+    return parts
 
 
-def _agree(expression: Expr, form: Expr, meanings: Mapping[Scalar, Expr]) -> bool:
-    try:
-        for point in _POINTS:
-            found = _value(expression, dict(zip(meanings.values(), point, strict=False)))
-            wanted = _value(form, dict(zip(meanings, point, strict=False)))
-            least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
-            if not math.isclose(found, wanted, rel_tol=_TOLERANCE, abs_tol=least):
-                return False
-    except (KeyError, ArithmeticError):
-        return False
-    return True
+def _form_of(expression: Expr, variables: Sequence[Expr]) -> Expr | None:
+    """The form that has the same values, as a function of x or of x and a factor."""
+    forms = _UNARY if len(variables) == 1 else _BINARY
+    for point in _POINTS:
+        try:
+            found = _value(expression, dict(zip(variables, point, strict=False)))
+        except (KeyError, ArithmeticError):
+            return None
+        least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
+        forms = [x for x in forms if math.isclose(found, _at(x, point), rel_tol=_TOLERANCE, abs_tol=least)]
+        if not forms:
+            return None
+    return forms[0]
 
 
-def _value(expression: Expr, known: Mapping[Expr, float]) -> float:
-    """Raises KeyError at an operation that is not smooth."""
+@functools.cache
+def _at(form: Expr, point: tuple[float, float]) -> float:
+    return _value(form, dict(zip((_X, _G), point, strict=True)))
+
+
+def _value(expression: Expr, known: dict[Expr, float]) -> float:
+    """Adds what it computes to `known`. Raises KeyError at an operation that is not smooth."""
     if isinstance(expression, Const):
         return expression.value
-    if not isinstance(expression, Apply) or expression in known:
-        return known[expression]
-    if definition := OPERATIONS[expression.op].definition:
-        return _value(definition(*expression.args), known)
-    return _SMOOTH[expression.op](*(_value(arg, known) for arg in expression.args))
+    if isinstance(expression, Apply) and expression not in known:
+        if definition := OPERATIONS[expression.op].definition:
+            known[expression] = _value(definition(*expression.args), known)
+        else:
+            known[expression] = _SMOOTH[expression.op](*(_value(arg, known) for arg in expression.args))
+    return known[expression]

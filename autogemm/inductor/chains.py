@@ -1,8 +1,9 @@
 """Follows a product through the pointwise operations after it, and finds the best place to stop."""
 
+import enum
 import heapq
 import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +21,8 @@ from autogemm.inductor.values import (
     RESHAPES,
     Lazy,
     Operand,
+    Order,
     aten,
-    descendants,
     has_hints,
     hint,
     meta_of,
@@ -29,8 +30,12 @@ from autogemm.inductor.values import (
     value,
 )
 
+# These bound the work for one product, however large the graph is.
 _MOST_STEPS = 80
-_MOST_TERMS = 600  # an expression is a tree, so a value that is used twice counts twice
+_MOST_USERS = 80  # a value with more ends its chain
+_MOST_HELPERS = 64  # for one step
+_MOST_TERMS = 600  # an epilogue's text is a tree, so a value that is used twice counts twice
+_MOST_DEPTH = 96  # keeps the recursion over an expression far from Python's limit
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Step:
     tensor: Node  # the node of which this one is a reshape, or itself
     shape: Sequence[Any] | None = None  # the argument that reshapes the product to it
     terms: int = 1
+    depth: int = 0
     helpers: tuple[Node, ...] = ()  # nodes that it recomputes, although they are not from the product
 
 
@@ -55,15 +61,49 @@ class Chain:
     saved_bytes: int  # for each element, of the traffic of whichever kernel that is
 
 
-class Tracer:
-    """Grows one chain. `order` is the position of each node, and `taken` those of other fusions."""
+class Reader(enum.Flag):
+    """How a node takes a value."""
 
-    def __init__(self, product: sites.Site, order: Mapping[Node, int], taken: Collection[Node]) -> None:
-        self._site, self._order, self._taken = product, order, taken
+    FROM_MEMORY = enum.auto()  # since Inductor does not write its kernel
+    IN_PASSING = enum.auto()
+    SUMMING_ROWS = enum.auto()
+
+
+class Uses:
+    """What becomes of each value of a graph, seen through its views."""
+
+    def __init__(self, order: Order) -> None:
+        self._readers: dict[Node, Reader] = {}
+        for node in reversed(order):
+            self._readers[node] = self.among(node.users)
+        # Inductor would compute such a value in passing. As an input, it needs a kernel of its own.
+        self.for_one_user: set[Node] = set()
+        for node in order:
+            source = next(iter(node.all_input_nodes), None)
+            is_inlined = source in self.for_one_user if is_view(node) else _is_inlined(node)
+            if is_inlined and len(node.users) == 1:
+                self.for_one_user.add(node)
+
+    def of(self, node: Node) -> Reader:
+        return self._readers[node]
+
+    def among(self, users: Iterable[Node]) -> Reader:
+        readers = Reader(0)
+        for user in users:
+            readers |= self._readers[user] if is_view(user) else _reader(user)
+        return readers
+
+
+class Tracer:
+    """Grows one chain. `taken` are the nodes of other fusions."""
+
+    def __init__(self, product: sites.Site, order: Order, uses: Uses, taken: Collection[Node]) -> None:
+        self._site, self._order, self._uses, self._taken = product, order, uses, taken
         self._leading = [hint(size) for size in value(product.node).shape[:-2]]
         self._inputs: dict[Operand, Input] = {}
+        self._seeds: Collection[Node] = ()
         self._steps: dict[Node, Step] = {}
-        self._derived: set[Node] = set()
+        self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
 
     def start(self, site: sites.Site, accumulator: Expr, inputs: Sequence[Operand]) -> Expr:
         """What a GEMM itself adds to its product, with these for its inputs."""
@@ -77,10 +117,10 @@ class Tracer:
 
     def best(self, seeds: Mapping[Node, Step], must_use: Collection[Expr]) -> Chain | None:
         """Of the chains that end after each further node, the one that saves the most traffic."""
-        self._steps, self._derived = dict(seeds), descendants(list(seeds))
+        self._seeds, self._steps = seeds, dict(seeds)
         best, best_score = None, 0.0
         for _ in self._grow():
-            if (chain := self._cut(seeds)) and set(must_use) <= set(chain.epilogue.outputs[0].walk()):
+            if (chain := self._cut()) and all(x in chain.epilogue.outputs[0].nodes for x in must_use):
                 written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
                 score = chain.saved_bytes + chain.has_own_kernel - written / 16
                 if score >= best_score:
@@ -88,7 +128,7 @@ class Tracer:
         return best and _tidy(best)
 
     def _grow(self) -> Iterator[None]:
-        seen = {user for node in self._steps for user in node.users}
+        seen = {user for node in self._steps for user in _followed(node)}
         pending = [(self._order[node], node.name, node) for node in seen]
         heapq.heapify(pending)
         while pending and len(self._steps) < _MOST_STEPS:
@@ -97,7 +137,7 @@ class Tracer:
                 self._steps[node] = self._follow(node)
             except NotExpressible:
                 continue
-            for user in node.users.keys() - seen:
+            for user in {*_followed(node)} - seen:
                 seen.add(user)
                 heapq.heappush(pending, (self._order[user], user.name, user))
             yield
@@ -116,12 +156,21 @@ class Tracer:
             raise NotExpressible
         if not meta_of(node).is_contiguous():
             raise NotExpressible
+        if any(map(self._is_derived_elsewhere, operands)):
+            raise NotExpressible
+        self._helpers = {}
         return replace(self._combine(node, operands, node), shape=self._steps[ours[0]].shape)
+
+    def _is_derived_elsewhere(self, x: Any) -> bool:
+        """Whether an argument may come from the product by way of a node that is not in the chain."""
+        is_outside = isinstance(x, Node) and x not in self._steps and pointwise.filled_with(x) is None
+        return is_outside and self._order.may_depend(x, self._seeds)
 
     def _combine(self, node: Node, operands: Sequence[Any], user: Node) -> Step:
         steps = [self._operand(x, user) for x in operands]
         terms = 1 + sum(step.terms for step in steps) * (3 if node.target is aten.pow.Tensor_Scalar else 1)
-        if terms > _MOST_TERMS:
+        depth = 1 + max(step.depth for step in steps)
+        if terms > _MOST_TERMS or depth > _MOST_DEPTH:
             raise NotExpressible
         helpers = tuple(
             helper
@@ -133,7 +182,7 @@ class Tracer:
             pointwise.promoted(step.expression, node) if self._is_integer(x, step) else step.expression
             for x, step in zip(operands, steps, strict=True)
         ]
-        return Step(pointwise.express(node, args), node, None, terms, helpers)
+        return Step(pointwise.express(node, args), node, None, terms, depth, helpers)
 
     def _is_integer(self, x: Any, step: Step) -> bool:
         """An integer product still counts as one after a cast to fp32."""
@@ -148,14 +197,17 @@ class Tracer:
             return self._steps[x]
         if (number := pointwise.filled_with(x)) is not None:
             return Step(pointwise.constant(number), user)
-        if x in self._derived or not has_hints(x) or not pointwise.is_float(x):
+        if not has_hints(x) or not pointwise.is_float(x):
             raise NotExpressible
         if value(x).device != value(user).device:
             raise NotExpressible
         kind = self._kind(x, user)
-        if step := self._recomputed(x, user):
+        if x not in self._helpers and len(self._helpers) < _MOST_HELPERS:
+            self._helpers[x] = None  # it counts while its own arguments are tried
+            self._helpers[x] = self._recomputed(x, user)
+        if step := self._helpers.get(x):
             return step
-        if kind == "full" and (not meta_of(x).is_contiguous() or _exists_only_for_one_user(x)):
+        if kind == "full" and (not meta_of(x).is_contiguous() or x in self._uses.for_one_user):
             raise NotExpressible
         width = hint(value(user).shape[-1])
         shape = {"one": (), "row": (-1,), "col": (-1, 1), "full": (*self._leading, -1, width)}[kind]
@@ -167,7 +219,7 @@ class Tracer:
         if operands is None or x in self._taken or self._order[user] - self._order[x] > 4 * _MOST_STEPS:
             return None
         is_widening = x.target is CAST and value(x).dtype == torch.float32
-        if not is_widening and any(map(_reads_memory, _consumers(x))):
+        if not is_widening and Reader.FROM_MEMORY in self._uses.of(x):
             return None
         if len({each for each in operands if isinstance(each, Node)}) > 1 and len(x.users) > 2:
             return None
@@ -175,7 +227,9 @@ class Tracer:
             step = self._combine(x, operands, user)
         except NotExpressible:
             return None
-        reads = {node for node in step.expression.walk() if isinstance(node, Input) and node.kind == "full"}
+        if len(self._helpers) >= _MOST_HELPERS:  # a recurrence, of which no part is worth doing again
+            return None
+        reads = {node for node in step.expression.nodes if isinstance(node, Input) and node.kind == "full"}
         return replace(step, helpers=(*step.helpers, x)) if len(reads) <= 1 or len(x.users) == 1 else None
 
     def _kind(self, x: Node, user: Node) -> str:
@@ -192,12 +246,10 @@ class Tracer:
     def _input(self, operand: Operand, kind: str) -> Input:
         return self._inputs.setdefault(operand, Input(kind, len(self._inputs)))
 
-    def _cut(self, seeds: Collection[Node]) -> Chain | None:
+    def _cut(self) -> Chain | None:
         """The chain as it is now, if one kernel can give all that the rest of the graph needs of it."""
-        steps = self._steps
-        used = {
-            node: users for node in steps if (users := [user for user in node.users if user not in steps])
-        }
+        steps, seeds = self._steps, self._seeds
+        used = [x for x in steps if len(x.users) > _MOST_USERS or not x.users.keys() <= steps.keys()]
         tensors = sorted({steps[node].tensor for node in used}, key=lambda node: -self._order[node])
         types = {value(node).dtype for node in tensors}
         operand_dtype = value(self._site.a).dtype
@@ -218,24 +270,32 @@ class Tracer:
         for tensor in tensors:
             if any(steps[seed].tensor is tensor for seed in seeds):
                 continue
-            users = [user for node in used if steps[node].tensor is tensor for user in used[node]]
-            consumers = [each for user in users for each in _through_views(user)]
-            if any(map(_reads_memory, consumers)):
-                consumers = [each for each in consumers if not _sums_rows(each)]
-            readers = [_reads_memory(each) for each in consumers]
-            saved += out_dtype.itemsize * (any(readers) - (not all(readers)))
-            has_own_kernel &= all(readers)
+            readers = Reader(0)
+            for node in used:
+                if steps[node].tensor is tensor:
+                    readers |= self._readers_outside(node)
+            is_stored = Reader.FROM_MEMORY in readers
+            is_absorbed = Reader.IN_PASSING in readers or (Reader.SUMMING_ROWS in readers and not is_stored)
+            saved += out_dtype.itemsize * (is_stored - is_absorbed)
+            has_own_kernel &= not is_absorbed
         results = {node: (tensors.index(steps[node].tensor), steps[node].shape) for node in used}
         nodes = frozenset({*steps, *(helper for step in steps.values() for helper in step.helpers)})
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+
+    def _readers_outside(self, node: Node) -> Reader:
+        if len(node.users) > _MOST_USERS:
+            return self._uses.of(node)
+        return self._uses.among(user for user in node.users if user not in self._steps)
+
+
+def _followed(node: Node) -> Collection[Node]:
+    return node.users if len(node.users) <= _MOST_USERS else ()
 
 
 def _tidy(chain: Chain) -> Chain:
     """Spelled as the tensor functions would, with inputs numbered as they appear, to share their results."""
     epilogue = Epilogue(tuple(map(recognise, chain.epilogue.outputs)))
-    used = list(
-        dict.fromkeys(x for output in epilogue.outputs for x in output.walk() if isinstance(x, Input))
-    )
+    used = list(dict.fromkeys(x for output in epilogue.outputs for x in output.nodes if isinstance(x, Input)))
     epilogue = epilogue.rewrite(lambda x: replace(x, index=used.index(x)) if isinstance(x, Input) else x)
     return replace(chain, epilogue=epilogue, inputs=tuple(chain.inputs[x.index] for x in used))
 
@@ -250,12 +310,10 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or bool(getattr(node.target, "is_view", False))
 
 
-def _through_views(node: Node) -> list[Node]:
-    return _consumers(node) if is_view(node) else [node]
-
-
-def _consumers(node: Node) -> list[Node]:
-    return [each for user in node.users for each in _through_views(user)]
+def _reader(node: Node) -> Reader:
+    if _reads_memory(node):
+        return Reader.FROM_MEMORY
+    return Reader.SUMMING_ROWS if _sums_rows(node) else Reader.IN_PASSING
 
 
 def _reads_memory(node: Node) -> bool:
@@ -269,9 +327,5 @@ def _sums_rows(node: Node) -> bool:
     return node.target is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
 
 
-def _exists_only_for_one_user(node: Node) -> bool:
-    """Inductor would compute such a value in passing. As an input, it needs a kernel of its own."""
-    while is_view(node) and len(node.users) == 1 and isinstance(node.args[0], Node):
-        node = node.args[0]
-    is_computed = node.op == "call_function" and node.target is not operator.getitem and not is_view(node)
-    return is_computed and len(node.users) == 1 and not _reads_memory(node)
+def _is_inlined(node: Node) -> bool:
+    return node.op == "call_function" and node.target is not operator.getitem and not _reads_memory(node)

@@ -1,5 +1,6 @@
 """Finds what one launch could replace: a gated pair, a GEMM and its chain, or GEMMs that share an input."""
 
+import bisect
 import itertools
 import operator
 from collections import defaultdict
@@ -11,23 +12,27 @@ from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
-from autogemm.inductor import values
 from autogemm.inductor.call import Call
-from autogemm.inductor.chains import Chain, Step, Tracer, is_view
+from autogemm.inductor.chains import Chain, Step, Tracer, Uses, is_view
 from autogemm.inductor.sites import Site
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
     Lazy,
     Operand,
+    Order,
     aten,
+    has_hints,
     hint,
     is_static,
     meta_of,
     same,
+    sources,
     value,
 )
 from autogemm.problem import MAX_PARTS
+
+_MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
 
 
 @dataclass(frozen=True)
@@ -62,12 +67,17 @@ class _Half:
 
 
 class Finder:
-    """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning."""
+    """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning.
+
+    It takes linear time: each GEMM looks at a bounded part of the graph, and at tables that are made once.
+    """
 
     def __init__(
         self, graph: Graph, products: Sequence[Site], is_promising: Callable[[Fusion], bool]
     ) -> None:
-        self._order = {node: place for place, node in enumerate(graph.nodes)}
+        self._order = Order(graph)
+        self._uses = Uses(self._order)
+        self._bound_to_strides = _bound_to_strides(self._order)
         self._mutations = [place for node, place in self._order.items() if _mutates(node)]
         self._products = list(filter(_can_fuse, products))
         self._is_promising = is_promising
@@ -79,13 +89,20 @@ class Finder:
             if fusion and self._is_free(fusion) and self._is_promising(fusion):
                 self._taken |= fusion.nodes
                 found.append(fusion)
-        return found
+        # Each of two fusions may take an operand from the other.
+        waits = {site.node: sources(fusion.site.operands) for fusion in found for site in fusion.products}
+        stuck = self._order.deadlocked(waits)
+        return [fusion for fusion in found if not any(site.node in stuck for site in fusion.products)]
 
     def _is_free(self, fusion: Fusion) -> bool:
         """Reads move to the last of its nodes, so nothing may be written in between."""
         places = [self._order[node] for node in fusion.nodes]
-        is_interrupted = any(min(places) < place < max(places) for place in self._mutations)
-        return not (is_interrupted or fusion.nodes & self._taken or is_circular(fusion))
+        first, last = (bisect.bisect(self._mutations, place) for place in (min(places), max(places)))
+        return first == last and not (fusion.nodes & self._taken or self._is_circular(fusion))
+
+    def _is_circular(self, fusion: Fusion) -> bool:
+        products = [site.node for site in fusion.products]
+        return any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))
 
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
@@ -112,12 +129,12 @@ class Finder:
                 return
             node, shape = user, [*user.args[1][:-1], width // 2]  # type: ignore[index, misc]
             path.append(node)
-        splits = [user for user in node.users if isinstance(value(user), list | tuple) and is_view(user)]
+        splits = {user for user in node.users if isinstance(value(user), list | tuple) and is_view(user)}
         pieces = [each for user in node.users for each in (user.users if user in splits else [user])]
         starts = [_start_of_half(piece, node) for piece in pieces]
         if width % 2 or len(starts) != 2 or set(starts) != {0, width // 2}:
             return
-        if not all(map(_tolerates_strides, pieces)):  # a half that is kept becomes a tensor of its own
+        if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
             return
 
         def half(operand: Operand, start: Any) -> Lazy:
@@ -131,7 +148,7 @@ class Finder:
 
     def _pair(self, halves: Sequence[_Half], between: Sequence[Node]) -> Fusion | None:
         def follow(gate: _Half, up: _Half) -> Chain | None:
-            tracer = Tracer(gate.site, self._order, self._taken)
+            tracer = Tracer(gate.site, self._order, self._uses, self._taken)
             seeds = {
                 half.node: Step(tracer.start(half.site, accumulator, half.inputs), half.node, half.shape)
                 for half, accumulator in ((gate, ACC), (up, UP))
@@ -151,14 +168,14 @@ class Finder:
     def _chains(self) -> Iterator[Fusion | None]:
         for site in self._products:
             if site.node not in self._taken:
-                tracer = Tracer(site, self._order, self._taken)
+                tracer = Tracer(site, self._order, self._uses, self._taken)
                 seed = Step(tracer.start(site, ACC, site.inputs), site.node)
                 chain = tracer.best({site.node: seed}, (ACC,))
                 yield _from_chain(site, (site,), chain) if chain else None
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
-            members = [site for site in group if _tolerates_strides(site.node)]
+            members = [site for site in group if site.node not in self._bound_to_strides]
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
                 ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
@@ -188,12 +205,6 @@ def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion 
     return Fusion(site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes)
 
 
-def is_circular(fusion: Fusion, current: Callable[[Node], Node] = lambda node: node) -> bool:
-    """Whether an operand is computed from one of the products."""
-    derived = values.descendants([site.node for site in fusion.products])
-    return any(current(node) in derived for node in values.sources(fusion.site.operands))
-
-
 def _can_fuse(site: Site) -> bool:
     """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
     holds_accumulator = site.out_dtype.itemsize > 1
@@ -215,14 +226,16 @@ def _is_linear(site: Site) -> bool:
 
 def _identity(node: Node) -> Hashable:
     """Equal for nodes that are the same reshapes and casts of one tensor: each linear layer makes its own."""
-    if node.target in (*RESHAPES, CAST) and isinstance(source := node.args[0], Node):
-        return _identity(source), str(tuple(value(node).shape)), value(node).dtype
-    return node
+    path: list[Hashable] = []
+    while node.target in (*RESHAPES, CAST) and len(path) < _MOST_CONVERSIONS:
+        path.append((str(tuple(value(node).shape)), value(node).dtype))
+        node = node.all_input_nodes[0]
+    return node, *path
 
 
 def _start_of_half(piece: Node, whole: Node) -> int | None:
     """The first column of a view that holds half of the columns of `whole`."""
-    is_cut = piece.target in (operator.getitem, aten.slice.Tensor) and values.has_hints(piece)
+    is_cut = piece.target in (operator.getitem, aten.slice.Tensor) and has_hints(piece)
     if not is_cut or not same(value(piece).shape[:-1], value(whole).shape[:-1]):
         return None
     part, outer = meta_of(piece), meta_of(whole)
@@ -234,24 +247,27 @@ def _start_of_half(piece: Node, whole: Node) -> int | None:
 
 def _is_activated(epilogue: Epilogue, accumulator: Expr) -> bool:
     curves = [x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul")]
-    return any(accumulator in curve.walk() for curve in curves)
+    return any(accumulator in curve.nodes for curve in curves)
 
 
-def _tolerates_strides(node: Node) -> bool:
-    """Whether a value may lie otherwise in memory, with nobody the wiser."""
-    for user in node.users:
-        schema = getattr(user.target, "_schema", None)
-        if user.target is operator.getitem:
-            is_safe = True
-        elif schema is None or schema.is_mutable:
-            is_safe = getattr(user.target, "__name__", "") == "flex_attention"
-        else:
-            space, _, name = schema.name.partition("::")
-            sees_memory = name.startswith(("as_strided", "view", "_unsafe_view", "resize", "sym_st"))
-            is_safe = space in ("aten", "prims") and not sees_memory
-        if not is_safe or (is_view(user) and not _tolerates_strides(user)):
-            return False
-    return True
+def _bound_to_strides(order: Order) -> set[Node]:
+    """The values that could not lie otherwise in memory with nobody the wiser."""
+    bound: set[Node] = set()
+    for node in reversed(order):
+        if _sees_strides(node) or (node in bound and is_view(node)):
+            bound.update(node.all_input_nodes)
+    return bound
+
+
+def _sees_strides(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return False
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or schema.is_mutable:
+        return getattr(node.target, "__name__", "") != "flex_attention"
+    space, _, name = schema.name.partition("::")
+    sees_memory = name.startswith(("as_strided", "view", "_unsafe_view", "resize", "sym_st"))
+    return sees_memory or space not in ("aten", "prims")
 
 
 def _mutates(node: Node) -> bool:

@@ -10,7 +10,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
-from autogemm.inductor.fusions import Fusion, is_circular
+from autogemm.inductor.fusions import Fusion
 from autogemm.inductor.lowering import FUSED_GEMM
 from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
 
@@ -31,7 +31,10 @@ def is_sum_of_products(node: Node) -> bool:
 
 
 class Rewriter:
-    """A context manager, which leaves the graph in order and without the nodes that were replaced."""
+    """A context manager, which leaves the graph in order and without the nodes that were replaced.
+
+    Their users change only at the end, so that one with many arguments, such as a `cat`, changes once.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -43,12 +46,14 @@ class Rewriter:
 
     def __exit__(self, *_: object) -> None:
         if self._is_changed:
+            for user in dict.fromkeys(user for node in self._replaced for user in node.users):
+                user.args = map_arg(user.args, self._current)
+                user.kwargs = map_arg(user.kwargs, self._current)
             stable_topological_sort(self._graph)
             self._graph.eliminate_dead_code()
 
     def fuse(self, fusion: Fusion) -> None:
-        if is_circular(fusion, self._current):  # through a fusion that was made since it was found
-            return
+        """Takes any of those that one Finder found: together they make no cycle."""
         origin = fusion.site.node
         with self._graph.inserting_before(origin):
             fused = self._add(Lazy(FUSED_GEMM, fusion.site.operands, str(fusion.call)), origin)
@@ -60,8 +65,7 @@ class Rewriter:
                 piece = Lazy(aten.slice.Tensor, piece, -1, *result.columns) if result.columns else piece
                 piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
                 new[node] = self._add(piece, origin)
-        for node, replacement in new.items():
-            self._replace(node, replacement)
+        self._replaced |= new
 
     def to_reduction(self, node: Node) -> None:
         """An mm or a bmm, as Inductor itself would have decomposed it."""
@@ -75,21 +79,17 @@ class Rewriter:
         if is_narrow or not (dtype.is_floating_point or dtype.is_complex):  # integers are summed in int64
             total = Lazy(CAST, total, dtype)
         with self._graph.inserting_before(node):
-            self._replace(node, self._add(total, node))
+            self._replaced[node] = self._add(total, node)
 
     def split_sum_of_products(self, node: Node) -> None:
         """Into the two calls that Inductor's own ATen choice for it makes."""
         a, b, c, d = (node.kwargs[name] for name in _FOUR_MATRICES)
         first = Lazy(aten.mm.default, a, b)
         with self._graph.inserting_before(node):
-            self._replace(node, self._add(Lazy(aten.addmm.default, first, c, d), node))
+            self._replaced[node] = self._add(Lazy(aten.addmm.default, first, c, d), node)
 
     def _current(self, node: Node) -> Node:
         return self._replaced.get(node, node)
-
-    def _replace(self, node: Node, replacement: Node) -> None:
-        node.replace_all_uses_with(replacement)
-        self._replaced[node] = replacement
 
     def _add(self, operand: Any, origin: Node) -> Node:
         def apply(op: Callable[..., Any], *args: Any) -> Node:

@@ -1,18 +1,21 @@
-"""Values of an FX graph: their sizes, and tensors that are described now and computed later."""
+"""Values of an FX graph: their sizes, their order, and tensors that are described now and computed later."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten = torch.ops.aten
 
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CAST = torch.ops.prims.convert_element_type.default
+
+_MOST_EDGES = 1000  # that one question about a graph may follow
 
 
 @dataclass(frozen=True, init=False)
@@ -89,11 +92,56 @@ def meta_of(node: Node) -> Tensor:
     return meta(sizes, strides, int(hint(fake.storage_offset())), fake.dtype)
 
 
-def descendants(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes, and all that is computed from them."""
-    found, pending = set(nodes), list(nodes)
+class Order(dict[Node, int]):
+    """The place of each node in a graph that does not change, and what has to come before what."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__((node, place) for place, node in enumerate(graph.nodes))
+        self._inputs = {node: node.all_input_nodes for node in self}
+
+    def may_depend(self, node: Node, origins: Collection[Node]) -> bool:
+        """Whether a node is one of the origins, or computed from one. True also where that is a long search.
+
+        It searches from both ends at once, and only between them. Whichever runs out first settles it.
+        """
+        first, last = min(self[x] for x in origins), self[node]
+        forward = _reached(origins, lambda x: x.users if self[x] < last else ())
+        backward = _reached([node], lambda x: self._inputs[x] if self[x] > first else ())
+        return any(
+            ahead is node or behind in origins or edges > _MOST_EDGES
+            for edges, (ahead, behind) in enumerate(zip(forward, backward, strict=False))
+        )
+
+    def deadlocked(self, waits: Mapping[Node, Collection[Node]]) -> set[Node]:
+        """If some nodes also wait for others: those that must give that up, so that all can run."""
+        needs = {node: {*inputs, *waits.get(node, ())} for node, inputs in self._inputs.items()}
+        followers = defaultdict(list)
+        for node, needed in needs.items():
+            for each in needed:
+                followers[each].append(node)
+
+        def run(ready: list[Node]) -> None:
+            for done in ready:
+                for node in followers.pop(done, ()):
+                    needs[node].discard(done)
+                    if not needs[node]:
+                        ready.append(node)
+
+        run([node for node in self if not needs[node]])
+        stuck = set()
+        for node in self:
+            if needs[node]:  # all before it have run, so it is not for want of its own inputs
+                stuck.add(node)
+                run([node])
+        return stuck
+
+
+def _reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """The starts, and then the end of each edge from them, the nearest first."""
+    seen, pending = set(), deque([starts])
     while pending:
-        fresh = [user for user in pending.pop().users if user not in found]
-        found.update(fresh)
-        pending += fresh
-    return found
+        for node in pending.popleft():
+            yield node
+            if node not in seen:
+                seen.add(node)
+                pending.append(neighbours(node))
