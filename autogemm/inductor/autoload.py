@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from autogemm.inductor import probe
 from autogemm.log import warn_once
 
 # Lowering imports this module, and so does generated code that comes from Inductor's cache.
@@ -27,7 +28,7 @@ def _join(selector: ModuleType) -> None:
     def offer(choices: list[Any]) -> list[Any]:
         from autogemm.inductor import support
 
-        if not support.is_requested() or support.steps_aside():
+        if not (support.is_autotuning() and support.is_listed()) or support.steps_aside():
             return choices
         from autogemm.inductor.choices import choose
 
@@ -43,7 +44,7 @@ def _join(selector: ModuleType) -> None:
         selector.extern_kernels.autogemm = first_call
         selector.add_preprocessing_fn(offer)
     except AttributeError as error:
-        warn_once(f"torch.compile runs without autogemm: this torch's Inductor is unknown ({error})")
+        warn_once(f"torch.compile runs without autogemm: {probe.lacks(f'select_algorithm:{error.name}')}")
 
 
 class _Watcher(importlib.abc.MetaPathFinder):

@@ -28,18 +28,17 @@ def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
     """
     if mode:
         settings.one_of("mode", mode, list(list_mode_options()))
-    stock = dict(list_mode_options(mode.strip().lower())) if mode else {}
-    stock |= {name.replace("-", "_"): value for name, value in inductor_options.items()}
-    if unknown := [name for name in stock if not _is_option(name)]:
+    theirs = dict(list_mode_options(mode.strip().lower())) if mode else {}
+    theirs |= {name.replace("-", "_"): value for name, value in inductor_options.items()}
+    if unknown := [name for name in theirs if not _is_option(name)]:
         raise InputError(f"Inductor has no option {unknown[0]!r}; torch._inductor.list_options() has them")
-    with config.patch(stock):
+    with config.patch(theirs):
         if support.steps_aside():
-            return stock
+            return theirs
         backends = support.backends(f"{config.max_autotune_gemm_backends},{support.BACKEND}")
-        if not (config.max_autotune or config.max_autotune_gemm):  # a CPU's GEMMs stay as they were
+        if not support.is_autotuning():  # its templates would meet our winner under Inductor's timer
             backends = [name for name in backends if name != "CPP"]
-        return stock | {
-            "max_autotune_gemm": True,
+        return theirs | {
             "max_autotune_gemm_backends": ",".join(dict.fromkeys(backends)),
             _DESCENT: False,  # see Pass
             _SLOT: _after(getattr(config, _SLOT), getattr(config, _DESCENT)),
@@ -96,10 +95,11 @@ class Pass(custom_graph_pass.CustomGraphPass):
         for theirs in self.before:
             theirs(graph)
         setattr(config, _DESCENT, self.descends)
-        if support.is_requested() and not support.steps_aside():
-            from autogemm.inductor.passes import optimize
+        if support.is_listed() and not support.steps_aside():
+            from autogemm.inductor import passes, stock
 
-            optimize(graph)
+            passes.optimize(graph)
+            stock.guard(graph)
 
     def uuid(self) -> str | None:
         """None, which turns Inductor's cache off, where a pass of the user's has no uuid."""
@@ -110,8 +110,9 @@ class Pass(custom_graph_pass.CustomGraphPass):
         if not all(theirs):
             return None
         source = tree_digest(Path(__file__).parent, "*.py")
-        state: list[object] = [settings.families(), sorted(families.registry())]
+        state: list[object] = [settings.families()]
         with support.or_stock("read the toolchain and the store"):
+            state.append(sorted(families.registry()))
             state.append(toolchain.current())
             if settings.mode() != "tune":  # the graph is then only as good as what the store holds
                 held = [*store.folder().glob("*/*/*.json"), *cache.root().glob("races/*/*.json")]

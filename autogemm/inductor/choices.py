@@ -18,7 +18,7 @@ from torch.utils._ordered_set import OrderedSet
 from autogemm import settings
 from autogemm.device import Device
 from autogemm.errors import NotTunedError
-from autogemm.inductor import lowering, race, report, sites, standalone, support, tuning, values
+from autogemm.inductor import lowering, race, report, sites, standalone, stock, support, tuning, values
 from autogemm.inductor.call import Call, Runner
 from autogemm.log import logger
 from autogemm.results import Result
@@ -27,12 +27,19 @@ from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
 _TEMPLATE_MARGIN = 1.03
+# The inputs whose producers Inductor may fuse into a template. torch 2.16 split the first into the others.
+_PROLOGUES = (
+    "allowed_prologue_inps",
+    "load_input_fusion_allowed_inputs",
+    "store_output_fusion_allowed_inputs",
+)
 
 
 def choose(choices: list[Any]) -> list[Any]:
     with support.or_stock("choose a GEMM's kernel"):
-        return _choose(choices) or choices
-    return choices
+        if chosen := _choose(choices):
+            return chosen
+    return stock.decline(choices)
 
 
 def _choose(choices: list[Any]) -> list[Any] | None:
@@ -63,7 +70,8 @@ def _choose(choices: list[Any]) -> list[Any] | None:
             times[rival] = times[winner] * raced[rival] / raced[winner]  # only ratios hold between races
             if times[rival] * _TEMPLATE_MARGIN < times[winner]:
                 report.log(node, call.problem, rival, times)
-                templates[rival].allowed_prologue_inps = OrderedSet()  # each tile would repeat a prologue
+                for inputs in _PROLOGUES:  # each tile would repeat a prologue
+                    setattr(templates[rival], inputs, OrderedSet())
                 return [templates[rival]]
     report.log(node, call.problem, winner, times)
     stored = [stored_result(problem, device) for problem in call.problems]

@@ -10,11 +10,12 @@ from torch._inductor.virtualized import V
 from autogemm import families
 from autogemm.device import Device
 from autogemm.errors import InputError, NotTunedError
+from autogemm.inductor import probe
 from autogemm.log import logger, warn_once
 from autogemm.runtime import host
 
 BACKEND = "AUTOGEMM"
-OLDEST, NEWEST = (2, 11), (2, 14)
+OLDEST, NEWEST = (2, 11), (2, 16)
 
 _OBSTACLES = {
     "cpp_wrapper": "cpp_wrapper cannot call our kernels",
@@ -36,22 +37,33 @@ def backends(listed: str) -> list[str]:
     return names
 
 
-def is_requested() -> bool:
-    is_tuning = config.max_autotune or config.max_autotune_gemm
-    return bool(is_tuning) and BACKEND in backends(config.max_autotune_gemm_backends)
+def is_listed() -> bool:
+    return BACKEND in backends(config.max_autotune_gemm_backends)
+
+
+def is_autotuning() -> bool:
+    return bool(config.max_autotune or config.max_autotune_gemm)
 
 
 def steps_aside() -> bool:
     """Whether Inductor's present settings, or its version, rule us out. The log says why."""
-    reasons = [reason for name, reason in _OBSTACLES.items() if getattr(config, name, False)]
-    if not OLDEST <= tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST:
-        known = " to ".join(".".join(map(str, version)) for version in (OLDEST, NEWEST))
-        reasons.insert(0, f"it knows torch {known}, not {torch.__version__}")
-    elif V.aot_compilation is True:
-        reasons.append("AOTInductor cannot call our kernels")
-    if reasons:
-        _explain(reasons[0])
-    return bool(reasons)
+    reason = _version_obstacle() or _setting_obstacle()
+    if reason:
+        _explain(reason)
+    return bool(reason)
+
+
+def _version_obstacle() -> str | None:
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    if version < OLDEST:
+        return f"it needs torch {OLDEST[0]}.{OLDEST[1]} or later, not {torch.__version__}"
+    return probe.obstacle() if version > NEWEST else None
+
+
+def _setting_obstacle() -> str | None:
+    if V.aot_compilation is True:
+        return "AOTInductor cannot call our kernels"
+    return next((reason for name, reason in _OBSTACLES.items() if getattr(config, name, False)), None)
 
 
 def served_device(where: torch.device) -> Device | None:
@@ -66,6 +78,10 @@ def _explain(reason: str) -> None:
     warn_once(f"torch.compile runs without autogemm: {reason}")
 
 
+# The first message for each cause. A full disk fails many kinds of work, each on a file of its own.
+_warnings: dict[object, str] = {}
+
+
 @contextlib.contextmanager
 def or_stock(work: str) -> Iterator[None]:
     """A failure of ours costs speed, and never the compile. Bad settings and strict mode still raise."""
@@ -74,6 +90,7 @@ def or_stock(work: str) -> Iterator[None]:
     except (InputError, NotTunedError):
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        warn_once(f"cannot {work}, so torch's own code runs: {type(error).__name__}: {cause}")
+        cause = type(error).__name__ + ": " + str(error).strip().partition("\n")[0]
+        number = getattr(error.__cause__ or error, "errno", None)
+        warn_once(_warnings.setdefault(number or cause, f"cannot {work}, so torch's own code runs: {cause}"))
         logger().debug("the failure came from:", exc_info=True)

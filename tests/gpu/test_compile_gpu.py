@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._inductor import config
+from torch._inductor import config, select_algorithm
 from torch._inductor.utils import run_and_get_code
 
 import autogemm
@@ -20,8 +20,8 @@ OURS = "extern_kernels.autogemm("
 
 
 @pytest.fixture(autouse=True)
-def no_fallback(caplog, monkeypatch):
-    """Inductor's templates take seconds to build, so only the test of them has them."""
+def no_fallback(caplog, monkeypatch, request):
+    """Inductor's templates take seconds to build, so only the tests of them have them."""
     monkeypatch.setenv("AUTOGEMM_FAMILIES", "hopper,triton")
     monkeypatch.setitem(shortlist.PRESETS, "quick", replace(shortlist.PRESETS["quick"], fast_kernels=3))
     caplog.set_level(logging.DEBUG, "autogemm")
@@ -33,7 +33,15 @@ def no_fallback(caplog, monkeypatch):
     ):
         yield
     records = [record for record in caplog.get_records("call") if record.name == "autogemm"]
-    assert [record.getMessage() for record in records if record.levelno >= logging.WARNING] == []
+    warnings = [record.getMessage() for record in records if record.levelno >= logging.WARNING]
+    excused = "cannot lower a GEMM under max-autotune" if "odd_operands" in request.fixturenames else ()
+    assert [line for line in warnings if not line.startswith(excused)] == []
+
+
+@pytest.fixture(params=[None, "max-autotune-no-cudagraphs"])
+def odd_operands(request):
+    """Options for operands on which some torch's max-autotune lowering fails, with Inductor's templates."""
+    return {"mode": request.param, "max_autotune_gemm_backends": "ATEN,TRITON"}
 
 
 @pytest.fixture
@@ -185,3 +193,38 @@ def test_grouped_mm(caplog):
     offs = torch.tensor([0, 100, 101, 256], dtype=torch.int32, device="cuda")
     check(torch._grouped_mm, randn(256, 512), randn(4, 512, 512, scale=0.05).mT, offs)
     assert tuned(caplog, "256x512x512 bf16 rcr grouped_mm batch=4")
+
+
+def test_a_0_d_bias(odd_operands):
+    def function(x, w, offset):
+        return x @ w.T + offset, torch.addmm(offset, x * 2, w.T), F.linear(x * 3, w, offset)
+
+    check(function, randn(16, 1024), weight(1024, 1024), randn(), **odd_operands)
+
+
+def test_a_bias_that_is_a_view_of_a_computed_tensor(odd_operands):
+    def function(x, w, source):
+        return F.linear(x, w, (source.flatten() * 2)[4:1028]), torch.addmm((source * 3).T, x * 2, w.T)
+
+    check(function, randn(16, 1024), weight(1024, 1024), randn(1024, 16), **odd_operands)
+
+
+@pytest.mark.parametrize("shapes", [[(1,), (1,)], [(), (1,)], [(1, 1), (1, 1)]], ids=str)
+def test_tensor_scales_of_any_rank(odd_operands, shapes):
+    a, b = randn(16, 1024, dtype=torch.float8_e4m3fn), randn(1024, 1024, dtype=torch.float8_e4m3fn).T
+    scales = [torch.rand(shape, device="cuda") + 0.5 for shape in shapes]
+    check(lambda *args: torch._scaled_mm(*args, out_dtype=torch.bfloat16), a, b, *scales, **odd_operands)
+
+
+def test_what_we_do_not_take_is_not_autotuned(monkeypatch):
+    def function(a, b, image, filters):
+        return torch.bmm(a, b), F.conv2d(image, filters)
+
+    selector = select_algorithm.AlgorithmSelectorCache
+    monkeypatch.setattr(selector, "make_precompile_fn", lambda *_, **__: pytest.fail("autotuned"))
+    a, b = randn(4, 64, 64), randn(4, 64, 64)
+    torch._dynamo.mark_dynamic(a, 0)
+    torch._dynamo.mark_dynamic(b, 0)
+    images = randn(2, 16, 32, 32), randn(16, 16, 3, 3)
+    _, code = check(function, a, b, *images, max_autotune_gemm_backends="ATEN,TRITON")
+    assert OURS not in code and "extern_kernels.bmm(" in code and "extern_kernels.convolution(" in code

@@ -1,0 +1,43 @@
+"""Helpers for tests that compile a function on the CPU."""
+
+import logging
+
+import torch
+from torch._inductor.utils import run_and_get_code
+
+from autogemm.inductor.backend import compile_graph
+
+OURS = "extern_kernels.autogemm("
+M, N, K, LARGE = 6, 12, 8, 64
+
+
+def tensors(*shapes, requires_grad=False):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, requires_grad=requires_grad) for shape in shapes]
+
+
+def check(function, *args, **how):
+    """Compiles, compares with eager torch, and gives the generated code."""
+    result, code = run_and_get_code(torch.compile(function, **(how or {"backend": compile_graph})), *args)
+    torch.testing.assert_close(result, function(*args), rtol=1e-4, atol=1e-4)
+    return code[-1]
+
+
+def check_gradients(function, *args):
+    def step(function):
+        result = function(*args)
+        return result, torch.autograd.grad(
+            result, args, torch.linspace(-1, 1, result.numel()).view_as(result)
+        )
+
+    result, code = run_and_get_code(step, torch.compile(function, backend=compile_graph))
+    torch.testing.assert_close(result, step(function), rtol=1e-4, atol=1e-4)
+    return [each for each in code if "# AOT ID: ['" in each]  # not what was compiled for a race
+
+
+def warnings(caplog):
+    return [r.getMessage() for r in caplog.records if r.name == "autogemm" and r.levelno == logging.WARNING]
+
+
+def four_gemms(a, b, c, x, y):
+    return a @ b, torch.addmm(c, a + 0, b, alpha=2, beta=0.5), x @ y, torch.baddbmm(c, x, y)
