@@ -43,7 +43,7 @@ def held(
                 time.sleep(0.02)
         except OSError as error:
             cause = "its file system has no locks" if error.errno in _NO_LOCKS_HERE else error.strerror
-            raise CacheError(f"cannot lock {path}: {cause}; set {setting} to a local folder") from None
+            raise CacheError(f"cannot lock {path}: {cause}; set {setting} to a local folder") from error
         stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child would keep it otherwise
         yield
 

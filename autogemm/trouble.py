@@ -3,8 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 
-from autogemm.errors import AutogemmError, CacheError, InputError, NotTunedError
+from autogemm.errors import AutogemmError, InputError, NotTunedError
 from autogemm.log import logger, warn_once
+
+# The first message for each cause. A full disk fails many kinds of work, each on a file of its own.
+_warnings: dict[object, str] = {}
 
 
 @contextlib.contextmanager
@@ -15,8 +18,8 @@ def or_torch(work: str) -> Iterator[None]:
     except (InputError, NotTunedError):
         raise
     except Exception as error:
-        work = "use the cache" if isinstance(error, CacheError) else work  # many steps may meet the same one
         kind = "" if isinstance(error, AutogemmError) else f"{type(error).__name__}: "
-        cause = str(error).strip().partition("\n")[0]
-        warn_once(f"cannot {work}, so torch's own code runs: {kind}{cause}")
+        cause = kind + str(error).strip().partition("\n")[0]
+        number = getattr(error.__cause__ or error, "errno", None)
+        warn_once(_warnings.setdefault(number or cause, f"cannot {work}, so torch's own code runs: {cause}"))
         logger().debug("the failure came from:", exc_info=True)

@@ -13,7 +13,7 @@ from compiling import LARGE
 from torch._inductor import config
 
 from autogemm import cache, log
-from autogemm.inductor import call, race, support, tuning
+from autogemm.inductor import call, race
 from autogemm.tuning import api, client
 
 
@@ -23,8 +23,6 @@ def fresh_compiler(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor-store"))
     for folder in ("results", "races"):
         shutil.rmtree(cache.root() / folder, ignore_errors=True)
-    tuning._given_up.clear()
-    support._warnings.clear()
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     torch._dynamo.reset()
     log.warn_once.cache_clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from children import WatchedNvcc
 
-from autogemm import device, families, log, store
+from autogemm import device, families, log, store, trouble
 
 PLANTED = Path(__file__).parent / "planted"
 
@@ -44,6 +44,7 @@ def isolated_settings(monkeypatch, shared_cache):
     yield
     forget()
     log.warn_once.cache_clear()
+    trouble._warnings.clear()
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from autogemm.compiler.headers import tree_digest
 from autogemm.errors import InputError
 from autogemm.inductor import support
 from autogemm.kernel import digest
+from autogemm.trouble import or_torch
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
 
@@ -111,7 +112,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             return None
         source = tree_digest(Path(__file__).parent, "*.py")
         state: list[object] = [settings.families()]
-        with support.or_stock("read the toolchain and the store"):
+        with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))
             state.append(toolchain.current())
             if settings.mode() != "tune":  # the graph is then only as good as what the store holds

@@ -22,7 +22,9 @@ from autogemm.inductor import lowering, race, report, sites, standalone, stock, 
 from autogemm.inductor.call import Call, Runner
 from autogemm.log import logger
 from autogemm.results import Result
+from autogemm.runtime import aten
 from autogemm.runtime.dispatch import stored_result
+from autogemm.trouble import or_torch
 from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
@@ -36,7 +38,7 @@ _PROLOGUES = (
 
 
 def choose(choices: list[Any]) -> list[Any]:
-    with support.or_stock("choose a GEMM's kernel"):
+    with or_torch("choose a GEMM's kernel"):
         if chosen := _choose(choices):
             return chosen
     return stock.decline(choices)
@@ -56,9 +58,13 @@ def _choose(choices: list[Any]) -> list[Any] | None:
     operands = [lowering.realized(x) for x in values.resolve(site.operands, V.graph.env.__getitem__)]
     metas = [*(lowering.meta_of(x.get_layout()) for x in operands), lowering.meta_of(layout)]
     call = site.call(metas[:-1], metas[-1])
-    result = call and _tuned(call, device)
-    if not call or not result:
+    if call is None:
         return None
+    ours, result = lowering.Choice(call, operands, layout, device), _tuned(call, device)
+    if aten.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
+        return [ours]
+    if result is None or not result.measured:
+        return [ours] if result else None
 
     times, winner = report.times_of(result), report.kernel_of(result)
     templates = {_name(choice): choice for choice in choices if _can_time(choice, call)}
@@ -79,7 +85,7 @@ def _choose(choices: list[Any]) -> list[Any] | None:
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
-    return [lowering.Choice(call, operands, layout, device) if is_ours else torch_call, *others]
+    return [ours if is_ours else torch_call, *others]
 
 
 def _is_torch_call(choice: Any, node: Node | None) -> bool:
@@ -113,6 +119,8 @@ def _leaves_room(result: Result, device: Device) -> bool:
 
 def _can_time(choice: Any, call: Call) -> bool:
     """A template is tuned for one M, so where M is dynamic our kernels, which follow it, stand alone."""
+    if call.problem.dtype == "fp32" and settings.forbids_tf32():  # a template obeys only torch's setting
+        return False
     return not call.other_rows and isinstance(choice, TritonTemplateCaller | SubgraphChoiceCaller)
 
 

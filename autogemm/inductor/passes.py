@@ -13,10 +13,11 @@ from autogemm.inductor import contest, sites, support, tuning
 from autogemm.inductor.fusions import Finder, Fusion, Result
 from autogemm.inductor.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.values import aten, same, value
+from autogemm.trouble import or_torch
 
 
 def optimize(graph: Graph) -> None:
-    with support.or_stock("work on a graph"), _disable_current_modes():
+    with or_torch("work on a graph"), _disable_current_modes():
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
             if device := support.served_device(where):
@@ -47,7 +48,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     products = [site for site in products if site.node in calls]
     fusions = []
     if config.epilogue_fusion and not config.emulate_precision_casts:
-        with support.or_stock("look for fusions"):
+        with or_torch("look for fusions"):
             fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
     tuning.tune_missing([call.problem for call in (*calls.values(), *(x.call for x in fusions))], device)
 
@@ -60,7 +61,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     # All are raced before any is applied, while each still refers to the graph that it was found in.
     verdicts = []
     for fusion in (*fusions, *singles):
-        with support.or_stock("race a fusion"):
+        with or_torch("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
             verdicts.append((fusion, contest.winner(fusion, device, may_reduce)))
     for fusion, verdict in verdicts:

@@ -16,6 +16,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from autogemm.inductor import sites, support, values
+from autogemm.trouble import or_torch
 
 # In the meta of each GEMM of our graphs: whether the user has max-autotune on.
 _ASKED = "autogemm_asked_for_max_autotune"
@@ -56,7 +57,7 @@ def _guarded(theirs: Callable[..., Any]) -> Callable[..., Any]:
     def lower(*args: Any, **kwargs: Any) -> Any:
         if _asked() is None:
             return theirs(*args, **kwargs)
-        with support.or_stock("lower a GEMM under max-autotune"), contextlib.suppress(_DeclinedError):
+        with or_torch("lower a GEMM under max-autotune"), contextlib.suppress(_DeclinedError):
             if _asked() or _is_ours(V.graph.current_node):
                 with config.patch(max_autotune_gemm=True):
                     return theirs(*args, **kwargs)

@@ -1,17 +1,14 @@
 """When to take part in a compile, and how to leave one without harming it."""
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from autogemm import families
 from autogemm.device import Device
-from autogemm.errors import InputError, NotTunedError
+from autogemm.errors import InputError
 from autogemm.inductor import probe
-from autogemm.log import logger, warn_once
+from autogemm.log import warn_once
 from autogemm.runtime import host
 
 BACKEND = "AUTOGEMM"
@@ -76,21 +73,3 @@ def served_device(where: torch.device) -> Device | None:
 
 def _explain(reason: str) -> None:
     warn_once(f"torch.compile runs without autogemm: {reason}")
-
-
-# The first message for each cause. A full disk fails many kinds of work, each on a file of its own.
-_warnings: dict[object, str] = {}
-
-
-@contextlib.contextmanager
-def or_stock(work: str) -> Iterator[None]:
-    """A failure of ours costs speed, and never the compile. Bad settings and strict mode still raise."""
-    try:
-        yield
-    except (InputError, NotTunedError):
-        raise
-    except Exception as error:
-        cause = type(error).__name__ + ": " + str(error).strip().partition("\n")[0]
-        number = getattr(error.__cause__ or error, "errno", None)
-        warn_once(_warnings.setdefault(number or cause, f"cannot {work}, so torch's own code runs: {cause}"))
-        logger().debug("the failure came from:", exc_info=True)

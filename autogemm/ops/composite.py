@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from autogemm.ops import checks
@@ -31,11 +32,20 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         checks.out(out, torch.int32 if is_int8 else a.dtype, a, b)
     if is_int8:
-        product = aten.traceable_int_matmul(a, b)
+        product = int_matmul(a, b)
         return product if out is None else torch.add(product, 0, out=out)  # unlike copy_, it resizes
     # A traced matmul is decomposed in Python, by way of torch.mm, which may be this very function.
     is_mm = a.dim() == b.dim() == 2 and not (a.is_nested or has_torch_function_variadic(a, b))
     return (stock.mm if is_mm else stock.matmul)(a, b, out=out)
+
+
+def int_matmul(a: Tensor, b: Tensor) -> Tensor:
+    if not is_compiling():
+        return aten.traceable_int_matmul(a, b)
+    from autogemm.ops import traced  # not at the top: it imports Dynamo
+
+    product: Tensor = traced.int_matmul(a, b)
+    return product
 
 
 def addmm(

@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.ops import checks
+from autogemm.ops import checks, composite
 from autogemm.ops.overrides import defer
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.problem import SCALE_BLOCK
@@ -80,7 +80,7 @@ def _composite(
     if scaling is None or out_dtype not in _OUT_DTYPES:
         return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
     if a.dtype == torch.int8:
-        product = aten.traceable_int_matmul(a, b) * scale_a * scale_b
+        product = composite.int_matmul(a, b) * scale_a * scale_b
         return (product if bias is None else product + bias).to(out_dtype)
     if not is_compiling():
         return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)

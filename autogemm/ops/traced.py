@@ -1,4 +1,4 @@
-"""What a compiled graph holds for `scaled_mm` and `grouped_mm`.
+"""What a compiled graph holds for int8, scaled and grouped GEMMs.
 
 Where torch's own operation takes the call, that: any backend can compile it, and ours can fuse into it.
 A graph cannot catch a refusal, so any other call is an opaque operator that runs the tensor function.
@@ -18,6 +18,8 @@ from autogemm.runtime import aten, stock
 
 _MOST_GROUPS = 1023  # of torch's kernel
 _E4M3 = torch.float8_e4m3fn
+
+int_matmul = torch.compiler.allow_in_graph(aten.traceable_int_matmul)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -1,5 +1,6 @@
 """The `aten` family: the calls that a user of eager torch would make for the same work."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -116,12 +117,19 @@ def int_mm(a: Tensor, b: Tensor) -> Tensor:
 
 
 def traceable_int_matmul(a: Tensor, b: Tensor) -> Tensor:
-    """torch.matmul's shapes, in operations that torch.compile, vmap and subclasses can follow."""
+    """torch.matmul's shapes, in operations that AOTAutograd, vmap and subclasses can follow."""
     if a.is_cuda and a.dim() > 1 and b.dim() == 2 and a.numel() and b.numel():
         rows = a.flatten(0, -2)
         if rows.shape[0] > 16 and b.shape[0] % 8 == 0 and b.shape[1] % 8 == 0:
-            return stock.int_mm(rows, b).view(*a.shape[:-1], -1)
+            rows = rows if _is_row_major(rows) else rows.contiguous()
+            b = b if _is_row_major(b) or _is_row_major(b.mT) else b.mT.contiguous().mT
+            if rows.storage_offset() % 8 == b.storage_offset() % 8 == 0:
+                return stock.int_mm(rows, b).view(*a.shape[:-1], -1)
     return stock.matmul(a.double(), b.double()).long().int()  # exact, and it wraps as int32 sums do
+
+
+def _is_row_major(matrix: Tensor) -> bool:
+    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and matrix.stride(0) % 8 == 0
 
 
 def scaled_mm(
@@ -141,6 +149,10 @@ def scaled_mm(
     except _REFUSALS as error:
         _reraise_if_out_of_memory(error)
     return dequantized_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype)
+
+
+def needs_padded_scales(problem: Problem) -> bool:
+    return problem.scaling == "block" and math.ceil(problem.k / SCALE_BLOCK) % SCALE_PADDING != 0
 
 
 def _block_scaled_mm(

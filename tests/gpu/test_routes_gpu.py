@@ -49,6 +49,16 @@ def test_torchs_recipe_with_blocks_of_a_is_right_at_any_k(k):
     assert (autogemm.scaled_mm(a, weight.T, scale_a, scale_b) - expected).norm() < 0.01 * expected.norm()
 
 
+@needs_hopper
+def test_the_backend_mends_a_direct_call_of_torch_with_such_scales(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    problem = Problem(256, 512, 768, dtype="e4m3", scaling="block")
+    operands = samples.sample(problem, torch.device("cuda"))
+    model = torch.compile(lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), backend="autogemm")
+    out = model(*(tensor[0] for tensor in operands.tensors[:4]))
+    assert Verifier(problem, operands).torch_fault([out[None]]) is None
+
+
 def test_a_first_call_tunes_where_the_callers_allocator_cannot_capture(empty_cache):
     code = """
 import torch, autogemm
