@@ -33,6 +33,11 @@ def command(capsys, *words):
     return status, *capsys.readouterr()
 
 
+def sample_only(monkeypatch, workhorse):
+    for name, value in {"WORKHORSES": (workhorse,), "OTHER_PROBLEMS": (), "MAIN_LOOPS": ()}.items():
+        monkeypatch.setattr(cases, name, value)
+
+
 def kinds(findings):
     return sorted(finding.kind for finding in findings)
 
@@ -145,19 +150,9 @@ def test_unusable_input_exits_with_2(bad_inputs, capsys, words, cause):
     assert cause in err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
-def test_the_sample_covers_each_schedule(arch):
-    sample = list(cases.sample(CutlassFamily(), device.REFERENCE[arch]))
-    schedules = {"sm_80": set(), "sm_90a": {"plain", "pingpong", "cooperative"}, "sm_100a": {"1sm", "2sm"}}
-    assert {case.candidate.kernel.name.split()[1] for case in sample} == {"multistage", *schedules[arch]}
-    assert any(case.candidate.knobs.splits == 0 for case in sample)
-    kinds_of_input = {x.kind for case in sample for x in case.problem.scaled_expression.inputs}
-    assert kinds_of_input >= ({"row", "full"} if arch == "sm_80" else {"row", "col", "full", "one"})
-
-
 @pytest.mark.slow
 def test_real_wheels_build(monkeypatch):
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[2:3])
+    sample_only(monkeypatch, cases.WORKHORSES[2])
     report = check_upgrade(release("3.8.0"), release("4.2.0"), arch="sm_90a")
     assert report.ok, str(report)
     assert "compile" not in kinds(report.findings), str(report)
@@ -170,7 +165,7 @@ def test_real_wheels_build(monkeypatch):
 
 @pytest.mark.slow
 def test_a_header_that_does_not_compile_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[2:3])
+    sample_only(monkeypatch, cases.WORKHORSES[2])
     copy = planted_copy(tmp_path, ("cute/config.hpp", "#pragma once", '#pragma once\n#include "planted.h"'))
     (finding,) = check_upgrade("installed", copy, arch="sm_90a").regressions
     assert (finding.stage, finding.kind) == ("build", "compile")
@@ -209,7 +204,7 @@ class Bench:
 @pytest.fixture
 def bench(monkeypatch):
     bench = Bench()
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[:1])
+    sample_only(monkeypatch, cases.WORKHORSES[0])
     monkeypatch.setattr(store, "everything", list)
     monkeypatch.setattr(device, "gpus", lambda: (replace(HOPPER, index=0),))
     monkeypatch.setattr(gather, "build", bench.compile)

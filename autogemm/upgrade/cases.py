@@ -1,7 +1,8 @@
 """The kernels that a check builds and runs: a sample, and those that the user's results rely on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from autogemm import store
@@ -11,6 +12,7 @@ from autogemm.families.cutlass.spec import FAMILY, SCHEDULES, Spec
 from autogemm.kernel import Candidate, digest
 from autogemm.problem import Problem
 from autogemm.tuning.cost import estimate_us
+from autogemm.upgrade.features import MAIN_LOOPS, Feature, features, main_loop
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,20 @@ class Case:
     def key(self) -> str:
         return digest(self.problem.to_json(), self.candidate.kernel.symbol, asdict(self.candidate.knobs))
 
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec.from_config(self.candidate.kernel.config)
+
+    @cached_property
+    def features(self) -> frozenset[Feature]:
+        return features(self.problem, self.spec)
+
     def __str__(self) -> str:
         return f"{self.candidate} for {self.problem}"
 
 
-class Wish(NamedTuple):
-    """A kernel for `problem`: of the first of these schedules that the GPU has, and near this tile."""
+class Workhorse(NamedTuple):
+    """A fast kernel for `problem`: of the first of these schedules that the GPU has, and near this tile."""
 
     problem: Problem
     schedules: tuple[str, ...]
@@ -37,37 +47,78 @@ class Wish(NamedTuple):
 
 _TOGETHER, _APART = ("cooperative", "2sm", "multistage"), ("pingpong", "1sm", "multistage")
 
-# Every schedule, and every kind of input to an epilogue, in few kernels: each costs seconds to build.
-SAMPLE = (
-    Wish(Problem(4096, 4096, 4096), _TOGETHER, (128, 256)),
-    Wish(Problem(4096, 4096, 1024, dtype="fp16", epilogue="bias,gelu"), _APART),
-    Wish(Problem(16, 4096, 4096, epilogue="bias,residual"), ("plain", *_APART), (64, 16)),
-    Wish(Problem(768, 768, 16384, layout="crr", epilogue="s0 * acc + s1 * full0"), _TOGETHER, stream_k=True),
-    Wish(Problem(2048, 2048, 2048, dtype="tf32"), _TOGETHER),
-    Wish(Problem(4096, 4096, 4096, dtype="int8"), _TOGETHER),
-    Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="row", fast_accum=True), _APART),
-    Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="tensor"), _TOGETHER),
-    Wish(Problem(4096, 4096, 4096, dtype="e4m3", scaling="block"), _TOGETHER),
-    Wish(Problem(8192, 2048, 2048, op="grouped_mm", batch=8), _TOGETHER),
-    Wish(Problem(2048, 2050, 2052, epilogue="bias"), ("multistage",)),
+# The kernels whose speed matters most. Users' snapshots hold their builds and times: leave them be.
+WORKHORSES = (
+    Workhorse(Problem(4096, 4096, 4096), _TOGETHER, (128, 256)),
+    Workhorse(Problem(4096, 4096, 1024, dtype="fp16", epilogue="bias,gelu"), _APART),
+    Workhorse(Problem(16, 4096, 4096, epilogue="bias,residual"), ("plain", *_APART), (64, 16)),
+    Workhorse(
+        Problem(768, 768, 16384, layout="crr", epilogue="s0 * acc + s1 * full0"), _TOGETHER, stream_k=True
+    ),
+    Workhorse(Problem(2048, 2048, 2048, dtype="tf32"), _TOGETHER),
+    Workhorse(Problem(4096, 4096, 4096, dtype="int8"), _TOGETHER),
+    Workhorse(Problem(4096, 4096, 4096, dtype="e4m3", scaling="row", fast_accum=True), _APART),
+    Workhorse(Problem(4096, 4096, 4096, dtype="e4m3", scaling="tensor"), _TOGETHER),
+    Workhorse(Problem(4096, 4096, 4096, dtype="e4m3", scaling="block"), _TOGETHER),
+    Workhorse(Problem(8192, 2048, 2048, op="grouped_mm", batch=8), _TOGETHER),
+    Workhorse(Problem(2048, 2050, 2052, epilogue="bias"), ("multistage",)),
+)
+
+_EVERY_INPUT = "s0 * acc * one0 + full1 + full2_fp32 * col3 + row4"
+
+# With the workhorses' problems, these bring out every feature that the search can choose.
+OTHER_PROBLEMS = (
+    Problem(256, 4096, 4096, layout="ccc", out_dtype="fp32", epilogue=_EVERY_INPUT),
+    Problem(8, 4096, 4096),
+    Problem(256, 4096, 4096, dtype="e5m2", b_dtype="e4m3", scaling="row"),
+    Problem(256, 4096, 4096, dtype="e4m3", b_dtype="e5m2", fast_accum=True),
+    Problem(16, 4096, 4096, dtype="e4m3", scaling="block"),
+    Problem(2048, 2048, 2048, op="grouped_mm", batch=8, layout="rrr"),
+    Problem(2050, 2048, 2048, dtype="fp16", layout="crc", epilogue=_EVERY_INPUT),
+    Problem(2048, 2048, 2049, dtype="tf32"),
+    Problem(2048, 2049, 2048, dtype="int8"),
 )
 
 
-def sample(family: CutlassFamily, device: Device) -> Iterator[Case]:
-    """As much of SAMPLE as this version of CUTLASS has for the GPU."""
-    for wish in SAMPLE:
-        ranks = {c: rank for c in family.candidates(wish.problem, device) if (rank := _rank(c, wish, device))}
-        if ranks:
-            yield Case(wish.problem, min(ranks, key=ranks.__getitem__))
+def search_space(family: CutlassFamily, device: Device) -> list[Case]:
+    """What the search may try for the problems above. An even split of K builds as Stream-K does."""
+    problems = dict.fromkeys([*(workhorse.problem for workhorse in WORKHORSES), *OTHER_PROBLEMS])
+    return [Case(p, c) for p in problems for c in family.candidates(p, device) if c.knobs.splits <= 1]
 
 
-def _rank(candidate: Candidate, wish: Wish, device: Device) -> tuple[int, bool, float, str] | None:
-    spec = Spec.from_config(candidate.kernel.config)
-    label = SCHEDULES[spec.schedule].label
-    if label not in wish.schedules or spec.stream_k != wish.stream_k or candidate.knobs.splits > 1:
-        return None
-    estimate = estimate_us(wish.problem, device, candidate)
-    return wish.schedules.index(label), spec.tile[:2] != wish.tile, estimate, spec.name
+def sample(offered: Sequence[Case], device: Device) -> list[Case]:
+    """The workhorses, then few kernels that have all other features: each costs seconds to build."""
+    chosen = [case for workhorse in WORKHORSES if (case := _nearest(workhorse, offered, device))]
+    covered = {feature for case in chosen for feature in case.features}
+    # One main loop at a time, so that a change in what one of them offers leaves the earlier picks alone.
+    for loop in MAIN_LOOPS:
+        pool = [case for case in offered if main_loop(case.spec) == loop]
+        pool.sort(key=lambda case: (case.spec.has_rare_width, _cost(case, device)))  # those build slowly
+        while pool := [case for case in pool if not case.features <= covered]:
+            chosen.append(max(pool, key=lambda case: len(case.features - covered)))
+            covered |= chosen[-1].features
+    return chosen
+
+
+def _nearest(workhorse: Workhorse, offered: Iterable[Case], device: Device) -> Case | None:
+    def label(case: Case) -> str:
+        return SCHEDULES[case.spec.schedule].label
+
+    def rank(case: Case) -> tuple[int, bool, tuple[float, str]]:
+        is_another_tile = case.spec.tile[:2] != workhorse.tile
+        return workhorse.schedules.index(label(case)), is_another_tile, _cost(case, device)
+
+    suitable = (
+        case
+        for case in offered
+        if (case.problem, case.spec.stream_k) == (workhorse.problem, workhorse.stream_k)
+        and label(case) in workhorse.schedules
+    )
+    return min(suitable, key=rank, default=None)
+
+
+def _cost(case: Case, device: Device) -> tuple[float, str]:
+    return estimate_us(case.problem, device, case.candidate), case.spec.name
 
 
 def relied_on(device: Device) -> Iterator[Case]:

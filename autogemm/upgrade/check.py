@@ -138,7 +138,11 @@ class _Check:
         relied_on = set()
         if (family := self.old.family or self.new.family) and (self.new.family or new.builds):
             stored = list(cases.relied_on(self._device))
-            self._cases = list(dict.fromkeys([*cases.sample(family, self._device), *stored]))
+            self._cases = list(
+                dict.fromkeys(
+                    [*cases.sample(cases.search_space(family, self._device), self._device), *stored]
+                )
+            )
             relied_on = {case.candidate.kernel for case in stored}
             labels = {case.candidate.kernel: str(case) for case in self._cases}
             self._progress(

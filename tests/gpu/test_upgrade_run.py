@@ -17,6 +17,10 @@ WRONG = (f"{KERNELS}_pingpong.hpp", BEFORE_EPILOGUE, "if (threadIdx.x == 130) ac
 SLOWER = (f"{KERNELS}.hpp", BEFORE_EPILOGUE, "__nanosleep(10000);")
 
 
+def sample(family, gpu):
+    return cases.sample(cases.search_space(family, gpu), gpu)
+
+
 @pytest.fixture(scope="module")
 def versions(shared_cache, tmp_path_factory):
     """Builds all three together, so that each check finds its kernels in the cache."""
@@ -39,7 +43,7 @@ def versions(shared_cache, tmp_path_factory):
             builder.build(
                 family.source(case.candidate.kernel)
                 for pair in pairs
-                for case in cases.sample(pair[0], gpu)
+                for case in sample(pair[0], gpu)
                 for family in pair
             )
         yield found
@@ -49,7 +53,7 @@ def test_a_version_passes_against_itself_five_times(versions):
     for _ in range(5):
         report = check_upgrade("installed", "installed")
         assert report.ok and not report.skipped, str(report)
-        assert len(report.evidence.runs) == len(cases.SAMPLE)
+        assert len(report.evidence.runs) == len(sample(CutlassFamily(), device.target()))
     print(report)
 
 
