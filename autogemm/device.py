@@ -50,23 +50,39 @@ REFERENCE = {
 }
 DEFAULT_ARCH = "sm_90a"
 
+# Architectures with no typical card here borrow one that has as much shared memory.
+_RELATIVES = {
+    "sm_87": "sm_80",
+    "sm_103a": "sm_100a",
+    "sm_110a": "sm_100a",
+    "sm_120a": "sm_89",
+    "sm_121a": "sm_89",
+}
+
 # Served only by families of other packages that ask for it.
 CPU = Device(f"CPU {platform.machine()}", "cpu", 1, 0, 1 << 20, 20, 3.0, index=0, uuid="cpu")
 
 
 def parse_arch(text: str) -> str:
-    """Gives "sm_90a" for "sm_90a", "sm90" or "9.0"."""
+    """Gives "sm_90a" for "sm_90a", "sm90" or "9.0". That of a GPU here is taken even if we do not know it."""
     found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.strip().lower())
     arch = _arch(int(found[1]), int(found[2])) if found else None
-    if arch is None or arch not in REFERENCE:
-        raise InputError(f"arch must be one of {', '.join(REFERENCE)}, not {text!r}")
+    known = [*REFERENCE, *_RELATIVES]
+    if arch is None or not (
+        arch in known or any(gpu.arch == arch and gpu.capability >= 80 for gpu in gpus())
+    ):
+        raise InputError(f"arch must be one of {', '.join(known)}, not {text!r}")
     return arch
 
 
 def target(arch: str | None = None) -> Device:
     """The first GPU here, or the first of `arch`; failing that, a typical card that is not here."""
     arch = parse_arch(arch) if arch else None
-    return next((gpu for gpu in gpus() if arch in (None, gpu.arch)), REFERENCE[arch or DEFAULT_ARCH])
+    if gpu := next((gpu for gpu in gpus() if arch in (None, gpu.arch)), None):
+        return gpu
+    if arch in _RELATIVES:
+        return replace(REFERENCE[_RELATIVES[arch]], name=f"NVIDIA {arch}", arch=arch)
+    return REFERENCE[arch or DEFAULT_ARCH]
 
 
 @functools.cache

@@ -12,13 +12,13 @@ from cutlass_copies import planted_copy, release
 
 import autogemm
 from autogemm import Problem, cli, device, store
-from autogemm.errors import ToolchainError
+from autogemm.errors import InputError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.kernel import Failure
 from autogemm.results import Result, Trial
 from autogemm.tuning import client
 from autogemm.upgrade import cases, check_upgrade, gather
-from autogemm.upgrade.evidence import Build
+from autogemm.upgrade.evidence import Build, Evidence
 
 HOPPER = device.REFERENCE["sm_90a"]
 SM90 = "def GenerateSM90(manifest, cuda_version):\n"
@@ -105,6 +105,31 @@ def test_a_snapshot_stands_in_for_its_version(tmp_path, capsys):
         assert report.to_snapshot() == snapshot.read_text()
     status, _, err = command(capsys, snapshot, "installed", "--arch=sm_90a")
     assert (status, "is of sm_80, not sm_90a" in err) == (2, True)
+
+
+@pytest.mark.parametrize("arch", ["sm_87", "sm_103a", "sm_120a", "sm_130a"])
+def test_a_gpu_with_no_typical_card_has_kernels_and_reads_its_snapshot(tmp_path, monkeypatch, arch):
+    monkeypatch.setattr(device, "gpus", lambda: (replace(device.REFERENCE["sm_89"], arch=arch, index=0),))
+    first = check_upgrade("installed", "installed", compile=False)
+    assert len(first.evidence.operations) > 1000
+    (tmp_path / "old.json").write_text(first.to_snapshot())
+    assert check_upgrade(tmp_path / "old.json", "installed", compile=False) == first
+    monkeypatch.setattr(device, "gpus", tuple)  # as on a runner with no GPU
+    if arch == "sm_130a":
+        with pytest.raises(InputError, match="arch must be one of"):
+            check_upgrade(tmp_path / "old.json", "installed", compile=False)
+    else:
+        assert check_upgrade(tmp_path / "old.json", "installed", compile=False) == first
+
+
+def test_a_baseline_with_no_kernels_is_refused(tmp_path, capsys):
+    (tmp_path / "old.json").write_text(Evidence("4.2.0", "sm_120a").to_text())
+    status, out, err = command(capsys, tmp_path / "old.json", "installed", "--no-compile")
+    assert (status, out) == (2, "")
+    assert "it has no kernel for sm_120a" in err
+    hollow = planted_copy(tmp_path / "hollow", ("generator.py", SM90, SM90 + "  return\n"))
+    with pytest.raises(InputError, match="nothing would be compared"):
+        quick(hollow, hollow)
 
 
 @pytest.fixture
@@ -256,6 +281,26 @@ def test_a_wrong_result_is_a_regression_and_lack_of_memory_is_no_verdict(bench):
     bench.failure = Failure("resources", "out of memory")
     with pytest.raises(ToolchainError, match="could not finish"):
         bench.check()
+
+
+def test_a_check_in_which_nothing_compiles_fails(bench, tmp_path, capsys):
+    bench.build = replace(bench.build, error="unsupported gpu architecture")
+    (tmp_path / "old.json").write_text(bench.check().to_snapshot())
+    status, out, _ = command(capsys, tmp_path / "old.json", "installed")
+    assert status == 1
+    assert "nothing was compared: no kernel compiles with either version" in out
+
+
+def test_a_check_in_which_nothing_runs_fails(bench, tmp_path):
+    bench.failure = Failure("wrong", "3 elements are wrong")
+    (tmp_path / "old.json").write_text(bench.check().to_snapshot())
+    report = bench.check(tmp_path / "old.json")
+    assert [(f.stage, f.kind) for f in report.regressions] == [("run", "empty")]
+
+
+def test_a_check_with_nothing_to_build_fails(bench, monkeypatch):
+    monkeypatch.setattr(cases, "WORKHORSES", ())
+    assert [(f.stage, f.kind) for f in bench.check().regressions] == [("build", "empty")]
 
 
 def test_a_download_leaves_setuptools_working_for_inductor():

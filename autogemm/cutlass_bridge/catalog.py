@@ -16,6 +16,8 @@ from autogemm.kernel import digest
 Variety = Literal["plain", "block", "grouped"]
 _KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x"}
 
+GENERATIONS_3X = (90, 100)  # each serves its own compute capability alone; other GPUs get 2.x kernels
+
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
     (80, "half"): ["GenerateSM80_TensorOp_16816"],
@@ -99,14 +101,16 @@ def mainloops(
 def survey(installation: Installation, capability: int, cuda: str) -> list[Operation]:
     """Every GEMM of CUTLASS's default library for an architecture, with its name.
 
+    Where the tuner has only sm_80's kernels, as on sm_120, it is those.
     The generator also emits a sample of them. Raises GeneratorError for whichever step fails.
     """
-    generations = [capability] if capability >= 90 else [g for g in (80, 89) if g <= capability]
+    is_3x = capability in GENERATIONS_3X
+    generations = [capability] if is_3x else [80, 89] if capability == 89 else [80]
     request = {
         "capability": capability,
         "cuda": cuda,
         "level": 0,
-        "kernels": "" if capability >= 90 else "all",  # unfiltered, 2.x makes one tile alone
+        "kernels": "" if is_3x else "all",  # unfiltered, 2.x makes one tile alone
         "functions": [f"GenerateSM{generation}" for generation in generations],
     }
     return _catalog(installation, request, None)

@@ -117,6 +117,11 @@ class _Check:
             old.result()
         except GeneratorError as error:
             raise InputError(f"the old version cannot serve as a baseline: {error}") from None
+        if not self.old.evidence.operations:
+            raise InputError(
+                f"the old version cannot serve as a baseline: it has no kernel for {self._device.arch}, so "
+                "nothing would be compared; give a later version, or write the snapshot again"
+            )
         try:
             new.result()
         except GeneratorError as error:
@@ -138,19 +143,15 @@ class _Check:
         relied_on = set()
         if (family := self.old.family or self.new.family) and (self.new.family or new.builds):
             stored = list(cases.relied_on(self._device))
-            self._cases = list(
-                dict.fromkeys(
-                    [*cases.sample(cases.search_space(family, self._device), self._device), *stored]
-                )
-            )
+            self._cases = list(dict.fromkeys([*cases.sample(cases.search_space(family, self._device), self._device), *stored]))
             relied_on = {case.candidate.kernel for case in stored}
             labels = {case.candidate.kernel: str(case) for case in self._cases}
             self._progress(
                 f"Building {count(len(labels), 'kernel')} with {count(len(self._live), 'version')}"
             )
             gather.build(self._live, labels, self._device)
-        if not new.builds:
-            return f"there is no kernel for {new.arch}" if self.new.family else "the snapshot holds no builds"
+        if not self.new.family and not new.builds:
+            return "the snapshot holds no builds"
         summary = f"{count(len(new.builds), 'kernel')}, {len(relied_on)} of them from stored results"
         self._record("build", summary, compare.builds(old, new))
         return None

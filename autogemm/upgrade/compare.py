@@ -1,7 +1,7 @@
 """What differs between the evidence of two versions, and which differences are regressions."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from autogemm.cutlass_bridge import Operation
@@ -63,6 +63,14 @@ def builds(old: Evidence, new: Evidence) -> Iterator[Finding]:
     for (kind, regression, text), names in changed.items():
         subject = names[0] + (f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else "")
         yield Finding("build", kind, regression, f"{subject}: {text}", tuple(names))
+    if _fails_in_both(old.builds, new.builds):
+        cause = "no kernel compiles with either version" if new.builds else "the search offers no kernel"
+        yield Finding("build", "empty", True, f"nothing was compared: {cause} for {new.arch}")
+
+
+def _fails_in_both(old: Mapping[str, Build | Run], new: Mapping[str, Build | Run]) -> bool:
+    """Of everything. Each such fault alone is only a note, and notes alone would pass."""
+    return all(outcome.error and key in old and old[key].error for key, outcome in new.items())
 
 
 def _build_changes(old: Build | None, new: Build) -> Iterator[_Change]:
@@ -97,6 +105,8 @@ def runs(old: Evidence, new: Evidence, threshold: float) -> Iterator[Finding]:
     for key, run in new.runs.items():
         if change := _run_change(old.runs.get(key), run, threshold, is_comparable):
             yield Finding("run", change.kind, change.regression, f"{run.label}: {change.text}", (run.label,))
+    if _fails_in_both(old.runs, new.runs):
+        yield Finding("run", "empty", True, "nothing was compared: no kernel runs right with either version")
 
 
 def _run_change(old: Run | None, new: Run, threshold: float, is_comparable: bool) -> _Change | None:

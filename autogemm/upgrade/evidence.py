@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from autogemm.cutlass_bridge import Operation
-from autogemm.device import parse_arch
 from autogemm.errors import InputError
 
 FORMAT = 1
@@ -83,7 +83,7 @@ class Evidence:
         try:
             return cls(
                 str(data["version"]),
-                parse_arch(data["arch"]),
+                _arch(data["arch"]),
                 [
                     _typed(Operation, dict(zip(Operation._fields, row, strict=True)))
                     for row in data["operations"]
@@ -96,6 +96,13 @@ class Evidence:
             )
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
             raise InputError(f"the snapshot {path} is damaged; write it again with --save-snapshot") from None
+
+
+def _arch(text: str) -> str:
+    """Any GPU's: a snapshot is whole even where this machine cannot check against it."""
+    if not re.fullmatch("sm_[0-9]{2,3}a?", text):
+        raise ValueError(text)
+    return text
 
 
 _HINTS = {record: get_type_hints(record) for record in (Operation, Build, Run)}

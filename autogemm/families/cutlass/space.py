@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autogemm import dtypes
-from autogemm.cutlass_bridge import Operation, Variety
+from autogemm.cutlass_bridge import GENERATIONS_3X, Operation, Variety
 from autogemm.device import Device
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
@@ -40,7 +40,7 @@ def sorts(problem: Problem, device: Device) -> list[Sort]:
         return []
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
-    if device.capability in (90, 100) and _suits_tma(problem, alignment):
+    if device.capability in GENERATIONS_3X and _suits_tma(problem, alignment):
         generation = device.capability
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
