@@ -1,6 +1,8 @@
 """The cutlass family's candidates, and a real build for each architecture."""
 
+import ctypes
 import json
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +12,7 @@ from autogemm.compiler.binaries import Binary
 from autogemm.compiler.builder import Builder
 from autogemm.device import REFERENCE
 from autogemm.errors import ToolchainError
-from autogemm.families.cutlass import CutlassFamily, rules
+from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import Spec
 from autogemm.kernel import Kernel
 from autogemm.tuning.cost import estimate_us
@@ -18,6 +20,10 @@ from autogemm.tuning.shortlist import PRESETS, shortlist
 
 FAMILY = CutlassFamily()
 EVERY_LEAF = "s0 * acc * one0 + s1 * full1 + full2_fp32 * col3 + gelu(row4)"
+
+# The hardware's limits for a block and for a thread, apart from what the package believes of them.
+SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90a": 232_448, "sm_100a": 232_448}
+REGISTERS = 255
 
 
 def candidates(problem, arch="sm_90a"):
@@ -54,10 +60,16 @@ def test_few_tiles_and_a_long_k_get_k_split():
 @pytest.mark.parametrize("dtype", ["bf16", "tf32"])
 def test_every_layout_has_kernels_that_fit_the_gpu(arch, layout, dtype):
     found = specs(Problem(512, 768, 1024, dtype=dtype, layout=layout), arch)
-    device = REFERENCE[arch]
-    assert found
-    assert all(spec.is_3x == (device.capability >= 90) for spec in found)
-    assert all(0 < rules.stages(s, device) * rules.stage_bytes(s) <= device.shared_memory for s in found)
+    assert {spec.is_3x for spec in found} == {arch in ("sm_90a", "sm_100a")}
+    for spec in found:
+        rows, width, depth = spec.tile
+        blocks = 2 if "2Sm" in spec.schedule else 1
+        stages = spec.stages or 2  # 3.x takes as many as fit, and does not compile with fewer
+        operand_bytes = stages * (rows + width) * depth * {"bf16": 2, "tf32": 4}[dtype]
+        assert operand_bytes <= blocks * SHARED_BYTES[arch], spec.name
+        if arch != "sm_100a":  # whose accumulators lie in tensor memory
+            warps = math.prod(spec.warps) if spec.warps else 8 if "Cooperative" in spec.schedule else 4
+            assert rows * width / (32 * warps) < REGISTERS, spec.name
 
 
 def test_operands_out_of_reach_of_tma_get_narrow_loads():
@@ -103,7 +115,9 @@ def test_what_cannot_be_expressed_gets_no_candidate(options):
 
 def test_a_stored_config_renders_the_same_source():
     for problem in (Problem(16, 512, 512, epilogue=EVERY_LEAF), Problem(512, 510, 512, layout="rrc")):
-        for kernel in [candidate.kernel for candidate in candidates(problem)][::25]:
+        kernels = [candidate.kernel for candidate in candidates(problem)][::25]
+        assert kernels
+        for kernel in kernels:
             stored = Kernel("cutlass", kernel.name, json.loads(json.dumps(kernel.config)))
             assert stored.config == kernel.config
             assert FAMILY.source(stored) == FAMILY.source(kernel)
@@ -112,6 +126,7 @@ def test_a_stored_config_renders_the_same_source():
 def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
     def starts_early(problem):
         flags = {FAMILY.source(candidate.kernel).flags for candidate in candidates(problem)[::10]}
+        assert flags
         return any("-DCUTLASS_ENABLE_GDC_FOR_SM90" in each for each in flags)
 
     assert starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="row"))
@@ -121,7 +136,7 @@ def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
 
 def test_candidates_have_distinct_names():
     found = candidates(Problem(128, 1024, 8192))
-    assert len({str(candidate) for candidate in found}) == len(found)
+    assert len({str(candidate) for candidate in found}) == len(found) > 100
 
 
 def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
@@ -158,6 +173,10 @@ def test_the_best_ranked_kernels_build_for_each_architecture():
     with ThreadPoolExecutor(min(2, settings.max_jobs())) as pool:
         outcomes = dict(zip(BUILDS, pool.map(build, BUILDS), strict=True))
     assert not {arch: o for arch, built in outcomes.items() for o in built if not isinstance(o, Binary)}
+    for arch, binaries in outcomes.items():
+        for binary in binaries:
+            dynamic_bytes = ctypes.CDLL(str(binary.path))[f"{binary.symbol}_shared_bytes"]()
+            assert 0 < dynamic_bytes + binary.resources.static_shared_bytes <= SHARED_BYTES[arch]
     for binary in outcomes["sm_90a"]:
         assert binary.resources.registers > 0
         assert (binary.resources.spill_bytes, binary.resources.warnings) == (0, ())
