@@ -29,6 +29,17 @@ def planted_copy(folder, *edits, generator="python/cutlass_library"):
     return folder
 
 
+def relabelled_copy(folder, minor):
+    """The installed generator, under another version. It has no other header, so it builds nothing."""
+    planted_copy(folder)
+    (folder / "include").unlink()
+    (folder / "include/cutlass").mkdir(parents=True)
+    numbers = {"MAJOR": 4, "MINOR": minor, "PATCH": 0}
+    lines = [f"#define CUTLASS_{name} {number}\n" for name, number in numbers.items()]
+    (folder / "include/cutlass/version.h").write_text("".join(lines))
+    return folder
+
+
 def release(version):
     """A wheel from the folder CUTLASS_WHEELS, or else the version itself, if pip can download it."""
     if folder := os.environ.get("CUTLASS_WHEELS"):

@@ -6,10 +6,12 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cutlass_copies import relabelled_copy
 
 from autogemm import Problem, settings
 from autogemm.compiler.binaries import Binary
 from autogemm.compiler.builder import Builder
+from autogemm.cutlass_bridge import Installation
 from autogemm.device import REFERENCE
 from autogemm.errors import ToolchainError
 from autogemm.families.cutlass import CutlassFamily
@@ -70,6 +72,18 @@ def test_every_layout_has_kernels_that_fit_the_gpu(arch, layout, dtype):
         if arch != "sm_100a":  # whose accumulators lie in tensor memory
             warps = math.prod(spec.warps) if spec.warps else 8 if "Cooperative" in spec.schedule else 4
             assert rows * width / (32 * warps) < REGISTERS, spec.name
+
+
+@pytest.mark.parametrize(("minor", "rows"), [(2, {64, 128}), (3, {128}), (10, {128})])
+def test_block_scales_get_64_rows_only_where_cutlass_takes_them(tmp_path, minor, rows):
+    family = CutlassFamily(Installation.at(relabelled_copy(tmp_path, minor)))
+
+    def offered(scaling):
+        problem = Problem(256, 4096, 4096, dtype="e4m3", scaling=scaling)
+        return {c.kernel.config["tile"][0] for c in family.candidates(problem, REFERENCE["sm_90a"])}
+
+    assert offered("block") == rows
+    assert 64 in offered("row")
 
 
 def test_operands_out_of_reach_of_tma_get_narrow_loads():

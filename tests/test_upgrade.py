@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from command_line import python
-from cutlass_copies import planted_copy, release
+from cutlass_copies import planted_copy, relabelled_copy, release
 
 import autogemm
 from autogemm import Problem, cli, device, store
@@ -301,6 +301,18 @@ def test_a_check_in_which_nothing_runs_fails(bench, tmp_path):
 def test_a_check_with_nothing_to_build_fails(bench, monkeypatch):
     monkeypatch.setattr(cases, "WORKHORSES", ())
     assert [(f.stage, f.kind) for f in bench.check().regressions] == [("build", "empty")]
+
+
+@pytest.mark.parametrize(("minor", "rows", "notes"), [(2, {"64", "128"}, []), (3, {"128"}, ["withdrawn"])])
+def test_the_sample_leaves_out_what_the_search_does_with_the_new_version(
+    bench, monkeypatch, tmp_path, minor, rows, notes
+):
+    monkeypatch.setattr(cases, "OTHER_PROBLEMS", (Problem(256, 512, 512, dtype="e4m3", scaling="block"),))
+    monkeypatch.setattr(cases, "MAIN_LOOPS", ("block-scaled",))
+    report = check_upgrade(relabelled_copy(tmp_path / "old", 2), relabelled_copy(tmp_path / "new", minor))
+    assert (report.ok, kinds(report.findings)) == (True, notes)
+    labels = [build.label for build in report.evidence.builds.values()]
+    assert {label.partition("x")[0] for label in labels if "block" in label} == rows
 
 
 def test_a_download_leaves_setuptools_working_for_inductor():

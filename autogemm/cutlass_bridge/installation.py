@@ -52,6 +52,10 @@ class Installation:
         found = re.search(r"(?:nvidia_cutlass-|CUTLASS VERSION )(\d+\.\d+\.\d+)", wheels + self._cmake)
         return found[1] if found else "unknown"
 
+    def is_older_than(self, major: int, minor: int) -> bool:
+        """A copy of unknown version counts as the newest."""
+        return self.version != "unknown" and tuple(map(int, self.version.split("."))) < (major, minor)
+
     @property
     def _cmake(self) -> str:
         return _text(self.path / "CMakeLists.txt")

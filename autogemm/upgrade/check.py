@@ -11,7 +11,7 @@ from autogemm.compiler.backends import package_version
 from autogemm.cutlass_bridge import GeneratorError, Installation
 from autogemm.device import Device
 from autogemm.errors import InputError
-from autogemm.families.cutlass import CutlassFamily
+from autogemm.families.cutlass import CutlassFamily, rules
 from autogemm.tuning import client
 from autogemm.upgrade import cases, compare, gather, sides
 from autogemm.upgrade.evidence import Evidence
@@ -143,7 +143,7 @@ class _Check:
         relied_on = set()
         if (family := self.old.family or self.new.family) and (self.new.family or new.builds):
             stored = list(cases.relied_on(self._device))
-            self._cases = list(dict.fromkeys([*cases.sample(cases.search_space(family, self._device), self._device), *stored]))
+            self._cases = list(dict.fromkeys([*self._sample(family), *stored]))
             relied_on = {case.candidate.kernel for case in stored}
             labels = {case.candidate.kernel: str(case) for case in self._cases}
             self._progress(
@@ -155,6 +155,16 @@ class _Check:
         summary = f"{count(len(new.builds), 'kernel')}, {len(relied_on)} of them from stored results"
         self._record("build", summary, compare.builds(old, new))
         return None
+
+    def _sample(self, family: CutlassFamily) -> list[cases.Case]:
+        """A kernel that the search itself leaves out with the new version cannot break it."""
+        offered = cases.search_space(family, self._device)
+        new = (self.new.family or family).installation
+        withdrawn = {case for case in offered if not rules.is_accepted(case.spec, new)}
+        if names := tuple(sorted(map(str, withdrawn))):
+            message = f"the search leaves out kernels that the new version refuses, such as {names[0]}"
+            self._findings.append(Finding("build", "withdrawn", False, message, names))
+        return cases.sample([case for case in offered if case not in withdrawn], self._device)
 
     def run(self, threshold: float) -> str | None:
         old, new = self.old.evidence, self.new.evidence

@@ -9,7 +9,7 @@ from autogemm.cutlass_bridge import Installation, Operation, Variety
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.base import Family
-from autogemm.families.cutlass import source, space
+from autogemm.families.cutlass import rules, source, space
 from autogemm.kernel import Candidate, Kernel, Source
 from autogemm.problem import Problem
 
@@ -49,7 +49,8 @@ class CutlassFamily(Family):
             return {"cutlass": None}
 
     def _list(self, sort: space.Sort, device: Device) -> list[space.Entry]:
-        return space.entries(sort, device, self._mainloops)
+        entries = space.entries(sort, device, self._mainloops)
+        return [entry for entry in entries if rules.is_accepted(entry.spec, self.installation)]
 
     def _mainloops(self, generation: int, a: str, b: str, layout: str, variety: Variety) -> list[Operation]:
         return cutlass_bridge.mainloops(self.installation, generation, cuda_version(), a, b, layout, variety)

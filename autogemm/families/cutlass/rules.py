@@ -6,6 +6,7 @@ The generator lists tiles whose accumulators or stages do not fit, and would spi
 import math
 
 from autogemm import dtypes
+from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
 from autogemm.kernel import Tiling
@@ -45,6 +46,11 @@ def is_sound(spec: Spec, device: Device) -> bool:
         and _accumulators(spec) <= _MOST_ACCUMULATORS
         and stages(spec, device) >= (4 if is_deep else 3)
     )
+
+
+def is_accepted(spec: Spec, installation: Installation) -> bool:
+    """From 4.3 on, the block-scaled main loop goes through its tile in one or two waves of 128 rows."""
+    return spec.scaling != "block" or spec.tile[0] in (128, 256) or installation.is_older_than(4, 3)
 
 
 def _has_useful_shape(spec: Spec) -> bool:
