@@ -8,17 +8,17 @@ from xml.etree import ElementTree
 
 import pytest
 from command_line import python
-from cutlass_copies import planted_copy, release
+from cutlass_copies import planted_copy, relabelled_copy, release
 
 import autogemm
 from autogemm import Problem, cli, device, store
-from autogemm.errors import ToolchainError
+from autogemm.errors import InputError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.kernel import Failure
 from autogemm.results import Result, Trial
 from autogemm.tuning import client
 from autogemm.upgrade import cases, check_upgrade, gather
-from autogemm.upgrade.evidence import Build
+from autogemm.upgrade.evidence import Build, Evidence
 
 HOPPER = device.REFERENCE["sm_90a"]
 SM90 = "def GenerateSM90(manifest, cuda_version):\n"
@@ -31,6 +31,11 @@ def quick(old, new):
 def command(capsys, *words):
     status = cli.main(["check-upgrade", *map(str, words)])
     return status, *capsys.readouterr()
+
+
+def sample_only(monkeypatch, workhorse):
+    for name, value in {"WORKHORSES": (workhorse,), "OTHER_PROBLEMS": (), "MAIN_LOOPS": ()}.items():
+        monkeypatch.setattr(cases, name, value)
 
 
 def kinds(findings):
@@ -102,6 +107,31 @@ def test_a_snapshot_stands_in_for_its_version(tmp_path, capsys):
     assert (status, "is of sm_80, not sm_90a" in err) == (2, True)
 
 
+@pytest.mark.parametrize("arch", ["sm_87", "sm_103a", "sm_120a", "sm_130a"])
+def test_a_gpu_with_no_typical_card_has_kernels_and_reads_its_snapshot(tmp_path, monkeypatch, arch):
+    monkeypatch.setattr(device, "gpus", lambda: (replace(device.REFERENCE["sm_89"], arch=arch, index=0),))
+    first = check_upgrade("installed", "installed", compile=False)
+    assert len(first.evidence.operations) > 1000
+    (tmp_path / "old.json").write_text(first.to_snapshot())
+    assert check_upgrade(tmp_path / "old.json", "installed", compile=False) == first
+    monkeypatch.setattr(device, "gpus", tuple)  # as on a runner with no GPU
+    if arch == "sm_130a":
+        with pytest.raises(InputError, match="arch must be one of"):
+            check_upgrade(tmp_path / "old.json", "installed", compile=False)
+    else:
+        assert check_upgrade(tmp_path / "old.json", "installed", compile=False) == first
+
+
+def test_a_baseline_with_no_kernels_is_refused(tmp_path, capsys):
+    (tmp_path / "old.json").write_text(Evidence("4.2.0", "sm_120a").to_text())
+    status, out, err = command(capsys, tmp_path / "old.json", "installed", "--no-compile")
+    assert (status, out) == (2, "")
+    assert "it has no kernel for sm_120a" in err
+    hollow = planted_copy(tmp_path / "hollow", ("generator.py", SM90, SM90 + "  return\n"))
+    with pytest.raises(InputError, match="nothing would be compared"):
+        quick(hollow, hollow)
+
+
 @pytest.fixture
 def bad_inputs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -145,19 +175,9 @@ def test_unusable_input_exits_with_2(bad_inputs, capsys, words, cause):
     assert cause in err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
-def test_the_sample_covers_each_schedule(arch):
-    sample = list(cases.sample(CutlassFamily(), device.REFERENCE[arch]))
-    schedules = {"sm_80": set(), "sm_90a": {"plain", "pingpong", "cooperative"}, "sm_100a": {"1sm", "2sm"}}
-    assert {case.candidate.kernel.name.split()[1] for case in sample} == {"multistage", *schedules[arch]}
-    assert any(case.candidate.knobs.splits == 0 for case in sample)
-    kinds_of_input = {x.kind for case in sample for x in case.problem.scaled_expression.inputs}
-    assert kinds_of_input >= ({"row", "full"} if arch == "sm_80" else {"row", "col", "full", "one"})
-
-
 @pytest.mark.slow
 def test_real_wheels_build(monkeypatch):
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[2:3])
+    sample_only(monkeypatch, cases.WORKHORSES[2])
     report = check_upgrade(release("3.8.0"), release("4.2.0"), arch="sm_90a")
     assert report.ok, str(report)
     assert "compile" not in kinds(report.findings), str(report)
@@ -170,7 +190,7 @@ def test_real_wheels_build(monkeypatch):
 
 @pytest.mark.slow
 def test_a_header_that_does_not_compile_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[2:3])
+    sample_only(monkeypatch, cases.WORKHORSES[2])
     copy = planted_copy(tmp_path, ("cute/config.hpp", "#pragma once", '#pragma once\n#include "planted.h"'))
     (finding,) = check_upgrade("installed", copy, arch="sm_90a").regressions
     assert (finding.stage, finding.kind) == ("build", "compile")
@@ -209,7 +229,7 @@ class Bench:
 @pytest.fixture
 def bench(monkeypatch):
     bench = Bench()
-    monkeypatch.setattr(cases, "SAMPLE", cases.SAMPLE[:1])
+    sample_only(monkeypatch, cases.WORKHORSES[0])
     monkeypatch.setattr(store, "everything", list)
     monkeypatch.setattr(device, "gpus", lambda: (replace(HOPPER, index=0),))
     monkeypatch.setattr(gather, "build", bench.compile)
@@ -261,6 +281,38 @@ def test_a_wrong_result_is_a_regression_and_lack_of_memory_is_no_verdict(bench):
     bench.failure = Failure("resources", "out of memory")
     with pytest.raises(ToolchainError, match="could not finish"):
         bench.check()
+
+
+def test_a_check_in_which_nothing_compiles_fails(bench, tmp_path, capsys):
+    bench.build = replace(bench.build, error="unsupported gpu architecture")
+    (tmp_path / "old.json").write_text(bench.check().to_snapshot())
+    status, out, _ = command(capsys, tmp_path / "old.json", "installed")
+    assert status == 1
+    assert "nothing was compared: no kernel compiles with either version" in out
+
+
+def test_a_check_in_which_nothing_runs_fails(bench, tmp_path):
+    bench.failure = Failure("wrong", "3 elements are wrong")
+    (tmp_path / "old.json").write_text(bench.check().to_snapshot())
+    report = bench.check(tmp_path / "old.json")
+    assert [(f.stage, f.kind) for f in report.regressions] == [("run", "empty")]
+
+
+def test_a_check_with_nothing_to_build_fails(bench, monkeypatch):
+    monkeypatch.setattr(cases, "WORKHORSES", ())
+    assert [(f.stage, f.kind) for f in bench.check().regressions] == [("build", "empty")]
+
+
+@pytest.mark.parametrize(("minor", "rows", "notes"), [(2, {"64", "128"}, []), (3, {"128"}, ["withdrawn"])])
+def test_the_sample_leaves_out_what_the_search_does_with_the_new_version(
+    bench, monkeypatch, tmp_path, minor, rows, notes
+):
+    monkeypatch.setattr(cases, "OTHER_PROBLEMS", (Problem(256, 512, 512, dtype="e4m3", scaling="block"),))
+    monkeypatch.setattr(cases, "MAIN_LOOPS", ("block-scaled",))
+    report = check_upgrade(relabelled_copy(tmp_path / "old", 2), relabelled_copy(tmp_path / "new", minor))
+    assert (report.ok, kinds(report.findings)) == (True, notes)
+    labels = [build.label for build in report.evidence.builds.values()]
+    assert {label.partition("x")[0] for label in labels if "block" in label} == rows
 
 
 def test_a_download_leaves_setuptools_working_for_inductor():
