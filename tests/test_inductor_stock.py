@@ -1,11 +1,11 @@
 """What stock torch compiles, we compile: whatever the operands, the version of torch or the machine."""
 
 import errno
+import fcntl
 import os
 import sys
 from pathlib import Path
 
-import filelock
 import pytest
 import torch
 import torch.nn.functional as F
@@ -142,10 +142,11 @@ def fused_layers(x, w, b, v):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "number"), [(os, "fsync", errno.ENOSPC), (filelock.FileLock, "acquire", errno.ENOLCK)]
+    ("owner", "name", "number", "cause"),
+    [(os, "fsync", errno.ENOSPC, "No space left"), (fcntl, "flock", errno.ENOLCK, "has no locks")],
 )
 def test_a_race_that_cannot_be_stored_is_one_warning_and_stock_code(
-    planted, monkeypatch, caplog, owner, name, number
+    planted, monkeypatch, caplog, owner, name, number, cause
 ):
     def fail(*_, **__):
         raise OSError(number, os.strerror(number))
@@ -162,7 +163,7 @@ def test_a_race_that_cannot_be_stored_is_one_warning_and_stock_code(
     monkeypatch.setattr(choices, "_leaves_room", lambda *_: True)
     check_is_stock(fused_layers, *two_layer_operands())
     (line,) = warnings(caplog)
-    assert os.strerror(number) in line
+    assert cause in line
 
 
 def test_no_home_is_one_warning_and_stock_code(planted, monkeypatch, caplog):

@@ -18,6 +18,7 @@ from routes import choose_without_timing
 
 import autogemm
 from autogemm import Problem, cache, cli, locks, occupancy, store
+from autogemm.bundle import unpack
 from autogemm.compiler import binaries
 from autogemm.device import CPU
 from autogemm.errors import CacheError, LaunchError
@@ -210,7 +211,9 @@ def test_a_binary_with_a_damaged_symbol_is_built_again(empty_cache, torch_never_
     assert launches == [PROBLEM] and json.loads(path.read_text())["symbol"] == entry["symbol"]
 
 
-def test_where_torch_is_wrong_a_kernel_runs_or_the_call_is_refused(workers, launches, monkeypatch, caplog):
+def test_where_torch_is_wrong_a_kernel_runs_or_the_call_is_refused(
+    workers, launches, monkeypatch, caplog, tmp_path
+):
     workers.code = (
         "from autogemm.runtime import aten; run = aten.run; aten.run = lambda *x: [1.4 * run(*x)[0]]"
     )
@@ -218,6 +221,8 @@ def test_where_torch_is_wrong_a_kernel_runs_or_the_call_is_refused(workers, laun
     call()
     assert launches == [PROBLEM] and "torch's own call is wrong" in caplog.text
     assert cli.main(["show"]) == 0
+    assert cli.main(["export", str(tmp_path / "tuned.zip")]) == 0
+    assert [result.is_torch_wrong for _, result in unpack(tmp_path / "tuned.zip").results] == [True]
     monkeypatch.setenv("PLANTED_FLAWS", "declines")
     with pytest.raises(LaunchError, match="torch's own call gave wrong values"):
         call(n=20)

@@ -51,7 +51,8 @@ def _require(holds: object, reason: str) -> None:
 
 def _is_sound(result: Result) -> bool:
     return (
-        result.baseline_us is not None
+        result.measured
+        and (result.baseline_us is not None or result.is_torch_wrong)
         and not result.earlier
         and all(trial.time_us and not trial.failure for trial in result.finalists)
         and all(map(_is_sound_trial, (*result.finalists, *result.trials)))

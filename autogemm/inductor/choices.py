@@ -4,7 +4,7 @@ Inductor's own timer picks wrongly between close rivals, so ours decides and Ind
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -29,6 +29,7 @@ from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
 _TEMPLATE_MARGIN = 1.03
+_OFFERED = "autogemm_offered_to_the_tuner"  # in a node's meta
 # The inputs whose producers Inductor may fuse into a template. torch 2.16 split the first into the others.
 _PROLOGUES = (
     "allowed_prologue_inps",
@@ -99,17 +100,22 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
     if settings.mode() == "tune" and not all(stored_result(problem, device) for problem in call.problems):
-        nodes = [node for node in V.graph.current_node.graph.nodes if node.target in sites.READERS]
-        where = values.value(V.graph.current_node).device
-        later = nodes[nodes.index(V.graph.current_node) + 1 :]
-        found = [
-            site.call() for site in map(sites.read, later) if site and values.value(site.node).device == where
-        ]
-        tuning.tune_missing([problem for each in (call, *found) if each for problem in each.problems], device)
+        calls = (call, *_later_calls(V.graph.current_node))
+        tuning.tune_missing([problem for each in calls for problem in each.problems], device)
     result = stored_result(call.problem, device)
     if result is None and settings.mode() == "strict":
         raise NotTunedError(f"{call.problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
     return result
+
+
+def _later_calls(first: Node) -> Iterator[Call]:
+    """The GEMMs after `first` on its device. Each is given once, even where its tuning then fails."""
+    node = first.next
+    while node.op != "output" and not first.meta.get(_OFFERED):
+        if (site := sites.read(node)) and values.value(node).device == values.value(first).device:
+            node.meta[_OFFERED] = True
+            yield from filter(None, [site.call()])
+        node = node.next
 
 
 def _leaves_room(result: Result, device: Device) -> bool:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from autogemm import families
+from autogemm import families, settings
+from autogemm.device import Device
 from autogemm.forms import addend_kind
+from autogemm.problem import Problem
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe
-from autogemm.tuning import on_demand
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -52,7 +53,14 @@ def autocast(tensors: Sequence[Any]) -> Sequence[Any]:
 
 @functools.cache
 def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
-    return Gemm(recipe, on_demand.tune_missing, check)
+    return Gemm(recipe, _tune, check)
+
+
+def _tune(problems: Sequence[Problem], device: Device) -> None:
+    if settings.mode() == "tune":
+        from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
+
+        on_demand.tune_missing(problems, device)
 
 
 def kind_of(addend: Tensor) -> str:

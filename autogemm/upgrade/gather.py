@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from autogemm import cutlass_bridge
-from autogemm.compiler import nvcc
+from autogemm import cache, cutlass_bridge
+from autogemm.compiler import nvcc, smoke
 from autogemm.compiler.binaries import Binary
-from autogemm.compiler.builder import Builder
+from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.cutlass import CutlassFamily
@@ -56,7 +57,7 @@ def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device) -
     jobs = [(side, kernel, side.family.source(kernel)) for side in sides if side.family for kernel in labels]
     version = nvcc.find().version
     with Builder(device) as builder:
-        outcomes = builder.build(source for _, _, source in jobs)
+        outcomes = _outcomes(builder.submit(source for _, _, source in jobs), device)
     for (side, kernel, _), outcome in zip(jobs, outcomes, strict=True):
         side.evidence.nvcc = version
         if isinstance(outcome, Failure):
@@ -68,6 +69,20 @@ def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device) -
             labels[kernel], "", used.registers, used.spill_bytes, shared_bytes, used.warnings
         )
         side.binaries[kernel] = outcome.key
+
+
+def _outcomes(builds: Sequence[Future[Outcome]], device: Device) -> list[Outcome]:
+    """Headers that do not build by themselves are their version's fault, if the machine is in order."""
+    errors = [build.exception() for build in builds]
+    if any(errors):
+        with cache.scratch() as folder:
+            smoke.build("nvcc", device, folder)
+    return [
+        Failure("compile", str(error).partition(": ")[2])
+        if isinstance(error, ToolchainError)
+        else build.result()
+        for build, error in zip(builds, errors, strict=True)
+    ]
 
 
 def _dynamic_shared_bytes(binary: Binary) -> int:
