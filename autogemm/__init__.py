@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from autogemm.errors import AutogemmError
-from autogemm.inductor import autoload as _autoload
-from autogemm.problem import Problem
+from autogemm.gemm.problem import Problem
+from autogemm.inductor.hooks import autoload as _autoload
 from autogemm.version import VERSION as __version__
 
 if TYPE_CHECKING:

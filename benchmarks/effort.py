@@ -12,8 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from autogemm import Problem, device, store
-from autogemm.results import Trial
+from autogemm import Problem
+from autogemm.cache import store
+from autogemm.cache.results import Trial
+from autogemm.hardware import device
 from autogemm.tuning import client
 
 PROBLEMS = (

@@ -16,9 +16,9 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from autogemm.inductor import sites
-from autogemm.inductor.fusions import Finder, Fusion
-from autogemm.inductor.rewrite import Rewriter
+from autogemm.inductor.graph import sites
+from autogemm.inductor.graph.fusions import Finder, Fusion
+from autogemm.inductor.graph.rewrite import Rewriter
 
 FEW, MANY = 500, 5000
 MOST_RATIO = 12

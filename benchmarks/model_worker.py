@@ -23,9 +23,9 @@ from torch._dynamo.utils import compilation_time_metrics, counters
 from torch._inductor.runtime.benchmarking import benchmarker
 
 import autogemm
-from autogemm import device
+from autogemm.cache import locks
+from autogemm.hardware import device
 from autogemm.runtime import host
-from autogemm.tuning import client
 from autogemm.tuning.timer import Timer
 
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
@@ -79,7 +79,7 @@ class Worker:
 
         def waiting(*arguments: Any, **keywords: Any) -> float:
             start = time.perf_counter()
-            with client.sole_use(self.device):
+            with locks.gpu(self.device):
                 self.waited += time.perf_counter() - start
                 return benchmark(*arguments, **keywords)
 
@@ -124,7 +124,7 @@ class Worker:
 
     def check_and_time(self) -> None:
         exact = copy.deepcopy(self.case).to_reference()
-        with client.sole_use(self.device):
+        with locks.gpu(self.device):
             reference = step_of(exact, exact)()
             self.wait()
         del exact
@@ -135,7 +135,7 @@ class Worker:
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
                 steps[contender]()  # if a second call compiles again, it must not wait for our own lock
-        with client.sole_use(self.device):
+        with locks.gpu(self.device):
             self.time(steps)
 
     def time(self, steps: dict[str, Step]) -> None:

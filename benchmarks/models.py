@@ -18,7 +18,7 @@ from pathlib import Path
 
 from model_tasks import Figures, Task, Workers
 
-from autogemm import device
+from autogemm.hardware import device
 
 # BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
 LAYERS = {"llama-decode-1": 4, "llama-decode-16": 4, "llama-prefill": 4, "bert": 12, "gpt2-train": 12}

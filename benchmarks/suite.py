@@ -20,9 +20,12 @@ from suite_cases import Function, case_for
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
-from autogemm import Problem, device, dtypes, workloads
-from autogemm.results import Result
-from autogemm.tuning import client, samples
+from autogemm import Problem, workloads
+from autogemm.cache import locks
+from autogemm.cache.results import Result
+from autogemm.gemm import dtypes
+from autogemm.hardware import device
+from autogemm.tuning import samples
 from autogemm.tuning.timer import Timer
 from autogemm.tuning.verify import Verifier
 
@@ -92,7 +95,7 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     verifier = Verifier(problem, operands)
     errors = {name: verifier.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
-    with client.sole_use(device.target()):
+    with locks.gpu(device.target()):
         timings = dict(zip(functions, timer.race(contenders, options.seconds), strict=True))
     peer = min(list(timings)[1:], key=lambda name: timings[name].time_us)
     return {
@@ -135,7 +138,7 @@ def main() -> None:
         return
 
     torch.set_grad_enabled(False)
-    with client.sole_use(device.target()):
+    with locks.gpu(device.target()):
         peaks = ceilings()
     report = {"gpu": device.target().name, "torch": torch.__version__, "effort": options.effort, **peaks}
     print("{gpu}, torch {torch}, effort {effort}: {gbps:.0f} GB/s, {tflops:.0f} TFLOP/s\n".format(**report))

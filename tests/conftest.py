@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from children import WatchedNvcc
 
-from autogemm import device, families, log, store, trouble
+from autogemm import families, log
+from autogemm.cache import store
+from autogemm.hardware import device
 
 PLANTED = Path(__file__).parent / "planted"
 
@@ -44,7 +46,7 @@ def isolated_settings(monkeypatch, shared_cache):
     yield
     forget()
     log.warn_once.cache_clear()
-    trouble._warnings.clear()
+    log._warnings.clear()
 
 
 @pytest.fixture

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from autogemm import cache, upkeep, wording
+from autogemm import cache
+from autogemm.cache import upkeep
 from autogemm.cli import options, output
+from autogemm.report import wording
 
 DryRun = Annotated[bool, options.option("--dry-run", "Only say how much would be deleted.")]
 

@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-from autogemm import cache, occupancy, wording
+from autogemm import cache
+from autogemm.cache import locks
 from autogemm.cli import output
 from autogemm.cli.options import argument
 from autogemm.errors import AutogemmError
+from autogemm.report import wording
 
 
 def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) -> None:
     """Write the results and winning binaries to a bundle."""
-    from autogemm import bundle
+    from autogemm.cache import bundle
 
-    with occupancy.shared():
+    with locks.adding():
         contents, left_out = bundle.collect()
     for result in left_out:
         cause = "its binary is lost" if result.measured else "its search was not finished"

@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from autogemm import cache, device, wording
+from autogemm import cache
 from autogemm.cli import output
 from autogemm.cli.options import argument, option
+from autogemm.hardware import device
+from autogemm.report import wording
 
 
 def import_(
@@ -13,7 +15,7 @@ def import_(
     replace: Annotated[bool, option("--replace", "Prefer the bundle's result to a local one.")] = False,
 ) -> None:
     """Check a bundle, and merge it into the cache."""
-    from autogemm import bundle
+    from autogemm.cache import bundle
 
     contents = bundle.unpack(file)
     merged = bundle.merge(contents, replace)

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autogemm import wording, workloads
+from autogemm import workloads
 from autogemm.cli import output
 from autogemm.errors import InputError
-from autogemm.problem import MAX_SIZE, Problem, parse_shape
+from autogemm.gemm.problem import MAX_SIZE, Problem, parse_shape
+from autogemm.report import wording
 
 
 @dataclass

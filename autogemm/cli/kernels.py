@@ -2,13 +2,14 @@
 
 from collections import Counter, defaultdict
 
-from autogemm import device as devices
 from autogemm import families as registry
-from autogemm import occupancy, wording
+from autogemm.cache import locks
 from autogemm.cli import options, output
 from autogemm.errors import ToolchainError
-from autogemm.kernel import Kernel
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Kernel
+from autogemm.gemm.problem import Problem
+from autogemm.hardware import device as devices
+from autogemm.report import wording
 
 _NOMINAL_SHAPES = ((4096, 4096, 4096), (16, 4096, 4096))  # some kernels are offered only for few rows
 
@@ -26,7 +27,7 @@ def kernels(
     chosen = registry.select(families, device.kind)
     found: dict[Kernel, set[int]] = defaultdict(set)  # each with its splits of K
     missing = {}
-    with occupancy.shared():
+    with locks.adding():
         for name, family in chosen.items():
             try:
                 for candidate in (c for problem in problems for c in family.candidates(problem, device)):

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from autogemm import cache, wording
+from autogemm import cache
 from autogemm.cli import inputs, options, output
 from autogemm.cli.options import argument, option
 from autogemm.errors import AutogemmError
+from autogemm.report import wording
 
 DEFAULT_FILE = Path("autogemm-report.html")
 
@@ -25,7 +26,8 @@ def report(
     tp: options.Tp = None,
 ) -> None:
     """Write the results as one self-contained HTML page."""
-    from autogemm.report import render, summarise
+    from autogemm.report.page import render
+    from autogemm.report.summary import summarise
 
     given = inputs.read(what or (), tokens, tp, {"dtype": dtype, "layout": layout})
     summaries = summarise(given.counts if what else None)

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Annotated, Any
 
-from autogemm import cache, store, wording
+from autogemm import cache
+from autogemm.cache import store
+from autogemm.cache.results import Result, Trial
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
 from autogemm.errors import AutogemmError, InputError
-from autogemm.problem import Problem, parse_shape
-from autogemm.results import Result, Trial
+from autogemm.gemm.problem import Problem, parse_shape
+from autogemm.report import wording
 
 _KEY_COLUMNS = ("gpu", *(field.name for field in fields(Problem)))
 _RESULT_COLUMNS = (

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from autogemm import wording
+from autogemm.cache.results import Result
 from autogemm.cli import output
 from autogemm.cli.output import Cell, Styled
-from autogemm.results import Result
+from autogemm.report import wording
 
 _NUMBERS = ("µs", "TFLOP/s", "GB/s")
 

@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
-from autogemm import device as devices
 from autogemm import families as registry
-from autogemm import settings, wording, workloads
+from autogemm import settings, workloads
+from autogemm.cache.results import Result
 from autogemm.cli import inputs, options, output, tables
 from autogemm.cli.options import argument, option
-from autogemm.device import Device
 from autogemm.errors import AutogemmError, InputError, ToolchainError
-from autogemm.problem import Problem
-from autogemm.results import Result
+from autogemm.gemm.problem import Problem
+from autogemm.hardware import device as devices
+from autogemm.hardware.device import Device
+from autogemm.report import wording
 
 DEFAULT_SHAPE = "4096x4096x4096"
 _BUDGET_MARGIN_SECONDS = 1.5  # a session starts nothing new in the last moments of its budget

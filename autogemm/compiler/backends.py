@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Protocol
 
 from autogemm import settings
-from autogemm.compiler import binaries, diagnostics, headers, nvcc
-from autogemm.compiler.binaries import Binary
-from autogemm.device import Device
+from autogemm.cache import binaries
+from autogemm.cache.binaries import Binary
+from autogemm.compiler import diagnostics, nvcc
+from autogemm.compiler.processes import python_module
 from autogemm.errors import ToolchainError
-from autogemm.kernel import Source, digest
-from autogemm.processes import python_module
+from autogemm.gemm.kernel import Source, digest
+from autogemm.hardware.device import Device
+from autogemm.templates import headers
 
 # The least that takes every stage of each compiler. If it fails to build, no kernel is to blame.
 _CUDA_CONTROL = "__global__ void autogemm_control(int* out) { *out = 1; }\n"

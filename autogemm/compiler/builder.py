@@ -13,16 +13,18 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from autogemm import cache, occupancy, settings
-from autogemm.compiler import backends, binaries, diagnostics
+from autogemm import cache, settings
+from autogemm.cache import binaries, locks
+from autogemm.cache.binaries import Binary
+from autogemm.compiler import backends, diagnostics
+from autogemm.compiler.admission import Admission
 from autogemm.compiler.backends import Backend
-from autogemm.compiler.binaries import Binary
-from autogemm.compiler.slots import Slots, available_gigabytes
-from autogemm.device import Device
+from autogemm.compiler.processes import Child
 from autogemm.errors import ToolchainError
-from autogemm.kernel import Failure, Source
+from autogemm.gemm.kernel import Failure, Source
+from autogemm.hardware.device import Device
+from autogemm.hardware.memory import available_gigabytes
 from autogemm.log import logger
-from autogemm.processes import Child
 
 Outcome = Binary | Failure
 
@@ -46,20 +48,20 @@ class Builder:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._slots = Slots(settings.max_jobs(), 0.9 * available_gigabytes())
-        self._pool = ThreadPoolExecutor(self._slots.jobs, thread_name_prefix="autogemm-build")
+        self._admission = Admission(settings.max_jobs(), 0.9 * available_gigabytes())
+        self._pool = ThreadPoolExecutor(self._admission.jobs, thread_name_prefix="autogemm-build")
         self._backends: dict[str, Backend] = {}
         self._futures: dict[str, Future[Outcome]] = {}
         self._children: set[Child] = set()
         self._closed = threading.Event()
-        self._occupancy = contextlib.ExitStack()
+        self._adding = contextlib.ExitStack()
 
     def __enter__(self) -> Builder:
-        self._occupancy.enter_context(occupancy.shared())
+        self._adding.enter_context(locks.adding())
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._occupancy:
+        with self._adding:
             self._closed.set()
             for child in list(self._children):
                 child.kill()
@@ -100,15 +102,15 @@ class Builder:
         """As many files as can build at once, but never so many that each is mostly its headers."""
         cost, largest = jobs[0].source.cost, self._backend(jobs[0].source).largest_batch
         smallest = 3 if cost.seconds > 4 * cost.seconds_each else 1
-        at_once = self._slots.capacity(cost.gigabytes + smallest * cost.gigabytes_each)
+        at_once = self._admission.capacity(cost.gigabytes + smallest * cost.gigabytes_each)
         size = min(max(math.ceil(len(jobs) / at_once), smallest), largest)
         return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
     def _build(self, jobs: list[_Job]) -> None:
         try:
-            with contextlib.ExitStack() as locks:
+            with contextlib.ExitStack() as held:
                 for key in sorted(job.key for job in jobs):  # one order, so processes cannot deadlock
-                    locks.enter_context(cache.lock(key, self._stop_if_closed))
+                    held.enter_context(locks.entry(key, self._stop_if_closed))
                 rejected = self._compile([job for job in jobs if not _answer_from_cache(job)])
                 if rejected:
                     self._require_control([job.source for job, _ in rejected])
@@ -132,7 +134,7 @@ class Builder:
                     _finish(job, binary)
                 return []
             if starved := diagnostics.was_starved(log, status):
-                self._slots.shrink()
+                self._admission.shrink()
         logger().debug("a build failed:\n%s", log[:20_000])
         if starved and attempt < _ATTEMPTS:
             return self._compile(jobs[::2], attempt + 1) + self._compile(jobs[1::2], attempt + 1)
@@ -166,7 +168,7 @@ class Builder:
         """A share of the cores and memory, and a folder. An OSError within becomes a CacheError."""
         cost = sources[0].cost
         gigabytes = cost.gigabytes + (len(sources) - 1) * cost.gigabytes_each
-        with self._slots.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
+        with self._admission.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
             yield folder
 
     def _run(self, command: Sequence[str], folder: Path) -> tuple[int, str]:

@@ -2,7 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
+
+from autogemm.cache.binaries import Resources
 
 _ERROR = re.compile(
     r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal"
@@ -26,16 +27,6 @@ _STEERING = (
     *("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "GCC_EXEC_PREFIX", "COMPILER_PATH"),
     *("NVCC_CCBIN", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "TRITON_PTXAS_PATH"),
 )
-
-
-@dataclass(frozen=True)
-class Resources:
-    """The most that any function of one kernel uses."""
-
-    registers: int = 0
-    spill_bytes: int = 0
-    static_shared_bytes: int = 0
-    warnings: tuple[str, ...] = ()  # ptxas's "Potential Performance Loss", such as serialised wgmma
 
 
 def resources(log: str, symbol: str) -> Resources:

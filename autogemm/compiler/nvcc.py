@@ -13,13 +13,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autogemm import cache, driver, settings
-from autogemm import device as devices
-from autogemm.device import Device
+from autogemm import cache, settings
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.kernel import digest
+from autogemm.gemm.kernel import digest
+from autogemm.hardware import device as devices
+from autogemm.hardware import driver
+from autogemm.hardware.device import Device
+from autogemm.hardware.driver import OLDEST_CUDA
 
-OLDEST = (12, 3)
 TOOLKIT_PARENTS = (Path("/usr/local"), Path("/opt"))
 
 # A static runtime, with every symbol hidden: a library then needs only the driver, and hundreds of them
@@ -94,8 +95,8 @@ def _driver_version(device: Device) -> tuple[int, int] | None:
 def _require_fit(nvcc: Nvcc, device: Device) -> Nvcc:
     """Libraries hold machine code and no PTX, so a driver runs those of a later minor version too."""
     runs = _driver_version(device)
-    if nvcc.release < OLDEST:
-        misfit = f"and autogemm needs {OLDEST[0]}.{OLDEST[1]} or later"
+    if nvcc.release < OLDEST_CUDA:
+        misfit = f"and autogemm needs {OLDEST_CUDA[0]}.{OLDEST_CUDA[1]} or later"
     elif runs and nvcc.release[0] > runs[0]:
         misfit = f"whose kernels this driver, for CUDA {runs[0]}.{runs[1]}, cannot run"
     elif device.kind == "cuda" and nvcc.archs and device.arch.removesuffix("a") not in nvcc.archs:
@@ -110,7 +111,7 @@ def _remedy(device: Device) -> str:
     if runs is None or runs[0] >= 13:
         return "pip install 'autogemm[nvcc]' ([nvcc12] beside a torch built for CUDA 12), or set CUDA_HOME"
     upgrade = f"install {driver.needed_for(13)}"
-    if runs[0] < OLDEST[0]:
+    if runs[0] < OLDEST_CUDA[0]:
         return upgrade
     # NVIDIA's wheels for CUDA 12 hold ptxas, but no nvcc.
     return f"set CUDA_HOME to a CUDA 12 toolkit, such as conda-forge's cuda-nvcc=12, or {upgrade}"

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autogemm import driver
 from autogemm.compiler import backends, diagnostics
-from autogemm.device import Device
+from autogemm.compiler.processes import python_module
 from autogemm.errors import LaunchError, ToolchainError
-from autogemm.kernel import Source
-from autogemm.processes import python_module
+from autogemm.gemm.kernel import Source
+from autogemm.hardware import driver
+from autogemm.hardware.device import Device
 
 _TIMEOUT_SECONDS = 300
 

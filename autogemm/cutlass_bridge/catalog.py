@@ -8,9 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from autogemm import cache
+from autogemm.cache import locks
 from autogemm.cutlass_bridge import process
 from autogemm.cutlass_bridge.installation import Installation
-from autogemm.kernel import digest
+from autogemm.gemm.kernel import digest
 
 # Main loops are plain, or scale fp8 block by block, or walk a list of groups.
 Variety = Literal["plain", "block", "grouped"]
@@ -132,7 +133,7 @@ def _catalog(installation: Installation, request: Mapping[str, Any], group: str 
 
     if (operations := stored()) is not None:
         return operations
-    with cache.lock(key):
+    with locks.entry(key):
         if (operations := stored()) is not None:
             return operations
         groups: dict[str, list[Any]] = {}

@@ -12,9 +12,9 @@ from functools import cached_property
 from pathlib import Path
 
 from autogemm import cache, settings
-from autogemm.compiler.headers import tree_digest
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.kernel import digest
+from autogemm.gemm.kernel import digest
+from autogemm.templates.headers import tree_digest
 
 PACKAGE = "cutlass_library"
 

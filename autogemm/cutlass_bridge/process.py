@@ -14,9 +14,9 @@ from typing import Any
 
 from autogemm import cache
 from autogemm.compiler.diagnostics import last_line
+from autogemm.compiler.processes import Child
 from autogemm.cutlass_bridge.installation import PACKAGE, Installation
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.processes import Child
 
 SCRIPT = Path(__file__).with_name("script.py")
 _TIMEOUT_SECONDS = 600

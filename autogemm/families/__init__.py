@@ -7,12 +7,10 @@ from collections.abc import Iterable
 from autogemm import settings
 from autogemm.errors import InputError
 from autogemm.families.base import Family
+from autogemm.gemm.kernel import ATEN
 from autogemm.log import warn_once
 
 __all__ = ["ATEN", "Family", "any_serves", "registry", "select"]
-
-# torch's own call. It is in every race and builds nothing, so it is no Family; runtime/aten.py makes it.
-ATEN = "aten"
 
 _GROUP = "autogemm.families"
 _OWN = {

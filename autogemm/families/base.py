@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from autogemm.device import Device
-from autogemm.kernel import Candidate, Kernel, Source
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Candidate, Kernel, Source
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 
 
 class Family(ABC):

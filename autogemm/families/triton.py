@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autogemm import dtypes
-from autogemm.device import Device
 from autogemm.families.base import Family
-from autogemm.families.render import render
-from autogemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source, Tiling
-from autogemm.problem import ALIGNED, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source, Tiling
+from autogemm.gemm.problem import ALIGNED, Problem
+from autogemm.hardware.device import Device
+from autogemm.templates.render import render
 
 # Rows, accumulator columns, bytes along K, and warps.
 _TENSOR_CORE_TILES = (
@@ -59,7 +59,7 @@ class TritonFamily(Family):
         problem = Problem(1, 1, 1, alignment=tuple(config["alignment"]), **config["problem"])
         tensors = _tensors(problem)
         text = render(
-            "triton_gemm.py.j2",
+            "triton/gemm.py.j2",
             problem=problem,
             epilogue=problem.scaled_expression,
             config=config,

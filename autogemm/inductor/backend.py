@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch._inductor import config, custom_graph_pass, list_mode_options
 
-from autogemm import cache, families, settings, store
-from autogemm.compiler.headers import tree_digest
+from autogemm import cache, families, settings
+from autogemm.cache import store
 from autogemm.errors import InputError
-from autogemm.inductor import support
-from autogemm.kernel import digest
-from autogemm.trouble import or_torch
+from autogemm.gemm.kernel import digest
+from autogemm.inductor.hooks import support
+from autogemm.log import or_torch
+from autogemm.templates.headers import tree_digest
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
 
@@ -97,7 +98,8 @@ class Pass(custom_graph_pass.CustomGraphPass):
             theirs(graph)
         setattr(config, _DESCENT, self.descends)
         if support.is_listed() and not support.steps_aside():
-            from autogemm.inductor import passes, stock
+            from autogemm.inductor import passes
+            from autogemm.inductor.hooks import stock
 
             passes.optimize(graph)
             stock.guard(graph)

@@ -8,19 +8,21 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autogemm.device import Device
-from autogemm.inductor import contest, sites, support, tuning
-from autogemm.inductor.fusions import Finder, Fusion, Result
-from autogemm.inductor.rewrite import Rewriter, is_sum_of_products
+from autogemm.hardware.device import Device
+from autogemm.inductor import tuning
+from autogemm.inductor.graph import sites
+from autogemm.inductor.graph.fusions import Finder, Fusion, Result
+from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
+from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
-from autogemm.trouble import or_torch
+from autogemm.log import or_torch
 
 
 def optimize(graph: Graph) -> None:
     with or_torch("work on a graph"), _disable_current_modes():
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
-            if device := support.served_device(where):
+            if device := tuning.served_device(where):
                 _prepare(graph, [node for node in gemms if value(node).device == where], device)
                 with Rewriter(graph) as rewriter:
                     _optimize(graph, where, device, rewriter)

@@ -4,12 +4,25 @@ import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from autogemm.device import Device
-from autogemm.problem import Problem
+import torch
+
+from autogemm import families
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.log import warn_once
+from autogemm.runtime import host
 from autogemm.tuning import on_demand
 
 if TYPE_CHECKING:
     from autogemm.tuning.session import Progress
+
+
+def served_device(where: torch.device) -> Device | None:
+    device = host.device_of(where)
+    if device and families.any_serves(device.kind):
+        return device
+    warn_once(f"torch.compile runs without autogemm: no kernel family serves tensors on {where}")
+    return None
 
 
 def tune_missing(problems: Iterable[Problem], device: Device) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
+from autogemm.gemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
 from autogemm.ops import routing
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
+from autogemm.gemm.epilogue import ACTIVATIONS
 from autogemm.ops.routing import needs_grad
 
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from autogemm import families, settings
-from autogemm.device import Device
-from autogemm.forms import addend_kind
-from autogemm.problem import Problem
+from autogemm.gemm.layout import addend_kind
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.recipe import Recipe

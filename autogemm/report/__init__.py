@@ -1,6 +1,1 @@
-"""The HTML report: one page that needs no script and no network."""
-
-from autogemm.report.page import render
-from autogemm.report.summary import summarise
-
-__all__ = ["render", "summarise"]
+"""Results for people: their wording, and an HTML page that needs no script and no network."""

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from autogemm import wording
-from autogemm.families import ATEN
-from autogemm.report import roofline
+from autogemm.gemm.kernel import ATEN
+from autogemm.report import roofline, wording
 from autogemm.report.summary import Summary
 from autogemm.version import VERSION
 

@@ -9,10 +9,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
 
-from autogemm import device, dtypes, wording
-from autogemm.families import ATEN
+from autogemm.cache.results import Result
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import ATEN
+from autogemm.hardware import device
+from autogemm.report import wording
 from autogemm.report.summary import Summary
-from autogemm.results import Result
 from autogemm.tuning.cost import tensor_rate
 
 _INK = "#8a93a0"  # legible on a light page and on a dark one

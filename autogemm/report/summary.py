@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autogemm import store, wording
-from autogemm.families import ATEN
-from autogemm.problem import Problem
-from autogemm.results import Result
+from autogemm.cache import store
+from autogemm.cache.results import Result
+from autogemm.gemm.kernel import ATEN
+from autogemm.gemm.problem import Problem
+from autogemm.report import wording
 from autogemm.tuning import toolchain
 
 

@@ -3,8 +3,8 @@
 import ctypes
 import struct
 
-from autogemm.kernel import Knobs
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Knobs
+from autogemm.gemm.problem import Problem
 from autogemm.runtime.operands import Operands, form_of
 
 VERSION = 1

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
-from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
+from autogemm.gemm.problem import SCALE_BLOCK, Problem
 from autogemm.runtime import stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands

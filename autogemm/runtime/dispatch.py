@@ -11,17 +11,16 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from autogemm import families, settings, store
-from autogemm.compiler import binaries
-from autogemm.device import Device
+from autogemm import families, settings
+from autogemm.cache import binaries, store
+from autogemm.cache.results import Result
 from autogemm.errors import LaunchError, NotTunedError, UnsupportedError
-from autogemm.log import logger, warn_once
-from autogemm.problem import Problem
-from autogemm.results import Result
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.log import logger, or_torch, warn_once
 from autogemm.runtime import aten, host, launchers
 from autogemm.runtime.operands import Operands
 from autogemm.runtime.recipe import Recipe
-from autogemm.trouble import or_torch
 
 Tuner = Callable[[Sequence[Problem], Device], None]
 

@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from autogemm import cache, driver
-from autogemm.compiler.binaries import Binary
+from autogemm import cache
+from autogemm.cache.binaries import Binary
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
-from autogemm.kernel import Knobs
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Knobs
+from autogemm.gemm.problem import Problem
+from autogemm.hardware import driver
 from autogemm.runtime import abi, host
 from autogemm.runtime.operands import Operands
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from autogemm.forms import Form, form
+from autogemm.gemm.layout import Form, form
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from autogemm import dtypes
-from autogemm.epilogue import Epilogue, Expr, Input, parse
 from autogemm.errors import InputError
-from autogemm.problem import STRIDED, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.epilogue import Epilogue, Expr, Input, parse
+from autogemm.gemm.problem import STRIDED, Problem
 from autogemm.runtime import host
 from autogemm.runtime.operands import Operands, form_of
 

@@ -4,13 +4,13 @@ import math
 import sys
 from collections.abc import Callable, Iterable
 
-from autogemm import device as devices
 from autogemm import families as registry
 from autogemm import settings
-from autogemm.device import Device
+from autogemm.cache.results import Result
 from autogemm.errors import InputError, NotTunedError
-from autogemm.problem import Problem, parse_shape
-from autogemm.results import Result
+from autogemm.gemm.problem import Problem, parse_shape
+from autogemm.hardware import device as devices
+from autogemm.hardware.device import Device
 from autogemm.tuning.session import Progress, Session
 
 

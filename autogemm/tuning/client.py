@@ -16,14 +16,15 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from autogemm import cache, locks
+from autogemm import cache
+from autogemm.cache import locks
+from autogemm.cache.results import Trial
 from autogemm.compiler.diagnostics import last_line
-from autogemm.device import Device
+from autogemm.compiler.processes import Child, python_module
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.kernel import Failure
-from autogemm.problem import Problem
-from autogemm.processes import Child, python_module
-from autogemm.results import Trial
+from autogemm.gemm.kernel import Failure
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 
 START_SECONDS = 300  # importing torch from a cold network disk
 HANG_SECONDS = 10  # and more for a large problem
@@ -89,7 +90,7 @@ class Worker:
             raise ToolchainError(f"cannot run torch on {self.device.name}: {failure.detail}")
         seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
         self.interrupt()
-        with sole_use(self.device, self.interrupt):
+        with locks.gpu(self.device, self.interrupt):
             if self._loaded != problem:
                 loaded = self._exchange({"problem": problem.to_json()}, START_SECONDS)
                 if isinstance(loaded, Failure):
@@ -115,14 +116,6 @@ def _attributed(failure: Failure) -> Failure:
     if failure.detail.startswith(prefix := f"{CacheError.__name__}: "):
         raise CacheError(failure.detail.removeprefix(prefix))
     return Failure("resources", failure.detail) if _OUT_OF_MEMORY.search(failure.detail) else failure
-
-
-def sole_use(
-    device: Device, while_waiting: Callable[[], None] = lambda: None
-) -> contextlib.AbstractContextManager[None]:
-    """Held by whoever times on this GPU. All users share a card, so the lock is not in the cache."""
-    path = Path(tempfile.gettempdir()) / f"autogemm-{device.uuid}.lock"
-    return locks.held(path, device.name, "TMPDIR", while_waiting, mode=0o666)
 
 
 def _entrant(trial: Trial) -> dict[str, Any]:

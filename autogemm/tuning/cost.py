@@ -6,10 +6,10 @@ them by their data sheets.
 
 import math
 
-from autogemm import dtypes
-from autogemm.device import Device
-from autogemm.kernel import Candidate, Tiling
-from autogemm.problem import Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import Candidate, Tiling
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 
 # Dense 16-bit tensor-core FLOP for each SM and cycle.
 _FLOP_PER_CYCLE = {80: 2048, 86: 1024, 89: 1024, 90: 4096, 100: 8192}

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from autogemm import settings, store
-from autogemm.device import Device
-from autogemm.log import logger
-from autogemm.problem import Problem
+from autogemm import settings
+from autogemm.cache import store
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.log import logger, or_torch
 from autogemm.runtime.dispatch import stored_result
-from autogemm.trouble import or_torch
 
 if TYPE_CHECKING:
     from autogemm.tuning.session import Progress

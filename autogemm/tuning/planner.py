@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from autogemm.compiler import binaries
+from autogemm.cache import binaries
+from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Builder, Outcome
-from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families import Family
-from autogemm.kernel import Candidate, Failure, Kernel, Source
+from autogemm.gemm.kernel import Candidate, Failure, Kernel, Source
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.log import warn_once
-from autogemm.problem import Problem
-from autogemm.results import Trial
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, shortlist
 

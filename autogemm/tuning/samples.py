@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from autogemm import dtypes
-from autogemm.epilogue import Input
-from autogemm.problem import ALIGNED, SCALE_BLOCK, STRIDED, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.epilogue import Input
+from autogemm.gemm.problem import ALIGNED, SCALE_BLOCK, STRIDED, Problem
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 

@@ -6,12 +6,11 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 from typing import Protocol
 
+from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import ToolchainError
-from autogemm.families import ATEN
-from autogemm.kernel import Candidate, Failure
+from autogemm.gemm.kernel import ATEN, Candidate, Failure
+from autogemm.gemm.problem import Problem
 from autogemm.log import logger, warn_once
-from autogemm.problem import Problem
-from autogemm.results import TORCH, Result, Trial
 from autogemm.tuning.planner import Entry
 from autogemm.tuning.shortlist import Effort
 

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 
-from autogemm import cache, store
-from autogemm.compiler import binaries
+from autogemm.cache import binaries, locks, store
+from autogemm.cache.results import Result, Trial
 from autogemm.compiler.builder import Builder, Outcome
-from autogemm.device import Device
 from autogemm.families import Family
-from autogemm.problem import Problem
-from autogemm.results import Result, Trial
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.settings import EFFORTS
 from autogemm.tuning import client, toolchain
 from autogemm.tuning.planner import Entry, Planner
@@ -176,7 +175,7 @@ class Session:
                 while (task := tasks.get()) and self._has_time():
                     self._count(problem=task.problem)
                     # Of several ranks that want one problem, one tunes it, and the others find it done.
-                    with cache.lock(store.lock_key(device.model, task.problem), self._interrupt):
+                    with locks.entry(store.lock_key(device.model, task.problem), self._interrupt):
                         if not self.is_done(task.problem, task.effort):
                             self._search(task, worker)
                     self._count(searched=1)

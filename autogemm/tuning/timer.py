@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autogemm.device import Device
+from autogemm.hardware.device import Device
 from autogemm.runtime import host
 
 # Makes one call, on the copy of the operands that has this index.

@@ -3,9 +3,10 @@
 import functools
 
 from autogemm import families
-from autogemm.compiler import headers, nvcc
+from autogemm.compiler import nvcc
 from autogemm.compiler.backends import package_version
-from autogemm.device import Device
+from autogemm.hardware.device import Device
+from autogemm.templates import headers
 
 
 def current(device: Device | None = None) -> dict[str, str | None]:
@@ -19,4 +20,4 @@ def current(device: Device | None = None) -> dict[str, str | None]:
 @functools.cache
 def _installed() -> dict[str, str | None]:
     versions = {name: package_version(name) for name in ("torch", "triton")}
-    return {**versions, "templates": headers.tree_digest(headers.TEMPLATES)[:12]}
+    return {**versions, "templates": headers.tree_digest(headers.TEMPLATES, "*.j2")[:12]}

@@ -8,9 +8,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from autogemm import dtypes
-from autogemm.epilogue import ACC, UP
-from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.epilogue import ACC, UP
+from autogemm.gemm.problem import SCALE_BLOCK, Problem
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from autogemm.compiler import binaries
-from autogemm.device import Device
+from autogemm.cache import binaries
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
-from autogemm.kernel import Failure, Knobs
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Failure, Knobs
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.runtime import aten, host, launchers
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer

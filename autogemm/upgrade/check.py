@@ -5,19 +5,19 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from autogemm import device as devices
-from autogemm import occupancy
+from autogemm.cache import locks
 from autogemm.compiler.backends import package_version
 from autogemm.cutlass_bridge import GeneratorError, Installation
-from autogemm.device import Device
 from autogemm.errors import InputError
 from autogemm.families.cutlass import CutlassFamily, rules
+from autogemm.hardware import device as devices
+from autogemm.hardware.device import Device
+from autogemm.report.wording import count
 from autogemm.tuning import client
 from autogemm.upgrade import cases, compare, gather, sides
 from autogemm.upgrade.evidence import Evidence
 from autogemm.upgrade.gather import Side
 from autogemm.upgrade.report import STAGES, Finding, Report
-from autogemm.wording import count
 
 Version = str | os.PathLike[str]
 
@@ -59,7 +59,7 @@ def run(
     if not (isinstance(threshold, int | float) and 0 <= threshold < math.inf):
         raise InputError(f"threshold must be a percentage of 0 or more, such as 3, not {threshold!r}")
     arch = devices.parse_arch(arch) if arch else None
-    with occupancy.shared():
+    with locks.adding():
         found = [sides.resolve(old), sides.resolve(new)]
         device = _device(arch, [side for side in found if isinstance(side, Evidence)])
         check = _Check(_side(found[0], device), _side(found[1], device), device, progress)

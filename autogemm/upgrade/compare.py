@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from autogemm.cutlass_bridge import Operation
+from autogemm.report.wording import count
 from autogemm.upgrade.evidence import Build, Evidence, Run
 from autogemm.upgrade.report import Finding
-from autogemm.wording import count
 
 # Losing some kernels of such a group is a change. Losing all of them is a regression.
 _GROUPS: tuple[Callable[[Operation], str], ...] = (

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from autogemm import cache, cutlass_bridge
+from autogemm.cache.binaries import Binary
+from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc, smoke
-from autogemm.compiler.binaries import Binary
 from autogemm.compiler.builder import Builder, Outcome
-from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.family import cuda_version
-from autogemm.kernel import Failure, Kernel
-from autogemm.problem import Problem
-from autogemm.results import TORCH, Trial
+from autogemm.gemm.kernel import Failure, Kernel
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
 

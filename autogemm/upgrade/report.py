@@ -7,8 +7,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from autogemm.errors import AutogemmError
+from autogemm.report.wording import count
 from autogemm.upgrade.evidence import Evidence
-from autogemm.wording import count
 
 STAGES = ("generator", "catalog", "build", "run")
 

@@ -12,12 +12,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from autogemm import cache
+from autogemm.cache import locks
+from autogemm.cache.binaries import checksum
 from autogemm.compiler.backends import package_version
-from autogemm.compiler.binaries import checksum
 from autogemm.compiler.diagnostics import last_line
 from autogemm.cutlass_bridge import Installation, locate
 from autogemm.errors import InputError, ToolchainError
-from autogemm.kernel import digest
+from autogemm.gemm.kernel import digest
 from autogemm.upgrade.evidence import Evidence
 
 INSTALLED = "installed"
@@ -65,7 +66,7 @@ def _from_wheel(wheel: Path) -> Installation:
 def _unpacked(key: str, get_wheel: Callable[[Path], Path]) -> Installation:
     """Unpacked aside and renamed into place, so that a folder in the cache is always whole."""
     home = cache.root() / "wheels" / key
-    with cache.lock(key):
+    with locks.entry(key):
         if installation := Installation.at(home):
             return installation
         with cache.scratch() as folder, cache.writing(home):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.problem import MAX_SIZE
+from autogemm.gemm.problem import MAX_SIZE
 from autogemm.workloads import cells, jsontext
 from autogemm.workloads.reading import shown
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autogemm import dtypes, epilogue, forms
 from autogemm.errors import InputError
-from autogemm.problem import OPS, SCALINGS, STRIDED, Problem
+from autogemm.gemm import dtypes, epilogue
+from autogemm.gemm import layout as forms
+from autogemm.gemm.problem import OPS, SCALINGS, STRIDED, Problem
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem import MAX_SIZE, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.problem import MAX_SIZE, Problem
 from autogemm.workloads import calls, cells, cutlass, huggingface, source, table, trace, tunableop
 from autogemm.workloads.reading import LineError, Reading, shown
 from autogemm.workloads.values import Entry, Row, Workload

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem import SCALE_BLOCK
+from autogemm.gemm import dtypes
+from autogemm.gemm.problem import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.architecture import HIDDEN, Architecture, Weight
 from autogemm.workloads.reading import Reading, UnservedError, shown

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 
-from autogemm.device import Device
-from autogemm.problem import Problem
-from autogemm.store import by_nearness
+from autogemm.cache.store import by_nearness
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 from autogemm.tuning.cost import tensor_rate
 from autogemm.workloads.values import Entry
 

@@ -8,8 +8,8 @@ import re
 import zlib
 from pathlib import Path
 
-from autogemm.compiler.slots import require_memory
 from autogemm.errors import InputError
+from autogemm.hardware.memory import require_memory
 
 MAX_BYTES = 1 << 30
 # Real traces shrink by 10 to 30 times, so a gzip need not be followed to MAX_BYTES to be refused.

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem import SCALINGS, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.problem import SCALINGS, Problem
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
 from autogemm.workloads.values import Row

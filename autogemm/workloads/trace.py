@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.forms import addend_kind
-from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.layout import addend_kind
+from autogemm.gemm.problem import SCALE_BLOCK, Problem
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.calls import Matrix
 from autogemm.workloads.reading import LineError, Reading, UnservedError

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from autogemm.errors import InputError
-from autogemm.problem import Problem
+from autogemm.gemm.problem import Problem
 from autogemm.workloads import calls, cells
 from autogemm.workloads.calls import Matrix
 from autogemm.workloads.reading import Reading, UnservedError, shown

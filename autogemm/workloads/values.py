@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from autogemm.problem import Problem
+from autogemm.gemm.problem import Problem
 
 
 @dataclass(frozen=True)

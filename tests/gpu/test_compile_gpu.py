@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import autogemm
 from autogemm import log
-from autogemm.inductor import choices, contest, race
+from autogemm.inductor.select import choices, contest, race
 from autogemm.tuning import api, shortlist
 
 pytestmark = pytest.mark.gpu

@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 import pytest
 
-from autogemm import Problem, device
+from autogemm import Problem
 from autogemm.compiler.builder import Builder
 from autogemm.errors import UnsupportedError
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.kernel import Failure, Knobs
+from autogemm.gemm.kernel import Failure, Knobs
+from autogemm.hardware import device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

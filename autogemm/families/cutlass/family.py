@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from autogemm import cutlass_bridge
 from autogemm.compiler import nvcc
 from autogemm.cutlass_bridge import Installation, Operation, Variety
-from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.base import Family
 from autogemm.families.cutlass import rules, source, space
-from autogemm.kernel import Candidate, Kernel, Source
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Candidate, Kernel, Source
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from autogemm.epilogue import Epilogue
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, swap_layout
-from autogemm.families.render import render
-from autogemm.kernel import BuildCost, Kernel, Source
+from autogemm.gemm.epilogue import Epilogue
+from autogemm.gemm.kernel import BuildCost, Kernel, Source
+from autogemm.templates.render import render
 
 _TYPES = {
     "fp16": "cutlass::half_t",
@@ -53,7 +53,7 @@ def source(kernel: Kernel, include: Path) -> Source:
     spec = Spec.from_config(kernel.config)
     interface = "grouped" if spec.is_grouped else "3x" if spec.is_3x else "2x"
     text = render(
-        f"cutlass_{interface}.cu.j2",
+        f"cutlass/{interface}.cu.j2",
         symbol=kernel.symbol,
         name=spec.name,
         spec=spec,
@@ -61,7 +61,7 @@ def source(kernel: Kernel, include: Path) -> Source:
         tag=_tag(spec.schedule),
         view=_view(spec),
     )
-    preamble = f'#include "autogemm/cutlass_{interface}.cuh"\n'
+    preamble = f'#include "autogemm/cutlass/{interface}.cuh"\n'
     return Source(kernel.symbol, text, "nvcc", preamble, _flags(spec), (include,), _COST)
 
 

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autogemm import dtypes
 from autogemm.cutlass_bridge import GENERATIONS_3X, Operation, Variety
-from autogemm.device import Device
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
-from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
-from autogemm.problem import ALIGNED, STRIDED, Problem
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Tiling
+from autogemm.gemm.problem import ALIGNED, STRIDED, Problem
+from autogemm.hardware.device import Device
 
 # The main loops of a generation, for the dtypes and the layout of A and B.
 Catalog = Callable[[int, str, str, str, Variety], Sequence[Operation]]

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from autogemm.kernel import Kernel
-from autogemm.problem import Problem
+from autogemm.gemm.kernel import Kernel
+from autogemm.gemm.problem import Problem
 
 FAMILY = "cutlass"
 

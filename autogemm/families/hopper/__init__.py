@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Iterator
 
-from autogemm import epilogue
-from autogemm.device import Device
 from autogemm.families.base import Family
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.work import Work
-from autogemm.families.render import render
-from autogemm.kernel import Candidate, Kernel, Source
-from autogemm.problem import Problem
+from autogemm.gemm import epilogue
+from autogemm.gemm.kernel import Candidate, Kernel, Source
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.templates.render import render
 
 Form = Persistent | Skinny
 

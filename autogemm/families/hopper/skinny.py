@@ -8,10 +8,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autogemm.device import Device
 from autogemm.families.hopper.work import K_BLOCK_BYTES, MMA_ROWS, SHARED_BYTES, Mma, Work
-from autogemm.kernel import Knobs, Tiling
-from autogemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.kernel import Knobs, Tiling
+from autogemm.gemm.problem import SCALE_BLOCK, Problem
+from autogemm.hardware.device import Device
 
 _MAX_SPLITS = 8  # the largest portable cluster
 _MAX_STAGES = 24

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from autogemm import dtypes, epilogue
-from autogemm.kernel import Tiling
-from autogemm.problem import Problem
+from autogemm.gemm import dtypes, epilogue
+from autogemm.gemm.kernel import Tiling
+from autogemm.gemm.problem import Problem
 
 SHARED_BYTES = 227 * 1024
 K_BLOCK_BYTES = 128

@@ -1,0 +1,25 @@
+"""All that is kept on disk: binaries, results and races, and the bundles that carry them elsewhere."""
+
+from autogemm.cache.files import (
+    FORMAT,
+    read_entry,
+    report_damage,
+    require_private,
+    root,
+    scratch,
+    write_bytes,
+    write_entry,
+    writing,
+)
+
+__all__ = [
+    "FORMAT",
+    "read_entry",
+    "report_damage",
+    "require_private",
+    "root",
+    "scratch",
+    "write_bytes",
+    "write_entry",
+    "writing",
+]

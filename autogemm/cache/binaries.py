@@ -1,0 +1,114 @@
+"""Built kernels in the cache.
+
+binaries/<key>.json names the file that holds the kernel, or the error that its build gave. Files are
+named by their checksum and never change, so a library that is in use is never overwritten.
+"""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autogemm import cache
+from autogemm.gemm.kernel import Failure
+
+_FILE = re.compile(r"[0-9a-f]{32}\.(so|cubin)")
+_SOURCE_SUFFIX = {".so": ".cu", ".cubin": ".py"}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """The most that any function of one kernel uses."""
+
+    registers: int = 0
+    spill_bytes: int = 0
+    static_shared_bytes: int = 0
+    warnings: tuple[str, ...] = ()  # ptxas's "Potential Performance Loss", such as serialised wgmma
+
+
+@dataclass(frozen=True)
+class Binary:
+    key: str
+    file: str  # a shared library from nvcc, or a cubin from Triton
+    symbol: str
+    resources: Resources = field(default_factory=Resources)
+    launch: Mapping[str, Any] = field(default_factory=dict)  # for a cubin: its block, grid and parameters
+
+    @property
+    def path(self) -> Path:
+        return folder() / self.file
+
+    @property
+    def source_path(self) -> Path:
+        return self.path.with_suffix(_SOURCE_SUFFIX[self.path.suffix])
+
+
+def folder() -> Path:
+    return cache.root() / "binaries"
+
+
+def entry_path(key: str) -> Path:
+    return folder() / f"{key}.json"
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def add_file(content: bytes, suffix: str, source: str) -> str:
+    """Stores a library or a cubin, with its source beside it, and gives its name."""
+    path = folder() / (checksum(content) + suffix)
+    cache.write_bytes(path.with_suffix(_SOURCE_SUFFIX[suffix]), source.encode())
+    cache.write_bytes(path, content)
+    return path.name
+
+
+def save(key: str, outcome: Binary | Failure) -> None:
+    """Save a failure only once a control source has built, which shows the kernel to be its cause."""
+    if isinstance(outcome, Failure):
+        cache.write_entry(entry_path(key), {"failure": asdict(outcome), "control_built": True})
+    else:
+        cache.write_entry(entry_path(key), asdict(outcome))
+
+
+def decode(key: str, entry: Mapping[str, Any]) -> Binary:
+    """Raises KeyError, TypeError or ValueError for a damaged entry. Does not look at the file."""
+    if not _FILE.fullmatch(entry["file"]):
+        raise ValueError(f"{entry['file']!r} is not the name of a binary")
+    used = Resources(**{**entry["resources"], "warnings": tuple(entry["resources"]["warnings"])})
+    return Binary(key, entry["file"], entry["symbol"], used, entry["launch"])
+
+
+def load(key: str) -> Binary | Failure | None:
+    """None where the kernel was never built, its file is lost or damaged, or its failure is unproven."""
+    entry = cache.read_entry(entry_path(key))
+    if entry is None:
+        return None
+    try:
+        if "failure" in entry:
+            return Failure(**entry["failure"]) if entry.get("control_built") else None
+        if _is_whole(binary := decode(key, entry)):
+            return binary
+    except (KeyError, TypeError, ValueError):
+        pass
+    cache.report_damage(entry_path(key))
+    return None
+
+
+_checked: set[tuple[Path, str, int, int, int]] = set()
+
+
+def _is_whole(binary: Binary) -> bool:
+    """A truncated library would crash the loader, so each is checked before its first use."""
+    try:
+        status = (path := binary.path).stat()
+        identity = (path, binary.symbol, status.st_ino, status.st_size, status.st_ctime_ns)
+        if identity not in _checked:
+            content = path.read_bytes()
+            if checksum(content) == path.stem and str(binary.symbol).encode() in content:
+                _checked.add(identity)
+    except OSError:
+        return False
+    return identity in _checked

@@ -1,0 +1,8 @@
+"""Bundles: the tuned choices and their winning binaries, in one file that another machine can import."""
+
+from autogemm.cache.bundle.archive import pack, unpack
+from autogemm.cache.bundle.contents import Bundle
+from autogemm.cache.bundle.requirements import Needs, needs
+from autogemm.cache.bundle.transfer import Merged, collect, merge
+
+__all__ = ["Bundle", "Merged", "Needs", "collect", "merge", "needs", "pack", "unpack"]

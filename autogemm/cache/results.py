@@ -1,0 +1,183 @@
+"""What tuning found out about one problem on one model of GPU."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from autogemm.gemm.kernel import ATEN, Candidate, Failure, Kernel, Knobs
+from autogemm.gemm.problem import Problem
+from autogemm.settings import EFFORTS
+
+TORCH = Candidate(Kernel(ATEN, "torch"))
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate's fate. With neither a time nor a failure, it was only built."""
+
+    candidate: Candidate
+    binary: str | None = None  # its key in the cache; torch's call has none
+    time_us: float | None = None
+    noise: float = 0.0  # half the interquartile range of the samples, over their median
+    failure: Failure | None = None
+
+    @property
+    def family(self) -> str:
+        return self.candidate.kernel.family
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "family": self.family,
+            "kernel": self.candidate.kernel.name,
+            "config": dict(self.candidate.kernel.config),
+            "knobs": asdict(self.candidate.knobs),
+            "binary": self.binary,
+            "time_us": self.time_us,
+            "noise": self.noise,
+            "failure": asdict(self.failure) if self.failure else None,
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Trial:
+        kernel = Kernel(str(data["family"]), str(data["kernel"]), dict(data["config"]))
+        return cls(
+            Candidate(kernel, Knobs(**{name: int(value) for name, value in data["knobs"].items()})),
+            data["binary"],
+            None if data["time_us"] is None else float(data["time_us"]),
+            float(data["noise"]),
+            Failure(**data["failure"]) if data["failure"] else None,
+        )
+
+
+@dataclass(frozen=True)
+class Result:
+    """`problem`, `measured`, `family`, `kernel`, `time_us`, `baseline_us`, `speedup`, `best_generated`
+    and `to_json` are public. Times are None where nothing was measured."""
+
+    problem: Problem
+    gpu: str
+    arch: str
+    finalists: tuple[Trial, ...] = ()  # of the last race, fastest first; torch is among them
+    trials: tuple[Trial, ...] = ()  # every candidate, with the time that it was screened at
+    searched: Mapping[str, str] = field(default_factory=dict)  # the effort completed for each family
+    toolchain: Mapping[str, str | None] = field(default_factory=dict)
+    earlier: tuple[Result, ...] = ()  # what other toolchains gave, oldest first
+    is_vetted: bool = True  # False where a failure may be the machine's, as in the results of 0.1.0
+
+    @property
+    def measured(self) -> bool:
+        return bool(self.finalists)
+
+    @property
+    def ranking(self) -> tuple[Trial, ...]:
+        """By measurement, or else by the cost model."""
+        return self.finalists or tuple(trial for trial in self.trials if not trial.failure)
+
+    @property
+    def winner(self) -> Trial:
+        return self.ranking[0] if self.ranking else Trial(TORCH)
+
+    @property
+    def family(self) -> str:
+        return self.winner.family
+
+    @property
+    def kernel(self) -> str:
+        return str(self.winner.candidate)
+
+    @property
+    def time_us(self) -> float | None:
+        return self.winner.time_us if self.measured else None
+
+    @property
+    def baseline(self) -> Trial:
+        return next((trial for trial in self.finalists if trial.family == ATEN), Trial(TORCH))
+
+    @property
+    def baseline_us(self) -> float | None:
+        return self.baseline.time_us
+
+    @property
+    def speedup(self) -> float | None:
+        return self.baseline_us / self.time_us if self.baseline_us and self.time_us else None
+
+    @property
+    def noise(self) -> float | None:
+        """Of `speedup`, as a share of it."""
+        return math.hypot(self.winner.noise, self.baseline.noise) if self.measured else None
+
+    @property
+    def tflops(self) -> float | None:
+        return self.problem.flops / self.time_us / 1e6 if self.time_us else None
+
+    @property
+    def gbps(self) -> float | None:
+        return self.problem.bytes_moved / self.time_us / 1e3 if self.time_us else None
+
+    @property
+    def best_generated(self) -> dict[str, Any] | None:
+        """The `family`, `kernel` and `time_us` of our best, even where torch won."""
+        best = next((trial for trial in self.ranking if trial.family != ATEN), None)
+        if best is None:
+            return None
+        time_us = best.time_us if self.measured else None
+        return {"family": best.family, "kernel": str(best.candidate), "time_us": time_us}
+
+    @property
+    def failures(self) -> dict[str, int]:
+        return dict(Counter(trial.failure.cause for trial in self.trials if trial.failure))
+
+    @property
+    def is_torch_wrong(self) -> bool:
+        return any(t.family == ATEN and t.failure and t.failure.cause == "wrong" for t in self.trials)
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether a search has run to its end, on a machine that was in order."""
+        return bool(self.searched) and self.vetted().searched == self.searched
+
+    def vetted(self) -> Result:
+        """Less the failures that may be the machine's, so that the next search tries those kernels again."""
+        if self.is_vetted:
+            return self
+        doubted = [trial for trial in self.trials if trial.failure and not trial.failure.is_verdict]
+        reopened = {trial.family for trial in doubted}
+        return replace(
+            self,
+            trials=tuple(trial for trial in self.trials if trial not in doubted),
+            searched={family: effort for family, effort in self.searched.items() if family not in reopened},
+            is_vetted=True,
+        )
+
+    def covers(self, families: Collection[str], effort: str) -> bool:
+        """Whether a search of `families` at `effort` would add nothing."""
+        enough = EFFORTS[EFFORTS.index(effort) :]
+        return self.measured and all(self.searched.get(family) in enough for family in families)
+
+    def is_stale(self, toolchain: Mapping[str, str | None]) -> bool:
+        """A tool that has only gone missing takes nothing from a result."""
+        return any(now is not None and now != self.toolchain.get(tool) for tool, now in toolchain.items())
+
+    def among(self, families: Collection[str]) -> Result:
+        """As if only `families` and torch had run."""
+        allowed = {*families, ATEN}
+        return replace(
+            self,
+            finalists=tuple(trial for trial in self.finalists if trial.family in allowed),
+            trials=tuple(trial for trial in self.trials if trial.family in allowed),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """As `autogemm tune --json` prints it."""
+        winner = ("measured", "family", "kernel")
+        figures = ("time_us", "baseline_us", "speedup", "noise", "tflops", "gbps")
+        return {
+            "problem": self.problem.to_json(),
+            **{name: getattr(self, name) for name in (*winner, *figures, "best_generated", "gpu", "arch")},
+            "candidates": sum(trial.family != ATEN for trial in self.trials),
+            "failures": self.failures,
+        }

@@ -1,0 +1,22 @@
+"""What happens to the accumulator before it is stored: one definition for every code generator."""
+
+from autogemm.gemm.epilogue.expression import ACC, UP, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.gemm.epilogue.operations import ACTIVATIONS, OPERATIONS, Program, lower
+from autogemm.gemm.epilogue.parser import parse
+
+__all__ = [
+    "ACC",
+    "ACTIVATIONS",
+    "OPERATIONS",
+    "UP",
+    "Apply",
+    "Const",
+    "Epilogue",
+    "Expr",
+    "Input",
+    "Program",
+    "Scalar",
+    "call",
+    "lower",
+    "parse",
+]

@@ -1,0 +1,108 @@
+"""The operations of an epilogue, and their lowering to the primitives that code generators spell.
+
+An operation with a `definition` needs nothing else: CUDA, CUTLASS, Triton and the reference all
+expand it. One without is a primitive, spelled in templates/include/autogemm/math.cuh and in
+templates/triton/math.py.j2.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from autogemm.gemm.epilogue.expression import Apply, Epilogue, Expr, call
+
+
+@dataclass(frozen=True)
+class Operation:
+    arity: int
+    torch_name: str | None = None  # the function under `torch` that computes it in one kernel
+    definition: Callable[..., Expr] | None = None
+
+
+def _gelu_tanh_gate(x: Expr) -> Expr:
+    """(1 + tanh(u)) / 2 as sigmoid(2u), which keeps its precision in the negative tail."""
+    scale = 2 * math.sqrt(2 / math.pi)
+    return call("sigmoid", x * (scale + scale * 0.044715 * (x * x)))
+
+
+def _gelu_tanh_slope(x: Expr) -> Expr:
+    gate, scale = _gelu_tanh_gate(x), 2 * math.sqrt(2 / math.pi)
+    return gate + x * gate * (1 - gate) * (scale + 3 * scale * 0.044715 * (x * x))
+
+
+def _gelu_slope(x: Expr) -> Expr:
+    return call("normal_cdf", x) + x * call("exp", -0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+
+
+def _silu_slope(x: Expr) -> Expr:
+    return call("sigmoid", x) * (1 + x * (1 - call("sigmoid", x)))
+
+
+OPERATIONS = {
+    "add": Operation(2, "add"),
+    "sub": Operation(2, "sub"),
+    "mul": Operation(2, "mul"),
+    "div": Operation(2, "div"),
+    "maximum": Operation(2, "maximum"),  # maximum and minimum propagate NaN, as torch's do
+    "minimum": Operation(2, "minimum"),
+    "neg": Operation(1, "neg"),
+    "abs": Operation(1, "abs"),
+    "exp": Operation(1, "exp"),
+    "erf": Operation(1, "erf"),
+    "tanh": Operation(1, "tanh"),
+    "sigmoid": Operation(1, "sigmoid"),
+    "normal_cdf": Operation(1, "special.ndtr"),
+    "relu_grad": Operation(2),  # relu_grad(g, x) is 0 where x <= 0, and g elsewhere
+    "bf16": Operation(1),  # casts round to that type and come back to fp32
+    "fp16": Operation(1),
+    "relu": Operation(1, "relu", lambda x: call("maximum", x, 0)),
+    "gelu": Operation(1, "nn.functional.gelu", lambda x: x * call("normal_cdf", x)),
+    "gelu_tanh": Operation(1, None, lambda x: x * _gelu_tanh_gate(x)),
+    "silu": Operation(1, "nn.functional.silu", lambda x: x * call("sigmoid", x)),
+    "clamp": Operation(3, None, lambda x, low, high: call("minimum", call("maximum", x, low), high)),
+    "gelu_grad": Operation(2, "ops.aten.gelu_backward", lambda g, x: g * _gelu_slope(x)),
+    "gelu_tanh_grad": Operation(2, None, lambda g, x: g * _gelu_tanh_slope(x)),
+    "silu_grad": Operation(2, "ops.aten.silu_backward", lambda g, x: g * _silu_slope(x)),
+}
+
+# Each has a `<name>_grad(g, x)`.
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+
+@dataclass(frozen=True)
+class Statement:
+    name: str
+    op: str
+    args: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Program:
+    """Straight-line code. An argument is an earlier statement's name or a leaf of the expression."""
+
+    statements: tuple[Statement, ...]
+    outputs: tuple[str, ...]
+
+
+def lower(epilogue: Epilogue, spell: Callable[[Expr], str] = str) -> Program:
+    """Expands definitions and computes each distinct value once. `spell` names the leaves."""
+    names: dict[tuple[str, tuple[str, ...]], str] = {}
+
+    def visit(node: Expr, args: tuple[str, ...]) -> str:
+        if isinstance(node, _Named):
+            return node.name
+        if not isinstance(node, Apply):
+            return spell(node)
+        if definition := OPERATIONS[node.op].definition:
+            return definition(*map(_Named, args)).fold(visit)
+        return names.setdefault((node.op, args), f"v{len(names)}")
+
+    outputs = tuple(output.fold(visit) for output in epilogue.outputs)
+    return Program(tuple(Statement(name, op, args) for (op, args), name in names.items()), outputs)
+
+
+@dataclass(frozen=True)
+class _Named(Expr):
+    """An argument that is already lowered, so that nested definitions expand in linear time."""
+
+    name: str

@@ -1,0 +1,263 @@
+"""A GEMM to tune: everything that decides which kernel is right and fastest, and nothing else."""
+
+from __future__ import annotations
+
+import math
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes, epilogue
+from autogemm.gemm.epilogue import ACC, UP, Epilogue, Expr, Input
+from autogemm.settings import one_of
+
+OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
+SCALINGS = ("tensor", "row", "block")
+SCALE_BLOCK = 128
+MAX_SIZE = 2**31 - 1
+MAX_PARTS = 3
+
+ALIGNED = 16  # bytes: what TMA and the widest loads need
+STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`out[m, n] = epilogue(a[m, k] @ b[k, n])`, `batch` times.
+
+    op:         "matmul"; "gated_linear", with two B of width `n`; "scaled_mm", for fp8; or
+                "grouped_mm", where `batch` counts the groups and `m` the rows of all together.
+    dtype:      of A, and of B unless `b_dtype` is given. "tf32" is fp32 with TF32 allowed.
+    layout:     "r" (row-major) or "c" for A, B and the output. `F.linear` is "rcr".
+    epilogue:   steps such as "bias,gelu", or an expression such as "gelu(acc + row0)".
+    scaling:    for scaled_mm: "tensor", "row" or "block".
+    fast_accum: for scaled_mm: torch's `use_fast_accum`.
+    alignment:  in bytes, up to 16, of the rows or columns of A, B and the output; 0 for an operand
+                with no unit stride. By default, that of dense tensors.
+    parts:      the widths of up to three separate B that lie side by side in the output.
+
+    Fields are normalised, so problems that mean the same are equal.
+    """
+
+    m: int
+    n: int
+    k: int
+    _: KW_ONLY
+    op: str = "matmul"
+    dtype: str = "bf16"
+    layout: str = "rcr"
+    batch: int = 1
+    epilogue: str = ""
+    out_dtype: str = ""
+    b_dtype: str = ""
+    scaling: str | None = None
+    fast_accum: bool = False
+    alignment: tuple[int, ...] = ()
+    parts: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        def put(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        for name in ("m", "n", "k", "batch"):
+            put(name, _size(name, getattr(self, name)))
+        put("dtype", dtypes.parse(self.dtype))
+        put("op", _op(self.op, self.dtype))
+        put("layout", _layout(self.layout))
+        put("b_dtype", dtypes.parse(self.b_dtype or self.dtype, self._b_dtypes, "b_dtype"))
+        scaling = self.scaling or ("tensor" if self.op == "scaled_mm" else None)
+        put("scaling", scaling and one_of("scaling", scaling, SCALINGS))
+        put("fast_accum", bool(self.fast_accum))
+        if not isinstance(self.epilogue, str | Epilogue | Expr | None):
+            raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
+        fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
+        outputs = self._out_dtypes(fused)
+        put("out_dtype", dtypes.parse(self.out_dtype or outputs[0], outputs, f"out_dtype for {self.dtype}"))
+        fused = fused.rewrite(self._drop_default_dtype)
+        put("epilogue", "" if fused.is_identity else str(fused))
+        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", self.parts))
+        put("parts", () if parts == (self.n,) else parts)
+        put("alignment", _whole_numbers("alignment", self.alignment) or self.dense_alignment)
+        self._check()
+
+    @property
+    def _b_dtypes(self) -> tuple[str, ...]:
+        return dtypes.FP8 if self.dtype in dtypes.FP8 else (self.dtype,)
+
+    def _out_dtypes(self, fused: Epilogue) -> tuple[str, ...]:
+        """What the output may be, the default first."""
+        if self.dtype == "int8" and fused.is_identity:
+            return ("int32",)
+        if dtypes.size(self.dtype) == 1:
+            return ("bf16", "fp16", "fp32")
+        return (self.dtype, "fp32") if self.dtype in dtypes.HALF else ("fp32",)
+
+    def _drop_default_dtype(self, node: Expr) -> Expr:
+        return replace(node, dtype=None) if isinstance(node, Input) and node.dtype == self.out_dtype else node
+
+    def _check(self) -> None:
+        accepted = {
+            "scaled_mm": dtypes.FP8,
+            "grouped_mm": dtypes.HALF,
+            "gated_linear": (*dtypes.FLOATS, "tf32"),
+        }
+        if self.op in accepted:
+            dtypes.parse(self.dtype, accepted[self.op], f"dtype for {self.op}")
+        if self.op != "scaled_mm" and (self.scaling or self.fast_accum):
+            raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
+        if self.op == "scaled_mm" and (self.layout != "rcr" or self.batch != 1):
+            raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
+        if self.op == "grouped_mm" and (self.layout not in ("rcr", "rrr") or self.epilogue):
+            raise InputError("grouped_mm takes the layouts rcr and rrr, and no epilogue")
+        if self.op == "gated_linear" and self.layout[2] != "r":
+            raise InputError(f"gated_linear has a row-major output, so its layout cannot be {self.layout}")
+        if (UP in self.expression.nodes) != (self.op == "gated_linear"):
+            raise InputError("the epilogue of gated_linear uses both acc and up, and no other has an up")
+        sizes = (self.dtype, self.b_dtype, self.out_dtype)
+        if len(self.alignment) != 3 or not all(
+            value in (STRIDED, 1, 2, 4, 8, 16) and value % dtypes.size(dtype) == 0
+            for value, dtype in zip(self.alignment, sizes, strict=True)
+        ):
+            raise InputError(
+                "alignment is 3 numbers of bytes, each 0 or a power of two from the element's size to 16, "
+                f"not {self.alignment}"
+            )
+        if self.parts and (
+            self.op != "matmul"
+            or self.layout[2] != "r"
+            or len(self.parts) > MAX_PARTS
+            or sum(self.parts) != self.n
+        ):
+            raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
+
+    @cached_property
+    def expression(self) -> Epilogue:
+        return epilogue.parse(self.epilogue)
+
+    @cached_property
+    def scaled_expression(self) -> Epilogue:
+        """The epilogue with tensor or row scales folded in, as the two inputs after its own."""
+        if self.scaling not in ("tensor", "row"):
+            return self.expression
+        first = len(self.expression.inputs)
+        a, b = ("one", "one") if self.scaling == "tensor" else ("col", "row")
+        scaled = ACC * Input(a, first, "fp32") * Input(b, first + 1, "fp32")
+        return self.expression.rewrite(lambda node: scaled if node == ACC else node)
+
+    @property
+    def b_widths(self) -> tuple[int, ...]:
+        """The width of each B operand."""
+        return (self.n, self.n) if self.op == "gated_linear" else self.parts or (self.n,)
+
+    @property
+    def out_batch(self) -> int:
+        """How many matrices A and the output hold."""
+        return 1 if self.op == "grouped_mm" else self.batch
+
+    @property
+    def contiguous_extents(self) -> tuple[int, int, int]:
+        """The length of A, B and the output along their unit strides."""
+        a, b, out = (letter == "r" for letter in self.layout)
+        return (self.k if a else self.m, math.gcd(*self.b_widths) if b else self.k, self.n if out else self.m)
+
+    @property
+    def dense_alignment(self) -> tuple[int, ...]:
+        types = (self.dtype, self.b_dtype, self.out_dtype)
+        extents = zip(self.contiguous_extents, types, strict=True)
+        return tuple(math.gcd(ALIGNED, extent * dtypes.size(dtype)) for extent, dtype in extents)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.out_batch * self.m * sum(self.b_widths) * self.k
+
+    @property
+    def bytes_moved(self) -> int:
+        """The least traffic to device memory: each matrix read or written once."""
+        full = [self.input_dtype(x) for x in self.expression.inputs if x.kind == "full"]
+        per_element = sum(map(dtypes.size, [*full, *[self.out_dtype] * len(self.expression.outputs)]))
+        a, b = self.out_batch * self.m * self.k, self.batch * self.k * sum(self.b_widths)
+        return (a + b) * dtypes.size(self.dtype) + self.out_batch * self.m * self.n * per_element
+
+    def input_dtype(self, node: Input) -> str:
+        return node.dtype or self.out_dtype
+
+    def with_m(self, m: int) -> Problem:
+        """The same layer with another number of rows. Dense operands stay dense."""
+        return replace(self, m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
+
+    def transposed(self) -> Problem:
+        """The same matmul, read as out' = b' @ a'."""
+        a, b, out = ("c" if letter == "r" else "r" for letter in self.layout)
+        return replace(
+            self,
+            m=self.n,
+            n=self.m,
+            layout=b + a + out,
+            epilogue=str(self.expression.transposed()),
+            alignment=(self.alignment[1], self.alignment[0], self.alignment[2]),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Problem:
+        return cls(**data)
+
+    def __str__(self) -> str:
+        types = self.dtype if self.b_dtype == self.dtype else f"{self.dtype}*{self.b_dtype}"
+        words = [
+            f"{self.m}x{'+'.join(map(str, self.parts or (self.n,)))}x{self.k}",
+            types + (f"->{self.out_dtype}" if self.out_dtype != self._out_dtypes(self.expression)[0] else ""),
+            self.layout,
+            self.op if self.op != "matmul" else "",
+            f"batch={self.batch}" if self.batch > 1 else "",
+            self.scaling or "",
+            "fast_accum" if self.fast_accum else "",
+            "align=" + "/".join(map(str, self.alignment)) if self.alignment != self.dense_alignment else "",
+            self.epilogue,
+        ]
+        return " ".join(filter(None, words))
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    """The sizes in "MxNxK"."""
+    found = re.fullmatch(r"\s*([0-9]{1,20})\s*[xX×]\s*([0-9]{1,20})\s*[xX×]\s*([0-9]{1,20})\s*", text)
+    if not found:
+        raise InputError(f"{text!r} is not a shape; write MxNxK, as in 4096x4096x4096")
+    return int(found[1]), int(found[2]), int(found[3])
+
+
+def _size(name: str, value: Any) -> int:
+    try:
+        size = operator.index(value)
+    except TypeError:
+        size = 0
+    if isinstance(value, bool) or not 1 <= size <= MAX_SIZE:
+        raise InputError(f"{name} must be a whole number from 1 to {MAX_SIZE}, not {value!r}")
+    return size
+
+
+def _whole_numbers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values or ()))
+    except TypeError:
+        raise InputError(f"{name} must be a tuple of whole numbers, not {values!r}") from None
+
+
+def _op(op: str, dtype: str) -> str:
+    if str(op).strip().lower() in ("matmul", "linear"):
+        return "scaled_mm" if dtype in dtypes.FP8 else "matmul"  # torch multiplies fp8 in no other way
+    return one_of("op", op, OPS)
+
+
+def _layout(layout: str) -> str:
+    word = str(layout).strip().lower()
+    if not re.fullmatch("[rc]{3}", word):
+        raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
+    return word

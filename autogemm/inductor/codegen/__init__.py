@@ -1,0 +1,1 @@
+"""Our call in Inductor's IR and in the code that it generates."""

@@ -1,0 +1,91 @@
+"""What generated code calls: `extern_kernels.autogemm(*tensors, gemm=<text>, out=<tensor>)`.
+
+The text names a problem and never a kernel, since a hit in Inductor's cache runs none of our compile-time
+code and may outlive our own cache. The store picks the kernel for each M at run time.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from autogemm.errors import CacheError
+from autogemm.gemm.problem import Problem
+from autogemm.inductor import tuning
+from autogemm.inductor.codegen.fallback import fallback
+from autogemm.runtime import host
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.recipe import Recipe
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    problem: Problem  # at the M that the graph was compiled for
+    other_rows: tuple[int, ...] = ()  # where M is dynamic, the others to tune it at
+    scalars: tuple[float, ...] = ()
+
+    @property
+    def problems(self) -> list[Problem]:
+        return [self.problem, *map(self.problem.with_m, self.other_rows)]
+
+    @property
+    def recipe(self) -> Recipe:
+        problem = self.problem
+        return Recipe(
+            problem.op,
+            problem.epilogue,
+            b_count=len(problem.b_widths),
+            out_dtype=problem.out_dtype,
+            scaling=problem.scaling,
+            fast_accum=problem.fast_accum,
+        )
+
+    def __str__(self) -> str:
+        fields = {**self.problem.to_json(), "other_rows": self.other_rows, "scalars": self.scalars}
+        return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
+
+    @classmethod
+    def parse(cls, text: str) -> "Call":
+        fields = json.loads(text)
+        if fields.pop("format") > FORMAT:
+            raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
+        other_rows, scalars = (tuple(fields.pop(name, ())) for name in ("other_rows", "scalars"))
+        return cls(Problem.from_json(fields), other_rows, scalars)
+
+
+class Runner:
+    """Never tunes: an M with no result nearby goes to torch."""
+
+    def __init__(self, call: Call) -> None:
+        self._gemm, self._scalars = Gemm(call.recipe, tuner=None), call.scalars
+        self._torch = fallback(call.problem, self._gemm)
+        self.has_second_output = len(call.problem.expression.outputs) == 2
+
+    def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        if not self._gemm.launch(tensors, self._scalars, outs):
+            self._torch(tensors, self._scalars, outs)
+
+
+_runners: dict[str, Runner] = {}
+
+
+def run(*tensors: Tensor, gemm: str, out: Tensor) -> None:
+    """A second output comes as the last of the tensors."""
+    runner = _runners.get(gemm) or _first_call(gemm, out.device)
+    if runner.has_second_output:
+        runner(tensors[:-1], (out, tensors[-1]))
+    else:
+        runner(tensors, (out,))
+
+
+def _first_call(text: str, where: torch.device) -> Runner:
+    """Tunes again what the store has lost since the graph was compiled."""
+    call, device = Call.parse(text), host.device_of(where)
+    if device and not host.is_capturing(device):
+        tuning.tune_missing(call.problems, device)
+    _runners[text] = Runner(call)
+    return _runners[text]

@@ -1,0 +1,89 @@
+"""Our call in Inductor's IR: as a choice for a plain GEMM, and as the operation that a fusion leaves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import ir
+from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.virtualized import V
+
+from autogemm.inductor import values
+from autogemm.inductor.codegen.call import Call, Runner
+
+CALL_NAME = "extern_kernels.autogemm"
+
+
+def realized(operand: Any) -> Any:
+    """The operand in memory, with strides that no longer change."""
+    operand = ir.ExternKernel.realize_input(operand)
+    ir.as_storage_and_layout(operand, freeze=True)
+    return operand
+
+
+def fixed(layout: Any) -> Any:
+    return layout.as_fixed() if isinstance(layout, ir.FlexibleLayout) else layout
+
+
+def meta_of(layout: Any) -> Tensor:
+    hints = V.graph.sizevars.optimization_hints
+    return values.meta(hints(layout.size), hints(layout.stride), hints([layout.offset])[0], layout.dtype)
+
+
+class ExternCall(ir.ExternKernelOut):
+    def __init__(self, call: Call, operands: Sequence[Any], layout: Any) -> None:
+        super().__init__(layout, operands, kwargs={"gemm": str(call)}, python_kernel_name=CALL_NAME)
+
+    def codegen(self, wrapper: Any) -> None:
+        """The import defines our call, wherever the generated file is run from."""
+        outermost = wrapper
+        while hasattr(outermost, "parent_wrapper"):
+            outermost = outermost.parent_wrapper
+        outermost.add_import_once("import autogemm")
+        super().codegen(wrapper)
+
+
+@torch.library.custom_op("autogemm::fused_gemm", mutates_args=())
+def _fused_gemm(tensors: list[Tensor], gemm: str) -> list[Tensor]:
+    call = Call.parse(gemm)
+    outs = call.recipe.new_outputs(tensors)
+    Runner(call)(tensors, outs)
+    return list(outs)
+
+
+@_fused_gemm.register_fake
+def _(tensors: list[Tensor], gemm: str) -> list[Tensor]:
+    return list(Call.parse(gemm).recipe.new_outputs(tensors))
+
+
+FUSED_GEMM = torch.ops.autogemm.fused_gemm.default
+
+
+@register_lowering(FUSED_GEMM, type_promotion_kind=None)
+def _lower(tensors: list[Any], gemm: str) -> list[Any]:
+    call, node = Call.parse(gemm), V.graph.current_node
+    raced = values.resolve(node.args[0], values.meta_of)
+    operands = [_as_raced(x, meta) for x, meta in zip(tensors, raced, strict=True)]
+    a, fake = operands[0], values.value(node)[0]
+    sizes = [*a.get_size()[:-1], operands[1].get_size()[-1] if not call.problem.parts else call.problem.n]
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+    layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+    # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
+    metas = [meta_of(x.get_layout()) for x in operands]
+    problem = call.recipe.problem(call.recipe.arrange(metas, call.recipe.new_outputs(metas)))
+    call = Call(problem or call.problem, call.other_rows, call.scalars)
+    if len(call.problem.expression.outputs) == 1:
+        return [ir.TensorBox.create(ExternCall(call, operands, layout))]
+    second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
+    kernel = ExternCall(call, [*operands, second], layout)
+    kernel.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=fake.device), second, kernel))
+    return [ir.TensorBox.create(kernel), second]
+
+
+def _as_raced(operand: Any, meta: Tensor) -> Any:
+    """Inductor lays out what it computes as it likes, unless it is told the order that was tuned."""
+    operand = ir.ExternKernel.realize_input(operand)
+    if sum(size > 1 for size in meta.shape) > 1 and all(meta.stride()):
+        operand = ir.ExternKernel.require_stride_order(operand, ir.get_stride_order(meta.stride()))
+    return realized(operand)

@@ -1,0 +1,1 @@
+"""Finds the GEMMs of an FX graph and their fusions, and rewrites it."""

@@ -1,0 +1,128 @@
+"""Finds activations and their gradients in decomposed arithmetic. The named ones make faster kernels.
+
+torch, its autograd and each model spell them differently, so they are known by their values and not by
+their form. That is sound for smooth expressions, and no other is tried.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from autogemm.gemm.epilogue import ACC, OPERATIONS, UP, Apply, Const, Expr, Scalar, call
+
+
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-x)) if x > -700 else 0.0
+
+
+_SMOOTH: dict[str, Callable[..., float]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "neg": operator.neg,
+    "exp": math.exp,
+    "erf": math.erf,
+    "tanh": math.tanh,
+    "sigmoid": _sigmoid,
+    "normal_cdf": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
+}
+_CURVES = ("exp", "erf", "tanh", "sigmoid")
+_NAMED = ("gelu", "gelu_tanh", "silu")
+
+_X, _G = Scalar(-1), Scalar(-2)
+_UNARY = [call(name, _X) for name in (*_NAMED, "sigmoid")]
+_BINARY = [*(call(f"{name}_grad", _G, _X) for name in _NAMED), *(each * _G for each in _UNARY)]
+_NEAR = (1.1, -0.6, 0.03, 2.3, -1.9, 3.7, -3.1, 6.5, -7, 20, -20)
+_POINTS = [(x, 1.7 - 0.37 * step) for step, x in enumerate((*_NEAR, 300, -300))]
+_TOLERANCE = 2e-7  # models round constants such as sqrt(2 / pi); the two GELUs differ by 5e-4
+_TAIL_TOLERANCE = 1e-60  # far out they vanish, so that an added epsilon shows, however small
+_MOST_DISTANCE = 12  # in operations, from an activation to the nearest use of its argument
+
+
+@functools.lru_cache(maxsize=1024)
+def recognise(expression: Expr) -> Expr:
+    """An equal expression, with activations named, and the product first in each sum and product."""
+    if not isinstance(expression, Apply):
+        return expression
+    expression = _as_named(expression) or expression
+    args = [recognise(arg) for arg in expression.args]
+    return Apply(expression.op, tuple(sorted(args, key=_rank) if expression.op in ("add", "mul") else args))
+
+
+def _rank(expression: Expr) -> int:
+    nodes = expression.nodes
+    is_scalar = isinstance(expression, Scalar)  # as in addmm's `s0 * acc`
+    return -1 if is_scalar else 0 if ACC in nodes else 1 if UP in nodes else 2
+
+
+def _as_named(expression: Apply) -> Apply | None:
+    if not any(isinstance(node, Apply) and node.op in _CURVES for node in expression.nodes):
+        return None
+    for x in _candidates(expression):
+        factors = _parts_without(x, expression)
+        if len(factors) <= 1 and (form := _form_of(expression, (x, *factors))):
+            meanings: dict[Expr, Expr] = dict(zip((_X, _G), (x, *factors), strict=False))
+            named = form.rewrite(lambda node, meanings=meanings: meanings.get(node, node))  # type: ignore[misc]
+            return named if isinstance(named, Apply) else None
+    return None
+
+
+def _candidates(expression: Apply) -> list[Expr]:
+    """What the expression may be an activation of, the outermost first."""
+    near: set[Expr] = set()
+    level: set[Expr] = {expression}
+    for _ in range(_MOST_DISTANCE):
+        level = {arg for node in level if isinstance(node, Apply) for arg in node.args} - near
+        near |= level
+    return [node for node in expression.nodes if node in near and _varies(node)][::-1]
+
+
+def _varies(expression: Expr) -> bool:
+    return any(not isinstance(node, Apply | Const) for node in expression.nodes)
+
+
+def _parts_without(x: Expr, expression: Expr) -> set[Expr]:
+    """The largest parts of the expression that vary, but not through x."""
+    parts, seen, pending = set(), {x}, [expression]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if isinstance(node, Apply) and x in node.nodes:
+                pending += node.args
+            elif _varies(node):
+                parts.add(node)
+    return parts
+
+
+def _form_of(expression: Expr, variables: Sequence[Expr]) -> Expr | None:
+    """The form that has the same values, as a function of x or of x and a factor."""
+    forms = _UNARY if len(variables) == 1 else _BINARY
+    for point in _POINTS:
+        try:
+            found = _value(expression, dict(zip(variables, point, strict=False)))
+        except (KeyError, ArithmeticError):
+            return None
+        least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
+        forms = [x for x in forms if math.isclose(found, _at(x, point), rel_tol=_TOLERANCE, abs_tol=least)]
+        if not forms:
+            return None
+    return forms[0]
+
+
+@functools.cache
+def _at(form: Expr, point: tuple[float, float]) -> float:
+    return _value(form, dict(zip((_X, _G), point, strict=True)))
+
+
+def _value(expression: Expr, known: dict[Expr, float]) -> float:
+    """Adds what it computes to `known`. Raises KeyError at an operation that is not smooth."""
+    if isinstance(expression, Const):
+        return expression.value
+    if isinstance(expression, Apply) and expression not in known:
+        if definition := OPERATIONS[expression.op].definition:
+            known[expression] = _value(definition(*expression.args), known)
+        else:
+            known[expression] = _SMOOTH[expression.op](*(_value(arg, known) for arg in expression.args))
+    return known[expression]

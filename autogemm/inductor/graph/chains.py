@@ -1,0 +1,331 @@
+"""Follows a product through the pointwise operations after it, and finds the best place to stop."""
+
+import enum
+import heapq
+import operator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._inductor.lowering import lowerings, needs_realized_inputs
+from torch.fx import Node
+
+from autogemm.gemm.epilogue import ACC, Epilogue, Expr, Input
+from autogemm.gemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
+from autogemm.inductor.graph import pointwise, sites
+from autogemm.inductor.graph.activations import recognise
+from autogemm.inductor.graph.pointwise import NotExpressible
+from autogemm.inductor.values import (
+    CAST,
+    RESHAPES,
+    Lazy,
+    Operand,
+    Order,
+    aten,
+    has_hints,
+    hint,
+    meta_of,
+    same,
+    value,
+)
+
+# These bound the work for one product, however large the graph is.
+_MOST_STEPS = 80
+_MOST_USERS = 80  # a value with more ends its chain
+_MOST_HELPERS = 64  # for one step
+_MOST_TERMS = 600  # an epilogue's text is a tree, so a value that is used twice counts twice
+_MOST_DEPTH = 96  # keeps the recursion over an expression far from Python's limit
+
+
+@dataclass(frozen=True)
+class Step:
+    """The value of a node in a chain."""
+
+    expression: Expr
+    tensor: Node  # the node of which this one is a reshape, or itself
+    shape: Sequence[Any] | None = None  # the argument that reshapes the product to it
+    terms: int = 1
+    depth: int = 0
+    helpers: tuple[Node, ...] = ()  # nodes that it recomputes, although they are not from the product
+
+
+@dataclass(frozen=True)
+class Chain:
+    epilogue: Epilogue
+    inputs: tuple[Operand, ...]
+    out_dtype: torch.dtype
+    results: Mapping[Node, tuple[int, Sequence[Any] | None]]  # for those used elsewhere: output and shape
+    nodes: frozenset[Node]
+    has_own_kernel: bool  # unfused; if not, Inductor folds the chain into the kernel that follows it
+    saved_bytes: int  # for each element, of the traffic of whichever kernel that is
+
+
+class Reader(enum.Flag):
+    """How a node takes a value."""
+
+    FROM_MEMORY = enum.auto()  # since Inductor does not write its kernel
+    IN_PASSING = enum.auto()
+    SUMMING_ROWS = enum.auto()
+
+
+class Uses:
+    """What becomes of each value of a graph, seen through its views."""
+
+    def __init__(self, order: Order) -> None:
+        self._readers: dict[Node, Reader] = {}
+        for node in reversed(order):
+            self._readers[node] = self.among(node.users)
+        # Inductor would compute such a value in passing. As an input, it needs a kernel of its own.
+        self.for_one_user: set[Node] = set()
+        for node in order:
+            source = next(iter(node.all_input_nodes), None)
+            is_inlined = source in self.for_one_user if is_view(node) else _is_inlined(node)
+            if is_inlined and len(node.users) == 1:
+                self.for_one_user.add(node)
+
+    def of(self, node: Node) -> Reader:
+        return self._readers[node]
+
+    def among(self, users: Iterable[Node]) -> Reader:
+        readers = Reader(0)
+        for user in users:
+            readers |= self._readers[user] if is_view(user) else _reader(user)
+        return readers
+
+
+class Tracer:
+    """Grows one chain. `taken` are the nodes of other fusions."""
+
+    def __init__(self, product: sites.Site, order: Order, uses: Uses, taken: Collection[Node]) -> None:
+        self._site, self._order, self._uses, self._taken = product, order, uses, taken
+        self._leading = [hint(size) for size in value(product.node).shape[:-2]]
+        self._inputs: dict[Operand, Input] = {}
+        self._seeds: Collection[Node] = ()
+        self._steps: dict[Node, Step] = {}
+        self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
+
+    def start(self, site: sites.Site, accumulator: Expr, inputs: Sequence[Operand]) -> Expr:
+        """What a GEMM itself adds to its product, with these for its inputs."""
+
+        def rule(node: Expr) -> Expr:
+            if isinstance(node, Input):
+                return self._input(inputs[node.index], node.kind)
+            return accumulator if node == ACC else node
+
+        return site.epilogue.outputs[0].rewrite(rule)
+
+    def best(self, seeds: Mapping[Node, Step], must_use: Collection[Expr]) -> Chain | None:
+        """Of the chains that end after each further node, the one that saves the most traffic."""
+        self._seeds, self._steps = seeds, dict(seeds)
+        best, best_score = None, 0.0
+        for _ in self._grow():
+            if (chain := self._cut()) and all(x in chain.epilogue.outputs[0].nodes for x in must_use):
+                written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
+                score = chain.saved_bytes + chain.has_own_kernel - written / 16
+                if score >= best_score:
+                    best, best_score = chain, score
+        return best and _tidy(best)
+
+    def _grow(self) -> Iterator[None]:
+        seen = {user for node in self._steps for user in _followed(node)}
+        pending = [(self._order[node], node.name, node) for node in seen]
+        heapq.heapify(pending)
+        while pending and len(self._steps) < _MOST_STEPS:
+            *_, node = heapq.heappop(pending)
+            try:
+                self._steps[node] = self._follow(node)
+            except NotExpressible:
+                continue
+            for user in {*_followed(node)} - seen:
+                seen.add(user)
+                heapq.heappush(pending, (self._order[user], user.name, user))
+            yield
+
+    def _follow(self, node: Node) -> Step:
+        if node in self._taken or node in self._steps or not has_hints(node):
+            raise NotExpressible
+        if node.target in RESHAPES and node.args[0] in self._steps:
+            source: Any = node.args[0]
+            if not same(value(node).shape[-1:], value(source).shape[-1:]):
+                raise NotExpressible
+            return replace(self._steps[source], shape=node.args[1], helpers=())  # type: ignore[arg-type]
+        operands = pointwise.operands_of(node) or []
+        ours = [x for x in operands if isinstance(x, Node) and x in self._steps]
+        if not ours or not all(same(value(x).shape, value(node).shape) for x in ours):
+            raise NotExpressible
+        if not meta_of(node).is_contiguous():
+            raise NotExpressible
+        if any(map(self._is_derived_elsewhere, operands)):
+            raise NotExpressible
+        self._helpers = {}
+        return replace(self._combine(node, operands, node), shape=self._steps[ours[0]].shape)
+
+    def _is_derived_elsewhere(self, x: Any) -> bool:
+        """Whether an argument may come from the product by way of a node that is not in the chain."""
+        is_outside = isinstance(x, Node) and x not in self._steps and pointwise.filled_with(x) is None
+        return is_outside and self._order.may_depend(x, self._seeds)
+
+    def _combine(self, node: Node, operands: Sequence[Any], user: Node) -> Step:
+        steps = [self._operand(x, user) for x in operands]
+        terms = 1 + sum(step.terms for step in steps) * (3 if node.target is aten.pow.Tensor_Scalar else 1)
+        depth = 1 + max(step.depth for step in steps)
+        if terms > _MOST_TERMS or depth > _MOST_DEPTH:
+            raise NotExpressible
+        helpers = tuple(
+            helper
+            for x, step in zip(operands, steps, strict=True)
+            if not (isinstance(x, Node) and x in self._steps)
+            for helper in step.helpers
+        )
+        args = [
+            pointwise.promoted(step.expression, node) if self._is_integer(x, step) else step.expression
+            for x, step in zip(operands, steps, strict=True)
+        ]
+        return Step(pointwise.express(node, args), node, None, terms, depth, helpers)
+
+    def _is_integer(self, x: Any, step: Step) -> bool:
+        """An integer product still counts as one after a cast to fp32."""
+        source = self._site.node if step.expression == ACC else x
+        return isinstance(source, Node) and not value(source).is_floating_point()
+
+    def _operand(self, x: Any, user: Node) -> Step:
+        """An argument of `user`, which is in the chain."""
+        if not isinstance(x, Node):
+            return Step(pointwise.constant(x), user)
+        if x in self._steps:
+            return self._steps[x]
+        if (number := pointwise.filled_with(x)) is not None:
+            return Step(pointwise.constant(number), user)
+        if not has_hints(x) or not pointwise.is_float(x):
+            raise NotExpressible
+        if value(x).device != value(user).device:
+            raise NotExpressible
+        kind = self._kind(x, user)
+        if x not in self._helpers and len(self._helpers) < _MOST_HELPERS:
+            self._helpers[x] = None  # it counts while its own arguments are tried
+            self._helpers[x] = self._recomputed(x, user)
+        if step := self._helpers.get(x):
+            return step
+        if kind == "full" and (not meta_of(x).is_contiguous() or x in self._uses.for_one_user):
+            raise NotExpressible
+        width = hint(value(user).shape[-1])
+        shape = {"one": (), "row": (-1,), "col": (-1, 1), "full": (*self._leading, -1, width)}[kind]
+        return Step(self._input(Lazy(aten.reshape.default, x, shape), kind), user)
+
+    def _recomputed(self, x: Node, user: Node) -> Step | None:
+        """A backward pass computes its slopes from a saved tensor. Reading them would put them in memory."""
+        operands = pointwise.operands_of(x)
+        if operands is None or x in self._taken or self._order[user] - self._order[x] > 4 * _MOST_STEPS:
+            return None
+        is_widening = x.target is CAST and value(x).dtype == torch.float32
+        if not is_widening and Reader.FROM_MEMORY in self._uses.of(x):
+            return None
+        if len({each for each in operands if isinstance(each, Node)}) > 1 and len(x.users) > 2:
+            return None
+        try:
+            step = self._combine(x, operands, user)
+        except NotExpressible:
+            return None
+        if len(self._helpers) >= _MOST_HELPERS:  # a recurrence, of which no part is worth doing again
+            return None
+        reads = {node for node in step.expression.nodes if isinstance(node, Input) and node.kind == "full"}
+        return replace(step, helpers=(*step.helpers, x)) if len(reads) <= 1 or len(x.users) == 1 else None
+
+    def _kind(self, x: Node, user: Node) -> str:
+        shape, whole = tuple(value(x).shape), tuple(value(user).shape)
+        shape = (1,) * (len(whole) - len(shape)) + shape
+        kinds = {"one": (1,) * len(whole), "row": (*(1,) * (len(whole) - 1), whole[-1]), "full": whole}
+        if not self._leading:
+            kinds["col"] = (*whole[:-1], 1)
+        for kind, expected in kinds.items():
+            if same(shape, expected):
+                return kind
+        raise NotExpressible
+
+    def _input(self, operand: Operand, kind: str) -> Input:
+        return self._inputs.setdefault(operand, Input(kind, len(self._inputs)))
+
+    def _cut(self) -> Chain | None:
+        """The chain as it is now, if one kernel can give all that the rest of the graph needs of it."""
+        steps, seeds = self._steps, self._seeds
+        used = [x for x in steps if len(x.users) > _MOST_USERS or not x.users.keys() <= steps.keys()]
+        tensors = sorted({steps[node].tensor for node in used}, key=lambda node: -self._order[node])
+        types = {value(node).dtype for node in tensors}
+        operand_dtype = value(self._site.a).dtype
+        fuses_nothing = set(tensors) <= {steps[x].tensor for x in seeds}
+        if fuses_nothing or len(tensors) > MAX_OUTPUTS or len(types) > 1:
+            return None
+        if operand_dtype.itemsize > 1 and not types <= {operand_dtype, torch.float32}:
+            return None
+        epilogue, (out_dtype,) = Epilogue(tuple(steps[node].expression for node in tensors)), types
+        if len(epilogue.inputs) > MAX_INPUTS:
+            return None
+        operands = list(self._inputs)
+
+        # What the unfused chain reads and writes, less what the kernels after it read if it is fused.
+        saved = len(seeds) * self._site.out_dtype.itemsize
+        saved += sum(_itemsize(operands[x.index]) for x in epilogue.inputs if x.kind == "full")
+        has_own_kernel = True
+        for tensor in tensors:
+            if any(steps[seed].tensor is tensor for seed in seeds):
+                continue
+            readers = Reader(0)
+            for node in used:
+                if steps[node].tensor is tensor:
+                    readers |= self._readers_outside(node)
+            is_stored = Reader.FROM_MEMORY in readers
+            is_absorbed = Reader.IN_PASSING in readers or (Reader.SUMMING_ROWS in readers and not is_stored)
+            saved += out_dtype.itemsize * (is_stored - is_absorbed)
+            has_own_kernel &= not is_absorbed
+        results = {node: (tensors.index(steps[node].tensor), steps[node].shape) for node in used}
+        nodes = frozenset({*steps, *(helper for step in steps.values() for helper in step.helpers)})
+        return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+
+    def _readers_outside(self, node: Node) -> Reader:
+        if len(node.users) > _MOST_USERS:
+            return self._uses.of(node)
+        return self._uses.among(user for user in node.users if user not in self._steps)
+
+
+def _followed(node: Node) -> Collection[Node]:
+    return node.users if len(node.users) <= _MOST_USERS else ()
+
+
+def _tidy(chain: Chain) -> Chain:
+    """Spelled as the tensor functions would, with inputs numbered as they appear, to share their results."""
+    epilogue = Epilogue(tuple(map(recognise, chain.epilogue.outputs)))
+    used = list(dict.fromkeys(x for output in epilogue.outputs for x in output.nodes if isinstance(x, Input)))
+    epilogue = epilogue.rewrite(lambda x: replace(x, index=used.index(x)) if isinstance(x, Input) else x)
+    return replace(chain, epilogue=epilogue, inputs=tuple(chain.inputs[x.index] for x in used))
+
+
+def _itemsize(operand: Operand) -> int:
+    return _itemsize(operand.args[0]) if isinstance(operand, Lazy) else int(value(operand).dtype.itemsize)
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return isinstance(node.args[0], Node) and is_view(node.args[0])
+    return node.target in RESHAPES or bool(getattr(node.target, "is_view", False))
+
+
+def _reader(node: Node) -> Reader:
+    if _reads_memory(node):
+        return Reader.FROM_MEMORY
+    return Reader.SUMMING_ROWS if _sums_rows(node) else Reader.IN_PASSING
+
+
+def _reads_memory(node: Node) -> bool:
+    """Whether a node needs its arguments in memory, because Inductor does not write its kernel."""
+    op = node.target
+    return op in sites.READERS or op in needs_realized_inputs or op not in lowerings
+
+
+def _sums_rows(node: Node) -> bool:
+    """As a bias's gradient does. Inductor splits such a sum, and then cannot write a chain from within it."""
+    return node.target is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
+
+
+def _is_inlined(node: Node) -> bool:
+    return node.op == "call_function" and node.target is not operator.getitem and not _reads_memory(node)

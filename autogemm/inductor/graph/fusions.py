@@ -1,0 +1,275 @@
+"""Finds what one launch could replace: a gated pair, a GEMM and its chain, or GEMMs that share an input."""
+
+import bisect
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from autogemm.errors import InputError
+from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr
+from autogemm.gemm.problem import MAX_PARTS
+from autogemm.inductor.codegen.call import Call
+from autogemm.inductor.graph.chains import Chain, Step, Tracer, Uses, is_view
+from autogemm.inductor.graph.sites import Site
+from autogemm.inductor.values import (
+    CAST,
+    RESHAPES,
+    Lazy,
+    Operand,
+    Order,
+    aten,
+    has_hints,
+    hint,
+    is_static,
+    meta_of,
+    same,
+    sources,
+    value,
+)
+
+_MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
+
+
+@dataclass(frozen=True)
+class Result:
+    """Where a node's value lies in the outputs of the fused call."""
+
+    output: int = 0
+    shape: Sequence[Any] | None = None
+    columns: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Fusion:
+    site: Site
+    call: Call
+    products: tuple[Site, ...]  # the GEMMs that it replaces
+    results: Mapping[Node, Result]
+    nodes: frozenset[Node]
+    has_own_kernel: bool = False  # these two are a Chain's
+    saved_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _Half:
+    """The gate or the up projection of a gated pair."""
+
+    site: Site
+    node: Node
+    shape: Sequence[Any] | None
+    b: Operand
+    inputs: tuple[Operand, ...]
+
+
+class Finder:
+    """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning.
+
+    It takes linear time: each GEMM looks at a bounded part of the graph, and at tables that are made once.
+    """
+
+    def __init__(
+        self, graph: Graph, products: Sequence[Site], is_promising: Callable[[Fusion], bool]
+    ) -> None:
+        self._order = Order(graph)
+        self._uses = Uses(self._order)
+        self._bound_to_strides = _bound_to_strides(self._order)
+        self._mutations = [place for node, place in self._order.items() if _mutates(node)]
+        self._products = list(filter(_can_fuse, products))
+        self._is_promising = is_promising
+        self._taken: set[Node] = set()
+
+    def find(self) -> list[Fusion]:
+        found = []
+        for fusion in itertools.chain(self._gated(), self._chains(), self._side_by_side()):
+            if fusion and self._is_free(fusion) and self._is_promising(fusion):
+                self._taken |= fusion.nodes
+                found.append(fusion)
+        # Each of two fusions may take an operand from the other.
+        waits = {site.node: sources(fusion.site.operands) for fusion in found for site in fusion.products}
+        stuck = self._order.deadlocked(waits)
+        return [fusion for fusion in found if not any(site.node in stuck for site in fusion.products)]
+
+    def _is_free(self, fusion: Fusion) -> bool:
+        """Reads move to the last of its nodes, so nothing may be written in between."""
+        places = [self._order[node] for node in fusion.nodes]
+        first, last = (bisect.bisect(self._mutations, place) for place in (min(places), max(places)))
+        return first == last and not (fusion.nodes & self._taken or self._is_circular(fusion))
+
+    def _is_circular(self, fusion: Fusion) -> bool:
+        products = [site.node for site in fusion.products]
+        return any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))
+
+    def _sharing_an_input(self) -> list[list[Site]]:
+        groups = defaultdict(list)
+        for site in self._products:
+            b = meta_of(site.bs[0])  # type: ignore[arg-type]
+            if _is_linear(site) and site.node not in self._taken:
+                groups[_identity(site.a), site.out_dtype, b.stride(0) == 1, len(site.inputs)].append(site)
+        return list(groups.values())
+
+    def _gated(self) -> Iterator[Fusion | None]:
+        for group in self._sharing_an_input():
+            for place, first in enumerate(group):
+                yield from self._merged_weight(first)
+                for second in group[place + 1 : place + 3]:
+                    if same(value(first.node).shape, value(second.node).shape):
+                        halves = [_Half(x, x.node, None, x.bs[0], x.inputs) for x in (first, second)]
+                        yield self._pair(halves, ())
+
+    def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
+        """The gate and the up projection as the halves of one GEMM's output."""
+        node, path, shape, width = site.node, [site.node], None, hint(value(site.node).shape[-1])
+        while len(node.users) == 1 and (user := next(iter(node.users))).target in RESHAPES:
+            if not same(value(user).shape[-1:], (width,)):
+                return
+            node, shape = user, [*user.args[1][:-1], width // 2]  # type: ignore[index, misc]
+            path.append(node)
+        splits = {user for user in node.users if isinstance(value(user), list | tuple) and is_view(user)}
+        pieces = [each for user in node.users for each in (user.users if user in splits else [user])]
+        starts = [_start_of_half(piece, node) for piece in pieces]
+        if width % 2 or len(starts) != 2 or set(starts) != {0, width // 2}:
+            return
+        if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
+            return
+
+        def half(operand: Operand, start: Any) -> Lazy:
+            return Lazy(aten.slice.Tensor, operand, -1, start, start + width // 2)
+
+        halves = [
+            _Half(site, piece, shape, half(site.bs[0], start), tuple(half(x, start) for x in site.inputs))
+            for piece, start in zip(pieces, starts, strict=True)
+        ]
+        yield self._pair(halves, (*path, *splits))
+
+    def _pair(self, halves: Sequence[_Half], between: Sequence[Node]) -> Fusion | None:
+        def follow(gate: _Half, up: _Half) -> Chain | None:
+            tracer = Tracer(gate.site, self._order, self._uses, self._taken)
+            seeds = {
+                half.node: Step(tracer.start(half.site, accumulator, half.inputs), half.node, half.shape)
+                for half, accumulator in ((gate, ACC), (up, UP))
+            }
+            return tracer.best(seeds, (ACC, UP))
+
+        gate, up = halves
+        chain = follow(gate, up)
+        if chain and _is_activated(chain.epilogue, UP) and not _is_activated(chain.epilogue, ACC):
+            gate, up, chain = up, gate, follow(up, gate)
+        if chain is None:
+            return None
+        site = replace(gate.site, op="gated_linear", bs=(gate.b, up.b))
+        products = {half.site.node: half.site for half in halves}
+        return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
+
+    def _chains(self) -> Iterator[Fusion | None]:
+        for site in self._products:
+            if site.node not in self._taken:
+                tracer = Tracer(site, self._order, self._uses, self._taken)
+                seed = Step(tracer.start(site, ACC, site.inputs), site.node)
+                chain = tracer.best({site.node: seed}, (ACC,))
+                yield _from_chain(site, (site,), chain) if chain else None
+
+    def _side_by_side(self) -> Iterator[Fusion | None]:
+        for group in self._sharing_an_input():
+            members = [site for site in group if site.node not in self._bound_to_strides]
+            for start in range(0, len(members) - 1, MAX_PARTS):
+                parts = members[start : start + MAX_PARTS]
+                ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
+                biases = tuple(Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.inputs)
+                site = replace(
+                    parts[0],
+                    bs=tuple(site.bs[0] for site in parts),
+                    inputs=(Lazy(aten.cat.default, biases),) if biases else (),
+                )
+                results = {
+                    part.node: Result(columns=columns)
+                    for part, columns in zip(parts, itertools.pairwise([0, *ends]), strict=True)
+                }
+                if call := site.call():
+                    yield Fusion(site, call, tuple(parts), results, frozenset(results))
+
+
+def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion | None:
+    site = replace(site, epilogue=chain.epilogue, inputs=chain.inputs, out_dtype=chain.out_dtype)
+    try:
+        call = site.call()
+    except InputError:  # more than a kernel's arguments can hold
+        return None
+    if call is None:
+        return None
+    results = {node: Result(output, shape) for node, (output, shape) in chain.results.items()}
+    return Fusion(site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes)
+
+
+def _can_fuse(site: Site) -> bool:
+    """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
+    holds_accumulator = site.out_dtype.itemsize > 1
+    return holds_accumulator and site.op != "grouped_mm" and is_static(value(site.node).shape[-1])
+
+
+def _is_linear(site: Site) -> bool:
+    """A 2-D product of floats, with at most a bias for each column."""
+    widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.inputs)]  # type: ignore[arg-type]
+    return (
+        site.op == "matmul"
+        and value(site.a).dim() == 2
+        and value(site.a).is_floating_point()
+        and str(site.epilogue) in ("acc", "acc + row0")
+        and len(set(widths)) == 1
+        and all(meta_of(x).numel() == widths[0][0] for x in site.inputs)  # type: ignore[arg-type]
+    )
+
+
+def _identity(node: Node) -> Hashable:
+    """Equal for nodes that are the same reshapes and casts of one tensor: each linear layer makes its own."""
+    path: list[Hashable] = []
+    while node.target in (*RESHAPES, CAST) and len(path) < _MOST_CONVERSIONS:
+        path.append((str(tuple(value(node).shape)), value(node).dtype))
+        node = node.all_input_nodes[0]
+    return node, *path
+
+
+def _start_of_half(piece: Node, whole: Node) -> int | None:
+    """The first column of a view that holds half of the columns of `whole`."""
+    is_cut = piece.target in (operator.getitem, aten.slice.Tensor) and has_hints(piece)
+    if not is_cut or not same(value(piece).shape[:-1], value(whole).shape[:-1]):
+        return None
+    part, outer = meta_of(piece), meta_of(whole)
+    is_half = is_static(value(piece).shape[-1]) and 2 * part.shape[-1] == outer.shape[-1]
+    if not is_half or part.stride(-1) != 1 or not is_static(value(piece).storage_offset()):
+        return None
+    return int(part.storage_offset() - outer.storage_offset())
+
+
+def _is_activated(epilogue: Epilogue, accumulator: Expr) -> bool:
+    curves = [x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul")]
+    return any(accumulator in curve.nodes for curve in curves)
+
+
+def _bound_to_strides(order: Order) -> set[Node]:
+    """The values that could not lie otherwise in memory with nobody the wiser."""
+    bound: set[Node] = set()
+    for node in reversed(order):
+        if _sees_strides(node) or (node in bound and is_view(node)):
+            bound.update(node.all_input_nodes)
+    return bound
+
+
+def _sees_strides(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return False
+    schema = getattr(node.target, "_schema", None)
+    if schema is None or schema.is_mutable:
+        return getattr(node.target, "__name__", "") != "flex_attention"
+    space, _, name = schema.name.partition("::")
+    sees_memory = name.startswith(("as_strided", "view", "_unsafe_view", "resize", "sym_st"))
+    return sees_memory or space not in ("aten", "prims")
+
+
+def _mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.op == "call_function" and (schema.is_mutable if schema else "mutation" in str(node.target))

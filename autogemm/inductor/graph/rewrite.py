@@ -1,0 +1,103 @@
+"""The changes that we make to a graph. Each adds its nodes first, so a failure leaves the graph whole."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.pattern_matcher import stable_topological_sort
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node, map_arg
+
+from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.graph.fusions import Fusion
+from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
+
+_PROVENANCE = (
+    "stack_trace",
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "from_node",
+    "original_aten",
+    "custom",
+)
+_FOUR_MATRICES = ("mat1", "mat2", "mat3", "mat4")
+
+
+def is_sum_of_products(node: Node) -> bool:
+    """Inductor's patterns hide the two GEMMs of `a @ b + c @ d` in one node."""
+    return getattr(node.target, "__name__", "") == "mm_plus_mm" and set(node.kwargs) == set(_FOUR_MATRICES)
+
+
+class Rewriter:
+    """A context manager, which leaves the graph in order and without the nodes that were replaced.
+
+    Their users change only at the end, so that one with many arguments, such as a `cat`, changes once.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._replaced: dict[Node, Node] = {}
+        self._is_changed = False
+
+    def __enter__(self) -> "Rewriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_changed:
+            for user in dict.fromkeys(user for node in self._replaced for user in node.users):
+                user.args = map_arg(user.args, self._current)
+                user.kwargs = map_arg(user.kwargs, self._current)
+            stable_topological_sort(self._graph)
+            self._graph.eliminate_dead_code()
+
+    def fuse(self, fusion: Fusion) -> None:
+        """Takes any of those that one Finder found: together they make no cycle."""
+        origin = fusion.site.node
+        with self._graph.inserting_before(origin):
+            fused = self._add(Lazy(FUSED_GEMM, fusion.site.operands, str(fusion.call)), origin)
+            count = len(fusion.site.epilogue.outputs)
+            outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
+            new = {}
+            for node, result in fusion.results.items():
+                piece: Any = outputs[result.output]
+                piece = Lazy(aten.slice.Tensor, piece, -1, *result.columns) if result.columns else piece
+                piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
+                new[node] = self._add(piece, origin)
+        self._replaced |= new
+
+    def to_reduction(self, node: Node) -> None:
+        """An mm or a bmm, as Inductor itself would have decomposed it."""
+        dtype = value(node).dtype
+        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        a, b = (Lazy(CAST, x, torch.float32) if is_narrow else x for x in node.args)
+        terms = Lazy(
+            aten.mul.Tensor, Lazy(aten.unsqueeze.default, a, -1), Lazy(aten.unsqueeze.default, b, -3)
+        )
+        total = Lazy(aten.sum.dim_IntList, terms, (value(node).dim() - 1,))
+        if is_narrow or not (dtype.is_floating_point or dtype.is_complex):  # integers are summed in int64
+            total = Lazy(CAST, total, dtype)
+        with self._graph.inserting_before(node):
+            self._replaced[node] = self._add(total, node)
+
+    def split_sum_of_products(self, node: Node) -> None:
+        """Into the two calls that Inductor's own ATen choice for it makes."""
+        a, b, c, d = (node.kwargs[name] for name in _FOUR_MATRICES)
+        first = Lazy(aten.mm.default, a, b)
+        with self._graph.inserting_before(node):
+            self._replaced[node] = self._add(Lazy(aten.addmm.default, first, c, d), node)
+
+    def _current(self, node: Node) -> Node:
+        return self._replaced.get(node, node)
+
+    def _add(self, operand: Any, origin: Node) -> Node:
+        def apply(op: Callable[..., Any], *args: Any) -> Node:
+            with V.fake_mode, enable_python_dispatcher():
+                fake = op(*map_arg(args, value))
+            node, self._is_changed = self._graph.call_function(op, args), True
+            node.meta = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta} | {"val": fake}
+            return node
+
+        added: Node = resolve(operand, self._current, apply)
+        return added

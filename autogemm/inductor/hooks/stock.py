@@ -1,0 +1,78 @@
+"""Lends max-autotune to the GEMMs that we take, and lowers all else as stock torch.compile would.
+
+Inductor offers its templates only under max-autotune, whose lowerings fail on some operands that its
+plain ones take: a 0-d or sliced bias, or scales of shape (1,). So that setting is on for one GEMM at a
+time, and a GEMM that fails under it is lowered again without it.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.lowering import lowerings
+from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
+
+from autogemm.inductor import tuning, values
+from autogemm.inductor.graph import sites
+from autogemm.inductor.hooks import support
+from autogemm.inductor.select.choices import choose
+from autogemm.log import or_torch
+
+# In the meta of each GEMM of our graphs: whether the user has max-autotune on.
+_ASKED = "autogemm_asked_for_max_autotune"
+
+
+class _DeclinedError(Exception):
+    """Ends a lowering that has max-autotune only for our sake."""
+
+
+def guard(graph: Graph) -> None:
+    """Has the graph's GEMMs lowered by the rule above. Those of other compiles stay as they are."""
+    _wrap_lowerings()
+    for node in graph.nodes:
+        if node.target in sites.READERS:
+            node.meta[_ASKED] = support.is_autotuning()
+
+
+def offer(choices: list[Any]) -> list[Any]:
+    """For the GEMM that is being lowered. Inductor tunes one that we decline only if the user asked."""
+    with or_torch("choose a GEMM's kernel"):
+        if chosen := choose(choices):
+            return chosen
+    if _asked() is False:
+        raise _DeclinedError
+    return choices
+
+
+def _asked() -> bool | None:
+    node = V.graph.current_node
+    return node.meta.get(_ASKED) if node else None
+
+
+@functools.cache
+def _wrap_lowerings() -> None:
+    for target in sites.READERS.keys() & lowerings.keys():
+        lowerings[target] = _guarded(lowerings[target])
+
+
+def _guarded(theirs: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(theirs)
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        if _asked() is None:
+            return theirs(*args, **kwargs)
+        with or_torch("lower a GEMM under max-autotune"), contextlib.suppress(_DeclinedError):
+            if _asked() or _is_ours(V.graph.current_node):
+                with config.patch(max_autotune_gemm=True):
+                    return theirs(*args, **kwargs)
+        with config.patch(max_autotune=False, max_autotune_gemm=False):
+            return theirs(*args, **kwargs)
+
+    return lower
+
+
+def _is_ours(node: Node) -> bool:
+    site = sites.read(node)
+    return bool(site and tuning.served_device(values.value(node).device) and site.call())

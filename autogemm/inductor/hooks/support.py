@@ -1,0 +1,60 @@
+"""When to take part in a compile, and how to leave one without harming it."""
+
+import torch
+from torch._inductor import config
+from torch._inductor.virtualized import V
+
+from autogemm.errors import InputError
+from autogemm.inductor.hooks import probe
+from autogemm.log import warn_once
+
+BACKEND = "AUTOGEMM"
+OLDEST, NEWEST = (2, 11), (2, 16)
+
+_OBSTACLES = {
+    "cpp_wrapper": "cpp_wrapper cannot call our kernels",
+    "fx_wrapper": "fx_wrapper cannot call our kernels",
+    "pipeline_max_autotune_gemm": "pipelined autotuning cannot call our kernels",
+    "distributed_max_autotune_gemm": "distributed autotuning cannot call our kernels",
+    "deterministic": "Inductor's deterministic mode forbids choices that are made by timing",
+}
+
+
+def backends(listed: str) -> list[str]:
+    """The names in a value of `max_autotune_gemm_backends`."""
+    names = [name.strip() for name in listed.upper().split(",") if name.strip()]
+    if BACKEND in names and "ATEN" not in names:
+        raise InputError(
+            f"max_autotune_gemm_backends is {listed!r}, but {BACKEND} races against ATen and falls back "
+            "to it; add ATEN to the list"
+        )
+    return names
+
+
+def is_listed() -> bool:
+    return BACKEND in backends(config.max_autotune_gemm_backends)
+
+
+def is_autotuning() -> bool:
+    return bool(config.max_autotune or config.max_autotune_gemm)
+
+
+def steps_aside() -> bool:
+    """Whether Inductor's present settings, or its version, rule us out. The log says why."""
+    reason = _version_obstacle() or _setting_obstacle()
+    if reason:
+        warn_once(f"torch.compile runs without autogemm: {reason}")
+    return bool(reason)
+
+
+def _version_obstacle() -> str | None:
+    version = tuple(map(int, torch.__version__.split(".")[:2]))
+    if version < OLDEST:
+        return f"it needs torch {OLDEST[0]}.{OLDEST[1]} or later, not {torch.__version__}"
+    return probe.obstacle() if version > NEWEST else None
+
+
+def _setting_obstacle() -> str | None:
+    if V.aot_compilation is True:
+        return "AOTInductor cannot call our kernels"
+    return next((reason for name, reason in _OBSTACLES.items() if getattr(config, name, False)), None)

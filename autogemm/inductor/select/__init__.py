@@ -1,0 +1,1 @@
+"""Decides by timing: whether to fuse, and whose kernel runs."""

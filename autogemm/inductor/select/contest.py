@@ -1,0 +1,125 @@
+"""Races a fusion against the code that it would replace."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from autogemm.hardware.device import Device
+from autogemm.inductor import values
+from autogemm.inductor.codegen.call import Call, Runner
+from autogemm.inductor.graph.fusions import Fusion
+from autogemm.inductor.graph.sites import Site
+from autogemm.inductor.select import race, report, standalone
+from autogemm.runtime.dispatch import stored_result
+from autogemm.tuning.timer import Contender
+
+FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
+
+_MARGIN = 1.01  # in a tie, the graph stays as it is
+_WORTH_TUNING = 0.03
+
+
+def is_promising(fusion: Fusion, device: Device) -> bool:
+    """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for."""
+    if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
+        return True
+    return _saved_us(fusion, device) > _WORTH_TUNING * race.least_us(fusion.call.problem, device)
+
+
+def _saved_us(fusion: Fusion, device: Device) -> float:
+    """Of the next kernel's time. It is not in the race, so this is the least that its traffic can take."""
+    problem = fusion.call.problem
+    elements = 0 if fusion.has_own_kernel else problem.out_batch * problem.m * problem.n
+    return fusion.saved_bytes * elements / device.bandwidth_gbs / 1e3
+
+
+def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
+    """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of these one-row GEMMs."""
+    plain = [call for site in fusion.products if (call := site.call())]
+    results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
+    kernels = [report.kernel_of(result) for result in results if result]
+    if len(kernels) <= len(fusion.products):
+        return UNFUSED
+    is_fusion = fusion.site != fusion.products[0]
+    names = [FUSED] * (is_fusion and kernels[0] != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
+    key = names, kernels, [str(call.problem) for call in plain], fusion.has_own_kernel
+    enter = functools.partial(_enter, fusion, plain, names)
+    times = race.race(fusion.call.problem, device, key, enter) if len(names) > 1 else None
+    if not times:
+        return UNFUSED
+    if is_fusion:
+        times = {name: time + _saved_us(fusion, device) * (name != FUSED) for name, time in times.items()}
+    best = min(times, key=lambda name: times[name] * (1 if name == UNFUSED else _MARGIN))
+    labels = {
+        FUSED: f"fused {kernels[0]}",
+        UNFUSED: UNFUSED if is_fusion else kernels[0],
+        REDUCTION: REDUCTION,
+    }
+    report.log(fusion.site.node, fusion.call.problem, labels[best], {labels[x]: times[x] for x in times})
+    return best
+
+
+def _enter(
+    fusion: Fusion, plain: Sequence[Call], names: Collection[str], random: race.RandomTensors
+) -> dict[str, Contender]:
+    # Each linear layer has its own view of a shared input. As one tensor, it is in L2 for the later ones.
+    twins = {site.a: fusion.site.a for site in fusion.products if site.a is not fusion.site.a}
+    operands = [x for site in (fusion.site, *fusion.products) for x in site.operands]
+    sources = [node for node in values.sources(operands) if node not in twins]
+    products = [site.node for site in fusion.products]
+    nodes = [*sources, *products]
+    copies = [dict(zip(nodes, each, strict=True)) for each in random.like([values.meta_of(x) for x in nodes])]
+    for tensors in copies:
+        tensors.update({twin: tensors[original] for twin, original in twins.items()})
+
+    def gemm(site: Site, call: Call, outs: Sequence[Sequence[Tensor]]) -> Contender:
+        runner = Runner(call)
+        return lambda copy: runner(values.resolve(site.operands, copies[copy].__getitem__), outs[copy])
+
+    def inductor(given: Sequence[Node], wanted: Sequence[Node]) -> Contender:
+        function = standalone.compiled(_replay(given, twins, wanted), [copies[0][node] for node in given])
+        return lambda copy: function([copies[copy][node] for node in given])
+
+    def fused() -> Contender:
+        outs = fusion.call.recipe.new_outputs(values.resolve(fusion.site.operands, values.meta_of))
+        return gemm(fusion.site, fusion.call, random.like(outs))
+
+    def unfused() -> Contender:
+        steps = [
+            gemm(site, call, [[tensors[site.node]] for tensors in copies])
+            for site, call in zip(fusion.products, plain, strict=True)
+        ]
+        if fusion.has_own_kernel:
+            steps.append(inductor(nodes, list(fusion.results)))
+        return lambda copy: [step(copy) for step in steps]
+
+    def reduction() -> Contender:
+        return inductor(sources, list(fusion.results) if fusion.has_own_kernel else products)
+
+    makers = {FUSED: fused, UNFUSED: unfused, REDUCTION: reduction}
+    return {name: makers[name]() for name in names}
+
+
+def _replay(
+    given: Sequence[Node], twins: Mapping[Node, Node], wanted: Sequence[Node]
+) -> Callable[..., list[Tensor]]:
+    """The graph's own operations from `given` to `wanted`, at the hinted sizes."""
+
+    def function(*tensors: Tensor) -> list[Tensor]:
+        known: dict[Node, Any] = dict(zip(given, tensors, strict=True))
+        known |= {twin: known[original] for twin, original in twins.items()}
+
+        def compute(node: Node) -> Any:
+            if node not in known:
+                if isinstance(values.value(node), Tensor | list | tuple):
+                    known[node] = node.target(*map_arg(node.args, compute), **map_arg(node.kwargs, compute))  # type: ignore[operator]
+                else:
+                    known[node] = values.hint(values.value(node))
+            return known[node]
+
+        return [compute(node) for node in wanted]
+
+    return function

@@ -1,0 +1,109 @@
+"""Races in the compiling process, for what the tuner's worker cannot run: Inductor's own code.
+
+Each race is stored, so that every rank makes the same choice and no later compile times it again.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from autogemm import cache, settings
+from autogemm.cache import locks
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import digest
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.runtime import host
+from autogemm.tuning import samples, toolchain
+from autogemm.tuning.timer import Contender, Timer
+
+Times = dict[str, float]  # microseconds, by the contender's name
+
+_FINALISTS = 3
+_SUSTAINED_MHZ = 1500  # under a GEMM's load
+
+
+def least_us(problem: Problem, device: Device) -> float:
+    """The card's limit. An SM does at most 4096 16-bit flops a clock, and twice that from sm_100."""
+    per_clock = 4096 * (2 if device.capability >= 100 else 1) * (2 if dtypes.size(problem.dtype) == 1 else 1)
+    flops_per_us = per_clock * device.sm_count * _SUSTAINED_MHZ
+    return max(problem.bytes_moved / device.bandwidth_gbs / 1e3, problem.flops / flops_per_us)
+
+
+class RandomTensors:
+    """Random tensors for the contenders of one race, in as many copies as the timer rotates over."""
+
+    def __init__(self, problem: Problem, device: Device, copies: int) -> None:
+        self.where, self._problem, self._copies = host.torch_device(device), problem, copies
+        self._random = torch.Generator(self.where).manual_seed(0)  # the user's random state stays as it is
+
+    def like(self, metas: Sequence[Tensor]) -> list[list[Tensor]]:
+        """For each copy, tensors that are laid out as `metas`."""
+        buffers = [self._buffer(meta) for meta in metas]
+        return [
+            [
+                (buffer.clone() if copy else buffer).as_strided(x.shape, x.stride(), x.storage_offset())
+                for buffer, x in zip(buffers, metas, strict=True)
+            ]
+            for copy in range(self._copies)
+        ]
+
+    def _buffer(self, meta: Tensor) -> Tensor:
+        count, problem = meta.untyped_storage().nbytes() // meta.element_size(), self._problem
+        if problem.op == "grouped_mm" and meta.dtype == torch.int32:
+            if count != problem.batch:
+                raise ValueError("the offsets are part of a larger tensor")
+            return samples.group_ends(problem.m, problem.batch, self.where, skew=0.5)
+        drawn = meta.dtype if meta.is_floating_point() and meta.element_size() > 1 else torch.bfloat16
+        numbers = torch.randn(count, generator=self._random, device=self.where, dtype=drawn)
+        return (numbers if meta.is_floating_point() else numbers * 20).to(meta.dtype)
+
+
+def race(
+    problem: Problem, device: Device, key: object, enter: Callable[[RandomTensors], Mapping[str, Contender]]
+) -> Times | None:
+    """The stored times for `key`, or else those of a new race. None where the mode forbids one.
+
+    `enter` gives the contenders, with ours first. It is always among the finalists.
+    """
+    name = digest(problem.to_json(), key)
+    path = cache.root() / "races" / device.model / f"{name}.json"
+    tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
+
+    def stored() -> Times | None:
+        entry = cache.read_entry(path) or {}
+        times = entry.get("times") if entry.get("toolchain") == tools else None
+        is_whole = isinstance(times, dict) and all(isinstance(time, float) for time in times.values())
+        return times if is_whole else None
+
+    if (times := stored()) or settings.mode() != "tune" or host.is_capturing(device):
+        return times
+    with locks.entry(digest(device.model, name)):
+        if not (times := stored()):
+            with _really_running(device):
+                timer = Timer(device, problem.bytes_moved, problem.flops)
+                times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
+            cache.write_entry(path, {"problem": problem.to_json(), "toolchain": tools, "times": times})
+    return times
+
+
+def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -> Times:
+    for contender in contenders.values():
+        contender(0)  # Inductor's kernels load and tune themselves, which others need not wait for
+    ours, *rivals = contenders
+    with locks.gpu(device):
+        if len(rivals) > _FINALISTS:
+            rivals = sorted(rivals, key=lambda name: timer.screen(contenders[name]))[:_FINALISTS]
+        timings = timer.race([contenders[name] for name in (ours, *rivals)])
+    return {name: timing.time_us for name, timing in zip((ours, *rivals), timings, strict=True)}
+
+
+@contextlib.contextmanager
+def _really_running(device: Device) -> Iterator[None]:
+    """A compile may be under fake tensors, autocast and another current device."""
+    current = torch.cuda.device(device.index) if device.kind == "cuda" else contextlib.nullcontext()
+    with _disable_current_modes(), torch.no_grad(), torch.autocast(device.kind, enabled=False), current:
+        yield

@@ -1,0 +1,123 @@
+// The host side of a CUTLASS 3.x grouped kernel.
+//
+// CUTLASS wants each group's shape, pointers and strides in tables in device memory. A small kernel fills
+// them in from the offsets, so the host never reads those. Neither kernel starts early.
+#pragma once
+
+#include "autogemm/cutlass/3x.cuh"
+
+#include <cutlass/gemm/group_array_problem_shape.hpp>
+
+namespace autogemm::bridge::grouped {
+
+using GroupShape = cute::Shape<int, int, int>;
+using Shapes = cutlass::gemm::GroupProblemShape<GroupShape>;
+
+// Hands out pieces of the workspace. Over a null workspace it only counts.
+struct Arena {
+  void* start;
+  int64_t used = 0;
+
+  template <class T>
+  T* take(int64_t count) {
+    T* piece = reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(start) + used);
+    used += (count * sizeof(T) + 255) / 256 * 256;
+    return piece;
+  }
+};
+
+// The tables of one operand. Rows and outputs advance with a group's first row, and weights with its index.
+template <class T, class Stride>
+struct Operand {
+  T** pointers;
+  Stride* strides;
+  T* first;
+  Stride stride;
+  int64_t per_row, per_group;
+
+  Operand(Arena& arena, int groups, const Matrix& matrix, int64_t per_row, int64_t per_group)
+      : pointers(arena.take<T*>(groups)), strides(arena.take<Stride>(groups)), first(matrix.data<T>()),
+        stride(v3::stride_of<Stride>(matrix)), per_row(per_row), per_group(per_group) {}
+
+  __device__ void fill(int group, int first_row) const {
+    pointers[group] = first + first_row * per_row + group * per_group;
+    strides[group] = stride;
+  }
+};
+
+template <class Spec, class Kernel = typename Spec::Kernel>
+struct Tables {
+  static constexpr bool SWAPPED = Spec::SWAPPED;
+  int groups, m, n, k;
+  const int32_t* ends;
+  int64_t ends_stride;
+  GroupShape* shapes;
+  Operand<const typename Kernel::ElementA, typename Kernel::InternalStrideA> a;
+  Operand<const typename Kernel::ElementB, typename Kernel::InternalStrideB> b;
+  Operand<typename Kernel::ElementD, typename Kernel::InternalStrideD> out;
+
+  Tables(Arena& arena, const Gemm& gemm, const autogemm_plan& plan)
+      : groups(plan.batch), m(plan.m), n(plan.n), k(plan.k),
+        ends(static_cast<const int32_t*>(gemm.call.inputs[0])), ends_stride(plan.inputs[0].col),
+        shapes(arena.take<GroupShape>(groups)),
+        a(arena, groups, gemm.a(), SWAPPED ? 0 : plan.a.row, SWAPPED ? plan.b[0].batch : 0),
+        b(arena, groups, gemm.b().transposed(), SWAPPED ? plan.a.row : 0, SWAPPED ? 0 : plan.b[0].batch),
+        out(arena, groups, gemm.out(), plan.out[0].row, 0) {}
+
+  // Clamped, so that no offset can lead outside the tensors.
+  __device__ int end_of(int group) const { return group < 0 ? 0 : max(0, min(ends[group * ends_stride], m)); }
+};
+
+constexpr int FILL_THREADS = 128;
+
+template <class Spec>
+__global__ void __launch_bounds__(FILL_THREADS) fill_tables(const Tables<Spec> tables) {
+  const int group = blockIdx.x * FILL_THREADS + threadIdx.x;
+  if (group >= tables.groups) return;
+  const int first_row = tables.end_of(group - 1), rows = max(0, tables.end_of(group) - first_row);
+  tables.shapes[group] = Spec::SWAPPED ? GroupShape{tables.n, rows, tables.k} : GroupShape{rows, tables.n, tables.k};
+  tables.a.fill(group, first_row);
+  tables.b.fill(group, first_row);
+  tables.out.fill(group, first_row);
+}
+
+template <class Spec, class Kernel = typename Spec::Kernel>
+typename Kernel::Arguments arguments(const Tables<Spec>& tables, const autogemm_plan& plan) {
+  typename Kernel::Arguments args{};
+  args.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
+  args.problem_shape = {tables.groups, tables.shapes, nullptr};
+  args.mainloop.ptr_A = tables.a.pointers;
+  args.mainloop.ptr_B = tables.b.pointers;
+  args.mainloop.dA = tables.a.strides;
+  args.mainloop.dB = tables.b.strides;
+  args.epilogue.ptr_D = tables.out.pointers;
+  args.epilogue.dD = tables.out.strides;
+  args.hw_info.sm_count = plan.blocks;
+  v3::schedule<Spec>(args.scheduler, plan);
+  return args;
+}
+
+template <class Spec>
+int prepare(autogemm_plan& plan, const autogemm_call& call) {
+  using Kernel = typename Spec::Kernel;
+  const Gemm gemm{plan, call, Spec::SWAPPED};
+  if (plan.splits != 1 || plan.swizzle != 1 || !Spec::takes(gemm)) return AUTOGEMM_UNSUPPORTED;
+  if (int status = set_up(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize, plan.blocks)) return status;
+  Arena arena{nullptr};
+  const auto args = arguments(Tables<Spec>(arena, gemm, plan), plan);
+  plan.workspace_bytes = arena.used + Kernel::get_workspace_size(args);
+  return AUTOGEMM_OK;
+}
+
+template <class Spec>
+int run(const autogemm_plan& plan, const autogemm_call& call) {
+  using Kernel = typename Spec::Kernel;
+  const Gemm gemm{plan, call, Spec::SWAPPED};
+  Arena arena{call.workspace};
+  Tables<Spec> tables(arena, gemm, plan);
+  const Launch fill{dim3((plan.batch - 1) / FILL_THREADS + 1), dim3(FILL_THREADS), 0, gemm.stream()};
+  if (int status = fill(fill_tables<Spec>, tables)) return status;
+  return v3::launch<Kernel>(arguments(tables, plan), arena.take<char>(0), gemm.stream(), /*is_dependent=*/false);
+}
+
+}  // namespace autogemm::bridge::grouped

@@ -1,0 +1,196 @@
+"""The cutlass family's candidates, and a real build for each architecture."""
+
+import ctypes
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cutlass_copies import relabelled_copy
+
+from autogemm import Problem, settings
+from autogemm.cache.binaries import Binary
+from autogemm.compiler.builder import Builder
+from autogemm.cutlass_bridge import Installation
+from autogemm.errors import ToolchainError
+from autogemm.families.cutlass import CutlassFamily
+from autogemm.families.cutlass.spec import Spec
+from autogemm.gemm.kernel import Kernel
+from autogemm.hardware.device import REFERENCE
+from autogemm.tuning.cost import estimate_us
+from autogemm.tuning.shortlist import PRESETS, shortlist
+
+FAMILY = CutlassFamily()
+EVERY_LEAF = "s0 * acc * one0 + s1 * full1 + full2_fp32 * col3 + gelu(row4)"
+
+# The hardware's limits for a block and for a thread, apart from what the package believes of them.
+SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90a": 232_448, "sm_100a": 232_448}
+REGISTERS = 255
+
+
+def candidates(problem, arch="sm_90a"):
+    return list(FAMILY.candidates(problem, REFERENCE[arch]))
+
+
+def specs(problem, arch="sm_90a"):
+    return [Spec.from_config(candidate.kernel.config) for candidate in candidates(problem, arch)]
+
+
+def shortlisted(problem, arch="sm_90a"):
+    estimates = {c: estimate_us(problem, REFERENCE[arch], c) for c in candidates(problem, arch)}
+    return shortlist(estimates, min(estimates.values()), PRESETS["default"], True, lambda _: False)
+
+
+@pytest.mark.parametrize(
+    ("m", "known_to_be_fast"),
+    [
+        (4096, {"128x256x64 cooperative cluster=2x1", "256x128x64 cooperative cluster=1x2"}),
+        (16, {"64x16x256 plain swapped", "64x16x128 plain swapped"}),
+    ],
+)
+def test_the_shortlist_holds_the_known_winners(m, known_to_be_fast):
+    assert known_to_be_fast <= {c.kernel.name for c in shortlisted(Problem(m, 4096, 4096))}
+
+
+def test_few_tiles_and_a_long_k_get_k_split():
+    assert shortlisted(Problem(768, 768, 16384, layout="crr"))[0].knobs.splits != 1
+    assert {0, 1, 2} <= {c.knobs.splits for c in candidates(Problem(768, 768, 16384))}
+
+
+@pytest.mark.parametrize("arch", REFERENCE)
+@pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccc"])
+@pytest.mark.parametrize("dtype", ["bf16", "tf32"])
+def test_every_layout_has_kernels_that_fit_the_gpu(arch, layout, dtype):
+    found = specs(Problem(512, 768, 1024, dtype=dtype, layout=layout), arch)
+    assert {spec.is_3x for spec in found} == {arch in ("sm_90a", "sm_100a")}
+    for spec in found:
+        rows, width, depth = spec.tile
+        blocks = 2 if "2Sm" in spec.schedule else 1
+        stages = spec.stages or 2  # 3.x takes as many as fit, and does not compile with fewer
+        operand_bytes = stages * (rows + width) * depth * {"bf16": 2, "tf32": 4}[dtype]
+        assert operand_bytes <= blocks * SHARED_BYTES[arch], spec.name
+        if arch != "sm_100a":  # whose accumulators lie in tensor memory
+            warps = math.prod(spec.warps) if spec.warps else 8 if "Cooperative" in spec.schedule else 4
+            assert rows * width / (32 * warps) < REGISTERS, spec.name
+
+
+@pytest.mark.parametrize(("minor", "rows"), [(2, {64, 128}), (3, {128}), (10, {128})])
+def test_block_scales_get_64_rows_only_where_cutlass_takes_them(tmp_path, minor, rows):
+    family = CutlassFamily(Installation.at(relabelled_copy(tmp_path, minor)))
+
+    def offered(scaling):
+        problem = Problem(256, 4096, 4096, dtype="e4m3", scaling=scaling)
+        return {c.kernel.config["tile"][0] for c in family.candidates(problem, REFERENCE["sm_90a"])}
+
+    assert offered("block") == rows
+    assert 64 in offered("row")
+
+
+def test_operands_out_of_reach_of_tma_get_narrow_loads():
+    assert {(s.generation, s.alignment) for s in specs(Problem(512, 50257, 772))} == {(80, (4, 4, 1))}
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
+@pytest.mark.parametrize("fast_accum", [False, True])
+def test_fp8_accumulates_as_asked(arch, fast_accum):
+    found = specs(Problem(512, 512, 512, dtype="e4m3", fast_accum=fast_accum), arch)
+    assert {"fast" in spec.schedule.lower() for spec in found} == {fast_accum}
+
+
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_groups_get_kernels_of_their_own_and_short_groups_get_swapped_ones(arch):
+    short, tall = (specs(Problem(m, 512, 512, op="grouped_mm", batch=64), arch) for m in (1024, 65536))
+    assert all(spec.is_grouped and not spec.stream_k for spec in short + tall)
+    assert ({spec.swapped for spec in short}, {spec.swapped for spec in tall}) == ({False, True}, {False})
+    assert not any(spec.is_grouped for spec in specs(Problem(512, 512, 512, batch=4), arch))
+
+
+def test_tf32_is_never_multiplied_in_16_bits():
+    assert {spec.schedule for spec in specs(Problem(512, 512, 512, dtype="tf32"), "sm_80")} == {
+        "multiply_add"
+    }
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "fp32"},
+        {"op": "gated_linear"},
+        {"op": "grouped_mm", "batch": 4, "alignment": (8, 16, 16)},
+        {"parts": (256, 256)},
+        {"epilogue": "gelu(acc), acc"},
+        {"alignment": (0, 16, 16)},
+        {"alignment": (2, 16, 16)},
+    ],
+)
+def test_what_cannot_be_expressed_gets_no_candidate(options):
+    assert candidates(Problem(512, 512, 512, **options)) == []
+
+
+def test_a_stored_config_renders_the_same_source():
+    for problem in (Problem(16, 512, 512, epilogue=EVERY_LEAF), Problem(512, 510, 512, layout="rrc")):
+        kernels = [candidate.kernel for candidate in candidates(problem)][::25]
+        assert kernels
+        for kernel in kernels:
+            stored = Kernel("cutlass", kernel.name, json.loads(json.dumps(kernel.config)))
+            assert stored.config == kernel.config
+            assert FAMILY.source(stored) == FAMILY.source(kernel)
+
+
+def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
+    def starts_early(problem):
+        flags = {FAMILY.source(candidate.kernel).flags for candidate in candidates(problem)[::10]}
+        assert flags
+        return any("-DCUTLASS_ENABLE_GDC_FOR_SM90" in each for each in flags)
+
+    assert starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="row"))
+    assert not starts_early(Problem(512, 512, 512, dtype="e4m3", scaling="block"))
+    assert not starts_early(Problem(512, 512, 512, op="grouped_mm", batch=4))
+
+
+def test_candidates_have_distinct_names():
+    found = candidates(Problem(128, 1024, 8192))
+    assert len({str(candidate) for candidate in found}) == len(found) > 100
+
+
+def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
+    monkeypatch.setenv("AUTOGEMM_CUTLASS_DIR", str(tmp_path))
+    assert CutlassFamily().toolchain() == {"cutlass": None}
+    with pytest.raises(ToolchainError, match="AUTOGEMM_CUTLASS_DIR"):
+        list(CutlassFamily().candidates(Problem(64, 64, 64), REFERENCE["sm_90a"]))
+
+
+# Each file takes a minute. Dense kernels of an architecture share one, so none of them splits K on sm_90a.
+BUILDS = {
+    "sm_90a": [
+        Problem(16, 4096, 1024, epilogue=EVERY_LEAF),
+        Problem(16, 4096, 1024, dtype="e4m3", scaling="row"),
+        Problem(1024, 1536, 2048, op="grouped_mm", batch=128),
+    ],
+    "sm_100a": [Problem(4096, 4096, 4096, epilogue="bias,gelu,residual")],
+    "sm_80": [
+        Problem(512, 512, 16384, layout="rrc", epilogue=EVERY_LEAF),
+        Problem(512, 512, 512, dtype="int8"),
+    ],
+    "sm_86": [Problem(2048, 2048, 2048, dtype="tf32")],
+    "sm_89": [Problem(2048, 2048, 2048, dtype="e4m3", scaling="row")],
+}
+
+
+@pytest.mark.slow
+def test_the_best_ranked_kernels_build_for_each_architecture():
+    def build(arch):
+        kernels = [shortlisted(problem, arch)[0].kernel for problem in BUILDS[arch]]
+        with Builder(REFERENCE[arch]) as builder:
+            return builder.build(map(FAMILY.source, kernels))
+
+    with ThreadPoolExecutor(min(2, settings.max_jobs())) as pool:
+        outcomes = dict(zip(BUILDS, pool.map(build, BUILDS), strict=True))
+    assert not {arch: o for arch, built in outcomes.items() for o in built if not isinstance(o, Binary)}
+    for arch, binaries in outcomes.items():
+        for binary in binaries:
+            dynamic_bytes = ctypes.CDLL(str(binary.path))[f"{binary.symbol}_shared_bytes"]()
+            assert 0 < dynamic_bytes + binary.resources.static_shared_bytes <= SHARED_BYTES[arch]
+    for binary in outcomes["sm_90a"]:
+        assert binary.resources.registers > 0
+        assert (binary.resources.spill_bytes, binary.resources.warnings) == (0, ())

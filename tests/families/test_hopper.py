@@ -1,0 +1,74 @@
+"""The hopper family, as far as nvcc can judge it. tests/gpu/test_differential.py runs its kernels."""
+
+import json
+
+import pytest
+
+from autogemm import Problem
+from autogemm.compiler.builder import Builder
+from autogemm.families.hopper import HopperFamily
+from autogemm.gemm.kernel import Failure, Kernel
+from autogemm.hardware import device
+
+HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
+
+
+def cube(**fields):
+    return Problem(4096, 4096, 4096, **fields)
+
+
+def kernels(problem, gpu=HOPPER):
+    return {candidate.kernel.name: candidate.kernel for candidate in FAMILY.candidates(problem, gpu)}
+
+
+# Each at a limit of registers or shared memory, or the only one to reach some branch of a template.
+DEMANDING = [
+    (cube(), "cooperative_128x256x64_2x1"),
+    (cube(), "pingpong_64x88x128_1x1"),
+    (cube(), "skinny_8x16x256_18stages"),
+    (cube(layout="crr", dtype="fp16"), "cooperative_192x192x64_2x2"),
+    (cube(layout="rrc", epilogue="s0 * acc + s1 * full0 + col1"), "cooperative_256x192x64_1x2"),
+    (cube(epilogue="gelu(acc + row0), acc + row0"), "pingpong_128x176x64_2x1"),
+    (cube(op="gated_linear"), "pingpong_128x96x64_2x1"),
+    (cube(op="gated_linear"), "skinny_16x112x64_6stages"),
+    (cube(parts=(2048, 1024, 1024), epilogue="bias"), "skinny_64x64x128_6stages"),
+    (cube(dtype="tf32", layout="crr"), "cooperative_256x128x32_1x2"),
+    (cube(dtype="int8"), "pingpong_128x128x128_1x1"),
+    (cube(dtype="e5m2", b_dtype="e4m3", scaling="row"), "cooperative_128x192x128_2x1"),
+    (cube(dtype="e4m3", scaling="block"), "cooperative_256x128x128_1x2"),
+    (cube(dtype="e4m3", scaling="block"), "skinny_64x64x128_12stages"),
+    (cube(op="grouped_mm", batch=8), "cooperative_128x256x64_1x2"),
+]
+
+
+def test_demanding_kernels_build_with_no_spill_and_no_serialised_wgmma():
+    with Builder(HOPPER) as builder:
+        outcomes = builder.build(FAMILY.source(kernels(problem)[name]) for problem, name in DEMANDING)
+    for (problem, name), outcome in zip(DEMANDING, outcomes, strict=True):
+        assert not isinstance(outcome, Failure), (str(problem), name, outcome)
+        assert outcome.resources.registers > 0
+        assert (outcome.resources.spill_bytes, outcome.resources.warnings) == (0, ()), (str(problem), name)
+
+
+def test_a_stored_config_renders_the_same_source():
+    kernel = kernels(cube(epilogue="bias,gelu"))["pingpong_128x128x64_2x1"]
+    stored = Kernel(kernel.family, kernel.name, json.loads(json.dumps(kernel.config)))
+    assert FAMILY.source(stored) == FAMILY.source(kernel)
+
+
+def test_a_binary_serves_every_size_and_alignment():
+    assert set(kernels(Problem(7, 50257, 4099)).values()) == set(kernels(cube()).values())
+
+
+def test_names_tell_kernels_apart():
+    assert len(kernels(cube())) == len({candidate.kernel for candidate in FAMILY.candidates(cube(), HOPPER)})
+
+
+def test_no_tile_straddles_two_parts():
+    widths = {c.tiling.n for c in FAMILY.candidates(Problem(16, 1096, 512, parts=(768, 256, 72)), HOPPER)}
+    assert widths == {16, 32, 64, 128, 256}
+
+
+@pytest.mark.parametrize(("problem", "arch"), [(cube(dtype="fp32"), "sm_90a"), (cube(), "sm_100a")])
+def test_it_offers_nothing_that_would_be_wrong(problem, arch):
+    assert not kernels(problem, device.REFERENCE[arch])

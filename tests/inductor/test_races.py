@@ -1,0 +1,143 @@
+"""Fusions, reductions and Inductor's templates are raced, and the winner is in the code."""
+
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import OURS, K, M, N, check, check_gradients, tensors
+from torch._inductor import config, ir, select_algorithm
+from torch._inductor.autotune_process import TensorMeta
+from torch._inductor.codegen.subgraph import SubgraphTemplate
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.utils import run_and_get_code
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from autogemm.hardware import device
+from autogemm.inductor import passes
+from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.graph import sites
+from autogemm.inductor.select import choices, contest
+
+pytest_plugins = ["compile_fixtures"]
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times")
+
+
+def test_training_keeps_the_pre_activation_and_fuses_its_gradient(fastest, launches):
+    fastest(contest.FUSED)
+
+    def function(x, w, b, v):
+        return F.linear(F.gelu(F.linear(x, w, b)), v)
+
+    args = tensors((2, 3, K), (N, K), (N,), (K, N), requires_grad=True)
+    forward, backward = check_gradients(function, *args)
+    assert (forward.count(OURS), backward.count(OURS)) == (2, 4)
+    assert '"gelu(acc + row0), acc + row0"' in forward and '"gelu_grad(acc, full0)"' in backward
+    assert "gelu_grad(acc, full0)" in [problem.epilogue for problem in launches[-4:]]
+
+
+def block(x, q, k, v, gate, up, down):
+    mixed = torch.bmm(torch.bmm(F.linear(x, q), F.linear(x, k).mT), F.linear(x, v))
+    return x + F.linear(F.silu(F.linear(mixed, gate)) * F.linear(mixed, up), down)
+
+
+def block_operands():
+    return [each / 2 for each in tensors((2, 3, K), (K, K), (K, K), (K, K), (N, K), (N, K), (K, N))]
+
+
+def test_a_transformer_block_is_fused_where_that_wins(fastest, launches):
+    races = fastest(contest.FUSED)
+    code = check(block, *block_operands())
+    assert code.count(OURS) == 5 and "cpp_fused" not in code
+    assert [(p.parts, p.epilogue) for p in launches[-5:] if p.batch == 1] == [
+        ((K, K, K), ""),
+        ((), "silu(acc) * up"),
+        ((), "acc + full0"),
+    ]
+    assert len(races) == 3 and all(set(times) == {contest.FUSED, contest.UNFUSED} for times in races)
+
+
+def test_fusions_hold_where_two_sizes_are_dynamic(fastest, monkeypatch):
+    fastest(contest.FUSED)
+    monkeypatch.setattr(sites, "MOST_ROWS", 12)
+    _, *weights = block_operands()
+    for weight in weights:
+        torch._dynamo.mark_static(weight)
+    compiled = torch.compile(block, backend=compile_graph, dynamic=True)
+    _, code = run_and_get_code(compiled, *tensors((2, 3, K)), *weights)
+    assert code[-1].count(OURS) == 3
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for x in tensors((2, 3, K), (3, 2, K), (5, 7, K)):  # the last is past the tuned range
+            torch.testing.assert_close(compiled(x, *weights), block(x, *weights), rtol=1e-3, atol=1e-3)
+
+
+def test_a_fusion_that_loses_is_not_made_nor_raced_again(fastest):
+    races = fastest(contest.UNFUSED)
+    for _ in range(2):
+        torch._dynamo.reset()
+        code = check(block, *block_operands())
+        assert code.count(OURS) == 8 and "cpp_fused" in code
+    assert len(races) == 3
+
+
+def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest, monkeypatch):
+    races = fastest(contest.REDUCTION)
+    is_reduction, gpu = passes._is_stock_reduction, device.REFERENCE["sm_90a"]  # Inductor does so only there
+    monkeypatch.setattr(passes, "_is_stock_reduction", lambda node, _: is_reduction(node, gpu))
+    args = tensors((1, K), (K, N), (2, M, K), (2, K, 1))
+    code = check(lambda a, b, x, y: (a @ b, x @ y), *args, backend=compile_graph, mode="max-autotune")
+    assert "extern_kernels." not in code.partition("def call(")[2]
+    assert [set(times) for times in races] == [{contest.UNFUSED, contest.REDUCTION}]
+    assert not config.coordinate_descent_tuning
+
+
+class Template(select_algorithm.TritonTemplateCaller):
+    """Stands in for one of Inductor's Triton templates, which need a GPU."""
+
+    def __init__(self, like, description, run):
+        ir.ChoiceCaller.__init__(self, "triton_mm_7", like.input_nodes, like.layout, description)
+        self.output_node = lambda: select_algorithm.ExternKernelCaller.output_node(like)
+        self.bmreq = SimpleNamespace(
+            input_tensor_meta=TensorMeta.from_irnodes(like.input_nodes),
+            output_tensor_meta=TensorMeta.from_irnodes(like.layout),
+            make_run_fn=lambda a, b, out: lambda: run(a, b, out=out),
+            module_cache_key=description,
+            precompile=lambda: None,
+        )
+
+
+@pytest.mark.parametrize(
+    ("winner", "called"),
+    [
+        ("planted none", OURS),
+        ("triton_mm good", "extern_kernels.mm("),
+        ("split halves", "extern_kernels.bmm("),
+    ],
+)
+def test_inductors_templates_are_in_the_race(fastest, monkeypatch, winner, called):
+    def halves(a, b):
+        return torch.bmm(a.reshape(M, 2, K // 2).transpose(0, 1), b.reshape(2, K // 2, N)).sum(0)
+
+    def with_templates(offered):
+        like = offered[0]
+        if like.name != "mm":
+            return offered
+        split = SubgraphTemplate("split").generate(
+            "split", like.input_nodes, like.layout, make_fx(halves, select_decomp_table()), "halves"
+        )
+        return [like, Template(like, "good", torch.mm), Template(like, "broken", None), split]
+
+    races, selector = fastest(winner), select_algorithm.get_algorithm_selector_cache()
+    monkeypatch.setattr(selector, "preprocessing_fns", [with_templates, *selector.preprocessing_fns])
+    monkeypatch.setattr(choices, "_leaves_room", lambda *_: True)
+    assert called in check(torch.mm, *tensors((M, K), (K, N)))
+    assert [set(times) for times in races] == [{"planted none", "triton_mm good", "split halves"}]
+
+
+def test_we_know_how_this_torch_names_the_inputs_of_a_prologue():
+    names = inspect.signature(select_algorithm.TritonTemplateCaller).parameters
+    assert {name for name in names if "allowed" in name} in (
+        {choices._PROLOGUES[0]},
+        {*choices._PROLOGUES[1:]},
+    )

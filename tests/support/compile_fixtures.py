@@ -1,0 +1,77 @@
+"""The real Inductor and the real tuner, on the CPU, with the planted family.
+
+Every kernel is really built, verified and timed. A shared CPU's timings decide nothing reliably, so each
+race then gets fixed times: the family beats torch below LARGE rows, and the `fastest` fixture sets the rest.
+"""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from compiling import LARGE
+from torch._inductor import config
+
+from autogemm import cache, log
+from autogemm.inductor.codegen import call
+from autogemm.inductor.select import race
+from autogemm.tuning import api, client
+
+
+@pytest.fixture
+def fresh_compiler(monkeypatch, tmp_path_factory):
+    """Kernels are kept between tests, and results and graphs are not."""
+    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor-store"))
+    for folder in ("results", "races"):
+        shutil.rmtree(cache.root() / folder, ignore_errors=True)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    torch._dynamo.reset()
+    log.warn_once.cache_clear()
+    call._runners.clear()
+    with (
+        config.patch({"fx_graph_cache": False, "compile_threads": 1, "cpp.vec_isa_ok": False}),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+
+
+@pytest.fixture
+def fixed_times(monkeypatch):
+    def fixed(problem, trial):
+        if trial.failure:
+            return trial
+        return replace(
+            trial, noise=0.0, time_us=2.0 if not trial.binary else 1.0 if problem.m < LARGE else 3.0
+        )
+
+    screen, final = client.Worker.trial, client.Worker.race
+    monkeypatch.setattr(client.Worker, "trial", lambda self, p, *rest: fixed(p, screen(self, p, *rest)))
+    monkeypatch.setattr(
+        client.Worker, "race", lambda self, p, trials, *_: [fixed(p, x) for x in final(self, p, trials, 0.01)]
+    )
+
+
+@pytest.fixture
+def tunings(monkeypatch, planted):
+    """The problems of each call of the tuner."""
+    calls, run = [], api.run
+    monkeypatch.setattr(
+        api, "run", lambda todo, *args, **more: calls.append(todo) or run(todo, *args, **more)
+    )
+    return calls
+
+
+@pytest.fixture
+def fastest(monkeypatch, planted):
+    """Sets the contender that wins every race, and gives the list of those races."""
+    measure, races = race.measure, []
+
+    def rig(name):
+        def rigged(*args):
+            races.append(measure(*args))
+            return {each: 1.0 if each == name else 100.0 for each in races[-1]}
+
+        monkeypatch.setattr(race, "measure", rigged)
+        return races
+
+    return rig
