@@ -29,5 +29,9 @@ class LoadError(LaunchError):
     """This machine cannot load a built kernel: its driver or C library is too old, or the file is damaged."""
 
 
+class MissingBinaryError(LoadError):
+    """The cache lacks a kernel's binary, as it does for a bundle's runners-up."""
+
+
 class UnsupportedError(LaunchError):
     """A kernel declines these sizes or strides. Nothing has run."""

@@ -87,7 +87,7 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
     operands = samples.sample(problem, CUDA, seed=1)  # not the data that it was tuned on
     if skew is not None:
-        operands.inputs[0].copy_(samples.group_ends(problem.m, problem.batch, CUDA, skew))
+        operands["offsets"].copy_(samples.group_ends(problem.m, problem.batch, CUDA, skew))
     timer = Timer(device.target(), problem.bytes_moved, problem.flops)
     copies = [case.arguments(samples.duplicate(operands)) for _ in range(timer.copies)]
     functions = {"autogemm": case.ours, "eager": case.eager}

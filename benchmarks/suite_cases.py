@@ -22,16 +22,16 @@ class Case:
 
 
 def _matrices(operands: Operands) -> tuple[Tensor, ...]:
-    return tuple(x.squeeze(0) for x in (operands.a, *operands.bs))
+    return tuple(x.squeeze(0) for x in (operands["a"], *operands.having("b")))
 
 
 def _weights(operands: Operands) -> tuple[Tensor, ...]:
-    return (operands.a[0], *(b[0].mT for b in operands.bs))
+    return (operands["a"][0], *(b[0].mT for b in operands.having("b")))
 
 
 def _scaled(problem: Problem) -> Case:
     def arguments(operands: Operands) -> tuple[Tensor, ...]:
-        a, b = (scale[0] for scale in operands.inputs)
+        a, b = (scale[0] for scale in operands.having("scale"))
         scales = {"tensor": (a[0, 0], b[0, 0]), "row": (a[:, :1], b[:1]), "block": (a, b)}
         return (*_matrices(operands), *scales[str(problem.scaling)])
 
@@ -48,13 +48,13 @@ def case_for(problem: Problem) -> Case:
             return Case(
                 lambda x, w, bias: autogemm.linear(x, w, bias, activation="gelu"),
                 lambda x, w, bias: F.gelu(F.linear(x, w, bias)),
-                lambda operands: (*_weights(operands), operands.inputs[0][0, 0]),
+                lambda operands: (*_weights(operands), operands["input0"][0, 0]),
             )
         case "matmul", "acc + full0":
             return Case(
                 lambda x, w, residual: autogemm.linear(x, w, residual=residual),
                 lambda x, w, residual: F.linear(x, w) + residual,
-                lambda operands: (*_weights(operands), operands.inputs[0][0]),
+                lambda operands: (*_weights(operands), operands["input0"][0]),
             )
         case "gated_linear", "silu(acc) * up":
             return Case(
@@ -66,6 +66,6 @@ def case_for(problem: Problem) -> Case:
             return Case(
                 autogemm.grouped_mm,
                 torch._grouped_mm,
-                lambda operands: (operands.a[0], operands.bs[0], operands.inputs[0].flatten()),
+                lambda operands: (operands["a"][0], operands["b0"], operands["offsets"].flatten()),
             )
     raise SystemExit(f"the suite has no torch code for {problem}")

@@ -84,7 +84,7 @@ bool multiply(const std::string& bundle, const autogemm_kernel& kernel) {
   for (Matrices<T>* matrices : {&a, &b, &out}) matrices->upload();
 
   autogemm_plan plan = {};
-  plan.version = AUTOGEMM_ABI_VERSION;
+  plan.version = kernel.version;
   plan.m = kernel.m, plan.n = kernel.n, plan.k = kernel.k, plan.batch = kernel.batch;
   plan.b_widths[0] = kernel.n;
   plan.splits = kernel.splits, plan.swizzle = kernel.swizzle, plan.raster = kernel.raster;

@@ -79,7 +79,7 @@ def torch_never_wins(monkeypatch):
 
     def without_torch(file):
         result = read(file)
-        generated = result and tuple(trial for trial in result.finalists if trial.binary)
+        generated = result and tuple(trial for trial in result.finalists if not trial.is_torch)
         return replace(result, finalists=generated) if generated else result
 
     monkeypatch.setattr(store, "read", without_torch)
@@ -93,8 +93,8 @@ def launches(monkeypatch):
 
     launched, bind = [], launchers.bind
 
-    def bind_counted(binary, problem, *rest):
-        launch = bind(binary, problem, *rest)
+    def bind_counted(trial, problem, *rest):
+        launch = bind(trial, problem, *rest)
         return lambda *arguments: (launched.append(problem), launch(*arguments))[1]
 
     monkeypatch.setattr(launchers, "bind", bind_counted)

@@ -11,8 +11,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from autogemm import cache
-from autogemm.gemm.kernel import Failure
+from autogemm.gemm.kernel import Failure, digest
 
 _FILE = re.compile(r"[0-9a-f]{32}\.(so|cubin)")
 _SOURCE_SUFFIX = {".so": ".cu", ".cubin": ".py"}
@@ -34,7 +36,8 @@ class Binary:
     file: str  # a shared library from nvcc, or a cubin from Triton
     symbol: str
     resources: Resources = field(default_factory=Resources)
-    launch: Mapping[str, Any] = field(default_factory=dict)  # for a cubin: its block, grid and parameters
+    launch: dict[str, Any] = field(default_factory=dict)  # for a cubin: its block, grid and parameters
+    abi: int = 1  # its version of the C interface; 0.1.0 recorded none
 
     @property
     def path(self) -> Path:
@@ -70,15 +73,22 @@ def save(key: str, outcome: Binary | Failure) -> None:
     if isinstance(outcome, Failure):
         cache.write_entry(entry_path(key), {"failure": asdict(outcome), "control_built": True})
     else:
-        cache.write_entry(entry_path(key), asdict(outcome))
+        cache.write_entry(entry_path(key), {**asdict(outcome), "checksum": _entry_checksum(outcome)})
+
+
+def _entry_checksum(binary: Binary) -> str:
+    """Of what a launch relies on. 0.1.0 recorded none."""
+    return digest(binary.file, binary.symbol, binary.launch)
 
 
 def decode(key: str, entry: Mapping[str, Any]) -> Binary:
-    """Raises KeyError, TypeError or ValueError for a damaged entry. Does not look at the file."""
-    if not _FILE.fullmatch(entry["file"]):
-        raise ValueError(f"{entry['file']!r} is not the name of a binary")
-    used = Resources(**{**entry["resources"], "warnings": tuple(entry["resources"]["warnings"])})
-    return Binary(key, entry["file"], entry["symbol"], used, entry["launch"])
+    """Raises ValueError for a damaged entry. Does not look at the file."""
+    binary = msgspec.convert({**entry, "key": key}, Binary)
+    if not _FILE.fullmatch(binary.file):
+        raise ValueError(f"{binary.file!r} is not the name of a binary")
+    if entry.get("checksum") not in (None, _entry_checksum(binary)):
+        raise ValueError(f"the entry {key} does not match its checksum")
+    return binary
 
 
 def load(key: str) -> Binary | Failure | None:
@@ -88,27 +98,30 @@ def load(key: str) -> Binary | Failure | None:
         return None
     try:
         if "failure" in entry:
-            return Failure(**entry["failure"]) if entry.get("control_built") else None
-        if _is_whole(binary := decode(key, entry)):
+            return msgspec.convert(entry["failure"], Failure) if entry.get("control_built") else None
+        if _is_whole((binary := decode(key, entry)).path):
             return binary
-    except (KeyError, TypeError, ValueError):
+    except ValueError:
         pass
     cache.report_damage(entry_path(key))
     return None
 
 
-_checked: set[tuple[Path, str, int, int, int]] = set()
+def is_present(key: str | None) -> bool:
+    """A trial with no key needs no file."""
+    return key is None or isinstance(load(key), Binary)
 
 
-def _is_whole(binary: Binary) -> bool:
+_checked: set[tuple[Path, int, int, int]] = set()
+
+
+def _is_whole(path: Path) -> bool:
     """A truncated library would crash the loader, so each is checked before its first use."""
     try:
-        status = (path := binary.path).stat()
-        identity = (path, binary.symbol, status.st_ino, status.st_size, status.st_ctime_ns)
-        if identity not in _checked:
-            content = path.read_bytes()
-            if checksum(content) == path.stem and str(binary.symbol).encode() in content:
-                _checked.add(identity)
+        status = path.stat()
+        identity = (path, status.st_ino, status.st_size, status.st_ctime_ns)
+        if identity not in _checked and checksum(path.read_bytes()) == path.stem:
+            _checked.add(identity)
     except OSError:
         return False
     return identity in _checked

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autogemm.gemm.kernel import ATEN, Candidate, Failure, Kernel, Knobs
+from autogemm.gemm.kernel import ATEN, Candidate, Failure, Kernel
 from autogemm.gemm.problem import Problem
 from autogemm.settings import EFFORTS
 
@@ -20,7 +20,7 @@ class Trial:
     """One candidate's fate. With neither a time nor a failure, it was only built."""
 
     candidate: Candidate
-    binary: str | None = None  # its key in the cache; torch's call has none
+    binary: str | None = None  # its key in the cache; torch's call and a library's kernel have none
     time_us: float | None = None
     noise: float = 0.0  # half the interquartile range of the samples, over their median
     failure: Failure | None = None
@@ -29,28 +29,9 @@ class Trial:
     def family(self) -> str:
         return self.candidate.kernel.family
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "family": self.family,
-            "kernel": self.candidate.kernel.name,
-            "config": dict(self.candidate.kernel.config),
-            "knobs": asdict(self.candidate.knobs),
-            "binary": self.binary,
-            "time_us": self.time_us,
-            "noise": self.noise,
-            "failure": asdict(self.failure) if self.failure else None,
-        }
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Trial:
-        kernel = Kernel(str(data["family"]), str(data["kernel"]), dict(data["config"]))
-        return cls(
-            Candidate(kernel, Knobs(**{name: int(value) for name, value in data["knobs"].items()})),
-            data["binary"],
-            None if data["time_us"] is None else float(data["time_us"]),
-            float(data["noise"]),
-            Failure(**data["failure"]) if data["failure"] else None,
-        )
+    @property
+    def is_torch(self) -> bool:
+        return self.family == ATEN
 
 
 @dataclass(frozen=True)
@@ -95,7 +76,7 @@ class Result:
 
     @property
     def baseline(self) -> Trial:
-        return next((trial for trial in self.finalists if trial.family == ATEN), Trial(TORCH))
+        return next((trial for trial in self.finalists if trial.is_torch), Trial(TORCH))
 
     @property
     def baseline_us(self) -> float | None:
@@ -121,7 +102,7 @@ class Result:
     @property
     def best_generated(self) -> dict[str, Any] | None:
         """The `family`, `kernel` and `time_us` of our best, even where torch won."""
-        best = next((trial for trial in self.ranking if trial.family != ATEN), None)
+        best = next((trial for trial in self.ranking if not trial.is_torch), None)
         if best is None:
             return None
         time_us = best.time_us if self.measured else None
@@ -133,7 +114,7 @@ class Result:
 
     @property
     def is_torch_wrong(self) -> bool:
-        return any(t.family == ATEN and t.failure and t.failure.cause == "wrong" for t in self.trials)
+        return any(t.is_torch and t.failure and t.failure.cause == "wrong" for t in self.trials)
 
     @property
     def is_finished(self) -> bool:
@@ -158,9 +139,29 @@ class Result:
         enough = EFFORTS[EFFORTS.index(effort) :]
         return self.measured and all(self.searched.get(family) in enough for family in families)
 
-    def is_stale(self, toolchain: Mapping[str, str | None]) -> bool:
+    def changed_tools(self, toolchain: Mapping[str, str | None]) -> set[str]:
         """A tool that has only gone missing takes nothing from a result."""
-        return any(now is not None and now != self.toolchain.get(tool) for tool, now in toolchain.items())
+        return {
+            tool for tool, now in toolchain.items() if now is not None and now != self.toolchain.get(tool)
+        }
+
+    def is_stale(self, toolchain: Mapping[str, str | None]) -> bool:
+        return bool(self.changed_tools(toolchain))
+
+    def reopened(self, families: Collection[str] | None) -> Result:
+        """A start for a new search of `families`, or of all. This result stays in it as an earlier one."""
+
+        def holds(family: str) -> bool:
+            return families is not None and family not in families
+
+        return replace(
+            self,
+            finalists=(),
+            trials=tuple(trial for trial in self.trials if holds(trial.family)),
+            searched={family: effort for family, effort in self.searched.items() if holds(family)},
+            earlier=(*self.earlier, replace(self, earlier=())),
+            is_vetted=self.is_vetted or families is None,
+        )
 
     def among(self, families: Collection[str]) -> Result:
         """As if only `families` and torch had run."""
@@ -178,6 +179,6 @@ class Result:
         return {
             "problem": self.problem.to_json(),
             **{name: getattr(self, name) for name in (*winner, *figures, "best_generated", "gpu", "arch")},
-            "candidates": sum(trial.family != ATEN for trial in self.trials),
+            "candidates": sum(not trial.is_torch for trial in self.trials),
             "failures": self.failures,
         }

@@ -1,14 +1,13 @@
 """Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from autogemm import cache
-from autogemm.cache.results import Result, Trial
+from autogemm.cache import schema
+from autogemm.cache.results import Result
 from autogemm.gemm.kernel import digest
 from autogemm.gemm.problem import Problem
-from autogemm.settings import EFFORTS, one_of
 
 NEARBY = 2  # a result serves every M within this factor of its own
 
@@ -31,7 +30,7 @@ def lock_key(model: str, problem: Problem) -> str:
 
 
 def save(model: str, result: Result) -> None:
-    cache.write_entry(path(model, result.problem), encode(result))
+    cache.write_entry(path(model, result.problem), schema.encode(result))
 
 
 def load(model: str, problem: Problem) -> Result | None:
@@ -64,35 +63,7 @@ def everything() -> Iterator[tuple[str, Result]]:
 def read(file: Path) -> Result | None:
     try:
         entry = cache.read_entry(file)
-        return decode(entry) if entry is not None else None
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        return schema.decode(entry) if entry is not None else None
+    except (TypeError, ValueError):
         cache.report_damage(file)
         return None
-
-
-def encode(result: Result) -> dict[str, Any]:
-    return {
-        "problem": result.problem.to_json(),
-        "gpu": result.gpu,
-        "arch": result.arch,
-        "finalists": [trial.to_json() for trial in result.finalists],
-        "trials": [trial.to_json() for trial in result.trials],
-        "searched": dict(result.searched),
-        "toolchain": dict(result.toolchain),
-        "earlier": [encode(earlier) for earlier in result.earlier],
-        **({"vetted": True} if result.is_vetted else {}),
-    }
-
-
-def decode(data: Mapping[str, Any]) -> Result:
-    return Result(
-        Problem.from_json(data["problem"]),
-        str(data["gpu"]),
-        str(data["arch"]),
-        tuple(map(Trial.from_json, data["finalists"])),
-        tuple(map(Trial.from_json, data["trials"])),
-        {name: one_of("effort", effort, EFFORTS) for name, effort in data["searched"].items()},
-        dict(data["toolchain"]),
-        tuple(map(decode, data["earlier"])),
-        bool(data.get("vetted")),
-    )

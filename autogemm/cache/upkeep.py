@@ -14,22 +14,22 @@ from pathlib import Path
 from autogemm import cache
 from autogemm.cache import binaries, locks, store
 from autogemm.cache.results import Result
+from autogemm.cache.schema import KEY
 from autogemm.errors import CacheError
 
-_KEY = "[0-9a-f]{32}"
 _ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # left by a process that was killed while it wrote
 
 # Each subfolder, and the paths of our files within it.
 SECTIONS = {
-    "results": rf"[a-z0-9-]+/{_KEY}/(\d+\.json|{_ASIDE})",
-    "races": rf"[a-z0-9-]+/({_KEY}\.json|{_ASIDE})",
-    "binaries": rf"{_KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
-    "catalogs": rf"{_KEY}\.json|{_ASIDE}",
-    "links": rf"{_KEY}/(cutlass_library|{_ASIDE})",
-    "wheels": rf"{_KEY}/.+",
-    "toolchains": rf"{_KEY}\.json|{_ASIDE}",
+    "results": rf"[a-z0-9-]+/{KEY}/(\d+\.json|{_ASIDE})",
+    "races": rf"[a-z0-9-]+/({KEY}\.json|{_ASIDE})",
+    "binaries": rf"{KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
+    "catalogs": rf"{KEY}\.json|{_ASIDE}",
+    "links": rf"{KEY}/(cutlass_library|{_ASIDE})",
+    "wheels": rf"{KEY}/.+",
+    "toolchains": rf"{KEY}\.json|{_ASIDE}",
     "scratch": r"tmp\w{8}/.+",
-    "locks": rf"{_KEY}\.lock",
+    "locks": rf"{KEY}\.lock",
 }
 
 
@@ -120,6 +120,7 @@ def _serving_keys(result: Result) -> Iterator[str]:
     if not result.measured:
         yield from (trial.binary for trial in result.trials if trial.binary)
     for trial in result.finalists:
-        if trial.binary is None:
+        if trial.is_torch:
             return
-        yield trial.binary
+        if trial.binary:
+            yield trial.binary

@@ -30,7 +30,7 @@ def kernels(
     with locks.adding():
         for name, family in chosen.items():
             try:
-                for candidate in (c for problem in problems for c in family.candidates(problem, device)):
+                for candidate in (c for problem in problems for c in family.offers(problem, device)):
                     found[candidate.kernel].add(candidate.knobs.splits)
             except ToolchainError as error:
                 missing[name] = error

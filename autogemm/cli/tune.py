@@ -134,12 +134,14 @@ def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
 
     for problem in given.shapes:
         require_support(problem, device)
-    entries = [workloads.Entry(problem, count, exact=True) for problem, count in given.shapes.items()]
+    entries = [
+        workloads.CountedProblem(problem, count, exact=True) for problem, count in given.shapes.items()
+    ]
     refused: Counter[str] = Counter()
     for problem, count in given.from_files.items():
         try:
             require_support(problem, device)
-            entries.append(workloads.Entry(problem, count, problem in given.exact))
+            entries.append(workloads.CountedProblem(problem, count, problem in given.exact))
         except InputError as error:
             refused[str(error)] += 1
     if refused and not entries:

@@ -1,5 +1,6 @@
 """The two compilers, behind one interface: a command to run, and the binaries that it leaves."""
 
+import functools
 import importlib.metadata
 import json
 import os
@@ -15,7 +16,7 @@ from autogemm.cache.binaries import Binary
 from autogemm.compiler import diagnostics, nvcc
 from autogemm.compiler.processes import python_module
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import Source, digest
+from autogemm.gemm.kernel import ABI_VERSION, Source, digest
 from autogemm.hardware.device import Device
 from autogemm.templates import headers
 
@@ -37,6 +38,7 @@ def gemm(out):
 )
 
 
+@functools.cache
 def package_version(name: str) -> str | None:
     try:
         return importlib.metadata.version(name)
@@ -108,7 +110,10 @@ class NvccBackend:
         file = binaries.add_file(
             (folder / "kernels.so").read_bytes(), ".so", (folder / "kernels.cu").read_text()
         )
-        return [Binary(self.key(s), file, s.symbol, diagnostics.resources(log, s.symbol)) for s in sources]
+        return [
+            Binary(self.key(s), file, s.symbol, diagnostics.resources(log, s.symbol), abi=ABI_VERSION)
+            for s in sources
+        ]
 
     def error(self, log: str) -> str | None:
         return diagnostics.first_error(log)
@@ -137,7 +142,7 @@ class TritonBackend:
     def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
         file = binaries.add_file((folder / "kernel.cubin").read_bytes(), ".cubin", sources[0].text)
         launch = json.loads((folder / "launch.json").read_text())
-        return [Binary(self.key(sources[0]), file, launch.pop("function"), launch=launch)]
+        return [Binary(self.key(sources[0]), file, launch.pop("function"), launch=launch, abi=ABI_VERSION)]
 
     def error(self, log: str) -> str | None:
         return next(

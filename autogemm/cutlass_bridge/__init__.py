@@ -1,11 +1,10 @@
 """All that knows cutlass_library: where it is, how to run it, and what it generates."""
 
-from autogemm.cutlass_bridge.catalog import GENERATIONS_3X, Operation, Variety, mainloops, survey
+from autogemm.cutlass_bridge.catalog import Operation, Variety, mainloops, survey
 from autogemm.cutlass_bridge.installation import Installation, locate
 from autogemm.cutlass_bridge.process import GeneratorError
 
 __all__ = [
-    "GENERATIONS_3X",
     "GeneratorError",
     "Installation",
     "Operation",

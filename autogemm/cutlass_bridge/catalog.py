@@ -12,12 +12,12 @@ from autogemm.cache import locks
 from autogemm.cutlass_bridge import process
 from autogemm.cutlass_bridge.installation import Installation
 from autogemm.gemm.kernel import digest
+from autogemm.hardware.arch import Arch
 
 # Main loops are plain, or scale fp8 block by block, or walk a list of groups.
 Variety = Literal["plain", "block", "grouped"]
 _KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x"}
 
-GENERATIONS_3X = (90, 100)  # each serves its own compute capability alone; other GPUs get 2.x kernels
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
@@ -99,16 +99,16 @@ def mainloops(
     return [operation for operation in operations if operation.accumulator in ("fp32", "int32")]
 
 
-def survey(installation: Installation, capability: int, cuda: str) -> list[Operation]:
+def survey(installation: Installation, arch: Arch, cuda: str) -> list[Operation]:
     """Every GEMM of CUTLASS's default library for an architecture, with its name.
 
     Where the tuner has only sm_80's kernels, as on sm_120, it is those.
     The generator also emits a sample of them. Raises GeneratorError for whichever step fails.
     """
-    is_3x = capability in GENERATIONS_3X
-    generations = [capability] if is_3x else [80, 89] if capability == 89 else [80]
+    is_3x = max(arch.cutlass_generations) >= 90
+    generations = arch.cutlass_generations[-1:] if is_3x else arch.cutlass_generations
     request = {
-        "capability": capability,
+        "capability": arch.capability,
         "cuda": cuda,
         "level": 0,
         "kernels": "" if is_3x else "all",  # unfiltered, 2.x makes one tile alone

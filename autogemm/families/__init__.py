@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 from autogemm import settings
 from autogemm.errors import InputError
-from autogemm.families.base import Family
+from autogemm.families.base import BaseFamily, Family, Launcher, LibraryFamily
 from autogemm.gemm.kernel import ATEN
 from autogemm.log import warn_once
 
-__all__ = ["ATEN", "Family", "any_serves", "registry", "select"]
+__all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_serves", "registry", "select"]
 
 _GROUP = "autogemm.families"
 _OWN = {
@@ -21,7 +21,7 @@ _OWN = {
 
 
 @functools.cache
-def registry() -> dict[str, Family]:
+def registry() -> dict[str, BaseFamily]:
     families = {
         name: importlib.metadata.EntryPoint(name, path, _GROUP).load()() for name, path in _OWN.items()
     }
@@ -35,7 +35,7 @@ def registry() -> dict[str, Family]:
     return families
 
 
-def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") -> dict[str, Family]:
+def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") -> dict[str, BaseFamily]:
     """Those that serve a kind of device among `names`, or else AUTOGEMM_FAMILIES, or else all."""
     known = registry()
     names = (settings.families() or known) if names is None else names

@@ -1,21 +1,38 @@
-"""What a kernel family provides. The protocol is provisional: it may change between releases."""
+"""What a kernel family provides. A family imports no torch, and needs no GPU to list its candidates."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from autogemm.gemm.kernel import Candidate, Kernel, Source
+from autogemm.gemm.layout import Matrix
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 
+# Words of `Signature.features`, spelled out so that no family claims one that is added later.
+HALF = frozenset({"fp16", "bf16"})
+TENSOR_CORE_TYPES = HALF | {"tf32", "e4m3", "e5m2", "int8"}
+EPILOGUE_SCALES = frozenset({"tensor scales", "row scales"})
+BLOCK_SCALES = frozenset({"group scales", "block scales"})
+FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
 
-class Family(ABC):
-    """A Problem in, Candidates and their source out. A family imports no torch and needs no GPU.
 
-    Another package adds one by naming its class in the entry point group `autogemm.families`.
-    """
+class BaseFamily(ABC):
+    """Another package adds one by naming its class in the entry point group `autogemm.families`."""
 
     device_kind = "cuda"  # or "cpu"
     builds_slowly = False  # if so, `quick` uses only those of its kernels that are built
+
+    # It is asked for a problem only if one of these sets has all of the signature's features.
+    # A family that says nothing gets what autogemm 0.1.0 could pose.
+    supports: Collection[frozenset[str]] = (
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"fp32", "parts", "strided"},
+        HALF | {"grouped", "strided"},
+    )
+
+    def offers(self, problem: Problem, device: Device) -> list[Candidate]:
+        is_supported = any(problem.signature.features <= features for features in self.supports)
+        return list(self.candidates(problem, device)) if is_supported else []
 
     @abstractmethod
     def candidates(self, problem: Problem, device: Device) -> Iterable[Candidate]:
@@ -25,10 +42,30 @@ class Family(ABC):
         something that the family needs is missing.
         """
 
+    def toolchain(self) -> dict[str, str | None]:
+        """Versions whose change makes this family's trials stale; None for what is missing. Must be quick."""
+        return {}
+
+
+class Family(BaseFamily):
+    """Its kernels are built from source."""
+
     @abstractmethod
     def source(self, kernel: Kernel) -> Source:
-        """Rendered from the kernel's `config` alone, which may have been stored by an earlier release."""
+        """Rendered from the kernel's `config` alone."""
 
-    def toolchain(self) -> dict[str, str | None]:
-        """Versions whose change makes results stale; None for what is missing. Must be quick."""
-        return {}
+
+@dataclass(frozen=True)
+class Launcher:
+    """`run` takes the stream, the workspace, each slot's address and the scalars. It may be captured."""
+
+    run: Callable[[int, int, Sequence[int], Sequence[float]], None]
+    workspace_bytes: int = 0
+
+
+class LibraryFamily(BaseFamily):
+    """Its kernels are ready to launch, as a library's are. They are verified and timed as any others."""
+
+    @abstractmethod
+    def launcher(self, candidate: Candidate, problem: Problem, matrices: Mapping[str, Matrix]) -> Launcher:
+        """For tensors that lie as `matrices`, by slot. Raises UnsupportedError to decline them."""

@@ -1,15 +1,21 @@
 """The `triton` family: one kernel for any stride, alignment and GPU, which builds without nvcc."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import asdict
 
-from autogemm.families.base import Family
+import msgspec
+
+from autogemm.compiler.backends import package_version
+from autogemm.families.base import EPILOGUE_SCALES, FUSIONS, TENSOR_CORE_TYPES, Family
 from autogemm.gemm import dtypes
 from autogemm.gemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source, Tiling
-from autogemm.gemm.problem import ALIGNED, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED, Signature, Slot
+from autogemm.hardware.arch import OLDEST
 from autogemm.hardware.device import Device
+from autogemm.templates import headers
 from autogemm.templates.render import render
 
 # Rows, accumulator columns, bytes along K, and warps.
@@ -34,15 +40,15 @@ _PROMOTED_EVERY = 128  # fp8 products, as in cuBLAS
 _SWIZZLES = (8, 1, 4, 16)
 
 _TYPES = {"tf32": "fp32", "e4m3": "fp8e4nv", "e5m2": "fp8e5", "int8": "i8", "int32": "i32"}
-_SIZELESS_FIELDS = ("op", "dtype", "b_dtype", "out_dtype", "layout", "epilogue", "scaling", "fast_accum")
 
 
 class TritonFamily(Family):
+    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | FUSIONS | {"fp32", "strided"},)
+
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
-        if not _is_supported(problem, device):
+        if device.capability < OLDEST or (problem.dtype in dtypes.FP8 and not device.facts.has_fp8):
             return
-        fields = {name: getattr(problem, name) for name in _SIZELESS_FIELDS}
-        shared = {"problem": fields, "alignment": list(problem.alignment), "multiples": _multiples(problem)}
+        shared = {"signature": asdict(problem.signature), "multiples": _multiples(problem)}
         for tiling, warps in _tilings(problem, device):
             tile = [tiling.m, tiling.n, tiling.k]
             kernel = Kernel(
@@ -55,25 +61,21 @@ class TritonFamily(Family):
             yield Candidate(kernel, first, tiling, tuple(others))
 
     def source(self, kernel: Kernel) -> Source:
-        config = kernel.config
-        problem = Problem(1, 1, 1, alignment=tuple(config["alignment"]), **config["problem"])
-        tensors = _tensors(problem)
+        signature = msgspec.convert(kernel.config["signature"], Signature)
+        tensors = [_Tensor(slot) for slot in signature.slots.values()]
+        aligned = [tensor for tensor in tensors if tensor.vector > 1]
+        strides = {f"{tensor.field}.{axis}": tensor.vector for tensor in aligned for axis in tensor.strides}
         text = render(
             "triton/gemm.py.j2",
-            problem=problem,
-            epilogue=problem.scaled_expression,
-            config=config,
-            tensors=[tensor for group in tensors.values() for tensor in group],
-            multiples=_plan_multiples(tensors, config),
-            **tensors,
+            signature=signature,
+            config=kernel.config,
+            tensors=tensors,
+            multiples={**kernel.config["multiples"], **strides},
         )
         return Source(kernel.symbol, text, "triton", cost=BuildCost(seconds=2, seconds_each=2))
 
-
-def _is_supported(problem: Problem, device: Device) -> bool:
-    if problem.op == "grouped_mm" or problem.scaling == "block" or problem.parts:
-        return False
-    return device.capability >= (89 if problem.dtype in dtypes.FP8 else 80)
+    def toolchain(self) -> dict[str, str | None]:
+        return {"triton": package_version("triton"), "triton templates": headers.version("triton")}
 
 
 def _multiples(problem: Problem) -> dict[str, int]:
@@ -128,8 +130,8 @@ def _is_short_of_registers(problem: Problem) -> bool:
 
 
 def _efficiency(problem: Problem, device: Device, rows: int, load_bytes: int) -> float:
-    """Estimates. Triton's loop has no TMA and no producer warp, and under 64 rows it has no wgmma."""
-    share = {80: 0.9, 86: 0.9, 89: 0.9, 90: 0.8 if rows >= 64 else 0.6}.get(device.capability, 0.55)
+    """Estimates. Under 64 rows, Triton has no wgmma."""
+    share = min(device.facts.triton_share, 1 if rows >= 64 else device.facts.mma_sync_share)
     if problem.dtype == "fp32":
         share = 0.7
     elif problem.dtype == "tf32":
@@ -137,52 +139,15 @@ def _efficiency(problem: Problem, device: Device, rows: int, load_bytes: int) ->
     return share * math.sqrt(load_bytes / ALIGNED)
 
 
-@dataclass(frozen=True)
 class _Tensor:
-    """A pointer parameter, and the strides that come with it."""
+    """A slot as a pointer parameter, and the strides that come with it."""
 
-    name: str
-    field: str  # in autogemm.h
-    dtype: str
-    order: str = "r"
-    alignment: int = 0  # as in Problem; 0 promises nothing
-    axes: tuple[str, ...] = ("row", "col")  # those that it varies along
-
-    @property
-    def pointer_type(self) -> str:
-        return "*" + _TYPES.get(self.dtype, self.dtype)
-
-    @property
-    def strides(self) -> tuple[str, ...]:
-        """Those that are parameters. A unit stride is compiled in."""
-        unit = self.alignment and ("col" if self.order == "r" else "row")
-        return ("batch", *(axis for axis in self.axes if axis != unit))
-
-    @property
-    def vector(self) -> int:
-        """How many elements its alignment spans."""
-        return max(1, self.alignment // dtypes.size(self.dtype))
-
-
-def _tensors(problem: Problem) -> dict[str, list[_Tensor]]:
-    """In the order of autogemm_call."""
-    types = (problem.dtype, problem.b_dtype, problem.out_dtype)
-    a, b, out = zip(types, problem.layout, problem.alignment, strict=True)
-    axes = {"row": ("col",), "col": ("row",), "full": ("row", "col"), "one": ()}
-    epilogue = problem.scaled_expression
-    b_names = ("b", "b_up") if problem.op == "gated_linear" else ("b",)
-    return {
-        "lefts": [_Tensor("a", "a", *a)],
-        "rights": [_Tensor(name, f"b.{index}", *b) for index, name in enumerate(b_names)],
-        "inputs": [
-            _Tensor(f"in{x.index}", f"inputs.{x.index}", problem.input_dtype(x), axes=axes[x.kind])
-            for x in epilogue.inputs
-        ],
-        "outs": [_Tensor(f"out{index}", f"out.{index}", *out) for index in range(len(epilogue.outputs))],
-    }
-
-
-def _plan_multiples(tensors: Mapping[str, list[_Tensor]], config: Mapping[str, Any]) -> dict[str, int]:
-    aligned = [tensor for group in tensors.values() for tensor in group if tensor.vector > 1]
-    strides = {f"{tensor.field}.{axis}": tensor.vector for tensor in aligned for axis in tensor.strides}
-    return {**config["multiples"], **strides}
+    def __init__(self, slot: Slot) -> None:
+        dtype, self.alignment = slot.operand.dtype, slot.operand.alignment
+        self.name, self.role, self.kind = slot.name, slot.role, slot.kind
+        self.field = "a" if slot.role == "a" else f"{slot.array}.{slot.index}"  # in autogemm.h
+        self.pointer_type = "*" + _TYPES.get(dtype, dtype)
+        self.vector = max(1, self.alignment // dtypes.size(dtype))  # how many elements its alignment spans
+        unit = self.alignment and ("col" if slot.operand.order == "r" else "row")  # compiled in
+        varying = itertools.compress(("row", "col"), slot.varies)
+        self.strides = ("batch", *(axis for axis in varying if axis != unit))

@@ -48,3 +48,12 @@ def parse(spelling: object, allowed: tuple[str, ...] = OPERANDS, what: str = "dt
 
 def size(name: str) -> int:
     return DTYPES[name].size
+
+
+def outputs(dtype: str, has_epilogue: bool = False) -> tuple[str, ...]:
+    """What the product of this dtype may be stored as, the default first."""
+    if dtype == "int8" and not has_epilogue:
+        return ("int32",)
+    if size(dtype) == 1:
+        return ("bf16", "fp16", "fp32")
+    return (dtype, "fp32") if dtype in HALF else ("fp32",)

@@ -13,6 +13,8 @@ from typing import Any, Literal
 # torch's own call. It is in every race and builds nothing, so it is no Family; runtime/aten.py makes it.
 ATEN = "aten"
 
+ABI_VERSION = 1  # of templates/include/autogemm.h
+
 
 def digest(*parts: object) -> str:
     """A stable key for plain data."""
@@ -40,14 +42,29 @@ class Kernel:
         return isinstance(other, Kernel) and self.symbol == other.symbol
 
 
+_COMMON_KNOBS = ("splits", "swizzle", "raster", "prefetch")
+
+
 @dataclass(frozen=True)
 class Knobs:
-    """What a kernel takes at run time, so that trying another value needs no build."""
+    """What a kernel takes at run time, so that trying another value needs no build.
+
+    autogemm_plan carries the first four. A family names any others itself, and its launcher reads them.
+    """
 
     splits: int = 1  # of K; 0 asks for Stream-K
     swizzle: int = 1  # how many tiles wide a band of the tile order is
     raster: int = 0  # 0: consecutive tiles run down M within a band; 1: along N
     prefetch: int = 0  # 1 asks L2 for operands before shared memory has room for them
+    own: tuple[tuple[str, int], ...] = ()
+
+    @classmethod
+    def of(cls, /, **values: int) -> Knobs:
+        common = {name: values.pop(name) for name in _COMMON_KNOBS if name in values}
+        return cls(**common, own=tuple(sorted(values.items())))
+
+    def to_json(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in _COMMON_KNOBS} | dict(self.own)
 
     def __str__(self) -> str:
         words = (
@@ -55,6 +72,7 @@ class Knobs:
             f"swizzle={self.swizzle}" if self.swizzle > 1 else "",
             "raster=n" if self.raster else "",
             "prefetch" if self.prefetch else "",
+            *(f"{name}={value}" for name, value in self.own),
         )
         return " ".join(filter(None, words))
 

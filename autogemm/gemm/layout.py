@@ -1,32 +1,93 @@
-"""How a matrix lies in memory, from its sizes and strides alone."""
+"""How a call's matrices lie in memory, and the Problem that they pose. It needs only sizes and strides."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from autogemm.gemm.problem import ALIGNED, STRIDED
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes
+from autogemm.gemm.epilogue import Expr, Input
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED, STRIDED, Operand, Role, Signature
 
 
-@dataclass(frozen=True)
-class Form:
+class Layout(NamedTuple):
     order: str  # "r" or "c"
     alignment: int
     strides: tuple[int, int, int]  # torch leaves those of 1-long dimensions arbitrary; here they are dense
 
 
-def form(
-    shape: Sequence[int], strides: Sequence[int], element_size: int, preferred: str, address: int = 0
-) -> Form:
-    """Of (batch, rows, columns). A lone row is in both orders; a matrix with no unit stride, in neither."""
-    (count, rows, cols), (batch, row, col) = shape, strides
-    batch = batch if count > 1 else 0
-    for order in (preferred, "c" if preferred == "r" else "r"):
-        lines, length, pitch, step = (rows, cols, row, col) if order == "r" else (cols, rows, col, row)
-        pitch = pitch if lines > 1 else length
-        if (step == 1 or length == 1) and pitch >= length:
-            alignment = math.gcd(ALIGNED, address, pitch * element_size, batch * element_size)
-            return Form(order, alignment, (batch, pitch, 1) if order == "r" else (batch, 1, pitch))
-    return Form(preferred, STRIDED, (batch, row, col))
+@dataclass(frozen=True)
+class Matrix:
+    """A stack of matrices: (batch, rows, columns), with strides in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str = ""
+    address: int = 0
+
+    @classmethod
+    def laid_out(cls, order: str, batch: int, rows: int, cols: int, leading: int | None = None) -> "Matrix":
+        """Dense, unless it has a `leading` dimension."""
+        lines, length = (rows, cols) if order == "r" else (cols, rows)
+        pitch = length if leading is None else leading
+        return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
+
+    def layout(self, preferred: str) -> Layout:
+        """A lone row is in both orders; a matrix with no unit stride, in neither."""
+        (count, rows, cols), (batch, row, col), size = self.shape, self.strides, dtypes.size(self.dtype)
+        batch = batch if count > 1 else 0
+        for order in (preferred, "c" if preferred == "r" else "r"):
+            lines, length, pitch, step = (rows, cols, row, col) if order == "r" else (cols, rows, col, row)
+            pitch = pitch if lines > 1 else length
+            if (step == 1 or length == 1) and pitch >= length:
+                alignment = math.gcd(ALIGNED, self.address, pitch * size, batch * size)
+                return Layout(order, alignment, (batch, pitch, 1) if order == "r" else (batch, 1, pitch))
+        return Layout(preferred, STRIDED, (batch, row, col))
+
+
+def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
+    """What the tensor functions, Inductor and the file readers all look up for a call.
+
+    `matrices` are by slot, and settle how the operands are stored. Only A, the B and the outputs are needed.
+    Raises InputError for a call that only torch takes.
+    """
+    if any(0 in matrix.shape for matrix in matrices.values()):
+        raise InputError("a matrix is empty")
+    for slot in signature.epilogue_slots:
+        if (x := matrices.get(slot.name)) and any(
+            size > 1 and stride and not varies
+            for size, stride, varies in zip(x.shape[1:], x.strides[1:], slot.varies, strict=True)
+        ):
+            raise InputError(f"{slot.name} is not a {slot.kind} vector, which a kernel reads only once")
+
+    def stored(role: Role, operand: Operand, preferred: str) -> Operand:
+        group = [matrices[slot.name] for slot in signature.having(role)]
+        if len({matrix.dtype for matrix in group}) > 1:
+            raise InputError("the weights or the outputs differ in dtype")
+        layouts = [matrix.layout(preferred) for matrix in group]
+        order = layouts[0].order
+        alignment = min(layout.alignment if layout.order == order else STRIDED for layout in layouts)
+        return replace(operand, dtype=group[0].dtype, order=order, alignment=alignment)
+
+    def typed(node: Expr) -> Expr:
+        x = isinstance(node, Input) and matrices.get(signature.having("input")[node.index].name)
+        return replace(node, dtype=x.dtype) if x and isinstance(node, Input) else node
+
+    a, b, out = (
+        stored("a", signature.a, "r"),
+        stored("b", signature.b, "c"),
+        stored("out", signature.out, "r"),
+    )
+    if a.dtype != b.dtype and not {a.dtype, b.dtype} <= set(dtypes.FP8):
+        raise InputError(f"{a.dtype} times {b.dtype} is not supported")
+    if out.alignment == STRIDED:
+        raise InputError("the output has no unit stride")
+    settled = replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
+    (_, m, k), n, batch = matrices["a"].shape, matrices["out0"].shape[2], matrices["b0"].shape[0]
+    parts = [matrices[slot.name].shape[2] for slot in signature.having("b") if "parts" in signature.features]
+    return Problem.of(settled, m, n, k, batch, parts)
 
 
 def addend_kind(shape: Sequence[int], strides: Sequence[int]) -> str:

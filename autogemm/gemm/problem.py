@@ -1,28 +1,26 @@
-"""A GEMM to tune: everything that decides which kernel is right and fastest, and nothing else."""
+"""A signature and its sizes: everything that decides which kernel is right and fastest."""
 
 from __future__ import annotations
 
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
-from autogemm.gemm.epilogue import ACC, UP, Epilogue, Expr, Input
+from autogemm.gemm.epilogue import UP, Epilogue, Expr, Input
+from autogemm.gemm.signature import ALIGNED, SCALINGS, STRIDED, Signature, Slot
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
-SCALINGS = ("tensor", "row", "block")
-SCALE_BLOCK = 128
 MAX_SIZE = 2**31 - 1
 MAX_PARTS = 3
 
-ALIGNED = 16  # bytes: what TMA and the widest loads need
-STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
+_SIZES = ("m", "n", "k", "batch", "parts")
 
 
 @dataclass(frozen=True)
@@ -70,12 +68,12 @@ class Problem:
         put("layout", _layout(self.layout))
         put("b_dtype", dtypes.parse(self.b_dtype or self.dtype, self._b_dtypes, "b_dtype"))
         scaling = self.scaling or ("tensor" if self.op == "scaled_mm" else None)
-        put("scaling", scaling and one_of("scaling", scaling, SCALINGS))
+        put("scaling", scaling and one_of("scaling", scaling, tuple(SCALINGS)))
         put("fast_accum", bool(self.fast_accum))
         if not isinstance(self.epilogue, str | Epilogue | Expr | None):
             raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
         fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
-        outputs = self._out_dtypes(fused)
+        outputs = dtypes.outputs(self.dtype, not fused.is_identity)
         put("out_dtype", dtypes.parse(self.out_dtype or outputs[0], outputs, f"out_dtype for {self.dtype}"))
         fused = fused.rewrite(self._drop_default_dtype)
         put("epilogue", "" if fused.is_identity else str(fused))
@@ -87,14 +85,6 @@ class Problem:
     @property
     def _b_dtypes(self) -> tuple[str, ...]:
         return dtypes.FP8 if self.dtype in dtypes.FP8 else (self.dtype,)
-
-    def _out_dtypes(self, fused: Epilogue) -> tuple[str, ...]:
-        """What the output may be, the default first."""
-        if self.dtype == "int8" and fused.is_identity:
-            return ("int32",)
-        if dtypes.size(self.dtype) == 1:
-            return ("bf16", "fp16", "fp32")
-        return (self.dtype, "fp32") if self.dtype in dtypes.HALF else ("fp32",)
 
     def _drop_default_dtype(self, node: Expr) -> Expr:
         return replace(node, dtype=None) if isinstance(node, Input) and node.dtype == self.out_dtype else node
@@ -134,19 +124,52 @@ class Problem:
         ):
             raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
 
+    @classmethod
+    def of(
+        cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
+    ) -> Problem:
+        a, b, out = signature.a, signature.b, signature.out
+        return cls(
+            m,
+            n,
+            k,
+            batch=batch,
+            parts=tuple(parts),
+            dtype=a.dtype,
+            b_dtype=b.dtype,
+            out_dtype=out.dtype,
+            alignment=(a.alignment, b.alignment, out.alignment),
+            **{
+                name: getattr(signature, name)
+                for name in ("op", "layout", "epilogue", "scaling", "fast_accum")
+            },
+        )
+
+    @cached_property
+    def signature(self) -> Signature:
+        flat = {name: value for name, value in self.to_json().items() if name not in _SIZES}
+        return Signature.of(**flat, b_count=len(self.b_widths))
+
+    def shape(self, slot: Slot) -> tuple[int, int, int]:
+        sizes = {
+            "one": 1,
+            "batch": self.out_batch,
+            "groups": self.batch,
+            "m": self.m,
+            "n": self.n,
+            "k": self.k,
+        }
+        sizes |= {f"n{index}": width for index, width in enumerate(self.b_widths)}
+        matrices, rows, cols = (-(-sizes[axis.size] // axis.block) for axis in slot.axes)
+        return matrices, rows, cols
+
     @cached_property
     def expression(self) -> Epilogue:
         return epilogue.parse(self.epilogue)
 
-    @cached_property
+    @property
     def scaled_expression(self) -> Epilogue:
-        """The epilogue with tensor or row scales folded in, as the two inputs after its own."""
-        if self.scaling not in ("tensor", "row"):
-            return self.expression
-        first = len(self.expression.inputs)
-        a, b = ("one", "one") if self.scaling == "tensor" else ("col", "row")
-        scaled = ACC * Input(a, first, "fp32") * Input(b, first + 1, "fp32")
-        return self.expression.rewrite(lambda node: scaled if node == ACC else node)
+        return self.signature.scaled_expression
 
     @property
     def b_widths(self) -> tuple[int, ...]:
@@ -174,13 +197,12 @@ class Problem:
     def flops(self) -> int:
         return 2 * self.out_batch * self.m * sum(self.b_widths) * self.k
 
-    @property
+    @cached_property
     def bytes_moved(self) -> int:
-        """The least traffic to device memory: each matrix read or written once."""
-        full = [self.input_dtype(x) for x in self.expression.inputs if x.kind == "full"]
-        per_element = sum(map(dtypes.size, [*full, *[self.out_dtype] * len(self.expression.outputs)]))
-        a, b = self.out_batch * self.m * self.k, self.batch * self.k * sum(self.b_widths)
-        return (a + b) * dtypes.size(self.dtype) + self.out_batch * self.m * self.n * per_element
+        """The least traffic to device memory: each matrix once. Scales and vectors are too small to count."""
+        slots = self.signature.slots.values()
+        matrices = (slot for slot in slots if slot.role in ("a", "b", "out") or slot.kind == "full")
+        return sum(math.prod(self.shape(slot)) * dtypes.size(slot.operand.dtype) for slot in matrices)
 
     def input_dtype(self, node: Input) -> str:
         return node.dtype or self.out_dtype
@@ -191,15 +213,7 @@ class Problem:
 
     def transposed(self) -> Problem:
         """The same matmul, read as out' = b' @ a'."""
-        a, b, out = ("c" if letter == "r" else "r" for letter in self.layout)
-        return replace(
-            self,
-            m=self.n,
-            n=self.m,
-            layout=b + a + out,
-            epilogue=str(self.expression.transposed()),
-            alignment=(self.alignment[1], self.alignment[0], self.alignment[2]),
-        )
+        return Problem.of(self.signature.transposed(), self.n, self.m, self.k, self.batch)
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -211,9 +225,10 @@ class Problem:
 
     def __str__(self) -> str:
         types = self.dtype if self.b_dtype == self.dtype else f"{self.dtype}*{self.b_dtype}"
+        usual = dtypes.outputs(self.dtype, bool(self.epilogue))[0]
         words = [
             f"{self.m}x{'+'.join(map(str, self.parts or (self.n,)))}x{self.k}",
-            types + (f"->{self.out_dtype}" if self.out_dtype != self._out_dtypes(self.expression)[0] else ""),
+            types if self.out_dtype == usual else f"{types}->{self.out_dtype}",
             self.layout,
             self.op if self.op != "matmul" else "",
             f"batch={self.batch}" if self.batch > 1 else "",

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from autogemm.errors import InputError, LaunchError
 from autogemm.hardware import driver
+from autogemm.hardware.arch import ARCHS, DEFAULT_ARCH, OLDEST, Arch, name_of, named
 from autogemm.log import warn_once
 
 
@@ -23,10 +24,13 @@ class Device:
     index: int | None = None  # CUDA's ordinal; None for a device that is not in this machine
     uuid: str = ""
 
+    @functools.cached_property
+    def facts(self) -> Arch:
+        return named(self.arch)
+
     @property
     def capability(self) -> int:
-        """90 for sm_90a; 0 for the CPU."""
-        return int(re.sub(r"\D", "", self.arch) or 0)
+        return self.facts.capability
 
     @property
     def kind(self) -> str:
@@ -38,27 +42,22 @@ class Device:
         return re.sub(r"[^a-z0-9]+", "-", f"{self.name} {self.sm_count}sm".lower()).strip("-")
 
 
-# Typical cards, which stand in for an architecture when kernels are ranked and built without a GPU.
-REFERENCE = {
-    device.arch: device
-    for device in (
-        Device("NVIDIA A100", "sm_80", 108, 163 << 10, 40 << 20, 2039, 1.41),
-        Device("NVIDIA A10", "sm_86", 72, 99 << 10, 6 << 20, 600, 1.70),
-        Device("NVIDIA L40S", "sm_89", 142, 99 << 10, 96 << 20, 864, 2.52),
-        Device("NVIDIA H100", "sm_90a", 132, 227 << 10, 50 << 20, 3352, 1.98),
-        Device("NVIDIA B200", "sm_100a", 148, 227 << 10, 126 << 20, 7672, 1.97),
+def _typical(arch: Arch) -> Device:
+    card = arch.card or ARCHS[arch.relative].card
+    assert card
+    name, shared_memory = card.name if arch.card else f"NVIDIA {arch.name}", arch.shared_kilobytes << 10
+    return Device(
+        name,
+        arch.name,
+        card.sm_count,
+        shared_memory,
+        card.l2_megabytes << 20,
+        card.bandwidth_gbs,
+        card.clock_ghz,
     )
-}
-DEFAULT_ARCH = "sm_90a"
 
-# Architectures with no typical card here borrow one that has as much shared memory.
-_RELATIVES = {
-    "sm_87": "sm_80",
-    "sm_103a": "sm_100a",
-    "sm_110a": "sm_100a",
-    "sm_120a": "sm_89",
-    "sm_121a": "sm_89",
-}
+
+REFERENCE = {name: _typical(arch) for name, arch in ARCHS.items() if arch.card}
 
 # Served only by families of other packages that ask for it.
 CPU = Device(f"CPU {platform.machine()}", "cpu", 1, 0, 1 << 20, 20, 3.0, index=0, uuid="cpu")
@@ -67,12 +66,11 @@ CPU = Device(f"CPU {platform.machine()}", "cpu", 1, 0, 1 << 20, 20, 3.0, index=0
 def parse_arch(text: str) -> str:
     """Gives "sm_90a" for "sm_90a", "sm90" or "9.0". That of a GPU here is taken even if we do not know it."""
     found = re.fullmatch(r"(?:sm_?)?([0-9]{1,2})\.?([0-9])a?", text.strip().lower())
-    arch = _arch(int(found[1]), int(found[2])) if found else None
-    known = [*REFERENCE, *_RELATIVES]
+    arch = name_of(int(found[1]), int(found[2])) if found else None
     if arch is None or not (
-        arch in known or any(gpu.arch == arch and gpu.capability >= 80 for gpu in gpus())
+        arch in ARCHS or any(gpu.arch == arch and gpu.capability >= OLDEST for gpu in gpus())
     ):
-        raise InputError(f"arch must be one of {', '.join(known)}, not {text!r}")
+        raise InputError(f"arch must be one of {', '.join(ARCHS)}, not {text!r}")
     return arch
 
 
@@ -81,9 +79,7 @@ def target(arch: str | None = None) -> Device:
     arch = parse_arch(arch) if arch else None
     if gpu := next((gpu for gpu in gpus() if arch in (None, gpu.arch)), None):
         return gpu
-    if arch in _RELATIVES:
-        return replace(REFERENCE[_RELATIVES[arch]], name=f"NVIDIA {arch}", arch=arch)
-    return REFERENCE[arch or DEFAULT_ARCH]
+    return _typical(ARCHS[arch or DEFAULT_ARCH])
 
 
 @functools.cache
@@ -118,7 +114,7 @@ def _query(index: int) -> Device:
     at = driver.Attribute
     return Device(
         name=name.value.decode(),
-        arch=_arch(get(at.CAPABILITY_MAJOR), get(at.CAPABILITY_MINOR)),
+        arch=name_of(get(at.CAPABILITY_MAJOR), get(at.CAPABILITY_MINOR)),
         sm_count=get(at.SM_COUNT),
         shared_memory=get(at.SHARED_MEMORY_OPT_IN),
         l2_bytes=get(at.L2_BYTES),
@@ -126,7 +122,3 @@ def _query(index: int) -> Device:
         clock_ghz=get(at.CLOCK_KHZ) / 1e6,
         uuid=uuid.raw.hex(),
     )
-
-
-def _arch(major: int, minor: int) -> str:
-    return f"sm_{major}{minor}" + ("a" if major >= 9 else "")

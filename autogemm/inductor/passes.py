@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autogemm.hardware.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.graph import sites
-from autogemm.inductor.graph.fusions import Finder, Fusion, Result
+from autogemm.inductor.graph.fusions import Finder, Fusion, Placement
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
@@ -56,7 +56,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
 
     fused = {site.node for fusion in fusions for site in fusion.products}
     singles = [
-        Fusion(site, calls[site.node], (site,), {site.node: Result()}, frozenset([site.node]))
+        Fusion(site, calls[site.node], (site,), {site.node: Placement()}, frozenset([site.node]))
         for site in products
         if site.node not in fused and _is_stock_reduction(site.node, device)
     ]

@@ -30,7 +30,7 @@ class Lazy:
         object.__setattr__(self, "args", args)
 
 
-Operand: TypeAlias = Node | Lazy
+Value: TypeAlias = Node | Lazy
 
 
 def resolve(
@@ -44,7 +44,7 @@ def resolve(
     return leaf(operand) if isinstance(operand, Node) else operand
 
 
-def sources(operands: Sequence[Operand]) -> list[Node]:
+def sources(operands: Sequence[Value]) -> list[Node]:
     found: list[Node] = []
     resolve(operands, found.append, lambda *_: None)
     return list(dict.fromkeys(found))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from autogemm.gemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
+from autogemm.gemm.signature import Signature
 from autogemm.ops import routing
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
-from autogemm.runtime.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def prepare(
 
 @functools.cache
 def _gemm(c: str | None, is_scaled: bool, activation: str | None, residual: str | None, keep: bool) -> Gemm:
-    return routing.gemm(Recipe(epilogue=epilogue_of(c, is_scaled, activation, residual, keep)))
+    return routing.gemm(Signature(epilogue=epilogue_of(c, is_scaled, activation, residual, keep)))
 
 
 def affine(

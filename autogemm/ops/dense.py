@@ -9,6 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
+from autogemm.gemm.signature import Signature
 from autogemm.ops import checks, composite
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
 from autogemm.ops.overrides import defer
@@ -16,11 +17,10 @@ from autogemm.ops.routing import autocast, gemm, is_ours, kind_of, needs_grad
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
-from autogemm.runtime.recipe import Recipe
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _REAL = (int, float)
-_MATMUL = gemm(Recipe(), checks.matmul)
+_MATMUL = gemm(Signature(), checks.matmul)
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -123,7 +123,7 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu
 
 @functools.cache
 def _addmm(c_kind: str, is_scaled: bool) -> Gemm:
-    return gemm(Recipe(epilogue=epilogue_of(c_kind, is_scaled, None, None, False)), checks.addmm)
+    return gemm(Signature(epilogue=epilogue_of(c_kind, is_scaled, None, None, False)), checks.addmm)
 
 
 @functools.cache
@@ -131,14 +131,13 @@ def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
     bias, residual = "row" if has_bias else None, "full" if has_residual else None
     fused = epilogue_of(bias, False, activation, residual, False)
     return gemm(
-        Recipe(epilogue=fused, weights=True), lambda *tensors: checks.linear(*tensors[: 2 + has_bias])
+        Signature(epilogue=fused), lambda *tensors: checks.linear(*tensors[: 2 + has_bias]), weights=True
     )
 
 
 @functools.cache
 def _gated_linear(activation: str) -> Gemm:
-    recipe = Recipe("gated_linear", f"{activation}(acc) * up", b_count=2, weights=True)
-    return gemm(recipe, checks.gated_linear)
+    return gemm(Signature(epilogue=f"{activation}(acc) * up", b_count=2), checks.gated_linear, weights=True)
 
 
 def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor) -> bool:

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from autogemm.errors import InputError
+from autogemm.gemm.signature import Signature
 from autogemm.ops import checks
 from autogemm.ops.overrides import defer
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import aten, stock
-from autogemm.runtime.recipe import Recipe
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
@@ -55,4 +55,4 @@ def _check(a: Tensor, b: Tensor, offs: Tensor) -> None:
         )
 
 
-_GROUPED = gemm(Recipe("grouped_mm"), _check)
+_GROUPED = gemm(Signature(grouped=True), _check)

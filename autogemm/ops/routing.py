@@ -11,10 +11,10 @@ from torch.compiler import is_compiling
 from autogemm import families, settings
 from autogemm.gemm.layout import addend_kind
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
-from autogemm.runtime.recipe import Recipe
 
 PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -52,8 +52,8 @@ def autocast(tensors: Sequence[Any]) -> Sequence[Any]:
 
 
 @functools.cache
-def gemm(recipe: Recipe, check: Callable[..., None] | None = None) -> Gemm:
-    return Gemm(recipe, _tune, check)
+def gemm(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
+    return Gemm(signature, _tune, check, weights)
 
 
 def _tune(problems: Sequence[Problem], device: Device) -> None:

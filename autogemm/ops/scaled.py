@@ -8,13 +8,12 @@ from torch.compiler import is_compiling
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
-from autogemm.gemm.problem import SCALE_BLOCK
+from autogemm.gemm.signature import SCALE_BLOCK, Signature
 from autogemm.ops import checks, composite
 from autogemm.ops.overrides import defer
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import aten, stock
 from autogemm.runtime.dispatch import Gemm
-from autogemm.runtime.recipe import Recipe
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -148,15 +147,19 @@ def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | 
 @functools.cache
 def _int8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype) -> Gemm:
     scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
-    recipe = Recipe(epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=dtypes.parse(out_dtype))
-    return gemm(recipe, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
+    signature = Signature.of(
+        epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=dtypes.parse(out_dtype)
+    )
+    return gemm(signature, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
 
 
 @functools.cache
 def _fp8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
     fused, output = "acc + row0" if has_bias else "", dtypes.parse(out_dtype)
-    recipe = Recipe("scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=bool(fast_accum))
-    return gemm(recipe, _check)
+    signature = Signature.of(
+        "scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=bool(fast_accum)
+    )
+    return gemm(signature, _check)
 
 
 def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:

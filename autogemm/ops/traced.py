@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from autogemm.gemm.problem import ALIGNED
+from autogemm.gemm.signature import ALIGNED
 from autogemm.ops import grouped, scaled
 from autogemm.ops.routing import needs_grad
 from autogemm.runtime import aten, stock

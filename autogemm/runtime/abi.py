@@ -2,12 +2,13 @@
 
 import ctypes
 import struct
+from collections import Counter
 
-from autogemm.gemm.kernel import Knobs
+from autogemm.gemm.kernel import ABI_VERSION, Knobs
 from autogemm.gemm.problem import Problem
-from autogemm.runtime.operands import Operands, form_of
+from autogemm.gemm.signature import Signature
+from autogemm.runtime.operands import Operands
 
-VERSION = 1
 UNSUPPORTED, WRONG_VERSION, FAILED = -1, -2, -3
 MAX_B, MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 3, 2, 8, 4
 
@@ -32,23 +33,27 @@ class Plan(ctypes.Structure):
     )
 
 
-def make_plan(problem: Problem, knobs: Knobs, operands: Operands) -> Plan:
-    plan = Plan(VERSION, problem.m, problem.n, problem.k, problem.batch, problem.b_widths)
+def make_plan(problem: Problem, knobs: Knobs, operands: Operands, version: int = ABI_VERSION) -> Plan:
+    """New fields are appended, so a library of an earlier `version` reads those that it knows."""
+    plan = Plan(version, problem.m, problem.n, problem.k, problem.batch, problem.b_widths)
     plan.splits, plan.swizzle, plan.raster = knobs.splits, knobs.swizzle, knobs.raster
     plan.prefetch = knobs.prefetch
-    plan.a = form_of(operands.a, problem.layout[0]).strides
-    plan.b = tuple(form_of(b, problem.layout[1]).strides for b in operands.bs)
-    plan.out = tuple(form_of(out, problem.layout[2]).strides for out in operands.outs)
-    plan.inputs = tuple(form_of(tensor, problem.layout[2]).strides for tensor in operands.inputs)
+    for name, matrix in operands.matrices().items():
+        slot = problem.signature.slots[name]
+        strides = matrix.layout(slot.operand.order).strides
+        if slot.role == "a":
+            plan.a = strides
+        else:
+            getattr(plan, slot.array)[slot.index] = strides
     return plan
 
 
-def call_layout(operands: Operands) -> struct.Struct:
-    """Packs an autogemm_call from the stream, the workspace, `operands.tensors` and the scalars."""
-    counts = (
-        (len(operands.bs), MAX_B),
-        (len(operands.inputs), MAX_INPUTS),
-        (len(operands.outs), MAX_OUTPUTS),
+def call_layout(signature: Signature) -> struct.Struct:
+    """Packs an autogemm_call from the stream, the workspace, the address of each slot, and the scalars."""
+    used, scalars = (
+        Counter(slot.array for slot in signature.slots.values()),
+        signature.expression.scalar_count,
     )
-    pointers = "".join(f"{used}Q{8 * (room - used)}x" for used, room in counts)
-    return struct.Struct(f"=3Q{pointers}{len(operands.scalars)}f{4 * (MAX_SCALARS - len(operands.scalars))}x")
+    room = {"a": 1, "b": MAX_B, "inputs": MAX_INPUTS, "out": MAX_OUTPUTS}
+    pointers = "".join(f"{used[array]}Q{8 * (size - used[array])}x" for array, size in room.items())
+    return struct.Struct(f"=2Q{pointers}{scalars}f{4 * (MAX_SCALARS - scalars)}x")

@@ -8,26 +8,26 @@ from torch import Tensor
 from torch.nn.functional import ScalingType
 
 from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
-from autogemm.gemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.runtime import stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
-from autogemm.runtime.recipe import Recipe
 
 SCALE_PADDING = 4  # cuBLAS wants the 128×128 blocks along K to be a multiple of this
 _ADDMM = Scalar(0) * ACC
 
 
-def run(work: Problem | Recipe, operands: Operands) -> tuple[Tensor, ...]:
-    """Gives the outputs. They are `operands.outs` where torch writes in place, and new tensors otherwise."""
-    epilogue, out = work.expression, operands.outs[0]
-    a, bs, inputs = operands.a, operands.bs, operands.inputs
-    if work.op == "grouped_mm":
-        return (grouped_mm(a[0], bs[0], inputs[0].flatten())[None],)
+def run(operands: Operands) -> tuple[Tensor, ...]:
+    """Gives the outputs. They are those of `operands` where torch writes in place, and else new tensors."""
+    signature, a, out = operands.signature, operands["a"], operands["out0"]
+    epilogue, bs, inputs = signature.expression, operands.having("b"), operands.having("input")
     known: dict[Expr, Tensor]
-    if work.op == "scaled_mm":
-        known = _scaled(work, operands)
-    elif work.op == "gated_linear":
+    if signature.grouped:
+        known = {ACC: grouped_mm(a[0], bs[0], operands["offsets"].flatten())[None]}
+    elif signature.scaling:
+        known = _scaled(operands)
+    elif signature.gated:
         known = {ACC: _product(a, bs[0], out.dtype), UP: _product(a, bs[1], out.dtype)}
     elif len(bs) > 1:
         known = {ACC: torch.cat([_product(a, b, out.dtype) for b in bs], dim=2)}
@@ -73,19 +73,26 @@ def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tens
     )[None]
 
 
-def _scaled(work: Problem | Recipe, operands: Operands) -> dict[Expr, Tensor]:
-    *inputs, scale_a, scale_b = (tensor[0] for tensor in operands.inputs)
-    if work.scaling == "tensor":
-        scale_a, scale_b = scale_a[:1, :1], scale_b[:1, :1]
-    elif work.scaling == "row":
-        scale_a, scale_b = scale_a[:, :1], scale_b[:1, :]
+def _scaled(operands: Operands) -> dict[Expr, Tensor]:
+    signature, inputs = operands.signature, [tensor[0] for tensor in operands.having("input")]
+    scale_a, scale_b = (
+        operands[slot.name][0, *(slice(None if varies else 1) for varies in slot.varies)]
+        for slot in signature.having("scale")
+    )
     node: Expr = ACC
-    dtype, bias = operands.outs[0].dtype, None
-    added = _added_by_gemm(work.expression, inputs, dtype) if dtype != torch.float32 else None
+    dtype, bias = operands["out0"].dtype, None
+    added = _added_by_gemm(signature.expression, inputs, dtype) if dtype != torch.float32 else None
     if added and isinstance(added[0], Apply) and isinstance(c := added[0].args[1], Input) and c.kind == "row":
         node, bias = added[0], added[1][0]
     product = scaled_mm(
-        operands.a[0], operands.bs[0][0], scale_a, scale_b, work.scaling, bias, dtype, work.fast_accum
+        operands["a"][0],
+        operands["b0"][0],
+        scale_a,
+        scale_b,
+        signature.scaling,
+        bias,
+        dtype,
+        signature.fast_accum,
     )
     return {node: product[None]}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,13 +15,13 @@ from torch import Tensor
 from autogemm import families, settings
 from autogemm.cache import binaries, store
 from autogemm.cache.results import Result
-from autogemm.errors import LaunchError, NotTunedError, UnsupportedError
+from autogemm.errors import LaunchError, MissingBinaryError, NotTunedError, UnsupportedError
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
 from autogemm.runtime import aten, host, launchers
-from autogemm.runtime.operands import Operands
-from autogemm.runtime.recipe import Recipe
+from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
 Tuner = Callable[[Sequence[Problem], Device], None]
 
@@ -34,27 +35,34 @@ class _Route:
     dtype: torch.dtype = torch.float32
     device_index: int = -1
     copies: bool = False  # the kernel reads copies of some tensors, which each call has to make
-    binary: str = ""
+    kernel: str = ""
 
 
 _TORCH = _Route(None)
 _TORCH_THIS_ONCE = _Route(None)
 
-_retired: set[str] = set()  # binaries that this process cannot load or launch
+_retired: set[str] = set()  # the symbols of kernels that this process cannot load or launch
 
 
 class Gemm:
-    """Runs one Recipe at any size.
+    """Runs one signature at any size. Its tensors are as runtime/operands.py describes.
 
     `tuner` is offered each problem that no finished search serves, unless a capture is under way.
     `check` sees the tensors of each new combination first, and raises if they do not fit together.
+    `weights` says that each B comes as (N, K), which spares the caller a view.
     """
 
     _all: ClassVar[weakref.WeakSet[Gemm]] = weakref.WeakSet()
 
-    def __init__(self, recipe: Recipe, tuner: Tuner | None, check: Callable[..., None] | None = None) -> None:
-        self.recipe, self.tuner, self._check = recipe, tuner, check
-        self._two_outputs = len(recipe.expression.outputs) == 2
+    def __init__(
+        self,
+        signature: Signature,
+        tuner: Tuner | None,
+        check: Callable[..., None] | None = None,
+        weights: bool = False,
+    ) -> None:
+        self.signature, self.tuner, self._check, self._weights = signature, tuner, check, weights
+        self._two_outputs = len(signature.having("out")) == 2
         self._routes: dict[Hashable, _Route] = {}
         self._all.add(self)
 
@@ -64,11 +72,10 @@ class Gemm:
         """The outputs, from a kernel or else from torch. `outs` must not overlap `tensors`."""
         if launched := self.launch(tensors, scalars, outs):
             return launched
-        operands = self.recipe.arrange(tensors, outs or self.recipe.new_outputs(tensors), scalars)
+        tensors = self._oriented(tensors)
+        operands, shape = arrange(self.signature, tensors, outs, scalars), out_shape(self.signature, tensors)
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
-            values = [
-                value.reshape(self.recipe.out_shape(tensors)) for value in aten.run(self.recipe, operands)
-            ]
+            values = [value.reshape(shape) for value in aten.run(operands)]
             if not outs:
                 return [value.contiguous().detach() for value in values]
             return [
@@ -85,11 +92,11 @@ class Gemm:
         """
         first = tensors[0]
         pointers = []
-        signature: list[Hashable] = [first.dtype is torch.float32 and host.allows_tf32()]
+        traits: list[Hashable] = [first.dtype is torch.float32 and host.allows_tf32()]
         for tensor in (*tensors, *outs):
             pointer = tensor.data_ptr()
             pointers.append(pointer)
-            signature += (
+            traits += (
                 tensor.shape,
                 tensor.stride(),
                 tensor.dtype,
@@ -97,7 +104,7 @@ class Gemm:
                 pointer & 15 if pointer else None,
                 tensor.is_neg() or tensor._is_zerotensor(),
             )
-        key = tuple(signature)
+        key = tuple(traits)
         route = self._routes.get(key) or self._learn(key, tensors, scalars, outs)
         if route.launch is None:
             return ()
@@ -109,8 +116,8 @@ class Gemm:
                 results = (*results, torch.empty_like(results[0]))
                 pointers.append(results[1].data_ptr())
         if route.copies:
-            operands = self.recipe.arrange(tensors, results)
-            pointers = launchers.addresses(operands)
+            operands = arrange(self.signature, self._oriented(tensors), results)  # alive until the launch
+            pointers = operands.addresses
         try:
             if route.device_index < 0 or route.device_index == host.current_device():
                 route.launch(pointers, scalars)
@@ -118,10 +125,16 @@ class Gemm:
                 with torch.cuda.device(route.device_index):
                     route.launch(pointers, scalars)
         except LaunchError as error:
-            _retire(route.binary, error)
+            _retire(route.kernel, error)
             self._routes.pop(key, None)
             return self.launch(tensors, scalars, outs)
         return results
+
+    def _oriented(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        slots = self.signature.arguments
+        return [
+            x.mT if self._weights and slot.role == "b" else x for slot, x in zip(slots, tensors, strict=True)
+        ]
 
     def _learn(
         self, key: Hashable, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]
@@ -129,7 +142,7 @@ class Gemm:
         if self._check:
             self._check(*tensors)
         with torch.no_grad():
-            route = self._find(tensors, scalars, outs)
+            route = self._find(self._oriented(tensors), scalars, outs)
         if len(self._routes) >= _MAX_ROUTES:
             self._routes.clear()
         if route is not _TORCH_THIS_ONCE:
@@ -140,12 +153,10 @@ class Gemm:
         device = host.device_of(tensors[0].device)
         if device is None or not families.any_serves(device.kind) or not all(map(_is_in_memory, tensors)):
             return _TORCH
-        outs = outs or self.recipe.new_outputs(tensors)
-        operands = self.recipe.arrange(tensors, outs, scalars)
-        problem = self.recipe.problem(operands)
-        copied = [
-            x.data_ptr() != y.data_ptr() for x, y in zip((*tensors, *outs), operands.tensors, strict=True)
-        ]
+        outs = outs or new_outputs(self.signature, tensors)
+        operands = arrange(self.signature, tensors, outs, scalars)
+        problem = operands.problem()
+        copied = [x.data_ptr() != at for x, at in zip((*tensors, *outs), operands.addresses, strict=True)]
         if problem is None or any(copied[len(tensors) :]):
             return _TORCH
         index = tensors[0].get_device()
@@ -155,8 +166,8 @@ class Gemm:
                 self.tuner([problem], device)
                 result = stored_result(problem, device)
             if result:
-                launch, binary = _bind_fastest(result, problem, operands)
-                return _Route(launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied), binary)
+                launch, kernel = _bind_fastest(result, problem, operands)
+                return _Route(launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied), kernel)
         if settings.mode() == "strict":
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
         logger().info("%s is not tuned: torch runs it", problem)
@@ -181,7 +192,7 @@ def stored_result(problem: Problem, device: Device) -> Result | None:
             if settings.mode() == "tune" and not set(allowed) & set(result.searched):
                 return None
             result = result.among(allowed)
-        if not result.winner.binary or isinstance(binaries.load(result.winner.binary), binaries.Binary):
+        if binaries.is_present(result.winner.binary):
             return result
     return None
 
@@ -194,34 +205,29 @@ def _is_in_memory(tensor: Tensor) -> bool:
 def _bind_fastest(
     result: Result, problem: Problem, operands: Operands
 ) -> tuple[launchers.Launch | None, str]:
-    """The launch and its binary's key, of the first finalist that takes the call."""
-    for trial in result.finalists:
-        if trial.binary is None:
-            break
+    """The launch and the kernel's symbol, of the first finalist that takes the call."""
+    for trial in itertools.takewhile(lambda trial: not trial.is_torch, result.finalists):
+        if (symbol := trial.candidate.kernel.symbol) in _retired:
+            continue
         try:
-            binary = None if trial.binary in _retired else binaries.load(trial.binary)
-            if isinstance(binary, binaries.Binary):
-                launch = launchers.bind(binary, problem, trial.candidate.knobs, operands)
-                logger().info(
-                    "%s runs on %s %s, tuned at M=%d",
-                    problem,
-                    trial.family,
-                    trial.candidate,
-                    result.problem.m,
-                )
-                return launch, trial.binary
-        except UnsupportedError:
-            pass
+            launch = launchers.bind(trial, problem, operands)
+        except (UnsupportedError, MissingBinaryError):
+            continue
         except Exception as error:
-            _retire(trial.binary, error)
+            _retire(symbol, error)
+            continue
+        logger().info(
+            "%s runs on %s %s, tuned at M=%d", problem, trial.family, trial.candidate, result.problem.m
+        )
+        return launch, symbol
     if result.is_torch_wrong:
         raise LaunchError(f"no kernel takes {problem}, and torch's own call gave wrong values for it")
     logger().info("%s runs on torch", problem)
     return None, ""
 
 
-def _retire(binary: str, error: Exception) -> None:
+def _retire(symbol: str, error: Exception) -> None:
     if settings.mode() == "strict":
         raise error
     warn_once(f"cannot run a tuned kernel, so another or torch's own code runs: {error}")
-    _retired.add(binary)
+    _retired.add(symbol)

@@ -11,16 +11,18 @@ from typing import Any
 
 import torch
 
-from autogemm import cache
+from autogemm import cache, families
+from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
-from autogemm.errors import LaunchError, LoadError, UnsupportedError
-from autogemm.gemm.kernel import Knobs
+from autogemm.cache.results import Trial
+from autogemm.errors import LaunchError, LoadError, MissingBinaryError, UnsupportedError
+from autogemm.gemm.kernel import ABI_VERSION, Candidate, Knobs
 from autogemm.gemm.problem import Problem
 from autogemm.hardware import driver
 from autogemm.runtime import abi, host
 from autogemm.runtime.operands import Operands
 
-# Takes the addresses of `Operands.tensors`, and the scalars. Their device must be the current one.
+# Takes the addresses of the slots, and the scalars. Their device must be the current one.
 Launch = Callable[[Sequence[int], Sequence[float]], None]
 
 # cudaErrorInsufficientDriver, CallRequiresNewerDriver, UnsupportedPtxVersion, SystemDriverMismatch and
@@ -28,14 +30,37 @@ Launch = Callable[[Sequence[int], Sequence[float]], None]
 _DRIVER_TOO_OLD = (35, 36, 222, 803, 804)
 
 
-def bind(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:
-    """Raises UnsupportedError where the kernel declines. Keeps none of the tensors."""
+def bind(trial: Trial, problem: Problem, operands: Operands) -> Launch:
+    """Raises UnsupportedError where the kernel declines, and LoadError where it is not to be had here.
+
+    Keeps none of the tensors.
+    """
+    if trial.binary is None:
+        return _bind_ready(trial.candidate, problem, operands)
+    if not isinstance(binary := binaries.load(trial.binary), Binary):
+        raise MissingBinaryError("a kernel has left the cache")
+    return bind_binary(binary, problem, trial.candidate.knobs, operands)
+
+
+def bind_binary(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:
+    if binary.abi > ABI_VERSION:
+        raise LoadError(f"a kernel has version {binary.abi} of the C interface; upgrade autogemm")
     binder = _bind_library if binary.file.endswith(".so") else _bind_cubin
-    return binder(binary, abi.make_plan(problem, knobs, operands), operands)
+    return binder(binary, abi.make_plan(problem, knobs, operands, binary.abi), operands)
 
 
-def addresses(operands: Operands) -> list[int]:
-    return [tensor.data_ptr() for tensor in operands.tensors]
+def _bind_ready(candidate: Candidate, problem: Problem, operands: Operands) -> Launch:
+    family = families.registry().get(candidate.kernel.family)
+    if not isinstance(family, families.LibraryFamily):
+        raise LoadError(f"the {candidate.kernel.family} family is not installed")
+    launcher = family.launcher(candidate, problem, operands.matrices())
+    device, index, size = operands["a"].device, operands["a"].get_device(), launcher.workspace_bytes
+
+    def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+        launcher.run(host.current_stream(index) if index >= 0 else 0, workspace.data_ptr(), pointers, scalars)
+
+    return launch
 
 
 def _require_private(path: Path) -> None:
@@ -56,10 +81,10 @@ def _entry_points(path: Path, symbol: str) -> list[Callable[..., int]]:
 
 def _bind_library(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
     prepare, run = _entry_points(binary.path, binary.symbol)
-    pack, reference = abi.call_layout(operands).pack, ctypes.byref(plan)
-    if status := prepare(reference, pack(0, 0, *addresses(operands), *operands.scalars)):
+    pack, reference = abi.call_layout(operands.signature).pack, ctypes.byref(plan)
+    if status := prepare(reference, pack(0, 0, *operands.addresses, *operands.scalars)):
         raise _error(status)
-    device, index, size = operands.a.device, operands.a.get_device(), plan.workspace_bytes
+    device, index, size = operands["a"].device, operands["a"].get_device(), plan.workspace_bytes
     current_stream = host.current_stream if index >= 0 else lambda _: 0
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
@@ -112,7 +137,7 @@ def _field(plan: abi.Plan, path: str) -> int:
 
 def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
     """The parameters start with the call's tensors and scalars, in order; fields of the plan follow."""
-    spec, index = binary.launch, operands.a.get_device()
+    spec, index = binary.launch, operands["a"].get_device()
     blocks = plan.batch * math.ceil(plan.m / spec["tile"][0]) * math.ceil(plan.n / spec["tile"][1])
     if blocks >= 2**31 or any(_field(plan, path) % step for path, step in spec["multiples"].items()):
         raise _error(abi.UNSUPPORTED)

@@ -1,35 +1,111 @@
-"""The tensors of one GEMM, as a kernel sees them."""
+"""From the tensors that a caller holds to those that a kernel sees, and the Problem that they pose.
 
+A caller passes one tensor for each of `Signature.arguments`:
+
+    a        (..., M, K). Leading dimensions fold into M if B is 2-D, and are the batch otherwise.
+    b        (..., K, N)
+    input    broadcastable to the output
+    scale    as torch._scaled_mm takes them
+    offsets  as torch._grouped_mm takes them
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from autogemm.gemm.layout import Form, form
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes
+from autogemm.gemm.layout import Matrix, pose
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import Role, Signature, Slot
+from autogemm.runtime import host
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Each is a 3-D view, (batch, rows, columns), and `inputs` is as autogemm.h describes it."""
+    """A 3-D view for each slot of `signature`, by the slot's name and in its order."""
 
-    a: Tensor
-    bs: tuple[Tensor, ...]
-    inputs: tuple[Tensor, ...]
-    outs: tuple[Tensor, ...]
+    signature: Signature
+    tensors: Mapping[str, Tensor]
     scalars: tuple[float, ...] = ()
 
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def having(self, role: Role) -> list[Tensor]:
+        return [self.tensors[slot.name] for slot in self.signature.having(role)]
+
     @property
-    def tensors(self) -> tuple[Tensor, ...]:
-        """In the order of autogemm_call."""
-        return (self.a, *self.bs, *self.inputs, *self.outs)
+    def addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self.tensors.values()]
 
-    def with_outputs(self, outs: tuple[Tensor, ...]) -> "Operands":
-        return replace(self, outs=outs)
+    def matrices(self) -> dict[str, Matrix]:
+        """Raises InputError for a dtype that we lack. A meta tensor stands for one with aligned storage."""
+
+        def matrix(x: Tensor) -> Matrix:
+            address = int(x.storage_offset()) * x.element_size() if x.is_meta else x.data_ptr()
+            return Matrix(tuple(x.shape), x.stride(), dtypes.parse(x.dtype, tuple(dtypes.DTYPES)), address)
+
+        return {name: matrix(tensor) for name, tensor in self.tensors.items()}
+
+    def problem(self) -> Problem | None:
+        """None for what only torch takes: an empty matrix, float64, and the like."""
+        if any(tensor.is_neg() for tensor in self.tensors.values()):
+            return None
+        try:
+            matrices = self.matrices()
+            if self["a"].device.type != "cpu" and host.allows_tf32():
+                for slot in (*self.signature.having("a"), *self.signature.having("b")):
+                    if matrices[slot.name].dtype == "fp32":
+                        matrices[slot.name] = replace(matrices[slot.name], dtype="tf32")
+            return pose(self.signature, matrices)
+        except InputError:
+            return None
 
 
-def form_of(matrix: Tensor, preferred: str) -> Form:
-    return form(matrix.shape, matrix.stride(), matrix.element_size(), preferred, address_of(matrix))
+def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, ...]:
+    given = dict(zip(signature.slots, arguments, strict=False))
+    a, b, widths = given["a"], given["b0"], [given[slot.name].shape[-1] for slot in signature.having("b")]
+    n = widths[0] if signature.gated else sum(widths)
+    if b.dim() == 2 or signature.grouped:
+        return (*a.shape[:-1], n)
+    return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n)
 
 
-def address_of(tensor: Tensor) -> int:
-    """A meta tensor stands for one whose storage is aligned."""
-    return int(tensor.storage_offset()) * tensor.element_size() if tensor.is_meta else tensor.data_ptr()
+def new_outputs(signature: Signature, arguments: Sequence[Tensor]) -> list[Tensor]:
+    a, name = arguments[0], signature.out.dtype
+    if not name and (known := dtypes.lookup(a.dtype)):
+        name = dtypes.outputs(known, bool(signature.epilogue))[0] if known in dtypes.OPERANDS else known
+    shape, dtype = out_shape(signature, arguments), host.torch_dtype(name) if name else a.dtype
+    return [a.new_empty(shape, dtype=dtype) for _ in signature.having("out")]
+
+
+def arrange(
+    signature: Signature,
+    arguments: Sequence[Tensor],
+    outs: Sequence[Tensor] = (),
+    scalars: Sequence[float] = (),
+) -> Operands:
+    """Views where they exist; copies where leading dimensions do not fold, as in torch.matmul."""
+    given = dict(
+        zip(signature.slots, (*arguments, *(outs or new_outputs(signature, arguments))), strict=True)
+    )
+    *leading, n = out_shape(signature, arguments)
+    has_one_b = given["b0"].dim() == 2 or signature.grouped
+    batch, m = (1, math.prod(leading)) if has_one_b else (math.prod(leading[:-1]), leading[-1])
+
+    def view(slot: Slot, x: Tensor) -> Tensor:
+        if slot.role == "scale" and slot.kind == "one":
+            x = x.reshape(())
+        if slot.kind or slot.role in ("a", "out"):
+            width = x.shape[-1] if slot.role == "a" else n
+            return x.expand(*leading, width).reshape(batch, m, width)
+        if slot.role == "b" and not has_one_b:
+            return x.expand(*leading[:-1], -1, -1).reshape(batch, *x.shape[-2:])
+        return x[(None,) * (3 - x.dim())]
+
+    views = {name: view(slot, given[name]) for name, slot in signature.slots.items()}
+    return Operands(signature, views, tuple(scalars))

@@ -1,8 +1,11 @@
 """The content of the headers that a source includes, which is part of its key."""
 
+import functools
 import hashlib
 import re
 from pathlib import Path
+
+from autogemm.gemm.kernel import digest
 
 TEMPLATES = Path(__file__).parent
 INCLUDE = TEMPLATES / "include"
@@ -17,6 +20,15 @@ def tree_digest(folder: Path, pattern: str = "*") -> str:
                 f"{path.relative_to(folder)}\0".encode() + hashlib.sha256(path.read_bytes()).digest()
             )
     return total.hexdigest()[:32]
+
+
+@functools.cache
+def version(family: str | None = None) -> str:
+    """Of one family's templates and headers, or of those that all families share."""
+    if family:
+        return digest(tree_digest(TEMPLATES / family), tree_digest(INCLUDE / "autogemm" / family))[:12]
+    shared = (*TEMPLATES.glob("*.j2"), *INCLUDE.glob("*.h"), *INCLUDE.glob("autogemm/*.cuh"))
+    return digest({path.name: path.read_text() for path in shared})[:12]
 
 
 def own_headers(text: str) -> dict[str, str]:

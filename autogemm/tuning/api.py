@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable
 from autogemm import families as registry
 from autogemm import settings
 from autogemm.cache.results import Result
+from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError, NotTunedError
+from autogemm.gemm import dtypes
 from autogemm.gemm.problem import Problem, parse_shape
 from autogemm.hardware import device as devices
 from autogemm.hardware.device import Device
+from autogemm.tuning import client
 from autogemm.tuning.session import Progress, Session
 
 
@@ -53,7 +56,10 @@ def run(
         raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
     effort = settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
     twins = [gpu for gpu in devices.gpus() if every_gpu and gpu.model == device.model and gpu != device]
-    session = Session([device, *twins], registry.select(families, device.kind), effort, budget, observer)
+    chosen = registry.select(families, device.kind)
+    session = Session(
+        [device, *twins], chosen, effort, budget, observer, builder=Builder, judge=client.borrow
+    )
     problems = list(problems)
     distinct = list(dict.fromkeys(problems))
     for problem in distinct:
@@ -70,7 +76,7 @@ def run(
 
 
 def require_support(problem: Problem, device: Device) -> None:
-    if problem.op == "scaled_mm" and device.kind == "cuda" and device.capability < 89:
+    if problem.dtype in dtypes.FP8 and device.kind == "cuda" and not device.facts.has_fp8:
         raise InputError(
             f"{device.name} ({device.arch}) has no fp8; it takes fp16, bf16, fp32, tf32 and int8"
         )

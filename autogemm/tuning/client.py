@@ -7,18 +7,19 @@ import json
 import os
 import re
 import signal
-import socket
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
 from autogemm import cache
 from autogemm.cache import locks
 from autogemm.cache.results import Trial
+from autogemm.cache.schema import encode_trial
 from autogemm.compiler.diagnostics import last_line
 from autogemm.compiler.processes import Child, python_module
 from autogemm.errors import CacheError, ToolchainError
@@ -29,7 +30,6 @@ from autogemm.hardware.device import Device
 START_SECONDS = 300  # importing torch from a cold network disk
 HANG_SECONDS = 10  # and more for a large problem
 IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
-_MARK = b"\x1e"  # starts an answer; what a library printed while it was imported comes before
 _OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.I)
 # The timer allocates during captures, and a problem itself says whether TF32 is allowed.
 _NOT_INHERITED = (
@@ -65,14 +65,14 @@ class Worker:
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
         """Verifies a candidate, and screens it."""
-        reply = self._ask(problem, {"trial": _entrant(trial)}, 1)
+        reply = self._ask(problem, {"trial": encode_trial(trial)}, 1)
         if isinstance(reply, Failure):
             return replace(trial, failure=reply)
         return replace(trial, time_us=reply["time_us"])
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         """Times verified candidates against each other, and gives them back in the same order."""
-        request = {"race": [_entrant(trial) for trial in trials], "seconds": seconds}
+        request = {"race": [encode_trial(trial) for trial in trials], "seconds": seconds}
         reply = self._ask(problem, request, len(trials) + seconds)
         if isinstance(reply, Failure):
             return reply
@@ -118,20 +118,17 @@ def _attributed(failure: Failure) -> Failure:
     return Failure("resources", failure.detail) if _OUT_OF_MEMORY.search(failure.detail) else failure
 
 
-def _entrant(trial: Trial) -> dict[str, Any]:
-    return {"binary": trial.binary, "knobs": asdict(trial.candidate.knobs)}
-
-
 class _Process:
     def __init__(self, device: Device) -> None:
-        self._socket, theirs = socket.socketpair()
+        self._connection, theirs = Pipe()
         self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
         environment = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         with theirs:
-            command = python_module("autogemm.tuning.worker")
-            self._child = Child(command, stdout=theirs, stderr=self._log, env=environment)
-        self._socket.settimeout(0.1)
-        self._socket.sendall(json.dumps(asdict(device)).encode() + b"\n")
+            command = python_module("autogemm.tuning.worker", str(theirs.fileno()))
+            self._child = Child(
+                command, stdout=self._log, stderr=self._log, env=environment, pass_fds=[theirs.fileno()]
+            )
+            self._connection.send_bytes(json.dumps(asdict(device)).encode())
         self.is_ready = False
 
     @property
@@ -142,23 +139,20 @@ class _Process:
         self, request: Mapping[str, Any] | None, seconds: float, interrupt: Callable[[], None]
     ) -> dict[str, Any] | Failure:
         """With no request, waits for the answer to the first. After a Failure the process is of no use."""
-        deadline, received = time.monotonic() + seconds, b""
+        deadline = time.monotonic() + seconds
         try:
             if request is not None:
-                self._socket.sendall(json.dumps(request).encode() + b"\n")
-            while not (_MARK in received and received.endswith(b"\n")):
-                try:
-                    received += (chunk := self._socket.recv(1 << 16))
-                    if not chunk:
-                        return self._cause_of_death()
-                except TimeoutError:
-                    interrupt()
-                    if time.monotonic() > deadline:
-                        return Failure("hang", f"no answer in {seconds:.0f} s")
-        except ConnectionError:
+                self._connection.send_bytes(json.dumps(request).encode())
+            while not self._connection.poll(0.05):
+                if not self.is_alive:  # its watchdog keeps the connection open
+                    return self._cause_of_death()
+                interrupt()
+                if time.monotonic() > deadline:
+                    return Failure("hang", f"no answer in {seconds:.0f} s")
+            reply: dict[str, Any] = json.loads(self._connection.recv_bytes())
+        except (ConnectionError, EOFError):
             return self._cause_of_death()
         self.is_ready = True
-        reply: dict[str, Any] = json.loads(received.partition(_MARK)[2])
         return Failure("crash", reply["fatal"]) if "fatal" in reply else reply
 
     def _cause_of_death(self) -> Failure:
@@ -170,7 +164,7 @@ class _Process:
 
     def close(self) -> None:
         self._child.kill()
-        self._socket.close()
+        self._connection.close()
         self._log.close()
 
 
@@ -192,6 +186,7 @@ def borrow(device: Device, interrupt: Callable[[], None] = lambda: None) -> Iter
         if expiry:
             expiry.cancel()
         worker.interrupt = interrupt
+        worker.start()
         yield worker
         worker.interrupt = lambda: None
         worker.release_memory()

@@ -11,14 +11,14 @@ from autogemm.gemm.kernel import Candidate, Tiling
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 
-# Dense 16-bit tensor-core FLOP for each SM and cycle.
-_FLOP_PER_CYCLE = {80: 2048, 86: 1024, 89: 1024, 90: 4096, 100: 8192}
+_FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
 
 _SHARPNESS = 4.3  # of the soft maximum
 _LAUNCH_US = 3.5
 _SUSTAINED_BANDWIDTH = 0.92  # of the data sheet's
 _SUSTAINED_CLOCK = 0.95  # of the boost clock, for tensor cores that are fed for free
+_LOADED_CLOCK = 0.76  # the same under a large GEMM's load
 _POWER_PER_L2_BYTE = 4.4  # in FLOP
 _POWER_PER_SHARED_BYTE = 1
 
@@ -41,8 +41,15 @@ _SECOND_KERNEL_US = 1.7
 
 def tensor_rate(problem: Problem, device: Device) -> float:
     """FLOP for each SM and cycle."""
-    rate = _FLOP_PER_CYCLE.get(device.capability, 1024)
-    return 256 if problem.dtype == "fp32" else rate * 2 / dtypes.size(problem.dtype)
+    if problem.dtype == "fp32":
+        return _FMA_FLOP_PER_CYCLE
+    return device.facts.tensor_flop * 2 / dtypes.size(problem.dtype)
+
+
+def least_us(problem: Problem, device: Device) -> float:
+    """The card's limit, by its memory or by its tensor cores."""
+    flops_per_us = tensor_rate(problem, device) * device.sm_count * device.clock_ghz * 1e3 * _LOADED_CLOCK
+    return max(problem.bytes_moved / device.bandwidth_gbs / 1e3, problem.flops / flops_per_us)
 
 
 def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float:
@@ -82,7 +89,7 @@ def _tile_count(problem: Problem, tiling: Tiling) -> int:
     """Idle blocks at the edge of a cluster count too."""
     down, across = tiling.cluster
     clusters_down: float = math.ceil(problem.m / (tiling.m * down))
-    if problem.op == "grouped_mm":  # groups are uneven, so on average half a tile is left over
+    if problem.signature.grouped:  # groups are uneven, so on average half a tile is left over
         clusters_down = max(1, problem.m / problem.batch / (tiling.m * down) + 0.5)
     return (
         math.ceil(problem.batch * clusters_down) * down * math.ceil(problem.n / (tiling.n * across)) * across
@@ -99,7 +106,7 @@ class _Step:
     """One k-step of one tile."""
 
     def __init__(self, problem: Problem, device: Device, tiling: Tiling) -> None:
-        self.width = tiling.n * (2 if problem.op == "gated_linear" else 1)
+        self.width = tiling.n * (2 if problem.signature.gated else 1)
         self._tiling, self._device, self._rate = tiling, device, tensor_rate(problem, device)
         depth, rows = tiling.k * dtypes.size(problem.dtype), min(tiling.m, problem.m)
         tall, wide = tiling.instruction

@@ -1,15 +1,16 @@
 """Turns problems into shortlists whose kernels are being built."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Protocol
 
 from autogemm.cache import binaries
 from autogemm.cache.results import Trial
-from autogemm.compiler.builder import Builder, Outcome
+from autogemm.compiler.builder import Outcome
 from autogemm.errors import ToolchainError
-from autogemm.families import Family
+from autogemm.families import BaseFamily, Family
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Source
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
@@ -18,21 +19,38 @@ from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, shortlist
 
 
+class Builds(Protocol):
+    """What turns sources into binaries in this cache, on this machine or on others."""
+
+    def key(self, source: Source) -> str:
+        """Of its binary. Raises ToolchainError where its compiler is missing."""
+
+    def submit(self, sources: Iterable[Source]) -> list[Future[Outcome]]: ...
+
+
 @dataclass(frozen=True)
-class Entry:
+class PlannedTrial:
     candidate: Candidate
-    build: Future[Outcome]
+    build: Future[Outcome] | None  # a library's kernel needs none
+
+    @property
+    def is_ready(self) -> bool:
+        return self.build is None or self.build.done()
 
     def trial(self) -> Trial:
         """Not yet timed. Waits for the build."""
-        built = self.build.result()
+        built = self.build and self.build.result()
         if isinstance(built, Failure):
             return Trial(self.candidate, failure=built)
-        return Trial(self.candidate, built.key)
+        return Trial(self.candidate, built.key if built else None)
+
+
+def pending(plan: Iterable[PlannedTrial]) -> set[Future[Outcome]]:
+    return {planned.build for planned in plan if planned.build and not planned.is_ready}
 
 
 class Planner:
-    def __init__(self, device: Device, families: Mapping[str, Family], builder: Builder) -> None:
+    def __init__(self, device: Device, families: Mapping[str, BaseFamily], builder: Builds) -> None:
         self._device, self._families, self._builder = device, families, builder
         self._promised: set[Kernel] = set()  # on an earlier shortlist, and so as good as built
         self._source = functools.cache(self._render)
@@ -40,12 +58,13 @@ class Planner:
         self._estimates = functools.lru_cache(64)(self._estimate)
         self.missing: dict[str, ToolchainError] = {}
 
-    def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[Entry]]:
+    def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[PlannedTrial]]:
         """Several at once, so that their kernels can share files. Each list is best first."""
         shortlists = [self._shortlist(problem, effort) for problem, effort in requests]
-        kernels = list(dict.fromkeys(c.kernel for chosen in shortlists for c in chosen))
-        builds = dict(zip(kernels, self._builder.submit(map(self._source, kernels)), strict=True))
-        return [[Entry(c, builds[c.kernel]) for c in chosen] for chosen in shortlists]
+        kernels = (c.kernel for chosen in shortlists for c in chosen)
+        sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}
+        builds = dict(zip(sources, self._builder.submit(sources.values()), strict=True))
+        return [[PlannedTrial(c, builds.get(c.kernel)) for c in chosen] for chosen in shortlists]
 
     def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
         estimates = self._estimates(problem)
@@ -63,19 +82,24 @@ class Planner:
             if name in self.missing:
                 continue
             try:
-                if candidates := list(family.candidates(problem, self._device)):
-                    self._builder.key(self._source(candidates[0].kernel))  # raises without its compiler
+                if candidates := family.offers(problem, self._device):
+                    self._key(candidates[0].kernel)  # raises without its compiler
                     estimates[name] = {c: estimate_us(problem, self._device, c) for c in candidates}
             except ToolchainError as error:
                 self.missing[name] = error
                 warn_once(f"the {name} family is left out: {error}")
         return estimates
 
-    def _render(self, kernel: Kernel) -> Source:
-        return self._families[kernel.family].source(kernel)
+    def _render(self, kernel: Kernel) -> Source | None:
+        family = self._families[kernel.family]
+        return family.source(kernel) if isinstance(family, Family) else None
+
+    def _key(self, kernel: Kernel) -> str | None:
+        source = self._source(kernel)
+        return self._builder.key(source) if source else None
 
     def _look_up(self, kernel: Kernel) -> bool:
-        return isinstance(binaries.load(self._builder.key(self._source(kernel))), binaries.Binary)
+        return binaries.is_present(self._key(kernel))
 
     def _is_built(self, kernel: Kernel) -> bool:
         return kernel in self._promised or self._is_stored(kernel)

@@ -1,13 +1,14 @@
 """Random operands for a problem, laid out as it says, in buffers whose gaps and ends are poisoned."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue import Input
-from autogemm.gemm.problem import ALIGNED, SCALE_BLOCK, STRIDED, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED, STRIDED, Slot
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 
@@ -40,7 +41,8 @@ def poisoned(
 def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
     """The products come out near 1 in size, which is where activations bend. int8 uses its whole range."""
     random = torch.Generator(where).manual_seed(seed)
-    m, n, k, batch = problem.m, problem.n, problem.k, problem.out_batch
+    signature = problem.signature
+    of_b = problem.k**-0.5  # in B's scales, if it has any
 
     def filled(matrix: Tensor, scale: float) -> Tensor:
         if matrix.dtype == torch.int8:
@@ -49,43 +51,26 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             )
         return matrix.copy_(torch.randn(matrix.shape, generator=random, device=where).mul_(scale))
 
-    def scales(rows: int, cols: int, size: float) -> Tensor:
-        return (torch.rand((1, rows, cols), generator=random, device=where) + 0.5) * size
+    def make(slot: Slot) -> Tensor:
+        dtype, order, (matrices, rows, cols) = slot.operand.dtype, slot.operand.order, problem.shape(slot)
+        if slot.role == "offsets":
+            return group_ends(problem.m, problem.batch, where, skew=0.5).view(matrices, rows, cols)
+        if slot.role in ("a", "b"):
+            matrix = poisoned((matrices, rows, cols), dtype, order, slot.operand.alignment, where)
+            return filled(matrix, of_b if slot.role == "b" and not slot.operand.scaling else 1)
+        if slot.role == "out" or slot.kind == "full":
+            alignment = max(signature.out.alignment, dtypes.size(dtype))
+            matrix = poisoned((matrices, rows, cols), dtype, order, alignment, where)
+            return matrix if slot.role == "out" else filled(matrix, 1)
+        shape = (1, rows if slot.varies[0] else 1, cols if slot.varies[1] else 1)
+        if slot.role == "scale":  # column-major, as cuBLAS wants those of blocks
+            scales = torch.rand((1, shape[2], shape[1]), generator=random, device=where).add_(0.5)
+            return scales.mul_(of_b if slot.name == "scale_b" else 1).mT
+        vector = poisoned(shape, dtype, "c" if slot.kind == "col" else "r", ALIGNED, where)
+        return filled(vector, 2**-7 if problem.dtype == "int8" else 1)
 
-    def like_output(dtype: str) -> Tensor:
-        alignment = max(problem.alignment[2], dtypes.size(dtype))
-        return poisoned((batch, m, n), dtype, problem.layout[2], alignment, where)
-
-    def epilogue_input(node: Input) -> Tensor:
-        if node.kind == "full":
-            return filled(like_output(problem.input_dtype(node)), 1)
-        shape = (1, m if node.kind == "col" else 1, n if node.kind == "row" else 1)
-        vector = poisoned(
-            shape, problem.input_dtype(node), "c" if node.kind == "col" else "r", ALIGNED, where
-        )
-        return filled(vector, 2**-7 if problem.dtype == "int8" else 1).expand(batch, m, n)
-
-    a = filled(poisoned((batch, m, k), problem.dtype, problem.layout[0], problem.alignment[0], where), 1)
-    bs = tuple(
-        filled(
-            poisoned(
-                (problem.batch, k, width), problem.b_dtype, problem.layout[1], problem.alignment[1], where
-            ),
-            1 if problem.scaling else k**-0.5,
-        )
-        for width in problem.b_widths
-    )
-    inputs = [epilogue_input(node) for node in problem.expression.inputs]
-    if problem.scaling == "block":
-        k_blocks, n_blocks = math.ceil(k / SCALE_BLOCK), math.ceil(n / SCALE_BLOCK)
-        inputs += [scales(k_blocks, m, 1).mT, scales(n_blocks, k_blocks, k**-0.5).mT]
-    elif problem.scaling:
-        rows, cols = (m, n) if problem.scaling == "row" else (1, 1)
-        inputs += [scales(rows, 1, 1).expand(1, m, n), scales(1, cols, k**-0.5).expand(1, m, n)]
-    elif problem.op == "grouped_mm":
-        inputs.append(group_ends(m, problem.batch, where, skew=0.5).view(1, 1, -1))
-    outs = tuple(like_output(problem.out_dtype) for _ in problem.expression.outputs)
-    return Operands(a, bs, tuple(inputs), outs, _SCALARS[: problem.expression.scalar_count])
+    tensors = {name: make(slot).expand(problem.shape(slot)) for name, slot in signature.slots.items()}
+    return Operands(signature, tensors, _SCALARS[: signature.expression.scalar_count])
 
 
 def group_ends(rows: int, groups: int, where: torch.device, skew: float, seed: int = 0) -> Tensor:
@@ -106,7 +91,4 @@ def duplicate(operands: Operands) -> Operands:
             .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         )
 
-    a, bs, inputs, outs = (
-        tuple(map(copy, group)) for group in ((operands.a,), operands.bs, operands.inputs, operands.outs)
-    )
-    return Operands(a[0], bs, inputs, outs, operands.scalars)
+    return replace(operands, tensors={name: copy(tensor) for name, tensor in operands.tensors.items()})

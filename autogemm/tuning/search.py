@@ -8,10 +8,10 @@ from typing import Protocol
 
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import ATEN, Candidate, Failure
+from autogemm.gemm.kernel import Candidate, Failure
 from autogemm.gemm.problem import Problem
 from autogemm.log import logger, warn_once
-from autogemm.tuning.planner import Entry
+from autogemm.tuning.planner import PlannedTrial, pending
 from autogemm.tuning.shortlist import Effort
 
 _SAVE_EVERY_SECONDS = 2
@@ -19,11 +19,13 @@ _WHILE_RUNNING = ("launch", "crash", "hang")
 
 
 class Judge(Protocol):
-    """The worker, or a replay of recorded timings."""
+    """What verifies and times: a worker, here or on another machine, or a replay of recorded timings."""
 
     def trial(self, problem: Problem, trial: Trial) -> Trial: ...
 
-    def race(self, problem: Problem, trials: Sequence[Trial]) -> list[Trial] | Failure: ...
+    def race(
+        self, problem: Problem, trials: Sequence[Trial], seconds: float = ...
+    ) -> list[Trial] | Failure: ...
 
 
 class Search:
@@ -52,12 +54,12 @@ class Search:
         lasting = (t for t in self._trials.values() if t not in doubted)
         return replace(self._start, finalists=self._finalists, trials=tuple(lasting))
 
-    def run(self, entries: Sequence[Entry]) -> None:
+    def run(self, plan: Sequence[PlannedTrial]) -> None:
         if not self._verify_torch():
             return
-        for trial in self._as_built(entries):
+        for trial in self._as_built(plan):
             self._screen(trial)
-        variants = {entry.candidate: entry.candidate.variants for entry in entries}
+        variants = {planned.candidate: planned.candidate.variants for planned in plan}
         refinable = [trial for trial in self._fastest() if variants.get(trial.candidate)]
         for best in refinable[: self._effort.refined]:
             for knobs in variants[best.candidate]:
@@ -96,12 +98,12 @@ class Search:
             and (failure.is_transient or (failure.cause in _WHILE_RUNNING and trial.family not in have_run))
         ]
 
-    def _as_built(self, entries: Sequence[Entry]) -> Iterator[Trial]:
-        waiting = list(entries)
+    def _as_built(self, plan: Sequence[PlannedTrial]) -> Iterator[Trial]:
+        waiting = list(plan)
         while waiting and self._in_time():
-            ready = next((entry for entry in waiting if entry.build.done()), None)
+            ready = next((planned for planned in waiting if planned.is_ready), None)
             if ready is None:
-                wait({entry.build for entry in waiting}, timeout=0.1, return_when=FIRST_COMPLETED)
+                wait(pending(waiting), timeout=0.1, return_when=FIRST_COMPLETED)
                 continue
             waiting.remove(ready)
             try:
@@ -132,7 +134,7 @@ class Search:
         return has_time
 
     def _fastest(self) -> list[Trial]:
-        timed = [trial for trial in self._trials.values() if not trial.failure and trial.family != ATEN]
+        timed = [trial for trial in self._trials.values() if not trial.failure and not trial.is_torch]
         return sorted(timed, key=lambda trial: trial.time_us or 0)
 
     def _entrants(self) -> list[Trial]:
@@ -154,9 +156,7 @@ class Search:
         if not self._fastest() and (self._doubted() or not self.is_complete):
             return
         while isinstance(timed := self._judge.race(problem, entrants) if entrants else [], Failure):
-            alone = [
-                (trial, self._judge.race(problem, [trial])) for trial in entrants if trial.family != ATEN
-            ]
+            alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants if not trial.is_torch]
             culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
             if timed.is_transient or not culprits:
                 logger().warning("%s could not be timed: %s", problem, timed.detail)

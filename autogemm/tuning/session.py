@@ -7,18 +7,19 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from autogemm.cache import binaries, locks, store
-from autogemm.cache.results import Result, Trial
-from autogemm.compiler.builder import Builder, Outcome
-from autogemm.families import Family
+from autogemm.cache.results import Result
+from autogemm.compiler.builder import Outcome
+from autogemm.families import BaseFamily
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.settings import EFFORTS
-from autogemm.tuning import client, toolchain
-from autogemm.tuning.planner import Entry, Planner
-from autogemm.tuning.search import Search
+from autogemm.tuning import toolchain
+from autogemm.tuning.planner import Builds, PlannedTrial, Planner, pending
+from autogemm.tuning.search import Judge, Search
 from autogemm.tuning.shortlist import PRESETS
 
 _PLANNED_TOGETHER = 32
@@ -39,7 +40,7 @@ class Progress:
 class _Task:
     problem: Problem
     effort: str
-    entries: Sequence[Entry]
+    plan: Sequence[PlannedTrial]
 
 
 class _OutOfTime(Exception):
@@ -47,16 +48,24 @@ class _OutOfTime(Exception):
 
 
 class Session:
-    """`devices` are GPUs of one model. `observer` may be called from any thread."""
+    """`devices` are GPUs of one model. `observer` may be called from any thread.
+
+    `builder` and `judge` open what builds for a device and what times on it. A judge is given a function
+    to call while it waits, which raises when the session is over.
+    """
 
     def __init__(
         self,
         devices: Sequence[Device],
-        families: Mapping[str, Family],
+        families: Mapping[str, BaseFamily],
         effort: str,
         budget: float | None,
         observer: Callable[[Progress], None],
+        *,
+        builder: Callable[[Device], AbstractContextManager[Builds]],
+        judge: Callable[[Device, Callable[[], None]], AbstractContextManager[Judge]],
     ) -> None:
+        self._open_builder, self._open_judge = builder, judge
         self._devices, self._device, self._families = devices, devices[0], families
         self._deadline = time.monotonic() + (math.inf if budget is None else budget)
         self._has_fast_family = not all(family.builds_slowly for family in families.values())
@@ -69,15 +78,14 @@ class Session:
 
     def stored(self, problem: Problem) -> Result:
         """What the store holds that is still good: a start for a search, if not its end."""
-        blank = Result(problem, self._device.name, self._device.arch, toolchain=self._toolchain)
         result = store.load(self._device.model, problem)
         if result is None:
-            return blank
-        if result.is_stale(self._toolchain):
-            return replace(blank, earlier=(*result.earlier, replace(result, earlier=())))
+            return Result(problem, self._device.name, self._device.arch, toolchain=self._toolchain)
+        if changed := result.changed_tools(self._toolchain):
+            result = replace(result.reopened(toolchain.owners(changed)), toolchain=self._toolchain)
         result = result.vetted()
         winner = result.among(self._families).winner
-        return result if _is_present(winner) else replace(result, finalists=(), searched={})
+        return result if binaries.is_present(winner.binary) else replace(result, finalists=(), searched={})
 
     def is_done(self, problem: Problem, effort: str | None = None) -> bool:
         return self.stored(problem).covers(self._families, effort or self._effort)
@@ -87,7 +95,7 @@ class Session:
         preset = PRESETS[self._effort]
         effort = preset.without_gpu() if self._device.index is None else preset
         results = []
-        with Builder(self._device) as builder:
+        with self._open_builder(self._device) as builder:
             planner = Planner(self._device, self._families, builder)
             self._count(searches=len(problems))
             for chunk in _chunks(problems):
@@ -95,10 +103,10 @@ class Session:
                 plans = planner.plan(requests) if self._has_time() else [[] for _ in chunk]
                 self._watch(plans)
                 self._require_a_family(planner, plans)
-                for problem, entries in zip(chunk, plans, strict=True):
-                    while wait([entry.build for entry in entries], timeout=0.1).not_done and self._has_time():
+                for problem, plan in zip(chunk, plans, strict=True):
+                    while wait(pending(plan), timeout=0.1).not_done and self._has_time():
                         pass
-                    trials = tuple(entry.trial() for entry in entries if entry.build.done())
+                    trials = tuple(planned.trial() for planned in plan if planned.is_ready)
                     results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
                     self._count(searched=1)
         return results
@@ -126,7 +134,10 @@ class Session:
 
     def _search_all(self, wanted: Sequence[tuple[Problem, str]], devices: Sequence[Device]) -> None:
         tasks: queue.Queue[_Task | None] = queue.Queue()
-        with Builder(self._device) as builder, ThreadPoolExecutor(len(devices), "autogemm-gpu") as pool:
+        with (
+            self._open_builder(self._device) as builder,
+            ThreadPoolExecutor(len(devices), "autogemm-gpu") as pool,
+        ):
             try:
                 servers = [pool.submit(self._serve, device, tasks) for device in devices]
                 planner = Planner(self._device, self._families, builder)
@@ -161,46 +172,48 @@ class Session:
                 plans = planner.plan([(problem, PRESETS[effort]) for problem in chunk])
                 self._watch(plans)
                 self._require_a_family(planner, plans)
-                for problem, entries in zip(chunk, plans, strict=True):
-                    tasks.put(_Task(problem, effort, entries))
+                for problem, plan in zip(chunk, plans, strict=True):
+                    tasks.put(_Task(problem, effort, plan))
 
-    def _require_a_family(self, planner: Planner, plans: Sequence[Sequence[Entry]]) -> None:
+    def _require_a_family(self, planner: Planner, plans: Sequence[Sequence[PlannedTrial]]) -> None:
         if planner.missing and len(planner.missing) == len(self._families) and not any(plans):
             raise next(iter(planner.missing.values()))
 
     def _serve(self, device: Device, tasks: "queue.Queue[_Task | None]") -> None:
-        with contextlib.suppress(_OutOfTime), client.borrow(device, self._interrupt) as worker:
-            worker.start()
-            with contextlib.suppress(_OutOfTime):  # the worker may stay
-                while (task := tasks.get()) and self._has_time():
-                    self._count(problem=task.problem)
-                    # Of several ranks that want one problem, one tunes it, and the others find it done.
-                    with locks.entry(store.lock_key(device.model, task.problem), self._interrupt):
-                        if not self.is_done(task.problem, task.effort):
-                            self._search(task, worker)
-                    self._count(searched=1)
+        with (
+            contextlib.suppress(_OutOfTime),
+            self._open_judge(device, self._interrupt) as judge,
+            contextlib.suppress(_OutOfTime),  # the judge is sound, and may stay
+        ):
+            while (task := tasks.get()) and self._has_time():
+                self._count(problem=task.problem)
+                # Of several ranks that want one problem, one tunes it, and the others find it done.
+                with locks.entry(store.lock_key(device.model, task.problem), self._interrupt):
+                    if not self.is_done(task.problem, task.effort):
+                        self._search(task, judge)
+                self._count(searched=1)
 
-    def _search(self, task: _Task, worker: client.Worker) -> None:
+    def _search(self, task: _Task, judge: Judge) -> None:
         def save(result: Result) -> None:
             # Until a new search has a winner, a stale result still serves.
             if result.measured or (result.trials and not result.earlier):
                 store.save(self._device.model, result)
 
         start = self.stored(task.problem)
-        usable = tuple(trial for trial in start.trials if trial.failure or _is_present(trial))
+        usable = tuple(trial for trial in start.trials if trial.failure or binaries.is_present(trial.binary))
         # A tool that is missing now is recorded so, and its return makes the result stale.
         start = replace(start, trials=usable, toolchain=self._toolchain)
         search = Search(
             start,
             PRESETS[task.effort],
-            worker,
+            judge,
             has_time=self._has_time,
             save=save,
             on_trial=lambda _: self._count(timed=1),
         )
         searched = dict(start.searched)
         try:
-            search.run(task.entries)
+            search.run(task.plan)
             if search.is_complete:
                 searched |= {
                     name: max(task.effort, searched.get(name, "quick"), key=EFFORTS.index)
@@ -219,9 +232,8 @@ class Session:
         if not self._has_time() and time.monotonic() > self._deadline:
             raise _OutOfTime
 
-    def _watch(self, plans: Sequence[Sequence[Entry]]) -> None:
-        builds = {entry.build for entries in plans for entry in entries if not entry.build.done()}
-        builds -= self._watched
+    def _watch(self, plans: Sequence[Sequence[PlannedTrial]]) -> None:
+        builds = pending(planned for plan in plans for planned in plan) - self._watched
         self._watched |= builds
         self._count(kernels=len(builds))
         for build in builds:
@@ -236,7 +248,3 @@ class Session:
 
 def _chunks(problems: Sequence[Problem], size: int = _PLANNED_TOGETHER) -> Iterator[Sequence[Problem]]:
     return (problems[start : start + size] for start in range(0, len(problems), size))
-
-
-def _is_present(trial: Trial) -> bool:
-    return trial.binary is None or isinstance(binaries.load(trial.binary), binaries.Binary)

@@ -1,6 +1,7 @@
 """The versions that a result was tuned with."""
 
 import functools
+from collections.abc import Collection
 
 from autogemm import families
 from autogemm.compiler import nvcc
@@ -17,7 +18,13 @@ def current(device: Device | None = None) -> dict[str, str | None]:
     return tools
 
 
+def owners(tools: Collection[str]) -> set[str] | None:
+    """The families whose trials a change of these tools makes stale. None: all, and torch's time too."""
+    own = {name: family.toolchain().keys() for name, family in families.registry().items()}
+    is_shared = {*tools} - {tool for each in own.values() for tool in each}
+    return None if is_shared else {name for name, each in own.items() if not each.isdisjoint(tools)}
+
+
 @functools.cache
 def _installed() -> dict[str, str | None]:
-    versions = {name: package_version(name) for name in ("torch", "triton")}
-    return {**versions, "templates": headers.tree_digest(headers.TEMPLATES, "*.j2")[:12]}
+    return {"torch": package_version("torch"), "templates": headers.version()}

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import ACC, UP
-from autogemm.gemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import GROUPS, M, Role, Slot
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
@@ -40,23 +41,27 @@ class Verifier:
         self._operands = operands
         self._checksum = self._input_checksum()
         is_exact = problem.out_dtype == "int32"
-        like = operands.outs[0]
+        like = operands["out0"]
         self._expected = [
             like.new_empty(like.shape, dtype=torch.int32 if is_exact else torch.float32)
-            for _ in operands.outs
+            for _ in operands.having("out")
         ]
         self._allowed = [torch.zeros_like(expected) for expected in self._expected]
         for rows, part in _chunks(problem, operands):
-            products = _products(problem, part)
+            a, bs = _dequantized(part, "a")[0], _dequantized(part, "b")
+            products = [a @ b for b in bs]
+            products = [torch.cat(products, dim=2)] if problem.parts else products
             if is_exact:
                 self._expected[0][:, rows] = products[0].long()
                 continue
-            for index, (expected, allowed) in enumerate(_outputs(problem, part, products)):
+            for index, (expected, allowed) in enumerate(
+                _outputs(problem, part, products, _typical(a, bs[0]))
+            ):
                 self._expected[index][:, rows], self._allowed[index][:, rows] = expected, allowed
 
     def fault(self, run: Callable[[], object]) -> str | None:
         """What is wrong with a kernel that `run` launches on the operands, or None."""
-        outs = self._operands.outs
+        outs = self._operands.having("out")
         self._poison_and(run)
         for out, expected, allowed in zip(outs, self._expected, self._allowed, strict=True):
             if problem := mismatch(out, expected, allowed):
@@ -91,12 +96,12 @@ class Verifier:
         return float((out.reshape(expected.shape) - expected).float().norm() / expected.float().norm())
 
     def _poison_and(self, run: Callable[[], object]) -> None:
-        for out in self._operands.outs:
+        for out in self._operands.having("out"):
             raw_bytes(out).fill_(POISON)
         run()
 
     def _input_checksum(self) -> int:
-        buffers = (raw_bytes(tensor) for tensor in self._operands.tensors[: -len(self._operands.outs)])
+        buffers = (raw_bytes(self._operands[slot.name]) for slot in self._operands.signature.arguments)
         return int(sum(buffer[: len(buffer) // 8 * 8].view(torch.int64).sum() for buffer in buffers))
 
 
@@ -112,46 +117,52 @@ def mismatch(out: Tensor, expected: Tensor, allowed: Tensor) -> str | None:
 
 
 def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Operands]]:
-    """Runs of rows, each with the operands that make it."""
-    step = max(1, _CHUNK_ELEMENTS // (problem.out_batch * max(problem.n, problem.k)))
-    if problem.op == "grouped_mm":
-        ends = operands.inputs[0].flatten().tolist()
-        for start, end, b in zip([0, *ends], ends, operands.bs[0], strict=False):
-            if end > start:
-                yield (
-                    slice(start, end),
-                    replace(operands, a=operands.a[:, start:end], bs=(b[None],), inputs=()),
-                )
-        return
-    bs = tuple(b.double() for b in operands.bs)
-    by_row = len(operands.inputs) - (problem.scaling == "block")  # all but a block-scaled B's scales
-    for start in range(0, problem.m, step):
-        rows = slice(start, start + step)
-        inputs = (*(tensor[:, rows] for tensor in operands.inputs[:by_row]), *operands.inputs[by_row:])
-        yield rows, replace(operands, a=operands.a[:, rows], bs=bs, inputs=inputs)
+    """Runs of rows, each with the operands that make it. The rows of a group are one run."""
+    slots, tensors = operands.signature.slots, dict(operands.tensors)
+    if operands.signature.grouped:
+        ends = operands["offsets"].flatten().tolist()
+    else:
+        step = max(1, _CHUNK_ELEMENTS // (problem.out_batch * max(problem.n, problem.k)))
+        ends = list(range(step, problem.m + step, step))
+        tensors |= {slot.name: tensors[slot.name].double() for slot in operands.signature.having("b")}
+    for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
+        cuts = {M: slice(start, end), GROUPS: slice(index, index + 1)}
+        if end > start:
+            part = {
+                name: x[*(cuts.get(axis, slice(None)) for axis in slots[name].axes)]
+                for name, x in tensors.items()
+            }
+            yield cuts[M], replace(operands, tensors=part)
 
 
-def _products(problem: Problem, operands: Operands) -> list[Tensor]:
-    """The accumulators: two for a gated GEMM, else one."""
-    a, bs = operands.a.double(), [b.double() for b in operands.bs]
-    if problem.scaling == "block":
-        scale_a, scale_b = (scale.repeat_interleave(SCALE_BLOCK, 2) for scale in operands.inputs[-2:])
-        a = a * scale_a[:, :, : problem.k]
-        bs = [bs[0] * scale_b.repeat_interleave(SCALE_BLOCK, 1)[:, : problem.k, : problem.n]]
-    products = [a @ b for b in bs]
-    return [torch.cat(products, dim=2)] if problem.parts else products
-
-
-def _outputs(problem: Problem, operands: Operands, products: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each output, and how far from it the accumulator's error and rounding can take a sound kernel."""
-    epilogue, info = problem.scaled_expression, torch.finfo(operands.outs[0].dtype)
-    inputs = [tensor.double() for tensor in operands.inputs[: len(epilogue.inputs)]]
-    typical = float(operands.a.double().square().mean().sqrt()) * math.sqrt(problem.k)
-    typical *= (
-        float(operands.bs[0][..., :256].double().square().mean().sqrt())
-        if problem.scaling != "block"
-        else problem.k**-0.5
+def _dequantized(operands: Operands, role: Role) -> list[Tensor]:
+    """In float64, with the scales that vary along K. The epilogue has the others."""
+    matrices = [matrix.double() for matrix in operands.having(role)]
+    slot = operands.signature.slots.get(f"scale_{role}")
+    return (
+        [x * _spread(slot, operands[slot.name], x.shape) for x in matrices]
+        if slot and not slot.kind
+        else matrices
     )
+
+
+def _spread(slot: Slot, scales: Tensor, shape: Sequence[int]) -> Tensor:
+    for dim, (axis, size) in enumerate(zip(slot.axes, shape, strict=True)):
+        scales = scales.repeat_interleave(axis.block, dim).narrow(dim, 0, size)
+    return scales
+
+
+def _typical(a: Tensor, b: Tensor) -> float:
+    """The root mean square of a product."""
+    return math.sqrt(float(a.square().mean() * b[..., :256].square().mean()) * a.shape[2])
+
+
+def _outputs(
+    problem: Problem, operands: Operands, products: list[Tensor], typical: float
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each output, and how far from it the accumulator's error and rounding can take a sound kernel."""
+    epilogue, info = operands.signature.scaled_expression, torch.finfo(operands["out0"].dtype)
+    inputs = [operands[slot.name].double() for slot in operands.signature.epilogue_slots]
     errors = [
         accumulator_error(problem) * (typical + product.abs()) + 2**-23 * product.abs()
         for product in products

@@ -1,7 +1,7 @@
 """The kernels that a check builds and runs: a sample, and those that the user's results rely on."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Case:
 
     @property
     def key(self) -> str:
-        return digest(self.problem.to_json(), self.candidate.kernel.symbol, asdict(self.candidate.knobs))
+        return digest(self.problem.to_json(), self.candidate.kernel.symbol, self.candidate.knobs.to_json())
 
     @cached_property
     def spec(self) -> Spec:
@@ -83,7 +83,7 @@ OTHER_PROBLEMS = (
 def search_space(family: CutlassFamily, device: Device) -> list[Case]:
     """What the search may try for the problems above. An even split of K builds as Stream-K does."""
     problems = dict.fromkeys([*(workhorse.problem for workhorse in WORKHORSES), *OTHER_PROBLEMS])
-    return [Case(p, c) for p in problems for c in family.candidates(p, device) if c.knobs.splits <= 1]
+    return [Case(p, c) for p in problems for c in family.offers(p, device) if c.knobs.splits <= 1]
 
 
 def sample(offered: Sequence[Case], device: Device) -> list[Case]:

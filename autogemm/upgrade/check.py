@@ -76,7 +76,7 @@ def _device(arch: str | None, snapshots: list[Evidence]) -> Device:
         if (arch := arch or snapshot.arch) != snapshot.arch:
             raise InputError(f"a snapshot is of {snapshot.arch}, not {arch}; keep one for each architecture")
     device = devices.target(arch)
-    if device.capability < 80:
+    if not device.facts.cutlass_generations:
         raise InputError(f"{device.name} is older than sm_80; choose an architecture with --arch")
     return device
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-import math
-import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Annotated
 
+import msgspec
+from msgspec import Meta
+
+from autogemm.cache.schema import Amount
 from autogemm.cutlass_bridge import Operation
 from autogemm.errors import InputError
 
@@ -33,16 +35,16 @@ class Run:
 
     label: str
     error: str = ""
-    time_us: float = 0.0
-    noise: float = 0.0
-    torch_us: float = 0.0
-    torch_noise: float = 0.0
+    time_us: Amount = 0.0
+    noise: Amount = 0.0
+    torch_us: Amount = 0.0
+    torch_noise: Amount = 0.0
 
 
 @dataclass
 class Evidence:
     version: str
-    arch: str
+    arch: Annotated[str, Meta(pattern=r"\Asm_[0-9]{2,3}a?\Z")]  # even one that this machine cannot check
     operations: list[Operation] = field(default_factory=list)
     tunable: dict[str, int] = field(default_factory=dict)  # how many main loops each dtype has for the tuner
     nvcc: str = ""
@@ -81,41 +83,6 @@ class Evidence:
         if data.get("format") != FORMAT:
             raise InputError(f"{path} has format {data.get('format')!r}, not {FORMAT}; upgrade autogemm")
         try:
-            return cls(
-                str(data["version"]),
-                _arch(data["arch"]),
-                [
-                    _typed(Operation, dict(zip(Operation._fields, row, strict=True)))
-                    for row in data["operations"]
-                ],
-                {str(dtype): int(number) for dtype, number in data["tunable"].items()},
-                str(data["nvcc"]),
-                {key: _typed(Build, build) for key, build in data["builds"].items()},
-                str(data["bench"]),
-                {key: _typed(Run, run) for key, run in data["runs"].items()},
-            )
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            return msgspec.convert({each.name: data[each.name] for each in fields(cls)}, cls)
+        except (KeyError, ValueError):
             raise InputError(f"the snapshot {path} is damaged; write it again with --save-snapshot") from None
-
-
-def _arch(text: str) -> str:
-    """Any GPU's: a snapshot is whole even where this machine cannot check against it."""
-    if not re.fullmatch("sm_[0-9]{2,3}a?", text):
-        raise ValueError(text)
-    return text
-
-
-_HINTS = {record: get_type_hints(record) for record in (Operation, Build, Run)}
-
-
-def _typed(record: Any, values: Mapping[str, Any]) -> Any:
-    """A record from a user's file, with each field made the type that it declares."""
-
-    def convert(hint: Any, value: Any) -> Any:
-        if items := getattr(hint, "__args__", None):
-            return tuple(map(items[0], value))
-        if hint is float and not 0 <= value < math.inf:
-            raise ValueError(value)
-        return hint(value)
-
-    return record(**{name: convert(hint, values[name]) for name, hint in _HINTS[record].items()})

@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from autogemm import cache, cutlass_bridge
 from autogemm.cache.binaries import Binary
@@ -17,6 +16,7 @@ from autogemm.families.cutlass.family import cuda_version
 from autogemm.gemm.kernel import Failure, Kernel
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.tuning.search import Judge
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
 
@@ -32,23 +32,13 @@ class Side:
     binaries: dict[Kernel, str] = field(default_factory=dict)  # their keys in the cache
 
 
-class Judge(Protocol):
-    """The tuner's worker."""
-
-    def trial(self, problem: Problem, trial: Trial) -> Trial: ...
-
-    def race(self, problem: Problem, trials: Sequence[Trial], seconds: float) -> list[Trial] | Failure: ...
-
-
 def enumerate_kernels(side: Side, device: Device) -> None:
     """Both ways: as CUTLASS's own build does, and as the tuner does. Raises GeneratorError."""
     if side.family is None:
         return
-    side.evidence.operations = cutlass_bridge.survey(
-        side.family.installation, device.capability, cuda_version()
-    )
+    side.evidence.operations = cutlass_bridge.survey(side.family.installation, device.facts, cuda_version())
     for dtype in _DTYPES:
-        candidates = side.family.candidates(Problem(4096, 4096, 4096, dtype=dtype), device)
+        candidates = side.family.offers(Problem(4096, 4096, 4096, dtype=dtype), device)
         side.evidence.tunable[dtype] = len({candidate.kernel for candidate in candidates})
 
 

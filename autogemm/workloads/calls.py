@@ -1,14 +1,15 @@
-"""The Problem that a call poses at run time, from what a file says of it: Recipe.problem without tensors."""
+"""The Problem that a call poses at run time, from what a file says of it."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
-from autogemm.gemm import layout as forms
-from autogemm.gemm.problem import OPS, SCALINGS, STRIDED, Problem
+from autogemm.gemm.layout import Matrix, pose
+from autogemm.gemm.problem import OPS, Problem
+from autogemm.gemm.signature import SCALINGS, Signature
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 
@@ -30,24 +31,6 @@ def dtype_named(spelling: object) -> str:
     raise InputError(f"dtype must be one of {', '.join(dtypes.OPERANDS)}, not {shown(spelling)}")
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A stack of matrices, (batch, rows, columns), that begins at an aligned address."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def laid_out(cls, order: str, batch: int, rows: int, cols: int, leading: int | None = None) -> "Matrix":
-        """Dense, unless it has a `leading` dimension."""
-        lines, length = (rows, cols) if order == "r" else (cols, rows)
-        pitch = length if leading is None else leading
-        return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
-
-    def form(self, dtype: str, preferred: str) -> forms.Form:
-        return forms.form(self.shape, self.strides, dtypes.size(dtype), preferred)
-
-
 def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | None = None) -> list[Matrix]:
     """A, B and the output."""
     shapes = ((batch, m, k), (batch if groups is None else groups, k, n), (batch, m, n))
@@ -56,27 +39,9 @@ def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | Non
 
 def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, **fields: Any) -> Problem:
     """For A, B and the output as a program had them. What Problem refuses is not the file's fault."""
-    a, b, _ = matrices
-    if any(0 in matrix.shape for matrix in matrices):
-        raise UnservedError("a matrix is empty")
-    if dtype != b_dtype and not {dtype, b_dtype} <= set(dtypes.FP8):
-        raise UnservedError(f"{dtype} times {b_dtype} is not supported")
-    found = list(map(Matrix.form, matrices, (dtype, b_dtype, out_dtype), _PREFERRED))
-    if found[2].alignment == STRIDED:
-        raise UnservedError("the output has no unit stride")
+    typed = [replace(x, dtype=name) for x, name in zip(matrices, (dtype, b_dtype, out_dtype), strict=True)]
     try:
-        return Problem(
-            a.shape[1],
-            b.shape[2],
-            a.shape[2],
-            dtype=dtype,
-            b_dtype=b_dtype,
-            out_dtype=out_dtype,
-            layout="".join(form.order for form in found),
-            batch=b.shape[0],
-            alignment=tuple(form.alignment for form in found),
-            **fields,
-        )
+        return pose(Signature.of(**fields), dict(zip(("a", "b0", "out0"), typed, strict=True)))
     except InputError as error:
         raise UnservedError(str(error)) from None
 
@@ -86,7 +51,7 @@ def check_each(fields: Mapping[str, Any]) -> None:
     m, n, k, batch = (fields.get(name, 1) for name in ("m", "n", "k", "batch"))
     Problem(m, n, k, batch=batch, layout=fields.get("layout", "rcr"))
     one_of("op", fields.get("op", "matmul"), (*OPS, "linear"))
-    one_of("scaling", fields.get("scaling", "tensor"), SCALINGS)
+    one_of("scaling", fields.get("scaling", "tensor"), tuple(SCALINGS))
     epilogue.parse(fields.get("epilogue", ""))
 
 
@@ -103,8 +68,9 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
     problem = Problem(m, n, k, **fields)
     if 1 not in (m, n, k) or problem.alignment != problem.dense_alignment:
         return problem
-    found = map(Matrix.form, dense(problem.layout, m, n, k), [problem.dtype] * 3, _PREFERRED)
-    return replace(problem, layout="".join(form.order for form in found), alignment=())
+    matrices = zip(dense(problem.layout, m, n, k), _PREFERRED, strict=True)
+    orders = (replace(matrix, dtype=problem.dtype).layout(preferred).order for matrix, preferred in matrices)
+    return replace(problem, layout="".join(orders), alignment=())
 
 
 def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:
@@ -134,4 +100,4 @@ def addend(kind: str, dtype: str) -> str:
 
 
 def default_output(dtype: str) -> str:
-    return {"int8": "int32", "tf32": "fp32", "e4m3": "bf16", "e5m2": "bf16"}.get(dtype, dtype)
+    return dtypes.outputs(dtype)[0]

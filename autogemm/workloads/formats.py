@@ -13,7 +13,7 @@ from autogemm.gemm import dtypes
 from autogemm.gemm.problem import MAX_SIZE, Problem
 from autogemm.workloads import calls, cells, cutlass, huggingface, source, table, trace, tunableop
 from autogemm.workloads.reading import LineError, Reading, shown
-from autogemm.workloads.values import Entry, Row, Workload
+from autogemm.workloads.values import CountedProblem, Row, Workload
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def read(
         raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
         reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
-    entries = [Entry(problem, count, reading.uses_tokens) for problem, count in counts.items()]
+    entries = [CountedProblem(problem, count, reading.uses_tokens) for problem, count in counts.items()]
     return Workload(entries, reading.skipped, list(reading.notes))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
-from autogemm.gemm.problem import SCALE_BLOCK
+from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.architecture import HIDDEN, Architecture, Weight
 from autogemm.workloads.reading import Reading, UnservedError, shown

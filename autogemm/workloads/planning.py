@@ -9,20 +9,20 @@ from autogemm.cache.store import by_nearness
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.tuning.cost import tensor_rate
-from autogemm.workloads.values import Entry
+from autogemm.workloads.values import CountedProblem
 
 FEW = 100  # so many problems tune in minutes, and none is folded
 HOT_SHARE = 0.1  # an M with this share of its series' calls is tuned itself, even beside a hotter one
 _LEAST_US = 2.0  # what the smallest kernel takes
 
 
-def plan(entries: Iterable[Entry], device: Device) -> list[Entry]:
+def plan(entries: Iterable[CountedProblem], device: Device) -> list[CountedProblem]:
     """What to tune, costliest first, so that store.nearest serves every entry.
 
     An entry of the plan has the counts of all that it serves.
     """
     merged = _merge(entries)
-    series: dict[Hashable, list[Entry]] = defaultdict(list)
+    series: dict[Hashable, list[CountedProblem]] = defaultdict(list)
     for entry in merged:
         series[entry.problem if len(merged) <= FEW else _series(entry.problem)].append(entry)
     ranges = [found for members in series.values() for found in _fold(members)]
@@ -30,14 +30,14 @@ def plan(entries: Iterable[Entry], device: Device) -> list[Entry]:
     return [replace(tuned, count=sum(entry.count for entry in served)) for tuned, served in ranges]
 
 
-def _merge(entries: Iterable[Entry]) -> list[Entry]:
+def _merge(entries: Iterable[CountedProblem]) -> list[CountedProblem]:
     counts: Counter[Problem] = Counter()
     exact = set()
     for entry in entries:
         counts[entry.problem] += entry.count
         if entry.exact:
             exact.add(entry.problem)
-    return [Entry(problem, count, problem in exact) for problem, count in counts.items()]
+    return [CountedProblem(problem, count, problem in exact) for problem, count in counts.items()]
 
 
 def _series(problem: Problem) -> Hashable:
@@ -45,7 +45,7 @@ def _series(problem: Problem) -> Hashable:
     return str(problem.to_json() | {"m": 0})
 
 
-def _fold(members: list[Entry]) -> Iterator[tuple[Entry, list[Entry]]]:
+def _fold(members: list[CountedProblem]) -> Iterator[tuple[CountedProblem, list[CountedProblem]]]:
     """Each entry to tune, with those that it will serve. The hottest M claims its range first."""
     hot = max(2, HOT_SHARE * sum(entry.count for entry in members))
     tuned: list[int] = []

@@ -1,12 +1,13 @@
 """From a path to text, whatever the compression, encoding and line ends, within limits on size."""
 
-import codecs
 import gzip
 import io
 import os
 import re
 import zlib
 from pathlib import Path
+
+import charset_normalizer
 
 from autogemm.errors import InputError
 from autogemm.hardware.memory import require_memory
@@ -17,12 +18,7 @@ MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 128 << 20
 
 _CHUNK = 1 << 20
-_MARKS = (  # UTF-32's begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
 def load(path: Path) -> str:
@@ -40,8 +36,6 @@ def load(path: Path) -> str:
         raise InputError(f"is a damaged or unfinished gzip ({error}); copy or record it again") from None
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}") from None
-    if "\0" in text:
-        raise InputError("is not text; unpack an archive, or save a spreadsheet as CSV")
     # Files that were joined end to end have a byte order mark in the middle.
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text  # pasted from Markdown
@@ -59,10 +53,12 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
 
 
 def _decode(data: bytearray) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[:2].count(0) == 1:  # UTF-16 with no mark
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:  # what Excel writes; only labels and × are not ASCII
-        return data.decode("cp1252", errors="replace")
+    # A table of numbers looks nothing like prose, so no reading is ruled out for being untidy.
+    readings = charset_normalizer.from_bytes(
+        data, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    if (best := readings.best()) is None or "\0" in str(best):
+        raise InputError(
+            "is not text in UTF-8, UTF-16 or Windows-1252; unpack an archive, or save a spreadsheet as CSV"
+        )
+    return str(best)

@@ -7,7 +7,8 @@ from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
-from autogemm.gemm.problem import SCALINGS, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import SCALINGS
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
 from autogemm.workloads.values import Row

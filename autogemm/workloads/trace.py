@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm.layout import addend_kind
-from autogemm.gemm.problem import SCALE_BLOCK, Problem
+from autogemm.gemm.layout import Matrix, addend_kind
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
-from autogemm.workloads.calls import Matrix
 from autogemm.workloads.reading import LineError, Reading, UnservedError
 from autogemm.workloads.values import Row
 

@@ -16,7 +16,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CountedProblem:
     """A problem, and how often it runs. An `exact` one is never folded into a nearby M."""
 
     problem: Problem
@@ -28,6 +28,6 @@ class Entry:
 class Workload:
     """The distinct problems in the file's order; how many rows were left out, by reason; and assumptions."""
 
-    entries: list[Entry]
+    entries: list[CountedProblem]
     skipped: dict[str, int]
     notes: list[str]

@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 BUILD = """
 import signal
 from autogemm.compiler.builder import Builder
-from autogemm.device import CPU
+from autogemm.hardware.device import CPU
 from autogemm.kernel import Source
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Builder(CPU) as builder:

@@ -29,7 +29,7 @@ REGISTERS = 255
 
 
 def candidates(problem, arch="sm_90a"):
-    return list(FAMILY.candidates(problem, REFERENCE[arch]))
+    return list(FAMILY.offers(problem, REFERENCE[arch]))
 
 
 def specs(problem, arch="sm_90a"):
@@ -80,7 +80,7 @@ def test_block_scales_get_64_rows_only_where_cutlass_takes_them(tmp_path, minor,
 
     def offered(scaling):
         problem = Problem(256, 4096, 4096, dtype="e4m3", scaling=scaling)
-        return {c.kernel.config["tile"][0] for c in family.candidates(problem, REFERENCE["sm_90a"])}
+        return {c.kernel.config["tile"][0] for c in family.offers(problem, REFERENCE["sm_90a"])}
 
     assert offered("block") == rows
     assert 64 in offered("row")
@@ -155,7 +155,7 @@ def test_candidates_have_distinct_names():
 
 def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOGEMM_CUTLASS_DIR", str(tmp_path))
-    assert CutlassFamily().toolchain() == {"cutlass": None}
+    assert CutlassFamily().toolchain()["cutlass"] is None
     with pytest.raises(ToolchainError, match="AUTOGEMM_CUTLASS_DIR"):
         list(CutlassFamily().candidates(Problem(64, 64, 64), REFERENCE["sm_90a"]))
 

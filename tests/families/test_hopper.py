@@ -18,7 +18,7 @@ def cube(**fields):
 
 
 def kernels(problem, gpu=HOPPER):
-    return {candidate.kernel.name: candidate.kernel for candidate in FAMILY.candidates(problem, gpu)}
+    return {candidate.kernel.name: candidate.kernel for candidate in FAMILY.offers(problem, gpu)}
 
 
 # Each at a limit of registers or shared memory, or the only one to reach some branch of a template.
@@ -61,11 +61,11 @@ def test_a_binary_serves_every_size_and_alignment():
 
 
 def test_names_tell_kernels_apart():
-    assert len(kernels(cube())) == len({candidate.kernel for candidate in FAMILY.candidates(cube(), HOPPER)})
+    assert len(kernels(cube())) == len({candidate.kernel for candidate in FAMILY.offers(cube(), HOPPER)})
 
 
 def test_no_tile_straddles_two_parts():
-    widths = {c.tiling.n for c in FAMILY.candidates(Problem(16, 1096, 512, parts=(768, 256, 72)), HOPPER)}
+    widths = {c.tiling.n for c in FAMILY.offers(Problem(16, 1096, 512, parts=(768, 256, 72)), HOPPER)}
     assert widths == {16, 32, 64, 128, 256}
 
 

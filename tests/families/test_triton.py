@@ -29,13 +29,13 @@ LAYOUTS = ["".join(letters) for letters in itertools.product("rc", repeat=3)]
 
 
 def candidate_of(problem, tile="64x64", device=H100):
-    return next(c for c in FAMILY.candidates(problem, device) if c.kernel.name.startswith(tile))
+    return next(c for c in FAMILY.offers(problem, device) if c.kernel.name.startswith(tile))
 
 
 @pytest.fixture
 def interpret(tmp_path):
     def bind(problem, operands, candidate=None):
-        candidate = candidate or next(FAMILY.candidates(problem, H100))
+        candidate = candidate or FAMILY.offers(problem, H100)[0]
         module = triton_interpreter.load(FAMILY.source(candidate.kernel), tmp_path)
         return triton_interpreter.bind(module, problem, candidate.knobs, operands)
 
@@ -74,7 +74,7 @@ def test_interpreted_kernels_pass_verification(problem, fault):
 
 @pytest.mark.parametrize("problem", [Problem(270, 264, 136), Problem(140, 70, 40, dtype="fp32")], ids=str)
 def test_every_large_tile_is_right(problem, fault):
-    for candidate in FAMILY.candidates(problem, H100):
+    for candidate in FAMILY.offers(problem, H100):
         assert candidate.tiling.m < 64 or fault(problem, candidate) is None, candidate
 
 
@@ -105,33 +105,35 @@ def test_primitives_treat_special_values_as_torch_does(op, interpret):
     arguments = ", ".join(["acc", "row0"][: OPERATIONS[op].arity])
     problem = Problem(10, 10, 1, dtype="fp32", epilogue=f"{op}({arguments})")
     operands = samples.sample(problem, CPU)
-    operands.a[0, :, 0], operands.bs[0][:] = values, 1
-    for row in operands.inputs:
+    operands["a"][0, :, 0], operands["b0"][:] = values, 1
+    for row in operands.having("input"):
         row[0, 0] = values
     interpret(problem, operands)()
-    (expected,) = evaluate(problem.expression, {ACC: operands.a.expand(1, 10, 10)}, operands.inputs, ())
-    torch.testing.assert_close(operands.outs[0], expected, equal_nan=True, rtol=1e-5, atol=1e-30)
+    (expected,) = evaluate(
+        problem.expression, {ACC: operands["a"].expand(1, 10, 10)}, operands.having("input"), ()
+    )
+    torch.testing.assert_close(operands["out0"], expected, equal_nan=True, rtol=1e-5, atol=1e-30)
 
 
 def test_tf32_rounds_to_nearest_and_keeps_nan(interpret):
     problem = Problem(3, 1, 1, dtype="tf32")
     operands = samples.sample(problem, CPU)
-    operands.a[0, :, 0], operands.bs[0][:] = torch.tensor([1 + 0.75 * 2**-10, math.inf, 0]), 1
-    operands.a.view(torch.int32)[0, 2] = 0x7FFFFFFF  # the GPU's NaN, which a carry would turn into -0
+    operands["a"][0, :, 0], operands["b0"][:] = torch.tensor([1 + 0.75 * 2**-10, math.inf, 0]), 1
+    operands["a"].view(torch.int32)[0, 2] = 0x7FFFFFFF  # the GPU's NaN, which a carry would turn into -0
     interpret(problem, operands)()
     expected = torch.tensor([1 + 2**-10, math.inf, math.nan])
-    torch.testing.assert_close(operands.outs[0].flatten(), expected, equal_nan=True, rtol=0, atol=0)
+    torch.testing.assert_close(operands["out0"].flatten(), expected, equal_nan=True, rtol=0, atol=0)
 
 
 def test_an_epilogue_input_may_have_any_strides(interpret):
     problem = Problem(16, 32, 16, epilogue="residual")
     operands = samples.sample(problem, CPU)
     for residual in (torch.randn(1, 32, 16).bfloat16().mT, torch.randn(513).bfloat16()[1:].view(1, 16, 32)):
-        changed = replace(operands, inputs=(residual,))
+        changed = replace(operands, tensors={**operands.tensors, "input0": residual})
         run = interpret(problem, changed)
         run()
         torch.testing.assert_close(
-            changed.outs[0], (changed.a.float() @ changed.bs[0].float() + residual).bfloat16()
+            changed["out0"], (changed["a"].float() @ changed["b0"].float() + residual).bfloat16()
         )
 
 
@@ -157,7 +159,7 @@ def test_what_it_cannot_do_has_no_candidates():
         (Problem(64, 64, 64, op="grouped_mm", batch=2), "sm_90a"),
         (Problem(64, 64, 64, parts=(32, 32)), "sm_90a"),
     ):
-        assert not list(FAMILY.candidates(problem, REFERENCE[arch]))
+        assert not list(FAMILY.offers(problem, REFERENCE[arch]))
 
 
 def build(problem, tile, arch):

@@ -18,7 +18,6 @@ from autogemm.gemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, 
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.gemm.problem import parse_shape
 from autogemm.runtime.evaluate import evaluate
-from autogemm.runtime.recipe import Recipe
 from autogemm.tuning import samples
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
@@ -86,8 +85,7 @@ def test_transposing_twice_changes_nothing(problem):
 @given(problems(2, 40))
 def test_tensors_laid_out_as_a_problem_says_pose_that_problem(problem):
     """Otherwise what `autogemm tune` stores, no call would find."""
-    recipe = Recipe(problem.op, problem.epilogue, scaling=problem.scaling, fast_accum=problem.fast_accum)
-    assert recipe.problem(samples.sample(problem, torch.device("cpu"))) == problem
+    assert samples.sample(problem, torch.device("cpu")).problem() == problem
 
 
 @quick

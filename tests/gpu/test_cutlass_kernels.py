@@ -85,7 +85,7 @@ def kernel_of(family, case):
     wants_splits = case.knobs[0].splits != 1
     (kernel,) = {
         candidate.kernel
-        for candidate in family.candidates(case.problem, HOPPER)
+        for candidate in family.offers(case.problem, HOPPER)
         if candidate.kernel.name == case.name and (candidate.knobs.splits != 1) == wants_splits
     }
     return kernel
@@ -120,8 +120,8 @@ def fault(binary, problem, knobs, operands):
     from autogemm.tuning.verify import Verifier
 
     assert not isinstance(binary, Failure), binary
-    launch = launchers.bind(binary, problem, knobs, operands)
-    return Verifier(problem, operands).fault(lambda: launch(launchers.addresses(operands), operands.scalars))
+    launch = launchers.bind_binary(binary, problem, knobs, operands)
+    return Verifier(problem, operands).fault(lambda: launch(operands.addresses, operands.scalars))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -143,7 +143,7 @@ def test_kernel_serves_another_m(binaries, name, m):
 def test_groups_may_be_empty_or_uneven(binaries, ends):
     problem = CASES["grouped"].problem
     operands = sample(problem)
-    operands.inputs[0].copy_(operands.inputs[0].new_tensor(ends))
+    operands["offsets"].copy_(operands["offsets"].new_tensor(ends))
     assert fault(binaries["grouped"], problem, Knobs(), operands) is None
 
 
@@ -153,17 +153,18 @@ def test_a_new_thread_can_launch(binaries):
 
     problem = CASES["cooperative"].problem
     operands = sample(problem)
-    launch = launchers.bind(binaries["cooperative"], problem, Knobs(), operands)
+    launch = launchers.bind_binary(binaries["cooperative"], problem, Knobs(), operands)
     with ThreadPoolExecutor(1) as pool:
-        pointers = launchers.addresses(operands)
+        pointers = operands.addresses
         assert Verifier(problem, operands).fault(lambda: pool.submit(launch, pointers, ()).result()) is None
 
 
 def test_padded_rows_and_one_b_for_the_whole_batch(binaries):
     problem = CASES["batch crr"].problem
     wider = sample(replace(problem, m=problem.m + 24, n=problem.n + 8, alignment=()))
-    b = wider.bs[0][:1, :, : problem.n].expand(problem.batch, -1, -1)
-    operands = replace(sample(problem), a=wider.a[:, : problem.m], bs=(b,))
+    b = wider["b0"][:1, :, : problem.n].expand(problem.batch, -1, -1)
+    operands = sample(problem)
+    operands = replace(operands, tensors={**operands.tensors, "a": wider["a"][:, : problem.m], "b0": b})
     assert fault(binaries["batch crr"], problem, Knobs(), operands) is None
 
 

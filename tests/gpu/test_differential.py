@@ -67,7 +67,7 @@ def choose_kernels(kind, gpu):
     rng, problem, sorts = random.Random(kind), nominal(kind), {}
     loose = replace(problem, alignment=(0, dtypes.size(problem.b_dtype), dtypes.size(problem.out_dtype)))
     for name, family in families.select("hopper,triton").items():
-        for candidate in family.candidates(rng.choice((problem, loose)), gpu):
+        for candidate in family.offers(rng.choice((problem, loose)), gpu):
             sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else name
             sorts.setdefault(sort, {})[candidate.kernel] = None
     return [
@@ -97,7 +97,7 @@ def choose_problem(kind, rng):
 
 def suited(kernels, problem, gpu):
     """A hopper kernel declines what it cannot do. A Triton kernel takes only what it is offered for."""
-    offered = {candidate.kernel for candidate in families.registry()["triton"].candidates(problem, gpu)}
+    offered = {candidate.kernel for candidate in families.registry()["triton"].offers(problem, gpu)}
     return [kernel for kernel in kernels if kernel.family != "triton" or kernel in offered]
 
 
@@ -135,12 +135,12 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
     for seed in range(SHAPES):
         problem, kernels = choose_case(kind, rng, binaries, gpu, needs_all=seed % 4 == 0)
         operands = samples.sample(problem, torch.device("cuda"), seed)
-        verifier, pointers = Verifier(problem, operands), launchers.addresses(operands)
+        verifier, pointers = Verifier(problem, operands), operands.addresses
         for kernel in kernels:
             splits = rng.choice((1, 1, 2, 3, 5, 8)) if kernel.family == "hopper" else 1
             for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
-                    launch = launchers.bind(binaries[kernel], problem, knobs, operands)
+                    launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands)
                 except UnsupportedError:
                     continue
                 cases += 1

@@ -35,7 +35,7 @@ def test_cublas_is_right_with_block_scales_at_any_k(k, monkeypatch):
     monkeypatch.delattr(aten, "dequantized_mm")
     problem = Problem(256, 512, k, dtype="e4m3", scaling="block")
     operands = samples.sample(problem, torch.device("cuda"))
-    assert Verifier(problem, operands).torch_fault(aten.run(problem, operands)) is None
+    assert Verifier(problem, operands).torch_fault(aten.run(operands)) is None
 
 
 @needs_hopper
@@ -57,7 +57,7 @@ def test_the_backend_mends_a_direct_call_of_torch_with_such_scales(monkeypatch):
     problem = Problem(256, 512, 768, dtype="e4m3", scaling="block")
     operands = samples.sample(problem, torch.device("cuda"))
     model = torch.compile(lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), backend="autogemm")
-    out = model(*(tensor[0] for tensor in operands.tensors[:4]))
+    out = model(*(tensor[0] for tensor in list(operands.tensors.values())[:4]))
     assert Verifier(problem, operands).torch_fault([out[None]]) is None
 
 

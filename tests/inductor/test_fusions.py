@@ -249,9 +249,10 @@ def test_a_one_row_gemm_can_become_a_reduction(dtype):
     module = trace(F.linear, x, w)
     fake_mode, rewriting = rewriter(module)
     with fake_mode, rewriting:
-        rewriting.to_reduction(products(module)[0].node)
+        (gemm,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+        rewriting.to_reduction(gemm)
     module.recompile()
-    assert products(module) == []
+    assert gemm not in module.graph.nodes
     torch.testing.assert_close(module(x, w), F.linear(x, w))
 
 

@@ -59,7 +59,7 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
     operands = samples.sample(problem, torch.device("cpu"))
 
     def run():
-        for out, value in zip(operands.outs, aten.run(problem, operands), strict=True):
+        for out, value in zip(operands.having("out"), aten.run(operands), strict=True):
             out.copy_(value.clone())
 
     assert Verifier(problem, operands).fault(run) is None
@@ -69,7 +69,7 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
 def test_torchs_call_may_round_at_each_step_but_not_stray(options):
     problem = Problem(64, 128, 256, **options)
     operands = samples.sample(problem, torch.device("cpu"))
-    verifier, (out,) = Verifier(problem, operands), aten.run(problem, operands)
+    verifier, (out,) = Verifier(problem, operands), aten.run(operands)
     assert verifier.torch_fault([out]) is None
     assert "elements are wrong" in verifier.torch_fault([out * 1.3])
 

@@ -36,7 +36,8 @@ def products(module):
 
 
 def rewriter(module):
-    return V.set_fake_mode(products(module)[0].node.meta["val"].fake_mode), Rewriter(module.graph)
+    first = next(node for node in module.graph.nodes if node.target in sites.READERS)
+    return V.set_fake_mode(first.meta["val"].fake_mode), Rewriter(module.graph)
 
 
 def find(module):

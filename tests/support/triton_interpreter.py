@@ -57,7 +57,7 @@ def bind(module, problem, knobs, operands):
     plan = abi.make_plan(problem, knobs, operands)
     if any(_field(plan, path) % step for path, step in module.MULTIPLES.items()):
         return None
-    per_call = (*operands.tensors, *operands.scalars)
+    per_call = (*operands.tensors.values(), *operands.scalars)
     names = module.gemm.arg_names
     assert all(per_call[names.index(name)].data_ptr() % step == 0 for name, step in module.ALIGNED.items())
     fixed = [_field(plan, module.PARAMETERS[name][1]) for name in names[len(per_call) :]]

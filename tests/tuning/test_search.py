@@ -14,7 +14,7 @@ from autogemm.families.hopper import HopperFamily
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.hardware.device import Device
 from autogemm.tuning.cost import estimate_us
-from autogemm.tuning.planner import Entry
+from autogemm.tuning.planner import PlannedTrial
 from autogemm.tuning.search import Search
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
@@ -47,7 +47,7 @@ class Replay:
 def entry(name, variants=(), key=None):
     build = Future()
     build.set_result(Binary(key or name, "file", name))
-    return Entry(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
+    return PlannedTrial(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
 
 
 def search(entries, judge, start=BLANK, has_time=lambda: True, effort=EFFORT):

@@ -46,9 +46,10 @@ def workers(monkeypatch):
     class Started(list):
         code = ""
 
-    def command(_module):
+    def command(_module, *arguments):
         started.append(started.code)
-        return [sys.executable, "-c", f"{started.code}\nfrom autogemm.tuning import worker; worker.main()"]
+        code = f"{started.code}\nfrom autogemm.tuning import worker; worker.main()"
+        return [sys.executable, "-c", code, *arguments]
 
     def dismiss():
         for key in list(client._idle):

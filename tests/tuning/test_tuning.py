@@ -23,7 +23,8 @@ from autogemm.tuning import api, client, toolchain
 PROBLEM = Problem(129, 136, 64, dtype="fp32")
 TUNE = """
 import json, signal
-from autogemm import Problem, device
+from autogemm import Problem
+from autogemm.hardware import device
 from autogemm.tuning import api, search
 signal.signal(signal.SIGINT, signal.default_int_handler)
 search._SAVE_EVERY_SECONDS, seen = 0, [None]

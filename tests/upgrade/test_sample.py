@@ -50,7 +50,7 @@ def choices(problem, kernel):
 @pytest.mark.parametrize("arch", ARCHS)
 def test_the_sample_has_every_choice_of_the_search_in_few_kernels(arch):
     problems = [Problem(*shape, **options) for shape, options in itertools.product(SHAPES, OPTIONS)]
-    kernels = {c.kernel: p for p in problems for c in FAMILY.candidates(p, device.target(arch))}
+    kernels = {c.kernel: p for p in problems for c in FAMILY.offers(p, device.target(arch))}
     offered = {choice for kernel, problem in kernels.items() for choice in choices(problem, kernel)}
     sampled = {choice for case in sample(arch) for choice in choices(case.problem, case.candidate.kernel)}
     assert len(offered) > 25

@@ -10,6 +10,7 @@ from workload_files import LLAMA, counts, problems
 import autogemm
 from autogemm import workloads
 from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.operands import arrange
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 
@@ -28,8 +29,7 @@ def posed(monkeypatch):
     seen = []
 
     def launch(self, tensors, scalars=(), outs=()):
-        outs = outs or self.recipe.new_outputs(tensors)
-        seen.append(self.recipe.problem(self.recipe.arrange(tensors, outs, scalars)))
+        seen.append(arrange(self.signature, self._oriented(tensors), outs, scalars).problem())
         return outs
 
     def call(function, *args, **kwargs):

@@ -9,10 +9,10 @@ from workload_files import LLAMA, read
 from autogemm import Problem
 from autogemm.cache import store
 from autogemm.hardware.device import REFERENCE
-from autogemm.workloads import Entry, plan, planning
+from autogemm.workloads import CountedProblem, plan, planning
 
 H100 = REFERENCE["sm_90a"]
-EVERY_M = [Entry(Problem(m, 4096, 4096)) for m in range(1, 2001)]
+EVERY_M = [CountedProblem(Problem(m, 4096, 4096)) for m in range(1, 2001)]
 
 
 def sizes(entries):
@@ -20,9 +20,9 @@ def sizes(entries):
 
 
 def test_duplicates_merge_and_a_few_rows_stay_exact():
-    assert plan([Entry(Problem(m, 64, 64), 2) for m in (16, 17, 16)], H100) == [
-        Entry(Problem(16, 64, 64), 4),
-        Entry(Problem(17, 64, 64), 2),
+    assert plan([CountedProblem(Problem(m, 64, 64), 2) for m in (16, 17, 16)], H100) == [
+        CountedProblem(Problem(16, 64, 64), 4),
+        CountedProblem(Problem(17, 64, 64), 2),
     ]
 
 
@@ -31,8 +31,10 @@ def test_many_m_fold_into_one_for_each_octave():
 
 
 def test_hot_and_exact_m_are_kept():
-    hot = [Entry(Problem(m, 4096, 4096), count) for m, count in ((16, 900), (24, 800), (700, 5))]
-    assert {16, 24, 700, 1801} <= set(sizes([*EVERY_M, *hot, Entry(Problem(1801, 4096, 4096), exact=True)]))
+    hot = [CountedProblem(Problem(m, 4096, 4096), count) for m, count in ((16, 900), (24, 800), (700, 5))]
+    assert {16, 24, 700, 1801} <= set(
+        sizes([*EVERY_M, *hot, CountedProblem(Problem(1801, 4096, 4096), exact=True)])
+    )
 
 
 def test_no_token_count_of_a_config_is_folded():
@@ -43,7 +45,7 @@ def test_no_token_count_of_a_config_is_folded():
 
 def test_the_costliest_comes_first():
     often, once, tiny = Problem(16, 4096, 4096), Problem(4096, 4096, 4096), Problem(8, 8, 8)
-    entries = [Entry(tiny, 10), Entry(once), Entry(often, 1000)]
+    entries = [CountedProblem(tiny, 10), CountedProblem(once), CountedProblem(often, 1000)]
     assert [entry.problem for entry in plan(entries, H100)] == [often, once, tiny]
 
 
@@ -58,7 +60,7 @@ class Tuned:
 @given(
     st.lists(
         st.builds(
-            Entry,
+            CountedProblem,
             st.builds(
                 Problem, st.integers(1, 300), st.just(8), st.just(8), layout=st.sampled_from(["rcr", "crr"])
             ),

@@ -13,10 +13,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from msgspec import ValidationError
+
 from autogemm import cache
-from autogemm.cache import binaries, store
+from autogemm.cache import binaries, schema, store
 from autogemm.cache.bundle import c_header
-from autogemm.cache.bundle.contents import KEY, MODEL, RACE, Bundle
+from autogemm.cache.bundle.contents import Bundle
+from autogemm.cache.races import RACE
+from autogemm.cache.schema import KEY, MODEL
 from autogemm.errors import InputError
 from autogemm.hardware.memory import require_memory
 from autogemm.templates.headers import INCLUDE
@@ -48,7 +52,7 @@ def pack(bundle: Bundle) -> bytes:
     }
     for model, result in bundle.results:
         name = store.path(model, result.problem).relative_to(cache.root()).as_posix()
-        files[name] = _entry(store.encode(result))
+        files[name] = _entry(schema.encode(result))
     manifest = {
         "format": FORMAT,
         "autogemm": VERSION,
@@ -87,7 +91,7 @@ def unpack(path: Path) -> Bundle:
         reason = "it is too large for the memory that is free; free some, or unpack it as a cache"
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         reason = f"it is damaged ({error}); copy it again"
-    except (KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (ValidationError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         reason = f"it holds malformed data ({type(error).__name__}: {error}); export it again"
     except ValueError as error:
         reason = str(error)
@@ -158,7 +162,7 @@ def _decode(files: Mapping[str, bytes]) -> Bundle:
     results, entries, code, races = [], {}, {}, {}
     for name, content in files.items():
         if found := _RESULT.fullmatch(name):
-            results.append((found[1], store.decode(_parse(name, content, cache.FORMAT))))
+            results.append((found[1], schema.decode(_parse(name, content, cache.FORMAT))))
         elif found := _ENTRY.fullmatch(name):
             entries[found[1]] = binaries.decode(found[1], _parse(name, content, cache.FORMAT))
         elif found := _CODE.fullmatch(name):

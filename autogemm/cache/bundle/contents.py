@@ -1,19 +1,12 @@
 """What a bundle holds, and what must be true of it before any of it enters a cache."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from autogemm.cache.binaries import Binary, checksum
-from autogemm.cache.results import Result, Trial
-from autogemm.gemm.kernel import ATEN
-from autogemm.settings import EFFORTS
-
-KEY = "[0-9a-f]{32}"
-MODEL = "[a-z0-9-]{1,200}"
-RACE = re.compile(rf"races/{MODEL}/{KEY}\.json")
+from autogemm.cache.results import Result
 
 
 @dataclass(frozen=True)
@@ -24,7 +17,7 @@ class Bundle:
     races: Mapping[str, Mapping[str, Any]]  # torch.compile's verdicts, by their path in a cache
 
     def binary(self, result: Result) -> Binary | None:
-        """None where torch won."""
+        """None where torch or a library won."""
         return self.binaries[result.winner.binary] if result.winner.binary else None
 
     def check(self) -> None:
@@ -39,7 +32,7 @@ class Bundle:
         for _, result in self.results:
             _require(_is_sound(result), f"the result for {result.problem} is not valid")
             _require(
-                result.family == ATEN or result.winner.binary in self.binaries,
+                result.winner.binary is None or result.winner.binary in self.binaries,
                 f"the winning binary for {result.problem} is missing",
             )
 
@@ -55,18 +48,5 @@ def _is_sound(result: Result) -> bool:
         and (result.baseline_us is not None or result.is_torch_wrong)
         and not result.earlier
         and all(trial.time_us and not trial.failure for trial in result.finalists)
-        and all(map(_is_sound_trial, (*result.finalists, *result.trials)))
-        and all(effort in EFFORTS for effort in result.searched.values())
-        and all(isinstance(version, str | None) for version in result.toolchain.values())
-    )
-
-
-def _is_sound_trial(trial: Trial) -> bool:
-    """Its key becomes a path, and its knobs go into 32-bit fields."""
-    return (
-        (trial.binary is None or (trial.family != ATEN and bool(re.fullmatch(KEY, trial.binary))))
-        and (trial.time_us is None or 0 < trial.time_us < math.inf)
-        and 0 <= trial.noise < math.inf
-        and all(0 <= knob < 2**31 for knob in astuple(trial.candidate.knobs))
-        and (trial.failure is None or all(isinstance(text, str) for text in astuple(trial.failure)))
+        and not any(trial.is_torch and trial.binary for trial in (*result.finalists, *result.trials))
     )

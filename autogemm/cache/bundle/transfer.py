@@ -1,12 +1,11 @@
 """From a cache into a bundle, and from a bundle into a cache."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, store
+from autogemm.cache import binaries, locks, races, store
 from autogemm.cache.binaries import Binary
-from autogemm.cache.bundle.contents import RACE, Bundle
+from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
 
 
@@ -31,14 +30,9 @@ def collect() -> tuple[Bundle, list[Result]]:
         if binary := _local_binary(result):
             winners[binary.key] = binary
     paths = {binary.path for binary in winners.values()}
-    return Bundle(results, winners, {path.name: path.read_bytes() for path in paths}, _races()), left_out
-
-
-def _races() -> dict[str, dict[str, Any]]:
-    """A frozen torch.compile fuses only where it finds the verdict of an earlier race."""
-    root = cache.root()
-    names = filter(RACE.fullmatch, (path.relative_to(root).as_posix() for path in root.glob("races/*/*")))
-    return {name: race for name in names if (race := cache.read_entry(root / name))}
+    return Bundle(
+        results, winners, {path.name: path.read_bytes() for path in paths}, races.everything()
+    ), left_out
 
 
 def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
@@ -46,7 +40,7 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
     for model, result in bundle.results:  # an entry that cannot be read stops us before any change
         store.load(model, result.problem)
         _local_binary(result)
-    local_races, merged = _races(), Merged()
+    local_races, merged = races.everything(), Merged()
     with locks.adding():
         for name, race in bundle.races.items():
             if replace_local or name not in local_races:
@@ -61,7 +55,7 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
                     merged.declined += 1
                 else:
                     _install(bundle, result)  # first, so that a stored result never lacks its binary
-                    earlier = (*local.earlier, replace(local, earlier=())) if local else ()
+                    earlier = local.reopened(None).earlier if local else ()
                     store.save(model, replace(result, earlier=earlier))
                     merged.replaced += local is not None
                     merged.added += local is None
@@ -74,7 +68,7 @@ def _local_binary(result: Result) -> Binary | None:
 
 
 def _can_serve(result: Result) -> bool:
-    return result.measured and (result.winner.binary is None or _local_binary(result) is not None)
+    return result.measured and binaries.is_present(result.winner.binary)
 
 
 def _install(bundle: Bundle, result: Result) -> None:

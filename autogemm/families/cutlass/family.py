@@ -7,11 +7,12 @@ from autogemm import cutlass_bridge
 from autogemm.compiler import nvcc
 from autogemm.cutlass_bridge import Installation, Operation, Variety
 from autogemm.errors import ToolchainError
-from autogemm.families.base import Family
+from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.cutlass import rules, source, space
 from autogemm.gemm.kernel import Candidate, Kernel, Source
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.templates import headers
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 
@@ -25,32 +26,34 @@ class CutlassFamily(Family):
     """Of one copy of CUTLASS: by default, the one that the settings name when it is first needed."""
 
     builds_slowly = True
+    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"}, HALF | {"grouped"})
 
     def __init__(self, installation: Installation | None = None) -> None:
         self._given = installation
-        self._entries = functools.lru_cache(64)(self._list)
+        self._options = functools.lru_cache(64)(self._list)
 
     @functools.cached_property
     def installation(self) -> Installation:
         return self._given or cutlass_bridge.locate()
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
-        for sort in space.sorts(problem, device):
-            for entry in self._entries(sort, device):
-                yield from space.candidates(problem, device, entry)
+        for query in space.queries(problem, device):
+            for option in self._options(query, device):
+                yield from space.candidates(problem, device, option)
 
     def source(self, kernel: Kernel) -> Source:
         return source.source(kernel, self.installation.include)
 
     def toolchain(self) -> dict[str, str | None]:
         try:
-            return {"cutlass": self.installation.identity}
+            identity = self.installation.identity
         except ToolchainError:
-            return {"cutlass": None}
+            identity = None
+        return {"cutlass": identity, "cutlass templates": headers.version("cutlass")}
 
-    def _list(self, sort: space.Sort, device: Device) -> list[space.Entry]:
-        entries = space.entries(sort, device, self._mainloops)
-        return [entry for entry in entries if rules.is_accepted(entry.spec, self.installation)]
+    def _list(self, query: space.Query, device: Device) -> list[space.Option]:
+        options = space.options(query, device, self._mainloops)
+        return [option for option in options if rules.is_accepted(option.spec, self.installation)]
 
     def _mainloops(self, generation: int, a: str, b: str, layout: str, variety: Variety) -> list[Operation]:
         return cutlass_bridge.mainloops(self.installation, generation, cuda_version(), a, b, layout, variety)

@@ -9,7 +9,7 @@ from autogemm.cutlass_bridge import Installation
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
 from autogemm.gemm import dtypes
 from autogemm.gemm.kernel import Tiling
-from autogemm.gemm.problem import SCALE_BLOCK
+from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.hardware.device import Device
 
 _WARP, _WARP_GROUP = 32, 128
@@ -100,7 +100,7 @@ def _efficiency(spec: Spec, device: Device) -> float:
     """Estimates: only their order matters."""
     if not spec.is_3x:  # mma.sync cannot keep later tensor cores busy, and narrow loads cost more
         narrowest = min(spec.alignment[:2]) * dtypes.size(spec.dtype)
-        return (0.95 if device.capability < 90 else 0.6) * math.pow(narrowest / 16, 0.25)
+        return device.facts.mma_sync_share * math.pow(narrowest / 16, 0.25)
     rows, width, depth = spec.tile
     handicaps = (
         (_promotes(spec), 0.85),

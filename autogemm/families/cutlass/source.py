@@ -57,6 +57,7 @@ def source(kernel: Kernel, include: Path) -> Source:
         symbol=kernel.symbol,
         name=spec.name,
         spec=spec,
+        slots=spec.signature.slots,
         schedule=SCHEDULES[spec.schedule],
         tag=_tag(spec.schedule),
         view=_view(spec),
@@ -73,8 +74,7 @@ def _tag(schedule: str) -> str:
 
 
 def _view(spec: Spec) -> View:
-    problem = spec.problem(1, 1, 1)
-    a, b, layout, epilogue = spec.dtype, spec.b_dtype, spec.layout, problem.scaled_expression
+    a, b, layout, epilogue = spec.dtype, spec.b_dtype, spec.layout, spec.signature.scaled_expression
     if spec.swapped:
         a, b, layout, epilogue = b, a, swap_layout(layout), epilogue.transposed()
     return View(
@@ -84,7 +84,7 @@ def _view(spec: Spec) -> View:
         accumulator=_TYPES["int32" if spec.dtype == "int8" else "fp32"],
         layouts=tuple(_LAYOUTS[letter] for letter in layout),
         epilogue=epilogue,
-        inputs=tuple(Leaf(x.index, x.kind, _TYPES[problem.input_dtype(x)]) for x in epilogue.inputs),
+        inputs=tuple(Leaf(x.index, x.kind, _TYPES[x.dtype or spec.out_dtype]) for x in epilogue.inputs),
     )
 
 

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from autogemm.cutlass_bridge import GENERATIONS_3X, Operation, Variety
+from autogemm.cutlass_bridge import Operation, Variety
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
 from autogemm.gemm import dtypes
 from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Tiling
-from autogemm.gemm.problem import ALIGNED, STRIDED, Problem
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED
 from autogemm.hardware.device import Device
 
 # The main loops of a generation, for the dtypes and the layout of A and B.
@@ -19,7 +20,7 @@ _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-
 _SPLITS = (2, 3, 4, 6, 8, 16)
 
 
-class Sort(NamedTuple):
+class Query(NamedTuple):
     """All that decides a list of kernels. Problems of many sizes share one."""
 
     base: Spec  # with no main loop yet
@@ -28,106 +29,98 @@ class Sort(NamedTuple):
     alignment: tuple[int, ...]  # bytes
 
 
-class Entry(NamedTuple):
+class Option(NamedTuple):
     spec: Spec
     kernel: Kernel
     tiling: Tiling
 
 
-def sorts(problem: Problem, device: Device) -> list[Sort]:
+def queries(problem: Problem, device: Device) -> list[Query]:
     """3.x where TMA can reach the operands, and else 2.x, which takes narrower alignments."""
-    if not _is_expressible(problem) or device.capability < 80:
+    generations = device.facts.cutlass_generations
+    if not generations:
         return []
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
-    if device.capability in GENERATIONS_3X and _suits_tma(problem, alignment):
-        generation = device.capability
+    if max(generations) >= 90 and _suits_tma(problem, alignment):
+        generation = max(generations)
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
         is_short = _usual_rows(problem) <= min(_SMALL_M, problem.n)
         swaps = [True] if must_swap else [False, True] if is_short else [False]
-    elif problem.op == "grouped_mm" or (problem.dtype in dtypes.FP8 and device.capability != 89):
+    elif problem.signature.grouped or (problem.dtype in dtypes.FP8 and 89 not in generations):
         return []
     else:
         generation = 89 if problem.dtype in dtypes.FP8 else 80
         swaps = [problem.layout[2] == "c"]  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
     bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
-    return [Sort(base, _variety(problem), problem.fast_accum, alignment) for base in bases]
+    return [Query(base, _variety(problem), problem.fast_accum, alignment) for base in bases]
 
 
 def _usual_rows(problem: Problem) -> int:
-    return problem.m // problem.batch if problem.op == "grouped_mm" else problem.m
+    return problem.m // problem.batch if problem.signature.grouped else problem.m
 
 
 def _variety(problem: Problem) -> Variety:
-    return "grouped" if problem.op == "grouped_mm" else "block" if problem.scaling == "block" else "plain"
-
-
-def _is_expressible(problem: Problem) -> bool:
-    return (
-        problem.op != "gated_linear"
-        and not problem.parts
-        and len(problem.expression.outputs) == 1
-        and STRIDED not in problem.alignment
-    )
+    return "grouped" if problem.signature.grouped else "block" if problem.scaling == "block" else "plain"
 
 
 def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
     """The first full input of the epilogue comes in by TMA too."""
-    full = [problem.input_dtype(node) for node in problem.expression.inputs if node.kind == "full"]
+    full = [slot.operand.dtype for slot in problem.signature.having("input") if slot.kind == "full"]
     line = problem.contiguous_extents[2]
     return min(alignment) == ALIGNED and all(line * dtypes.size(dtype) % ALIGNED == 0 for dtype in full[:1])
 
 
-def entries(sort: Sort, device: Device, catalog: Catalog) -> list[Entry]:
-    base = sort.base
+def options(query: Query, device: Device, catalog: Catalog) -> list[Option]:
+    base = query.base
     a, b = (base.b_dtype, base.dtype) if base.swapped else (base.dtype, base.b_dtype)
     layout = swap_layout(base.layout) if base.swapped else base.layout
     has_one_precision = base.generation == 100 or base.scaling == "block"
     operations = [
         operation
-        for operation in catalog(base.generation, a, b, layout[:2], sort.variety)
+        for operation in catalog(base.generation, a, b, layout[:2], query.variety)
         if operation.schedule in SCHEDULES
-        and not (operation.stream_k and sort.variety == "grouped")  # listed for sm_100, but has no scheduler
-        and (has_one_precision or is_fast_accum(operation.schedule) == sort.fast_accum)
+        and not (operation.stream_k and query.variety == "grouped")  # listed for sm_100, but has no scheduler
+        and (has_one_precision or is_fast_accum(operation.schedule) == query.fast_accum)
     ]
-    specs = _specs_3x(sort, operations) if base.generation >= 90 else _specs_2x(sort, operations)
+    specs = _specs_3x(query, operations) if base.generation >= 90 else _specs_2x(query, operations)
     return [
-        Entry(spec, spec.kernel(), rules.tiling(spec, device))
+        Option(spec, spec.kernel(), rules.tiling(spec, device))
         for spec in specs
         if rules.is_sound(spec, device)
     ]
 
 
-def _spec(sort: Sort, op: Operation) -> Spec:
-    return sort.base._replace(schedule=op.schedule, tile=op.tile, cluster=op.cluster, stream_k=op.stream_k)
+def _spec(query: Query, op: Operation) -> Spec:
+    return query.base._replace(schedule=op.schedule, tile=op.tile, cluster=op.cluster, stream_k=op.stream_k)
 
 
-def _specs_3x(sort: Sort, operations: Iterable[Operation]) -> Iterator[Spec]:
+def _specs_3x(query: Query, operations: Iterable[Operation]) -> Iterator[Spec]:
     for operation in operations:
-        yield (spec := _spec(sort, operation))
-        if sort.base.generation == 90 and spec.tile[:2] == (64, 16):  # the generator stops one width short
+        yield (spec := _spec(query, operation))
+        if query.base.generation == 90 and spec.tile[:2] == (64, 16):  # the generator stops one width short
             yield spec._replace(tile=(64, 8, spec.tile[2]))
 
 
-def _specs_2x(sort: Sort, operations: Sequence[Operation]) -> Iterator[Spec]:
+def _specs_2x(query: Query, operations: Sequence[Operation]) -> Iterator[Spec]:
     """Each tile with the widest loads that the operands allow. Any of them can be made Stream-K."""
-    size = dtypes.size(sort.base.dtype)
-    allowed = [width // size for width in sort.alignment[:2]][:: -1 if sort.base.swapped else 1]
+    size = dtypes.size(query.base.dtype)
+    allowed = [width // size for width in query.alignment[:2]][:: -1 if query.base.swapped else 1]
     offered = {operation.alignment[0] for operation in operations}
     a, b = (max((width for width in offered if width <= most), default=0) for most in allowed)
-    out = min(sort.alignment[2] // dtypes.size(sort.base.out_dtype), 4 if size == 1 else 8)
+    out = min(query.alignment[2] // dtypes.size(query.base.out_dtype), 4 if size == 1 else 8)
     for op in operations:
         if op.alignment[0] == min(a, b):
-            spec = _spec(sort, op)._replace(
+            spec = _spec(query, op)._replace(
                 stages=op.stages, warps=op.warps, instruction=op.instruction, alignment=(a, b, out)
             )
             yield from (spec, spec._replace(stream_k=True))
 
 
-def candidates(problem: Problem, device: Device, entry: Entry) -> Iterator[Candidate]:
-    spec, kernel, tiling = entry
+def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Candidate]:
+    spec, kernel, tiling = option
     if spec.is_3x and not _fits(problem, spec):
         return
     if spec.is_grouped:  # its scheduler has no swizzle

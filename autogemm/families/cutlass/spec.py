@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autogemm.gemm.kernel import Kernel
-from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import Signature
 
 FAMILY = "cutlass"
 
@@ -81,20 +81,14 @@ class Spec(NamedTuple):
         config = {k: list(v) if isinstance(v, tuple) else v for k, v in zip(self._fields, self, strict=True)}
         return Kernel(FAMILY, self.name, config)
 
-    def problem(self, m: int, n: int, k: int) -> Problem:
-        """One of these sizes that has the kernel's types, layout and epilogue."""
-        return Problem(
-            m,
-            n,
-            k,
-            dtype=self.dtype,
-            b_dtype=self.b_dtype,
-            out_dtype=self.out_dtype,
-            layout=self.layout,
-            epilogue=self.epilogue,
-            scaling=self.scaling,
-            fast_accum=is_fast_accum(self.schedule),
-        )
+    @property
+    def signature(self) -> Signature:
+        """What it computes. The fields stay flat, since snapshots know a kernel by their digest."""
+        stored = {
+            name: getattr(self, name) for name in ("dtype", "b_dtype", "out_dtype", "layout", "scaling")
+        }
+        op = "grouped_mm" if self.is_grouped else "matmul"
+        return Signature.of(op, self.epilogue, fast_accum=is_fast_accum(self.schedule), **stored)
 
     @property
     def has_rare_width(self) -> bool:

@@ -2,54 +2,67 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import asdict
 
-from autogemm.families.base import Family
+import msgspec
+
+from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, FUSIONS, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
-from autogemm.families.hopper.work import Work
-from autogemm.gemm import epilogue
+from autogemm.families.hopper.specialization import Specialization
 from autogemm.gemm.kernel import Candidate, Kernel, Source
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.templates import headers
 from autogemm.templates.render import render
 
-Form = Persistent | Skinny
+TileConfig = Persistent | Skinny
 
-_FORMS: dict[str, type[Form]] = {"persistent": Persistent, "skinny": Skinny}
+_TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
 _PREAMBLE = "".join(
     f'#include "autogemm/hopper/{name}.cuh"\n' for name in ("host", "reduction", "schedule", "tile_epilogue")
 )
 
 
 class HopperFamily(Family):
+    supports = (
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"parts", "strided"},
+        HALF | {"grouped", "strided"},
+    )
+
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
-        if device.arch != "sm_90a" or problem.dtype == "fp32":
+        if device.arch != "sm_90a":
             return
-        work = Work.of(problem)
-        seen = problem.transposed() if work.transposed else problem
-        for template, kind in _FORMS.items():
-            for form in kind.legal(work):
-                if work.gated or all(width % form.tile(work)[1] == 0 for width in seen.b_widths[:-1]):
-                    kernel, tiling = _kernel(template, form, work), form.tiling(work)
-                    for knobs, variants in form.knobs(work, seen, device):
+        gemm = Specialization.of(problem.signature)
+        seen = problem.transposed() if gemm.transposed else problem
+        for template, kind in _TEMPLATES.items():
+            for config in kind.legal(gemm):
+                if all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
+                    kernel, tiling = _kernel(template, config, gemm), config.tiling(gemm)
+                    for knobs, variants in config.knobs(gemm, seen, device):
                         yield Candidate(kernel, knobs, tiling, variants)
 
     def source(self, kernel: Kernel) -> Source:
-        template, work = kernel.config["template"], Work(**kernel.config["work"])
-        form = _FORMS[template](**kernel.config["form"])
+        template, gemm = kernel.config["template"], msgspec.convert(kernel.config["gemm"], Specialization)
+        config = _TEMPLATES[template](**kernel.config["tile"])
         text = render(
             f"hopper/{template}.cu.j2",
             symbol=kernel.symbol,
-            work=work,
-            form=form,
-            mma=form.mma(work),
-            fused=epilogue.parse(work.epilogue),
+            gemm=gemm,
+            signature=gemm.signature,
+            config=config,
+            mma=config.mma(gemm),
         )
         return Source(kernel.symbol, text, preamble=_PREAMBLE)
 
+    def toolchain(self) -> dict[str, str | None]:
+        return {"hopper templates": headers.version("hopper")}
+
 
 @functools.lru_cache(maxsize=1 << 15)
-def _kernel(template: str, form: Form, work: Work) -> Kernel:
-    return Kernel(
-        "hopper", form.name(work), {"template": template, "form": dict(vars(form)), "work": dict(vars(work))}
-    )
+def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:
+    stored = {"template": template, "tile": dict(vars(config)), "gemm": _as_json(gemm)}
+    return Kernel("hopper", config.name(gemm), stored)
+
+
+_as_json = functools.lru_cache(maxsize=64)(asdict)

@@ -17,7 +17,6 @@ from autogemm.inductor import tuning
 from autogemm.inductor.codegen.fallback import fallback
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
-from autogemm.runtime.recipe import Recipe
 
 FORMAT = 1
 
@@ -31,18 +30,6 @@ class Call:
     @property
     def problems(self) -> list[Problem]:
         return [self.problem, *map(self.problem.with_m, self.other_rows)]
-
-    @property
-    def recipe(self) -> Recipe:
-        problem = self.problem
-        return Recipe(
-            problem.op,
-            problem.epilogue,
-            b_count=len(problem.b_widths),
-            out_dtype=problem.out_dtype,
-            scaling=problem.scaling,
-            fast_accum=problem.fast_accum,
-        )
 
     def __str__(self) -> str:
         fields = {**self.problem.to_json(), "other_rows": self.other_rows, "scalars": self.scalars}
@@ -61,7 +48,7 @@ class Runner:
     """Never tunes: an M with no result nearby goes to torch."""
 
     def __init__(self, call: Call) -> None:
-        self._gemm, self._scalars = Gemm(call.recipe, tuner=None), call.scalars
+        self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None), call.scalars
         self._torch = fallback(call.problem, self._gemm)
         self.has_second_output = len(call.problem.expression.outputs) == 2
 

@@ -53,10 +53,13 @@ def _affine(tensors: Sequence[Tensor], _: Sequence[float], outs: Sequence[Tensor
 
 def _in_fp32(gemm: Gemm) -> Fallback:
     """A chain has lost its casts, and the model may have widened a value so that it cannot overflow."""
-    wide, first_input = Gemm(replace(gemm.recipe, out_dtype="fp32"), tuner=None), 1 + gemm.recipe.b_count
+    signature = gemm.signature
+    wide = Gemm(replace(signature, out=replace(signature.out, dtype="fp32")), tuner=None)
 
     def run(tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]) -> None:
-        widened = [*tensors[:first_input], *(x.float() for x in tensors[first_input:])]
+        widened = [
+            x.float() if slot.kind else x for slot, x in zip(signature.arguments, tensors, strict=True)
+        ]
         for out, value in zip(outs, wide.run(widened, scalars), strict=True):
             out.copy_(value)
 

@@ -11,6 +11,7 @@ from torch._inductor.virtualized import V
 
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
+from autogemm.runtime.operands import arrange, new_outputs
 
 CALL_NAME = "extern_kernels.autogemm"
 
@@ -47,14 +48,14 @@ class ExternCall(ir.ExternKernelOut):
 @torch.library.custom_op("autogemm::fused_gemm", mutates_args=())
 def _fused_gemm(tensors: list[Tensor], gemm: str) -> list[Tensor]:
     call = Call.parse(gemm)
-    outs = call.recipe.new_outputs(tensors)
+    outs = new_outputs(call.problem.signature, tensors)
     Runner(call)(tensors, outs)
-    return list(outs)
+    return outs
 
 
 @_fused_gemm.register_fake
 def _(tensors: list[Tensor], gemm: str) -> list[Tensor]:
-    return list(Call.parse(gemm).recipe.new_outputs(tensors))
+    return new_outputs(Call.parse(gemm).problem.signature, tensors)
 
 
 FUSED_GEMM = torch.ops.autogemm.fused_gemm.default
@@ -65,13 +66,16 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     call, node = Call.parse(gemm), V.graph.current_node
     raced = values.resolve(node.args[0], values.meta_of)
     operands = [_as_raced(x, meta) for x, meta in zip(tensors, raced, strict=True)]
-    a, fake = operands[0], values.value(node)[0]
-    sizes = [*a.get_size()[:-1], operands[1].get_size()[-1] if not call.problem.parts else call.problem.n]
+    named, fake = dict(zip(call.problem.signature.slots, operands, strict=False)), values.value(node)[0]
+    sizes = [
+        *named["a"].get_size()[:-1],
+        call.problem.n if call.problem.parts else named["b0"].get_size()[-1],
+    ]
     strides = ir.FlexibleLayout.contiguous_strides(sizes)
     layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
     # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
     metas = [meta_of(x.get_layout()) for x in operands]
-    problem = call.recipe.problem(call.recipe.arrange(metas, call.recipe.new_outputs(metas)))
+    problem = arrange(call.problem.signature, metas).problem()
     call = Call(problem or call.problem, call.other_rows, call.scalars)
     if len(call.problem.expression.outputs) == 1:
         return [ir.TensorBox.create(ExternCall(call, operands, layout))]

@@ -20,8 +20,8 @@ from autogemm.inductor.values import (
     CAST,
     RESHAPES,
     Lazy,
-    Operand,
     Order,
+    Value,
     aten,
     has_hints,
     hint,
@@ -53,7 +53,7 @@ class Step:
 @dataclass(frozen=True)
 class Chain:
     epilogue: Epilogue
-    inputs: tuple[Operand, ...]
+    inputs: tuple[Value, ...]
     out_dtype: torch.dtype
     results: Mapping[Node, tuple[int, Sequence[Any] | None]]  # for those used elsewhere: output and shape
     nodes: frozenset[Node]
@@ -100,12 +100,12 @@ class Tracer:
     def __init__(self, product: sites.Site, order: Order, uses: Uses, taken: Collection[Node]) -> None:
         self._site, self._order, self._uses, self._taken = product, order, uses, taken
         self._leading = [hint(size) for size in value(product.node).shape[:-2]]
-        self._inputs: dict[Operand, Input] = {}
+        self._inputs: dict[Value, Input] = {}
         self._seeds: Collection[Node] = ()
         self._steps: dict[Node, Step] = {}
         self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
 
-    def start(self, site: sites.Site, accumulator: Expr, inputs: Sequence[Operand]) -> Expr:
+    def start(self, site: sites.Site, accumulator: Expr, inputs: Sequence[Value]) -> Expr:
         """What a GEMM itself adds to its product, with these for its inputs."""
 
         def rule(node: Expr) -> Expr:
@@ -113,7 +113,7 @@ class Tracer:
                 return self._input(inputs[node.index], node.kind)
             return accumulator if node == ACC else node
 
-        return site.epilogue.outputs[0].rewrite(rule)
+        return site.signature.expression.outputs[0].rewrite(rule)
 
     def best(self, seeds: Mapping[Node, Step], must_use: Collection[Expr]) -> Chain | None:
         """Of the chains that end after each further node, the one that saves the most traffic."""
@@ -243,7 +243,7 @@ class Tracer:
                 return kind
         raise NotExpressible
 
-    def _input(self, operand: Operand, kind: str) -> Input:
+    def _input(self, operand: Value, kind: str) -> Input:
         return self._inputs.setdefault(operand, Input(kind, len(self._inputs)))
 
     def _cut(self) -> Chain | None:
@@ -300,7 +300,7 @@ def _tidy(chain: Chain) -> Chain:
     return replace(chain, epilogue=epilogue, inputs=tuple(chain.inputs[x.index] for x in used))
 
 
-def _itemsize(operand: Operand) -> int:
+def _itemsize(operand: Value) -> int:
     return _itemsize(operand.args[0]) if isinstance(operand, Lazy) else int(value(operand).dtype.itemsize)
 
 

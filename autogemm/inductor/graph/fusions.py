@@ -20,8 +20,8 @@ from autogemm.inductor.values import (
     CAST,
     RESHAPES,
     Lazy,
-    Operand,
     Order,
+    Value,
     aten,
     has_hints,
     hint,
@@ -36,7 +36,7 @@ _MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
 
 
 @dataclass(frozen=True)
-class Result:
+class Placement:
     """Where a node's value lies in the outputs of the fused call."""
 
     output: int = 0
@@ -49,7 +49,7 @@ class Fusion:
     site: Site
     call: Call
     products: tuple[Site, ...]  # the GEMMs that it replaces
-    results: Mapping[Node, Result]
+    results: Mapping[Node, Placement]
     nodes: frozenset[Node]
     has_own_kernel: bool = False  # these two are a Chain's
     saved_bytes: int = 0
@@ -62,8 +62,8 @@ class _Half:
     site: Site
     node: Node
     shape: Sequence[Any] | None
-    b: Operand
-    inputs: tuple[Operand, ...]
+    b: Value
+    inputs: tuple[Value, ...]
 
 
 class Finder:
@@ -107,9 +107,11 @@ class Finder:
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
         for site in self._products:
-            b = meta_of(site.bs[0])  # type: ignore[arg-type]
+            b = meta_of(site.values["b0"])  # type: ignore[arg-type]
             if _is_linear(site) and site.node not in self._taken:
-                groups[_identity(site.a), site.out_dtype, b.stride(0) == 1, len(site.inputs)].append(site)
+                groups[_identity(site.a), site.out_dtype, b.stride(0) == 1, len(site.having("input"))].append(
+                    site
+                )
         return list(groups.values())
 
     def _gated(self) -> Iterator[Fusion | None]:
@@ -118,7 +120,9 @@ class Finder:
                 yield from self._merged_weight(first)
                 for second in group[place + 1 : place + 3]:
                     if same(value(first.node).shape, value(second.node).shape):
-                        halves = [_Half(x, x.node, None, x.bs[0], x.inputs) for x in (first, second)]
+                        halves = [
+                            _Half(x, x.node, None, x.values["b0"], x.having("input")) for x in (first, second)
+                        ]
                         yield self._pair(halves, ())
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
@@ -137,11 +141,17 @@ class Finder:
         if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
             return
 
-        def half(operand: Operand, start: Any) -> Lazy:
+        def half(operand: Value, start: Any) -> Lazy:
             return Lazy(aten.slice.Tensor, operand, -1, start, start + width // 2)
 
         halves = [
-            _Half(site, piece, shape, half(site.bs[0], start), tuple(half(x, start) for x in site.inputs))
+            _Half(
+                site,
+                piece,
+                shape,
+                half(site.values["b0"], start),
+                tuple(half(x, start) for x in site.having("input")),
+            )
             for piece, start in zip(pieces, starts, strict=True)
         ]
         yield self._pair(halves, (*path, *splits))
@@ -161,7 +171,7 @@ class Finder:
             gate, up, chain = up, gate, follow(up, gate)
         if chain is None:
             return None
-        site = replace(gate.site, op="gated_linear", bs=(gate.b, up.b))
+        site = gate.site.with_bs((gate.b, up.b))
         products = {half.site.node: half.site for half in halves}
         return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
 
@@ -169,7 +179,7 @@ class Finder:
         for site in self._products:
             if site.node not in self._taken:
                 tracer = Tracer(site, self._order, self._uses, self._taken)
-                seed = Step(tracer.start(site, ACC, site.inputs), site.node)
+                seed = Step(tracer.start(site, ACC, site.having("input")), site.node)
                 chain = tracer.best({site.node: seed}, (ACC,))
                 yield _from_chain(site, (site,), chain) if chain else None
 
@@ -179,14 +189,16 @@ class Finder:
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
                 ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
-                biases = tuple(Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.inputs)
-                site = replace(
-                    parts[0],
-                    bs=tuple(site.bs[0] for site in parts),
-                    inputs=(Lazy(aten.cat.default, biases),) if biases else (),
+                biases = tuple(
+                    Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.having("input")
                 )
+                site = parts[0].with_bs([site.values["b0"] for site in parts])
+                if biases:
+                    site = site.with_epilogue(
+                        site.signature.expression, [Lazy(aten.cat.default, biases)], site.out_dtype
+                    )
                 results = {
-                    part.node: Result(columns=columns)
+                    part.node: Placement(columns=columns)
                     for part, columns in zip(parts, itertools.pairwise([0, *ends]), strict=True)
                 }
                 if call := site.call():
@@ -194,33 +206,33 @@ class Finder:
 
 
 def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion | None:
-    site = replace(site, epilogue=chain.epilogue, inputs=chain.inputs, out_dtype=chain.out_dtype)
     try:
+        site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
         call = site.call()
-    except InputError:  # more than a kernel's arguments can hold
+    except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
         return None
     if call is None:
         return None
-    results = {node: Result(output, shape) for node, (output, shape) in chain.results.items()}
+    results = {node: Placement(output, shape) for node, (output, shape) in chain.results.items()}
     return Fusion(site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes)
 
 
 def _can_fuse(site: Site) -> bool:
     """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
     holds_accumulator = site.out_dtype.itemsize > 1
-    return holds_accumulator and site.op != "grouped_mm" and is_static(value(site.node).shape[-1])
+    return holds_accumulator and not site.signature.grouped and is_static(value(site.node).shape[-1])
 
 
 def _is_linear(site: Site) -> bool:
     """A 2-D product of floats, with at most a bias for each column."""
-    widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.inputs)]  # type: ignore[arg-type]
+    widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.having("input"))]  # type: ignore[arg-type]
     return (
-        site.op == "matmul"
+        site.signature.op == "matmul"
         and value(site.a).dim() == 2
         and value(site.a).is_floating_point()
-        and str(site.epilogue) in ("acc", "acc + row0")
+        and site.signature.epilogue in ("", "acc + row0")
         and len(set(widths)) == 1
-        and all(meta_of(x).numel() == widths[0][0] for x in site.inputs)  # type: ignore[arg-type]
+        and all(meta_of(x).numel() == widths[0][0] for x in site.having("input"))  # type: ignore[arg-type]
     )
 
 

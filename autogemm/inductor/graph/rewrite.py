@@ -57,7 +57,7 @@ class Rewriter:
         origin = fusion.site.node
         with self._graph.inserting_before(origin):
             fused = self._add(Lazy(FUSED_GEMM, fusion.site.operands, str(fusion.call)), origin)
-            count = len(fusion.site.epilogue.outputs)
+            count = len(fusion.site.signature.having("out"))
             outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
             new = {}
             for node, result in fusion.results.items():

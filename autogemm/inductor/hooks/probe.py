@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 # Importing these proves every name that the backend imports from torch.
-_MODULES = ("passes", "hooks.stock")
+_MODULES = ("passes", "hooks.stock", "select.choices")
 
 # What they look up only in the middle of a compile, below torch._inductor.
 NEEDS = (

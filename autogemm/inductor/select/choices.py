@@ -27,6 +27,7 @@ from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
 from autogemm.runtime import aten
 from autogemm.runtime.dispatch import stored_result
+from autogemm.tuning.cost import least_us
 from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
@@ -105,7 +106,7 @@ def choose(choices: list[Any]) -> list[Any] | None:
                 return [templates[rival]]
     report.log(node, call.problem, winner, times)
     stored = [stored_result(problem, device) for problem in call.problems]
-    is_ours = any(each and each.winner.binary for each in stored)
+    is_ours = any(each and not each.winner.is_torch for each in stored)
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
@@ -143,7 +144,7 @@ def _later_calls(first: Node) -> Iterator[Call]:
 
 def _leaves_room(result: Result, device: Device) -> bool:
     """Building twenty templates takes seconds. None of them beats a kernel that is near the card's limits."""
-    return (result.time_us or 0) > 1.4 * race.least_us(result.problem, device) + 2
+    return (result.time_us or 0) > 1.4 * least_us(result.problem, device) + 2
 
 
 def _can_time(choice: Any, call: Call) -> bool:

@@ -14,6 +14,8 @@ from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import race, report, standalone
 from autogemm.runtime.dispatch import stored_result
+from autogemm.runtime.operands import new_outputs
+from autogemm.tuning.cost import least_us
 from autogemm.tuning.timer import Contender
 
 FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
@@ -26,7 +28,7 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
     """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for."""
     if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
         return True
-    return _saved_us(fusion, device) > _WORTH_TUNING * race.least_us(fusion.call.problem, device)
+    return _saved_us(fusion, device) > _WORTH_TUNING * least_us(fusion.call.problem, device)
 
 
 def _saved_us(fusion: Fusion, device: Device) -> float:
@@ -84,7 +86,7 @@ def _enter(
         return lambda copy: function([copies[copy][node] for node in given])
 
     def fused() -> Contender:
-        outs = fusion.call.recipe.new_outputs(values.resolve(fusion.site.operands, values.meta_of))
+        outs = new_outputs(fusion.site.signature, values.resolve(fusion.site.operands, values.meta_of))
         return gemm(fusion.site, fusion.call, random.like(outs))
 
     def unfused() -> Contender:

@@ -1,7 +1,4 @@
-"""Races in the compiling process, for what the tuner's worker cannot run: Inductor's own code.
-
-Each race is stored, so that every rank makes the same choice and no later compile times it again.
-"""
+"""Races in the compiling process, for what the tuner's worker cannot run: Inductor's own code."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autogemm import cache, settings
-from autogemm.cache import locks
-from autogemm.gemm import dtypes
+from autogemm import settings
+from autogemm.cache import locks, races
+from autogemm.cache.races import Times
 from autogemm.gemm.kernel import digest
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
@@ -20,17 +17,7 @@ from autogemm.runtime import host
 from autogemm.tuning import samples, toolchain
 from autogemm.tuning.timer import Contender, Timer
 
-Times = dict[str, float]  # microseconds, by the contender's name
-
 _FINALISTS = 3
-_SUSTAINED_MHZ = 1500  # under a GEMM's load
-
-
-def least_us(problem: Problem, device: Device) -> float:
-    """The card's limit. An SM does at most 4096 16-bit flops a clock, and twice that from sm_100."""
-    per_clock = 4096 * (2 if device.capability >= 100 else 1) * (2 if dtypes.size(problem.dtype) == 1 else 1)
-    flops_per_us = per_clock * device.sm_count * _SUSTAINED_MHZ
-    return max(problem.bytes_moved / device.bandwidth_gbs / 1e3, problem.flops / flops_per_us)
 
 
 class RandomTensors:
@@ -53,7 +40,7 @@ class RandomTensors:
 
     def _buffer(self, meta: Tensor) -> Tensor:
         count, problem = meta.untyped_storage().nbytes() // meta.element_size(), self._problem
-        if problem.op == "grouped_mm" and meta.dtype == torch.int32:
+        if problem.signature.grouped and meta.dtype == torch.int32:
             if count != problem.batch:
                 raise ValueError("the offsets are part of a larger tensor")
             return samples.group_ends(problem.m, problem.batch, self.where, skew=0.5)
@@ -70,23 +57,16 @@ def race(
     `enter` gives the contenders, with ours first. It is always among the finalists.
     """
     name = digest(problem.to_json(), key)
-    path = cache.root() / "races" / device.model / f"{name}.json"
     tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
-
-    def stored() -> Times | None:
-        entry = cache.read_entry(path) or {}
-        times = entry.get("times") if entry.get("toolchain") == tools else None
-        is_whole = isinstance(times, dict) and all(isinstance(time, float) for time in times.values())
-        return times if is_whole else None
-
-    if (times := stored()) or settings.mode() != "tune" or host.is_capturing(device):
+    times = races.load(device.model, name, tools)
+    if times or settings.mode() != "tune" or host.is_capturing(device):
         return times
     with locks.entry(digest(device.model, name)):
-        if not (times := stored()):
+        if not (times := races.load(device.model, name, tools)):
             with _really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
-            cache.write_entry(path, {"problem": problem.to_json(), "toolchain": tools, "times": times})
+            races.save(device.model, name, problem, tools, times)
     return times
 
 

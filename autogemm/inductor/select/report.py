@@ -11,7 +11,7 @@ from autogemm.log import logger
 
 
 def kernel_of(result: Result) -> str:
-    return "torch" if result.winner.binary is None else f"{result.family} {result.kernel}"
+    return "torch" if result.winner.is_torch else f"{result.family} {result.kernel}"
 
 
 def times_of(result: Result) -> dict[str, float]:

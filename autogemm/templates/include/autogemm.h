@@ -8,6 +8,9 @@
  *                     aligned, up to 16 bytes, as those given to prepare were. It may be captured.
  *
  * Both return AUTOGEMM_OK, a negative code below, or a positive cudaError_t.
+ *
+ * A later version only appends fields to the plan and the call. A caller sets `version` to that of the
+ * library, which autogemm_kernels.h gives for each kernel of a bundle.
  */
 #ifndef AUTOGEMM_H
 #define AUTOGEMM_H

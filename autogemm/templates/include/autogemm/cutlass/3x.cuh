@@ -43,16 +43,16 @@ bool all_suit_tma(const Gemm& gemm) {
   return suits_tma<A, LayoutA>(gemm.a()) && suits_tma<B, LayoutB>(gemm.b()) && suits_tma<Out, LayoutOut>(gemm.out());
 }
 
-// The scales of the problem's own A (m x k/128) and B (k/128 x n/128), which follow the epilogue's inputs.
+// The scales of the problem's own A (m x k/128) and B (k/128 x n/128).
 struct BlockScales {
   Matrix a, b;
 
-  BlockScales(const Gemm& gemm, int first) {
+  BlockScales(const Gemm& gemm, int slot_a, int slot_b) {
     const autogemm_plan& plan = gemm.plan;
-    const autogemm_strides* strides = plan.inputs + first;
+    const autogemm_strides &of_a = plan.inputs[slot_a], &of_b = plan.inputs[slot_b];
     const int depth = (plan.k - 1) / 128 + 1, width = (plan.n - 1) / 128 + 1;
-    a = {gemm.call.inputs[first], plan.m, depth, 0, strides[0].row, depth > 1 ? strides[0].col : plan.m};
-    b = {gemm.call.inputs[first + 1], depth, width, 0, strides[1].row, width > 1 ? strides[1].col : depth};
+    a = {gemm.call.inputs[slot_a], plan.m, depth, 0, of_a.row, depth > 1 ? of_a.col : plan.m};
+    b = {gemm.call.inputs[slot_b], depth, width, 0, of_b.row, width > 1 ? of_b.col : depth};
   }
 
   // CUTLASS indexes scales in 32 bits, and may read A's by TMA.

@@ -58,7 +58,7 @@ struct Tables {
 
   Tables(Arena& arena, const Gemm& gemm, const autogemm_plan& plan)
       : groups(plan.batch), m(plan.m), n(plan.n), k(plan.k),
-        ends(static_cast<const int32_t*>(gemm.call.inputs[0])), ends_stride(plan.inputs[0].col),
+        ends(static_cast<const int32_t*>(gemm.call.inputs[Spec::OFFSETS])), ends_stride(plan.inputs[Spec::OFFSETS].col),
         shapes(arena.take<GroupShape>(groups)),
         a(arena, groups, gemm.a(), SWAPPED ? 0 : plan.a.row, SWAPPED ? plan.b[0].batch : 0),
         b(arena, groups, gemm.b().transposed(), SWAPPED ? plan.a.row : 0, SWAPPED ? 0 : plan.b[0].batch),

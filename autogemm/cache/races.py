@@ -1,0 +1,48 @@
+"""torch.compile's races in the cache: races/<GPU model>/<key>.json.
+
+With them every rank makes the same choice, and a frozen compile can fuse without timing anything.
+"""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from autogemm import cache
+from autogemm.cache.schema import KEY, MODEL, Amount
+from autogemm.gemm.problem import Problem
+
+Times = dict[str, float]  # microseconds, by the contender's name
+
+RACE = re.compile(rf"races/{MODEL}/{KEY}\.json")
+
+
+def load(model: str, key: str, toolchain: Mapping[str, str | None]) -> Times | None:
+    entry = cache.read_entry(_path(model, key)) or {}
+    try:
+        return (
+            msgspec.convert(entry.get("times"), dict[str, Amount])
+            if entry.get("toolchain") == toolchain
+            else None
+        )
+    except ValueError:
+        return None
+
+
+def save(model: str, key: str, problem: Problem, toolchain: Mapping[str, str | None], times: Times) -> None:
+    cache.write_entry(
+        _path(model, key), {"problem": problem.to_json(), "toolchain": toolchain, "times": times}
+    )
+
+
+def everything() -> dict[str, dict[str, Any]]:
+    """By their paths within the cache."""
+    root = cache.root()
+    names = filter(RACE.fullmatch, (path.relative_to(root).as_posix() for path in root.glob("races/*/*")))
+    return {name: race for name in names if (race := cache.read_entry(root / name))}
+
+
+def _path(model: str, key: str) -> Path:
+    return cache.root() / "races" / model / f"{key}.json"

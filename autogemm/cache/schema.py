@@ -1,0 +1,96 @@
+"""Results as they are stored and sent. Reading checks every field, and passes over unknown ones."""
+
+import sys
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from autogemm.cache.results import Result, Trial
+from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
+from autogemm.gemm.problem import Problem
+
+KEY = "[0-9a-f]{32}"
+MODEL = "[a-z0-9-]{1,200}"
+
+Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+
+
+class _Trial(Struct):
+    family: str
+    kernel: str
+    config: dict[str, Any]
+    knobs: dict[str, Annotated[int, Meta(ge=0, lt=2**31)]]  # they go into 32-bit fields
+    binary: Annotated[str, Meta(pattern=rf"\A{KEY}\Z")] | None  # it becomes a path
+    time_us: Amount | None
+    noise: Amount
+    failure: Failure | None
+
+    def decoded(self) -> Trial:
+        candidate = Candidate(Kernel(self.family, self.kernel, self.config), Knobs.of(**self.knobs))
+        return Trial(candidate, self.binary, self.time_us, self.noise, self.failure)
+
+
+class _Result(Struct):
+    problem: dict[str, Any]
+    gpu: str
+    arch: str
+    finalists: list[_Trial]
+    trials: list[_Trial]
+    searched: dict[str, Literal["quick", "default", "full"]]
+    toolchain: dict[str, str | None]
+    earlier: list["_Result"]
+    vetted: bool = False
+
+    def decoded(self) -> Result:
+        finalists, trials = (tuple(map(_Trial.decoded, each)) for each in (self.finalists, self.trials))
+        earlier = tuple(map(_Result.decoded, self.earlier))
+        problem = Problem.from_json(self.problem)
+        return Result(
+            problem,
+            self.gpu,
+            self.arch,
+            finalists,
+            trials,
+            self.searched,
+            self.toolchain,
+            earlier,
+            self.vetted,
+        )
+
+
+def encode_trial(trial: Trial) -> dict[str, Any]:
+    return {
+        "family": trial.family,
+        "kernel": trial.candidate.kernel.name,
+        "config": dict(trial.candidate.kernel.config),
+        "knobs": trial.candidate.knobs.to_json(),
+        "binary": trial.binary,
+        "time_us": trial.time_us,
+        "noise": trial.noise,
+        "failure": asdict(trial.failure) if trial.failure else None,
+    }
+
+
+def decode_trial(data: object) -> Trial:
+    return msgspec.convert(data, _Trial).decoded()
+
+
+def encode(result: Result) -> dict[str, Any]:
+    return {
+        "problem": result.problem.to_json(),
+        "gpu": result.gpu,
+        "arch": result.arch,
+        "finalists": list(map(encode_trial, result.finalists)),
+        "trials": list(map(encode_trial, result.trials)),
+        "searched": dict(result.searched),
+        "toolchain": dict(result.toolchain),
+        "earlier": list(map(encode, result.earlier)),
+        **({"vetted": True} if result.is_vetted else {}),
+    }
+
+
+def decode(data: object) -> Result:
+    """Raises ValueError or TypeError for one that is damaged."""
+    return msgspec.convert(data, _Result).decoded()

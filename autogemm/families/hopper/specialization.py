@@ -1,0 +1,96 @@
+"""What a Hopper kernel computes, as opposed to how it tiles: the part of a signature that is compiled in."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import Tiling
+from autogemm.gemm.signature import ALIGNED, Signature
+from autogemm.hardware.arch import ARCHS
+
+SHARED_BYTES = ARCHS["sm_90a"].shared_kilobytes << 10
+K_BLOCK_BYTES = 128
+MMA_ROWS = 64
+
+_PTX_TYPES = {"fp16": "f16", "int8": "s8"}
+
+
+@dataclass(frozen=True)
+class Mma:
+    """One wgmma, as PTX spells it."""
+
+    name: str
+    registers: int
+    immediates: str
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """A signature as the kernel sees it, with a row-major output."""
+
+    signature: Signature
+    transposed: bool  # the problem's output is column-major, and `signature` is of the transposed product
+
+    @classmethod
+    def of(cls, signature: Signature) -> Specialization:
+        """The host repacks what TMA or wgmma cannot read, so one binary serves every alignment."""
+        transposed = signature.out.order == "c"
+        seen = signature.transposed() if transposed else signature
+        reads_any_order = seen.a.dtype in dtypes.HALF  # wgmma transposes nothing else
+        a, b, out = (
+            replace(operand, alignment=ALIGNED, order=operand.order if reads_any_order else k_major)
+            for operand, k_major in zip((seen.a, seen.b, seen.out), "rcr", strict=True)
+        )
+        return cls(replace(seen, a=a, b=b, out=out), transposed)
+
+    @property
+    def a_is_k_major(self) -> bool:
+        return self.signature.a.order == "r"
+
+    @property
+    def b_is_k_major(self) -> bool:
+        return self.signature.b.order == "c"
+
+    @property
+    def block_scaled(self) -> bool:
+        return self.signature.b.scaling == "block"
+
+    @property
+    def promotes(self) -> bool:
+        """Whether fp8 sums move into fp32 after each k-block."""
+        return self.block_scaled or (self.signature.a.dtype in dtypes.FP8 and not self.signature.fast_accum)
+
+    @property
+    def products(self) -> int:
+        return 2 if self.signature.gated else 1
+
+    @property
+    def k_block(self) -> int:
+        return K_BLOCK_BYTES // dtypes.size(self.signature.a.dtype)
+
+    def inputs_of_kind(self, *kinds: str) -> int:
+        return sum(slot.kind in kinds for slot in self.signature.epilogue_slots)
+
+    def fits_order(self, rows: int, columns: int) -> bool:
+        """An operand whose unit stride is not K is loaded in slabs of 64."""
+        return (self.a_is_k_major or rows % MMA_ROWS == 0) and (self.b_is_k_major or columns % MMA_ROWS == 0)
+
+    def mma(self, width: int, swapped: bool) -> Mma:
+        """`swapped` puts B on the 64-row side."""
+        a, b = self.signature.a.dtype, self.signature.b.dtype
+        sides = [(a, self.a_is_k_major), (b, self.b_is_k_major)][:: -1 if swapped else 1]
+        types = ".".join(_PTX_TYPES.get(dtype, dtype) for dtype, _ in sides)
+        immediates = "" if a == "int8" else ", 1, 1"
+        if a in dtypes.HALF:
+            immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides)
+        sums = "s32" if a == "int8" else "f32"
+        return Mma(f"m64n{width}k{self.k_block // 4}.{sums}.{types}", width // 2, immediates)
+
+    def oriented(self, tiling: Tiling) -> Tiling:
+        """Along the M and N of the problem as it was posed."""
+        if not self.transposed:
+            return tiling
+        return replace(
+            tiling, m=tiling.n, n=tiling.m, cluster=tiling.cluster[::-1], swapped=not tiling.swapped
+        )

@@ -1,0 +1,208 @@
+"""The one description of a GEMM, less its sizes. Every stage reads it, and finds tensors by its slots."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
+
+from autogemm.gemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
+
+ALIGNED = 16  # bytes: what TMA and the widest loads need
+STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
+SCALE_BLOCK = 128
+
+# By the name that a Problem has for both: how A is scaled, and how B is.
+SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
+
+Role = Literal["a", "b", "input", "scale", "offsets", "out"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How a matrix is stored. With no dtype it is open, and the tensors of a call settle it.
+
+    scaling: what shares one scale. "tensor": all of it. "row": a row of A, or a column of B. "group": 128
+             of such a line along K. "block": a group of each of 128 lines.
+    """
+
+    dtype: str = ""
+    order: str = "r"  # or "c"
+    alignment: int = ALIGNED  # in bytes, of its lines
+    scaling: str | None = None
+
+    def transposed(self) -> Operand:
+        return replace(self, order="c" if self.order == "r" else "r")
+
+
+class Axis(NamedTuple):
+    """The size of this name, in steps of `block` and rounded up. `Problem.shape` gives the numbers."""
+
+    size: str
+    block: int = 1
+
+
+ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "batch", "groups", "m", "n", "k"))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of a call, as a kernel sees it: (matrices, rows, columns)."""
+
+    name: str
+    role: Role
+    index: int  # in its array of autogemm_call
+    operand: Operand
+    axes: tuple[Axis, Axis, Axis]
+    kind: str | None = None  # of one that the epilogue reads: along which of M and N it varies
+
+    @property
+    def array(self) -> str:
+        """The field of autogemm_call and of autogemm_plan that holds it."""
+        return self.role if self.role in ("a", "b", "out") else "inputs"
+
+    @property
+    def varies(self) -> tuple[bool, bool]:
+        """Along its rows and its columns. Where it does not, it is broadcast."""
+        return self.kind not in ("row", "one"), self.kind not in ("col", "one")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`outs = epilogue(a @ b)`. Gating, scaling, grouping and the epilogue are independent of each other."""
+
+    a: Operand = Operand()
+    b: Operand = Operand(order="c")
+    out: Operand = Operand()
+    epilogue: str = ""  # an expression; one that reads `up` makes the GEMM gated
+    b_count: int = 1  # a gate and its up projection, or else parts that lie side by side in the output
+    grouped: bool = False  # runs of A's rows each have a B of their own
+    fast_accum: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        op: str = "matmul",
+        epilogue: str = "",
+        *,
+        dtype: str = "",
+        b_dtype: str = "",
+        out_dtype: str = "",
+        layout: str = "rcr",
+        alignment: Sequence[int] = (ALIGNED,) * 3,
+        scaling: str | None = None,
+        fast_accum: bool = False,
+        b_count: int = 1,
+    ) -> Signature:
+        """From the flat words of a Problem."""
+        scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
+        a, b, out = map(Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings)
+        b_count = 2 if op == "gated_linear" else b_count
+        return cls(a, b, out, epilogue, b_count, grouped=op == "grouped_mm", fast_accum=fast_accum)
+
+    @cached_property
+    def expression(self) -> Epilogue:
+        return parse(self.epilogue)
+
+    @cached_property
+    def gated(self) -> bool:
+        return UP in self.expression.nodes
+
+    @property
+    def scaling(self) -> str | None:
+        pair = self.a.scaling, self.b.scaling
+        return next((name for name, each in SCALINGS.items() if each == pair), None)
+
+    @property
+    def op(self) -> str:
+        """The tensor function whose work this is."""
+        if self.grouped:
+            return "grouped_mm"
+        return "scaled_mm" if self.scaling else "gated_linear" if self.gated else "matmul"
+
+    @property
+    def layout(self) -> str:
+        return self.a.order + self.b.order + self.out.order
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """What a family has to support. Each way in which a GEMM can differ from a plain one is a word."""
+        present = {
+            "epilogue": not self.expression.is_identity,
+            "two outputs": len(self.expression.outputs) > 1,
+            "gated": self.gated,
+            "parts": self.b_count > 1 and not self.gated,
+            "grouped": self.grouped,
+            "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
+            **{f"{operand.scaling} scales": operand.scaling for operand in (self.a, self.b)},
+        }
+        return frozenset({self.a.dtype, self.b.dtype, *(word for word, holds in present.items() if holds)})
+
+    @cached_property
+    def slots(self) -> dict[str, Slot]:
+        """Every tensor of a call, by name, in the order in which callers pass them. The outputs are last."""
+        matrices = GROUPS if self.grouped else BATCH
+        slots = [
+            Slot("a", "a", 0, self.a, (BATCH, M, K)),
+            *(Slot(f"b{i}", "b", i, self.b, (matrices, K, Axis(f"n{i}"))) for i in range(self.b_count)),
+            *(replace(slot, index=i) for i, slot in enumerate(self._further_slots())),
+            *(
+                Slot(f"out{i}", "out", i, self.out, (BATCH, M, N))
+                for i in range(len(self.expression.outputs))
+            ),
+        ]
+        return {slot.name: slot for slot in slots}
+
+    def _further_slots(self) -> Iterator[Slot]:
+        """Those that share `inputs` in autogemm_call. How they lie in memory is no part of a signature."""
+
+        def slot(name: str, role: Role, dtype: str, axes: tuple[Axis, Axis, Axis], kind: str | None) -> Slot:
+            return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind)
+
+        for x in self.expression.inputs:
+            yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (BATCH, M, N), x.kind)
+        for name, operand, lines in (("scale_a", self.a, M), ("scale_b", self.b, N)):
+            if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
+                kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"
+                yield slot(name, "scale", "fp32", (BATCH, M, N), kind)
+            elif operand.scaling:
+                depth = Axis("k", SCALE_BLOCK)
+                side = lines if operand.scaling == "group" else Axis(lines.size, SCALE_BLOCK)
+                yield slot(
+                    name, "scale", "fp32", (BATCH, side, depth) if lines == M else (BATCH, depth, side), None
+                )
+        if self.grouped:
+            yield slot("offsets", "offsets", "int32", (ONE, ONE, GROUPS), None)
+
+    def having(self, role: Role) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.role == role]
+
+    @cached_property
+    def arguments(self) -> list[Slot]:
+        """All but the outputs."""
+        return [slot for slot in self.slots.values() if slot.role != "out"]
+
+    @cached_property
+    def epilogue_slots(self) -> list[Slot]:
+        """The inputs of `scaled_expression`."""
+        return [slot for slot in self.slots.values() if slot.kind]
+
+    @cached_property
+    def scaled_expression(self) -> Epilogue:
+        """The epilogue as a kernel runs it: after the scales that are constant along K."""
+        scaled: Expr = ACC
+        for slot in self.having("scale"):
+            scaled = scaled * Input(slot.kind, slot.index, slot.operand.dtype) if slot.kind else scaled
+        return self.expression.rewrite(lambda node: scaled if node == ACC else node)
+
+    def transposed(self) -> Signature:
+        """The same product, read as out' = b' @ a'."""
+        a, b, out = (operand.transposed() for operand in (self.b, self.a, self.out))
+        return replace(self, a=a, b=b, out=out, epilogue=self.epilogue and str(self.expression.transposed()))
+
+
+def numbered(role: Role, values: Iterable[T]) -> dict[str, T]:
+    """By the names of their slots: the B, the epilogue's inputs or the outputs."""
+    return {f"{role}{index}": value for index, value in enumerate(values)}

@@ -1,0 +1,65 @@
+"""Every fact about an architecture, in one table."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+
+class Card(NamedTuple):
+    """It stands in for its architecture when kernels are ranked and built without a GPU."""
+
+    name: str
+    sm_count: int
+    l2_megabytes: int
+    bandwidth_gbs: float
+    clock_ghz: float
+
+
+@dataclass(frozen=True)
+class Arch:
+    name: str
+    shared_kilobytes: int  # the most that one block can have
+    tensor_flop: int  # dense, in 16 bits with fp32 sums, for each SM and cycle
+    has_fp8: bool
+    cutlass_generations: tuple[int, ...]  # whose kernels it gets: 80 and 89 are 2.x; 90 and 100 are 3.x
+    mma_sync_share: float  # of the tensor cores' rate, that the older instruction can reach
+    triton_share: float  # the same for Triton's loop, which has no TMA and no producer warp
+    card: Card | None = None
+    relative: str = ""  # with no card of its own, it borrows this one's
+
+    @property
+    def capability(self) -> int:
+        """90 for sm_90a; 0 for the CPU."""
+        return int(re.sub(r"\D", "", self.name) or 0)
+
+
+ARCHS = {
+    arch.name: arch
+    for arch in (
+        Arch("sm_80", 163, 2048, False, (80,), 0.95, 0.9, Card("NVIDIA A100", 108, 40, 2039, 1.41)),
+        Arch("sm_86", 99, 1024, False, (80,), 0.95, 0.9, Card("NVIDIA A10", 72, 6, 600, 1.70)),
+        Arch("sm_87", 163, 2048, False, (80,), 0.95, 0.9, relative="sm_80"),
+        Arch("sm_89", 99, 1024, True, (80, 89), 0.95, 0.9, Card("NVIDIA L40S", 142, 96, 864, 2.52)),
+        Arch("sm_90a", 227, 4096, True, (80, 90), 0.6, 0.8, Card("NVIDIA H100", 132, 50, 3352, 1.98)),
+        Arch("sm_100a", 227, 8192, True, (80, 100), 0.6, 0.55, Card("NVIDIA B200", 148, 126, 7672, 1.97)),
+        Arch("sm_103a", 227, 8192, True, (80,), 0.6, 0.55, relative="sm_100a"),
+        Arch("sm_110a", 227, 8192, True, (80,), 0.6, 0.55, relative="sm_100a"),
+        Arch("sm_120a", 99, 1024, True, (80,), 0.95, 0.9, relative="sm_89"),
+        Arch("sm_121a", 99, 1024, True, (80,), 0.95, 0.9, relative="sm_89"),
+    )
+}
+DEFAULT_ARCH = "sm_90a"
+OLDEST = 80  # the compute capability that our families need
+
+
+def named(name: str) -> Arch:
+    """One that is not in the table gets the least that its compute capability promises."""
+    if name in ARCHS:
+        return ARCHS[name]
+    unknown = Arch(name, 48, 1024, False, (), 0.6, 0.55)
+    is_newer = unknown.capability > OLDEST
+    return replace(unknown, has_fp8=unknown.capability >= 89, cutlass_generations=(80,) * is_newer)
+
+
+def name_of(major: int, minor: int) -> str:
+    return f"sm_{major}{minor}" + ("a" if major >= 9 else "")
