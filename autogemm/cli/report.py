@@ -26,10 +26,11 @@ def report(
     tp: options.Tp = None,
 ) -> None:
     """Write the results as one self-contained HTML page."""
+    given = inputs.read(what or (), tokens, tp, {"dtype": dtype, "layout": layout})
+
     from autogemm.report.page import render
     from autogemm.report.summary import summarise
 
-    given = inputs.read(what or (), tokens, tp, {"dtype": dtype, "layout": layout})
     summaries = summarise(given.counts if what else None)
     if not summaries:
         scope = " for this workload" if what else ""
