@@ -101,8 +101,8 @@ class Problem:
             raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
         if self.op == "scaled_mm" and (self.layout != "rcr" or self.batch != 1):
             raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
-        if self.op == "grouped_mm" and (self.layout not in ("rcr", "rrr") or self.epilogue):
-            raise InputError("grouped_mm takes the layouts rcr and rrr, and no epilogue")
+        if self.op == "grouped_mm" and self.layout not in ("rcr", "rrr"):
+            raise InputError("grouped_mm takes the layouts rcr and rrr")
         if self.op == "gated_linear" and self.layout[2] != "r":
             raise InputError(f"gated_linear has a row-major output, so its layout cannot be {self.layout}")
         if (UP in self.expression.nodes) != (self.op == "gated_linear"):

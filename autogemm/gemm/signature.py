@@ -162,7 +162,8 @@ class Signature:
             return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind)
 
         for x in self.expression.inputs:
-            yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (BATCH, M, N), x.kind)
+            matrices = GROUPS if self.grouped and x.kind == "row" else BATCH  # as each B has its own bias
+            yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
         for name, operand, lines in (("scale_a", self.a, M), ("scale_b", self.b, N)):
             if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
                 kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"

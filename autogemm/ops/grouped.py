@@ -12,15 +12,20 @@ from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import aten, stock
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
     """Multiplies rows `offs[g - 1]` to `offs[g]` of a (M, K) by `b[g]` (K, N), as torch._grouped_mm.
 
-    The int32 offsets are read on the device, so a captured call can be replayed with others. Rows past
-    the last offset are left unspecified. Other ranks, and calls that need gradients, go to torch.
+    `bias[g]` (N,) is added to the same rows. The int32 offsets are read on the device, so a captured call
+    can be replayed with others. Rows past the last offset are left unspecified. Other ranks, and calls
+    that need gradients, go to torch.
     """
-    if offs is None or not is_ours((a, b, offs)) or (a.dim(), b.dim()) != (2, 3) or needs_grad((a, b)):
-        return defer(grouped_mm, _composite, a, b, offs)
-    return run(a, b, offs)
+    tensors = (a, b) if bias is None else (a, b, bias)
+    if offs is None or not is_ours((*tensors, offs)) or (a.dim(), b.dim()) != (2, 3) or needs_grad(tensors):
+        return defer(grouped_mm, _composite, a, b, offs, bias=bias)
+    if bias is None:
+        return run(a, b, offs)
+    outs = _BIASED.launch((a, b, bias, offs))
+    return outs[0] if outs else _composite(a, b, offs, bias=bias)
 
 
 def run(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -28,12 +33,17 @@ def run(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return outs[0] if outs else aten.grouped_mm(a, b, offs)
 
 
-def _composite(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
+def _composite(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
     checks.tensors(a=a, b=b)
     if (a.dim(), b.dim()) != (2, 3):
+        if bias is not None:
+            raise InputError("a bias needs a to be (M, K), and b to be (groups, K, N)")
         return stock.grouped_mm(a, b, offs)
     if offs is None:
         raise InputError("rows by a stack of matrices need offs, the row at which each group ends")
+    if bias is not None:
+        _check_biased(a, b, bias, offs)
+        return _composite(a, b, offs) + aten.for_each_row(bias, offs, a.shape[0])
     _check(a, b, offs)
     if not is_compiling():
         return aten.grouped_mm(a, b, offs)
@@ -55,4 +65,15 @@ def _check(a: Tensor, b: Tensor, offs: Tensor) -> None:
         )
 
 
+def _check_biased(a: Tensor, b: Tensor, bias: Tensor, offs: Tensor) -> None:
+    _check(a, b, offs)
+    checks.tensors(a=a, bias=bias)
+    checks.same_dtype(a=a, bias=bias)
+    if bias.shape != (b.shape[0], b.shape[2]):
+        raise InputError(
+            f"bias is {checks.shape_of(bias)}, and must be {len(b)}×{b.shape[2]}: a row for each group"
+        )
+
+
 _GROUPED = gemm(Signature(grouped=True), _check)
+_BIASED = gemm(Signature(epilogue="acc + row0", grouped=True), _check_biased)

@@ -9,7 +9,7 @@ from torch.nn.functional import ScalingType
 
 from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
 from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import SCALE_BLOCK
+from autogemm.gemm.signature import GROUPS, SCALE_BLOCK
 from autogemm.runtime import stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
@@ -24,7 +24,12 @@ def run(operands: Operands) -> tuple[Tensor, ...]:
     epilogue, bs, inputs = signature.expression, operands.having("b"), operands.having("input")
     known: dict[Expr, Tensor]
     if signature.grouped:
-        known = {ACC: grouped_mm(a[0], bs[0], operands["offsets"].flatten())[None]}
+        offs = operands["offsets"].flatten()
+        known = {ACC: grouped_mm(a[0], bs[0], offs)[None]}
+        inputs = [
+            for_each_row(x[:, 0], offs, a.shape[1])[None] if GROUPS in slot.axes else x
+            for slot, x in zip(signature.having("input"), inputs, strict=True)
+        ]
     elif signature.scaling:
         known = _scaled(operands)
     elif signature.gated:
@@ -222,9 +227,19 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
 
 def masked_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """Multiplies every row by every group's matrix: slow, but it never reads the offsets on the host."""
-    rows = torch.arange(len(a), dtype=offs.dtype, device=a.device)
-    groups = torch.bucketize(rows, offs.contiguous(), right=True)[:, None]
+    groups = _groups(offs, len(a))[:, None]
     out = a.new_zeros(len(a), b.shape[2])
     for group, weights in enumerate(b):
         out = torch.where(groups == group, stock.mm(a, weights), out)
     return out
+
+
+def for_each_row(vectors: Tensor, offs: Tensor, rows: int) -> Tensor:
+    """The vector of each row's group. Rows past the last offset get zeros."""
+    return torch.nn.functional.pad(vectors, (0, 0, 0, 1))[_groups(offs, rows)]
+
+
+def _groups(offs: Tensor, rows: int) -> Tensor:
+    return torch.bucketize(
+        torch.arange(rows, dtype=offs.dtype, device=offs.device), offs.contiguous(), right=True
+    )

@@ -4,7 +4,7 @@ A caller passes one tensor for each of `Signature.arguments`:
 
     a        (..., M, K). Leading dimensions fold into M if B is 2-D, and are the batch otherwise.
     b        (..., K, N)
-    input    broadcastable to the output
+    input    broadcastable to the output; but a grouped GEMM's row vectors are (groups, N)
     scale    as torch._scaled_mm takes them
     offsets  as torch._grouped_mm takes them
 """
@@ -20,7 +20,7 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.layout import Matrix, pose
 from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Role, Signature, Slot
+from autogemm.gemm.signature import GROUPS, Role, Signature, Slot
 from autogemm.runtime import host
 
 
@@ -100,6 +100,8 @@ def arrange(
     def view(slot: Slot, x: Tensor) -> Tensor:
         if slot.role == "scale" and slot.kind == "one":
             x = x.reshape(())
+        if slot.kind and GROUPS in slot.axes:
+            return x[:, None].expand(-1, m, n)
         if slot.kind or slot.role in ("a", "out"):
             width = x.shape[-1] if slot.role == "a" else n
             return x.expand(*leading, width).reshape(batch, m, width)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED, STRIDED, Slot
+from autogemm.gemm.signature import ALIGNED, GROUPS, STRIDED, Slot
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 
@@ -62,7 +62,11 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             alignment = max(signature.out.alignment, dtypes.size(dtype))
             matrix = poisoned((matrices, rows, cols), dtype, order, alignment, where)
             return matrix if slot.role == "out" else filled(matrix, 1)
-        shape = (1, rows if slot.varies[0] else 1, cols if slot.varies[1] else 1)
+        shape = (
+            matrices if GROUPS in slot.axes else 1,
+            rows if slot.varies[0] else 1,
+            cols if slot.varies[1] else 1,
+        )
         if slot.role == "scale":  # column-major, as cuBLAS wants those of blocks
             scales = torch.rand((1, shape[2], shape[1]), generator=random, device=where).add_(0.5)
             return scales.mul_(of_b if slot.name == "scale_b" else 1).mT

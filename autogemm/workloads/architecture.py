@@ -140,7 +140,7 @@ class Architecture:
         inner = self._size("moe_intermediate_size", *_INNER)
         yield Weight(experts, self._hidden, layers, is_in_block=False)
         for weight in self._mlp(inner, layers):
-            if not weight.activation:  # grouped_mm has no epilogue
+            if not weight.activation:  # models apply it after grouped_mm, which takes none
                 yield replace(weight, has_bias=False, experts=experts, rows_per_token=chosen)
         usual = int(self._model_type.startswith(_ONE_SHARED_EXPERT))
         shared = inner * self._size(*_SHARED_EXPERTS, default=usual)

@@ -39,7 +39,7 @@ def problems(draw, smallest=1, largest=2**31 - 1):
         "grouped_mm": {"layout": ["rcr", "rrr"], "batch": [2, 5]},
     }[op]
     fields = {name: draw(st.sampled_from(values)) for name, values in choices.items()}
-    if op != "grouped_mm" and draw(st.booleans()):
+    if draw(st.booleans()):
         fields["epilogue"] = random_epilogue(draw(seeds), gated=op == "gated_linear")
     return Problem(draw(sizes), draw(sizes), draw(sizes), op=op, **fields)
 

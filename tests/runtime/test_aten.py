@@ -65,7 +65,16 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
     assert Verifier(problem, operands).fault(run) is None
 
 
-@pytest.mark.parametrize("options", [{}, {"epilogue": "bias,gelu,residual"}, {"op": "gated_linear"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"epilogue": "bias,gelu,residual"},
+        {"op": "gated_linear"},
+        {"op": "grouped_mm", "batch": 3, "epilogue": "bias"},
+    ],
+    ids=str,
+)
 def test_torchs_call_may_round_at_each_step_but_not_stray(options):
     problem = Problem(64, 128, 256, **options)
     operands = samples.sample(problem, torch.device("cpu"))
@@ -135,11 +144,25 @@ def test_grouped_mm(function, ends, served_by_torch):
     torch.testing.assert_close(function(a, b, torch.tensor(ends, dtype=torch.int32))[: ends[-1]], expected)
 
 
+def test_each_group_has_its_own_bias(served_by_torch):
+    a, b, bias = torch.randn(7, 8), torch.randn(3, 4, 8).mT, torch.randn(3, 4)
+    ours = autogemm.grouped_mm(a, b, torch.tensor([2, 2, 6], dtype=torch.int32), bias=bias)
+    torch.testing.assert_close(ours[:6], torch.cat([a[:2] @ b[0] + bias[0], a[2:6] @ b[2] + bias[2]]))
+
+
+def test_the_verifier_refuses_one_bias_for_all_groups():
+    problem = Problem(64, 8, 7, op="grouped_mm", batch=3, epilogue="bias")
+    operands = samples.sample(problem, torch.device("cpu"))
+    product = aten.grouped_mm(operands["a"][0], operands.having("b")[0], operands["offsets"].flatten())
+    (out,), (bias,) = operands.having("out"), operands.having("input")
+    assert Verifier(problem, operands).fault(lambda: out.copy_(product + bias[0]))
+
+
 def test_grouped_mm_has_gradients(served_by_torch):
-    a, b = (torch.randn(shape, requires_grad=True) for shape in ((5, 4), (2, 4, 3)))
-    ours = autogemm.grouped_mm(a, b, torch.tensor([2, 5], dtype=torch.int32))
-    theirs = torch.cat([a[:2] @ b[0], a[2:] @ b[1]])
-    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (a, b)) for y in (ours, theirs)))
+    tensors = a, b, bias = [torch.randn(shape, requires_grad=True) for shape in ((5, 4), (2, 4, 3), (2, 3))]
+    ours = autogemm.grouped_mm(a, b, torch.tensor([2, 5], dtype=torch.int32), bias=bias)
+    theirs = torch.cat([a[:2] @ b[0] + bias[0], a[2:] @ b[1] + bias[1]])
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), tensors) for y in (ours, theirs)))
 
 
 FP8, ONE, ROWS, STACK = torch.ones(16, 16).to(E4M3), torch.ones(()), torch.ones(4, 8), torch.ones(2, 8, 8)
@@ -160,6 +183,7 @@ FP8, ONE, ROWS, STACK = torch.ones(16, 16).to(E4M3), torch.ones(()), torch.ones(
         (lambda: autogemm.grouped_mm(ROWS, STACK, [2, 4]), "offs must be a tensor"),
         (lambda: autogemm.grouped_mm(ROWS, STACK, torch.tensor([2, 4])), "must hold 2 int32"),
         (lambda: autogemm.grouped_mm(ROWS.T, STACK, torch.tensor([2, 4]).int()), "their K are"),
+        (lambda: autogemm.grouped_mm(ROWS, STACK, torch.tensor([2, 4]).int(), bias=ROWS), "for each group"),
     ],
 )
 def test_bad_operands_get_one_line(call, cause, served_by_torch):

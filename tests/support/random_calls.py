@@ -1,6 +1,7 @@
 """Random calls of the tensor functions, legal and not, each with its result in float64."""
 
 import functools
+import itertools
 import math
 import random
 from dataclasses import dataclass, field
@@ -196,11 +197,13 @@ class Caller:
         dtype = self.rng.choice((BF16, BF16, FP16, FP32))
         a, b = self.tensor((m, k), dtype), self.weight((groups, n, k), dtype, k).mT
         ends = [*sorted(self.rng.randint(0, m) for _ in range(groups - 1)), m]
+        bias = self.tensor((groups, n), dtype) if self.rng.random() < 0.4 else None
         parts = [
-            a[start:end].double() @ w.double() for start, end, w in zip([0, *ends], ends, b, strict=False)
+            a[start:end].double() @ b[group].double() + (0 if bias is None else bias[group].double())
+            for group, (start, end) in enumerate(itertools.pairwise([0, *ends]))
         ]
         offs = torch.tensor(ends, dtype=torch.int32, device=self.device)
-        return Call(autogemm.grouped_mm, [a, b.detach(), offs], {}, torch.cat(parts), dtype)
+        return Call(autogemm.grouped_mm, [a, b.detach(), offs], {"bias": bias}, torch.cat(parts), dtype)
 
     def spoil(self, call):
         """Makes one argument wrong."""
@@ -235,6 +238,7 @@ class Caller:
                 (args, 2, torch.zeros(len(b), device=self.device).long()),
                 (args, 2, wide[0].int()),
                 (args, 2, None),
+                (options, "bias", wide.to(a.dtype)),
             ],
         }[name]
         where, key, value = self.rng.choice(changes)

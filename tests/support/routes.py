@@ -20,7 +20,7 @@ def choose_without_timing(problems, device, _observer=None):
     """Stands in for the tuner. The first kernel that a fast family offers wins."""
     fast = {name: f for name, f in families.select(device_kind=device.kind).items() if not f.builds_slowly}
     for problem in problems:
-        offers = ((f, candidate) for f in fast.values() for candidate in f.candidates(problem, device))
+        offers = ((f, candidate) for f in fast.values() for candidate in f.offers(problem, device))
         finalists = [Trial(TORCH, None, 1e6)]
         if offer := next(offers, None):
             with Builder(device) as builder:
