@@ -38,6 +38,7 @@ DEMANDING = [
     (cube(dtype="e4m3", scaling="block"), "cooperative_256x128x128_1x2"),
     (cube(dtype="e4m3", scaling="block"), "skinny_64x64x128_12stages"),
     (cube(op="grouped_mm", batch=8), "cooperative_128x256x64_1x2"),
+    (cube(op="grouped_mm", batch=8, epilogue="bias"), "cooperative_128x256x64_1x2"),
 ]
 
 

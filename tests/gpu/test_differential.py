@@ -54,6 +54,7 @@ KINDS = {
     "fp8-block": {"dtype": "e4m3", "scaling": "block", "epilogue": "bias"},
     "grouped": {"op": "grouped_mm", "batch": 7},
     "grouped-rrr": {"op": "grouped_mm", "batch": 40, "layout": "rrr", "dtype": "fp16"},
+    "grouped-bias": {"op": "grouped_mm", "batch": 7, "epilogue": "bias,gelu,residual"},
 }
 KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "skinny": 2, "triton": 1}
 
@@ -129,7 +130,7 @@ def builds(request, shared_cache):
 def test_kernels_agree_with_the_reference(kind, builds, record_property):
     rng, gpu, faults, cases = random.Random(kind), device.target(), [], 0
     binaries = {kernel: future.result() for kernel, future in builds[kind].items()}
-    if not binaries:
+    if not binaries and gpu.arch != "sm_90a":
         pytest.skip(f"no family takes this on {gpu.arch}")
     assert all(isinstance(binary, Binary) for binary in binaries.values()), binaries
     for seed in range(SHAPES):
@@ -150,4 +151,4 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
                 break
     record_property("cases", cases)
     assert not faults, f"{len(faults)} of {cases}:\n" + "\n".join(faults[:8])
-    assert cases >= SHAPES * sum(kernel.family == "hopper" for kernel in binaries) // 2
+    assert cases >= max(1, SHAPES // 8, SHAPES * sum(kernel.family == "hopper" for kernel in binaries) // 2)

@@ -27,7 +27,7 @@ _PREAMBLE = "".join(
 class HopperFamily(Family):
     supports = (
         TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"parts", "strided"},
-        HALF | {"grouped", "strided"},
+        HALF | {"grouped", "epilogue", "strided"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:

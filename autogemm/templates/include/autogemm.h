@@ -48,7 +48,8 @@ typedef struct {
 
 /* `inputs` holds the epilogue's tensors, each seen as m x n. After them come scale_a and scale_b of a
  * scaled GEMM (m x n too, or m x k/128 and k/128 x n/128 for block scales), or the int32 row at which
- * each group of a grouped GEMM ends (1 x batch). */
+ * each group of a grouped GEMM ends (1 x batch). A grouped GEMM has a row vector for each group, as it
+ * has a B. */
 typedef struct {
   void* stream;    /* a cudaStream_t */
   void* workspace; /* workspace_bytes of device memory, aligned to 256 bytes, for this call alone */

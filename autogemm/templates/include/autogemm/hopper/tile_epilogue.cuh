@@ -35,10 +35,11 @@ class TileEpilogue {
     });
   }
 
-  // Made before the main loop, which hides the latency of these loads.
-  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, int batch, int row, int col, int row_end, int n)
+  // Made before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
+  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, int batch, int b_batch, int row, int col,
+                               int row_end, int n)
       : args_(args), batch_(batch), row_(row), col_(col), row_end_(row_end), n_(n) {
-    Inputs::for_each([&](auto input) { begin(input); });
+    Inputs::for_each([&](auto input) { begin(input, input.kind == Kind::row ? b_batch : batch); });
   }
 
   // A gated GEMM's accumulators hold the gate's COLS columns and then the other product's.
@@ -54,10 +55,10 @@ class TileEpilogue {
   AUTOGEMM_DEVICE int clamp_row(int row) const { return min(row, row_end_ - 1); }
 
   template <class In>
-  AUTOGEMM_DEVICE void begin(In) {
+  AUTOGEMM_DEVICE void begin(In, int batch) {
     using T = typename In::Type;
     const auto at = [&](int row, int col) {
-      return In::at(args_.inputs[In::index], batch_, clamp_row(row), min(col, n_ - 1));
+      return In::at(args_.inputs[In::index], batch, clamp_row(row), min(col, n_ - 1));
     };
     if constexpr (In::kind == Kind::full) {
       constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(COLS, STEP);
