@@ -132,16 +132,17 @@ def traceable_int_matmul(a: Tensor, b: Tensor) -> Tensor:
     """torch.matmul's shapes, in operations that AOTAutograd, vmap and subclasses can follow."""
     if a.is_cuda and a.dim() > 1 and b.dim() == 2 and a.numel() and b.numel():
         rows = a.flatten(0, -2)
-        if rows.shape[0] > 16 and b.shape[0] % 8 == 0 and b.shape[1] % 8 == 0:
+        if rows.shape[0] > 16 and b.shape[0] % 16 == 0 and b.shape[1] % 8 == 0:
+            # cuBLAS takes other layouts than this one only at some sizes.
             rows = rows if _is_row_major(rows) else rows.contiguous()
-            b = b if _is_row_major(b) or _is_row_major(b.mT) else b.mT.contiguous().mT
-            if rows.storage_offset() % 8 == b.storage_offset() % 8 == 0:
+            b = b if _is_row_major(b.mT) else b.mT.contiguous().mT
+            if rows.storage_offset() % 16 == b.storage_offset() % 16 == 0:
                 return stock.int_mm(rows, b).view(*a.shape[:-1], -1)
     return stock.matmul(a.double(), b.double()).long().int()  # exact, and it wraps as int32 sums do
 
 
 def _is_row_major(matrix: Tensor) -> bool:
-    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and matrix.stride(0) % 8 == 0
+    return matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1] and matrix.stride(0) % 16 == 0
 
 
 def scaled_mm(
@@ -212,6 +213,8 @@ def _unblocked(matrix: Tensor, scales: Tensor, block_rows: int) -> Tensor:
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     """Outside bf16, torch reads the offsets on the host, which a capture forbids."""
     if a.is_cuda and a.dtype == torch.bfloat16:
+        # With a column-major A, a group of other than 8n rows trips an assertion that ends the context.
+        a = a if a.stride(1) == 1 else a.clone(memory_format=torch.contiguous_format)
         try:
             return stock.grouped_mm(a, b, offs).contiguous()
         except _REFUSALS as error:

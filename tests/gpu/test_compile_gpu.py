@@ -209,7 +209,7 @@ def test_a_bias_that_is_a_view_of_a_computed_tensor(odd_operands):
     check(function, randn(16, 1024), weight(1024, 1024), randn(1024, 16), **odd_operands)
 
 
-@pytest.mark.parametrize("shapes", [[(1,), (1,)], [(), (1,)], [(1, 1), (1, 1)]], ids=str)
+@pytest.mark.parametrize("shapes", [[(1,), (1,)], [(), ()], [(1, 1), (1, 1)]], ids=str)
 def test_tensor_scales_of_any_rank(odd_operands, shapes):
     a, b = randn(16, 1024, dtype=torch.float8_e4m3fn), randn(1024, 1024, dtype=torch.float8_e4m3fn).T
     scales = [torch.rand(shape, device="cuda") + 0.5 for shape in shapes]

@@ -61,6 +61,17 @@ def test_the_backend_mends_a_direct_call_of_torch_with_such_scales(monkeypatch):
     assert Verifier(problem, operands).torch_fault([out[None]]) is None
 
 
+def test_torch_serves_ragged_groups_of_a_column_major_a(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    a, b = (torch.ones(shape, device="cuda", dtype=torch.bfloat16).mT for shape in ((64, 8), (2, 16, 64)))
+    assert (autogemm.grouped_mm(a, b, torch.tensor([3, 8], device="cuda").int()) == 64).all()
+
+
+def test_int8_by_a_row_major_b_compiles():
+    a, b = (torch.ones(shape, device="cuda", dtype=torch.int8) for shape in ((130, 16), (16, 48)))
+    assert (torch.compile(autogemm.matmul, fullgraph=True)(a, b) == 16).all()
+
+
 def test_a_first_call_tunes_where_the_callers_allocator_cannot_capture(empty_cache):
     code = """
 import torch, autogemm
