@@ -110,7 +110,7 @@ class Gemm:
             return ()
         results = outs
         if not outs:
-            results = (first.new_empty(route.shape, dtype=route.dtype),)
+            results = (first.new_empty(*route.shape, dtype=route.dtype),)  # torch parses a tuple more slowly
             pointers.append(results[0].data_ptr())
             if self._two_outputs:
                 results = (*results, torch.empty_like(results[0]))
