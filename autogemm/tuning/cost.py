@@ -1,7 +1,7 @@
 """The cost model. It only has to rank: its job is to put the winner among the few that are built.
 
-The constants are a least-squares fit to screenings of the hopper kernels on an H200. Other GPUs scale
-them by their data sheets.
+The constants are a least-squares fit to screenings of the hopper kernels on an H200, as
+benchmarks/fit_cost.py makes one. Other GPUs scale them by their data sheets.
 """
 
 import math
