@@ -11,6 +11,7 @@ from autogemm.version import VERSION as __version__
 if TYPE_CHECKING:
     from autogemm.inductor.backend import options
     from autogemm.ops import addmm, gated_linear, grouped_mm, linear, matmul, scaled_mm
+    from autogemm.runtime.journal import summary
     from autogemm.tuning.api import tune
     from autogemm.upgrade import check_upgrade
 
@@ -26,6 +27,7 @@ __all__ = [
     "matmul",
     "options",
     "scaled_mm",
+    "summary",
     "tune",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "matmul": "autogemm.ops",
     "options": "autogemm.inductor.backend",
     "scaled_mm": "autogemm.ops",
+    "summary": "autogemm.runtime.journal",
     "tune": "autogemm.tuning.api",
 }
 

@@ -2,13 +2,14 @@
 
 import logging
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from autogemm.errors import CacheError, InputError
 
 EFFORTS = ("quick", "default", "full")
-MODES = ("tune", "frozen", "strict")
+MODES = ("tune", "frozen", "record", "strict")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -32,6 +33,13 @@ def _path(name: str) -> Path | None:
 def _choice(name: str, choices: Sequence[str]) -> str | None:
     text = _text(name)
     return one_of(name, text, choices) if text else None
+
+
+def _count(name: str) -> int | None:
+    text = _text(name)
+    if text and (not text.isdecimal() or int(text) < 1):
+        raise InputError(f"{name} must be a positive whole number, not {text!r}")
+    return int(text) if text else None
 
 
 def cache_dir() -> Path:
@@ -80,16 +88,23 @@ def log_level() -> int | None:
     return logging.getLevelNamesMapping()[level.upper()] if level else None
 
 
+def budget() -> float | None:
+    """In seconds, for one compile or first call."""
+    text = _text("AUTOGEMM_BUDGET")
+    if text and not re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", text):
+        raise InputError(f"AUTOGEMM_BUDGET must be a number of seconds, not {text!r}")
+    return float(text) if text else None
+
+
+def max_m() -> int | None:
+    return _count("AUTOGEMM_MAX_M")
+
+
 def max_jobs() -> int:
-    text = _text("MAX_JOBS")
-    if text is None:
-        return len(os.sched_getaffinity(0))
-    if not text.isdecimal() or int(text) < 1:
-        raise InputError(f"MAX_JOBS must be a positive whole number, not {text!r}")
-    return int(text)
+    return _count("MAX_JOBS") or len(os.sched_getaffinity(0))
 
 
 def check() -> None:
     """Raises InputError for a setting that is wrong, before any work has begun."""
-    for read in (effort, mode, log_level, max_jobs):
+    for read in (effort, mode, log_level, budget, max_m, max_jobs):
         read()

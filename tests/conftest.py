@@ -28,6 +28,7 @@ def forget():
     if on_demand := sys.modules.get("autogemm.tuning.on_demand"):
         on_demand._troubled.clear()
         on_demand._unfinished.clear()
+        on_demand._met.clear()
 
 
 @pytest.fixture(scope="session")
@@ -58,10 +59,12 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def no_results(isolated_settings):
     """Nothing is tuned for the CPU before the test or after it. Binaries stay."""
-    folder = store.folder() / device.CPU.model
-    shutil.rmtree(folder, ignore_errors=True)
+    folders = [store.folder().with_name(kind) / device.CPU.model for kind in ("results", "tables")]
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
     yield
-    shutil.rmtree(folder, ignore_errors=True)
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

@@ -1,15 +1,18 @@
 """Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import schema
+from autogemm.cache import schema, tables
 from autogemm.cache.results import Result
 from autogemm.gemm.kernel import digest
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import SIZES, cells
 
-NEARBY = 2  # a result serves every M within this factor of its own
+NEARBY = 2  # where no table has an M, a result within this factor of it says what runs it
+_ONE_TILE = 64  # up to here a call streams its weights, and takes the same time throughout a cell
 
 
 def folder() -> Path:
@@ -37,25 +40,54 @@ def load(model: str, problem: Problem) -> Result | None:
     return read(path(model, problem))
 
 
-def by_nearness(sizes: Iterable[int], m: int) -> list[int]:
-    """Those of `sizes` whose result could serve `m`, closest first. In a tie the larger wins."""
+def serving(model: str, problem: Problem) -> Result | None:
+    """The problem's own result, or else that of its range in a table, or else what a nearby M allows."""
+    own = load(model, problem)
+    if own and _has_verdict(own):
+        return own
+    for varies in SIZES:
+        if (table := tables.load(model, problem, varies)) and (
+            found := table.range_of(getattr(problem, varies))
+        ):
+            return table.result(found)
+    home = path(model, problem).parent
+    sizes = [int(file.stem) for file in home.glob("*.json") if file.stem.isdecimal()]
+    for m in _by_nearness(sizes, problem.m):
+        if (result := read(home / f"{m}.json")) and _has_verdict(result):
+            return result if _stretches(result, problem.m) else _left_to_torch(result)
+    return None
+
+
+def _has_verdict(result: Result) -> bool:
+    return result.measured or result.is_torch_wrong
+
+
+def _by_nearness(sizes: Iterable[int], m: int) -> list[int]:
+    """In a tie the larger wins."""
     nearby = [size for size in sizes if size <= NEARBY * m and m <= NEARBY * size]
     return sorted(nearby, key=lambda size: (max(size, m) / min(size, m), -size))
 
 
-def nearest(model: str, problem: Problem) -> Result | None:
-    """The result for the closest M that has a verdict, if one is nearby."""
-    home = path(model, problem).parent
-    sizes = [int(file.stem) for file in home.glob("*.json") if file.stem.isdecimal()]
-    for m in by_nearness(sizes, problem.m):
-        if (result := read(home / f"{m}.json")) and (result.measured or result.is_torch_wrong):
-            return result
-    return None
+def _stretches(result: Result, m: int) -> bool:
+    """Whether its winner cannot lose at another M.
+
+    With fewer rows a kernel takes no longer, and torch's time falls at most in proportion. One row more
+    may double a kernel's time, and leave torch's as it is.
+    """
+    tuned, speedup = result.problem.m, result.speedup or 1
+    if result.is_torch_wrong or speedup >= (NEARBY if m > tuned else tuned / m):
+        return True
+    return m < tuned <= _ONE_TILE and len(list(cells(m, tuned))) == 1
 
 
-def everything() -> Iterator[tuple[str, Result]]:
-    """Each stored result, with its GPU model."""
-    for file in sorted(folder().glob("*/*/*.json")):
+def _left_to_torch(result: Result) -> Result:
+    """No search stands behind this, so a process that may tune does."""
+    return replace(result, finalists=(result.baseline,), searched={})
+
+
+def everything(m: int | None = None) -> Iterator[tuple[str, Result]]:
+    """Each stored result, or each for this M, with its GPU model."""
+    for file in sorted(folder().glob(f"*/*/{m or '*'}.json")):
         if result := read(file):
             yield file.parent.parent.name, result
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, store
+from autogemm.cache import binaries, locks, store, tables
 from autogemm.cache.results import Result
 from autogemm.cache.schema import KEY
 from autogemm.errors import CacheError
@@ -22,6 +22,7 @@ _ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # left by a process that was killed while it 
 # Each subfolder, and the paths of our files within it.
 SECTIONS = {
     "results": rf"[a-z0-9-]+/{KEY}/(\d+\.json|{_ASIDE})",
+    "tables": rf"[a-z0-9-]+/({KEY}\.json|{_ASIDE})",
     "races": rf"[a-z0-9-]+/({KEY}\.json|{_ASIDE})",
     "binaries": rf"{KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
     "catalogs": rf"{KEY}\.json|{_ASIDE}",
@@ -96,7 +97,9 @@ def _remove_empty_folders(deleted: Iterable[Path]) -> None:
 
 
 def _unneeded() -> list[Path]:
-    serving = {key for _, result in store.everything() for key in _serving_keys(result)}
+    results = [result for _, result in store.everything()]
+    results += [result for _, table in tables.everything() for result in table.results()]
+    serving = {key for result in results for key in _serving_keys(result)}
     entries = [path for path in _files("binaries") if path.suffix == ".json"]
     built = [b for path in entries if isinstance(b := binaries.load(path.stem), binaries.Binary)]
     files = {binary.file for binary in built if binary.key in serving}

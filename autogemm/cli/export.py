@@ -20,14 +20,16 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
     for result in left_out:
         cause = "its binary is lost" if result.measured else "its search was not finished"
         output.note(f"Left out {result.problem} on {result.gpu}: {cause}; autogemm tune mends that.")
-    if not contents.results:
+    if not contents.served:
         raise AutogemmError(f"{cache.root()} holds no measured result; run autogemm tune on a GPU first")
+    held = wording.count(len(contents.results), "result")
+    held += f", {wording.count(len(contents.tables), 'table')}" if contents.tables else ""
     packed = bundle.pack(contents)
     output.save(file, packed)
     output.line(
-        f"Wrote {file} ({wording.size(len(packed))}): {wording.count(len(contents.results), 'result')} and "
+        f"Wrote {file} ({wording.size(len(packed))}): {held} and "
         f"{wording.count(len(contents.binaries), 'kernel')}, "
-        f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
+        f"for {', '.join(sorted({result.gpu for _, result in contents.served}))}"
     )
     if needs := str(bundle.needs(contents)):
         output.line(f"Its kernels need {needs}.")

@@ -24,7 +24,7 @@ def import_(
     output.line(f"{cache.root()}: {wording.count(merged.added, 'result')} added{others}")
     if merged.declined:
         output.note("Where the cache had a result of its own, that stays; --replace takes the bundle's.")
-    theirs, ours = {model for model, _ in contents.results}, {gpu.model for gpu in device.gpus()}
+    theirs, ours = {model for model, _ in contents.served}, {gpu.model for gpu in device.gpus()}
     if ours and theirs and not ours & theirs:
         output.note(
             f"None of it will serve here: it is for {', '.join(sorted(theirs))}, "

@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from autogemm import workloads
+from autogemm.cache import store
 from autogemm.cli import output
 from autogemm.errors import InputError
 from autogemm.gemm.problem import MAX_SIZE, Problem, parse_shape
+from autogemm.gemm.span import Span
 from autogemm.report import wording
 
 
@@ -21,7 +23,8 @@ class Inputs:
 
     shapes: Counter[Problem] = field(default_factory=Counter)
     from_files: Counter[Problem] = field(default_factory=Counter)
-    exact: set[Problem] = field(default_factory=set)  # never folded into a nearby M
+    exact: set[Problem] = field(default_factory=set)  # never left to a table
+    spans: list[Span] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
 
     @property
@@ -32,7 +35,7 @@ class Inputs:
 def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Mapping[str, Any]) -> Inputs:
     """`flags` are keywords of Problem, for what a shape or a file leaves unsaid; None where not given."""
     defaults = {name: value for name, value in flags.items() if value is not None}
-    sizes = _token_counts(tokens) if tokens is not None else ()
+    sizes, ranges = _token_counts(tokens) if tokens is not None else ((), ())
     if tp is not None and tp < 1:
         raise InputError(f"--tp must be a positive whole number, not {tp}")
     inputs, files = Inputs(), []
@@ -44,31 +47,52 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Ma
                 raise InputError(f"{argument!r} is neither a file nor a shape, as in 16x4096x4096") from None
             files.append(Path(argument))
         else:
-            inputs.shapes[workloads.problem_for(*shape, **defaults)] += 1
+            problem = workloads.problem_for(*shape, **defaults)
+            inputs.shapes[problem] += 1
+            inputs.spans += [Span(problem, "m", *ends) for ends in ranges]
     if not files and (sizes or tp):
         raise InputError("--tokens and --tp apply to a model's config.json; name one, or leave them out")
     for file in files:
-        _add_file(inputs, file, sizes, tp or 1, defaults)
+        if sizes or not ranges:
+            _add(inputs, file, workloads.read(file, tokens=sizes, tp=tp or 1, defaults=defaults))
+        for ends in ranges:
+            workload = _as_spans(workloads.read(file, tokens=ends, tp=tp or 1, defaults=defaults))
+            if workload.spans or not sizes:
+                _add(inputs, file, workload)
     return inputs
 
 
-def _add_file(
-    inputs: Inputs, file: Path, tokens: Sequence[int], tp: int, defaults: Mapping[str, Any]
-) -> None:
-    workload = workloads.read(file, tokens=tokens, tp=tp, defaults=defaults)
+def _as_spans(workload: workloads.Workload) -> workloads.Workload:
+    """Of one that was read at the two ends of a range. A file with sizes of its own keeps them."""
+    series = defaultdict(list)
+    for entry in workload.entries:
+        if entry.exact:
+            series[store.series(entry.problem)].append(entry.problem)
+    spans = [*workload.spans, *map(workloads.span_of, series.values())]
+    return replace(workload, entries=[entry for entry in workload.entries if not entry.exact], spans=spans)
+
+
+def _add(inputs: Inputs, file: Path, workload: workloads.Workload) -> None:
     for entry in workload.entries:
         inputs.from_files[entry.problem] += entry.count
     inputs.exact.update(entry.problem for entry in workload.entries if entry.exact)
+    inputs.spans += workload.spans
     inputs.skipped.update(workload.skipped)
-    output.note(f"{file}: {wording.count(len(workload.entries), 'distinct problem')}")
+    output.note(f"{file}: {wording.count(len(workload.entries) + len(workload.spans), 'distinct problem')}")
     for message in workload.notes:
         output.note(f"  {message}")
     for reason, count in workload.skipped.items():
         output.note(f"  skipped {count:,}: {reason}")
 
 
-def _token_counts(text: str) -> tuple[int, ...]:
-    words = [word.strip() for word in text.split(",")]
-    if not all(re.fullmatch("[0-9]{1,10}", word) and 1 <= int(word) <= MAX_SIZE for word in words):
-        raise InputError(f"--tokens takes positive whole numbers, as in 1,16,512, not {text!r}")
-    return tuple(dict.fromkeys(map(int, words)))
+def _token_counts(text: str) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    """The single values, and the two ends of each range."""
+    items = []
+    for word in text.split(","):
+        is_sound = re.fullmatch(r"\s*[0-9]{1,10}\s*(-\s*[0-9]{1,10}\s*)?", word)
+        ends = tuple(map(int, word.split("-"))) if is_sound else (0,)
+        if not 1 <= ends[0] <= ends[-1] <= MAX_SIZE:
+            raise InputError(f"--tokens takes positive whole numbers, as in 1,16,512 or 1-4096, not {text!r}")
+        items.append(ends)
+    distinct = dict.fromkeys(items)
+    return tuple(ends[0] for ends in distinct if not ends[1:]), tuple(ends for ends in distinct if ends[1:])

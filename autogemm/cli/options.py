@@ -27,6 +27,6 @@ Layout = Annotated[
 Families = Annotated[
     str | None, option("--families NAMES", "Kernel families, such as cutlass,hopper. Default: all.")
 ]
-Tokens = Annotated[str | None, option("--tokens M,...", "The values of M for a model's config, as 1,16,512.")]
+Tokens = Annotated[str | None, option("--tokens M,...", "Values of M, as 1,16,512, or a range, as 1-4096.")]
 Tp = Annotated[int | None, option("--tp N", "Split a model's layers over N tensor-parallel ranks.")]
 Json = Annotated[bool, option("--json", "Print JSON.")]

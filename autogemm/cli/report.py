@@ -31,11 +31,12 @@ def report(
     from autogemm.report.page import render
     from autogemm.report.summary import summarise
 
-    summaries = summarise(given.counts if what else None)
+    summaries = summarise(given.counts if what else None, given.spans)
     if not summaries:
         scope = " for this workload" if what else ""
         raise AutogemmError(
             f"{cache.root()} holds no measured result{scope}; run autogemm tune on a GPU first"
         )
     output.save(file, render(summaries, [Path(name).name for name in what or ()]).encode(errors="replace"))
-    output.line(f"Wrote {file}: {wording.count(sum(len(summary.rows) for summary in summaries), 'result')}")
+    shown = sum(len(summary.rows) + len(summary.tables) for summary in summaries)
+    output.line(f"Wrote {file}: {wording.count(shown, 'result')}")

@@ -9,6 +9,8 @@ from typing import Annotated, Any
 from autogemm import cache
 from autogemm.cache import store
 from autogemm.cache.results import Result, Trial
+from autogemm.cache.tables import Table
+from autogemm.cache.tables import everything as every_table
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
@@ -37,32 +39,52 @@ def show(
 
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
-    results = _select(shapes or ())
+    results, found = _select(shapes or ())
     tools = toolchain.current() if results else {}
 
     def is_stale(result: Result) -> bool:
         return result.is_stale(tools)
 
     if as_json:
-        output.as_json({"results": [_record(result, is_stale(result), trials) for result in results]})
+        output.as_json(
+            {
+                "results": [_record(result, is_stale(result), trials) for result in results],
+                **tables.as_json(found),
+            }
+        )
     elif as_csv:
         _print_csv(results, is_stale, trials)
-    elif results:
+    elif results or found:
         _print_tables(results, is_stale, trials)
+        tables.ranges(found)
     else:
         output.note(f"No results in {cache.root()} yet; autogemm tune makes them.")
 
 
-def _select(shapes: Sequence[str]) -> list[Result]:
-    wanted = {parse_shape(shape): shape for shape in shapes}
-    results = [result for _, result in store.everything() if not wanted or _sizes(result) in wanted]
-    if absent := [wanted[sizes] for sizes in wanted if sizes not in map(_sizes, results)]:
-        raise AutogemmError(f"no result is stored for {absent[0]}; autogemm tune makes one")
-    return sorted(results, key=lambda r: (r.gpu, r.problem.n, r.problem.k, r.problem.m, str(r.problem)))
+def _select(shapes: Sequence[str]) -> tuple[list[Result], list[Table]]:
+    """The results of these sizes, and the tables that hold them; or all."""
+    results, found, all_tables = [], [], [table for _, table in every_table()]
+    for sizes, shape in {parse_shape(shape): shape for shape in shapes}.items():
+        own = [result for _, result in store.everything(sizes[0]) if _sizes(result.problem) == sizes]
+        holding = [table for table in all_tables if _holds(table, sizes)]
+        if not own and not holding:
+            raise AutogemmError(f"no result is stored for {shape}; autogemm tune makes one")
+        results += own
+        found += [table for table in holding if table not in found]
+    if not shapes:
+        results, found = [result for _, result in store.everything()], all_tables
+    return sorted(
+        results, key=lambda r: (r.gpu, r.problem.n, r.problem.k, r.problem.m, str(r.problem))
+    ), found
 
 
-def _sizes(result: Result) -> tuple[int, int, int]:
-    return result.problem.m, result.problem.n, result.problem.k
+def _sizes(problem: Problem) -> tuple[int, int, int]:
+    return problem.m, problem.n, problem.k
+
+
+def _holds(table: Table, sizes: tuple[int, int, int]) -> bool:
+    size = {"m": sizes[0], "k": sizes[2], "batch": table.span.last}[table.varies]
+    return _sizes(table.span.at(size)) == sizes and table.range_of(size) is not None
 
 
 def _trials(result: Result) -> Iterator[dict[str, Any]]:

@@ -1,9 +1,12 @@
-"""The table of results that `tune` and `show` print."""
+"""How `tune` and `show` print results, and the ranges of a table."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from autogemm.cache.results import Result
+from autogemm.cache.tables import Range, Table
 from autogemm.cli import output
 from autogemm.cli.output import Cell, Styled
 from autogemm.report import wording
@@ -23,6 +26,30 @@ def _row(result: Result, is_stale: bool) -> list[Cell]:
         Styled(wording.ratio(result), "green" if wording.is_faster(result) else ""),
         wording.winner(result) if result.measured else Styled("not measured", "yellow"),
     ]
+
+
+def ranges(tables: Sequence[Table]) -> None:
+    """Neighbours with one winner share a row."""
+    for table in tables:
+        runs = [list(run) for _, run in itertools.groupby(table.ranges, _winner)]
+        rows = [(f"{run[0].first}-{run[-1].last}", _gains(run), _winner(run[0])) for run in runs]
+        output.line()
+        output.line(f"{table.span}, on {table.gpu}")
+        output.table((table.varies.upper(), "vs torch", "winner"), rows, right=(table.varies.upper(),))
+
+
+def as_json(tables: Sequence[Table]) -> dict[str, Any]:
+    return {"tables": [table.to_json() for table in tables]} if tables else {}
+
+
+def _winner(of: Range) -> str:
+    return f"{of.kernel.family} {of.kernel.candidate}" if of.kernel else "torch"
+
+
+def _gains(run: Sequence[Range]) -> str:
+    probes = [probe for each in run if each.kernel for probe in each.probes]
+    gains = [probe.torch_us / probe.kernel_us for probe in probes if probe.torch_us and probe.kernel_us]
+    return f"{min(gains):.2f}× to {max(gains):.2f}×" if gains else ""
 
 
 def built(results: Sequence[Result]) -> None:

@@ -8,10 +8,12 @@ from typing import Annotated
 from autogemm import families as registry
 from autogemm import settings, workloads
 from autogemm.cache.results import Result
+from autogemm.cache.tables import load as load_table
 from autogemm.cli import inputs, options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.errors import AutogemmError, InputError, ToolchainError
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import Span
 from autogemm.hardware import device as devices
 from autogemm.hardware.device import Device
 from autogemm.report import wording
@@ -84,7 +86,7 @@ def tune(
     device = devices.target(arch)
     if require_gpu and device.index is None:
         raise ToolchainError(f"{_absence(device)}, and --require-gpu asks for one; see autogemm env")
-    problems = _plan(given, device)
+    problems, spans = _plan(given, device)
     if device.index is None:
         instead = f"Compiling the best-ranked kernels for {device.arch}."
         output.note(f"Nothing is measured: {_absence(device)}. {instead}")
@@ -93,6 +95,7 @@ def tune(
         results = api.run(
             problems,
             device,
+            spans=spans,
             effort=effort,
             budget=left,
             families=families,
@@ -101,26 +104,42 @@ def tune(
         )
     out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
     only_built = compile_only or device.index is None
+    stored = {
+        span: None if only_built else load_table(device.model, span.problem, span.varies) for span in spans
+    }
+    found = [table for table in stored.values() if table]
+    unfinished = [
+        span for span, table in stored.items() if not only_built and (not table or table.lacks(span))
+    ]
     if as_json:
-        output.as_json({"results": [result.to_json() for result in results]})
+        output.as_json({"results": [result.to_json() for result in results], **tables.as_json(found)})
     else:
         _print(results, device, only_built, out_of_time)
+        tables.ranges(found)
     if out_of_time:
-        done = sum(bool(result.ranking) for result in results)
+        done = sum(bool(result.ranking) for result in results) + len(spans) - len(unfinished)
         output.note(
-            f"The budget is spent, with {done:,} of {wording.count(len(results), 'problem')} "
+            f"The budget is spent, with {done:,} of {wording.count(len(results) + len(spans), 'problem')} "
             f"{'built' if only_built else 'measured'}. The same command takes up what is left."
         )
-    _require_success(results, only_built, out_of_time)
+    if results or not spans:
+        _require_success(results, only_built, out_of_time)
+    if unfinished and not out_of_time:
+        raise AutogemmError(f"could not measure all of {unfinished[0]}; AUTOGEMM_LOG_LEVEL=debug shows why")
 
 
 def _list(given: inputs.Inputs, as_json: bool) -> None:
     counts = given.counts.items()
     if as_json:
         problems = [{**problem.to_json(), "count": count} for problem, count in counts]
+        problems += [
+            {**span.at(span.last).to_json(), "count": 1, "varies": span.varies, "first": span.first}
+            for span in given.spans
+        ]
         output.as_json({"problems": problems, "skipped": given.skipped})
     else:
         rows = [(f"{count:,}", str(problem)) for problem, count in counts]
+        rows += [("", str(span)) for span in given.spans]
         output.table(("count", "problem"), rows, right=("count",))
 
 
@@ -128,8 +147,8 @@ def _absence(device: Device) -> str:
     return f"no {device.arch if devices.gpus() else 'NVIDIA'} GPU was found"
 
 
-def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
-    """Shapes first, at their exact M. Then the files' problems, nearby M folded and the costliest first."""
+def _plan(given: inputs.Inputs, device: Device) -> tuple[list[Problem], list[Span]]:
+    """Shapes first, at their exact M. Then the files' problems, the costliest first."""
     from autogemm.tuning.api import require_support
 
     for problem in given.shapes:
@@ -148,10 +167,11 @@ def _plan(given: inputs.Inputs, device: Device) -> list[Problem]:
         raise InputError(next(iter(refused)))
     for reason, count in refused.items():
         output.note(f"Skipped {wording.count(count, 'problem')}: {reason}")
-    planned = [entry.problem for entry in workloads.plan(entries, device)]
-    if len(planned) < len({entry.problem for entry in entries}):
-        output.note(f"Nearby values of M share a result, which leaves {len(planned):,} to tune.")
-    return list(dict.fromkeys([*given.shapes, *planned]))
+    planned, spans = workloads.plan(entries, device)
+    if spans:
+        left = f"{wording.count(len(planned), 'problem')} and {wording.count(len(spans), 'table')}"
+        output.note(f"Problems that differ only in M share a table, which leaves {left}.")
+    return list(dict.fromkeys([*given.shapes, *planned])), list(dict.fromkeys([*given.spans, *spans]))
 
 
 def _print(results: Sequence[Result], device: Device, only_built: bool, out_of_time: bool) -> None:

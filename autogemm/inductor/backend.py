@@ -8,7 +8,7 @@ import torch
 from torch._inductor import config, custom_graph_pass, list_mode_options
 
 from autogemm import cache, families, settings
-from autogemm.cache import store
+from autogemm.cache import store, tables
 from autogemm.errors import InputError
 from autogemm.gemm.kernel import digest
 from autogemm.inductor.hooks import support
@@ -56,6 +56,10 @@ def compile_graph(
     """The backend that Dynamo knows as "autogemm"."""
     from torch._inductor.compile_fx import compile_fx
 
+    from autogemm.inductor import tuning
+
+    with or_torch("tune"):
+        tuning.expect(example_inputs)
     return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
 
 
@@ -113,11 +117,13 @@ class Pass(custom_graph_pass.CustomGraphPass):
         if not all(theirs):
             return None
         source = tree_digest(Path(__file__).parent, "*.py")
-        state: list[object] = [settings.families()]
+        state: list[object] = [settings.families(), settings.max_m(), settings.budget()]
         with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))
             state.append(toolchain.current())
             if settings.mode() != "tune":  # the graph is then only as good as what the store holds
                 held = [*store.folder().glob("*/*/*.json"), *cache.root().glob("races/*/*.json")]
                 state.append(sorted(path.parts[-3:] for path in held))
+                state.append([(model, str(table.span)) for model, table in tables.everything()])
+                state.append(settings.mode() == "record")  # a cached graph would record nothing
         return "autogemm-" + digest(VERSION, source, self.descends, repr(theirs), state)

@@ -75,8 +75,8 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
                 rewriter.to_reduction(site.node)
             if verdict != contest.UNFUSED and calls[site.node] is not fusion.call:
                 del calls[site.node]
-    # Where M is dynamic, only what has won is worth tuning for the rest of its range.
-    tuning.tune_missing([problem for call in calls.values() for problem in call.problems[1:]], device)
+    # Where a size is dynamic, only what has won is worth a table.
+    tuning.tune_missing([call.job for call in calls.values()], device)
 
 
 def _is_stock_reduction(node: Node, device: Device) -> bool:

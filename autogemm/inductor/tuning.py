@@ -1,20 +1,20 @@
-"""Tunes a graph's problems together, behind one line of progress."""
+"""Tunes a graph's problems together, within the budget of its compile."""
 
-import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from torch._guards import CompileContext
 
-from autogemm import families
-from autogemm.gemm.problem import Problem
+from autogemm import cache, families, settings
 from autogemm.hardware.device import Device
 from autogemm.log import warn_once
 from autogemm.runtime import host
 from autogemm.tuning import on_demand
 
-if TYPE_CHECKING:
-    from autogemm.tuning.session import Progress
+_spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile
 
 
 def served_device(where: torch.device) -> Device | None:
@@ -25,23 +25,32 @@ def served_device(where: torch.device) -> Device | None:
     return None
 
 
-def tune_missing(problems: Iterable[Problem], device: Device) -> None:
-    is_shown = False
+def expect(inputs: Sequence[object]) -> None:
+    """Starts the worker where this graph is sure to need it, so that it imports torch meanwhile."""
+    kind = "tables" if any(isinstance(x, torch.SymInt) for x in inputs) else "results"
+    for where in {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
+        device = host.device_of(where)
+        if device and settings.mode() == "tune" and not (cache.root() / kind / device.model).exists():
+            from autogemm.tuning import client  # not at the top: serving never needs the tuner
 
-    def show(progress: "Progress") -> None:
-        nonlocal is_shown
-        if is_shown := sys.stderr.isatty():
-            _overwrite(
-                f"autogemm: tuned {progress.searched}/{progress.searches} GEMMs, "
-                f"built {progress.built}/{progress.kernels} kernels, timed {progress.timed}"
-            )
-
-    try:
-        on_demand.tune_missing(problems, device, show)
-    finally:
-        if is_shown:
-            _overwrite("")
+            with client.borrow(device):
+                pass
 
 
-def _overwrite(line: str) -> None:
-    print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+def tune_missing(jobs: Iterable[on_demand.Job], device: Device) -> None:
+    with spending():
+        on_demand.tune_missing(jobs, device, seconds_left())
+
+
+def seconds_left() -> float | None:
+    budget = settings.budget()
+    return None if budget is None else max(0, budget - _spent[CompileContext.current_compile_id()])
+
+
+@contextlib.contextmanager
+def spending() -> Iterator[None]:
+    """Outside a compile, each first call has the whole budget."""
+    start = time.monotonic()
+    yield
+    if (compile_id := CompileContext.current_compile_id()) is not None:
+        _spent[compile_id] += time.monotonic() - start

@@ -56,11 +56,11 @@ def gemm(signature: Signature, check: Callable[..., None] | None = None, weights
     return Gemm(signature, _tune, check, weights)
 
 
-def _tune(problems: Sequence[Problem], device: Device) -> None:
-    if settings.mode() == "tune":
+def _tune(problem: Problem, device: Device) -> None:
+    if settings.mode() in ("tune", "record"):
         from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
 
-        on_demand.tune_missing(problems, device)
+        on_demand.first_call(problem, device)
 
 
 def kind_of(addend: Tensor) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from autogemm.gemm.kernel import ATEN
-from autogemm.report import roofline, wording
+from autogemm.report import curve, roofline, wording
 from autogemm.report.summary import Summary
 from autogemm.version import VERSION
 
@@ -23,11 +23,13 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
     colours |= dict(zip(sorted(families - set(colours)), itertools.cycle(_SPARE_COLOURS)))
 
     sections = []
-    for index, summary in enumerate(summaries):
+    for index, summary in enumerate(each for each in summaries if each.rows):
         roof, links = roofline.roof(summary), [f"#r{index}-{row}" for row in range(len(summary.rows))]
         sections.append(
             (summary, roof, roofline.plot([row.result for row in summary.rows], roof, colours, links))
         )
+
+    curves = [(table, curve.plot(table, _COLOURS["hopper"])) for each in summaries for table in each.tables]
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
@@ -40,7 +42,13 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
         number=wording.number, duration=wording.duration, of=wording.count, ticks=_ticks
     )
     return environment.get_template("page.html.j2").render(
-        sections=sections, colours=colours, workload=workload, wording=wording, version=VERSION, ATEN=ATEN
+        sections=sections,
+        curves=curves,
+        colours=colours,
+        workload=workload,
+        wording=wording,
+        version=VERSION,
+        ATEN=ATEN,
     )
 
 

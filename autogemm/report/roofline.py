@@ -1,24 +1,20 @@
 """The roofline plot, as SVG."""
 
-import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
 
 from autogemm.cache.results import Result
 from autogemm.gemm import dtypes
 from autogemm.gemm.kernel import ATEN
 from autogemm.hardware import device
 from autogemm.report import wording
+from autogemm.report.plots import INK, STYLE, as_svg, decorate
 from autogemm.report.summary import Summary
 from autogemm.tuning.cost import tensor_rate
-
-_INK = "#8a93a0"  # legible on a light page and on a dark one
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "autogemm", "font.size": 9, "font.family": "sans-serif"}
 
 
 @dataclass(frozen=True)
@@ -46,20 +42,17 @@ def plot(results: Sequence[Result], roof: Roof, colours: Mapping[str, str], link
     intensity = [result.problem.flops / result.problem.bytes_moved for result in results]
     ours = [result.tflops or 0 for result in results]
     torch = [rate / (result.speedup or 1) for rate, result in zip(ours, results, strict=True)]
-    with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(6.2, 3.7), layout="constrained")
         axes = figure.add_subplot(xscale="log", yscale="log")
         _draw_roof(axes, roof, min(intensity), max(intensity))
-        axes.vlines(intensity, torch, ours, color=_INK, linewidth=0.7)
+        axes.vlines(intensity, torch, ours, color=INK, linewidth=0.7)
         axes.scatter(intensity, torch, s=24, facecolors="none", edgecolors=colours[ATEN], linewidths=0.9)
         fills = [colours[result.family] for result in results]
         axes.scatter(intensity, ours, s=28, c=fills, linewidths=0, alpha=0.9, zorder=3).set_urls(links)
         axes.set_ylim(top=2.2 * max(*roof.tflops.values(), *ours))
-        _decorate(axes)
-        svg = io.StringIO()
-        nothing = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(svg, format="svg", transparent=True, metadata=nothing)
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+        decorate(axes, "FLOP per byte of memory traffic", "TFLOP/s")
+        return as_svg(figure)
 
 
 def _draw_roof(axes: Axes, roof: Roof, least: float, most: float) -> None:
@@ -68,19 +61,9 @@ def _draw_roof(axes: Axes, roof: Roof, least: float, most: float) -> None:
     left, right = min(least, min(ridges.values()) / 8) / 1.6, max(most, 4 * max(ridges.values())) * 1.6
     axes.set_xlim(left, right)
     for kind, peak in roof.tflops.items():
-        axes.plot([left, ridges[kind], right], [left * slope, peak, peak], color=_INK, linewidth=1.2)
+        axes.plot([left, ridges[kind], right], [left * slope, peak, peak], color=INK, linewidth=1.2)
         label = f"{kind}: {wording.number(peak)} TFLOP/s"
         axes.annotate(label, (right, peak), (0, 4), textcoords="offset points", ha="right")
     middle = (left * min(ridges.values())) ** 0.5
     label = f"{wording.number(roof.gbps)} GB/s"
     axes.annotate(label, (middle, middle * slope), (-6, 6), textcoords="offset points", ha="right")
-
-
-def _decorate(axes: Axes) -> None:
-    axes.set(xlabel="FLOP per byte of memory traffic", ylabel="TFLOP/s")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        axis.set_minor_locator(NullLocator())
-    axes.grid(color=_INK, alpha=0.2, linewidth=0.6)
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)

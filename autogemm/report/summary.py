@@ -5,12 +5,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from autogemm.cache import store
+from autogemm.cache import store, tables
 from autogemm.cache.results import Result
+from autogemm.cache.tables import Table
 from autogemm.gemm.kernel import ATEN
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import SIZES, Span
 from autogemm.report import wording
 from autogemm.tuning import toolchain
 
@@ -58,8 +59,9 @@ class Summary:
 
     model: str
     rows: Sequence[Row]
-    nearby: int = 0  # problems of the workload that are served by the result for another M
+    nearby: int = 0  # problems of the workload that are served by a table, or by the result for another M
     untuned: int = 0
+    tables: Sequence[Table] = ()
 
     @property
     def mean_gain(self) -> float:
@@ -78,35 +80,44 @@ class Summary:
         return sum((Counter(row.result.failures) for row in self.rows), Counter())
 
 
-def summarise(workload: Mapping[Problem, int] | None = None) -> list[Summary]:
-    """Of the results that serve `workload`, its problems with their counts; or else of all, once each."""
-    by_model: dict[str, dict[Problem, Result]] = defaultdict(dict)
+def summarise(workload: Mapping[Problem, int] | None = None, spans: Sequence[Span] = ()) -> list[Summary]:
+    """Of what serves `workload`, its problems with their counts, and `spans`; or else of all, once each."""
+    results: dict[str, list[Result]] = defaultdict(list)
+    tabled: dict[str, list[Table]] = defaultdict(list)
     for model, result in store.everything():
-        if result.speedup:
-            by_model[model][result.problem] = result
-    summaries = (
-        _summary(model, results, dict.fromkeys(results, 1) if workload is None else workload)
-        for model, results in by_model.items()
-    )
-    return [summary for summary in summaries if summary.rows]
-
-
-def _summary(model: str, results: Mapping[Problem, Result], workload: Mapping[Problem, int]) -> Summary:
-    """Matches as store.nearest does, but in memory: a trace has thousands of problems for each result."""
-    series: dict[Path, dict[int, Problem]] = defaultdict(dict)
-    for problem in results:
-        series[store.path(model, problem).parent][problem.m] = problem
-    calls: Counter[Problem] = Counter()
-    nearby = untuned = 0
-    for problem, count in workload.items():
-        tuned = series[store.path(model, problem).parent]
-        if near := store.by_nearness(tuned, problem.m):
-            calls[tuned[near[0]]] += count
-            nearby += near[0] != problem.m
+        results[model].append(result)
+    for model, table in tables.everything():
+        tabled[model].append(table)
+    summaries = []
+    for model in sorted({*results, *tabled}):
+        if workload is None:
+            served = [(result, 1, True) for result in results[model]]
+            shown = tabled[model]
         else:
-            untuned += 1
-    tools = toolchain.current()
-    ordered = sorted(calls, key=lambda p: (p.op, p.dtype, p.n, p.k, p.epilogue, p.layout, p.m))
-    return Summary(
-        model, [Row(results[p], calls[p], results[p].is_stale(tools)) for p in ordered], nearby, untuned
-    )
+            served = [
+                (r, count, r.problem == p) for p, count in workload.items() if (r := store.serving(model, p))
+            ]
+            problems = [*workload, *(span.problem for span in spans)]
+            keys = {tables.key(problem, varies) for problem in problems for varies in SIZES}
+            shown = [table for table in tabled[model] if tables.key(table.problem, table.varies) in keys]
+        timed = [entry for entry in served if entry[0].speedup]
+        nearby, untuned = (
+            sum(not is_own for *_, is_own in timed),
+            len(workload) - len(timed) if workload else 0,
+        )
+        summaries.append(Summary(model, _rows(timed), nearby, untuned, shown))
+    return [summary for summary in summaries if summary.rows or summary.tables]
+
+
+def _rows(served: Sequence[tuple[Result, int, bool]]) -> list[Row]:
+    calls: Counter[tuple[Problem, str]] = Counter()
+    results, tools = {}, toolchain.current()
+    for result, count, _ in served:
+        results[result.problem, result.kernel] = result
+        calls[result.problem, result.kernel] += count
+    rows = [Row(results[key], count, results[key].is_stale(tools)) for key, count in calls.items()]
+    return sorted(rows, key=lambda row: _order(row.result.problem))
+
+
+def _order(p: Problem) -> tuple[object, ...]:
+    return p.op, p.dtype, p.n, p.k, p.epilogue, p.layout, p.m

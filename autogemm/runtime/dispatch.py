@@ -20,10 +20,10 @@ from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
-from autogemm.runtime import aten, host, launchers
+from autogemm.runtime import aten, host, journal, launchers
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
-Tuner = Callable[[Sequence[Problem], Device], None]
+Tuner = Callable[[Problem, Device], None]
 
 _MAX_ROUTES = 1 << 14  # a server sees at most a few thousand values of M
 
@@ -163,7 +163,7 @@ class Gemm:
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
             result, is_capturing = stored_result(problem, device), host.is_capturing(device)
             if self.tuner and not is_capturing and not (result and result.is_finished):
-                self.tuner([problem], device)
+                self.tuner(problem, device)
                 result = stored_result(problem, device)
             if result:
                 launch, kernel = _bind_fastest(result, problem, operands)
@@ -171,7 +171,12 @@ class Gemm:
         if settings.mode() == "strict":
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
         logger().info("%s is not tuned: torch runs it", problem)
-        return _TORCH_THIS_ONCE if self.tuner and is_capturing and settings.mode() == "tune" else _TORCH
+        journal.note(journal.Entry(problem, "torch", reason=journal.why_torch(None)))
+        return (
+            _TORCH_THIS_ONCE
+            if self.tuner and is_capturing and settings.mode() in ("tune", "record")
+            else _TORCH
+        )
 
     @classmethod
     def forget_routes(cls) -> None:
@@ -185,7 +190,7 @@ def stored_result(problem: Problem, device: Device) -> Result | None:
     """The result that would serve `problem` now, among the families that the settings allow."""
     allowed = families.select(device_kind=device.kind) if settings.families() else None
     with or_torch("use the cache"):
-        result = store.nearest(device.model, problem)
+        result = store.serving(device.model, problem)
         if result is None:
             return None
         if allowed is not None:
@@ -219,10 +224,13 @@ def _bind_fastest(
         logger().info(
             "%s runs on %s %s, tuned at M=%d", problem, trial.family, trial.candidate, result.problem.m
         )
+        speedup = result.baseline_us / trial.time_us if result.baseline_us and trial.time_us else None
+        journal.note(journal.Entry(problem, f"{trial.family} {trial.candidate}", speedup))
         return launch, symbol
     if result.is_torch_wrong:
         raise LaunchError(f"no kernel takes {problem}, and torch's own call gave wrong values for it")
     logger().info("%s runs on torch", problem)
+    journal.note(journal.Entry(problem, "torch", reason=journal.why_torch(result)))
     return None, ""
 
 

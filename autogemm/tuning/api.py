@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from autogemm import families as registry
 from autogemm import settings
@@ -11,6 +11,7 @@ from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError, NotTunedError
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import Problem, parse_shape
+from autogemm.gemm.span import Span
 from autogemm.hardware import device as devices
 from autogemm.hardware.device import Device
 from autogemm.tuning import client
@@ -44,6 +45,7 @@ def run(
     problems: Iterable[Problem],
     device: Device,
     *,
+    spans: Sequence[Span] = (),
     effort: str | None = None,
     budget: float | None = None,
     families: str | Iterable[str] | None = None,
@@ -51,7 +53,10 @@ def run(
     every_gpu: bool = True,
     observer: Callable[[Progress], None] = lambda _: None,
 ) -> list[Result]:
-    """`tune`, for a chosen device. `every_gpu` shares the work among all visible GPUs of its model."""
+    """`tune`, for a chosen device; each of `spans` gets a table, in the cache.
+
+    `every_gpu` shares the work among all visible GPUs of its model.
+    """
     if budget is not None and not (isinstance(budget, int | float) and 0 < budget <= math.inf):
         raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
     effort = settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
@@ -62,12 +67,15 @@ def run(
     )
     problems = list(problems)
     distinct = list(dict.fromkeys(problems))
-    for problem in distinct:
+    for problem in (*distinct, *(span.problem for span in spans)):
         require_support(problem, device)
-    if (mode := settings.mode()) != "tune" and (untuned := [p for p in distinct if not session.is_done(p)]):
+    if (mode := settings.mode()) != "tune" and (
+        untuned := [*(p for p in distinct if not session.is_done(p)), *filter(session.undone, spans)]
+    ):
         raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
     try:
-        results = session.build(distinct) if compile_only or device.index is None else session.tune(distinct)
+        only_builds = compile_only or device.index is None
+        results = session.build(distinct, spans) if only_builds else session.tune(distinct, spans)
     finally:
         if dispatch := sys.modules.get("autogemm.runtime.dispatch"):  # importing it would import torch
             dispatch.Gemm.forget_routes()

@@ -58,7 +58,7 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     if tiling is None:
         return 0
     tiles, steps = _tile_count(problem, tiling), math.ceil(problem.k / tiling.k)
-    sms = _usable_sms(device, math.prod(tiling.cluster) * (splits if tiling.cluster_reduction else 1))
+    sms = _usable_sms(device, tiling, splits)
     units = tiles * splits if splits else max(tiles, sms)  # Stream-K shares the steps out evenly
     waves, step = math.ceil(units / sms), _Step(problem, device, tiling)
     steps_in_turn = waves * math.ceil(steps / splits) if splits else tiles * steps / sms
@@ -80,6 +80,14 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     return total_us + _SECOND_KERNEL_US + partial_bytes / (sms * _PARTIAL_BYTES_PER_CYCLE * cycles_per_us)
 
 
+def waves(problem: Problem, device: Device, candidate: Candidate) -> int:
+    """How many tiles the busiest SM takes in turn. 0 where that is not known, or means nothing."""
+    tiling, splits = candidate.tiling, candidate.knobs.splits
+    if tiling is None:
+        return 0
+    return math.ceil(_tile_count(problem, tiling) * splits / _usable_sms(device, tiling, splits))
+
+
 def _slowest(*limits: float) -> float:
     """A soft maximum: no limit hides the others completely, and they break ties."""
     return math.pow(sum(limit**_SHARPNESS for limit in limits), 1 / _SHARPNESS)
@@ -96,8 +104,9 @@ def _tile_count(problem: Problem, tiling: Tiling) -> int:
     )
 
 
-def _usable_sms(device: Device, cluster_size: int) -> int:
+def _usable_sms(device: Device, tiling: Tiling, splits: int) -> int:
     """A cluster lies within one group of up to 18 SMs, so sizes over 2 leave some idle."""
+    cluster_size = math.prod(tiling.cluster) * (splits if tiling.cluster_reduction else 1)
     usable = device.sm_count if cluster_size <= 2 else device.sm_count * 0.92 - 2 * max(0, cluster_size - 4)
     return max(1, int(usable) // cluster_size) * cluster_size
 

@@ -1,67 +1,111 @@
 """Tuning that a first call or a compile sets off. Where it cannot be done, the program goes on with torch."""
 
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import torch
 
-from autogemm import settings
-from autogemm.cache import store
+from autogemm import families, settings
+from autogemm.cache import binaries, tables, untuned
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import Size, Span
 from autogemm.hardware.device import Device
-from autogemm.log import logger, or_torch
+from autogemm.log import or_torch
 from autogemm.runtime.dispatch import stored_result
+from autogemm.tuning import notice
+from autogemm.tuning.cost import least_us
 
-if TYPE_CHECKING:
-    from autogemm.tuning.session import Progress
+Job = Problem | Span  # a search at one size, or a table
 
 # Neither is tried again in this process: a model would pay for it in every layer and at every step.
 _troubled: set[object] = set()  # the scopes in which the tuner itself has failed
-_unfinished: defaultdict[object, set[int]] = defaultdict(set)  # the M of each search that did not end
+_unfinished: set[object] = set()
+
+_met: dict[tuple[object, str], Job] = {}  # by a table's key: what its first calls have asked for
 
 
-def tune_missing(
-    problems: Iterable[Problem], device: Device, observer: Callable[["Progress"], None] = lambda _: None
-) -> None:
-    """Tunes those that no finished search serves, if the mode allows."""
-    if settings.mode() != "tune":
+def first_call(problem: Problem, device: Device) -> None:
+    """The first size that lacks a result gets a search of its own. A second shows which size varies."""
+    with or_torch("tune"):
+        job: Job = problem
+        keys = {varies: (_scope(device), tables.key(problem, varies)) for varies in _may_vary(problem)}
+        for varies, key in keys.items():
+            before = _met.setdefault(key, problem)
+            if isinstance(before, Span) and getattr(problem, varies) <= before.last:
+                job = before
+            elif before != problem:
+                job = _met[key] = Span.open_ended(problem, varies, settings.max_m())
+        tune_missing([job], device, settings.budget())
+
+
+def _may_vary(problem: Problem) -> list[Size]:
+    """A weight's gradient sums over the tokens; there, another M is another layer."""
+    tokens: Size = "k" if problem.layout.startswith("cr") else "m"
+    return [tokens, "batch"] if problem.batch > 1 and not problem.signature.grouped else [tokens]
+
+
+def tune_missing(jobs: Iterable[Job], device: Device, budget: float | None) -> None:
+    """Tunes or records those that nothing serves, as the mode says. One that is given often counts more."""
+    if settings.mode() not in ("tune", "record"):
         return
     with or_torch("tune"):
-        scope = settings.cache_dir(), settings.families(), device
-
-        def given_up(problem: Problem) -> set[int]:
-            return _unfinished[scope, store.series(problem)]
-
+        scope, counts = _scope(device), Counter(jobs)
         wanted = [
-            problem
-            for problem in dict.fromkeys(problems)
-            if not store.by_nearness(given_up(problem), problem.m) and _is_missing(problem, device)
+            job for job in counts if _identity(scope, job) not in _unfinished and is_missing(job, device)
         ]
         if scope in _troubled or not wanted:
             return
+        wanted.sort(key=lambda job: -counts[job] * least_us(_problem(job), device))
         try:
-            _tune(wanted, device, observer)
+            if settings.mode() == "record":
+                untuned.add(wanted)
+            elif budget is None or budget > 0:
+                _tune(wanted, device, budget)
         except Exception:
             _troubled.add(scope)
             raise
-        for problem in wanted:
-            if _is_missing(problem, device):
-                given_up(problem).add(problem.m)
+        _unfinished.update(_identity(scope, job) for job in wanted if is_missing(job, device))
 
 
-def _is_missing(problem: Problem, device: Device) -> bool:
-    result = stored_result(problem, device)
-    return result is None or not result.is_finished
+def is_missing(job: Job, device: Device) -> bool:
+    if isinstance(job, Problem):
+        result = stored_result(job, device)
+        return result is None or not result.is_finished
+    table = tables.load(device.model, job.problem, job.varies)
+    if table is None or (settings.families() and table.searched.keys().isdisjoint(_allowed(device))):
+        return True
+    return bool(table.less(lambda trial: not binaries.is_present(trial.binary)).lacks(job))
 
 
-def _tune(problems: list[Problem], device: Device, observer: Callable[["Progress"], None]) -> None:
+def _allowed(device: Device) -> Iterable[str]:
+    return families.select(device_kind=device.kind)
+
+
+def _scope(device: Device) -> object:
+    return settings.cache_dir(), settings.families(), settings.mode(), device
+
+
+def _identity(scope: object, job: Job) -> object:
+    """Spans that were met at different sizes are one job."""
+    return scope, (job.at(job.first), job.varies, job.last) if isinstance(job, Span) else job
+
+
+def _problem(job: Job) -> Problem:
+    return job.problem if isinstance(job, Span) else job
+
+
+def _tune(jobs: Sequence[Job], device: Device, budget: float | None) -> None:
     from autogemm.tuning import api  # not at the top: serving never needs the tuner
 
     if device.kind == "cuda":
         torch.cuda.synchronize(device.index)  # the caller's own work would disturb the timings
-    logger().info("tuning %s", "; ".join(map(str, problems)))
-    start = time.monotonic()
-    api.run(problems, device, effort=settings.effort() or "quick", every_gpu=False, observer=observer)
-    logger().info("tuned %d problems in %.1f s", len(problems), time.monotonic() - start)
+    with notice.tuning(jobs) as observer:
+        api.run(
+            [job for job in jobs if isinstance(job, Problem)],
+            device,
+            spans=[job for job in jobs if isinstance(job, Span)],
+            effort=settings.effort() or "quick",
+            budget=budget,
+            every_gpu=False,
+            observer=observer,
+        )

@@ -16,7 +16,7 @@ from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.log import warn_once
 from autogemm.tuning.cost import estimate_us
-from autogemm.tuning.shortlist import Effort, shortlist
+from autogemm.tuning.shortlist import Effort, pool, shortlist
 
 
 class Builds(Protocol):
@@ -49,6 +49,34 @@ def pending(plan: Iterable[PlannedTrial]) -> set[Future[Outcome]]:
     return {planned.build for planned in plan if planned.build and not planned.is_ready}
 
 
+@dataclass(frozen=True)
+class Pool:
+    """The kernels that are built for a table."""
+
+    device: Device
+    families: Mapping[str, BaseFamily]
+    builds: Mapping[Kernel, Future[Outcome] | None]
+    effort: Effort
+
+    @property
+    def kernels(self) -> list[PlannedTrial]:
+        return [PlannedTrial(Candidate(kernel), build) for kernel, build in self.builds.items()]
+
+    def plan(self, problem: Problem) -> list[PlannedTrial]:
+        """Its best few for one size."""
+        offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
+        estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
+        return [PlannedTrial(c, self.builds[c.kernel]) for c in _entrants(estimates, self.effort)]
+
+
+def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Candidate]:
+    """The model errs most between families, so a wider search has the best of each."""
+    ranked = sorted(estimates, key=estimates.__getitem__)
+    unknown, known = ([c for c in ranked if bool(c.tiling) is has_tiling] for has_tiling in (False, True))
+    leaders = {c.kernel.family: c for c in reversed(known)}.values() if effort.least > 1 else ()
+    return list(dict.fromkeys([*unknown, *known[: effort.entrants], *leaders]))
+
+
 class Planner:
     def __init__(self, device: Device, families: Mapping[str, BaseFamily], builder: Builds) -> None:
         self._device, self._families, self._builder = device, families, builder
@@ -61,10 +89,33 @@ class Planner:
     def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[PlannedTrial]]:
         """Several at once, so that their kernels can share files. Each list is best first."""
         shortlists = [self._shortlist(problem, effort) for problem, effort in requests]
-        kernels = (c.kernel for chosen in shortlists for c in chosen)
-        sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}
-        builds = dict(zip(sources, self._builder.submit(sources.values()), strict=True))
+        builds = self._submit(c.kernel for chosen in shortlists for c in chosen)
         return [[PlannedTrial(c, builds.get(c.kernel)) for c in chosen] for chosen in shortlists]
+
+    def pool(self, problems: Sequence[Problem], effort: Effort) -> Pool:
+        """For a table, from a problem in each of its cells. Starts the builds, in the order of the cells."""
+        cells, kernels = [self._estimates(problem) for problem in problems], set()
+        families = {name: self._families[name] for cell in cells for name in cell}
+        for name, family in families.items():
+            count, is_free = (
+                (effort.slow_kernels, self._is_built)
+                if family.builds_slowly
+                else (effort.pool, self._promised.__contains__)
+            )
+            kernels |= pool([cell.get(name, {}) for cell in cells], count, is_free)
+        wanted = dict.fromkeys(
+            candidate.kernel
+            for cell in cells
+            for candidate in _entrants(
+                {c: us for each in cell.values() for c, us in each.items() if c.kernel in kernels}, effort
+            )
+        )
+        self._promised.update(wanted)
+        return Pool(self._device, families, wanted | self._submit(wanted), effort)
+
+    def _submit(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[Outcome]]:
+        sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}
+        return dict(zip(sources, self._builder.submit(sources.values()), strict=True))
 
     def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
         estimates = self._estimates(problem)

@@ -152,10 +152,10 @@ class Search:
 
     def _race(self) -> None:
         """A failure here belongs to nobody in particular, so each entrant then runs alone to find whose."""
-        problem, entrants = self._start.problem, self._entrants()
+        problem, entrants, seconds = self._start.problem, self._entrants(), self._effort.race_seconds
         if not self._fastest() and (self._doubted() or not self.is_complete):
             return
-        while isinstance(timed := self._judge.race(problem, entrants) if entrants else [], Failure):
+        while isinstance(timed := self._judge.race(problem, entrants, seconds) if entrants else [], Failure):
             alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants if not trial.is_torch]
             culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
             if timed.is_transient or not culprits:

@@ -1,6 +1,7 @@
 """Tunes a list of problems: plans ahead, builds in the background, and keeps every GPU timing."""
 
 import contextlib
+import functools
 import math
 import queue
 import threading
@@ -10,17 +11,20 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
-from autogemm.cache import binaries, locks, store
+from autogemm.cache import binaries, locks, store, tables
 from autogemm.cache.results import Result
+from autogemm.cache.tables import Table
 from autogemm.compiler.builder import Outcome
 from autogemm.families import BaseFamily
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import Span, cells
 from autogemm.hardware.device import Device
 from autogemm.settings import EFFORTS
 from autogemm.tuning import toolchain
-from autogemm.tuning.planner import Builds, PlannedTrial, Planner, pending
+from autogemm.tuning.planner import Builds, PlannedTrial, Planner, Pool, pending
 from autogemm.tuning.search import Judge, Search
-from autogemm.tuning.shortlist import PRESETS
+from autogemm.tuning.shortlist import PRESETS, Effort
+from autogemm.tuning.sweep import Sweep
 
 _PLANNED_TOGETHER = 32
 _RACE_RESERVE_SECONDS = 1.0
@@ -39,8 +43,8 @@ class Progress:
 @dataclass(frozen=True)
 class _Task:
     problem: Problem
-    effort: str
-    plan: Sequence[PlannedTrial]
+    lock_key: str
+    run: Callable[[Judge], None]
 
 
 class _OutOfTime(Exception):
@@ -90,7 +94,23 @@ class Session:
     def is_done(self, problem: Problem, effort: str | None = None) -> bool:
         return self.stored(problem).covers(self._families, effort or self._effort)
 
-    def build(self, problems: Sequence[Problem]) -> list[Result]:
+    def stored_table(self, span: Span) -> Table | None:
+        return tables.load(self._device.model, span.problem, span.varies)
+
+    def undone(self, span: Span) -> list[tuple[int, int]]:
+        """The cells to sweep. A table that is stale, or from a narrower search, is swept again whole."""
+        table = self.stored_table(span)
+        if table is None:
+            return list(cells(span.first, span.last))
+        if self._is_current(table):
+            return table.less(lambda trial: not binaries.is_present(trial.binary)).lacks(span)
+        return sorted({*cells(span.first, span.last), *cells(table.span.first, table.span.last)})
+
+    def _is_current(self, table: Table) -> bool:
+        result = table.result(table.ranges[0])
+        return result.covers(self._families, self._effort) and not result.is_stale(self._toolchain)
+
+    def build(self, problems: Sequence[Problem], spans: Sequence[Span] = ()) -> list[Result]:
         """Ranks and compiles, and stores no result. With a GPU here, it builds all that a search would."""
         preset = PRESETS[self._effort]
         effort = preset.without_gpu() if self._device.index is None else preset
@@ -109,10 +129,14 @@ class Session:
                     trials = tuple(planned.trial() for planned in plan if planned.is_ready)
                     results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
                     self._count(searched=1)
+            for span in spans:
+                plan = self._pool(planner, span, effort).kernels
+                while wait(pending(plan), timeout=0.1).not_done and self._has_time():
+                    pass
         return results
 
-    def tune(self, problems: Sequence[Problem]) -> list[Result]:
-        """In order. Every problem gets a quick search before any gets a wider one, so a budget goes far."""
+    def tune(self, problems: Sequence[Problem], spans: Sequence[Span] = ()) -> list[Result]:
+        """In order. So that a budget goes far, quick searches come first, then tables, then wider ones."""
         efforts = dict.fromkeys(("quick", self._effort) if self._has_fast_family else (self._effort,))
         wanted = [
             (problem, effort)
@@ -120,9 +144,10 @@ class Session:
             for problem in problems
             if not self.is_done(problem, effort)
         ]
-        if wanted:
-            self._count(searches=len(wanted))
-            self._search_all(wanted, self._devices[: len(problems)])
+        sweeps = [span for span in spans if self.undone(span)]
+        if wanted or sweeps:
+            self._count(searches=len(wanted) + len(sweeps))
+            self._search_all(wanted, sweeps, self._devices[: len(problems) + len(spans)])
         return [self._best_known(problem).among(self._families) for problem in problems]
 
     def _best_known(self, problem: Problem) -> Result:
@@ -132,7 +157,9 @@ class Session:
             return result
         return replace(result, trials=tuple(trial for trial in result.trials if trial.failure))
 
-    def _search_all(self, wanted: Sequence[tuple[Problem, str]], devices: Sequence[Device]) -> None:
+    def _search_all(
+        self, wanted: Sequence[tuple[Problem, str]], spans: Sequence[Span], devices: Sequence[Device]
+    ) -> None:
         tasks: queue.Queue[_Task | None] = queue.Queue()
         with (
             self._open_builder(self._device) as builder,
@@ -147,6 +174,9 @@ class Session:
                             time.sleep(0.1)
                         if self._is_running(servers):
                             self._enqueue(planner, chunk, effort, tasks)
+                    for span in spans if effort == "quick" else ():
+                        if self._is_running(servers):
+                            tasks.put(self._sweep_task(planner, span))
                 for _ in servers:
                     tasks.put(None)
                 while self._is_running(servers):
@@ -173,7 +203,19 @@ class Session:
                 self._watch(plans)
                 self._require_a_family(planner, plans)
                 for problem, plan in zip(chunk, plans, strict=True):
-                    tasks.put(_Task(problem, effort, plan))
+                    search = functools.partial(self._search, problem, effort, plan)
+                    tasks.put(_Task(problem, store.lock_key(self._device.model, problem), search))
+
+    def _pool(self, planner: Planner, span: Span, effort: Effort) -> Pool:
+        pool = planner.pool([span.at(last) for _, last in self.undone(span)], effort)
+        self._watch([pool.kernels])
+        self._require_a_family(planner, [pool.kernels])
+        return pool
+
+    def _sweep_task(self, planner: Planner, span: Span) -> _Task:
+        pool = self._pool(planner, span, PRESETS[self._effort])
+        lock_key = tables.lock_key(self._device.model, span.problem, span.varies)
+        return _Task(span.problem, lock_key, functools.partial(self._sweep, span, pool))
 
     def _require_a_family(self, planner: Planner, plans: Sequence[Sequence[PlannedTrial]]) -> None:
         if planner.missing and len(planner.missing) == len(self._families) and not any(plans):
@@ -188,24 +230,38 @@ class Session:
             while (task := tasks.get()) and self._has_time():
                 self._count(problem=task.problem)
                 # Of several ranks that want one problem, one tunes it, and the others find it done.
-                with locks.entry(store.lock_key(device.model, task.problem), self._interrupt):
-                    if not self.is_done(task.problem, task.effort):
-                        self._search(task, judge)
+                with locks.entry(task.lock_key, self._interrupt):
+                    task.run(judge)
                 self._count(searched=1)
 
-    def _search(self, task: _Task, judge: Judge) -> None:
+    def _sweep(self, span: Span, pool: Pool, judge: Judge) -> None:
+        """The table is saved after each cell. One that is being renewed serves until the new one is whole."""
+        old, device = self.stored_table(span), self._device
+        searched = dict.fromkeys(self._families, self._effort)
+        new = Table(span.problem, span.varies, device.name, device.arch, (), searched, self._toolchain)
+        is_renewal = old is not None and not self._is_current(old)
+        table = new if old is None or is_renewal else old
+        sweep = Sweep(span, pool, judge, has_time=self._has_time, on_trial=lambda _: self._count(timed=1))
+        for grown, is_whole in sweep.fill(table, self.undone(span)):
+            if grown.ranges and (is_whole or not is_renewal):
+                tables.save(device.model, grown)
+
+    def _search(self, problem: Problem, effort: str, plan: Sequence[PlannedTrial], judge: Judge) -> None:
+        if self.is_done(problem, effort):
+            return
+
         def save(result: Result) -> None:
             # Until a new search has a winner, a stale result still serves.
             if result.measured or (result.trials and not result.earlier):
                 store.save(self._device.model, result)
 
-        start = self.stored(task.problem)
+        start = self.stored(problem)
         usable = tuple(trial for trial in start.trials if trial.failure or binaries.is_present(trial.binary))
         # A tool that is missing now is recorded so, and its return makes the result stale.
         start = replace(start, trials=usable, toolchain=self._toolchain)
         search = Search(
             start,
-            PRESETS[task.effort],
+            PRESETS[effort],
             judge,
             has_time=self._has_time,
             save=save,
@@ -213,10 +269,10 @@ class Session:
         )
         searched = dict(start.searched)
         try:
-            search.run(task.plan)
+            search.run(plan)
             if search.is_complete:
                 searched |= {
-                    name: max(task.effort, searched.get(name, "quick"), key=EFFORTS.index)
+                    name: max(effort, searched.get(name, "quick"), key=EFFORTS.index)
                     for name in self._families
                 }
         finally:

@@ -1,7 +1,7 @@
 """Chooses the few candidates that are worth building and timing."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autogemm.gemm.kernel import Candidate, Kernel
@@ -20,6 +20,9 @@ class Effort:
     refined: int  # how many of the fastest have their run-time variants tried
     finalists: int
     spares_builds: bool = True  # of a slow family, where built kernels rank nearly as well
+    race_seconds: float = 0.25
+    pool: int = 20  # kernels of a fast family, for a whole table
+    entrants: int = 4  # of those, in each cell
 
     def limit(self, best_us: float) -> float:
         return best_us * self.slack + self.slack_us
@@ -27,12 +30,25 @@ class Effort:
     def without_gpu(self) -> "Effort":
         """There is nothing to choose by, so a few kernels show that the toolchain works."""
         slow = min(3, self.slow_kernels)
-        return Effort(3, slow, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0)
+        return Effort(
+            3, slow, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0, pool=3
+        )
 
 
 PRESETS = {
-    "quick": Effort(32, 0, least=1, slack=1.07, slack_us=2.5, splits_per_kernel=3, refined=4, finalists=6),
-    "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, splits_per_kernel=3, refined=5, finalists=6),
+    "quick": Effort(8, 0, least=1, slack=1.07, slack_us=2.5, splits_per_kernel=3, refined=4, finalists=6),
+    "default": Effort(
+        48,
+        12,
+        least=3,
+        slack=1.2,
+        slack_us=3,
+        splits_per_kernel=3,
+        refined=5,
+        finalists=6,
+        pool=40,
+        entrants=8,
+    ),
     "full": Effort(
         128,
         24,
@@ -43,6 +59,8 @@ PRESETS = {
         refined=8,
         finalists=10,
         spares_builds=False,
+        pool=80,
+        entrants=16,
     ),
 }
 
@@ -51,6 +69,9 @@ _REUSED = 16
 _NEAR_ENOUGH = 1.12  # built kernels that rank this close to a slow family's best spare it a build
 _OUTSIDERS_SHARE = 8  # a family whose best is not the best of all gets this many times fewer
 _SAME_SORT_PENALTY = 0.01
+_POOLED_FROM = 40  # candidates of each cell
+_MERIT_SHARPNESS = 8  # a kernel that is estimated 9% behind the best has half its merit
+_WORTH_A_BUILD = 0.15
 
 
 def shortlist(
@@ -94,3 +115,36 @@ def _diversified(ranked: Sequence[Candidate], estimates: Mapping[Candidate, floa
         scores[candidate] = estimates[candidate] * (1 + _SAME_SORT_PENALTY * seen[sort])
         seen[sort] += 1
     return sorted(ranked, key=scores.__getitem__)
+
+
+def pool(
+    cells: Sequence[Mapping[Candidate, float]], count: int, is_built: Callable[[Kernel], bool]
+) -> set[Kernel]:
+    """Of one family: the kernels that are built, and `count` more that together cover all cells best.
+
+    Each cell wants a few that rank well, since the model's first choice is often not the fastest.
+    """
+    merits: dict[Kernel, dict[int, float]] = {}
+    for index, estimates in enumerate(cells):
+        ranked = sorted(estimates, key=estimates.__getitem__)[:_POOLED_FROM]
+        for candidate in ranked:
+            share = estimates[ranked[0]] / estimates[candidate] if estimates[candidate] else 1
+            merits.setdefault(candidate.kernel, {}).setdefault(index, share**_MERIT_SHARPNESS)
+    held: list[list[float]] = [[] for _ in cells]
+
+    def worth(merits: Iterable[float]) -> float:
+        return sum(merit / 2**rank for rank, merit in enumerate(sorted(merits, reverse=True)[:3]))
+
+    def gain(kernel: Kernel) -> float:
+        return sum(worth([*held[cell], merit]) - worth(held[cell]) for cell, merit in merits[kernel].items())
+
+    def take(kernel: Kernel) -> Kernel:
+        for cell, merit in merits.pop(kernel).items():
+            held[cell].append(merit)
+        return kernel
+
+    chosen = {take(kernel) for kernel in list(merits) if is_built(kernel)}
+    for _ in range(count):
+        if merits and gain(best := max(merits, key=gain)) > _WORTH_A_BUILD:
+            chosen.add(take(best))
+    return chosen

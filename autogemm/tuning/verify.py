@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +12,16 @@ from torch import Tensor
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import ACC, UP
 from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import GROUPS, M, Role, Slot
+from autogemm.gemm.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
 
-_CHUNK_ELEMENTS = 1 << 25  # bounds the float64 temporaries
+# These keep the verifier within about 1 GB.
+_CHUNK_ELEMENTS = 1 << 23  # of an output, in a dozen float64 temporaries
+_SLAB_ELEMENTS = 1 << 25
+_HELD_ELEMENTS = 1 << 26
+
 _ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
 _FUNCTION_ERROR = 5e-5  # of an epilogue's approximations, for arguments of a few units
 
@@ -34,116 +39,153 @@ def accumulator_error(problem: Problem) -> float:
     return (8e-3 if problem.dtype == "tf32" else 2e-5) + 6e-8 * problem.k
 
 
+class _Piece(NamedTuple):
+    """Some rows of one output."""
+
+    output: int
+    rows: slice
+    expected: Tensor
+    allowed: Tensor
+
+
 class Verifier:
-    """Holds the reference for one set of operands from `samples.sample`."""
+    """For one set of operands from `samples.sample`. A large reference is remade in pieces each time."""
 
     def __init__(self, problem: Problem, operands: Operands) -> None:
-        self._operands = operands
-        self._checksum = self._input_checksum()
-        is_exact = problem.out_dtype == "int32"
-        like = operands["out0"]
-        self._expected = [
-            like.new_empty(like.shape, dtype=torch.int32 if is_exact else torch.float32)
-            for _ in operands.having("out")
-        ]
-        self._allowed = [torch.zeros_like(expected) for expected in self._expected]
-        for rows, part in _chunks(problem, operands):
-            a, bs = _dequantized(part, "a")[0], _dequantized(part, "b")
-            products = [a @ b for b in bs]
-            products = [torch.cat(products, dim=2)] if problem.parts else products
-            if is_exact:
-                self._expected[0][:, rows] = products[0].long()
-                continue
-            for index, (expected, allowed) in enumerate(
-                _outputs(problem, part, products, _typical(a, bs[0]))
-            ):
-                self._expected[index][:, rows], self._allowed[index][:, rows] = expected, allowed
+        self._problem, self._operands = problem, operands
+        self._inputs = [operands[slot.name] for slot in operands.signature.arguments]
+        self._input_checksum = _checksum(self._inputs)
+        self._held: list[_Piece] | None = None
 
     def fault(self, run: Callable[[], object]) -> str | None:
         """What is wrong with a kernel that `run` launches on the operands, or None."""
         outs = self._operands.having("out")
         self._poison_and(run)
-        for out, expected, allowed in zip(outs, self._expected, self._allowed, strict=True):
-            if problem := mismatch(out, expected, allowed):
-                return problem
-        first = [raw_bytes(out).clone() for out in outs]
+        if problem := _mismatch(outs, self._reference()):
+            return problem
+        first = _checksum(outs)
         self._poison_and(run)
-        if not all(torch.equal(raw_bytes(out), before) for out, before in zip(outs, first, strict=True)):
+        if _checksum(outs) != first:
             return "two runs gave different bits"
         for out in outs:
             out.view(torch.int16 if out.element_size() == 2 else torch.int32).fill_(-1)
             if raw_bytes(out).min() != POISON:
                 return "it wrote outside its output"
-        return "it wrote to its inputs" if self._input_checksum() != self._checksum else None
+        return "it wrote to its inputs" if _checksum(self._inputs) != self._input_checksum else None
 
     def torch_fault(self, outs: Sequence[Tensor]) -> str | None:
         """What is wrong with the outputs of torch's call, which rounds after each step, or None."""
-        for out, expected, allowed in zip(outs, self._expected, self._allowed, strict=True):
-            if out.is_floating_point():
-                size = expected.abs().nan_to_num_(0, 0)
-                allowed = (
-                    size.add_(size.mean())
-                    .mul_(_ROUNDINGS * torch.finfo(out.dtype).eps)
-                    .add_(allowed, alpha=2)
-                )
-            if problem := mismatch(out, expected, allowed):
-                return problem
-        return None
+
+        def widened(piece: _Piece) -> _Piece:
+            if not (out := outs[piece.output]).is_floating_point():
+                return piece
+            size = piece.expected.abs().nan_to_num_(0, 0)
+            rounding = size.add_(size.mean()).mul_(_ROUNDINGS * torch.finfo(out.dtype).eps)
+            return piece._replace(allowed=rounding.add_(piece.allowed, alpha=2))
+
+        return _mismatch(outs, map(widened, self._reference()))
 
     def relative_error(self, out: Tensor) -> float:
         """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""
-        expected = self._expected[0]
-        return float((out.reshape(expected.shape) - expected).float().norm() / expected.float().norm())
+        out = out.reshape(self._operands["out0"].shape)
+        norms = [
+            (float((out[:, x.rows] - x.expected).float().norm()), float(x.expected.float().norm()))
+            for x in self._reference()
+            if x.output == 0
+        ]
+        return math.hypot(*(error for error, _ in norms)) / math.hypot(*(size for _, size in norms))
+
+    def _reference(self) -> Iterable[_Piece]:
+        outs = self._operands.having("out")
+        if self._held is None and len(outs) * outs[0].numel() <= _HELD_ELEMENTS:
+            self._held = _joined(list(_pieces(self._problem, self._operands)))
+        return _pieces(self._problem, self._operands) if self._held is None else self._held
 
     def _poison_and(self, run: Callable[[], object]) -> None:
         for out in self._operands.having("out"):
             raw_bytes(out).fill_(POISON)
         run()
 
-    def _input_checksum(self) -> int:
-        buffers = (raw_bytes(self._operands[slot.name]) for slot in self._operands.signature.arguments)
-        return int(sum(buffer[: len(buffer) // 8 * 8].view(torch.int64).sum() for buffer in buffers))
+
+def _checksum(tensors: Sequence[Tensor]) -> list[int]:
+    """Of all the bytes of their buffers. Sums of runs, so that values which change places are seen too."""
+    sums = []
+    for buffer in map(raw_bytes, tensors):
+        cut = len(buffer) // 512 * 512
+        lines, rest = buffer[:cut].view(torch.int64).view(-1, 64).sum(1), buffer[cut:].long()
+        both = torch.cat([lines, rest])
+        sums.append(both.mul_(torch.arange(1, 2 * len(both), 2, device=both.device)).sum())
+    return torch.stack(sums).tolist()
 
 
-def mismatch(out: Tensor, expected: Tensor, allowed: Tensor) -> str | None:
+def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
     """An element for which the reference gives no finite bound may hold anything."""
-    wrong = out != expected if out.dtype == torch.int32 else ~((expected - out).abs_() <= allowed)
-    if not wrong.any() or not wrong.logical_and_(allowed.isfinite()).any():
-        return None
-    line, col = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[2])
-    at = (*divmod(line, wrong.shape[1]), col)
-    example = f"{list(at)} is {out[at].item():.6g}, not {expected[at].item():.6g}"
-    return f"{int(wrong.sum())} elements are wrong; {example}"
+    count, example = 0, ""
+    for output, rows, expected, allowed in pieces:
+        out = outs[output][:, rows]
+        wrong = out != expected if out.dtype == torch.int32 else ~((expected - out).abs_() <= allowed)
+        if wrong.any() and wrong.logical_and_(allowed.isfinite()).any():
+            line, col = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[2])
+            batch, row = divmod(line, wrong.shape[1])
+            values = f"is {out[batch, row, col].item():.6g}, not {expected[batch, row, col].item():.6g}"
+            count, example = count + int(wrong.sum()), example or f"{[batch, rows.start + row, col]} {values}"
+    return f"{count} elements are wrong; {example}" if count else None
+
+
+def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
+    for rows, part in _chunks(problem, operands):
+        a = _dequantized(part, "a", part["a"], slice(None))
+        products = [_product(a, part, b) for b in part.having("b")]
+        products = [torch.cat(products, dim=2)] if problem.parts else products
+        if problem.out_dtype == "int32":
+            exact = products[0].long().int()
+            yield _Piece(0, rows, exact, exact.new_zeros(()).expand(exact.shape))
+            continue
+        typical = _typical(a, _dequantized(part, "b", part["b0"], slice(0, 256)))
+        for index, (expected, allowed) in enumerate(_outputs(problem, part, products, typical)):
+            yield _Piece(index, rows, expected.float(), allowed.float())
+
+
+def _joined(pieces: Sequence[_Piece]) -> list[_Piece]:
+    """One for each output, so that a check is a few launches however many groups there are."""
+    joined = []
+    for output in sorted({piece.output for piece in pieces}):
+        own = [piece for piece in pieces if piece.output == output]
+        expected, allowed = torch.cat([x.expected for x in own], 1), torch.cat([x.allowed for x in own], 1)
+        joined.append(_Piece(output, slice(0, own[-1].rows.stop), expected, allowed))
+    return joined
 
 
 def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Operands]]:
-    """Runs of rows, each with the operands that make it. The rows of a group are one run."""
-    slots, tensors = operands.signature.slots, dict(operands.tensors)
-    if operands.signature.grouped:
-        ends = operands["offsets"].flatten().tolist()
-    else:
-        step = max(1, _CHUNK_ELEMENTS // (problem.out_batch * max(problem.n, problem.k)))
-        ends = list(range(step, problem.m + step, step))
-        tensors |= {slot.name: tensors[slot.name].double() for slot in operands.signature.having("b")}
-    for index, (start, end) in enumerate(itertools.pairwise([0, *ends])):
-        cuts = {M: slice(start, end), GROUPS: slice(index, index + 1)}
-        if end > start:
+    """Runs of rows, each with the operands that make it. None has rows of two groups."""
+    slots, is_grouped = operands.signature.slots, operands.signature.grouped
+    ends = operands["offsets"].flatten().tolist() if is_grouped else [problem.m]
+    step = max(1, _CHUNK_ELEMENTS // (problem.out_batch * max(problem.n, problem.k)))
+    for group, (first, end) in enumerate(itertools.pairwise([0, *ends])):
+        for start in range(first, end, step):
+            cuts = {M: slice(start, min(start + step, end)), GROUPS: slice(group, group + 1)}
             part = {
                 name: x[*(cuts.get(axis, slice(None)) for axis in slots[name].axes)]
-                for name, x in tensors.items()
+                for name, x in operands.tensors.items()
             }
             yield cuts[M], replace(operands, tensors=part)
 
 
-def _dequantized(operands: Operands, role: Role) -> list[Tensor]:
+def _product(a: Tensor, operands: Operands, b: Tensor) -> Tensor:
+    """By slabs of B, since all of it in float64 would be several times the operands."""
+    width = max(1, _SLAB_ELEMENTS // (b.shape[0] * b.shape[1] * SCALE_BLOCK)) * SCALE_BLOCK
+    slabs = (slice(start, start + width) for start in range(0, b.shape[2], width))
+    return torch.cat([a @ _dequantized(operands, "b", b, columns) for columns in slabs], dim=2)
+
+
+def _dequantized(operands: Operands, role: Role, matrix: Tensor, columns: slice) -> Tensor:
     """In float64, with the scales that vary along K. The epilogue has the others."""
-    matrices = [matrix.double() for matrix in operands.having(role)]
-    slot = operands.signature.slots.get(f"scale_{role}")
-    return (
-        [x * _spread(slot, operands[slot.name], x.shape) for x in matrices]
-        if slot and not slot.kind
-        else matrices
-    )
+    wide, slot = matrix[..., columns].double(), operands.signature.slots.get(f"scale_{role}")
+    if slot is None or slot.kind:
+        return wide
+    first = (columns.start or 0) // slot.axes[2].block
+    scales = operands[slot.name][..., first : first + math.ceil(wide.shape[2] / slot.axes[2].block)]
+    return wide * _spread(slot, scales, wide.shape)
 
 
 def _spread(slot: Slot, scales: Tensor, shape: Sequence[int]) -> Tensor:
@@ -154,7 +196,7 @@ def _spread(slot: Slot, scales: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _typical(a: Tensor, b: Tensor) -> float:
     """The root mean square of a product."""
-    return math.sqrt(float(a.square().mean() * b[..., :256].square().mean()) * a.shape[2])
+    return math.sqrt(float(a.square().mean() * b.square().mean()) * a.shape[2])
 
 
 def _outputs(

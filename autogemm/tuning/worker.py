@@ -24,6 +24,8 @@ from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 from autogemm.tuning.verify import Verifier
 
+_KEPT_BYTES = 3 << 29  # between problems: a table has dozens, and to free memory takes longer than a race
+
 
 class Bench:
     """The operands, the reference and the timer for one problem."""
@@ -112,7 +114,9 @@ class Server:
 
     def _bench_for(self, problem: Problem) -> Bench:
         if self._bench is None or self._bench.problem != problem or self._bench.is_spoiled:
-            self.release()
+            self._bench = None
+            if self._device.kind == "cuda" and torch.cuda.memory_reserved() > _KEPT_BYTES:
+                torch.cuda.empty_cache()
             self._bench = Bench(problem, self._device)
         return self._bench
 

@@ -2,7 +2,7 @@
 
 from autogemm.workloads.calls import problem_for
 from autogemm.workloads.formats import read, rows
-from autogemm.workloads.planning import plan
+from autogemm.workloads.planning import plan, span_of
 from autogemm.workloads.values import CountedProblem, Row, Workload
 
-__all__ = ["CountedProblem", "Row", "Workload", "plan", "problem_for", "read", "rows"]
+__all__ = ["CountedProblem", "Row", "Workload", "plan", "problem_for", "read", "rows", "span_of"]

@@ -11,6 +11,7 @@ from typing import Any
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import MAX_SIZE, Problem
+from autogemm.gemm.span import Span
 from autogemm.workloads import calls, cells, cutlass, huggingface, source, table, trace, tunableop
 from autogemm.workloads.reading import LineError, Reading, shown
 from autogemm.workloads.values import CountedProblem, Row, Workload
@@ -50,15 +51,19 @@ def read(
     """
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
+    spans: list[Span] = []
     with _within_memory(path):
         for row in _rows(path, reading):
-            counts[row.problem] += row.count
-    if not counts:
+            if row.varies:
+                spans.append(Span(row.problem, row.varies, 1, getattr(row.problem, row.varies)))
+            else:
+                counts[row.problem] += row.count
+    if not counts and not spans:
         raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
         reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
     entries = [CountedProblem(problem, count, reading.uses_tokens) for problem, count in counts.items()]
-    return Workload(entries, reading.skipped, list(reading.notes))
+    return Workload(entries, reading.skipped, list(reading.notes), list(dict.fromkeys(spans)))
 
 
 def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:

@@ -9,6 +9,8 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import SCALINGS
+from autogemm.gemm.span import SIZES, Size
+from autogemm.settings import one_of
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
 from autogemm.workloads.values import Row
@@ -16,7 +18,18 @@ from autogemm.workloads.values import Row
 _SIZES = ("m", "n", "k")
 _DTYPES = ("dtype", "b_dtype", "out_dtype")
 _WORDS = ("op", "layout", "epilogue", "scaling")
-_COLUMNS = (*_SIZES, *_DTYPES, *_WORDS, "shape", "batch", "fast_accum", "alignment", "parts", "count")
+_COLUMNS = (
+    *_SIZES,
+    *_DTYPES,
+    *_WORDS,
+    "shape",
+    "batch",
+    "fast_accum",
+    "alignment",
+    "parts",
+    "count",
+    "varies",
+)
 _ALIASES = {
     "mxnxk": "shape",
     "m_n_k": "shape",
@@ -71,8 +84,9 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
             count = cells.whole_number("count", given.pop("count", "1"), header.delimiter)
             if not count:
                 raise UnservedError("the count is 0")
+            varies = _varies(given.pop("varies", ""))
             for rows in [{"m": str(m)} for m in tokens] or [{}]:
-                yield Row(problem(*(given | rows).items()), count, others)
+                yield Row(problem(*(given | rows).items()), count, others, varies)
 
 
 def is_shape_list(text: str) -> bool:
@@ -93,6 +107,11 @@ def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
                 yield Row(problem(shape))
         elif shape:
             reading.title(number, line)
+
+
+def _varies(cell: str) -> Size | None:
+    word = one_of("varies", cell, SIZES) if cell else None
+    return next((size for size in SIZES if size == word), None)
 
 
 def _bare(line: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import Size, Span
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,12 @@ class Row:
     problem: Problem
     count: int = 1
     labels: Mapping[str, str] = field(default_factory=dict)
+    varies: Size | None = None  # from 1 up to the problem's own
 
 
 @dataclass(frozen=True)
 class CountedProblem:
-    """A problem, and how often it runs. An `exact` one is never folded into a nearby M."""
+    """A problem, and how often it runs. An `exact` one is never left to a table."""
 
     problem: Problem
     count: int = 1
@@ -31,3 +33,4 @@ class Workload:
     entries: list[CountedProblem]
     skipped: dict[str, int]
     notes: list[str]
+    spans: list[Span] = field(default_factory=list)

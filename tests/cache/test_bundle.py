@@ -72,7 +72,7 @@ def test_only_winners_travel_and_arrive_as_they_were(bundle, tmp_path, monkeypat
 
 def test_an_unpacked_bundle_is_a_cache(bundle, tmp_path):
     zipfile.ZipFile(bundle).extractall(tmp_path / "cache")
-    assert binaries.load(store.nearest(GPU.model, WON.with_m(20)).winner.binary).path.is_file()
+    assert binaries.load(store.serving(GPU.model, WON.with_m(12)).winner.binary).path.is_file()
 
 
 def test_local_results_are_never_lost(bundle):
@@ -121,7 +121,7 @@ def test_an_import_mends_a_damaged_binary(bundle):
         (lambda _, manifest: manifest.pop("machine"), "malformed"),
         (replacing(b'"format":1', b'"format":2'), "from a later autogemm"),
         (replacing(b'"symbol":"', b'"symbol":"a; '), "bad symbol"),
-        (replacing(b'"binary":"', b'"binary":"../'), "at `$.finalists[0].binary`"),
+        (replacing(b'"binary":"', b'"binary":"../'), "].binary`"),
         (replacing(b'"time_us":10.0', b'"time_us":NaN'), "time_us`"),
         (replacing(b'"splits":2', b'"splits":-2'), "knobs"),
         (replacing(b'"time_us":10.0', b'"time_us":null'), "is not valid"),

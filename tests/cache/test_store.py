@@ -9,6 +9,7 @@ from autogemm import Problem, cache
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import CacheError
+from autogemm.gemm.kernel import Candidate, Kernel
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -25,9 +26,29 @@ def saved(m, time_us=1.0):
 )
 def test_the_nearest_measured_m_serves_within_a_factor_of_two(m, serving):
     saved(16), saved(64), saved(100, time_us=None)
-    result = store.nearest("gpu", Problem(m, 64, 64))
+    result = store.serving("gpu", Problem(m, 64, 64))
     assert (result and result.problem.m) == serving
-    assert store.nearest("another-gpu", Problem(m, 64, 64)) is None
+    assert store.serving("another-gpu", Problem(m, 64, 64)) is None
+
+
+@pytest.mark.parametrize(
+    ("tuned", "speedup", "m", "runs"),
+    [
+        (24, 1.09, 17, "kernel"),  # one tile
+        (24, 1.09, 16, "torch"),
+        (24, 1.09, 33, "torch"),  # a second round over the weights
+        (96, 1.05, 100, "torch"),
+        (1536, 1.05, 1500, "kernel"),
+        (1536, 1.05, 800, "torch"),  # the kernel is hardly faster here, and torch is
+        (1536, 2.5, 800, "kernel"),
+        (1536, 2.5, 3000, "kernel"),
+    ],
+)
+def test_a_result_is_not_stretched_to_where_it_may_lose(tuned, speedup, m, runs):
+    finalists = Trial(Candidate(Kernel("ours", "kernel")), time_us=10), Trial(TORCH, time_us=10 * speedup)
+    store.save("gpu", Result(Problem(tuned, 64, 64), "GPU", "sm_90a", finalists, searched={"ours": "quick"}))
+    result = store.serving("gpu", Problem(m, 64, 64))
+    assert (result.kernel, result.is_finished) == (runs, runs == "kernel")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +67,7 @@ def test_a_damaged_result_is_a_miss_and_its_neighbours_survive(damage, caplog):
     good, bad = saved(16), saved(20)
     path = store.path("gpu", bad.problem)
     path.write_text(damage(path.read_text()))
-    assert store.nearest("gpu", bad.problem) == good
+    assert store.serving("gpu", bad.problem).problem == good.problem
     assert list(store.everything()) == [("gpu", good)]
     assert caplog.text.count("is damaged") == 1
 

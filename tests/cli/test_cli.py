@@ -259,6 +259,19 @@ def test_a_dry_run_counts_a_file_and_names_what_it_skips(tmp_path):
     )
 
 
+def test_a_range_of_tokens_asks_for_tables(tmp_path, empty_cache):
+    (tmp_path / "layers.csv").write_text("n,k\n64,32\n")
+
+    def listed(*arguments):
+        problems = run("tune", *arguments, "--dry-run", "--json").json["problems"]
+        return [(each.get("first"), each["m"], each["n"], each.get("varies")) for each in problems]
+
+    assert listed(tmp_path / "layers.csv", "--tokens", "1-4096") == [(1, 4096, 64, "m")]
+    assert listed(tmp_path / "layers.csv", "--tokens", "16, 5-90") == [(None, 16, 64, None), (5, 90, 64, "m")]
+    assert listed("8x24x8", "--tokens", "2-9") == [(None, 8, 24, None), (2, 9, 24, "m")]
+    assert run("tune", "8x8x8", "--tokens", "9-2").refused(2, "--tokens takes")
+
+
 def test_tokens_and_tp_reach_a_config(tmp_path, empty_cache):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512, **sizes}))

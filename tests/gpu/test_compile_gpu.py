@@ -223,8 +223,8 @@ def test_what_we_do_not_take_is_not_autotuned(monkeypatch):
     selector = select_algorithm.AlgorithmSelectorCache
     monkeypatch.setattr(selector, "make_precompile_fn", lambda *_, **__: pytest.fail("autotuned"))
     a, b = randn(4, 64, 64), randn(4, 64, 64)
-    torch._dynamo.mark_dynamic(a, 0)
-    torch._dynamo.mark_dynamic(b, 0)
+    torch._dynamo.mark_dynamic(a, 1)
+    torch._dynamo.mark_dynamic(b, 2)
     images = randn(2, 16, 32, 32), randn(16, 16, 3, 3)
     _, code = check(function, a, b, *images, max_autotune_gemm_backends="ATEN,TRITON")
     assert OURS not in code and "extern_kernels.bmm(" in code and "extern_kernels.convolution(" in code

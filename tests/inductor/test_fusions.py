@@ -11,7 +11,6 @@ from fusing import aten, epilogues, fuse_all, operands, products, randn, rewrite
 
 from autogemm.gemm import epilogue
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.graph import sites
 from autogemm.inductor.graph.activations import recognise
 
 
@@ -257,12 +256,10 @@ def test_a_one_row_gemm_can_become_a_reduction(dtype):
 
 
 @pytest.mark.parametrize("rows", [2, 3, 7, 100, 5000, 40000])
-def test_the_sizes_tuned_for_a_dynamic_m_serve_every_m(rows):
+def test_a_dynamic_m_asks_for_a_table_from_1(rows):
     module = trace(torch.mm, torch.empty(rows, 9), torch.empty(9, 11), mode="symbolic")
     call = products(module)[0].call()
-    tuned = [problem.m for problem in call.problems]
-    assert all(any(m / 2 <= size <= m * 2 for size in tuned) for m in range(2, max(rows, sites.MOST_ROWS)))
-    assert len(tuned) <= 8
+    assert call.dynamic[:2] == ("m", 1) and max(rows, 16384) <= call.job.last <= max(3 * rows, 16384)
     assert Call.parse(str(call)) == call
 
 

@@ -17,7 +17,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from autogemm.hardware import device
 from autogemm.inductor import passes
 from autogemm.inductor.backend import compile_graph
-from autogemm.inductor.graph import sites
 from autogemm.inductor.select import choices, contest
 
 pytest_plugins = ["compile_fixtures"]
@@ -60,7 +59,7 @@ def test_a_transformer_block_is_fused_where_that_wins(fastest, launches):
 
 def test_fusions_hold_where_two_sizes_are_dynamic(fastest, monkeypatch):
     fastest(contest.FUSED)
-    monkeypatch.setattr(sites, "MOST_ROWS", 12)
+    monkeypatch.setenv("AUTOGEMM_MAX_M", "12")
     _, *weights = block_operands()
     for weight in weights:
         torch._dynamo.mark_static(weight)

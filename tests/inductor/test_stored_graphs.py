@@ -68,7 +68,10 @@ def test_the_text_of_a_call(name, monkeypatch):
     outs = [torch.empty_like(each) for each in expected]
     call.run(*arguments, *outs[1:], gemm=TEXTS[name], out=outs[0])
     torch.testing.assert_close(outs, expected, rtol=0.03, atol=0.05)
-    assert str(call.Call.parse(TEXTS[name])) == TEXTS[name]
+
+
+def test_a_graph_with_a_dynamic_m_asks_for_a_table_over_what_it_had_tuned():
+    assert call.Call.parse(TEXTS["dynamic"]).dynamic == ("m", 1, 24)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from autogemm.tuning import api, client
 def fresh_compiler(monkeypatch, tmp_path_factory):
     """Kernels are kept between tests, and results and graphs are not."""
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor-store"))
-    for folder in ("results", "races"):
+    for folder in ("results", "races", "tables"):
         shutil.rmtree(cache.root() / folder, ignore_errors=True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     torch._dynamo.reset()
@@ -53,10 +53,12 @@ def fixed_times(monkeypatch):
 
 @pytest.fixture
 def tunings(monkeypatch, planted):
-    """The problems of each call of the tuner."""
+    """The problems and spans of each call of the tuner."""
     calls, run = [], api.run
     monkeypatch.setattr(
-        api, "run", lambda todo, *args, **more: calls.append(todo) or run(todo, *args, **more)
+        api,
+        "run",
+        lambda todo, *args, **more: calls.append([*todo, *more.get("spans", ())]) or run(todo, *args, **more),
     )
     return calls
 

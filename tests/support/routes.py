@@ -16,10 +16,10 @@ from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import on_demand
 
 
-def choose_without_timing(problems, device, _observer=None):
-    """Stands in for the tuner. The first kernel that a fast family offers wins."""
+def choose_without_timing(jobs, device, _budget=None):
+    """Stands in for the tuner. The first kernel that a fast family offers wins, at the size that was met."""
     fast = {name: f for name, f in families.select(device_kind=device.kind).items() if not f.builds_slowly}
-    for problem in problems:
+    for problem in (getattr(job, "problem", job) for job in jobs):
         offers = ((f, candidate) for f in fast.values() for candidate in f.offers(problem, device))
         finalists = [Trial(TORCH, None, 1e6)]
         if offer := next(offers, None):
@@ -30,6 +30,7 @@ def choose_without_timing(problems, device, _observer=None):
         store.save(
             device.model, Result(problem, device.name, device.arch, tuple(finalists), searched=searched)
         )
+    on_demand._met.clear()
 
 
 def torch_has_won(_model, problem):
@@ -67,7 +68,7 @@ def compiled(**options):
 def routes(call, seed, device, backend):
     """Each with its name and its circumstances. The frozen one is first, so that it often has no result."""
     frozen = mock.patch.dict(os.environ, AUTOGEMM_MODE="frozen")
-    torch_wins = mock.patch.object(store, "nearest", torch_has_won)
+    torch_wins = mock.patch.object(store, "serving", torch_has_won)
     tuning = mock.patch.object(on_demand, "_tune", choose_without_timing)
     yield "frozen", frozen, eagerly
     yield "eager", tuning, eagerly

@@ -38,7 +38,7 @@ class Replay:
         outcome = self._screened[str(trial.candidate)]
         return replace(trial, **{"failure" if isinstance(outcome, Failure) else "time_us": outcome})
 
-    def race(self, problem, trials):
+    def race(self, problem, trials, seconds=0):
         outcomes = [self._raced[str(trial.candidate)] for trial in trials]
         failure = next((outcome for outcome in outcomes if isinstance(outcome, Failure)), None)
         return failure or [replace(trial, time_us=us) for trial, us in zip(trials, outcomes, strict=True)]

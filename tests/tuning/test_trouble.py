@@ -81,10 +81,10 @@ def test_a_worker_that_cannot_start_is_tried_once(workers, caplog):
 
 def test_what_stops_every_kernel_is_not_stored_and_not_tried_again(workers, caplog):
     workers.code = "from autogemm.tuning.verify import Verifier; Verifier.fault = lambda *_: 1 / 0"
-    for m in (8, 9, 8):
+    for m in (8, 8, 9, 8, 10, 500):
         call(m)
     assert len(warnings(caplog)) == 1 and store.load(CPU.model, PROBLEM) is None
-    assert len(workers) == 1
+    assert len(workers) == 2  # for a search, and for a table
     workers.code = ""
     (result,) = api.run([PROBLEM], CPU, effort="quick")
     assert result.best_generated and not result.failures

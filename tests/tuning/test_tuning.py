@@ -102,7 +102,7 @@ def test_a_new_toolchain_tunes_again_and_loses_nothing(tune, monkeypatch):
     tools = toolchain.current()
     monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99.0"})
     assert not tune(budget=0.01)[0].measured
-    assert store.nearest(CPU.model, PROBLEM) == old
+    assert store.serving(CPU.model, PROBLEM) == old
     new, tried = tune()
     assert (tried, new.earlier, new.toolchain["torch"]) == (1, (old,), "99.0")
 
@@ -192,8 +192,8 @@ def test_a_first_call_tunes_and_leaves_the_callers_state(torch_never_wins, launc
     assert all(map(torch.equal, before, (x, weight, torch.get_rng_state())))
 
 
-def test_a_nearby_m_is_served_with_nvcc_gone(tune, torch_never_wins, launches, monkeypatch, caplog):
-    tune(problem=Problem(2048, 8, 8, dtype="fp32"))
+def test_a_tuned_m_is_served_with_nvcc_gone(tune, torch_never_wins, launches, monkeypatch, caplog):
+    tune(problem=Problem(1999, 8, 8, dtype="fp32"))
     monkeypatch.setenv("AUTOGEMM_NVCC", "/no/nvcc")
     weight = torch.randn(8, 8)
     for m, has_warned in ((1999, False), (100, True)):

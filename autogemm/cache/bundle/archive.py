@@ -16,7 +16,7 @@ from typing import Any
 from msgspec import ValidationError
 
 from autogemm import cache
-from autogemm.cache import binaries, schema, store
+from autogemm.cache import binaries, schema, store, tables
 from autogemm.cache.bundle import c_header
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.races import RACE
@@ -38,7 +38,7 @@ _RESULT = re.compile(rf"results/({MODEL})/{KEY}/[0-9]+\.json")
 _ENTRY = re.compile(rf"binaries/({KEY})\.json")
 _CODE = re.compile(rf"binaries/({KEY}\.(?:so|cubin))")
 _HEADER = re.compile(r"include/autogemm(_kernels)?\.h")
-_NAMES = (_RESULT, _ENTRY, _CODE, _HEADER, RACE)
+_NAMES = (_RESULT, _ENTRY, _CODE, _HEADER, RACE, tables.TABLE)
 
 
 def pack(bundle: Bundle) -> bytes:
@@ -53,6 +53,8 @@ def pack(bundle: Bundle) -> bytes:
     for model, result in bundle.results:
         name = store.path(model, result.problem).relative_to(cache.root()).as_posix()
         files[name] = _entry(schema.encode(result))
+    for model, table in bundle.tables:
+        files[f"tables/{model}/{tables.key(table.problem, table.varies)}.json"] = _entry(tables.encode(table))
     manifest = {
         "format": FORMAT,
         "autogemm": VERSION,
@@ -159,7 +161,7 @@ def _parse(name: str, content: bytes, latest: int) -> dict[str, Any]:
 
 
 def _decode(files: Mapping[str, bytes]) -> Bundle:
-    results, entries, code, races = [], {}, {}, {}
+    results, entries, code, races, tabled = [], {}, {}, {}, []
     for name, content in files.items():
         if found := _RESULT.fullmatch(name):
             results.append((found[1], schema.decode(_parse(name, content, cache.FORMAT))))
@@ -169,4 +171,6 @@ def _decode(files: Mapping[str, bytes]) -> Bundle:
             code[found[1]] = content
         elif RACE.fullmatch(name):
             races[name] = _parse(name, content, cache.FORMAT)
-    return Bundle(results, entries, code, races)
+        elif found := tables.TABLE.fullmatch(name):
+            tabled.append((found[1], tables.decode(_parse(name, content, cache.FORMAT))))
+    return Bundle(results, entries, code, races, tabled)

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from autogemm.cache.bundle.contents import Bundle
+from autogemm.cache.results import Result
+from autogemm.gemm.span import SIZES
 
 _TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
 
@@ -11,15 +13,27 @@ _TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
 def render(bundle: Bundle) -> str:
     import jinja2
 
-    winners = [(result, bundle.binary(result)) for _, result in bundle.results]
-    kernels = [(result, binary) for result, binary in winners if binary and binary.file.endswith(".so")]
-    kernels.sort(key=lambda pair: (pair[0].gpu, pair[0].problem.n, pair[0].problem.k, pair[0].problem.m))
+    # A problem's own result comes before a table's range, so that it is found first.
+    served: list[tuple[Result, dict[str, int]]] = [
+        (result, {}) for _, result in sorted(bundle.results, key=lambda pair: _order(pair[1]))
+    ]
+    for _, table in bundle.tables:
+        served += [(table.result(each), {str(table.varies): each.first}) for each in table.ranges]
+    kernels = [
+        (result, binary, [least.get(size, getattr(result.problem, size)) for size in SIZES])
+        for result, least in served
+        if (binary := bundle.binary(result)) and binary.file.endswith(".so")
+    ]
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     environment.filters["literal"] = _literal
-    symbols = sorted({binary.symbol for _, binary in kernels})
+    symbols = sorted({binary.symbol for _, binary, _ in kernels})
     return environment.from_string(_TEMPLATE.read_text()).render(kernels=kernels, symbols=symbols)
+
+
+def _order(result: Result) -> tuple[str, int, int, int]:
+    return result.gpu, result.problem.n, result.problem.k, result.problem.m
 
 
 def _literal(text: str | None) -> str:

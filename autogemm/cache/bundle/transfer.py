@@ -1,17 +1,19 @@
 """From a cache into a bundle, and from a bundle into a cache."""
 
+import functools
 from dataclasses import dataclass, replace
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, races, store
+from autogemm.cache import binaries, locks, races, store, tables
 from autogemm.cache.binaries import Binary
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
+from autogemm.cache.tables import Table
 
 
 @dataclass
 class Merged:
-    """How many of a bundle's results met each fate."""
+    """How many of a bundle's results and tables met each fate."""
 
     added: int = 0
     replaced: int = 0
@@ -21,25 +23,38 @@ class Merged:
 
 def collect() -> tuple[Bundle, list[Result]]:
     """Every result that can serve; and those that cannot, being unfinished or without their binary."""
-    results, winners, left_out = [], {}, []
+    results, left_out, find = [], [], functools.cache(_binary)
     for model, result in store.everything():
-        if not _can_serve(result):
+        if result.measured and (result.winner.binary is None or find(result.winner.binary)):
+            results.append((model, replace(result, earlier=())))
+        else:
             left_out.append(result)
-            continue
-        results.append((model, replace(result, earlier=())))
-        if binary := _local_binary(result):
-            winners[binary.key] = binary
-    paths = {binary.path for binary in winners.values()}
-    return Bundle(
-        results, winners, {path.name: path.read_bytes() for path in paths}, races.everything()
-    ), left_out
+    tabled = []
+    for model, table in tables.everything():
+        whole = table.less(lambda trial: bool(trial.binary and not find(trial.binary)))
+        left_out += [table.result(each) for each in table.ranges if each not in whole.ranges]
+        tabled += [(model, whole)] * bool(whole.ranges)
+    bundle = Bundle(results, {}, {}, races.everything(), tabled)
+    keys = (result.winner.binary for _, result in bundle.served)
+    winners = {binary.key: binary for key in keys if key and (binary := find(key))}
+    files = {path.name: path.read_bytes() for path in {binary.path for binary in winners.values()}}
+    return replace(bundle, binaries=winners, files=files), left_out
 
 
 def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
     """A local result that gives way stays in its record, as an earlier one."""
     for model, result in bundle.results:  # an entry that cannot be read stops us before any change
         store.load(model, result.problem)
-        _local_binary(result)
+    for model, table in bundle.tables:
+        tables.load(model, table.problem, table.varies)
+    absent = {key for key in bundle.binaries if not _binary(key)}
+
+    def install(result: Result) -> None:
+        """Before its result is stored, so that none ever lacks its binary."""
+        if (binary := bundle.binary(result)) and binary.key in absent:
+            _install(binary, bundle.files[binary.file])
+            absent.remove(binary.key)
+
     local_races, merged = races.everything(), Merged()
     with locks.adding():
         for name, race in bundle.races.items():
@@ -49,21 +64,43 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
             with locks.entry(store.lock_key(model, result.problem)):
                 local = store.load(model, result.problem)
                 if local and local.finalists == result.finalists:
-                    _install(bundle, result)
+                    install(result)
                     merged.unchanged += 1
                 elif local and _can_serve(local) and not replace_local:
                     merged.declined += 1
                 else:
-                    _install(bundle, result)  # first, so that a stored result never lacks its binary
+                    install(result)
                     earlier = local.reopened(None).earlier if local else ()
                     store.save(model, replace(result, earlier=earlier))
                     merged.replaced += local is not None
                     merged.added += local is None
+        for model, table in bundle.tables:
+            with locks.entry(tables.lock_key(model, table.problem, table.varies)):
+                ours = tables.load(model, table.problem, table.varies)
+                joined = _joined(ours, table, replace_local) if ours else table
+                for each in set(joined.ranges) & set(table.ranges):
+                    install(table.result(each))
+                if joined != ours:
+                    tables.save(model, joined)
+                merged.added += ours is None
+                merged.replaced += ours is not None and joined != ours
+                merged.unchanged += joined == ours and set(table.ranges) <= set(joined.ranges)
+                merged.declined += joined == ours and not set(table.ranges) <= set(joined.ranges)
     return merged
 
 
-def _local_binary(result: Result) -> Binary | None:
-    found = binaries.load(result.winner.binary) if result.winner.binary else None
+def _joined(ours: Table, theirs: Table, prefers_theirs: bool) -> Table:
+    """One of the two, with the other's ranges in the cells that it lacks."""
+    ours = ours.less(lambda trial: not binaries.is_present(trial.binary))
+    table, other = (theirs, ours) if prefers_theirs or not ours.ranges else (ours, theirs)
+    for first, last in table.lacks(other.span) if other.ranges else ():
+        if (first, last) not in other.lacks(other.span):
+            table = table.with_ranges([each for each in other.ranges if first <= each.first <= last])
+    return table
+
+
+def _binary(key: str) -> Binary | None:
+    found = binaries.load(key)
     return found if isinstance(found, Binary) else None
 
 
@@ -71,11 +108,7 @@ def _can_serve(result: Result) -> bool:
     return result.measured and binaries.is_present(result.winner.binary)
 
 
-def _install(bundle: Bundle, result: Result) -> None:
-    binary = bundle.binary(result)
-    if binary is None or _local_binary(result):
-        return
-    content = bundle.files[binary.file]
+def _install(binary: Binary, content: bytes) -> None:
     if not binary.path.is_file() or binary.path.read_bytes() != content:
         cache.write_bytes(binary.path, content)
     binaries.save(binary.key, binary)

@@ -1,7 +1,7 @@
 """What generated code calls: `extern_kernels.autogemm(*tensors, gemm=<text>, out=<tensor>)`.
 
 The text names a problem and never a kernel, since a hit in Inductor's cache runs none of our compile-time
-code and may outlive our own cache. The store picks the kernel for each M at run time.
+code and may outlive our own cache. The store picks the kernel for each size at run time.
 """
 
 import json
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autogemm.errors import CacheError
 from autogemm.gemm.problem import Problem
+from autogemm.gemm.span import Size, Span
 from autogemm.inductor import tuning
 from autogemm.inductor.codegen.fallback import fallback
 from autogemm.runtime import host
@@ -23,16 +24,17 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Call:
-    problem: Problem  # at the M that the graph was compiled for
-    other_rows: tuple[int, ...] = ()  # where M is dynamic, the others to tune it at
+    problem: Problem  # at the sizes that the graph was compiled for
+    dynamic: tuple[Size, int, int] | None = None  # the size that varies, with its least and its most
     scalars: tuple[float, ...] = ()
 
     @property
-    def problems(self) -> list[Problem]:
-        return [self.problem, *map(self.problem.with_m, self.other_rows)]
+    def job(self) -> Problem | Span:
+        """What has to be tuned for every call to be served."""
+        return Span(self.problem, *self.dynamic) if self.dynamic else self.problem
 
     def __str__(self) -> str:
-        fields = {**self.problem.to_json(), "other_rows": self.other_rows, "scalars": self.scalars}
+        fields = {**self.problem.to_json(), "dynamic": self.dynamic, "scalars": self.scalars}
         return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
 
     @classmethod
@@ -40,12 +42,14 @@ class Call:
         fields = json.loads(text)
         if fields.pop("format") > FORMAT:
             raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
-        other_rows, scalars = (tuple(fields.pop(name, ())) for name in ("other_rows", "scalars"))
-        return cls(Problem.from_json(fields), other_rows, scalars)
+        dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
+        if rows := fields.pop("other_rows", None):  # 0.1.0 listed the M that it tuned
+            dynamic = "m", 1, max(fields["m"], *rows)
+        return cls(Problem.from_json(fields), dynamic or None, scalars)
 
 
 class Runner:
-    """Never tunes: an M with no result nearby goes to torch."""
+    """Never tunes: a size that is past its table goes to torch."""
 
     def __init__(self, call: Call) -> None:
         self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None), call.scalars
@@ -73,6 +77,6 @@ def _first_call(text: str, where: torch.device) -> Runner:
     """Tunes again what the store has lost since the graph was compiled."""
     call, device = Call.parse(text), host.device_of(where)
     if device and not host.is_capturing(device):
-        tuning.tune_missing(call.problems, device)
+        tuning.tune_missing([call.job], device)
     _runners[text] = Runner(call)
     return _runners[text]

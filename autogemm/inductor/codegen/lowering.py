@@ -76,7 +76,7 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
     metas = [meta_of(x.get_layout()) for x in operands]
     problem = arrange(call.problem.signature, metas).problem()
-    call = Call(problem or call.problem, call.other_rows, call.scalars)
+    call = Call(problem or call.problem, call.dynamic, call.scalars)
     if len(call.problem.expression.outputs) == 1:
         return [ir.TensorBox.create(ExternCall(call, operands, layout))]
     second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)

@@ -3,27 +3,28 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import ScalingType
 
-from autogemm.cache.store import NEARBY
+from autogemm import settings
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import Epilogue
+from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Operand, Role, Signature, numbered
+from autogemm.gemm.span import Size, Span
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.values import Value, aten, has_hints, hint, is_static, meta_of, resolve, value
+from autogemm.inductor.values import Value, aten, has_hints, is_static, meta_of, resolve, same, value
 from autogemm.ops.affine import epilogue_of
 from autogemm.ops.routing import kind_of
 from autogemm.ops.scaled import scaling_of
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import arrange
 
-MOST_ROWS = 16384  # where a dynamic M has no upper bound
-_MOST_BOUNDED_ROWS = 1 << 17
+_MOST_BOUNDED = 1 << 17  # a higher bound on a size is as good as none
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ class Site:
         """For operands that are laid out as `metas`, or else as in the graph. None if only torch takes it."""
         metas = metas or resolve(self.operands, meta_of)
         problem = arrange(self.signature, metas, [] if out is None else [out]).problem()
-        return Call(problem, _other_rows(value(self.a).shape[-2]), self.scalars) if problem else None
+        if problem is None:
+            return None
+        varying = _varying(self)
+        return Call(problem, _bounds(problem, *varying) if varying else None, self.scalars)
 
 
 def read(node: Node) -> Site | None:
@@ -79,25 +83,32 @@ def read(node: Node) -> Site | None:
         return None
     if any(value(each).device != value(node).device for each in node.all_input_nodes):
         return None
-    (*_, m, _), b = value(site.a).shape, resolve(site.values["b0"], value).shape
-    # Only M has a range of results. With `dynamic=True`, a weight that is passed as an argument has
-    # symbolic sizes that seldom change; those of attention and of weight gradients really do.
-    return site if all(map(is_static, b)) or (len(b) == 2 and not is_static(m)) else None
+    return site if _varying(site) is not False else None
 
 
-def _other_rows(m: Any) -> tuple[int, ...]:
-    """The fewest M besides the hint whose results serve the whole range of a dynamic size."""
-    if is_static(m):
-        return ()
-    bounds, step = m.node.shape_env.bound_sympy(m.node.expr), NEARBY**2
-    fewest = int(max(bounds.lower, 2))
-    most = int(bounds.upper) if bounds.upper <= _MOST_BOUNDED_ROWS else MOST_ROWS
-    rows = [int(hint(m))]
-    while math.ceil(rows[0] / NEARBY) > fewest:
-        rows.insert(0, max(math.ceil(rows[0] / step), fewest))
-    while rows[-1] * NEARBY < most:
-        rows.append(min(rows[-1] * step, most))
-    return tuple(count for count in rows if count != hint(m))
+def _varying(site: Site) -> tuple[Size, Any] | Literal[False] | None:
+    """The one dynamic size, which a table can serve; None if there is none, and False if there are more.
+
+    With `dynamic=True`, a weight that is passed as an argument has symbolic sizes that seldom change.
+    Those of attention really do.
+    """
+    a, b = value(site.a), resolve(site.values["b0"], value)
+    (*batch, m, k), n = a.shape, b.shape[-1]
+    sums_tokens = same(a.stride(-2), 1) and same(b.stride(-1), 1) and not same(a.stride(-1), 1)
+    if b.dim() == 2 and sums_tokens and not is_static(k):
+        return "k", k
+    if all(map(is_static, b.shape)) or (b.dim() == 2 and not is_static(m)):
+        return None if is_static(m) else ("m", m)
+    return ("batch", batch[0]) if batch and all(map(is_static, (m, n, k))) else False
+
+
+def _bounds(problem: Problem, varies: Size, size: Any) -> tuple[Size, int, int]:
+    """Dynamo gives a size of 1 a graph of its own, which the same table serves."""
+    bounds, cap = size.node.shape_env.bound_sympy(size.node.expr), settings.max_m()
+    first, last = 1 if bounds.lower <= 2 else int(bounds.lower), Span.open_ended(problem, varies, cap).last
+    if bounds.upper <= _MOST_BOUNDED:
+        last = min(int(bounds.upper), last) if cap and varies != "batch" else int(bounds.upper)
+    return varies, min(first, last), last
 
 
 def _site(

@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 from autogemm import settings
+from autogemm.cache import tables
 from autogemm.cache.results import Result
 from autogemm.errors import NotTunedError
 from autogemm.hardware.device import Device
@@ -25,9 +26,10 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph import sites
 from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
-from autogemm.runtime import aten
+from autogemm.runtime import aten, journal
 from autogemm.runtime.dispatch import stored_result
 from autogemm.tuning.cost import least_us
+from autogemm.tuning.on_demand import is_missing
 from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
@@ -88,8 +90,11 @@ def choose(choices: list[Any]) -> list[Any] | None:
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
     if aten.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
-    if result is None or not result.measured:
-        return [ours] if result else None
+    if result is None:
+        journal.note(journal.Entry(call.problem, "inductor", reason=journal.why_torch(None)))
+        return [ours] if call.dynamic and tables.load(device.model, call.problem, call.dynamic[0]) else None
+    if not result.measured:
+        return [ours]
 
     times, winner = report.times_of(result), report.kernel_of(result)
     templates = {_name(choice): choice for choice in choices if _can_time(choice, call)}
@@ -101,12 +106,15 @@ def choose(choices: list[Any]) -> list[Any] | None:
             times[rival] = times[winner] * raced[rival] / raced[winner]  # only ratios hold between races
             if times[rival] * _TEMPLATE_MARGIN < times[winner]:
                 report.log(node, call.problem, rival, times)
+                journal.note(journal.Entry(call.problem, "inductor", reason="its template was faster"))
                 for inputs in _PROLOGUES:  # each tile would repeat a prologue
                     setattr(templates[rival], inputs, OrderedSet())
                 return [templates[rival]]
     report.log(node, call.problem, winner, times)
-    stored = [stored_result(problem, device) for problem in call.problems]
-    is_ours = any(each and not each.winner.is_torch for each in stored)
+    table = tables.load(device.model, call.problem, call.dynamic[0]) if call.dynamic else None
+    is_ours = not result.winner.is_torch or bool(table and any(each.kernel for each in table.ranges))
+    if not is_ours:
+        journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
@@ -123,9 +131,8 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
-    if settings.mode() == "tune" and not all(stored_result(problem, device) for problem in call.problems):
-        calls = (call, *_later_calls(V.graph.current_node))
-        tuning.tune_missing([problem for each in calls for problem in each.problems], device)
+    if settings.mode() in ("tune", "record") and is_missing(call.job, device):
+        tuning.tune_missing([each.job for each in (call, *_later_calls(V.graph.current_node))], device)
     result = stored_result(call.problem, device)
     if result is None and settings.mode() == "strict":
         raise NotTunedError(f"{call.problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
@@ -148,10 +155,10 @@ def _leaves_room(result: Result, device: Device) -> bool:
 
 
 def _can_time(choice: Any, call: Call) -> bool:
-    """A template is tuned for one M, so where M is dynamic our kernels, which follow it, stand alone."""
+    """A template is tuned for one size, so where that varies our kernels, which follow it, stand alone."""
     if call.problem.dtype == "fp32" and settings.forbids_tf32():  # a template obeys only torch's setting
         return False
-    return not call.other_rows and isinstance(choice, TritonTemplateCaller | SubgraphChoiceCaller)
+    return not call.dynamic and isinstance(choice, TritonTemplateCaller | SubgraphChoiceCaller)
 
 
 def _name(choice: Any) -> str:

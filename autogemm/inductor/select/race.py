@@ -13,6 +13,7 @@ from autogemm.cache.races import Times
 from autogemm.gemm.kernel import digest
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.inductor import tuning
 from autogemm.runtime import host
 from autogemm.tuning import samples, toolchain
 from autogemm.tuning.timer import Contender, Timer
@@ -59,9 +60,9 @@ def race(
     name = digest(problem.to_json(), key)
     tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
     times = races.load(device.model, name, tools)
-    if times or settings.mode() != "tune" or host.is_capturing(device):
+    if times or settings.mode() != "tune" or host.is_capturing(device) or tuning.seconds_left() == 0:
         return times
-    with locks.entry(digest(device.model, name)):
+    with tuning.spending(), locks.entry(digest(device.model, name)):
         if not (times := races.load(device.model, name, tools)):
             with _really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)

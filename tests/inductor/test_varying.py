@@ -1,0 +1,185 @@
+"""Sizes that vary, through the real tuner: eager calls, dynamic graphs, bundles and the settings for them."""
+
+import json
+import subprocess
+import zipfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from command_line import run
+from compiling import LARGE, OURS, K, N, check, tensors
+
+import autogemm
+from autogemm import Problem
+from autogemm.cache import binaries, tables, untuned
+from autogemm.gemm.span import Span
+from autogemm.hardware.device import CPU
+from autogemm.inductor.backend import compile_graph
+from autogemm.runtime import journal
+from autogemm.runtime.dispatch import Gemm
+from autogemm.tuning import api
+
+pytest_plugins = ["compile_fixtures"]
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "planted", "fixed_times")
+
+PROBLEM = Problem(1, N, K, dtype="fp32")
+
+
+@pytest.fixture(autouse=True)
+def few_rows(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MAX_M", "96")
+    monkeypatch.setattr(journal, "_entries", {})
+
+
+def linear(m):
+    x, weight = tensors((m, K), (N, K))
+    torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
+
+
+def test_a_second_m_gets_a_table_and_no_later_one_tunes(tunings, launches, capsys):
+    for m in (6, 6, 20, 1, 33, 48, 70, 500):
+        linear(m)
+    assert tunings == [[PROBLEM.with_m(6)], [Span(PROBLEM.with_m(20), "m", 1, 96)]]
+    assert [problem.m for problem in launches] == [6, 6, 20, 1, 33, 48]  # torch wins from LARGE
+    assert capsys.readouterr().err.count("autogemm: tuning") == 2
+
+    fates = {entry.problem.m: (entry.runs, entry.speedup, entry.reason) for entry in autogemm.summary()}
+    assert fates[33] == ("planted none", 2, "")
+    assert (fates[70], fates[500]) == (("torch", None, "no kernel beat it"), ("torch", None, "not tuned"))
+    assert "1..48x12x8 fp32 rcr  planted none  2.00×" in str(autogemm.summary())
+
+
+def test_training_tunes_nothing_after_its_second_length(tunings, launches):
+    (weight,) = tensors((N, K), requires_grad=True)
+    for step, tokens in enumerate((5, 20, 9, 40, 33)):
+        (x,) = tensors((tokens, K), requires_grad=True)
+        tunings.clear(), launches.clear()
+        ours, theirs = (
+            torch.autograd.grad(f(x, weight).sin().sum(), (x, weight)) for f in (autogemm.linear, F.linear)
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+        assert (len(launches), bool(tunings)) == (3, step < 2)
+    assert sorted(table.varies for _, table in tables.everything()) == ["k", "m", "m"]
+
+
+@pytest.mark.parametrize(
+    ("varies", "function", "shapes"),
+    [
+        ("k", lambda a, b: a.T @ b, lambda size: ((size, N), (size, K))),
+        ("batch", torch.bmm, lambda size: ((size, 4, K), (size, K, N))),
+    ],
+)
+def test_one_graph_serves_every_k_or_batch(varies, function, shapes, tunings, launches):
+    first = tensors(*shapes(5))
+    for x in first:
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=16)
+    compiled = torch.compile(function, backend=compile_graph)
+    compiled(*first)
+    tunings.clear(), launches.clear()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for size in (2, 9, 16):
+            torch.testing.assert_close(compiled(*tensors(*shapes(size))), function(*tensors(*shapes(size))))
+    assert ([getattr(problem, varies) for problem in launches], tunings) == ([2, 9, 16], [])
+
+
+def test_a_static_graph_takes_a_tables_kernel(tunings):
+    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 16)], effort="quick")
+    tunings.clear()
+    assert OURS in check(F.linear, *tensors((11, K), (N, K))) and not tunings
+
+
+def test_with_no_budget_torch_runs_everything(tunings, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BUDGET", "0")
+    linear(6)
+    assert OURS not in check(lambda x, w: F.linear(x, w).relu(), *tensors((7, K), (N, K))) and not tunings
+
+
+def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
+    asked = []
+    monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
+    monkeypatch.setattr(api, "run", lambda problems, _, budget, **__: asked.append((problems, budget)))
+    x, small, large = tensors((6, K), (N, K), (4 * N, K))
+    torch._dynamo.mark_dynamic(x, 0)
+    check(lambda *all: (all[0] @ all[1].T, (all[0] + 1) @ all[2].T), x, small, large)
+    (problems, first), (_, second) = asked
+    assert [problem.n for problem in problems] == [4 * N, N] and second < first <= 50
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("AUTOGEMM_BUDGET", "-1"), ("AUTOGEMM_BUDGET", "1m"), ("AUTOGEMM_MAX_M", "0")]
+)
+def test_a_bad_setting_is_named(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    assert run("tune", "8x8x8").refused(2, name)
+
+
+def test_what_is_recorded_is_what_tune_takes(tunings, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "record")
+    untuned.path().unlink(missing_ok=True)
+    for m in (6, 6, 20, 21):
+        linear(m)
+    check(lambda x, w, b: F.linear(x[:, 1:], w, b), *tensors((5, K + 1), (N, K), (N,)))
+    listed = run("tune", untuned.path(), "--dry-run", "--json").json["problems"]
+    assert [(each["m"], each["epilogue"], each["alignment"], each.get("varies")) for each in listed] == [
+        (6, "", [16, 16, 16], None),
+        (5, "acc + row0", [4, 16, 16], None),
+        (96, "", [16, 16, 16], "m"),
+    ]
+    assert not tunings
+
+
+@pytest.fixture
+def tabled():
+    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 96)], effort="quick")
+    return tables.load(CPU.model, PROBLEM, "m")
+
+
+def test_a_bundle_carries_a_table_to_a_strict_server(tabled, launches, tmp_path, monkeypatch):
+    assert "1 table and 1 kernel" in run("export", tmp_path / "tuned.zip").out
+    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "server"))
+    monkeypatch.setenv("AUTOGEMM_MODE", "strict")
+    assert "1 result added" in run("import", tmp_path / "tuned.zip").out
+    assert "1 already there" in run("import", tmp_path / "tuned.zip").out
+    run("cache", "prune")
+    Gemm.forget_routes()
+    linear(17), linear(LARGE + 1)
+    assert [problem.m for problem in launches] == [17] and tables.load(CPU.model, PROBLEM, "m") == tabled
+    with pytest.raises(autogemm.AutogemmError, match="not tuned"):
+        linear(97)
+
+
+def test_an_import_fills_the_cells_that_a_local_table_lacks(tabled, tmp_path):
+    run("export", tmp_path / "tuned.zip")
+    tables.save(CPU.model, tabled.less(lambda _: True))
+    assert "1 replaced" in run("import", tmp_path / "tuned.zip").out
+    assert tables.load(CPU.model, PROBLEM, "m") == tabled
+    assert binaries.is_present(tabled.ranges[0].kernel.binary)
+
+
+def test_c_chooses_from_the_table(tabled, tmp_path):
+    run("export", tmp_path / "tuned.zip")
+    zipfile.ZipFile(tmp_path / "tuned.zip").extractall(tmp_path)
+    (tmp_path / "main.c").write_text("""
+#include <stdio.h>
+#include "include/autogemm_kernels.h"
+int main(void) {
+  const int asked[][2] = {{1, 8}, {17, 8}, {48, 8}, {70, 8}, {500, 8}, {17, 16}};
+  for (int i = 0; i < 6; ++i) {
+    const autogemm_kernel* found = autogemm_choose(&autogemm_kernels[0], asked[i][0], asked[i][1], 1);
+    printf("%d ", found ? found->m : 0);
+  }
+}
+""")
+    subprocess.run(["gcc", "-Wall", "-Werror", "main.c"], cwd=tmp_path, check=True)
+    assert subprocess.check_output(tmp_path / "a.out", text=True).split() == ["1", "32", "48", "0", "0", "0"]
+
+
+def test_show_and_report_have_the_table(tabled, tmp_path):
+    rows = [line.split() for line in run("show", f"20x{N}x{K}").out.splitlines()]
+    assert ["1-48", "2.00×", "to", "2.00×", "planted", "none"] in rows and ["49-96", "torch"] in rows
+    assert run("show", "--json").json["tables"] == json.loads(json.dumps([tabled.to_json()]))
+    assert run("show", f"97x{N}x{K}").refused(1, "no result is stored")
+    run("report", "--output", tmp_path / "page.html")
+    page = (tmp_path / "page.html").read_text()
+    assert "at M from 1 to 96" in page and page.count("<svg") == 1

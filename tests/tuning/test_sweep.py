@@ -1,0 +1,177 @@
+"""Tables, on a made-up GPU whose kernels' times are staircases and whose torch rises smoothly."""
+
+import contextlib
+import math
+from dataclasses import replace
+
+import pytest
+
+from autogemm import Problem
+from autogemm.cache import store, tables
+from autogemm.families import Launcher, LibraryFamily
+from autogemm.gemm.kernel import Candidate, Failure, Kernel, Tiling
+from autogemm.gemm.span import Span, cells
+from autogemm.hardware.device import Device
+from autogemm.tuning import toolchain
+from autogemm.tuning.session import Session
+from autogemm.tuning.sweep import MARGIN
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+GPU = Device("Made up", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98, index=0)
+SPAN = Span(Problem(24, 5120, 3584), "m", 1, 4096)
+TILES = {f"{m}x{n}": (m, n) for m, n in ((16, 40), (64, 40), (128, 80), (128, 160), (128, 256))}
+
+
+class Tiles(LibraryFamily):
+    def candidates(self, problem, device):
+        return [
+            Candidate(Kernel("tiles", name, {"name": name}), tiling=Tiling(*TILES[name], 64))
+            for name in TILES
+        ]
+
+    def launcher(self, candidate, problem, matrices):
+        return Launcher(print)
+
+
+def true_us(problem, name):
+    if name == "torch":
+        return (11.5 + problem.m * 0.052) * problem.k / 3584 * problem.batch
+    m, n = TILES[name]
+    waves = math.ceil(math.ceil(problem.m / m) * math.ceil(problem.n / n) * problem.batch / GPU.sm_count)
+    return (3 + waves * max(7, m * n * 0.00122)) * problem.k / 3584
+
+
+class Judge:
+    def __init__(self, fault=lambda problem, name: None, noise=0.0):
+        self.fault, self.noise, self.verified = fault, noise, set()
+
+    def trial(self, problem, trial):
+        name = trial.candidate.kernel.name
+        self.verified.add((problem, name))
+        if failure := self.fault(problem, name):
+            return replace(trial, failure=failure)
+        return replace(trial, time_us=true_us(problem, name))
+
+    def race(self, problem, trials, seconds=0):
+        return [
+            replace(x, time_us=true_us(problem, x.candidate.kernel.name), noise=self.noise) for x in trials
+        ]
+
+
+class NoBuilder:
+    def submit(self, sources):
+        return list(sources)
+
+
+def sweep(span=SPAN, judge=None, effort="quick"):
+    opened = contextlib.nullcontext(judge or Judge())
+    builder = contextlib.nullcontext(NoBuilder())
+    Session(
+        [GPU],
+        {"tiles": Tiles()},
+        effort,
+        None,
+        lambda _: None,
+        builder=lambda _: builder,
+        judge=lambda *_: opened,
+    ).tune([], [span])
+    return tables.load(GPU.model, span.problem, span.varies)
+
+
+def winners(table):
+    return {each.kernel.candidate.kernel.name if each.kernel else "torch" for each in table.ranges}
+
+
+def test_cells_tile_the_sizes_and_end_at_edges_of_tiles():
+    found = list(cells(1, 20000))
+    assert [first for first, _ in found] == [1, *(last + 1 for _, last in found[:-1])]
+    assert all(last % (64 if last > 256 else 8) == 0 for _, last in found[1:])
+    assert list(cells(100, 129)) == [(97, 128), (129, 160)]
+
+
+def test_no_size_loses_and_many_gain():
+    table, gains = sweep(), []
+    for m in range(1, 4097):
+        kernel = table.range_of(m).kernel
+        name = kernel.candidate.kernel.name if kernel else "torch"
+        gains.append(true_us(SPAN.at(m), "torch") / true_us(SPAN.at(m), name))
+    assert min(gains) == 1 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
+    assert len(winners(table)) > 3
+
+
+def test_the_store_serves_from_it_and_not_past_it():
+    sweep()
+    assert store.serving(GPU.model, SPAN.at(1)).kernel == "16x40"
+    assert store.serving(GPU.model, SPAN.at(4096)).is_finished
+    assert store.serving(GPU.model, SPAN.at(4097)) is None
+
+
+def test_a_winner_is_verified_at_both_ends_of_its_range():
+    judge = Judge()
+    won = [each for each in sweep(judge=judge).ranges if each.kernel]
+    ends = {(SPAN.at(m), each.kernel.candidate.kernel.name) for each in won for m in (each.first, each.last)}
+    assert won and ends <= judge.verified
+
+
+def test_a_lead_within_the_noise_goes_to_torch():
+    assert winners(sweep(judge=Judge(noise=0.4))) == {"torch"}
+
+
+def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():
+    assert "16x40" in winners(sweep(replace(SPAN, last=8)))
+    judge = Judge(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))
+    table = sweep(judge=judge)
+    assert "16x40" not in winners(table) and not table.lacks(SPAN)
+
+
+def test_where_torch_is_wrong_a_kernel_needs_no_lead():
+    table = sweep(judge=Judge(lambda _, name: name == "torch" and Failure("wrong", "off")))
+    assert "torch" not in winners(table) and store.serving(GPU.model, SPAN.at(100)).is_torch_wrong
+
+
+def test_too_little_memory_ends_a_table_and_the_next_run_goes_on(caplog):
+    table = sweep(judge=Judge(lambda problem, _: problem.m > 300 and Failure("resources", "out of memory")))
+    assert table.span.last == 256 and "out of memory" in caplog.text
+    judge = Judge()
+    assert sweep(judge=judge).span.last == 4096
+    assert min(problem.m for problem, _ in judge.verified) == 257
+
+
+def test_a_finished_table_is_not_swept_again():
+    first, judge = sweep(), Judge()
+    assert sweep(judge=judge) == first and not judge.verified
+
+
+def test_a_stale_table_serves_until_its_renewal_is_whole(monkeypatch):
+    old, tools = sweep(), toolchain.current()
+    monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99"})
+    short = replace(SPAN, last=16)
+    assert sweep(short, Judge(lambda problem, _: problem.m > 300 and Failure("resources", "full"))) == old
+    new = sweep(short)
+    assert (new.toolchain["torch"], new.span.last) == ("99", 4096)
+
+
+@pytest.mark.parametrize(
+    "span",
+    [
+        Span(Problem(2048, 5120, 77, layout="crr"), "k", 1, 512),
+        Span(Problem(16, 5120, 3584, batch=2), "batch", 1, 8),
+    ],
+    ids=str,
+)
+def test_other_sizes_vary_too(span):
+    assert not sweep(span).lacks(span)
+    problem = span.at(span.last - 1)
+    assert store.serving(GPU.model, problem).problem == span.at(span.last)
+    assert store.serving(GPU.model, replace(problem, n=4096)) is None
+
+
+@pytest.mark.parametrize(
+    "damage", [('"size":8,', '"size":99,'), ('"varies":"m"', '"varies":"n"'), ("{", "[")]
+)
+def test_a_damaged_table_is_said_and_made_again(damage, caplog):
+    whole, path = sweep(), tables.path(GPU.model, SPAN.problem, "m")
+    path.write_text(path.read_text().replace(*damage, 1))
+    assert store.serving(GPU.model, SPAN.at(5)) is None and "is damaged" in caplog.text
+    assert sweep() == whole

@@ -1,0 +1,54 @@
+"""The reference is the same whether it is held or remade in pieces."""
+
+import pytest
+import torch
+
+from autogemm import Problem
+from autogemm.runtime import aten
+from autogemm.tuning import samples, verify
+
+
+@pytest.fixture(params=[0, 1 << 26], ids=["remade", "held"], autouse=True)
+def small_pieces(request, monkeypatch):
+    monkeypatch.setattr(verify, "_CHUNK_ELEMENTS", 4000)
+    monkeypatch.setattr(verify, "_SLAB_ELEMENTS", 1)
+    monkeypatch.setattr(verify, "_HELD_ELEMENTS", request.param)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "fp32", "batch": 2, "epilogue": "relu(acc + row0) * col1, acc + full2"},
+        {"dtype": "fp32", "op": "gated_linear"},
+        {"dtype": "fp32", "parts": (260, 40)},
+        {"dtype": "int8"},
+        {"dtype": "e4m3", "scaling": "block", "out_dtype": "fp32"},
+        {"op": "grouped_mm", "batch": 3},
+    ],
+    ids=str,
+)
+def test_one_wrong_element_is_found_in_the_last_piece(options):
+    problem = Problem(50, 300, 272, **options)
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier, values = verify.Verifier(problem, operands), [value.clone() for value in aten.run(operands)]
+
+    def run():
+        for out, value in zip(operands.having("out"), values, strict=True):
+            out.copy_(value)
+
+    assert verifier.fault(run) is None and verifier.relative_error(values[0]) < 0.005
+    values[-1][0, 49, 299] += 9
+    assert verifier.fault(run).startswith("1 elements are wrong; [0, 49, 299]")
+    assert verifier.torch_fault(values).startswith("1 elements are wrong")
+
+
+def test_two_runs_that_differ_in_one_bit_are_caught():
+    problem = Problem(50, 300, 272, dtype="fp32")
+    operands = samples.sample(problem, torch.device("cpu"))
+    value = aten.run(operands)[0].clone()
+
+    def run():
+        operands["out0"].copy_(value)
+        value.view(torch.int32)[0, 7, 7] ^= 1
+
+    assert verify.Verifier(problem, operands).fault(run) == "two runs gave different bits"
