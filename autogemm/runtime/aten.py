@@ -42,7 +42,7 @@ def run(operands: Operands) -> tuple[Tensor, ...]:
         known = {node: _addmm(c, a, bs[0], alpha, beta, out if epilogue.outputs == (node,) else None)}
     else:
         known = {ACC: _product(a, bs[0], out.dtype, out if epilogue.is_identity else None)}
-    return tuple(value.to(out.dtype) for value in evaluate(epilogue, known, inputs, operands.scalars))
+    return tuple(value.to(out.dtype) for value in evaluate(epilogue, known, inputs, operands.scalars, out))
 
 
 def _added_by_gemm(

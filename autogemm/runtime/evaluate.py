@@ -1,5 +1,6 @@
 """An epilogue, computed by torch."""
 
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,13 +18,29 @@ _SPELLED_OUT: dict[str, Callable[..., Tensor]] = {
     "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
     "gelu_tanh_grad": lambda g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
 }
+# The usual last steps of an epilogue, in the form that takes `out`.
+_WRITING: dict[str, Callable[..., Tensor]] = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "relu": functools.partial(torch.clamp_min, min=0),
+    "silu": torch.ops.aten.silu.out,
+    "gelu": torch.ops.aten.gelu.out,
+    "gelu_tanh": functools.partial(torch.ops.aten.gelu.out, approximate="tanh"),
+}
 _TAKE_NUMBERS = ("add", "sub", "mul", "div")
 
 
 def evaluate(
-    epilogue: Epilogue, known: Mapping[Expr, Tensor], inputs: Sequence[Tensor], scalars: Sequence[float]
+    epilogue: Epilogue,
+    known: Mapping[Expr, Tensor],
+    inputs: Sequence[Tensor],
+    scalars: Sequence[float],
+    out: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """In the dtype of the `known` values, which are the accumulators, or expressions that hold them."""
+    """In the dtype of the `known` values, which are the accumulators, or expressions that hold them.
+
+    The first output is written to `out`, where that spares the caller a copy.
+    """
     values: dict[Expr, Any] = dict(known)
     like = next(iter(known.values()))
 
@@ -50,4 +67,10 @@ def evaluate(
     def tensor(x: Tensor | float) -> Tensor:
         return x if isinstance(x, Tensor) else like.new_full((), x)
 
+    last = epilogue.outputs[0]
+    if out is not None and isinstance(last, Apply) and last.op in _WRITING and last not in values:
+        arguments = list(map(value, last.args))
+        fit = all(isinstance(x, Tensor) and x.dtype == out.dtype for x in arguments)
+        if fit and any(x.shape == out.shape for x in arguments):
+            values[last] = _WRITING[last.op](*arguments, out=out)
     return tuple(tensor(value(output)).expand(like.shape) for output in epilogue.outputs)

@@ -18,6 +18,8 @@ from autogemm.log import warn_once
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, pool, shortlist
 
+_PLAUSIBLE = 1.4  # times the best estimate in a cell
+
 
 class Builds(Protocol):
     """What turns sources into binaries in this cache, on this machine or on others."""
@@ -73,8 +75,9 @@ def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Cand
     """The model errs most between families, so a wider search has the best of each."""
     ranked = sorted(estimates, key=estimates.__getitem__)
     unknown, known = ([c for c in ranked if bool(c.tiling) is has_tiling] for has_tiling in (False, True))
+    near = [c for c in known[: effort.entrants] if estimates[c] <= _PLAUSIBLE * estimates[known[0]]]
     leaders = {c.kernel.family: c for c in reversed(known)}.values() if effort.least > 1 else ()
-    return list(dict.fromkeys([*unknown, *known[: effort.entrants], *leaders]))
+    return list(dict.fromkeys([*unknown, *near, *leaders]))
 
 
 class Planner:

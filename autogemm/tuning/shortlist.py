@@ -21,8 +21,8 @@ class Effort:
     finalists: int
     spares_builds: bool = True  # of a slow family, where built kernels rank nearly as well
     race_seconds: float = 0.25
-    pool: int = 20  # kernels of a fast family, for a whole table
-    entrants: int = 4  # of those, in each cell
+    pool: int = 24  # kernels of a fast family, for a whole table
+    entrants: int = 10  # of those, in each cell: a trial takes milliseconds
 
     def limit(self, best_us: float) -> float:
         return best_us * self.slack + self.slack_us
@@ -47,7 +47,7 @@ PRESETS = {
         refined=5,
         finalists=6,
         pool=40,
-        entrants=8,
+        entrants=16,
     ),
     "full": Effort(
         128,
@@ -60,7 +60,7 @@ PRESETS = {
         finalists=10,
         spares_builds=False,
         pool=80,
-        entrants=16,
+        entrants=24,
     ),
 }
 

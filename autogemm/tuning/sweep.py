@@ -5,7 +5,7 @@ a range only if it beats torch at both of its ends, and just past each step betw
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from autogemm.cache.results import Result, Trial
@@ -19,6 +19,8 @@ from autogemm.tuning.search import Judge, Search
 
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
+_WORTH_A_CUT = 0.01  # a lead beyond the margin
+_FINEST = 8
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
 _MANY_WAVES = 25  # one more is no step to speak of
@@ -48,7 +50,7 @@ class Sweep:
         waiting, can_go_on = set(wanted), True
         while waiting and can_go_on:
             try:
-                splits = 1 + (self._pool.effort.least > 1)
+                splits = 2 + (self._pool.effort.least > 1)
                 table = table.with_ranges(list(self._ranges(*min(waiting), splits)))
                 waiting.remove(min(waiting))
             except _Unfinished:
@@ -75,17 +77,33 @@ class Sweep:
 
         if leader and all(leads()):
             races |= {size: self._race(size, [leader]) for size in self._steps(leader, first, last)}
-        if splits and leader and any(leads()) and not all(leads()):
-            # The best at the cell's start may have a step where the leader has none.
-            for planned in (leader, *self._pool.plan(self._span.at(first))[:1]):
-                if steps := self._steps(planned, first, last):
-                    yield from self._ranges(first, steps[0] - 1, splits - 1)
-                    yield from self._ranges(steps[0], last, splits - 1)
-                    return
+        if splits and leader and not all(leads()) and (cut := self._cut(leader, races)):
+            yield from self._ranges(first, cut - 1, splits - 1)
+            yield from self._ranges(cut, last, splits - 1)
+            return
         if not all(leads()) and any(race.is_torch_wrong for race in races.values()):
             raise _Unfinished  # nothing may serve this cell
         probes = tuple(_probe(size, races[size], candidate) for size in sorted(races))
         yield Range(leader.trial() if leader and all(leads()) else None, probes)
+
+    def _cut(self, leader: PlannedTrial, races: Mapping[int, Result]) -> int | None:
+        """Where to cut a range of which the leader wins only a part, if that part is worth more races."""
+        first, last = min(races), max(races)
+        leads = {size: _lead(race, leader.candidate) for size, race in races.items()}
+        if max(leads.values()) < _WORTH_A_CUT:
+            return None
+        # The best at the range's start may have a step where the leader has none.
+        for planned in (leader, *self._pool.plan(self._span.at(first))[:1]):
+            if steps := self._steps(planned, first, last):
+                return steps[0]
+        # On one step a kernel's time is level and torch's rises, so the kernel wins the upper part.
+        share = (
+            (leads[last] - _WORTH_A_CUT / 2) / (leads[last] - leads[first])
+            if leads[first] < 0 < leads[last]
+            else 0
+        )
+        cut = last + 1 - int(share * (last - first)) // _FINEST * _FINEST
+        return cut if first < cut < last else None
 
     def _plan(self, size: int) -> list[PlannedTrial]:
         """A kernel's tile orders are tried when it first leads, and then kept."""

@@ -144,6 +144,13 @@ def test_grouped_mm(function, ends, served_by_torch):
     torch.testing.assert_close(function(a, b, torch.tensor(ends, dtype=torch.int32))[: ends[-1]], expected)
 
 
+@pytest.mark.parametrize("epilogue", ["bias,gelu", "gelu_tanh", "silu", "bias,relu", "relu,residual"])
+def test_torchs_last_step_writes_the_output_itself(epilogue):
+    problem = Problem(9, 8, 7, dtype="fp32", epilogue=epilogue)
+    operands = samples.sample(problem, torch.device("cpu"))
+    assert Verifier(problem, operands).fault(lambda: aten.run(operands)) is None
+
+
 def test_each_group_has_its_own_bias(served_by_torch):
     a, b, bias = torch.randn(7, 8), torch.randn(3, 4, 8).mT, torch.randn(3, 4)
     ours = autogemm.grouped_mm(a, b, torch.tensor([2, 2, 6], dtype=torch.int32), bias=bias)

@@ -1,0 +1,110 @@
+"""What it costs to turn autogemm on, from empty caches. Each figure comes from a process of its own.
+
+decoder:  the first call of a compiled 7B-class decoder of four layers, and the first at another batch size
+training: eager steps of an MLP whose sequence length changes at each one
+memory:   the tuner's peak on the GPU, for a gated GEMM
+tune:     `autogemm tune` of one shape, beside importing torch and making a first CUDA call
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+import autogemm
+from autogemm import Problem
+from autogemm.cache.results import TORCH, Trial
+from autogemm.hardware import device
+from autogemm.tuning.worker import Bench
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def decoder(backend: str) -> str:
+    from transformers import Qwen2Config, Qwen2Model
+
+    sizes = {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    }
+    with torch.device("cuda"):
+        model = Qwen2Model(Qwen2Config(num_hidden_layers=4, **sizes)).bfloat16().eval()
+    compiled = torch.compile(model, backend=backend)
+    batches = (torch.zeros(size, 1, dtype=torch.long, device="cuda") for size in (16, 40))
+    first, second = (seconds(lambda: compiled(tokens, use_cache=False)) for tokens in batches)  # noqa: B023
+    return f"first call {first:.1f} s, at another batch size {second:.1f} s"
+
+
+def training(backend: str) -> str:
+    linear, lengths = autogemm.linear if backend == "autogemm" else F.linear, random.Random(0)
+    up, down = (
+        torch.randn(shape, device="cuda", dtype=torch.bfloat16).div_(50).requires_grad_()
+        for shape in ((4096, 1024), (1024, 4096))
+    )
+
+    def step() -> None:
+        x = torch.randn(8 * lengths.randint(64, 1024), 1024, device="cuda", dtype=torch.bfloat16)
+        linear(F.gelu(linear(x, up)), down).square().mean().backward()
+
+    times = [seconds(step) for _ in range(200)]
+    early = ", ".join(f"{each:.1f}" for each in times[:3])
+    return f"first steps {early} s; later ones {sum(times[3:]) / 197 * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
+
+
+@torch.no_grad()
+def memory(_backend: str) -> str:
+    """Of the worker's own class, whose kernels add only a workspace to what torch's trial takes."""
+    problem = Problem(16384, 14336, 4096, op="gated_linear")
+    Bench(problem, device.target()).trial(Trial(TORCH))
+    return (
+        f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB, for operands of {problem.bytes_moved / 1e9:.2f} GB"
+    )
+
+
+def tune(backend: str) -> str:
+    ours = ["-m", "autogemm", "tune", "48x5120x3584", "--effort", "quick"]
+    command = ours if backend == "autogemm" else ["-c", "import torch; torch.ones(1).cuda()"]
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *command], check=True, capture_output=True)
+    return f"{time.perf_counter() - start:.1f} s"
+
+
+CASES = {case.__name__: case for case in (decoder, training, memory, tune)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--alone", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for name in options.cases:
+        if options.alone:
+            print(f"{name}, {options.alone}: {CASES[name](options.alone)}", flush=True)
+            return
+        for backend in ("autogemm",) if name == "memory" else ("inductor", "autogemm"):
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+                caches = {
+                    f"{tool}_CACHE_DIR": f"{folder}/{tool}"
+                    for tool in ("AUTOGEMM", "TORCHINDUCTOR", "TRITON")
+                }
+                command = [sys.executable, __file__, "--cases", name, "--alone", backend]
+                subprocess.run(command, env=os.environ | caches, check=False)
+
+
+if __name__ == "__main__":
+    main()
