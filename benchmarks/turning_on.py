@@ -63,7 +63,8 @@ def training(backend: str) -> str:
 
     times = [seconds(step) for _ in range(200)]
     early = ", ".join(f"{each:.1f}" for each in times[:3])
-    return f"first steps {early} s; later ones {sum(times[3:]) / 197 * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
+    later = f"{sum(times[3:]) / len(times[3:]) * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
+    return f"first steps {early} s; later ones {later}"
 
 
 @torch.no_grad()

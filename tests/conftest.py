@@ -77,7 +77,7 @@ def planted(monkeypatch):
 
 @pytest.fixture
 def torch_never_wins(monkeypatch):
-    """Drops torch from the finalists of each stored result as it is read."""
+    """Drops torch from the finalists of each stored result as it is read, and lets it serve nearby M."""
     read = store.read
 
     def without_torch(file):
@@ -86,6 +86,7 @@ def torch_never_wins(monkeypatch):
         return replace(result, finalists=generated) if generated else result
 
     monkeypatch.setattr(store, "read", without_torch)
+    monkeypatch.setattr(store, "_stretches", lambda *_: True)
     forget()
 
 

@@ -21,11 +21,12 @@ sys.addaudithook(forbid)
 
 
 def crown(model, problem, family):
-    """Makes a family's best the winner, so that a test does not depend on who is fastest."""
+    """Makes a family's best win by far, so that a test does not depend on who is fastest."""
     result = store.load(model, problem)
     ours = [trial for trial in result.finalists if trial.family == family]
     assert ours, f"no {family} kernel was timed: {[t.failure for t in result.trials if t.failure][:3]}"
-    store.save(model, replace(result, finalists=(ours[0], result.baseline)))
+    torch = replace(result.baseline, time_us=3 * ours[0].time_us)
+    store.save(model, replace(result, finalists=(ours[0], torch)))
     return ours[0]
 
 
