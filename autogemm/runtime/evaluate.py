@@ -41,36 +41,41 @@ def evaluate(
 
     The first output is written to `out`, where that spares the caller a copy.
     """
-    values: dict[Expr, Any] = dict(known)
-    like = next(iter(known.values()))
-
-    def value(node: Expr) -> Any:
-        if node not in values:
-            values[node] = compute(node)
-        return values[node]
-
-    def compute(node: Expr) -> Any:
-        if isinstance(node, Const | Scalar):
-            return node.value if isinstance(node, Const) else scalars[node.index]
-        if isinstance(node, Input):
-            return inputs[node.index]
-        assert isinstance(node, Apply)
-        operation = OPERATIONS[node.op]
-        if node.op in _TAKE_NUMBERS and any(isinstance(value(arg), Tensor) for arg in node.args):
-            return getattr(operator, node.op.replace("div", "truediv"))(*map(value, node.args))
-        name = operation.torch_name
-        if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
-            return function(*(tensor(value(arg)) for arg in node.args))
-        assert operation.definition
-        return value(operation.definition(*node.args))
-
-    def tensor(x: Tensor | float) -> Tensor:
-        return x if isinstance(x, Tensor) else like.new_full((), x)
-
-    last = epilogue.outputs[0]
-    if out is not None and isinstance(last, Apply) and last.op in _WRITING and last not in values:
-        arguments = list(map(value, last.args))
+    values, last = _Values(known, inputs, scalars), epilogue.outputs[0]
+    if out is not None and isinstance(last, Apply) and last.op in _WRITING and last not in known:
+        arguments = [values[arg] for arg in last.args]
         fit = all(isinstance(x, Tensor) and x.dtype == out.dtype for x in arguments)
         if fit and any(x.shape == out.shape for x in arguments):
             values[last] = _WRITING[last.op](*arguments, out=out)
-    return tuple(tensor(value(output)).expand(like.shape) for output in epilogue.outputs)
+    return tuple(values.tensor(output).expand(values.like.shape) for output in epilogue.outputs)
+
+
+class _Values(dict[Expr, Any]):
+    """Computes each node once. Closures that recurse would hold every tensor until the next collection."""
+
+    def __init__(
+        self, known: Mapping[Expr, Tensor], inputs: Sequence[Tensor], scalars: Sequence[float]
+    ) -> None:
+        super().__init__(known)
+        self.like, self._inputs, self._scalars = next(iter(known.values())), inputs, scalars
+
+    def __missing__(self, node: Expr) -> Any:
+        return self.setdefault(node, self._compute(node))
+
+    def tensor(self, node: Expr) -> Tensor:
+        return x if isinstance(x := self[node], Tensor) else self.like.new_full((), x)
+
+    def _compute(self, node: Expr) -> Any:
+        if isinstance(node, Const | Scalar):
+            return node.value if isinstance(node, Const) else self._scalars[node.index]
+        if isinstance(node, Input):
+            return self._inputs[node.index]
+        assert isinstance(node, Apply)
+        operation = OPERATIONS[node.op]
+        if node.op in _TAKE_NUMBERS and any(isinstance(self[arg], Tensor) for arg in node.args):
+            return getattr(operator, node.op.replace("div", "truediv"))(*(self[arg] for arg in node.args))
+        name = operation.torch_name
+        if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
+            return function(*map(self.tensor, node.args))
+        assert operation.definition
+        return self[operation.definition(*node.args)]

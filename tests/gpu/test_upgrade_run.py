@@ -65,7 +65,8 @@ def test_an_upgrade_goes_through_all_four_stages(versions):
     print(report)
     assert not report.skipped, str(report)
     assert "renamed" in {finding.kind for finding in report.findings}
-    assert not {"compile", "wrong", "failure"} & {finding.kind for finding in report.findings}, str(report)
+    # Two kernels of the sample compile only with the later version, which is a note.
+    assert not {"compile", "wrong", "failure"} & {each.kind for each in report.regressions}, str(report)
 
 
 def test_a_wrong_kernel_and_a_slower_one_are_caught(versions):

@@ -1,7 +1,9 @@
 """torch's side of the race, and what serves int8, fp8 and grouped calls where no kernel does."""
 
+import gc
 import itertools
 import random
+import weakref
 
 import pytest
 import torch
@@ -10,7 +12,9 @@ from random_epilogues import random_epilogue
 import autogemm
 from autogemm import Problem
 from autogemm.errors import InputError
+from autogemm.gemm.epilogue import ACC, parse
 from autogemm.runtime import aten, stock
+from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import on_demand, samples
 from autogemm.tuning.verify import Verifier
 
@@ -149,6 +153,18 @@ def test_torchs_last_step_writes_the_output_itself(epilogue):
     problem = Problem(9, 8, 7, dtype="fp32", epilogue=epilogue)
     operands = samples.sample(problem, torch.device("cpu"))
     assert Verifier(problem, operands).fault(lambda: aten.run(operands)) is None
+
+
+def test_an_epilogues_intermediates_are_freed_without_the_garbage_collector():
+    acc = torch.ones(3)
+    alive = weakref.ref(acc)
+    gc.disable()
+    try:
+        evaluate(parse("relu(acc) * 2"), {ACC: acc}, [], [])
+        del acc
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_each_group_has_its_own_bias(served_by_torch):
