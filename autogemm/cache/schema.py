@@ -1,5 +1,6 @@
 """Results as they are stored and sent. Reading checks every field, and passes over unknown ones."""
 
+import functools
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
@@ -16,6 +17,8 @@ MODEL = "[a-z0-9-]{1,200}"
 
 Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
+_knobs = functools.lru_cache(4096)(Knobs.of)  # a large cache has a million trials, and few distinct knobs
+
 
 class _Trial(Struct):
     family: str
@@ -28,7 +31,7 @@ class _Trial(Struct):
     failure: Failure | None
 
     def decoded(self) -> Trial:
-        candidate = Candidate(Kernel(self.family, self.kernel, self.config), Knobs.of(**self.knobs))
+        candidate = Candidate(Kernel(self.family, self.kernel, self.config), _knobs(**self.knobs))
         return Trial(candidate, self.binary, self.time_us, self.noise, self.failure)
 
 

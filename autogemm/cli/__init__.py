@@ -3,6 +3,7 @@
 Every verb's module is imported at each start, so each imports its heavy parts only when it runs.
 """
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -50,6 +51,7 @@ def _start(
 def main(args: Sequence[str] | None = None) -> int:
     """Runs a command, and gives its exit code."""
     output.tolerate_any_encoding()
+    gc.set_threshold(100_000)  # reading a large cache, the collector would take half of the time
     try:
         status = typer.main.get_command(app).main(args, prog_name="autogemm", standalone_mode=False)
         sys.stdout.flush()
