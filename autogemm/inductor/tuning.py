@@ -30,7 +30,8 @@ def expect(inputs: Sequence[object]) -> None:
     kind = "tables" if any(isinstance(x, torch.SymInt) for x in inputs) else "results"
     for where in {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
         device = host.device_of(where)
-        if device and settings.mode() == "tune" and not (cache.root() / kind / device.model).exists():
+        may_tune = settings.mode() == "tune" and settings.budget() != 0
+        if device and may_tune and not (cache.root() / kind / device.model).exists():
             from autogemm.tuning import client  # not at the top: serving never needs the tuner
 
             with client.borrow(device):

@@ -17,7 +17,7 @@ CHECKOUTS = [path for path in os.environ.get("CUTLASS_CHECKOUTS", "").split(os.p
 
 
 def ampere(installation):
-    return mainloops(installation, ARCHS["sm_80"], "13.0", "bf16", "bf16", "rc")
+    return mainloops(installation, 80, "13.0", "bf16", "bf16", "rc")
 
 
 def test_the_package_is_found_and_never_imported():
@@ -78,7 +78,7 @@ def test_a_catalog_is_made_once_for_each_cuda(empty_cache, monkeypatch):
     first = ampere(locate())
     monkeypatch.setattr(process, "ask", lambda *_: [])
     assert ampere(locate()) == first
-    assert mainloops(locate(), ARCHS["sm_80"], "12.8", "bf16", "bf16", "rc") == []
+    assert mainloops(locate(), 80, "12.8", "bf16", "bf16", "rc") == []
 
 
 @pytest.mark.parametrize("damage", ['{"format": 1, "gro', json.dumps({"format": 1, "groups": 7})])
@@ -90,7 +90,7 @@ def test_a_damaged_catalog_is_made_again(empty_cache, damage):
 
 
 def test_the_catalog_goes_past_the_default_level():
-    operations = mainloops(locate(), ARCHS["sm_90a"], "13.0", "bf16", "bf16", "rc")
+    operations = mainloops(locate(), 90, "13.0", "bf16", "bf16", "rc")
     assert {(64, 16, 256), (128, 208, 64), (256, 128, 64)} <= {op.tile for op in operations}
     assert {op.cluster for op in operations} == {(1, 1), (2, 1), (1, 2)}
     assert any(op.stream_k for op in operations)
@@ -112,12 +112,12 @@ def test_a_generator_that_dies_is_reported(tmp_path):
 def test_older_wheels_enumerate(version):
     installation = sides.resolve(release(version))
     assert installation.version == version
-    assert mainloops(installation, ARCHS["sm_90a"], "13.0", "bf16", "bf16", "rc")
+    assert mainloops(installation, 90, "13.0", "bf16", "bf16", "rc")
     assert len(survey(installation, ARCHS["sm_90a"], "13.0")) > 1000
 
 
 @pytest.mark.parametrize("checkout", CHECKOUTS)
 def test_checkouts_enumerate(checkout):
     installation = Installation.at(Path(checkout))
-    assert mainloops(installation, ARCHS["sm_90a"], "13.0", "bf16", "bf16", "rc")
+    assert mainloops(installation, 90, "13.0", "bf16", "bf16", "rc")
     assert len(survey(installation, ARCHS["sm_90a"], "13.0")) > 100
