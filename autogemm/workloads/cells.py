@@ -15,7 +15,10 @@ MAX_LINES = 1_000_000
 MAX_LINE_LENGTH = 100_000
 _HEAD_LINES = 100  # how far down a title or comments may push the first line that counts
 _DELIMITERS = ",\t;| "
-_COMMENT = re.compile(r"\s*#(?![0-9])")  # but "#1" may be a row's name
+# But "#1" may be a row's name, and "#REF!" what a spreadsheet has made of a size.
+_COMMENT = re.compile(r"\s*#(?![0-9]|N/A|NAME\?|[A-Z/0]+!)")
+_FLAG = re.compile(r"--?[a-zA-Z]")  # of a command line, whose -m, -n and -k are no columns
+_ASIDE = re.compile(r" ?[(\[][^)\]]{0,60}[)\]]")  # as in "Shape (M, K, N)", which is one column
 _END = "\0"  # no text holds it, so a cell that does has swallowed the end of the file
 
 
@@ -51,18 +54,21 @@ class Header:
     line: int
     delimiter: str
     names: list[str]
+    cells: list[str]  # as they are written
+    text: str
 
 
 def find_header(text: str, score: Callable[[set[str]], int]) -> Header | None:
     """The line and delimiter whose names score highest, since a title may mention M, N and K too."""
     found: dict[tuple[int, bool, bool], Header] = {}
     for number, line in head(text):
+        written = _ASIDE.sub(lambda found: re.sub("[, ]+", "_", found[0].lstrip()), line)
         for delimiter in _DELIMITERS:
-            _, cells = next(_split([line.lstrip("# ")], delimiter), (0, []))
-            names = list(map(column_name, cells))
+            _, cells = next(_split([written.lstrip("# ")], delimiter), (0, []))
+            names = ["" if _FLAG.match(cell) else column_name(cell) for cell in cells]
             if points := score(set(names)):
                 rank = (points, not _COMMENT.match(line), delimiter != " ")
-                found.setdefault(rank, Header(number, delimiter, names))
+                found.setdefault(rank, Header(number, delimiter, names, cells, line))
             elif found and delimiter != " " and sum(map(str.isdecimal, names)) > 1:  # the rows have begun
                 return found[max(found)]
     return found[max(found)] if found else None
@@ -71,6 +77,8 @@ def find_header(text: str, score: Callable[[set[str]], int]) -> Header | None:
 def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """The line of each row below the header, and those of its cells that are not empty, by column."""
     below = ("\n" if _COMMENT.match(line) else line for number, line in lines(text) if number > header.line)
+    if header.delimiter == " ":
+        below = (_less_index(line, header) for line in below)
     number = header.line + 1
     try:
         for taken, raw in _split(itertools.chain(below, [_END]), header.delimiter):
@@ -91,6 +99,13 @@ def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     except csv.Error:  # a cell has outgrown the module's limit
         pass
     raise LineError(number, "a quote is not closed")
+
+
+def _less_index(line: str, header: Header) -> str:
+    """pandas prints an index to the left of the first column, and no name above it."""
+    name, found = re.search(r"\S+", header.text), re.match(r"\s*(\S+)\s+(\S+)", line)
+    is_index = name and found and found.end(1) <= name.start() and found.start(2) < name.end()
+    return line[found.end(1) :] if found and is_index else line
 
 
 def _split(source: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -30,8 +30,8 @@ FORMATS = (
     Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling")),
     Format(cutlass.is_problem_list, cutlass.read_problem_list, ("dtype", "scaling")),
     Format(cutlass.is_profile, cutlass.read_profile, ("dtype", "scaling")),
-    Format(table.is_table, table.read_table),
     Format(tunableop.is_tunableop, tunableop.read_tunableop, ("dtype", "fast_accum")),
+    Format(table.is_table, table.read_table),
     Format(table.is_shape_list, table.read_shape_list),
 )
 

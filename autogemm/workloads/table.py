@@ -3,44 +3,19 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
+from autogemm.gemm import dtypes, epilogue, span
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import SCALINGS
-from autogemm.gemm.span import SIZES, Size
 from autogemm.settings import one_of
-from autogemm.workloads import calls, cells
+from autogemm.workloads import calls, cells, columns
+from autogemm.workloads.columns import DTYPES, KNOWN, SIZES, WORDS
 from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
 from autogemm.workloads.values import Row
 
-_SIZES = ("m", "n", "k")
-_DTYPES = ("dtype", "b_dtype", "out_dtype")
-_WORDS = ("op", "layout", "epilogue", "scaling")
-_COLUMNS = (
-    *_SIZES,
-    *_DTYPES,
-    *_WORDS,
-    "shape",
-    "batch",
-    "fast_accum",
-    "alignment",
-    "parts",
-    "count",
-    "varies",
-)
-_ALIASES = {
-    "mxnxk": "shape",
-    "m_n_k": "shape",
-    "batch_count": "batch",
-    "batch_size": "batch",
-    "b": "batch",
-    "data_type": "dtype",
-    "datatype": "dtype",
-    "operation": "op",
-    "calls": "count",
-}
 _SCALED = (*dtypes.FP8, "int8")
 _NOTHING = ("-", "–", "none", "null", "nan", "na", "n/a")
 _PLAIN_OPS = ("mm", "bmm", "gemm")
@@ -57,30 +32,37 @@ def is_table(text: str) -> bool:
 def read_table(text: str, reading: Reading) -> Iterator[Row]:
     header = _header(text)
     assert header
-    columns = [_column(name, header.names) for name in header.names]
-    if twice := [name for name in _COLUMNS if columns.count(name) > 1]:
+    meant = [_column(name, header.names) for name in header.names]
+    if twice := [name for name in KNOWN if meant.count(name) > 1]:
         raise LineError(header.line, f"two columns are named {twice[0]}; rename one")
-    if labels := [name for name in columns if name and name not in _COLUMNS]:
+    if labels := [name for name in meant if name and name not in KNOWN]:
         reading.note(f"columns that are only labels: {', '.join(labels)}")
-    if any(line.strip(",;\t\n ") for number, line in cells.head(text) if number < header.line):
+    if titles := [
+        line for number, line in cells.head(text) if number < header.line and line.strip(",;\t\n ")
+    ]:
         reading.note(f"the header is at line {header.line}, and what is above it is taken for a title")
-    has_m = "m" in columns or ("shape" in columns and "n" not in columns)
+    if "transa" in meant:
+        reading.note("transA and transB are read as column-major BLAS, whose m and n are torch's N and M")
+    has_m = "m" in meant or ("shape" in meant and "n" not in meant)
     tokens = () if has_m else reading.take_tokens(f"the header at line {header.line} has no column m")
-    column_of = dict(zip(header.names, columns, strict=True))
+    column_of = dict(zip(header.names, meant, strict=True))
+    own = [cell for cell, name in zip(header.cells, meant, strict=True) if name == "shape"]
+    order = columns.order_of_sizes([*own, *reversed(titles)])
 
     @functools.cache
     def problem(*given: tuple[str, str]) -> Problem:
-        return _problem(dict(given), header.delimiter, reading.defaults)
+        return _problem(dict(given), header.delimiter, reading.defaults, order)
 
     for line, record in cells.records(text, header):
         named = {column_of[name]: cell for name, cell in record.items() if name}
-        given = {c: cell for c, cell in named.items() if c in _COLUMNS and cell.lower() not in _NOTHING}
-        others = {column: cell for column, cell in named.items() if column not in _COLUMNS}
+        given = {c: cell for c, cell in named.items() if c in KNOWN and cell.lower() not in _NOTHING}
+        others = {column: cell for column, cell in named.items() if column not in KNOWN}
         with reading.row(line):
             if _TOTALS.fullmatch(next(iter(record.values()))) and not given.keys() & {"op", "dtype"}:
                 raise UnservedError("the row sums up others")
-            if not given.keys() & {*_SIZES, "shape"}:
+            if not given.keys() & {*SIZES, "shape"}:
                 raise UnservedError("the row has no sizes")
+            columns.refuse_doubtful(others)
             count = cells.whole_number("count", given.pop("count", "1"), header.delimiter)
             if not count:
                 raise UnservedError("the count is 0")
@@ -95,23 +77,25 @@ def is_shape_list(text: str) -> bool:
 
 def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
     @functools.cache
-    def problem(shape: str) -> Problem:
-        return _problem({"shape": shape}, ",", reading.defaults)
+    def problem(shape: str, order: tuple[str, ...]) -> Problem:
+        return _problem({"shape": shape}, ",", reading.defaults, order)
 
-    has_begun = False
+    has_begun, order = False, columns.order_of_sizes([])
     for number, line in cells.lines(text):
         shape = _bare(line)
         has_begun = has_begun or _STARTS_AS_SHAPE.match(shape) is not None
         if shape and has_begun:
             with reading.row(number):
-                yield Row(problem(shape))
-        elif shape:
+                yield Row(problem(shape, order))
+            continue
+        order = columns.order_of_sizes([line, "x".join(order)])  # a title or a comment may give it
+        if shape:
             reading.title(number, line)
 
 
-def _varies(cell: str) -> Size | None:
-    word = one_of("varies", cell, SIZES) if cell else None
-    return next((size for size in SIZES if size == word), None)
+def _varies(cell: str) -> span.Size | None:
+    word = one_of("varies", cell, span.SIZES) if cell else None
+    return next((size for size in span.SIZES if size == word), None)
 
 
 def _bare(line: str) -> str:
@@ -120,9 +104,9 @@ def _bare(line: str) -> str:
 
 def _header(text: str) -> cells.Header | None:
     def score(names: set[str]) -> int:
-        columns = {_ALIASES.get(name, name) for name in names}
-        has_sizes = {"n", "k"} <= columns or ("shape" in columns and len(columns) > 1)
-        return len(columns & set(_COLUMNS)) if has_sizes else 0
+        meant = set(map(columns.meaning, names))
+        has_sizes = {"n", "k"} <= meant or ("shape" in meant and len(meant) > 1)
+        return len(meant & set(KNOWN)) if has_sizes else 0
 
     header = cells.find_header(text, score)
     if header is None or (header.delimiter != " " and not {"n", "k"} <= set(header.names)):
@@ -133,27 +117,34 @@ def _header(text: str) -> cells.Header | None:
 
 def _column(name: str, names: list[str]) -> str:
     """An alias is only a label where the table has the real thing too."""
-    column = _ALIASES.get(name, name)
+    column = columns.meaning(name)
     if column == "shape" and {"n", "k"} <= set(names):
         return f"{name}_label"
     return name if column in names else column
 
 
-def _problem(given: dict[str, str], delimiter: str, defaults: Mapping[str, Any]) -> Problem:
+def _problem(
+    given: dict[str, str], delimiter: str, defaults: Mapping[str, Any], order: tuple[str, ...]
+) -> Problem:
     if shape := given.pop("shape", None):
         sizes = _TIMES.split(shape)
         if len(sizes) != 3:
             raise InputError(f"{shown(shape)} is not a shape; write MxNxK, as in 4096x4096x4096")
-        given |= zip(_SIZES, sizes, strict=True)
-    if missing := [name for name in _SIZES if name not in given]:
+        given |= zip(order, sizes, strict=True)
+    if missing := [name for name in SIZES if name not in given]:
         raise InputError(f"{missing[0]} is missing")
+    given = columns.from_blas(given)
     numbers = {
-        name: cells.whole_number(name, given[name], delimiter) for name in (*_SIZES, "batch") if name in given
+        name: cells.whole_number(name, given[name], delimiter) for name in (*SIZES, "batch") if name in given
     }
-    fields: dict[str, Any] = {name: calls.dtype_named(given[name]) for name in _DTYPES if name in given}
+    fields: dict[str, Any] = {
+        name: calls.dtype_named(given[name].removesuffix("_r")) for name in DTYPES if name in given
+    }
+    if "transa" in given:
+        numbers |= {"m": numbers["n"], "n": numbers["m"]}
     if 0 in numbers.values():
         raise UnservedError("a matrix is empty")
-    fields |= numbers | {name: given[name].lower() for name in _WORDS if name in given}
+    fields |= numbers | {name: given[name].lower() for name in WORDS if name in given}
     fields |= {
         name: tuple(map(int, re.findall("[0-9]{1,18}", given[name])))
         for name in ("alignment", "parts")
@@ -163,11 +154,17 @@ def _problem(given: dict[str, str], delimiter: str, defaults: Mapping[str, Any])
         fields["fast_accum"] = cells.boolean("fast_accum", given["fast_accum"])
     if "op" in fields:
         _split_op(fields)
+    if steps := columns.epilogue(given):
+        is_same = "epilogue" not in fields or epilogue.parse(fields["epilogue"]) == epilogue.parse(steps)
+        if not is_same:
+            raise InputError("the epilogue is given twice, and differently; keep one of the columns")
+        fields["epilogue"] = steps
     calls.check_each(fields)
     try:
-        return calls.problem_for(**_applicable(defaults, fields) | fields)
+        problem = calls.problem_for(**_applicable(defaults, fields) | fields)
     except InputError as error:  # each cell is sound, but no kernel takes them together
         raise UnservedError(str(error)) from None
+    return replace(problem, alignment=columns.alignment(problem, given, delimiter))
 
 
 def _split_op(fields: dict[str, Any]) -> None:

@@ -20,8 +20,12 @@ _NUMBER = "[0-9]{1,18}"
 _SIGNATURE = re.compile(
     rf"(?P<b>[nt])(?P<a>[nt])_(?P<n>{_NUMBER})_(?P<m>{_NUMBER})_(?P<k>{_NUMBER})(?:_b_(?P<batch>{_NUMBER}))?"
     rf"(?:_ld_(?P<ld_b>{_NUMBER})_(?P<ld_a>{_NUMBER})_(?P<ld_out>{_NUMBER}))?"
-    r"(?:_rw_(?P<rowwise>[01]))?(?:_bias_(?P<bias>\w+))?"
+    r"(?:_compute_(?P<compute>[a-z0-9]+_r))?(?:_act_(?P<activation>relu|gelu))?(?:_rw_(?P<rowwise>[01]))?"
+    r"(?:_a_\w+?_ast_(?P<scale_b>[0-9])_bst_(?P<scale_a>[0-9])_dscale_(?P<scaled_out>[01])_fast_(?P<fast>[01]))?"
+    r"(?:_bias_(?P<bias>\w+?))?(?P<swizzled>_swz_\w+)?"
 )
+_SCALINGS = {("0", "0"): "tensor", ("1", "1"): "row", ("4", "5"): "block"}  # torch's ScalingType, for A and B
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh"}  # as cuBLASLt computes them
 _DTYPE_COUNTS = {"gemm": 1, "gemmandbias": 1, "gemmstridedbatched": 1, "scaledgemm": 3}
 _ORDERS = {"n": "r", "t": "c"}
 
@@ -36,7 +40,9 @@ def read_tunableop(text: str, reading: Reading) -> Iterator[Row]:
         words = [word for word in map(cells.tidy, re.split("[,;\t|]", line.lower())) if word]
         if not words or words[0].startswith(("validator", "#")):
             continue
-        has_begun = has_begun or "tunableop_" in words[0] or any(map(_SIGNATURE.fullmatch, words))
+        has_begun = (
+            has_begun or "tunableop_" in words[0] or any(_SIGNATURE.fullmatch(word[:300]) for word in words)
+        )
         if has_begun:
             with reading.row(number):
                 yield Row(_problem(words[0], "".join(words[1:2]), reading))
@@ -51,13 +57,21 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
     kind, names = named[1], _DTYPE.findall(named[2])
     if kind not in _DTYPE_COUNTS:
         raise UnservedError(f"the operator {shown(kind)} is not supported")
-    found = _SIGNATURE.fullmatch(signature)
+    if "*" in signature and _SIGNATURE.fullmatch(signature[:300].replace("*", "1")):
+        raise UnservedError("a size is a wildcard")
+    found = _SIGNATURE.fullmatch(signature) if len(signature) < 300 else None
     if not found or (kind == "gemmstridedbatched") != bool(found["batch"]):
         example = "tn_64_16_32" + ("_B_8" if kind == "gemmstridedbatched" else "") + "_ld_32_32_64"
         raise InputError(f"{shown(signature)} is not a signature such as {example}")
     if len(names) != _DTYPE_COUNTS[kind]:
         raise InputError(f"{shown(operator)} must name {_DTYPE_COUNTS[kind]} dtype(s)")
     types = [calls.dtype_named(name) for name in names]
+    if found["compute"]:
+        raise UnservedError(
+            f"fp32 that is computed as {found['compute'].removesuffix('_r')} is not supported"
+        )
+    if found["swizzled"] or found["scaled_out"] == "1":
+        raise UnservedError("swizzled scales, and a scale for the output, are not supported")
     if not found["ld_a"]:
         reading.note("rows with no leading dimensions are taken to be dense")
 
@@ -70,13 +84,17 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
     )
     if kind != "scaledgemm":
         dtype = reading.operand_dtype(types[0])
-        epilogue = "bias" if kind == "gemmandbias" else ""
+        added = "" if kind != "gemmandbias" else "acc + full0" if found["bias"] == "none" else "acc + row0"
+        epilogue = f"{_ACTIVATIONS[found['activation']]}({added or 'acc'})" if found["activation"] else added
         return calls.posed(matrices, dtype, dtype, calls.default_output(dtype), epilogue=epilogue)
     has_bias = found["bias"] not in (None, "none")
     bias = calls.addend("row", calls.dtype_named(found["bias"])) if has_bias else None
-    scaling = "row" if found["rowwise"] == "1" else "tensor"
+    by_rows = found["rowwise"] or "0"
+    scaling = _SCALINGS.get((found["scale_a"] or by_rows, found["scale_b"] or by_rows))
+    if scaling is None:
+        raise UnservedError("only tensor, row and 1x128 by 128x128 block scales are supported")
     a, b, out = types  # unlike the sizes, in torch's order
-    fast_accum = reading.defaults.get("fast_accum", False)
+    fast_accum = found["fast"] == "1" if found["fast"] else reading.defaults.get("fast_accum", False)
     return calls.posed(
         matrices, a, b, out, epilogue=calls.affine(bias), scaling=scaling, fast_accum=fast_accum
     )

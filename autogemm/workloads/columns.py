@@ -1,0 +1,114 @@
+"""What the columns of a table mean. One that could change a problem is read or refused, and never a label."""
+
+import math
+import re
+from collections.abc import Iterable
+
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED
+from autogemm.workloads import calls, cells
+from autogemm.workloads.reading import shown
+
+SIZES = ("m", "n", "k")
+DTYPES = ("dtype", "b_dtype", "out_dtype")
+WORDS = ("op", "layout", "epilogue", "scaling")
+_STEPS = ("alpha", "beta", "bias", "activation")
+_BLAS = ("transa", "transb", "lda", "ldb", "ldc", "ldd")
+KNOWN = (
+    *SIZES,
+    *DTYPES,
+    *WORDS,
+    *_STEPS,
+    *_BLAS,
+    "shape",
+    "batch",
+    "fast_accum",
+    "alignment",
+    "parts",
+    "count",
+    "varies",
+)
+
+_SPELLINGS = {
+    "batch": "batch_count batch_size b",
+    "dtype": "data_type datatype in_dtype indtype input_dtype a_dtype dtype_a a_type",
+    "b_dtype": "dtype_b b_type weight_dtype w_dtype",
+    "out_dtype": "outdtype output_dtype d_type",
+    "op": "operation",
+    "count": "calls",
+    "bias": "has_bias use_bias bias_vector",
+    "activation": "act activation_type",
+    "transa": "trans_a transpose_a a_t",
+    "transb": "trans_b transpose_b b_t",
+}
+_ALIASES = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings.split()}
+
+_ORDER = re.compile(r"(?<![a-z])([mnk])\s*[x×*✕,_ ]\s*(?!\1)([mnk])\s*[x×*✕,_ ]\s*(?!\1|\2)([mnk])(?![a-z])")
+_DOUBTFUL = re.compile(
+    r"trans(pose|posed)?(_?[a-dw])?|.*dtype(_.*)?|(.*_)?layout(_.*)?|.*(row|col|column)_?major.*"
+    r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?"
+)
+_OFF = ("0", "false", "no", "none", "-", "n/a")
+_ORDERS = {"n": "r", "t": "c", "c": "c"}  # of the transpose that a row-major program holds
+
+
+def meaning(name: str) -> str:
+    return "shape" if _ORDER.fullmatch(name) else _ALIASES.get(name, name)
+
+
+def order_of_sizes(texts: Iterable[str]) -> tuple[str, ...]:
+    """As the first of `texts` that spells one out has it, such as "Shape (MxKxN)"."""
+    return next((found.groups() for text in texts if (found := _ORDER.search(text.lower()))), SIZES)
+
+
+def refuse_doubtful(labels: dict[str, str]) -> None:
+    for name, cell in labels.items():
+        if _DOUBTFUL.fullmatch(name) and cell.lower() not in _OFF:
+            raise InputError(
+                f"{name} is {shown(cell)}, which may change the GEMM in a way that is not understood; "
+                "say it with op, dtype, layout, batch or scaling, and rename or remove that column"
+            )
+
+
+def from_blas(given: dict[str, str]) -> dict[str, str]:
+    """Column-major BLAS computes out' = b' @ a': its first operand is our B. The sizes stay as written."""
+    if not given.keys() & set(_BLAS):
+        return given
+    if not {"transa", "transb"} <= given.keys() or "layout" in given:
+        raise InputError("a table in column-major BLAS terms needs both transA and transB, and no layout")
+    swapped = {"dtype": "b_dtype", "b_dtype": "dtype"} if "b_dtype" in given else {}
+    layout = _order("transB", given["transb"]) + _order("transA", given["transa"]) + "r"
+    return {swapped.get(name, name): cell for name, cell in given.items()} | {"layout": layout}
+
+
+def _order(name: str, cell: str) -> str:
+    return _ORDERS.get(cell.lower()) or ("c" if cells.boolean(name, cell) else "r")
+
+
+def alignment(problem: Problem, given: dict[str, str], delimiter: str) -> tuple[int, ...]:
+    """From BLAS's leading dimensions, where a row has them."""
+    names = ("ldb", "lda", "ldd" if "ldd" in given else "ldc")
+    sizes = map(dtypes.size, (problem.dtype, problem.b_dtype, problem.out_dtype))
+    return tuple(
+        math.gcd(ALIGNED, size * cells.whole_number(name, given[name], delimiter)) if name in given else dense
+        for name, size, dense in zip(names, sizes, problem.alignment, strict=True)
+    )
+
+
+def epilogue(given: dict[str, str]) -> str:
+    """What the columns alpha, beta, bias and activation ask for together."""
+    alpha, beta = (_number(name, given.get(name, usual)) for name, usual in (("alpha", "1"), ("beta", "0")))
+    text = calls.affine("full0", alpha, beta)
+    if cells.boolean("bias", given.get("bias", "no")):
+        text = f"{text or 'acc'} + row{int(bool(beta))}"
+    activation = given.get("activation", "none").lower()
+    return text if activation in _OFF else f"{activation}({text or 'acc'})"
+
+
+def _number(name: str, cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        raise InputError(f"{name} must be a number, not {shown(cell)}") from None
