@@ -83,6 +83,11 @@ def mode() -> str:
     return _choice("AUTOGEMM_MODE", MODES) or "tune"
 
 
+def tunes_or_records() -> bool:
+    """Whether anything is done about a problem that lacks a result."""
+    return mode() in ("tune", "record")
+
+
 def log_level() -> int | None:
     level = _choice("AUTOGEMM_LOG_LEVEL", LOG_LEVELS)
     return logging.getLevelNamesMapping()[level.upper()] if level else None

@@ -2,12 +2,15 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
+from autogemm import cache
 from autogemm.cache.results import Result, Trial
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.gemm.problem import Problem
@@ -15,6 +18,7 @@ from autogemm.gemm.problem import Problem
 KEY = "[0-9a-f]{32}"
 MODEL = "[a-z0-9-]{1,200}"
 
+T = TypeVar("T")
 Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 _knobs = functools.lru_cache(4096)(Knobs.of)  # a large cache has a million trials, and few distinct knobs
@@ -92,6 +96,21 @@ def encode(result: Result) -> dict[str, Any]:
         "earlier": list(map(encode, result.earlier)),
         **({"vetted": True} if result.is_vetted else {}),
     }
+
+
+def read(file: Path, decoder: Callable[[object], T]) -> T | None:
+    """None where the file is missing or damaged."""
+    try:
+        entry = cache.read_entry(file)
+        return decoder(entry) if entry is not None else None
+    except (TypeError, ValueError):
+        cache.report_damage(file)
+        return None
+
+
+def without(problem: Problem, size: str) -> dict[str, Any]:
+    """What a key covers. Empty fields stay out, so that a release can add one."""
+    return {name: value for name, value in problem.to_json().items() if value and name != size}
 
 
 def decode(data: object) -> Result:

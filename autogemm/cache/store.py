@@ -20,8 +20,8 @@ def folder() -> Path:
 
 
 def series(problem: Problem) -> str:
-    """The key of a problem at any M. Empty fields stay out, so that a release can add one."""
-    return digest({name: value for name, value in problem.to_json().items() if value and name != "m"})
+    """The key of a problem at any M."""
+    return digest(schema.without(problem, "m"))
 
 
 def path(model: str, problem: Problem) -> Path:
@@ -93,9 +93,4 @@ def everything(m: int | None = None) -> Iterator[tuple[str, Result]]:
 
 
 def read(file: Path) -> Result | None:
-    try:
-        entry = cache.read_entry(file)
-        return schema.decode(entry) if entry is not None else None
-    except (TypeError, ValueError):
-        cache.report_damage(file)
-        return None
+    return schema.read(file, schema.decode)

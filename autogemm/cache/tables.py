@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from autogemm import cache
-from autogemm.cache import schema
+from autogemm.cache import binaries, schema
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.cache.schema import KEY, MODEL
 from autogemm.gemm.kernel import Failure, digest
@@ -103,6 +103,10 @@ class Table:
         """Without the ranges of such kernels."""
         return replace(self, ranges=tuple(r for r in self.ranges if not (r.kernel and is_unfit(r.kernel))))
 
+    def usable(self) -> Table:
+        """Without the ranges whose binaries the cache has lost."""
+        return self.less(lambda trial: not binaries.is_present(trial.binary))
+
     def to_json(self) -> dict[str, Any]:
         """As `autogemm tune --json` prints it."""
 
@@ -153,9 +157,7 @@ def decode(data: object) -> Table:
 
 
 def key(problem: Problem, varies: Size) -> str:
-    return digest(
-        varies, {name: value for name, value in problem.to_json().items() if value and name != varies}
-    )
+    return digest(varies, schema.without(problem, varies))
 
 
 def path(model: str, problem: Problem, varies: Size) -> Path:
@@ -182,19 +184,10 @@ def load(model: str, problem: Problem, varies: Size) -> Table | None:
 def everything() -> Iterator[tuple[str, Table]]:
     """Each with its GPU model."""
     for file in sorted(cache.root().glob("tables/*/*.json")):
-        if table := _read(file):
+        if table := schema.read(file, decode):
             yield file.parent.name, table
 
 
 @functools.lru_cache(256)
 def _read_version(file: Path, *_version: int) -> Table | None:
-    return _read(file)
-
-
-def _read(file: Path) -> Table | None:
-    try:
-        entry = cache.read_entry(file)
-        return decode(entry) if entry is not None else None
-    except (TypeError, ValueError):
-        cache.report_damage(file)
-        return None
+    return schema.read(file, decode)

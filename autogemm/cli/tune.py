@@ -104,13 +104,11 @@ def tune(
         )
     out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
     only_built = compile_only or device.index is None
-    stored = {
-        span: None if only_built else load_table(device.model, span.problem, span.varies) for span in spans
-    }
+    stored = (
+        {} if only_built else {span: load_table(device.model, span.problem, span.varies) for span in spans}
+    )
     found = [table for table in stored.values() if table]
-    unfinished = [
-        span for span, table in stored.items() if not only_built and (not table or table.lacks(span))
-    ]
+    unfinished = [span for span, table in stored.items() if not table or table.lacks(span)]
     if as_json:
         output.as_json({"results": [result.to_json() for result in results], **tables.as_json(found)})
     else:

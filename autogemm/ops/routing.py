@@ -57,7 +57,7 @@ def gemm(signature: Signature, check: Callable[..., None] | None = None, weights
 
 
 def _tune(problem: Problem, device: Device) -> None:
-    if settings.mode() in ("tune", "record"):
+    if settings.tunes_or_records():
         from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
 
         on_demand.first_call(problem, device)

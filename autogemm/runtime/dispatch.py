@@ -172,11 +172,7 @@ class Gemm:
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
         logger().info("%s is not tuned: torch runs it", problem)
         journal.note(journal.Entry(problem, "torch", reason=journal.why_torch(None)))
-        return (
-            _TORCH_THIS_ONCE
-            if self.tuner and is_capturing and settings.mode() in ("tune", "record")
-            else _TORCH
-        )
+        return _TORCH_THIS_ONCE if self.tuner and is_capturing and settings.tunes_or_records() else _TORCH
 
     @classmethod
     def forget_routes(cls) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from autogemm import families, settings
-from autogemm.cache import binaries, tables, untuned
+from autogemm.cache import tables, untuned
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.span import Size, Span
 from autogemm.hardware.device import Device
@@ -46,7 +46,7 @@ def _may_vary(problem: Problem) -> list[Size]:
 
 def tune_missing(jobs: Iterable[Job], device: Device, budget: float | None) -> None:
     """Tunes or records those that nothing serves, as the mode says. One that is given often counts more."""
-    if settings.mode() not in ("tune", "record"):
+    if not settings.tunes_or_records():
         return
     with or_torch("tune"):
         scope, counts = _scope(device), Counter(jobs)
@@ -72,13 +72,11 @@ def is_missing(job: Job, device: Device) -> bool:
         result = stored_result(job, device)
         return result is None or not result.is_finished
     table = tables.load(device.model, job.problem, job.varies)
-    if table is None or (settings.families() and table.searched.keys().isdisjoint(_allowed(device))):
+    if table is None:
         return True
-    return bool(table.less(lambda trial: not binaries.is_present(trial.binary)).lacks(job))
-
-
-def _allowed(device: Device) -> Iterable[str]:
-    return families.select(device_kind=device.kind)
+    if settings.families() and table.searched.keys().isdisjoint(families.select(device_kind=device.kind)):
+        return True
+    return bool(table.usable().lacks(job))
 
 
 def _scope(device: Device) -> object:

@@ -103,7 +103,7 @@ class Session:
         if table is None:
             return list(cells(span.first, span.last))
         if self._is_current(table):
-            return table.less(lambda trial: not binaries.is_present(trial.binary)).lacks(span)
+            return table.usable().lacks(span)
         return sorted({*cells(span.first, span.last), *cells(table.span.first, table.span.last)})
 
     def _is_current(self, table: Table) -> bool:
@@ -124,16 +124,17 @@ class Session:
                 self._watch(plans)
                 self._require_a_family(planner, plans)
                 for problem, plan in zip(chunk, plans, strict=True):
-                    while wait(pending(plan), timeout=0.1).not_done and self._has_time():
-                        pass
+                    self._await(plan)
                     trials = tuple(planned.trial() for planned in plan if planned.is_ready)
                     results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
                     self._count(searched=1)
             for span in spans:
-                plan = self._pool(planner, span, effort).kernels
-                while wait(pending(plan), timeout=0.1).not_done and self._has_time():
-                    pass
+                self._await(self._pool(planner, span, effort).kernels)
         return results
+
+    def _await(self, plan: Sequence[PlannedTrial]) -> None:
+        while wait(pending(plan), timeout=0.1).not_done and self._has_time():
+            pass
 
     def tune(self, problems: Sequence[Problem], spans: Sequence[Span] = ()) -> list[Result]:
         """In order. So that a budget goes far, quick searches come first, then tables, then wider ones."""

@@ -20,6 +20,9 @@ _REAL_DTYPES = re.compile(
     r"|double|long|short|bool|byte|complex.*|(?:unsigned|long|short) .*"
 )
 
+# For each of BLAS's column-major transposes: the order of the matrix that a row-major program holds.
+BLAS_ORDERS = {"n": "r", "t": "c", "c": "c"}
+
 
 def dtype_named(spelling: object) -> str:
     """Tells a type that we lack, which skips the row, from a misspelling, which is an error."""

@@ -51,7 +51,6 @@ _DOUBTFUL = re.compile(
     r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?"
 )
 _OFF = ("0", "false", "no", "none", "-", "n/a")
-_ORDERS = {"n": "r", "t": "c", "c": "c"}  # of the transpose that a row-major program holds
 
 
 def meaning(name: str) -> str:
@@ -84,7 +83,7 @@ def from_blas(given: dict[str, str]) -> dict[str, str]:
 
 
 def _order(name: str, cell: str) -> str:
-    return _ORDERS.get(cell.lower()) or ("c" if cells.boolean(name, cell) else "r")
+    return calls.BLAS_ORDERS.get(cell.lower()) or ("c" if cells.boolean(name, cell) else "r")
 
 
 def alignment(problem: Problem, given: dict[str, str], delimiter: str) -> tuple[int, ...]:

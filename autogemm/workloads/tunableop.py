@@ -27,7 +27,6 @@ _SIGNATURE = re.compile(
 _SCALINGS = {("0", "0"): "tensor", ("1", "1"): "row", ("4", "5"): "block"}  # torch's ScalingType, for A and B
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh"}  # as cuBLASLt computes them
 _DTYPE_COUNTS = {"gemm": 1, "gemmandbias": 1, "gemmstridedbatched": 1, "scaledgemm": 3}
-_ORDERS = {"n": "r", "t": "c"}
 
 
 def is_tunableop(text: str) -> bool:
@@ -78,8 +77,8 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
     m, n, k, batch = (int(found[name] or 1) for name in ("m", "n", "k", "batch"))
     ld_a, ld_b, ld_out = (int(found[name]) if found[name] else None for name in ("ld_a", "ld_b", "ld_out"))
     matrices = (
-        Matrix.laid_out(_ORDERS[found["a"]], batch, m, k, ld_a),
-        Matrix.laid_out(_ORDERS[found["b"]], batch, k, n, ld_b),
+        Matrix.laid_out(calls.BLAS_ORDERS[found["a"]], batch, m, k, ld_a),
+        Matrix.laid_out(calls.BLAS_ORDERS[found["b"]], batch, k, n, ld_b),
         Matrix.laid_out("r", batch, m, n, ld_out),
     )
     if kind != "scaledgemm":

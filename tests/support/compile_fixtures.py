@@ -58,7 +58,9 @@ def tunings(monkeypatch, planted):
     monkeypatch.setattr(
         api,
         "run",
-        lambda todo, *args, **more: calls.append([*todo, *more.get("spans", ())]) or run(todo, *args, **more),
+        lambda problems, *args, **more: (
+            calls.append([*problems, *more.get("spans", ())]) or run(problems, *args, **more)
+        ),
     )
     return calls
 

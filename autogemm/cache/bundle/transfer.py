@@ -1,6 +1,5 @@
 """From a cache into a bundle, and from a bundle into a cache."""
 
-import functools
 from dataclasses import dataclass, replace
 
 from autogemm import cache
@@ -23,20 +22,20 @@ class Merged:
 
 def collect() -> tuple[Bundle, list[Result]]:
     """Every result that can serve; and those that cannot, being unfinished or without their binary."""
-    results, left_out, find = [], [], functools.cache(_binary)
+    results, left_out = [], []
     for model, result in store.everything():
-        if result.measured and (result.winner.binary is None or find(result.winner.binary)):
+        if _can_serve(result):
             results.append((model, replace(result, earlier=())))
         else:
             left_out.append(result)
     tabled = []
     for model, table in tables.everything():
-        whole = table.less(lambda trial: bool(trial.binary and not find(trial.binary)))
+        whole = table.usable()
         left_out += [table.result(each) for each in table.ranges if each not in whole.ranges]
         tabled += [(model, whole)] * bool(whole.ranges)
     bundle = Bundle(results, {}, {}, races.everything(), tabled)
-    keys = (result.winner.binary for _, result in bundle.served)
-    winners = {binary.key: binary for key in keys if key and (binary := find(key))}
+    keys = {result.winner.binary for _, result in bundle.served}
+    winners = {binary.key: binary for key in keys if key and (binary := _binary(key))}
     files = {path.name: path.read_bytes() for path in {binary.path for binary in winners.values()}}
     return replace(bundle, binaries=winners, files=files), left_out
 
@@ -91,7 +90,7 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
 
 def _joined(ours: Table, theirs: Table, prefers_theirs: bool) -> Table:
     """One of the two, with the other's ranges in the cells that it lacks."""
-    ours = ours.less(lambda trial: not binaries.is_present(trial.binary))
+    ours = ours.usable()
     table, other = (theirs, ours) if prefers_theirs or not ours.ranges else (ours, theirs)
     for first, last in table.lacks(other.span) if other.ranges else ():
         if (first, last) not in other.lacks(other.span):

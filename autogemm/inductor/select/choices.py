@@ -90,9 +90,10 @@ def choose(choices: list[Any]) -> list[Any] | None:
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
     if aten.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
+    table = tables.load(device.model, call.problem, call.dynamic[0]) if call.dynamic else None
     if result is None:
         journal.note(journal.Entry(call.problem, "inductor", reason=journal.why_torch(None)))
-        return [ours] if call.dynamic and tables.load(device.model, call.problem, call.dynamic[0]) else None
+        return [ours] if table else None
     if not result.measured:
         return [ours]
 
@@ -111,7 +112,6 @@ def choose(choices: list[Any]) -> list[Any] | None:
                     setattr(templates[rival], inputs, OrderedSet())
                 return [templates[rival]]
     report.log(node, call.problem, winner, times)
-    table = tables.load(device.model, call.problem, call.dynamic[0]) if call.dynamic else None
     is_ours = not result.winner.is_torch or bool(table and any(each.kernel for each in table.ranges))
     if not is_ours:
         journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
@@ -131,7 +131,7 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
-    if settings.mode() in ("tune", "record") and is_missing(call.job, device):
+    if settings.tunes_or_records() and is_missing(call.job, device):
         tuning.tune_missing([each.job for each in (call, *_later_calls(V.graph.current_node))], device)
     result = stored_result(call.problem, device)
     if result is None and settings.mode() == "strict":
