@@ -52,13 +52,14 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Ma
             inputs.spans += [Span(problem, "m", *ends) for ends in ranges]
     if not files and (sizes or tp):
         raise InputError("--tokens and --tp apply to a model's config.json; name one, or leave them out")
+    readings = [(sizes, False)] if sizes or not ranges else []
+    readings += [(ends, True) for ends in ranges]
     for file in files:
-        if sizes or not ranges:
-            _add(inputs, file, workloads.read(file, tokens=sizes, tp=tp or 1, defaults=defaults))
-        for ends in ranges:
-            workload = _as_spans(workloads.read(file, tokens=ends, tp=tp or 1, defaults=defaults))
-            if workload.spans or not sizes:
-                _add(inputs, file, workload)
+        for values, is_range in readings:
+            workload = workloads.read(file, tokens=values, tp=tp or 1, defaults=defaults)
+            _add(inputs, file, _as_spans(workload) if is_range else workload)
+            if not any(entry.exact for entry in workload.entries):  # the file gives its own sizes
+                break
     return inputs
 
 

@@ -63,9 +63,9 @@ class Verifier:
         self._poison_and(run)
         if problem := _mismatch(outs, self._reference()):
             return problem
-        first = _checksum(outs)
+        first = [raw_bytes(out).clone() for out in outs]
         self._poison_and(run)
-        if _checksum(outs) != first:
+        if not all(torch.equal(raw_bytes(out), before) for out, before in zip(outs, first, strict=True)):
             return "two runs gave different bits"
         for out in outs:
             out.view(torch.int16 if out.element_size() == 2 else torch.int32).fill_(-1)

@@ -272,6 +272,12 @@ def test_a_range_of_tokens_asks_for_tables(tmp_path, empty_cache):
     assert run("tune", "8x8x8", "--tokens", "9-2").refused(2, "--tokens takes")
 
 
+def test_a_file_with_its_own_sizes_counts_once_whatever_the_tokens(tmp_path, empty_cache):
+    (tmp_path / "layers.csv").write_text("m,n,k,count\n8,64,32,3\n")
+    listed = run("tune", tmp_path / "layers.csv", "--tokens", "1-4,9-20", "--dry-run", "--json").json
+    assert [(each["m"], each["count"]) for each in listed["problems"]] == [(8, 3)]
+
+
 def test_tokens_and_tp_reach_a_config(tmp_path, empty_cache):
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 2}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 512, **sizes}))

@@ -42,13 +42,14 @@ def test_one_wrong_element_is_found_in_the_last_piece(options):
     assert verifier.torch_fault(values).startswith("1 elements are wrong")
 
 
-def test_two_runs_that_differ_in_one_bit_are_caught():
+@pytest.mark.parametrize("steps", [(1, 0, 0), (1, 0, -1)], ids=["one bit", "two that cancel in a sum"])
+def test_two_runs_that_differ_are_caught(steps):
     problem = Problem(50, 300, 272, dtype="fp32")
     operands = samples.sample(problem, torch.device("cpu"))
     value = aten.run(operands)[0].clone()
 
     def run():
         operands["out0"].copy_(value)
-        value.view(torch.int32)[0, 7, 7] ^= 1
+        value.view(torch.int32)[0, 0, 4:7] += torch.tensor(steps, dtype=torch.int32)
 
     assert verify.Verifier(problem, operands).fault(run) == "two runs gave different bits"

@@ -46,7 +46,6 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
         store.load(model, result.problem)
     for model, table in bundle.tables:
         tables.load(model, table.problem, table.varies)
-    absent = {key for key in bundle.binaries if not _binary(key)}
 
     def install(result: Result) -> None:
         """Before its result is stored, so that none ever lacks its binary."""
@@ -56,6 +55,7 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
 
     local_races, merged = races.everything(), Merged()
     with locks.adding():
+        absent = {key for key in bundle.binaries if not _binary(key)}  # no prune can add to these now
         for name, race in bundle.races.items():
             if replace_local or name not in local_races:
                 cache.write_entry(cache.root() / name, race)
