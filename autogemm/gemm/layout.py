@@ -77,9 +77,15 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
 
     a, b, out = (
         stored("a", signature.a, "r"),
-        stored("b", signature.b, "c"),
+        stored("b", signature.b, "r" if signature.b.packing else "c"),
         stored("out", signature.out, "r"),
     )
+    if signature.b.packing:
+        if (b.dtype, b.order, b.alignment) != ("int32", "r", ALIGNED):
+            raise InputError("the packed weights are not as they were packed")
+        b = replace(signature.b, dtype=a.dtype)
+    if any(matrices[slot.name].dtype != a.dtype for slot in signature.having("norm")):
+        raise InputError("the norm's weights differ from A in dtype")
     if a.dtype != b.dtype and not {a.dtype, b.dtype} <= set(dtypes.FP8):
         raise InputError(f"{a.dtype} times {b.dtype} is not supported")
     if out.alignment == STRIDED:

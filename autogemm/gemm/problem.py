@@ -6,14 +6,15 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, astuple, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
 from autogemm.gemm.epilogue import UP, Epilogue, Expr, Input
-from autogemm.gemm.signature import ALIGNED, SCALINGS, STRIDED, Signature, Slot
+from autogemm.gemm.formats import Packing
+from autogemm.gemm.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signature, Slot
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
@@ -21,6 +22,8 @@ MAX_SIZE = 2**31 - 1
 MAX_PARTS = 3
 
 _SIZES = ("m", "n", "k", "batch", "parts")
+_OF_PACKING = ("weights", "group_size", "zero_points")
+_UNLESS_EMPTY = (*_OF_PACKING, "norm", "norm_eps")  # in JSON, whose text is the key of what 0.1.0 stored
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Problem:
     alignment:  in bytes, up to 16, of the rows or columns of A, B and the output; 0 for an operand
                 with no unit stride. By default, that of dense tensors.
     parts:      the widths of up to three separate B that lie side by side in the output.
+    weights:    the format of a quantized B, such as "int4". With it go `group_size`, which is -1 for a
+                whole row and by default the format's usual one, and whether it has `zero_points`.
+    norm:       "rms" or "layer", applied to each row of A first, with `norm_eps`.
 
     Fields are normalised, so problems that mean the same are equal.
     """
@@ -56,6 +62,11 @@ class Problem:
     fast_accum: bool = False
     alignment: tuple[int, ...] = ()
     parts: tuple[int, ...] = ()
+    weights: str = ""
+    group_size: int | None = None
+    zero_points: bool = False
+    norm: str = ""
+    norm_eps: float = 0
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -79,8 +90,16 @@ class Problem:
         put("epilogue", "" if fused.is_identity else str(fused))
         parts = tuple(_size("a part", width) for width in _whole_numbers("parts", self.parts))
         put("parts", () if parts == (self.n,) else parts)
+        for name, value in zip(_OF_PACKING, astuple(self.packing) if self.packing else (), strict=False):
+            put(name, value)
+        put("norm", one_of("norm", self.norm, NORMS) if self.norm else "")
         put("alignment", _whole_numbers("alignment", self.alignment) or self.dense_alignment)
         self._check()
+        self._check_linear()
+
+    @cached_property
+    def packing(self) -> Packing | None:
+        return Packing.of(self.weights, self.group_size, self.zero_points) if self.weights else None
 
     @property
     def _b_dtypes(self) -> tuple[str, ...]:
@@ -124,6 +143,21 @@ class Problem:
         ):
             raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
 
+    def _check_linear(self) -> None:
+        """What only a linear layer in 16 bits can have."""
+        if not self.weights and (self.group_size or self.zero_points):
+            raise InputError("group_size and zero_points belong to quantized weights; name their format")
+        if not (isinstance(self.norm_eps, int | float) and 0 <= self.norm_eps <= bool(self.norm)):
+            raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {self.norm_eps!r}")
+        if what := "quantized weights" if self.weights else "a norm" if self.norm else None:
+            dtypes.parse(self.dtype, dtypes.HALF, f"dtype with {what}")
+            if self.layout != "rcr" or self.out_batch != 1:
+                raise InputError(f"with {what}, the layout is rcr and there is no batch, as in F.linear")
+        if self.packing:
+            self.packing.groups_in(self.k)
+            if self.parts or self.alignment[1] != ALIGNED:
+                raise InputError("quantized weights have no parts, and are aligned to 16 bytes")
+
     @classmethod
     def of(
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
@@ -141,14 +175,15 @@ class Problem:
             alignment=(a.alignment, b.alignment, out.alignment),
             **{
                 name: getattr(signature, name)
-                for name in ("op", "layout", "epilogue", "scaling", "fast_accum")
+                for name in ("op", "layout", "epilogue", "scaling", "fast_accum", "norm", "norm_eps")
             },
+            **dict(zip(_OF_PACKING, astuple(b.packing) if b.packing else (), strict=False)),
         )
 
     @cached_property
     def signature(self) -> Signature:
-        flat = {name: value for name, value in self.to_json().items() if name not in _SIZES}
-        return Signature.of(**flat, b_count=len(self.b_widths))
+        flat = {name: value for name, value in self.to_json().items() if name not in _SIZES + _OF_PACKING}
+        return Signature.of(**flat, b_count=len(self.b_widths), packing=self.packing)
 
     def shape(self, slot: Slot) -> tuple[int, int, int]:
         sizes = {
@@ -160,7 +195,7 @@ class Problem:
             "k": self.k,
         }
         sizes |= {f"n{index}": width for index, width in enumerate(self.b_widths)}
-        matrices, rows, cols = (-(-sizes[axis.size] // axis.block) for axis in slot.axes)
+        matrices, rows, cols = (-(-sizes[axis.size] // axis.block) * axis.each for axis in slot.axes)
         return matrices, rows, cols
 
     @cached_property
@@ -191,7 +226,8 @@ class Problem:
     def dense_alignment(self) -> tuple[int, ...]:
         types = (self.dtype, self.b_dtype, self.out_dtype)
         extents = zip(self.contiguous_extents, types, strict=True)
-        return tuple(math.gcd(ALIGNED, extent * dtypes.size(dtype)) for extent, dtype in extents)
+        a, b, out = (math.gcd(ALIGNED, extent * dtypes.size(dtype)) for extent, dtype in extents)
+        return a, ALIGNED if self.weights else b, out
 
     @property
     def flops(self) -> int:
@@ -217,14 +253,19 @@ class Problem:
 
     def to_json(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+        return {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in values.items()
+            if value or name not in _UNLESS_EMPTY
+        }
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Problem:
         return cls(**data)
 
     def __str__(self) -> str:
-        types = self.dtype if self.b_dtype == self.dtype else f"{self.dtype}*{self.b_dtype}"
+        b = self.packing or self.b_dtype
+        types = self.dtype if b == self.dtype else f"{self.dtype}*{b}"
         usual = dtypes.outputs(self.dtype, bool(self.epilogue))[0]
         words = [
             f"{self.m}x{'+'.join(map(str, self.parts or (self.n,)))}x{self.k}",
@@ -235,6 +276,7 @@ class Problem:
             self.scaling or "",
             "fast_accum" if self.fast_accum else "",
             "align=" + "/".join(map(str, self.alignment)) if self.alignment != self.dense_alignment else "",
+            self.norm and f"{self.norm}_norm",
             self.epilogue,
         ]
         return " ".join(filter(None, words))

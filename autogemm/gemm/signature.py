@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
 from autogemm.gemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
+from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS, Packing
 
 ALIGNED = 16  # bytes: what TMA and the widest loads need
 STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
@@ -16,7 +17,9 @@ SCALE_BLOCK = 128
 # By the name that a Problem has for both: how A is scaled, and how B is.
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
 
-Role = Literal["a", "b", "input", "scale", "offsets", "out"]
+NORMS = ("rms", "layer")
+
+Role = Literal["a", "b", "input", "scale", "offsets", "norm", "out"]
 T = TypeVar("T")
 
 
@@ -26,12 +29,14 @@ class Operand:
 
     scaling: what shares one scale. "tensor": all of it. "row": a row of A, or a column of B. "group": 128
              of such a line along K. "block": a group of each of 128 lines.
+    packing: of quantized weights, whose `dtype` is then what they are decoded to.
     """
 
     dtype: str = ""
     order: str = "r"  # or "c"
     alignment: int = ALIGNED  # in bytes, of its lines
     scaling: str | None = None
+    packing: Packing | None = None
 
     def transposed(self) -> Operand:
         return replace(self, order="c" if self.order == "r" else "r")
@@ -42,6 +47,7 @@ class Axis(NamedTuple):
 
     size: str
     block: int = 1
+    each: int = 1  # elements for each step
 
 
 ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "batch", "groups", "m", "n", "k"))
@@ -80,6 +86,8 @@ class Signature:
     b_count: int = 1  # a gate and its up projection, or else parts that lie side by side in the output
     grouped: bool = False  # runs of A's rows each have a B of their own
     fast_accum: bool = False
+    norm: str = ""  # of each row of A, first: "rms" has a weight, and "layer" a bias too
+    norm_eps: float = 0
 
     @classmethod
     def of(
@@ -95,12 +103,17 @@ class Signature:
         scaling: str | None = None,
         fast_accum: bool = False,
         b_count: int = 1,
+        packing: Packing | None = None,
+        norm: str = "",
+        norm_eps: float = 0,
     ) -> Signature:
         """From the flat words of a Problem."""
         scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
-        a, b, out = map(Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings)
+        a, b, out = map(
+            Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
+        )
         b_count = 2 if op == "gated_linear" else b_count
-        return cls(a, b, out, epilogue, b_count, grouped=op == "grouped_mm", fast_accum=fast_accum)
+        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", fast_accum, norm, norm_eps)
 
     @cached_property
     def expression(self) -> Epilogue:
@@ -135,6 +148,8 @@ class Signature:
             "gated": self.gated,
             "parts": self.b_count > 1 and not self.gated,
             "grouped": self.grouped,
+            "packed weights": self.b.packing,
+            "norm": self.norm,
             "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
             **{f"{operand.scaling} scales": operand.scaling for operand in (self.a, self.b)},
         }
@@ -143,10 +158,9 @@ class Signature:
     @cached_property
     def slots(self) -> dict[str, Slot]:
         """Every tensor of a call, by name, in the order in which callers pass them. The outputs are last."""
-        matrices = GROUPS if self.grouped else BATCH
         slots = [
             Slot("a", "a", 0, self.a, (BATCH, M, K)),
-            *(Slot(f"b{i}", "b", i, self.b, (matrices, K, Axis(f"n{i}"))) for i in range(self.b_count)),
+            *map(self._b_slot, range(self.b_count)),
             *(replace(slot, index=i) for i, slot in enumerate(self._further_slots())),
             *(
                 Slot(f"out{i}", "out", i, self.out, (BATCH, M, N))
@@ -155,14 +169,23 @@ class Signature:
         ]
         return {slot.name: slot for slot in slots}
 
+    def _b_slot(self, index: int) -> Slot:
+        """A packed one has a line of records for each slab of its rows."""
+        matrices, width = GROUPS if self.grouped else BATCH, f"n{index}"
+        if not (packing := self.b.packing):
+            return Slot(f"b{index}", "b", index, self.b, (matrices, K, Axis(width)))
+        axes = matrices, Axis(width, SLAB_ROWS), Axis("k", RECORD_DEPTH, packing.record_bytes // 4)
+        return Slot(f"b{index}", "b", index, Operand("int32", packing=packing), axes)
+
     def _further_slots(self) -> Iterator[Slot]:
         """Those that share `inputs` in autogemm_call. How they lie in memory is no part of a signature."""
 
         def slot(name: str, role: Role, dtype: str, axes: tuple[Axis, Axis, Axis], kind: str | None) -> Slot:
             return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind)
 
+        of_b = GROUPS if self.grouped else BATCH  # each B has its own row vectors
         for x in self.expression.inputs:
-            matrices = GROUPS if self.grouped and x.kind == "row" else BATCH  # as each B has its own bias
+            matrices = of_b if x.kind == "row" else BATCH
             yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
         for name, operand, lines in (("scale_a", self.a, M), ("scale_b", self.b, N)):
             if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
@@ -174,8 +197,12 @@ class Signature:
                 yield slot(
                     name, "scale", "fp32", (BATCH, side, depth) if lines == M else (BATCH, depth, side), None
                 )
+        for index in range(self.b_count if self.b.packing else 0):
+            yield slot(f"scale{index}", "scale", "fp32", (of_b, M, N), "row")
         if self.grouped:
             yield slot("offsets", "offsets", "int32", (ONE, ONE, GROUPS), None)
+        for index in range(NORMS.index(self.norm) + 1 if self.norm else 0):
+            yield slot(f"norm{index}", "norm", self.a.dtype, (ONE, ONE, K), None)
 
     def having(self, role: Role) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.role == role]
@@ -193,10 +220,11 @@ class Signature:
     @cached_property
     def scaled_expression(self) -> Epilogue:
         """The epilogue as a kernel runs it: after the scales that are constant along K."""
-        scaled: Expr = ACC
+        scaled: dict[Expr, Expr] = {ACC: ACC, UP: UP}
         for slot in self.having("scale"):
-            scaled = scaled * Input(slot.kind, slot.index, slot.operand.dtype) if slot.kind else scaled
-        return self.expression.rewrite(lambda node: scaled if node == ACC else node)
+            if slot.kind:
+                scaled[UP if slot.name == "scale1" else ACC] *= Input(slot.kind, slot.index, "fp32")
+        return self.expression.rewrite(lambda node: scaled.get(node, node))
 
     def transposed(self) -> Signature:
         """The same product, read as out' = b' @ a'."""
@@ -205,5 +233,5 @@ class Signature:
 
 
 def numbered(role: Role, values: Iterable[T]) -> dict[str, T]:
-    """By the names of their slots: the B, the epilogue's inputs or the outputs."""
+    """By the names of their slots: the B, their rows' scales, the inputs, the norm's or the outputs."""
     return {f"{role}{index}": value for index, value in enumerate(values)}

@@ -10,7 +10,7 @@ from torch.nn.functional import ScalingType
 from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import GROUPS, SCALE_BLOCK
-from autogemm.runtime import stock
+from autogemm.runtime import packing, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 
@@ -20,8 +20,8 @@ _ADDMM = Scalar(0) * ACC
 
 def run(operands: Operands) -> tuple[Tensor, ...]:
     """Gives the outputs. They are those of `operands` where torch writes in place, and else new tensors."""
-    signature, a, out = operands.signature, operands["a"], operands["out0"]
-    epilogue, bs, inputs = signature.expression, operands.having("b"), operands.having("input")
+    signature, a, out = operands.signature, normalized(operands, operands["a"]), operands["out0"]
+    epilogue, bs, inputs = signature.expression, _plain_bs(operands), operands.having("input")
     known: dict[Expr, Tensor]
     if signature.grouped:
         offs = operands["offsets"].flatten()
@@ -43,6 +43,23 @@ def run(operands: Operands) -> tuple[Tensor, ...]:
     else:
         known = {ACC: _product(a, bs[0], out.dtype, out if epilogue.is_identity else None)}
     return tuple(value.to(out.dtype) for value in evaluate(epilogue, known, inputs, operands.scalars, out))
+
+
+def normalized(operands: Operands, a: Tensor) -> Tensor:
+    """In the dtype of `a`."""
+    if not (norm := operands.signature.norm):
+        return a
+    function = torch.nn.functional.rms_norm if norm == "rms" else torch.nn.functional.layer_norm
+    vectors = (vector[0, 0].to(a.dtype) for vector in operands.having("norm"))
+    return function(a, a.shape[2:], *vectors, eps=operands.signature.norm_eps)  # type: ignore[misc, arg-type]
+
+
+def _plain_bs(operands: Operands) -> list[Tensor]:
+    a, bs, how = operands["a"], operands.having("b"), operands.signature.b.packing
+    if how is None:
+        return bs
+    pairs = zip(bs, operands.having("scale"), strict=True)
+    return [packing.dequantize(b, scales[:, 0], how, a.shape[2], a.dtype).mT for b, scales in pairs]
 
 
 def _added_by_gemm(

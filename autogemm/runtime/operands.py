@@ -3,10 +3,11 @@
 A caller passes one tensor for each of `Signature.arguments`:
 
     a        (..., M, K). Leading dimensions fold into M if B is 2-D, and are the batch otherwise.
-    b        (..., K, N)
+    b        (..., K, N); or the words of a packed weight
     input    broadcastable to the output; but a grouped GEMM's row vectors are (groups, N)
-    scale    as torch._scaled_mm takes them
+    scale    as torch._scaled_mm takes them; or one for each row of a packed weight
     offsets  as torch._grouped_mm takes them
+    norm     (K,)
 """
 
 import math
@@ -68,7 +69,10 @@ class Operands:
 
 def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, ...]:
     given = dict(zip(signature.slots, arguments, strict=False))
-    a, b, widths = given["a"], given["b0"], [given[slot.name].shape[-1] for slot in signature.having("b")]
+    a, b = given["a"], given["b0"]
+    widths = [
+        given[slot.name].shape[-1] for slot in signature.having("scale" if signature.b.packing else "b")
+    ]
     n = widths[0] if signature.gated else sum(widths)
     if b.dim() == 2 or signature.grouped:
         return (*a.shape[:-1], n)

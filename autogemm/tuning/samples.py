@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from autogemm.gemm import dtypes
+from autogemm.gemm.formats import Packing
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import ALIGNED, GROUPS, STRIDED, Slot
+from autogemm.runtime import packing
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 
@@ -43,6 +45,8 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
     random = torch.Generator(where).manual_seed(seed)
     signature = problem.signature
     of_b = problem.k**-0.5  # in B's scales, if it has any
+    if (how := problem.packing) and not how.scale_bytes:
+        of_b *= 3 / packing.levels(how.format, where).max().item()
 
     def filled(matrix: Tensor, scale: float) -> Tensor:
         if matrix.dtype == torch.int8:
@@ -51,12 +55,21 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             )
         return matrix.copy_(torch.randn(matrix.shape, generator=random, device=where).mul_(scale))
 
+    def spread(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=random, device=where).add_(0.5)
+
     def make(slot: Slot) -> Tensor:
         dtype, order, (matrices, rows, cols) = slot.operand.dtype, slot.operand.order, problem.shape(slot)
         if slot.role == "offsets":
             return group_ends(problem.m, problem.batch, where, skew=0.5).view(matrices, rows, cols)
+        if slot.role == "norm":
+            return filled(poisoned((1, 1, cols), dtype, "r", ALIGNED, where), 0.3).add_(slot.name == "norm0")
         if slot.role in ("a", "b"):
             matrix = poisoned((matrices, rows, cols), dtype, order, slot.operand.alignment, where)
+            if how and slot.role == "b":
+                return matrix.copy_(_packed((matrices, problem.n, problem.k), how, problem.dtype, random))
+            if slot.role == "a" and signature.norm:  # each row has a mean and a size of its own
+                return filled(matrix, 1).add_(spread(1, rows, 1) - 1).mul_(spread(1, rows, 1) ** 3)
             return filled(matrix, of_b if slot.role == "b" and not slot.operand.scaling else 1)
         if slot.role == "out" or slot.kind == "full":
             alignment = max(signature.out.alignment, dtypes.size(dtype))
@@ -68,13 +81,29 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             cols if slot.varies[1] else 1,
         )
         if slot.role == "scale":  # column-major, as cuBLAS wants those of blocks
-            scales = torch.rand((1, shape[2], shape[1]), generator=random, device=where).add_(0.5)
-            return scales.mul_(of_b if slot.name == "scale_b" else 1).mT
+            return spread(shape[0], shape[2], shape[1]).mul_(1 if slot.name == "scale_a" else of_b).mT
         vector = poisoned(shape, dtype, "c" if slot.kind == "col" else "r", ALIGNED, where)
         return filled(vector, 2**-7 if problem.dtype == "int8" else 1)
 
     tensors = {name: make(slot).expand(problem.shape(slot)) for name, slot in signature.slots.items()}
     return Operands(signature, tensors, _SCALARS[: signature.expression.scalar_count])
+
+
+def _packed(shape: tuple[int, int, int], how: Packing, dtype: str, random: torch.Generator) -> Tensor:
+    """Levels in a bell curve, as a real weight's are. Scales bring them near 1, where there are any."""
+    (*leading, k), where = shape, random.device
+    table = packing.levels(how.format, where)
+    odds = (-((2 * table / table.max()) ** 2)).exp()
+    lots = torch.cat([torch.arange(len(table), device=where), odds.multinomial(1024, True, generator=random)])
+
+    def drawn(*size: int) -> Tensor:
+        return lots.byte()[torch.randint(len(lots), size, generator=random, device=where, dtype=torch.int32)]
+
+    groups = (*leading, how.groups_in(k))
+    wanted = torch.rand(groups, generator=random, device=where).add_(0.3).div_(table[lots].std())
+    scales = packing.narrowed(wanted, how.format, torch_dtype(dtype)) if how.scale_bytes else None
+    codes = torch.cat([drawn(1, *shape[1:]) for _ in range(shape[0])])
+    return packing.pack(packing.Unpacked(codes, scales, drawn(*groups) if how.zero_points else None), how)
 
 
 def group_ends(rows: int, groups: int, where: torch.device, skew: float, seed: int = 0) -> Tensor:

@@ -11,9 +11,12 @@ from torch import Tensor
 
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import ACC, UP
+from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
+from autogemm.runtime import aten, packing
 from autogemm.runtime.evaluate import evaluate
+from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
 
@@ -36,6 +39,8 @@ def accumulator_error(problem: Problem) -> float:
         return 0
     if problem.dtype in dtypes.FP8:  # these add up in 14 bits, until the sum is promoted
         return 6e-3 + (1.5e-5 * problem.k if problem.fast_accum else 0)
+    if problem.norm:  # A is rounded after it
+        return 1.5 * torch.finfo(torch_dtype(problem.dtype)).eps + 6e-8 * problem.k
     return (8e-3 if problem.dtype == "tf32" else 2e-5) + 6e-8 * problem.k
 
 
@@ -134,7 +139,7 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
     for rows, part in _chunks(problem, operands):
-        a = _dequantized(part, "a", part["a"], slice(None))
+        a = aten.normalized(part, _dequantized(part, "a", part["a"], slice(None)))
         products = [_product(a, part, b) for b in part.having("b")]
         products = [torch.cat(products, dim=2)] if problem.parts else products
         if problem.out_dtype == "int32":
@@ -173,13 +178,18 @@ def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Opera
 
 def _product(a: Tensor, operands: Operands, b: Tensor) -> Tensor:
     """By slabs of B, since all of it in float64 would be several times the operands."""
-    width = max(1, _SLAB_ELEMENTS // (b.shape[0] * b.shape[1] * SCALE_BLOCK)) * SCALE_BLOCK
-    slabs = (slice(start, start + width) for start in range(0, b.shape[2], width))
+    width = max(1, _SLAB_ELEMENTS // (len(b) * a.shape[2] * SCALE_BLOCK)) * SCALE_BLOCK
+    n = (operands["out0"] if operands.signature.b.packing else b).shape[2]
+    slabs = (slice(start, start + width) for start in range(0, n, width))
     return torch.cat([a @ _dequantized(operands, "b", b, columns) for columns in slabs], dim=2)
 
 
 def _dequantized(operands: Operands, role: Role, matrix: Tensor, columns: slice) -> Tensor:
     """In float64, with the scales that vary along K. The epilogue has the others."""
+    if role == "b" and (how := operands.signature.b.packing):
+        a, slabs = operands["a"], matrix[:, columns.start // SLAB_ROWS : columns.stop // SLAB_ROWS]
+        n = min(columns.stop, operands["out0"].shape[2]) - columns.start
+        return packing.decode(slabs, how, n, a.shape[2], a.dtype).double().mT
     wide, slot = matrix[..., columns].double(), operands.signature.slots.get(f"scale_{role}")
     if slot is None or slot.kind:
         return wide

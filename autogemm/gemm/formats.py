@@ -1,0 +1,142 @@
+"""Formats of quantized weights, and the packed form that kernels read. docs/quantized.md draws that form."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from autogemm.errors import InputError
+from autogemm.settings import one_of
+
+SLAB_ROWS, RECORD_DEPTH = 64, 128  # a record holds this many rows of a weight, and of K
+WHOLE_ROW = -1  # as a group size
+LINE_BYTES = 128  # a record is a whole number of these
+
+_SCALE_BYTES = {"half": 2, "e8m0": 1, "e4m3": 1}
+_USUAL_GROUPS = (32, 64, 128)
+
+
+class Format(ABC):
+    """A weight is `(level(code) - level(zero point)) * its group's scale * its row's scale`.
+
+    The first product is rounded to the activations' dtype. To define a subclass is to add a format.
+    """
+
+    known: ClassVar[dict[str, Format]] = {}
+
+    name: str
+    bits: int
+    groups: tuple[int, ...]  # the usual one first
+    scale = "half"  # what a group's scale is stored as: the activations' dtype, "e8m0" or "e4m3"
+    zero: int | None = None  # the code for 0, where a group may have a zero point in its place
+    is_integer = False  # if so, users give its levels; otherwise its codes
+
+    # A Pair of levels, less those of `zeros`, from `codes` in the low bits of each half of a word.
+    cuda: str
+
+    def __init_subclass__(cls) -> None:
+        Format.known[cls.name] = cls()
+
+    @staticmethod
+    @abstractmethod
+    def level(code: Any) -> Any:
+        """In operators alone: Python, torch and Triton all run it."""
+
+
+class Int4(Format):
+    name, bits, groups, zero, is_integer = "int4", 4, (128, 32, 64, WHOLE_ROW), 8, True
+    cuda = "Pair::biased<0xF>(codes) - Pair::biased<0xF>(zeros)"
+
+    @staticmethod
+    def level(code: Any) -> Any:
+        return (code - 8) * 1.0
+
+
+class Int8(Format):
+    name, bits, groups, is_integer = "int8", 8, (WHOLE_ROW, *_USUAL_GROUPS), True
+    cuda = "Pair::biased<0x7F>(codes) - Pair::biased<0x80>(codes)"
+
+    @staticmethod
+    def level(code: Any) -> Any:
+        return ((code & 0x7F) - (code & 0x80)) * 1.0
+
+
+class E4m3(Format):
+    name, bits, groups = "e4m3", 8, (WHOLE_ROW, *_USUAL_GROUPS)
+    cuda = "Pair::small_float<4, 3>(codes)"
+
+    @staticmethod
+    def level(code: Any) -> Any:
+        exponent = code >> 3 & 15
+        is_normal = (exponent + 15) >> 4
+        return ((8 * is_normal + (code & 7)) << (exponent - is_normal)) * (1 - (code >> 6 & 2)) / 512
+
+
+class Mxfp4(Format):
+    name, bits, scale = "mxfp4", 4, "e8m0"
+    groups: tuple[int, ...] = (32,)
+    cuda = "Pair::small_float<2, 1>(codes)"
+
+    @staticmethod
+    def level(code: Any) -> Any:
+        exponent = code >> 1 & 3
+        is_normal = (exponent + 3) >> 2
+        return ((2 * is_normal + (code & 1)) << (exponent - is_normal)) * (1 - (code >> 2 & 2)) / 2
+
+
+class Nvfp4(Mxfp4):
+    name, groups, scale = "nvfp4", (16,), "e4m3"
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one weight is stored. A record is its codes, then its groups' scales, then their zero points."""
+
+    name: str
+    group_size: int
+    zero_points: bool = False
+
+    @classmethod
+    def of(cls, format: object, group_size: int | None = None, zero_points: bool = False) -> Packing:
+        known = Format.known[one_of("the weight format", format, tuple(Format.known))]
+        group_size = known.groups[0] if group_size is None else group_size
+        if group_size not in known.groups:
+            sizes = [f"{size} (a whole row)" if size == WHOLE_ROW else str(size) for size in known.groups]
+            raise InputError(f"the group size of {known.name} is {' or '.join(sizes)}, not {group_size!r}")
+        if zero_points and known.zero is None:
+            raise InputError(f"{known.name} has no zero points")
+        return cls(known.name, int(group_size), bool(zero_points))
+
+    def groups_in(self, k: int) -> int:
+        if self.group_size != WHOLE_ROW and k % self.group_size:
+            raise InputError(f"the group size {self.group_size} does not divide K = {k}")
+        return max(1, k // self.group_size)
+
+    @property
+    def format(self) -> Format:
+        return Format.known[self.name]
+
+    @property
+    def record_groups(self) -> int:
+        return self.groups_in(RECORD_DEPTH)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Of one group's scale. A whole row has only the row's."""
+        return 0 if self.group_size == WHOLE_ROW else _SCALE_BYTES[self.format.scale]
+
+    @property
+    def sections(self) -> tuple[int, int, int]:
+        """The bytes of a record's codes, scales and zero points."""
+        groups = SLAB_ROWS * self.record_groups
+        codes = SLAB_ROWS * RECORD_DEPTH * self.format.bits // 8
+        return codes, groups * self.scale_bytes, groups * self.zero_points
+
+    @property
+    def record_bytes(self) -> int:
+        return -(-sum(self.sections) // LINE_BYTES) * LINE_BYTES
+
+    def __str__(self) -> str:
+        group = "row" if self.group_size == WHOLE_ROW else self.group_size
+        return self.name + f"/{group}" * (len(self.format.groups) > 1) + "+zeros" * self.zero_points
