@@ -17,6 +17,7 @@ _OWN = {
     "hopper": "autogemm.families.hopper:HopperFamily",
     "triton": "autogemm.families.triton:TritonFamily",
     "cutlass": "autogemm.families.cutlass:CutlassFamily",
+    "cublaslt": "autogemm.families.cublaslt:CublasLtFamily",
 }
 
 

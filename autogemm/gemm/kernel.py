@@ -94,6 +94,8 @@ class Tiling:
     residents: int = 1  # blocks that share an SM
     extra_us: float = 0.0  # of each launch, such as for a memset before it
     efficiency: float = 1.0  # of the main loop, against the best that the GPU can do
+    warpgroups: int = 2  # of a block, that are in its main loop at once
+    narrows: bool = False  # a group's last tile takes a narrower MMA
 
 
 @dataclass(frozen=True)

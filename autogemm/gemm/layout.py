@@ -34,6 +34,15 @@ class Matrix:
         pitch = length if leading is None else leading
         return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
 
+    @classmethod
+    def aligned(cls, shape: tuple[int, int, int], operand: Operand) -> "Matrix":
+        """With its lines as close as the operand's alignment lets them be."""
+        length, step = (
+            shape[2 if operand.order == "r" else 1],
+            operand.alignment // dtypes.size(operand.dtype),
+        )
+        return replace(cls.laid_out(operand.order, *shape, length + -length % step), dtype=operand.dtype)
+
     def layout(self, preferred: str) -> Layout:
         """A lone row is in both orders; a matrix with no unit stride, in neither."""
         (count, rows, cols), (batch, row, col), size = self.shape, self.strides, dtypes.size(self.dtype)
@@ -91,7 +100,8 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
     if out.alignment == STRIDED:
         raise InputError("the output has no unit stride")
     settled = replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
-    (_, m, k), n, batch = matrices["a"].shape, matrices["out0"].shape[2], matrices["b0"].shape[0]
+    (outputs, m, n), k = matrices["out0"].shape, matrices["a"].shape[2]
+    batch = outputs if signature.along_k else matrices["b0"].shape[0]
     parts = [matrices[slot.name].shape[2] for slot in signature.having("b") if "parts" in signature.features]
     return Problem.of(settled, m, n, k, batch, parts)
 

@@ -14,7 +14,7 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
 from autogemm.gemm.epilogue import UP, Epilogue, Expr, Input
 from autogemm.gemm.formats import Packing
-from autogemm.gemm.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signature, Slot
+from autogemm.gemm.signature import ALIGNED, GROUPS, NORMS, SCALINGS, STRIDED, Signature, Slot
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
@@ -23,7 +23,9 @@ MAX_PARTS = 3
 
 _SIZES = ("m", "n", "k", "batch", "parts")
 _OF_PACKING = ("weights", "group_size", "zero_points")
-_UNLESS_EMPTY = (*_OF_PACKING, "norm", "norm_eps")  # in JSON, whose text is the key of what 0.1.0 stored
+_OF_SIGNATURE = ("op", "layout", "epilogue", "scaling", "fast_accum", "norm", "norm_eps", "top", "along_k")
+# In JSON, whose text is the key of what 0.1.0 stored.
+_UNLESS_EMPTY = (*_OF_PACKING, "norm", "norm_eps", "top", "along_k")
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,18 @@ class Problem:
     dtype:      of A, and of B unless `b_dtype` is given. "tf32" is fp32 with TF32 allowed.
     layout:     "r" (row-major) or "c" for A, B and the output. `F.linear` is "rcr".
     epilogue:   steps such as "bias,gelu", or an expression such as "gelu(acc + row0)".
-    scaling:    for scaled_mm: "tensor", "row" or "block".
-    fast_accum: for scaled_mm: torch's `use_fast_accum`.
+    scaling:    for fp8: "tensor", "row" or "block".
+    fast_accum: for fp8: torch's `use_fast_accum`.
     alignment:  in bytes, up to 16, of the rows or columns of A, B and the output; 0 for an operand
                 with no unit stride. By default, that of dense tensors.
     parts:      the widths of up to three separate B that lie side by side in the output.
     weights:    the format of a quantized B, such as "int4". With it go `group_size`, which is -1 for a
                 whole row and by default the format's usual one, and whether it has `zero_points`.
     norm:       "rms" or "layer", applied to each row of A first, with `norm_eps`.
+    top:        for grouped_mm, as a layer of experts has it: row i of the output is row i // top of A,
+                times the B that an index chooses.
+    along_k:    for grouped_mm, as the experts' gradient has it: the groups are runs of K, and each has
+                an output. The layout is crr.
 
     Fields are normalised, so problems that mean the same are equal.
     """
@@ -67,6 +73,8 @@ class Problem:
     zero_points: bool = False
     norm: str = ""
     norm_eps: float = 0
+    top: int = 0
+    along_k: bool = False
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -78,9 +86,13 @@ class Problem:
         put("op", _op(self.op, self.dtype))
         put("layout", _layout(self.layout))
         put("b_dtype", dtypes.parse(self.b_dtype or self.dtype, self._b_dtypes, "b_dtype"))
-        scaling = self.scaling or ("tensor" if self.op == "scaled_mm" else None)
+        scaling = self.scaling or (
+            {"scaled_mm": "tensor"}.get(self.op, "row") if self.dtype in dtypes.FP8 else None
+        )
         put("scaling", scaling and one_of("scaling", scaling, tuple(SCALINGS)))
         put("fast_accum", bool(self.fast_accum))
+        put("along_k", bool(self.along_k))
+        put("top", _size("top", self.top) if self.top else 0)
         if not isinstance(self.epilogue, str | Epilogue | Expr | None):
             raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
         fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
@@ -95,6 +107,7 @@ class Problem:
         put("norm", one_of("norm", self.norm, NORMS) if self.norm else "")
         put("alignment", _whole_numbers("alignment", self.alignment) or self.dense_alignment)
         self._check()
+        self._check_groups()
         self._check_linear()
 
     @cached_property
@@ -111,20 +124,18 @@ class Problem:
     def _check(self) -> None:
         accepted = {
             "scaled_mm": dtypes.FP8,
-            "grouped_mm": dtypes.HALF,
+            "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
             "gated_linear": (*dtypes.FLOATS, "tf32"),
         }
         if self.op in accepted:
             dtypes.parse(self.dtype, accepted[self.op], f"dtype for {self.op}")
-        if self.op != "scaled_mm" and (self.scaling or self.fast_accum):
+        if self.dtype not in dtypes.FP8 and (self.scaling or self.fast_accum):
             raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
         if self.op == "scaled_mm" and (self.layout != "rcr" or self.batch != 1):
             raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
-        if self.op == "grouped_mm" and self.layout not in ("rcr", "rrr"):
-            raise InputError("grouped_mm takes the layouts rcr and rrr")
         if self.op == "gated_linear" and self.layout[2] != "r":
             raise InputError(f"gated_linear has a row-major output, so its layout cannot be {self.layout}")
-        if (UP in self.expression.nodes) != (self.op == "gated_linear"):
+        if self._is_gated != (self.op == "gated_linear") and (self.op != "grouped_mm" or self.scaling):
             raise InputError("the epilogue of gated_linear uses both acc and up, and no other has an up")
         sizes = (self.dtype, self.b_dtype, self.out_dtype)
         if len(self.alignment) != 3 or not all(
@@ -143,6 +154,22 @@ class Problem:
         ):
             raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
 
+    def _check_groups(self) -> None:
+        if self.op != "grouped_mm":
+            if self.top or self.along_k:
+                raise InputError("top and along_k belong to grouped_mm")
+        elif self.along_k:
+            if self.layout != "crr" or self.epilogue or self.top or self.scaling:
+                raise InputError("groups along K take 16 bits, the layout crr, and no epilogue or top")
+        elif self.scaling and (self.scaling == "tensor" or self.layout != "rcr" or self.top):
+            raise InputError("grouped_mm in fp8 takes row or block scales, the layout rcr and no top")
+        elif self.layout not in ("rcr", "rrr"):
+            raise InputError("grouped_mm takes the layouts rcr and rrr")
+
+    @property
+    def _is_gated(self) -> bool:
+        return UP in self.expression.nodes
+
     def _check_linear(self) -> None:
         """What only a linear layer in 16 bits can have."""
         if not self.weights and (self.group_size or self.zero_points):
@@ -151,7 +178,7 @@ class Problem:
             raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {self.norm_eps!r}")
         if what := "quantized weights" if self.weights else "a norm" if self.norm else None:
             dtypes.parse(self.dtype, dtypes.HALF, f"dtype with {what}")
-            if self.layout != "rcr" or self.out_batch != 1:
+            if self.layout != "rcr" or self.out_batch != 1 or (self.norm and self.op == "grouped_mm"):
                 raise InputError(f"with {what}, the layout is rcr and there is no batch, as in F.linear")
         if self.packing:
             self.packing.groups_in(self.k)
@@ -173,10 +200,7 @@ class Problem:
             b_dtype=b.dtype,
             out_dtype=out.dtype,
             alignment=(a.alignment, b.alignment, out.alignment),
-            **{
-                name: getattr(signature, name)
-                for name in ("op", "layout", "epilogue", "scaling", "fast_accum", "norm", "norm_eps")
-            },
+            **{name: getattr(signature, name) for name in _OF_SIGNATURE},
             **dict(zip(_OF_PACKING, astuple(b.packing) if b.packing else (), strict=False)),
         )
 
@@ -209,11 +233,11 @@ class Problem:
     @property
     def b_widths(self) -> tuple[int, ...]:
         """The width of each B operand."""
-        return (self.n, self.n) if self.op == "gated_linear" else self.parts or (self.n,)
+        return (self.n, self.n) if self._is_gated else self.parts or (self.n,)
 
     @property
     def out_batch(self) -> int:
-        """How many matrices A and the output hold."""
+        """How many matrices A holds."""
         return 1 if self.op == "grouped_mm" else self.batch
 
     @property
@@ -238,7 +262,17 @@ class Problem:
         """The least traffic to device memory: each matrix once. Scales and vectors are too small to count."""
         slots = self.signature.slots.values()
         matrices = (slot for slot in slots if slot.role in ("a", "b", "out") or slot.kind == "full")
-        return sum(math.prod(self.shape(slot)) * dtypes.size(slot.operand.dtype) for slot in matrices)
+        return sum(
+            math.prod(self.shape(slot)[1:])
+            * dtypes.size(slot.operand.dtype)
+            * (self.busy_groups if slot.role == "b" and GROUPS in slot.axes else self.shape(slot)[0])
+            for slot in matrices
+        )
+
+    @property
+    def busy_groups(self) -> int:
+        """How many get a row, if each row chooses at random."""
+        return round(self.batch * (1 - (1 - 1 / self.batch) ** self.m))
 
     def input_dtype(self, node: Input) -> str:
         return node.dtype or self.out_dtype
@@ -273,6 +307,7 @@ class Problem:
             self.layout,
             self.op if self.op != "matmul" else "",
             f"batch={self.batch}" if self.batch > 1 else "",
+            f"top={self.top}" if self.top else "along_k" if self.along_k else "",
             self.scaling or "",
             "fast_accum" if self.fast_accum else "",
             "align=" + "/".join(map(str, self.alignment)) if self.alignment != self.dense_alignment else "",

@@ -19,7 +19,7 @@ SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("gr
 
 NORMS = ("rms", "layer")
 
-Role = Literal["a", "b", "input", "scale", "offsets", "norm", "out"]
+Role = Literal["a", "b", "input", "scale", "groups", "norm", "out"]
 T = TypeVar("T")
 
 
@@ -88,6 +88,8 @@ class Signature:
     fast_accum: bool = False
     norm: str = ""  # of each row of A, first: "rms" has a weight, and "layer" a bias too
     norm_eps: float = 0
+    top: int = 0  # if grouped: each row of A makes this many of the output, whose indices choose their B
+    along_k: bool = False  # if grouped: runs of K each have an output of their own, instead
 
     @classmethod
     def of(
@@ -106,6 +108,8 @@ class Signature:
         packing: Packing | None = None,
         norm: str = "",
         norm_eps: float = 0,
+        top: int = 0,
+        along_k: bool = False,
     ) -> Signature:
         """From the flat words of a Problem."""
         scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
@@ -113,7 +117,7 @@ class Signature:
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
         )
         b_count = 2 if op == "gated_linear" else b_count
-        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", fast_accum, norm, norm_eps)
+        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", fast_accum, norm, norm_eps, top, along_k)
 
     @cached_property
     def expression(self) -> Epilogue:
@@ -148,6 +152,8 @@ class Signature:
             "gated": self.gated,
             "parts": self.b_count > 1 and not self.gated,
             "grouped": self.grouped,
+            "routed": self.top,
+            "groups along K": self.along_k,
             "packed weights": self.b.packing,
             "norm": self.norm,
             "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
@@ -159,19 +165,24 @@ class Signature:
     def slots(self) -> dict[str, Slot]:
         """Every tensor of a call, by name, in the order in which callers pass them. The outputs are last."""
         slots = [
-            Slot("a", "a", 0, self.a, (BATCH, M, K)),
+            Slot("a", "a", 0, self.a, (BATCH, Axis("m", self.top or 1), K)),
             *map(self._b_slot, range(self.b_count)),
             *(replace(slot, index=i) for i, slot in enumerate(self._further_slots())),
             *(
-                Slot(f"out{i}", "out", i, self.out, (BATCH, M, N))
+                Slot(f"out{i}", "out", i, self.out, (GROUPS if self.along_k else BATCH, M, N))
                 for i in range(len(self.expression.outputs))
             ),
         ]
         return {slot.name: slot for slot in slots}
 
+    @property
+    def _of_b(self) -> Axis:
+        """What counts the B. Each has its own row vectors and scales."""
+        return GROUPS if self.grouped and not self.along_k else BATCH
+
     def _b_slot(self, index: int) -> Slot:
         """A packed one has a line of records for each slab of its rows."""
-        matrices, width = GROUPS if self.grouped else BATCH, f"n{index}"
+        matrices, width = self._of_b, f"n{index}"
         if not (packing := self.b.packing):
             return Slot(f"b{index}", "b", index, self.b, (matrices, K, Axis(width)))
         axes = matrices, Axis(width, SLAB_ROWS), Axis("k", RECORD_DEPTH, packing.record_bytes // 4)
@@ -183,24 +194,26 @@ class Signature:
         def slot(name: str, role: Role, dtype: str, axes: tuple[Axis, Axis, Axis], kind: str | None) -> Slot:
             return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind)
 
-        of_b = GROUPS if self.grouped else BATCH  # each B has its own row vectors
+        of_b = self._of_b
         for x in self.expression.inputs:
             matrices = of_b if x.kind == "row" else BATCH
             yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
         for name, operand, lines in (("scale_a", self.a, M), ("scale_b", self.b, N)):
             if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
                 kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"
-                yield slot(name, "scale", "fp32", (BATCH, M, N), kind)
+                yield slot(name, "scale", "fp32", (of_b if kind == "row" else BATCH, M, N), kind)
             elif operand.scaling:
                 depth = Axis("k", SCALE_BLOCK)
                 side = lines if operand.scaling == "group" else Axis(lines.size, SCALE_BLOCK)
                 yield slot(
-                    name, "scale", "fp32", (BATCH, side, depth) if lines == M else (BATCH, depth, side), None
+                    name, "scale", "fp32", (BATCH, side, depth) if lines == M else (of_b, depth, side), None
                 )
         for index in range(self.b_count if self.b.packing else 0):
             yield slot(f"scale{index}", "scale", "fp32", (of_b, M, N), "row")
-        if self.grouped:
-            yield slot("offsets", "offsets", "int32", (ONE, ONE, GROUPS), None)
+        if self.top:
+            yield slot("indices", "groups", "int32", (ONE, M, ONE), None)
+        elif self.grouped:
+            yield slot("offsets", "groups", "int32", (ONE, ONE, GROUPS), None)
         for index in range(NORMS.index(self.norm) + 1 if self.norm else 0):
             yield slot(f"norm{index}", "norm", self.a.dtype, (ONE, ONE, K), None)
 

@@ -75,6 +75,12 @@ def needed_for(major: int) -> str:
     return f"an NVIDIA driver for CUDA {major}{release}"
 
 
+def current_device() -> int:
+    device = ctypes.c_int()
+    call("cuCtxGetDevice", ctypes.byref(device))
+    return device.value
+
+
 def use_device(index: int) -> None:
     """A thread has no context until it first calls the CUDA runtime. Gives it the one that torch uses."""
     context, device = ctypes.c_void_p(), ctypes.c_int()

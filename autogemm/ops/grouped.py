@@ -9,7 +9,7 @@ from autogemm.gemm.signature import Signature
 from autogemm.ops import checks
 from autogemm.ops.overrides import defer
 from autogemm.ops.routing import gemm, is_ours, needs_grad
-from autogemm.runtime import aten, stock
+from autogemm.runtime import groups, stock
 
 
 def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
@@ -30,7 +30,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None
 
 def run(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     outs = _GROUPED.launch((a, b, offs))
-    return outs[0] if outs else aten.grouped_mm(a, b, offs)
+    return outs[0] if outs else groups.grouped_mm(a, b, offs)
 
 
 def _composite(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
@@ -43,10 +43,10 @@ def _composite(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None
         raise InputError("rows by a stack of matrices need offs, the row at which each group ends")
     if bias is not None:
         _check_biased(a, b, bias, offs)
-        return _composite(a, b, offs) + aten.for_each_row(bias, offs, a.shape[0])
+        return _composite(a, b, offs) + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
     _check(a, b, offs)
     if not is_compiling():
-        return aten.grouped_mm(a, b, offs)
+        return groups.grouped_mm(a, b, offs)
     from autogemm.ops import traced  # not at the top: it imports Dynamo
 
     result: Tensor = traced.grouped_mm(a, b, offs)

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from autogemm.gemm.signature import ALIGNED
 from autogemm.ops import grouped, scaled
 from autogemm.ops.routing import needs_grad
-from autogemm.runtime import aten, stock
+from autogemm.runtime import aten, groups, stock
 
 _MOST_GROUPS = 1023  # of torch's kernel
 _E4M3 = torch.float8_e4m3fn
@@ -59,7 +59,7 @@ def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     takes_layout = _has_aligned_rows(a) and (_has_aligned_rows(b) or _has_aligned_rows(b.mT))
     if a.dtype == torch.bfloat16 and takes_sizes and takes_layout and all(map(_starts_aligned, (a, b))):
         return stock.grouped_mm(a, b, offs.contiguous())
-    return aten.masked_grouped_mm(a, b, offs) if needs_grad((a, b)) else _grouped_mm(a, b, offs)
+    return groups.masked_grouped_mm(a, b, offs) if needs_grad((a, b)) else _grouped_mm(a, b, offs)
 
 
 def _suit_cublas(scale_a: Tensor, scale_b: Tensor) -> bool:

@@ -10,27 +10,24 @@ from torch.nn.functional import ScalingType
 from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import GROUPS, SCALE_BLOCK
-from autogemm.runtime import packing, stock
+from autogemm.runtime import groups, packing, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands
 
 SCALE_PADDING = 4  # cuBLAS wants the 128×128 blocks along K to be a multiple of this
 _ADDMM = Scalar(0) * ACC
+_E4M3 = torch.float8_e4m3fn
+_UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 
 
 def run(operands: Operands) -> tuple[Tensor, ...]:
     """Gives the outputs. They are those of `operands` where torch writes in place, and else new tensors."""
+    if operands.signature.grouped:
+        return _grouped(operands)
     signature, a, out = operands.signature, normalized(operands, operands["a"]), operands["out0"]
     epilogue, bs, inputs = signature.expression, _plain_bs(operands), operands.having("input")
     known: dict[Expr, Tensor]
-    if signature.grouped:
-        offs = operands["offsets"].flatten()
-        known = {ACC: grouped_mm(a[0], bs[0], offs)[None]}
-        inputs = [
-            for_each_row(x[:, 0], offs, a.shape[1])[None] if GROUPS in slot.axes else x
-            for slot, x in zip(signature.having("input"), inputs, strict=True)
-        ]
-    elif signature.scaling:
+    if signature.scaling:
         known = _scaled(operands)
     elif signature.gated:
         known = {ACC: _product(a, bs[0], out.dtype), UP: _product(a, bs[1], out.dtype)}
@@ -43,6 +40,45 @@ def run(operands: Operands) -> tuple[Tensor, ...]:
     else:
         known = {ACC: _product(a, bs[0], out.dtype, out if epilogue.is_identity else None)}
     return tuple(value.to(out.dtype) for value in evaluate(epilogue, known, inputs, operands.scalars, out))
+
+
+def _grouped(operands: Operands) -> tuple[Tensor, ...]:
+    signature, a, out, bs = operands.signature, operands["a"][0], operands["out0"], operands.having("b")
+    chosen, how = operands.having("groups")[0].flatten(), signature.b.packing
+    if signature.along_k:
+        return (groups.grouped_along_k(a, bs[0][0], chosen).to(out.dtype),)
+    needs_indices = signature.top or how or operands.having("input")
+    indices = groups.indices_of(chosen, len(a)) if needs_indices and not signature.top else chosen
+
+    def product(b: Tensor, index: int) -> Tensor:
+        if signature.scaling:
+            scale_a, scale_b = operands["scale_a"][0], operands["scale_b"]
+            scales = (scale_a, scale_b) if signature.scaling == "block" else (scale_a[:, 0], scale_b[:, 0])
+            return scaled_grouped_mm(a, b, *scales, chosen, out.dtype)
+        if not how:
+            return (
+                groups.routed_mm(a, b, chosen, signature.top)
+                if signature.top
+                else groups.grouped_mm(a, b, chosen)
+            )
+        total, step = a.new_zeros(out.shape[1:]), max(1, _UNPACKED_AT_ONCE // (out.shape[2] * a.shape[1]))
+        for first in range(0, len(b), step):
+            words, row_scales = b[first : first + step], operands[f"scale{index}"][first : first + step, 0]
+            plain = packing.dequantize(words, row_scales, how, a.shape[1], a.dtype)
+            total += groups.routed_mm(a, plain.mT, indices - first, signature.top or 1)
+        return total
+
+    known: dict[Expr, Tensor] = {
+        name: product(b, i)[None] for i, (name, b) in enumerate(zip((ACC, UP), bs, strict=False))
+    }
+    inputs = [
+        groups.for_each_row(x[:, 0], indices)[None] if GROUPS in slot.axes else x
+        for slot, x in zip(signature.having("input"), operands.having("input"), strict=True)
+    ]
+    values = evaluate(signature.expression, known, inputs, operands.scalars, out)
+    if signature.top and signature.epilogue:
+        values = tuple(value.where(groups.is_routed(indices, len(bs[0])), 0) for value in values)
+    return tuple(value.to(out.dtype) for value in values)
 
 
 def normalized(operands: Operands, a: Tensor) -> Tensor:
@@ -119,16 +155,6 @@ def _scaled(operands: Operands) -> dict[Expr, Tensor]:
     return {node: product[None]}
 
 
-# torch's own calls for the three operations below refuse many sizes, strides and devices. Each has a
-# plain formula behind it, so that "goes to torch" holds for everything.
-_REFUSALS = (RuntimeError, NotImplementedError, ValueError)
-
-
-def _reraise_if_out_of_memory(error: Exception) -> None:
-    if isinstance(error, torch.OutOfMemoryError):
-        raise error
-
-
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     (m, k), n = a.shape, b.shape[1]
     if not a.is_cuda or not m * n * k:
@@ -172,12 +198,10 @@ def scaled_mm(
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    try:
+    with stock.unless_refused():
         if scaling == "block":
             return _block_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
         return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
-    except _REFUSALS as error:
-        _reraise_if_out_of_memory(error)
     return dequantized_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype)
 
 
@@ -227,39 +251,20 @@ def _unblocked(matrix: Tensor, scales: Tensor, block_rows: int) -> Tensor:
     return matrix.float() * spread[: matrix.shape[0], : matrix.shape[1]]
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    """Outside bf16, torch reads the offsets on the host, which a capture forbids."""
-    if a.is_cuda and a.dtype == torch.bfloat16:
-        # With a column-major A, a group of other than 8n rows trips an assertion that ends the context.
-        a = a if a.stride(1) == 1 else a.clone(memory_format=torch.contiguous_format)
-        try:
-            return stock.grouped_mm(a, b, offs).contiguous()
-        except _REFUSALS as error:
-            _reraise_if_out_of_memory(error)
-    if a.is_cuda and torch.cuda.is_current_stream_capturing():
-        return masked_grouped_mm(a, b, offs)
-    out = a.new_zeros(len(a), b.shape[2])
-    ends = offs.tolist()
-    for weights, start, end in zip(b, [0, *ends], ends, strict=False):
-        out[start:end] = stock.mm(a[start:end], weights)
+def scaled_grouped_mm(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    """Row scales are (M,) and (groups, N). torch has no call for block scales."""
+    if scale_a.dim() == 1 and a.is_cuda and out_dtype == torch.bfloat16 and b.dtype == a.dtype == _E4M3:
+        with stock.unless_refused():
+            scales = scale_a.contiguous(), scale_b.contiguous()
+            return stock.scaled_grouped_mm(a, b, *scales, offs, out_dtype=out_dtype).contiguous()
+    indices, out = groups.indices_of(offs, len(a))[:, None], a.new_zeros(len(a), b.shape[2], dtype=out_dtype)
+    scaling, scale_a = ("block", scale_a) if scale_a.dim() == 2 else ("row", scale_a[:, None])
+    runs = [slice(None)] * len(b) if groups.is_capturing(a) else groups.runs(offs)
+    for group, (weights, scales, rows) in enumerate(zip(b, scale_b, runs, strict=True)):
+        scales = scales if scaling == "block" else scales[None]
+        if len(a[rows]):
+            product = scaled_mm(a[rows], weights, scale_a[rows], scales, scaling, None, out_dtype, False)
+            out[rows] = product.where(indices[rows] == group, out[rows])
     return out
-
-
-def masked_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    """Multiplies every row by every group's matrix: slow, but it never reads the offsets on the host."""
-    groups = _groups(offs, len(a))[:, None]
-    out = a.new_zeros(len(a), b.shape[2])
-    for group, weights in enumerate(b):
-        out = torch.where(groups == group, stock.mm(a, weights), out)
-    return out
-
-
-def for_each_row(vectors: Tensor, offs: Tensor, rows: int) -> Tensor:
-    """The vector of each row's group. Rows past the last offset get zeros."""
-    return torch.nn.functional.pad(vectors, (0, 0, 0, 1))[_groups(offs, rows)]
-
-
-def _groups(offs: Tensor, rows: int) -> Tensor:
-    return torch.bucketize(
-        torch.arange(rows, dtype=offs.dtype, device=offs.device), offs.contiguous(), right=True
-    )

@@ -53,12 +53,18 @@ def _bind_ready(candidate: Candidate, problem: Problem, operands: Operands) -> L
     family = families.registry().get(candidate.kernel.family)
     if not isinstance(family, families.LibraryFamily):
         raise LoadError(f"the {candidate.kernel.family} family is not installed")
-    launcher = family.launcher(candidate, problem, operands.matrices())
+    if operands["a"].is_cuda:
+        driver.use_device(operands["a"].get_device())
+    return bind_launcher(family.launcher(candidate, problem, operands.matrices()), operands)
+
+
+def bind_launcher(launcher: families.Launcher, operands: Operands) -> Launch:
     device, index, size = operands["a"].device, operands["a"].get_device(), launcher.workspace_bytes
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
-        workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        launcher.run(host.current_stream(index) if index >= 0 else 0, workspace.data_ptr(), pointers, scalars)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        stream = host.current_stream(index) if index >= 0 else 0
+        launcher.run(stream, 0 if workspace is None else workspace.data_ptr(), pointers, scalars)
 
     return launch
 

@@ -6,7 +6,7 @@ A caller passes one tensor for each of `Signature.arguments`:
     b        (..., K, N); or the words of a packed weight
     input    broadcastable to the output; but a grouped GEMM's row vectors are (groups, N)
     scale    as torch._scaled_mm takes them; or one for each row of a packed weight
-    offsets  as torch._grouped_mm takes them
+    groups   offsets, as torch._grouped_mm takes them; or an index for each row of the output
     norm     (K,)
 """
 
@@ -74,6 +74,10 @@ def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, .
         given[slot.name].shape[-1] for slot in signature.having("scale" if signature.b.packing else "b")
     ]
     n = widths[0] if signature.gated else sum(widths)
+    if signature.top:
+        return (given["indices"].shape[0], n)
+    if signature.along_k:
+        return (given["offsets"].shape[0], a.shape[0], n)
     if b.dim() == 2 or signature.grouped:
         return (*a.shape[:-1], n)
     return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n)
@@ -102,6 +106,10 @@ def arrange(
     batch, m = (1, math.prod(leading)) if has_one_b else (math.prod(leading[:-1]), leading[-1])
 
     def view(slot: Slot, x: Tensor) -> Tensor:
+        if slot.name == "indices":
+            return x[None, :, None]
+        if signature.along_k or (signature.top and slot.role == "a"):
+            return x[(None,) * (3 - x.dim())]
         if slot.role == "scale" and slot.kind == "one":
             x = x.reshape(())
         if slot.kind and GROUPS in slot.axes:

@@ -7,6 +7,7 @@ benchmarks/fit_cost.py makes one. Other GPUs scale them by their data sheets.
 import math
 
 from autogemm.gemm import dtypes
+from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS
 from autogemm.gemm.kernel import Candidate, Tiling
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
@@ -37,6 +38,11 @@ _EXCHANGE_OVERHEAD = 1200
 _EXCHANGE_BYTES_PER_CYCLE = 14
 _PARTIAL_BYTES_PER_CYCLE = 10
 _SECOND_KERNEL_US = 1.7
+_DECODED_PAIRS_PER_CYCLE = 90  # over the instructions that one takes
+_DECODED_PAIRS_PER_WARPGROUP = 45
+_REGISTER_MMA = 16  # the least that one takes
+_SWAPPED_EPILOGUE = 1.3
+_GATHERED_ROWS_PER_CYCLE = 0.3
 
 
 def tensor_rate(problem: Problem, device: Device) -> float:
@@ -57,7 +63,10 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     tiling, splits = candidate.tiling, candidate.knobs.splits
     if tiling is None:
         return 0
-    tiles, steps = _tile_count(problem, tiling), math.ceil(problem.k / tiling.k)
+    tiles, steps = (
+        _tile_count(problem, tiling),
+        math.ceil(problem.k / tiling.k / (problem.batch if problem.along_k else 1)),
+    )
     sms = _usable_sms(device, tiling, splits)
     units = tiles * splits if splits else max(tiles, sms)  # Stream-K shares the steps out evenly
     waves, step = math.ceil(units / sms), _Step(problem, device, tiling)
@@ -95,13 +104,18 @@ def _slowest(*limits: float) -> float:
 
 def _tile_count(problem: Problem, tiling: Tiling) -> int:
     """Idle blocks at the edge of a cluster count too."""
-    down, across = tiling.cluster
-    clusters_down: float = math.ceil(problem.m / (tiling.m * down))
-    if problem.signature.grouped:  # groups are uneven, so on average half a tile is left over
-        clusters_down = max(1, problem.m / problem.batch / (tiling.m * down) + 0.5)
-    return (
-        math.ceil(problem.batch * clusters_down) * down * math.ceil(problem.n / (tiling.n * across)) * across
-    )
+    across = tiling.cluster[1]
+    return _row_tiles(problem, tiling) * math.ceil(problem.n / (tiling.n * across)) * across
+
+
+def _row_tiles(problem: Problem, tiling: Tiling) -> int:
+    """Of all matrices."""
+    down = tiling.cluster[0]
+    if not problem.signature.grouped or problem.along_k:
+        return problem.batch * math.ceil(problem.m / (tiling.m * down)) * down
+    tiles_each = problem.m / problem.busy_groups / (tiling.m * down)
+    # Groups are uneven, so on average half a tile is left over.
+    return math.ceil(problem.busy_groups * math.pow(1 + (tiles_each + 0.5) ** 6, 1 / 6)) * down
 
 
 def _usable_sms(device: Device, tiling: Tiling, splits: int) -> int:
@@ -121,13 +135,26 @@ class _Step:
         tall, wide = tiling.instruction
         left, right = (self.width, tiling.m) if tiling.swapped else (tiling.m, self.width)
         instructions = math.ceil(left / tall) * math.ceil(right / wide)
-        self._issues = math.ceil(right / wide) * depth / 32
-        self._multiply = 2 * instructions * tall * wide * tiling.k / self._rate
-        self._shared_bytes = instructions * (tall + wide) * depth
-        self._loaded_bytes = (
-            rows + (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows) + self.width
-        ) * depth
-        self._l2_bytes = (rows / tiling.cluster[1] + self.width / tiling.cluster[0]) * depth
+        self._issues, self._gathered, self._decoded = math.ceil(right / wide) * depth / 32, 0.0, 0.0
+        b_depth, read_depth, least_mma = float(depth), float(depth), 0.0
+        filled = problem.m / _row_tiles(problem, tiling)
+        if tiling.narrows:
+            wide = min(wide, math.ceil(filled + max(8, wide / 8)))
+        if problem.top:
+            rows = math.ceil(filled)
+            self._gathered = rows * depth / 128 / _GATHERED_ROWS_PER_CYCLE
+        if packing := problem.packing:
+            b_depth = read_depth = packing.record_bytes / SLAB_ROWS * tiling.k / RECORD_DEPTH
+            least_mma, steps = (
+                _REGISTER_MMA,
+                (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes),
+            )
+            self._decoded = self.width * tiling.k / 2 * (steps + packing.record_groups / 8)
+        self._multiply = instructions * max(2 * tall * wide * tiling.k / self._rate, least_mma * depth / 32)
+        self._shared_bytes = instructions * (tall * read_depth + wide * depth)
+        past_edge = (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows)
+        self._loaded_bytes = (rows + past_edge) * depth + self.width * b_depth
+        self._l2_bytes = rows * depth / tiling.cluster[1] + self.width * b_depth / tiling.cluster[0]
 
     def cycles(self, busy_sms: int, blocks_together: int) -> float:
         tiling = self._tiling
@@ -138,6 +165,9 @@ class _Step:
             self._l2_bytes / _L2_BYTES_PER_CYCLE * busy_sms / self._device.sm_count,
             _LOAD_LATENCY / max(0.5, tiling.stages - 1.5) / blocks_together,
             (_STEP_OVERHEAD + _MMA_ISSUE * self._issues) / blocks_together,
+            self._decoded / _DECODED_PAIRS_PER_CYCLE,
+            self._decoded / _DECODED_PAIRS_PER_WARPGROUP / tiling.warpgroups / blocks_together,
+            self._gathered / blocks_together,
         )
         return (
             _slowest(*limits) * (1 + _MULTICAST_STALL * (math.prod(tiling.cluster) - 1)) / tiling.efficiency
@@ -156,6 +186,6 @@ def _epilogue_cycles(problem: Problem, tiling: Tiling, splits: int) -> float:
     arithmetic = elements * _EPILOGUE_OPERATION * (len(problem.scaled_expression.nodes) - 1) / 128
     work = stored / _STORE_BYTES_PER_CYCLE + arithmetic
     if not tiling.cluster_reduction:
-        return _EPILOGUE_OVERHEAD + work
+        return _EPILOGUE_OVERHEAD + work * (_SWAPPED_EPILOGUE if tiling.swapped else 1)
     exchange = _EXCHANGE_OVERHEAD * (splits > 1) + 4 * tiling.m * tiling.n / _EXCHANGE_BYTES_PER_CYCLE
     return exchange + work / splits

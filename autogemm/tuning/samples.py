@@ -1,6 +1,7 @@
 """Random operands for a problem, laid out as it says, in buffers whose gaps and ends are poisoned."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
@@ -16,6 +17,7 @@ from autogemm.runtime.operands import Operands
 
 POISON = 0xFF  # NaN in every float type
 _GUARD_BYTES = 1 << 14
+_DRAWN_AT_ONCE = 1 << 27
 _SCALARS = (0.75, -1.25, 0.5, 1.5)
 
 
@@ -53,21 +55,25 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             return matrix.copy_(
                 torch.randint(-128, 128, matrix.shape, generator=random, device=where, dtype=torch.int8)
             )
-        return matrix.copy_(torch.randn(matrix.shape, generator=random, device=where).mul_(scale))
+        for part in matrix.split(max(1, _DRAWN_AT_ONCE // matrix[0].numel())):
+            part.copy_(torch.randn(part.shape, generator=random, device=where).mul_(scale))
+        return matrix
 
     def spread(*shape: int) -> Tensor:
         return torch.rand(shape, generator=random, device=where).add_(0.5)
 
     def make(slot: Slot) -> Tensor:
         dtype, order, (matrices, rows, cols) = slot.operand.dtype, slot.operand.order, problem.shape(slot)
-        if slot.role == "offsets":
-            return group_ends(problem.m, problem.batch, where, skew=0.5).view(matrices, rows, cols)
+        if slot.role == "groups":
+            return grouping(problem, where, skew=0.5, seed=seed)
         if slot.role == "norm":
             return filled(poisoned((1, 1, cols), dtype, "r", ALIGNED, where), 0.3).add_(slot.name == "norm0")
         if slot.role in ("a", "b"):
             matrix = poisoned((matrices, rows, cols), dtype, order, slot.operand.alignment, where)
             if how and slot.role == "b":
-                return matrix.copy_(_packed((matrices, problem.n, problem.k), how, problem.dtype, random))
+                for part in matrix.split(max(1, _DRAWN_AT_ONCE // (problem.n * problem.k))):
+                    part.copy_(_packed((len(part), problem.n, problem.k), how, problem.dtype, random))
+                return matrix
             if slot.role == "a" and signature.norm:  # each row has a mean and a size of its own
                 return filled(matrix, 1).add_(spread(1, rows, 1) - 1).mul_(spread(1, rows, 1) ** 3)
             return filled(matrix, of_b if slot.role == "b" and not slot.operand.scaling else 1)
@@ -102,8 +108,20 @@ def _packed(shape: tuple[int, int, int], how: Packing, dtype: str, random: torch
     groups = (*leading, how.groups_in(k))
     wanted = torch.rand(groups, generator=random, device=where).add_(0.3).div_(table[lots].std())
     scales = packing.narrowed(wanted, how.format, torch_dtype(dtype)) if how.scale_bytes else None
-    codes = torch.cat([drawn(1, *shape[1:]) for _ in range(shape[0])])
-    return packing.pack(packing.Unpacked(codes, scales, drawn(*groups) if how.zero_points else None), how)
+    zeros = drawn(*groups) if how.zero_points else None
+    return packing.pack(packing.Unpacked(drawn(*shape), scales, zeros), how)
+
+
+def grouping(problem: Problem, where: torch.device, skew: float, seed: int = 0) -> Tensor:
+    """A grouped problem's offsets or indices. A row of A goes to different groups, where there are enough."""
+    if not problem.top:
+        rows = problem.k if problem.along_k else problem.m
+        return group_ends(rows, problem.batch, where, skew, seed)[None, None]
+    random = torch.Generator().manual_seed(seed)
+    odds = (1.0 + torch.randperm(problem.batch, generator=random, device="cpu")) ** -skew
+    odds = odds.expand(math.ceil(problem.m / problem.top), -1)
+    chosen = odds.multinomial(problem.top, not 1 < problem.top <= problem.batch, generator=random)
+    return chosen.flatten()[None, : problem.m, None].to(where, torch.int32)
 
 
 def group_ends(rows: int, groups: int, where: torch.device, skew: float, seed: int = 0) -> Tensor:
@@ -113,8 +131,8 @@ def group_ends(rows: int, groups: int, where: torch.device, skew: float, seed: i
     return (shares / shares[-1] * rows).round().to(where, torch.int32)
 
 
-def duplicate(operands: Operands) -> Operands:
-    """The same values and layout in other memory."""
+def duplicate(operands: Operands, but: Collection[str] = ()) -> Operands:
+    """The same values and layout in other memory, `but` for the slots of these roles."""
 
     def copy(tensor: Tensor) -> Tensor:
         return (
@@ -124,4 +142,19 @@ def duplicate(operands: Operands) -> Operands:
             .as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         )
 
-    return replace(operands, tensors={name: copy(tensor) for name, tensor in operands.tensors.items()})
+    slots = operands.signature.slots
+    copies = {name: x if slots[name].role in but else copy(x) for name, x in operands.tensors.items()}
+    return replace(operands, tensors=copies)
+
+
+def rotation(problem: Problem, first: Operands, count: int, l2_bytes: int) -> list[Operands]:
+    """`first` and copies of it. Even groups and skewed ones favour different tiles, so copies have both.
+
+    Experts that are far larger than L2 are not copied: each copy's routing takes it to others.
+    """
+    is_shared = problem.op == "grouped_mm" and first["b0"].nbytes > 4 * l2_bytes
+    copies = [first, *(duplicate(first, but=("b",) * is_shared) for _ in range(count - 1))]
+    for index, copy in enumerate(copies[1:], 1):
+        for groups in copy.having("groups"):
+            groups.copy_(grouping(problem, groups.device, skew=0 if index % 2 else 0.5, seed=index))
+    return copies

@@ -120,7 +120,7 @@ def _diversified(ranked: Sequence[Candidate], estimates: Mapping[Candidate, floa
 def pool(
     cells: Sequence[Mapping[Candidate, float]], count: int, is_built: Callable[[Kernel], bool]
 ) -> set[Kernel]:
-    """Of one family: the kernels that are built, and `count` more that together cover all cells best.
+    """Of one family: the kernels that are built or unranked, and `count` more that cover all cells best.
 
     Each cell wants a few that rank well, since the model's first choice is often not the fastest.
     """
@@ -130,6 +130,9 @@ def pool(
         for candidate in ranked:
             share = estimates[ranked[0]] / estimates[candidate] if estimates[candidate] else 1
             merits.setdefault(candidate.kernel, {}).setdefault(index, share**_MERIT_SHARPNESS)
+    unranked = {
+        candidate.kernel for estimates in cells for candidate in estimates if candidate.tiling is None
+    }
     held: list[list[float]] = [[] for _ in cells]
 
     def worth(merits: Iterable[float]) -> float:
@@ -143,7 +146,7 @@ def pool(
             held[cell].append(merit)
         return kernel
 
-    chosen = {take(kernel) for kernel in list(merits) if is_built(kernel)}
+    chosen = {take(kernel) for kernel in list(merits) if kernel in unranked or is_built(kernel)}
     for _ in range(count):
         if merits and gain(best := max(merits, key=gain)) > _WORTH_A_BUILD:
             chosen.add(take(best))

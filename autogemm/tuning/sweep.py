@@ -135,7 +135,10 @@ class Sweep:
         return result
 
     def _steps(self, planned: PlannedTrial, first: int, last: int) -> list[int]:
-        """The sizes within a cell at which a kernel starts another wave."""
+        """The sizes within a cell at which a kernel starts another wave. Without a tiling, any may."""
+        if planned.candidate.tiling is None:
+            tile = max(64, 2 ** last.bit_length() // 32)
+            return [edge + 1 for edge in range(first + -first % tile, last - 1, tile)]
 
         def waves_at(size: int) -> int:
             return waves(self._span.at(size), self._pool.device, planned.candidate)

@@ -19,6 +19,7 @@ Contender = Callable[[int], object]
 _L2_MULTIPLE = 4
 _MAX_CALLS = 96
 _SAMPLE_US = 400
+_HOPELESS = 10  # times the fastest. Such a contender is timed once, lest the race be all its own.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,16 @@ class Timer:
 
     def race(self, contenders: Sequence[Contender], seconds: float = 0.25) -> list[Timing]:
         """Interleaved in shuffled order, because a card under load throttles: only ratios hold."""
-        round_us = sum(self._sample(contenders)) * self._calls + 100 * len(contenders)
+        first = dict(zip(contenders, self._sample(contenders), strict=True))
+        limit = _HOPELESS * min(first.values()) if self._is_cuda else math.inf
+        slow = {each: self._sample([each])[0] for each in contenders if first[each] > limit}
+        timings = {each: Timing(time, 0) for each, time in slow.items() if time > limit}
+        rivals = [each for each in contenders if each not in timings]
+        round_us = sum(first[each] * self._calls + 100 for each in rivals)
+        raced = iter(self._interleave(rivals, round_us, seconds))
+        return [timings.get(each) or next(raced) for each in contenders]
+
+    def _interleave(self, contenders: Sequence[Contender], round_us: float, seconds: float) -> list[Timing]:
         rounds = max(7, min(int(seconds * 1e6 / round_us), int(seconds * 120)))
         shuffler, indices = random.Random(0), range(len(contenders))
         orders = [shuffler.sample(indices, len(indices)) for _ in range(rounds)]

@@ -14,7 +14,7 @@ from autogemm.gemm.epilogue import ACC, UP
 from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
-from autogemm.runtime import aten, packing
+from autogemm.runtime import aten, groups, packing
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
@@ -61,12 +61,13 @@ class Verifier:
         self._inputs = [operands[slot.name] for slot in operands.signature.arguments]
         self._input_checksum = _checksum(self._inputs)
         self._held: list[_Piece] | None = None
+        self._by_group, self._order = _sorted_by_group(operands)
 
     def fault(self, run: Callable[[], object]) -> str | None:
         """What is wrong with a kernel that `run` launches on the operands, or None."""
         outs = self._operands.having("out")
         self._poison_and(run)
-        if problem := _mismatch(outs, self._reference()):
+        if problem := _mismatch([out[:, self._order] for out in outs], self._reference()):
             return problem
         first = [raw_bytes(out).clone() for out in outs]
         self._poison_and(run)
@@ -88,11 +89,11 @@ class Verifier:
             rounding = size.add_(size.mean()).mul_(_ROUNDINGS * torch.finfo(out.dtype).eps)
             return piece._replace(allowed=rounding.add_(piece.allowed, alpha=2))
 
-        return _mismatch(outs, map(widened, self._reference()))
+        return _mismatch([out[:, self._order] for out in outs], map(widened, self._reference()))
 
     def relative_error(self, out: Tensor) -> float:
         """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""
-        out = out.reshape(self._operands["out0"].shape)
+        out = out.reshape(self._operands["out0"].shape)[:, self._order]
         norms = [
             (float((out[:, x.rows] - x.expected).float().norm()), float(x.expected.float().norm()))
             for x in self._reference()
@@ -103,13 +104,30 @@ class Verifier:
     def _reference(self) -> Iterable[_Piece]:
         outs = self._operands.having("out")
         if self._held is None and len(outs) * outs[0].numel() <= _HELD_ELEMENTS:
-            self._held = _joined(list(_pieces(self._problem, self._operands)))
-        return _pieces(self._problem, self._operands) if self._held is None else self._held
+            self._held = _joined(list(_pieces(self._problem, self._by_group)))
+        return _pieces(self._problem, self._by_group) if self._held is None else self._held
 
     def _poison_and(self, run: Callable[[], object]) -> None:
         for out in self._operands.having("out"):
             raw_bytes(out).fill_(POISON)
         run()
+
+
+def _sorted_by_group(operands: Operands) -> tuple[Operands, Tensor | slice]:
+    """Routed operands as grouped ones, and the order in which they have the output's rows."""
+    if not (top := operands.signature.top):
+        return operands, slice(None)
+    order, offsets = groups.sort(operands["indices"].flatten(), len(operands["b0"]))
+    inputs = [slot.name for slot in operands.signature.having("input") if slot.kind in ("col", "full")]
+    moved = {name: operands[name][:, order] for name in inputs}
+    tensors = {
+        **operands.tensors,
+        **moved,
+        "a": operands["a"][:, order // top],
+        "offsets": offsets[None, None],
+    }
+    signature = replace(operands.signature, top=0)
+    return Operands(signature, {name: tensors[name] for name in signature.slots}, operands.scalars), order
 
 
 def _checksum(tensors: Sequence[Tensor]) -> list[int]:
@@ -163,12 +181,13 @@ def _joined(pieces: Sequence[_Piece]) -> list[_Piece]:
 
 def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Operands]]:
     """Runs of rows, each with the operands that make it. None has rows of two groups."""
-    slots, is_grouped = operands.signature.slots, operands.signature.grouped
+    slots, is_grouped = operands.signature.slots, operands.signature.grouped and not problem.along_k
     ends = operands["offsets"].flatten().tolist() if is_grouped else [problem.m]
-    step = max(1, _CHUNK_ELEMENTS // (problem.out_batch * max(problem.n, problem.k)))
+    step = max(1, _CHUNK_ELEMENTS // max(len(operands["out0"]) * problem.n, problem.out_batch * problem.k))
     for group, (first, end) in enumerate(itertools.pairwise([0, *ends])):
         for start in range(first, end, step):
-            cuts = {M: slice(start, min(start + step, end)), GROUPS: slice(group, group + 1)}
+            cuts = {M: slice(start, min(start + step, end))}
+            cuts |= {GROUPS: slice(group, group + 1)} if is_grouped else {}
             part = {
                 name: x[*(cuts.get(axis, slice(None)) for axis in slots[name].axes)]
                 for name, x in operands.tensors.items()
@@ -178,6 +197,8 @@ def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Opera
 
 def _product(a: Tensor, operands: Operands, b: Tensor) -> Tensor:
     """By slabs of B, since all of it in float64 would be several times the operands."""
+    if operands.signature.along_k:
+        return torch.cat([a[..., run] @ b[:, run].double() for run in groups.runs(operands["offsets"][0, 0])])
     width = max(1, _SLAB_ELEMENTS // (len(b) * a.shape[2] * SCALE_BLOCK)) * SCALE_BLOCK
     n = (operands["out0"] if operands.signature.b.packing else b).shape[2]
     slabs = (slice(start, start + width) for start in range(0, n, width))

@@ -36,12 +36,7 @@ class Bench:
         is_grouped = problem.signature.grouped
         self._timer = Timer(device, problem.bytes_moved, problem.flops, least_copies=1 + is_grouped)
         first = samples.sample(problem, host.torch_device(device))
-        self._copies = [first, *(samples.duplicate(first) for _ in range(self._timer.copies - 1))]
-        if is_grouped:  # even groups and skewed ones favour different tiles, and a kernel has to serve both
-            for operands in self._copies[1::2]:
-                operands["offsets"].copy_(
-                    samples.group_ends(problem.m, problem.batch, first["a"].device, skew=0)
-                )
+        self._copies = samples.rotation(problem, first, self._timer.copies, device.l2_bytes)
         self._verifier = Verifier(problem, first)
         self._contenders: dict[tuple[str | None, Candidate], Contender] = {}
         self.is_spoiled = False

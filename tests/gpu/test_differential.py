@@ -3,6 +3,8 @@
 DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit compute-sanitizer.
 """
 
+import contextlib
+import functools
 import os
 import random
 from dataclasses import replace
@@ -13,6 +15,7 @@ from random_epilogues import random_epilogue
 
 from autogemm import Problem, families
 from autogemm.cache.binaries import Binary
+from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Builder
 from autogemm.errors import UnsupportedError
 from autogemm.gemm import dtypes
@@ -26,6 +29,7 @@ pytestmark = pytest.mark.gpu
 
 SHAPES = int(os.environ.get("DIFFERENTIAL_SHAPES", 32))
 LARGE_SHARE = 0.15 if SHAPES > 2 else 0  # racecheck takes minutes over a large one
+GROUPS = {"op": "grouped_mm", "batch": 7}
 KINDS = {
     **{layout: {"layout": layout} for layout in ("rcr", "rrr", "crr", "ccr", "rcc", "crc")},
     "fp16": {"dtype": "fp16", "layout": "rrr", "epilogue": "bias"},
@@ -52,11 +56,53 @@ KINDS = {
     "fp8-row": {"dtype": "e4m3", "scaling": "row", "epilogue": "bias,silu"},
     "fp8-row-fast": {"dtype": "e4m3", "scaling": "row", "fast_accum": True, "out_dtype": "fp16"},
     "fp8-block": {"dtype": "e4m3", "scaling": "block", "epilogue": "bias"},
-    "grouped": {"op": "grouped_mm", "batch": 7},
+    "grouped": GROUPS,
+    "tanh-gelu": {"epilogue": "bias,gelu_tanh"},
+    "residual": {"epilogue": "bias,residual"},
     "grouped-rrr": {"op": "grouped_mm", "batch": 40, "layout": "rrr", "dtype": "fp16"},
     "grouped-bias": {"op": "grouped_mm", "batch": 7, "epilogue": "bias,gelu,residual"},
+    "grouped-gated": {**GROUPS, "epilogue": "silu(acc + row0) * (up + row1)"},
+    "grouped-fp8-row": {**GROUPS, "dtype": "e4m3", "scaling": "row"},
+    "grouped-fp8-block": {**GROUPS, "dtype": "e4m3", "scaling": "block"},
+    "grouped-along-k": {**GROUPS, "layout": "crr", "along_k": True},
+    "grouped-int8": {**GROUPS, "weights": "int8", "group_size": 64},
+    "routed-gated": {**GROUPS, "top": 3, "epilogue": "silu(acc) * up"},
+    "routed-rrr": {
+        **GROUPS,
+        "batch": 70,
+        "top": 1,
+        "layout": "rrr",
+        "epilogue": "(acc + row0) * col1_fp32 + full2",
+    },
+    "routed-int4": {**GROUPS, "top": 2, "weights": "int4", "epilogue": "gelu(acc) * up"},
+    "routed-mxfp4": {**GROUPS, "top": 1, "weights": "mxfp4", "dtype": "fp16", "epilogue": "acc * col0"},
+    "int4": {"weights": "int4"},
+    "int4-zeros": {
+        "weights": "int4",
+        "group_size": 32,
+        "zero_points": True,
+        "epilogue": "bias,gelu,residual",
+    },
+    "int4-rows": {"weights": "int4", "group_size": -1, "zero_points": True, "dtype": "fp16"},
+    "int4-gated": {"weights": "int4", "group_size": 64, "op": "gated_linear", "dtype": "fp16"},
+    "int8-weights": {"weights": "int8", "epilogue": "silu(acc + row0), acc + row0"},
+    "int8-weights-fp16": {"weights": "int8", "group_size": 128, "dtype": "fp16"},
+    "e4m3-weights": {"weights": "e4m3", "group_size": 128, "op": "gated_linear"},
+    "e4m3-weights-fp16": {"weights": "e4m3", "dtype": "fp16"},
+    "mxfp4": {"weights": "mxfp4", "epilogue": "bias"},
+    "nvfp4": {"weights": "nvfp4"},
+    "nvfp4-fp16": {"weights": "nvfp4", "dtype": "fp16", "epilogue": "residual"},
+    "rms-norm": {"norm": "rms", "norm_eps": 1e-5, "op": "gated_linear"},
+    "rms-norm-int4": {"norm": "rms", "norm_eps": 1e-6, "weights": "int4"},
+    "layer-norm": {
+        "norm": "layer",
+        "norm_eps": 1e-5,
+        "dtype": "fp16",
+        "parts": (512, 256, 256),
+        "epilogue": "bias",
+    },
 }
-KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "skinny": 2, "triton": 1}
+KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2, "triton": 1}
 
 
 def nominal(kind):
@@ -66,7 +112,8 @@ def nominal(kind):
 def choose_kernels(kind, gpu):
     """Triton's are built for one alignment, so one is the least aligned."""
     rng, problem, sorts = random.Random(kind), nominal(kind), {}
-    loose = replace(problem, alignment=(0, dtypes.size(problem.b_dtype), dtypes.size(problem.out_dtype)))
+    b_alignment = 16 if problem.weights else dtypes.size(problem.b_dtype)
+    loose = replace(problem, alignment=(0, b_alignment, dtypes.size(problem.out_dtype)))
     for name, family in families.select("hopper,triton").items():
         for candidate in family.offers(rng.choice((problem, loose)), gpu):
             sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else name
@@ -86,12 +133,15 @@ def choose_problem(kind, rng):
         k = rng.randint(1000, 5000)
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
+    k += -k % max(problem.group_size or 1, 8 if problem.norm else 1)
     parts = (768, 1536, n) if problem.parts else ()
-    batch = rng.choice((1, 1, 3)) if problem.op in ("matmul", "gated_linear") and m < 2000 else problem.batch
+    has_batch = problem.op in ("matmul", "gated_linear") and not (problem.weights or problem.norm)
+    batch = rng.choice((1, 1, 3)) if has_batch and m < 2000 else problem.batch
     sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]
     alignment = [
         rng.choice((16, 16, 16, 8, size, 0 if index < 2 else size)) for index, size in enumerate(sizes)
     ]
+    alignment[1] = 16 if problem.weights else alignment[1]
     alignment = rng.choice(((), (16, 16, 16), tuple(alignment)))
     return replace(problem, m=m, n=sum(parts) or n, k=k, batch=batch, parts=parts, alignment=alignment)
 
@@ -115,7 +165,8 @@ def choose_case(kind, rng, kernels, gpu, needs_all):
 def builds(request, shared_cache):
     """Of the selected tests' kernels, all started together."""
     gpu = device.target()
-    kinds = [item.callspec.params["kind"] for item in request.session.items if item.module is request.module]
+    own = [item for item in request.session.items if item.module is request.module]
+    kinds = [item.callspec.params["kind"] for item in own if "builds" in item.fixturenames]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AUTOGEMM_CACHE_DIR", str(shared_cache))
         kernels = {kind: choose_kernels(kind, gpu) for kind in kinds}
@@ -152,3 +203,22 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
     record_property("cases", cases)
     assert not faults, f"{len(faults)} of {cases}:\n" + "\n".join(faults[:8])
     assert cases >= max(1, SHAPES // 8, SHAPES * sum(kernel.family == "hopper" for kernel in binaries) // 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_cublaslt_agrees_with_the_reference_at_sizes_near_its_own(kind):
+    rng, gpu, family, cases = random.Random(kind), device.target(), families.registry()["cublaslt"], 0
+    for seed in range(SHAPES // 4 + 1):
+        asked = choose_problem(kind, rng) if seed else nominal(kind)
+        problem = replace(asked, m=max(1, asked.m - rng.choice((0, 4, 16))))
+        if not (candidates := family.offers(asked, gpu)):
+            continue
+        operands = samples.sample(problem, torch.device("cuda"), seed)
+        verifier = Verifier(problem, operands)
+        for candidate in candidates:
+            with contextlib.suppress(UnsupportedError):
+                launch = launchers.bind(Trial(candidate), problem, operands)
+                fault = verifier.fault(functools.partial(launch, operands.addresses, operands.scalars))
+                assert fault is None, f"{problem}: {candidate}"
+                cases += 1
+    assert cases or not family.offers(nominal(kind), gpu)

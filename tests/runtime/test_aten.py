@@ -13,7 +13,7 @@ import autogemm
 from autogemm import Problem
 from autogemm.errors import InputError
 from autogemm.gemm.epilogue import ACC, parse
-from autogemm.runtime import aten, stock
+from autogemm.runtime import aten, groups, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import on_demand, samples
 from autogemm.tuning.verify import Verifier
@@ -140,7 +140,7 @@ def test_scaled_mm_never_drops_a_gradient(served_by_torch):
     assert bias.grad.tolist() == [16] * 16
 
 
-@pytest.mark.parametrize("function", [autogemm.grouped_mm, aten.masked_grouped_mm])
+@pytest.mark.parametrize("function", [autogemm.grouped_mm, groups.masked_grouped_mm])
 @pytest.mark.parametrize("ends", [[2, 2, 7], [0, 0, 7], [7, 7, 7], [1, 2, 4]])
 def test_grouped_mm(function, ends, served_by_torch):
     a, b = torch.randn(7, 8), torch.randn(3, 4, 8).mT
@@ -176,7 +176,7 @@ def test_each_group_has_its_own_bias(served_by_torch):
 def test_the_verifier_refuses_one_bias_for_all_groups():
     problem = Problem(64, 8, 7, op="grouped_mm", batch=3, epilogue="bias")
     operands = samples.sample(problem, torch.device("cpu"))
-    product = aten.grouped_mm(operands["a"][0], operands.having("b")[0], operands["offsets"].flatten())
+    product = groups.grouped_mm(operands["a"][0], operands.having("b")[0], operands["offsets"].flatten())
     (out,), (bias,) = operands.having("out"), operands.having("input")
     assert Verifier(problem, operands).fault(lambda: out.copy_(product + bias[0]))
 

@@ -20,14 +20,17 @@ TileConfig = Persistent | Skinny
 
 _TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
 _PREAMBLE = "".join(
-    f'#include "autogemm/hopper/{name}.cuh"\n' for name in ("host", "reduction", "schedule", "tile_epilogue")
+    f'#include "autogemm/hopper/{name}.cuh"\n'
+    for name in ("norm", "reduction", "routing", "schedule", "swapped_epilogue", "tile_epilogue")
 )
 
 
 class HopperFamily(Family):
     supports = (
         TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"parts", "strided"},
-        HALF | {"grouped", "epilogue", "strided"},
+        HALF | FUSIONS | {"packed weights", "norm", "parts", "strided"},
+        HALF | FUSIONS | {"grouped", "routed", "groups along K", "packed weights", "strided"},
+        BLOCK_SCALES | {"e4m3", "e5m2", "row scales", "grouped", "epilogue", "strided"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -51,7 +54,6 @@ class HopperFamily(Family):
             gemm=gemm,
             signature=gemm.signature,
             config=config,
-            mma=config.mma(gemm),
         )
         return Source(kernel.symbol, text, preamble=_PREAMBLE)
 

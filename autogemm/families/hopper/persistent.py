@@ -6,21 +6,23 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from autogemm.families.hopper.specialization import K_BLOCK_BYTES, MMA_ROWS, SHARED_BYTES, Mma, Specialization
+from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
+from autogemm.gemm import dtypes
 from autogemm.gemm.kernel import Knobs, Tiling
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.hardware.device import Device
 
 _CHUNK_BYTES = 2048
-_BARRIER_BYTES = 256
+_BARRIER_BYTES = 32
 _MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
+_MOST_ROWS_TO_SWAP = 2048  # beyond, the rows that are left over in a tile of 64 are too few to matter
 
-# Rows of a tile, consumer warpgroups, and whether each has tiles of its own.
+# The MMAs' 64-row side of a tile, consumer warpgroups, and whether each has tiles of its own.
 _TEAMS = ((64, 2, True), (128, 2, True), (128, 2, False), (256, 2, False), (192, 3, False))
 _WIDTHS = (*range(32, 128, 8), *range(128, 257, 16))
 _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
@@ -29,69 +31,113 @@ _CLUSTERS = ((1, 1), (2, 1), (1, 2), (2, 2))
 @dataclass(frozen=True)
 class Persistent:
     rows: int
-    width: int  # of the MMA; a gated GEMM's two products share it
+    width: int  # a gated GEMM's two products share it
     consumers: int
     pingpong: bool
     cluster_m: int
     cluster_n: int
     stages: int
     buffers: int  # of each warp, for its output
-    blocks: int  # k-blocks in a stage
+    blocks: int  # in a stage
+    swapped: bool = False  # B takes the MMAs' 64-row side
 
     @classmethod
     @functools.cache
     def legal(cls, gemm: Specialization) -> tuple[Persistent, ...]:
         configs = []
-        for (rows, consumers, pingpong), width, (down, across) in itertools.product(
-            _TEAMS, _WIDTHS, _CLUSTERS
-        ):
-            roomy, lean = (_k_blocks_that_fit(gemm, rows, width, consumers, buffers) for buffers in (2, 1))
-            fitting, buffers = (lean, 1) if roomy < min(lean, 4) else (roomy, 2)
-            # A small tile is through a k-block sooner than through its barriers.
-            for blocks in (1, 2) if rows + width <= 160 and not gemm.block_scaled else (1,):
-                stages = fitting // blocks
-                configs.append(cls(rows, width, consumers, pingpong, down, across, stages, buffers, blocks))
-        return tuple(config for config in configs if config._fits_registers(gemm) and config._is_legal(gemm))
+        for swapped, (tall, *team), wide in itertools.product(_sides(gemm), _TEAMS, _WIDTHS):
+            rows, width = (wide, tall) if swapped else (tall, wide)
+            # A small tile is through a block sooner than through its barriers.
+            for blocks in (1, 2) if rows + width <= 160 and gemm.fits_blocks(2) else (1,):
+                sized = cls(rows, width, team[0], bool(team[1]), 1, 1, 0, 2, blocks, swapped)._sized(gemm)
+                if sized._fits_registers(gemm) and sized._is_legal(gemm):
+                    configs += [
+                        replace(sized, cluster_m=down, cluster_n=across) for down, across in _CLUSTERS
+                    ]
+        return tuple(config for config in configs if config._can_share(gemm))
+
+    def _sized(self, gemm: Specialization) -> Persistent:
+        """A second output buffer gives way to a fourth block of K."""
+
+        def stages(buffers: int) -> int:
+            vectors = 1 + gemm.inputs_of_kind("col") if self.swapped else gemm.inputs_of_kind("row")
+            each = 4 * buffers * _CHUNK_BYTES + max(8, 4 * vectors * self.tile(gemm)[not self.swapped])
+            room = SHARED_BYTES - self.consumers * each - _BARRIER_BYTES
+            return min(
+                _MAX_STAGES // self.blocks, room // gemm.stage_bytes(self.rows, self.width, self.blocks)
+            )
+
+        buffers = 1 if self.swapped or stages(2) < min(stages(1), 4 // self.blocks) else 2
+        return replace(self, stages=stages(buffers), buffers=buffers)
+
+    @property
+    def _sides(self) -> tuple[int, int]:
+        """The MMAs' 64-row side first."""
+        return (self.width, self.rows) if self.swapped else (self.rows, self.width)
+
+    @property
+    def _parts(self) -> int:
+        """A consumer's accumulators."""
+        return self._sides[0] // MMA_ROWS // (1 if self.pingpong else self.consumers)
 
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
-        parts = self.rows // MMA_ROWS // (1 if self.pingpong else self.consumers)
-        sums = (parts + gemm.promotes) * self.width // 2
-        return sums + 32 <= self.registers and self.width // 2 + 26 <= 512 // (self.consumers + 1)
+        each = self._sides[1] // 2
+        sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
+        decoding = gemm.is_packed * (32 + 14 * self._parts)
+        fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
+        return sums + decoding + 32 + 24 * self._narrows(gemm) <= self.registers(gemm) and fits_at_launch
 
     def _is_legal(self, gemm: Specialization) -> bool:
         """To promote needs two consumers at work: one multiplies while the other adds."""
         rows, columns = self.tile(gemm)
+        scale_blocks = math.ceil((SCALE_BLOCK - math.gcd(SCALE_BLOCK, columns) + columns) / SCALE_BLOCK)
         return (
             self.stages >= 3
-            and columns % (8 * self.cluster_m if gemm.b_is_k_major else 8) == 0
-            and (self.width % 16 == 0 or gemm.signature.a.dtype != "int8")
+            and columns % 8 == 0
+            and (self._sides[1] % 16 == 0 or not (self.swapped or gemm.signature.a.dtype == "int8"))
+            and not (self.swapped and self._parts % gemm.products)
             and gemm.fits_order(rows, columns)
-            and not (gemm.block_scaled and SCALE_BLOCK % columns)
+            and not (gemm.block_scaled and scale_blocks > (1 if self.swapped else 2))
             and not (gemm.promotes and self.pingpong)
         )
 
-    @property
-    def registers(self) -> int:
-        return 232 if self.consumers == 2 else 160
+    def _can_share(self, gemm: Specialization) -> bool:
+        """Each block of a cluster loads a slice of what they share, by TMA."""
+        shares_a = self.cluster_n == 1 or not gemm.signature.top
+        whole_lines = self.tile(gemm)[1] % 16 == 0 or not gemm.b_is_k_major
+        return shares_a and (self.cluster_m == 1 or (whole_lines and not gemm.is_packed))
 
-    @property
-    def producer_registers(self) -> int:
-        return 40 if self.consumers == 2 else 32
+    def registers(self, gemm: Specialization) -> int:
+        return (
+            ((504 if self.consumers == 2 else 512) - self.producer_registers(gemm)) // self.consumers // 8 * 8
+        )
+
+    def producer_registers(self, gemm: Specialization) -> int:
+        return 56 if gemm.signature.top else 40 if self.consumers == 2 else 32
+
+    def may_split(self, gemm: Specialization) -> bool:
+        return not (self.swapped or gemm.signature.grouped)
 
     def tile(self, gemm: Specialization) -> tuple[int, int]:
         return self.rows, self.width // gemm.products
 
     def name(self, gemm: Specialization) -> str:
-        team = "pingpong" if self.pingpong else "cooperative"
+        team = "swapped_" * self.swapped + ("pingpong" if self.pingpong else "cooperative")
         depth = self.blocks * gemm.k_block
         return "{}_{}x{}x{}_{}x{}".format(team, *self.tile(gemm), depth, self.cluster_m, self.cluster_n)
 
-    def mma(self, gemm: Specialization) -> Mma:
-        return gemm.mma(self.width, swapped=False)
+    def _narrows(self, gemm: Specialization) -> bool:
+        """Whether narrower MMAs serve the last tile of a group."""
+        return self.swapped and gemm.groups_rows and not gemm.promotes
+
+    def mmas(self, gemm: Specialization) -> list[Mma]:
+        wide, shares = self._sides[1], (1, 2, 3, 4) if self._narrows(gemm) else (4,)
+        widths = {min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares}
+        return [gemm.mma(width, self.swapped) for width in sorted(widths)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
-        cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self.width)
+        cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self._sides[1])
         return gemm.oriented(
             Tiling(
                 *self.tile(gemm),
@@ -99,8 +145,11 @@ class Persistent:
                 self.stages,
                 cluster,
                 instruction,
+                swapped=self.swapped,
                 hides_epilogue=self.pingpong,
                 trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
+                warpgroups=1 if self.pingpong else self.consumers,
+                narrows=self._narrows(gemm),
             )
         )
 
@@ -109,9 +158,15 @@ class Persistent:
     ) -> Iterator[tuple[Knobs, tuple[Knobs, ...]]]:
         """Each with its variants. K is split only where that fills SMs that would be idle."""
         rows, columns = self.tile(gemm)
+        is_plain = not (gemm.is_packed or gemm.signature.grouped)
+        if self.swapped and is_plain and (rows % MMA_ROWS == 0 or problem.m > _MOST_ROWS_TO_SWAP):
+            return
         span_m, span_n = rows * self.cluster_m, columns * self.cluster_n
         down, across = math.ceil(problem.m / span_m), math.ceil(problem.n / span_n)
-        tiles, slots = down * across * problem.batch, device.sm_count // (self.cluster_m * self.cluster_n)
+        tiles, slots = (
+            (down + problem.busy_groups if gemm.groups_rows else down * problem.batch) * across,
+            device.sm_count // (self.cluster_m * self.cluster_n),
+        )
         raster = int(problem.n < problem.m)  # bands lie across the shorter side, which is the one to reread
         if tiles > slots:
             # A wave reads least when it is square.
@@ -121,9 +176,7 @@ class Persistent:
             return
         most = min(_MAX_SPLITS, problem.k // (self.blocks * gemm.k_block) // _LEAST_STEPS_PER_SPLIT)
         fitting = {
-            min(waves * slots // tiles, most)
-            for waves in (1, 2)
-            if tiles < slots and not gemm.signature.grouped
+            min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and self.may_split(gemm)
         }
         # In a single wave the order only decides which SMs are neighbours, and those that read the same
         # lines are served together: up to 5%, mostly where they share the larger operand.
@@ -133,8 +186,10 @@ class Persistent:
             yield first, tuple(others)
 
 
-def _k_blocks_that_fit(gemm: Specialization, rows: int, width: int, consumers: int, buffers: int) -> int:
-    vectors = gemm.inputs_of_kind("row") * 4 * width // gemm.products
-    fixed = consumers * (4 * buffers * _CHUNK_BYTES + max(8, vectors)) + _BARRIER_BYTES
-    stage = (rows + width) * K_BLOCK_BYTES + (4 * rows + 8 if gemm.block_scaled else 0)
-    return min(_MAX_STAGES, (SHARED_BYTES - fixed) // stage)
+def _sides(gemm: Specialization) -> list[bool]:
+    """Whether a kernel is swapped. Only the left operand can be decoded, and only that epilogue scatters."""
+    signature = gemm.signature
+    if signature.norm:
+        return []
+    may_swap = signature.out.dtype in dtypes.HALF and signature.a.dtype != "int8" and not signature.along_k
+    return [False] * (not gemm.is_packed and not signature.top) + [True] * may_swap

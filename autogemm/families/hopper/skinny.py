@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from autogemm.families.hopper.specialization import K_BLOCK_BYTES, MMA_ROWS, SHARED_BYTES, Mma, Specialization
+from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
 from autogemm.gemm.kernel import Knobs, Tiling
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import SCALE_BLOCK
@@ -17,7 +17,9 @@ from autogemm.hardware.device import Device
 _MAX_SPLITS = 8  # the largest portable cluster
 _MAX_STAGES = 24
 _PARTIAL_BYTES = 512
+_SYSTEM_BYTES = 1024  # of shared memory, for each block
 _ENOUGH_STAGES = 5
+_MOST_ROWS_BY_THREADS = 64  # where they gather A, or normalize it
 _ROWS = (8, 16, 32, 48, 64, 96, 128)
 _WIDTHS = (16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 192)
 
@@ -26,36 +28,45 @@ _WIDTHS = (16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 192)
 class Skinny:
     rows: int
     width: int  # of each product
-    blocks: int  # k-blocks in a stage
+    blocks: int  # in a stage
     stages: int
     residents: int  # thread blocks that fit an SM
 
     @classmethod
     @functools.cache
     def legal(cls, gemm: Specialization) -> tuple[Skinny, ...]:
-        configs = (cls._sized(gemm, *choice) for choice in itertools.product(_ROWS, _WIDTHS, (1, 2)))
-        return () if gemm.signature.grouped else tuple(config for config in configs if config._is_legal(gemm))
+        residents = (1, 2, 3, 4) if gemm.is_packed else (1, 2)  # more warps hide more of the decoding
+        choices = itertools.product(_ROWS, (*_WIDTHS, *[256] * gemm.is_packed), residents)
+        configs = (cls._sized(gemm, *choice) for choice in choices)
+        return () if gemm.signature.along_k else tuple(config for config in configs if config._is_legal(gemm))
 
     @classmethod
     def _sized(cls, gemm: Specialization, rows: int, width: int, residents: int) -> Skinny:
         """Deep stages spread the cost of their barriers, and read longer runs of each row."""
-        block = (gemm.products * width + rows) * K_BLOCK_BYTES
-        partials = (math.ceil(width / 16) * rows // 8 + 2 * _MAX_SPLITS) * gemm.products * _PARTIAL_BYTES
-        room = (
-            (SHARED_BYTES + 1024) // residents - 1024 - partials - 16
-        )  # the system keeps 1 KiB for each block
-        overhead = 16 + (4 * rows + 8 if gemm.block_scaled else 0)
-        stages = {blocks: room // (blocks * block + overhead) for blocks in (4, 2, 1)}
-        blocks = 1 if gemm.block_scaled else next((n for n in stages if stages[n] >= _ENOUGH_STAGES), 1)
+        spare = _MAX_SPLITS * (1 if gemm.is_packed else 2)
+        partials = (math.ceil(width / 16) * rows // 8 + spare) * gemm.products * _PARTIAL_BYTES
+        fixed = partials + 16 + 8 * rows * bool(gemm.signature.norm)
+        room = (SHARED_BYTES + _SYSTEM_BYTES) // residents - _SYSTEM_BYTES - fixed
+        stages = {
+            blocks: room // gemm.stage_bytes(rows, gemm.products * width, blocks)
+            for blocks in (4, 2, 1)
+            if gemm.fits_blocks(blocks) and blocks * gemm.k_block <= 512
+        }
+        blocks = next((n for n in stages if stages[n] >= _ENOUGH_STAGES), 1)
         return cls(rows, width, blocks, min(_MAX_STAGES, stages[blocks]), residents)
 
     def _is_legal(self, gemm: Specialization) -> bool:
-        warps = self.residents * (4 * math.ceil(self.width / MMA_ROWS) + 1 + gemm.block_scaled)
-        registers = min(255, 512 // math.ceil(warps / 4))
+        signature = gemm.signature
+        helpers = gemm.block_scaled or signature.top > 0
+        warps = self.residents * (4 * math.ceil(self.width / MMA_ROWS) + 1 + helpers)
+        registers = min(255, 512 // math.ceil(warps / 4) // 8 * 8)
         sums = (gemm.products + gemm.promotes + gemm.block_scaled / 2) * self.rows / 2
+        inputs = 4 * min(4, self.rows // 8) * gemm.inputs_of_kind("row", "col", "full")
+        others = 56 + inputs + gemm.is_packed * (4 + 14 * gemm.products) + 56 * bool(signature.norm)
         return (
             self.stages >= 4
-            and sums + 56 + 16 * gemm.inputs_of_kind("row", "col", "full") <= registers
+            and sums + others <= registers
+            and self.rows <= (_MOST_ROWS_BY_THREADS if signature.norm or signature.top else self.rows)
             and gemm.fits_order(self.rows, self.width)
             and not (gemm.block_scaled and SCALE_BLOCK % self.width)
         )
@@ -66,8 +77,8 @@ class Skinny:
     def name(self, gemm: Specialization) -> str:
         return f"skinny_{self.rows}x{self.width}x{self.blocks * gemm.k_block}_{self.stages}stages"
 
-    def mma(self, gemm: Specialization) -> Mma:
-        return gemm.mma(self.rows, swapped=True)
+    def mmas(self, gemm: Specialization) -> list[Mma]:
+        return [gemm.mma(self.rows, swapped=True)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
         depth, instruction = self.blocks * gemm.k_block, (MMA_ROWS, self.rows)
@@ -83,13 +94,16 @@ class Skinny:
                 cluster_reduction=True,
                 trims_loads=gemm.a_is_k_major and not gemm.transposed,
                 residents=self.residents,
+                warpgroups=math.ceil(self.width / MMA_ROWS),
             )
         )
 
     def knobs(
         self, gemm: Specialization, problem: Problem, device: Device
     ) -> Iterator[tuple[Knobs, tuple[Knobs, ...]]]:
-        tiles = math.ceil(problem.m / self.rows) * math.ceil(problem.n / self.width) * problem.batch
+        down = math.ceil(problem.m / self.rows)
+        down = max(down, problem.busy_groups) if gemm.groups_rows else down * problem.batch
+        tiles = down * math.ceil(problem.n / self.width)
         steps = math.ceil(problem.k / (self.blocks * gemm.k_block))
         for splits in range(1, max(1, min(_MAX_SPLITS, steps, 4 * device.sm_count // tiles)) + 1):
             yield Knobs(splits), ()

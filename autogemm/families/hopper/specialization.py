@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from autogemm.gemm import dtypes
+from autogemm.gemm.formats import LINE_BYTES, RECORD_DEPTH
 from autogemm.gemm.kernel import Tiling
 from autogemm.gemm.signature import ALIGNED, Signature
 from autogemm.hardware.arch import ARCHS
@@ -21,7 +22,7 @@ class Mma:
     """One wgmma, as PTX spells it."""
 
     name: str
-    registers: int
+    width: int
     immediates: str
 
 
@@ -66,15 +67,42 @@ class Specialization:
         return 2 if self.signature.gated else 1
 
     @property
+    def groups_rows(self) -> bool:
+        return self.signature.grouped and not self.signature.along_k
+
+    @property
+    def is_packed(self) -> bool:
+        return self.signature.b.packing is not None
+
+    @property
     def k_block(self) -> int:
-        return K_BLOCK_BYTES // dtypes.size(self.signature.a.dtype)
+        """The depth of a block of a stage: 128 bytes of A, or a record of packed weights."""
+        return RECORD_DEPTH if self.is_packed else K_BLOCK_BYTES // dtypes.size(self.signature.a.dtype)
+
+    def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
+        """With its barriers and scales. `columns` are those of all products."""
+        extra = 16 + (4 * rows + 8) * self.block_scaled
+        if (packing := self.signature.b.packing) is None:
+            return blocks * (rows + columns) * K_BLOCK_BYTES + extra
+        weights = blocks * columns // MMA_ROWS * packing.record_bytes
+        return weights + -weights % 1024 + blocks * rows * 2 * K_BLOCK_BYTES + extra
+
+    def fits_blocks(self, blocks: int) -> bool:
+        """One box of TMA holds a slab's records."""
+        packing = self.signature.b.packing
+        return (
+            blocks == 1
+            if self.block_scaled
+            else not packing or blocks * packing.record_bytes <= 256 * LINE_BYTES
+        )
 
     def inputs_of_kind(self, *kinds: str) -> int:
         return sum(slot.kind in kinds for slot in self.signature.epilogue_slots)
 
     def fits_order(self, rows: int, columns: int) -> bool:
-        """An operand whose unit stride is not K is loaded in slabs of 64."""
-        return (self.a_is_k_major or rows % MMA_ROWS == 0) and (self.b_is_k_major or columns % MMA_ROWS == 0)
+        """An operand whose unit stride is not K is loaded in slabs of 64, as packed weights are."""
+        b_is_in_slabs = self.is_packed or not self.b_is_k_major
+        return (self.a_is_k_major or rows % MMA_ROWS == 0) and not (b_is_in_slabs and columns % MMA_ROWS)
 
     def mma(self, width: int, swapped: bool) -> Mma:
         """`swapped` puts B on the 64-row side."""
@@ -83,9 +111,9 @@ class Specialization:
         types = ".".join(_PTX_TYPES.get(dtype, dtype) for dtype, _ in sides)
         immediates = "" if a == "int8" else ", 1, 1"
         if a in dtypes.HALF:
-            immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides)
+            immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides[self.is_packed :])
         sums = "s32" if a == "int8" else "f32"
-        return Mma(f"m64n{width}k{self.k_block // 4}.{sums}.{types}", width // 2, immediates)
+        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates)
 
     def oriented(self, tiling: Tiling) -> Tiling:
         """Along the M and N of the problem as it was posed."""

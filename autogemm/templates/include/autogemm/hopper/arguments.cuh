@@ -16,6 +16,18 @@ __host__ __device__ constexpr T ceil_div(T a, T b) {
   return a / b + (a % b != 0);
 }
 
+// Divides numbers below 2^31 by a multiplication. Finding the first tile would otherwise take 0.5 us.
+struct HostDivisor {
+  uint32_t value, multiplier, shift;
+
+  static HostDivisor of(uint32_t value) {
+    uint32_t shift = 31;
+    while (uint64_t{1} << (shift - 31) < value) ++shift;
+    return {value, uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
+  }
+  AUTOGEMM_DEVICE uint32_t quotient(uint32_t n) const { return uint64_t{n} * multiplier >> shift; }
+};
+
 struct View {
   void* data;
   autogemm_strides stride;
@@ -48,32 +60,42 @@ struct StepShares {
   }
 };
 
-// An operand's tensor map, and the batch to ask it for: one that is broadcast has a single matrix.
+// One tile, and its share of K.
+struct Work {
+  int unit;
+  int batch, b_batch;  // a grouped GEMM's group picks only the B
+  int row, col, row_end;
+  Steps steps;
+  int k_first = 0, depth = 0;  // of a group along K
+};
+
+// Which row of the output a row of the work is, unless the GEMM is routed.
+struct SameRows {
+  AUTOGEMM_DEVICE int operator[](int row) const { return row; }
+};
+
+// An operand's tensor map, and where in it a tile starts.
 struct Source {
   const CUtensorMap& map;
-  int row, batch;
+  int row, batch, k;
 };
 
 template <int B_COUNT>
 struct Operands {
   CUtensorMap a, b[B_COUNT];
-  int a_last_batch, b_last_batch[B_COUNT], b_widths[B_COUNT];
+  int a_batch_step, b_batch_step[B_COUNT], b_widths[B_COUNT];  // an operand that is broadcast has a step of 0
   int a_tile_bytes;  // less than a whole tile's, where A has fewer rows
 
-  AUTOGEMM_DEVICE void prefetch_maps() const {
-    prefetch(a);
-    for (const CUtensorMap& map : b) prefetch(map);
-  }
-  AUTOGEMM_DEVICE Source rows_of_a(int row, int batch) const { return {a, row, min(batch, a_last_batch)}; }
-  AUTOGEMM_DEVICE Source columns_of_b(int which, int col, int batch) const {
-    return {b[which], col, min(batch, b_last_batch[which])};
+  AUTOGEMM_DEVICE Source rows_of_a(const Work& work) const {
+    return {a, work.row, work.batch * a_batch_step, work.k_first};
   }
 
-  // Where the B lie side by side. No tile straddles two.
-  AUTOGEMM_DEVICE Source columns_of_parts(int col, int batch) const {
-    int which = 0;
-    while (which < B_COUNT - 1 && col >= b_widths[which]) col -= b_widths[which++];
-    return columns_of_b(which, col, batch);
+  // The B that are not a gated GEMM's two products lie side by side. No tile straddles two.
+  template <int PRODUCTS>
+  AUTOGEMM_DEVICE Source columns_of_b(const Work& work, int which) const {
+    int col = work.col;
+    while (PRODUCTS == 1 && which < B_COUNT - 1 && col >= b_widths[which]) col -= b_widths[which++];
+    return {b[which], col, work.b_batch * b_batch_step[which], work.k_first};
   }
 };
 
@@ -95,11 +117,10 @@ struct Input {
 template <class... Each>
 struct InputList {
   static constexpr int count = sizeof...(Each), room = count ? count : 1;
-  static constexpr int row_vectors = (0 + ... + (Each::kind == Kind::row));
 
-  // Which of the row vectors the input `index` is.
-  __host__ __device__ static constexpr int row_slot(int index) {
-    return (0 + ... + (Each::kind == Kind::row && Each::index < index));
+  // How many of a kind there are before the input `index`, or in all.
+  __host__ __device__ static constexpr int of_kind(Kind kind, int index = count) {
+    return (0 + ... + (Each::kind == kind && Each::index < index));
   }
 
 #pragma nv_exec_check_disable
@@ -108,6 +129,23 @@ struct InputList {
     (visit(Each{}), ...);
   }
 };
+
+template <class T>
+using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
+
+// An input that is loaded ahead is held as bits: to convert it would be to wait for it.
+template <class T>
+AUTOGEMM_DEVICE uint32_t bits_at(const T* address) {
+  return *reinterpret_cast<const BitsOf<T>*>(address);
+}
+template <class T>
+AUTOGEMM_DEVICE float from_bits(uint32_t bits) {
+  if constexpr (sizeof(T) == 2) {
+    return widen(T{uint16_t(bits)});
+  } else {
+    return __uint_as_float(bits);
+  }
+}
 
 // A Fusion, which Jinja writes, has the types Out and Inputs, the counts OUTPUTS and PRODUCTS (two, if
 // gated), and `apply(products, inputs, scalars)`, which gives one element of each output.

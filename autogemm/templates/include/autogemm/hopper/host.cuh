@@ -1,7 +1,7 @@
 // The host's side of a launch: tensor maps, repacking and workspace.
 #pragma once
 
-#include "autogemm/hopper/pipeline.cuh"
+#include "autogemm/hopper/packed.cuh"
 #include "autogemm/hopper/repack.cuh"
 
 namespace autogemm::hopper {
@@ -9,9 +9,6 @@ namespace autogemm::hopper {
 struct tf32 {  // TMA rounds an fp32 to this as it loads, where wgmma would truncate
   float value;
 };
-
-template <class T>
-using BitsOf = std::conditional_t<sizeof(T) == 1, uint8_t, std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
 
 // `prepare` and `run` walk through the same code: the first only counts the workspace and checks.
 // The first error sticks, and nothing is launched after it.
@@ -57,21 +54,36 @@ class Host {
     if (last_width >= TileB::rows) shape.last_col = ceil_div(shape.n - TileB::rows, 8) * 8;
   }
 
-  // `part_step` is what the widths of B that lie side by side must be multiples of.
-  template <class TileA, class TileB, int B_COUNT>
-  void describe(Operands<B_COUNT>& operands, int part_step) {
+  template <class TileA, int B_COUNT>
+  void describe_a(Operands<B_COUNT>& operands) {
     const View a = is_transposed_ ? view(call_.b[0], plan_.b[0]) : view(call_.a, plan_.a);
     // Rows that are never loaded hold old bytes, which reach only sums that are never stored.
     const bool is_short = TileA::k_major && TileA::BOX_LINES == TileA::rows && shape.m < TileA::rows;
-    operands.a_tile_bytes = is_short ? shape.m * K_BLOCK_BYTES : TileA::BYTES;
-    operands.a_last_batch =
+    operands.a_tile_bytes = is_short ? shape.m * TileA::spans * K_BLOCK_BYTES : TileA::BYTES;
+    operands.a_batch_step =
         describe<TileA>(operands.a, a, shape.m, a.stride.row, a.stride.col, is_short ? shape.m : TileA::BOX_LINES);
+  }
+
+  // `part_step` is what the widths of B that lie side by side must be multiples of.
+  template <class TileB, int B_COUNT>
+  void describe_b(Operands<B_COUNT>& operands, int part_step) {
     for (int i = 0; i < B_COUNT; ++i) {
       const View b = is_transposed_ ? view(call_.a, plan_.a) : view(call_.b[i], plan_.b[i]);
       const int width = operands.b_widths[i] = is_transposed_ ? shape.n : plan_.b_widths[i];
       require(width > 0 && (i == B_COUNT - 1 || width % part_step == 0));
-      operands.b_last_batch[i] = describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row, TileB::BOX_LINES);
+      if constexpr (TileB::is_packed) {
+        operands.b_batch_step[i] = describe_packed<TileB>(operands.b[i], b, width);
+      } else {
+        operands.b_batch_step[i] = describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row, TileB::BOX_LINES);
+      }
     }
+  }
+
+  // The one matrix of A, for threads to read 16 bytes at a time.
+  template <class T>
+  Matrix aligned_a(int rows) {
+    const Matrix a{const_cast<void*>(call_.a), 1, rows, shape.k, 0, plan_.a.row, plan_.a.col};
+    return is_aligned<T>(a) ? a : repacked<T>(a);
   }
 
   template <class Fusion>
@@ -107,17 +119,19 @@ class Host {
     return to;
   }
 
-  // Boxes of 128 bytes are swizzled, and narrower ones are not. Promotion to 256 bytes streams 3% slower.
+  // Boxes of 128 bytes are swizzled, but for packed weights, whose boxes have `box_slabs`. Promotion to 256 bytes
+  // streams 3% slower.
   template <class T>
-  void encode(CUtensorMap& map, const Matrix& x, uint32_t box_length, uint32_t box_lines) {
+  void encode(CUtensorMap& map, const Matrix& x, uint32_t box_length, uint32_t box_lines, uint32_t box_slabs = 0) {
     constexpr CUtensorMapDataType type = std::is_same_v<T, tf32> ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
                                          : sizeof(T) == 4        ? CU_TENSOR_MAP_DATA_TYPE_UINT32
                                          : sizeof(T) == 2        ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                                  : CU_TENSOR_MAP_DATA_TYPE_UINT8;
     const cuuint64_t sizes[] = {cuuint64_t(x.length), cuuint64_t(x.lines), cuuint64_t(x.count)};
     const cuuint64_t strides[] = {x.pitch * sizeof(T), (x.count > 1 ? x.batch_stride : x.pitch) * sizeof(T)};
-    const cuuint32_t box[] = {box_length, box_lines, 1}, steps[] = {1, 1, 1};
-    const auto swizzle = box_length * sizeof(T) == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+    const cuuint32_t box[] = {box_length, box_lines, box_slabs ? box_slabs : 1}, steps[] = {1, 1, 1};
+    const bool swizzles = box_length * sizeof(T) == 128 && !box_slabs;
+    const auto swizzle = swizzles ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
     if (!require(encoder() && (strides[0] | strides[1]) < 1ull << 40) || is_rehearsal_) return;
     const auto attempt = [&] {
       return encoder()(&map, type, 3, x.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
@@ -162,7 +176,7 @@ class Host {
     return {const_cast<void*>(data), is_transposed_ ? autogemm_strides{s.batch, s.col, s.row} : s};
   }
 
-  // Gives the operand's last batch.
+  // Each gives the operand's step from one matrix to the next.
   template <class Tile>
   int describe(CUtensorMap& map, const View& v, int rows, int64_t row_stride, int64_t k_stride, int box_lines) {
     using T = typename Tile::Element;
@@ -170,8 +184,21 @@ class Host {
     Matrix x = Tile::k_major ? Matrix{v.data, count, rows, shape.k, v.stride.batch, row_stride, k_stride}
                              : Matrix{v.data, count, shape.k, rows, v.stride.batch, k_stride, row_stride};
     if (!is_aligned<T>(x) || x.pitch < x.length) x = repacked<T>(x);
-    encode<T>(map, x, Tile::DEPTH, box_lines);
-    return count - 1;
+    encode<T>(map, x, Tile::SPAN_DEPTH, box_lines);
+    return count > 1;
+  }
+
+  template <class Tile>
+  int describe_packed(CUtensorMap& map, const View& v, int columns) {
+    constexpr int LINE = LINE_BYTES / sizeof(uint32_t);
+    const int64_t lines = int64_t{ceil_div(shape.k, RECORD_DEPTH)} * Tile::Record::RECORD_BYTES / LINE_BYTES;
+    const int64_t pitch = v.stride.row, step = pitch > 0 ? v.stride.batch / pitch : 0;
+    const int64_t slabs = (shape.batch - 1) * step + ceil_div(columns, MMA_ROWS);
+    const Matrix x{v.data, int(slabs), int(lines), LINE, pitch, LINE, v.stride.col};
+    require(is_aligned<uint32_t>(x) && pitch >= lines * LINE && step * pitch == v.stride.batch);
+    require(slabs < INT_MAX / 2 && lines < INT_MAX / 2);
+    encode<uint32_t>(map, x, LINE, Tile::BOX_LINES, Tile::SLABS);
+    return step;
   }
 
   static cudaLaunchAttribute cluster_attribute(int size) {

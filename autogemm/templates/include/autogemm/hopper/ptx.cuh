@@ -13,8 +13,10 @@ constexpr int WARP = 32, WARPGROUP = 128;
 AUTOGEMM_DEVICE uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 AUTOGEMM_DEVICE int lane_index() { return threadIdx.x % WARP; }
 
-// The shuffle shows the compiler that the value is uniform, which keeps descriptors in uniform registers.
-AUTOGEMM_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / WARP, 0); }
+// Shows the compiler that a converged warp shares a value, and hides where it came from. It then stays in a
+// uniform register, where an address would be made anew from a special register in each turn of a loop.
+AUTOGEMM_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+AUTOGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 
 // True in one lane of a converged warp.
 AUTOGEMM_DEVICE bool elect_one() {
@@ -39,7 +41,7 @@ AUTOGEMM_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// ---- Dependent launch. Global memory may be neither read nor written before the wait.
+// ---- Dependent launch. Before the wait, global memory may only be prefetched into L2.
 
 AUTOGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 AUTOGEMM_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
@@ -75,6 +77,12 @@ AUTOGEMM_DEVICE void arrive_in_peer(uint32_t barrier, int rank) {
 AUTOGEMM_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
+AUTOGEMM_DEVICE bool has_passed(uint32_t barrier, uint32_t parity) {
+  uint32_t passed;
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(passed) : "r"(barrier), "r"(parity) : "memory");
+  return passed;
+}
 AUTOGEMM_DEVICE void wait(uint32_t barrier, uint32_t parity) {
   asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra again; }"
                ::"r"(barrier), "r"(parity) : "memory");
@@ -90,6 +98,7 @@ struct Coordinate {
 };
 
 AUTOGEMM_DEVICE void prefetch(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+AUTOGEMM_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 AUTOGEMM_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
 AUTOGEMM_DEVICE void tma_prefetch(const CUtensorMap& map, Coordinate at) {
@@ -127,8 +136,8 @@ AUTOGEMM_DEVICE void tma_multicast(uint32_t to, const CUtensorMap& map, Coordina
                  "l"(uint64_t(eviction)) : "memory");
 }
 
-// Each thread that wrote what TMA is to read calls this first.
-AUTOGEMM_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Each thread that wrote what TMA or wgmma is to read calls this first.
+AUTOGEMM_DEVICE void publish_writes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 AUTOGEMM_DEVICE void tma_store(const CUtensorMap& map, Coordinate at, uint32_t from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];"
@@ -146,6 +155,10 @@ AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* g
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
                ::"r"(int(condition)), "r"(address_of(shared)), "l"(global) : "memory");
 }
+// 16 bytes, of which those past the first `bytes` are zeros.
+AUTOGEMM_DEVICE void copy_async(uint32_t to, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes) : "memory");
+}
 AUTOGEMM_DEVICE void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
@@ -157,6 +170,11 @@ AUTOGEMM_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b, uint32_
 }
 AUTOGEMM_DEVICE void store_matrices(uint32_t to, uint32_t a, uint32_t b) {
   asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(to), "r"(a), "r"(b) : "memory");
+}
+
+AUTOGEMM_DEVICE void store_transposed(uint32_t to, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
 
 // ---- wgmma. The instruction itself lists its registers, so Jinja writes it.
@@ -173,6 +191,7 @@ AUTOGEMM_DEVICE void wait_for_mmas() {
 // and an address is computed before a wait, not after it.
 AUTOGEMM_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 AUTOGEMM_DEVICE void pin(int32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+AUTOGEMM_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
 template <class T>
 AUTOGEMM_DEVICE void pin(T*& x) { asm volatile("" : "+l"(x)::"memory"); }
 template <class T, int N>

@@ -39,18 +39,20 @@ class Run {
  public:
   Run() = default;
 
-  // What lies at or past `row_end` or `col_end` is not stored, and reads the last element before them.
-  AUTOGEMM_DEVICE Run(const EpilogueArguments<Fusion>& args, int batch, int row, int col, int row_end, int col_end)
-      : count_(row < row_end ? col_end - col : 0) {
+  // What lies at or past the work's last row or `col_end` is not stored, and reads the last element before them.
+  template <class Rows>
+  AUTOGEMM_DEVICE Run(const EpilogueArguments<Fusion>& args, const Work& work, Rows rows, int row, int col, int col_end)
+      : count_(row < work.row_end ? col_end - col : 0) {
+    row = rows[min(row, work.row_end - 1)];
 #pragma unroll
     for (int output = 0; output < Fusion::OUTPUTS; ++output) {
-      to_[output] = args.out[output].template at<Out>(batch, row, 0) + col;
+      to_[output] = args.out[output].template at<Out>(work.batch, row, 0) + col;
     }
     Fusion::Inputs::for_each([&](auto input) {
+      const int batch = input.kind == Kind::row ? work.b_batch : work.batch;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        inputs_[i][input.index] =
-            widen(*input.at(args.inputs[input.index], batch, min(row, row_end - 1), min(col + i, col_end - 1)));
+        inputs_[i][input.index] = widen(*input.at(args.inputs[input.index], batch, row, min(col + i, col_end - 1)));
       }
     });
     pin(to_), pin(count_);

@@ -5,18 +5,6 @@
 
 namespace autogemm::hopper {
 
-// Divides numbers below 2^31 by a multiplication. Finding the first tile would otherwise take 0.5 us.
-struct HostDivisor {
-  uint32_t value, multiplier, shift;
-
-  static HostDivisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while (uint64_t{1} << (shift - 31) < value) ++shift;
-    return {value, uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
-  }
-  AUTOGEMM_DEVICE uint32_t quotient(uint32_t n) const { return uint64_t{n} * multiplier >> shift; }
-};
-
 struct DeviceDivisor {
   uint32_t value;
 
@@ -64,13 +52,6 @@ struct TileOrder {
   }
 };
 
-struct Work {
-  int unit;
-  int batch, b_batch;  // a grouped GEMM's group picks only the B
-  int row, col, row_end;
-  Steps steps;
-};
-
 template <int TILE_M, int TILE_N, int CLUSTER_M, int CLUSTER_N>
 struct Schedule {
   static constexpr int CLUSTER = CLUSTER_M * CLUSTER_N, SPAN_M = TILE_M * CLUSTER_M, SPAN_N = TILE_N * CLUSTER_N;
@@ -102,6 +83,15 @@ struct Schedule {
     }
   }
 
+  // For groups along K, which are the batch. An empty one takes a step too, of which nothing is kept.
+  template <int STEP_DEPTH>
+  AUTOGEMM_DEVICE static Work within_group(Work work, const View& ends, int k) {
+    const auto end_of = [&](int group) { return group < 0 ? 0 : min(max(*ends.at<const int32_t>(0, 0, group), 0), k); };
+    work.k_first = end_of(work.batch - 1), work.depth = max(end_of(work.batch) - work.k_first, 0);
+    work.steps = {0, max(ceil_div(work.depth, STEP_DEPTH), 1)};
+    return work;
+  }
+
   // Units are counted as the offsets are read. Offsets that fall or pass M are clamped, so none can
   // lead outside the tensors.
   template <class F>
@@ -122,5 +112,36 @@ struct Schedule {
     }
   }
 };
+
+// Tile `index` of all groups' rows, for a block that takes only one. A whole warp looks, at 32 groups a time,
+// and clamps the offsets as the walk above does. Past the last tile, it gives one with no rows.
+template <int TILE_M>
+AUTOGEMM_DEVICE void find_in_groups(Work& work, const View& ends, const Shape& shape, int index) {
+  const auto scan = [](int value, auto combine) {
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+      const int before = __shfl_up_sync(~0u, value, distance);
+      if (lane_index() >= distance) value = combine(value, before);
+    }
+    return value;
+  };
+  const auto end_of = [&](int group) { return *ends.at<const int32_t>(0, 0, min(group, shape.batch - 1)); };
+  prefetch_to_l1(ends.at<const int32_t>(0, 0, min(8 * lane_index(), shape.batch - 1)));
+  work.row = work.row_end = 0;
+#pragma unroll 1
+  for (int first = 0, rows_before = 0; first < shape.batch; first += WARP) {
+    const int own_end = max(rows_before, min(end_of(first + lane_index()), shape.m));
+    const int end = scan(own_end, [](int a, int b) { return max(a, b); });
+    const int previous = __shfl_up_sync(~0u, end, 1), start = lane_index() ? previous : rows_before;
+    const int tiles = ceil_div(end - start, TILE_M), so_far = scan(tiles, [](int a, int b) { return a + b; });
+    if (const uint32_t reached = __ballot_sync(~0u, so_far > index)) {
+      const int lane = __ffs(reached) - 1;
+      work.b_batch = first + lane, work.row_end = __shfl_sync(~0u, end, lane);
+      work.row = __shfl_sync(~0u, start + (index - so_far + tiles) * TILE_M, lane);
+      return;
+    }
+    index -= __shfl_sync(~0u, so_far, WARP - 1), rows_before = __shfl_sync(~0u, end, WARP - 1);
+  }
+}
 
 }  // namespace autogemm::hopper

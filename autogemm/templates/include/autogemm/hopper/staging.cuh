@@ -36,7 +36,7 @@ class Staging {
     if (elect_one()) wait_for_store_reads<BUFFERS - 1>();
     __syncwarp();
     write<COLS>(buffer, values);
-    publish_to_tma();
+    publish_writes();
     __syncwarp();
     if (!to.by_tma) copy_out<COLS>(buffer, to);
     if (elect_one()) {

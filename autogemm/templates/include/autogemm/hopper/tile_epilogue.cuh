@@ -11,10 +11,11 @@ class TileEpilogue {
   using Inputs = typename Fusion::Inputs;
   static constexpr int ROWS = PARTS * MMA_ROWS, COLS_PER_THREAD = ceil_div(COLS, WARPGROUP);
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
+  static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row);
 
  public:
   using Maps = OutputMaps[Fusion::OUTPUTS];  // set only where the outputs are aligned
-  using RowVectors = float[Inputs::row_vectors ? Inputs::row_vectors * COLS : 2];
+  using RowVectors = float[ROW_VECTORS ? ROW_VECTORS * COLS : 2];
 
   // Makes the outputs' maps, and repacks a full input that cannot be read in pairs.
   static void describe(Host& host, EpilogueArguments<Fusion>& args, Maps& maps) {
@@ -68,26 +69,16 @@ class TileEpilogue {
         if (row < row_end_ && col < n_) prefetch_to_l2(at(row, col));
       }
     } else {
-      // Held as bits: to convert one would be to wait for it.
 #pragma unroll
       for (int i = 0; i < (In::kind == Kind::row ? COLS_PER_THREAD : In::kind == Kind::col ? 2 * PARTS : 1); ++i) {
         const int row = row_ + i / 2 * MMA_ROWS + thread() / WARP * CHUNK_ROWS + fragment_row(2 * i);
-        held_[In::index][i] = *reinterpret_cast<const BitsOf<T>*>(at(row, col_ + i * WARPGROUP + thread()));
+        held_[In::index][i] = bits_at(at(row, col_ + i * WARPGROUP + thread()));
       }
     }
   }
 
-  template <class T>
-  AUTOGEMM_DEVICE static float from_bits(uint32_t bits) {
-    if constexpr (sizeof(T) == 2) {
-      return widen(T{uint16_t(bits)});
-    } else {
-      return __uint_as_float(bits);
-    }
-  }
-
   AUTOGEMM_DEVICE void share_row_vectors(RowVectors& vectors, int warpgroup) const {
-    if constexpr (Inputs::row_vectors > 0) {
+    if constexpr (ROW_VECTORS > 0) {
       sync_threads(1 + warpgroup, WARPGROUP);  // the last tile's are no longer in use
       Inputs::for_each([&](auto input) {
         if constexpr (decltype(input)::kind == Kind::row) {
@@ -95,7 +86,7 @@ class TileEpilogue {
           for (int i = 0; i < COLS_PER_THREAD; ++i) {
             const int col = i * WARPGROUP + thread();
             const float value = from_bits<typename decltype(input)::Type>(held_[input.index][i]);
-            if (col < COLS) vectors[Inputs::row_slot(input.index) * COLS + col] = value;
+            if (col < COLS) vectors[Inputs::of_kind(Kind::row, input.index) * COLS + col] = value;
           }
         }
       });
@@ -120,7 +111,7 @@ class TileEpilogue {
   AUTOGEMM_DEVICE float2 input_pair(In, const RowVectors& vectors, uint2 loaded, int part, int i) const {
     using T = typename In::Type;
     if constexpr (In::kind == Kind::row) {
-      const int offset = Inputs::row_slot(In::index) * COLS + i / 4 * 8;
+      const int offset = Inputs::of_kind(Kind::row, In::index) * COLS + i / 4 * 8;
       return *reinterpret_cast<const float2*>(vectors + fragment_col(0) + offset);
     } else if constexpr (In::kind == Kind::full) {
       return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};

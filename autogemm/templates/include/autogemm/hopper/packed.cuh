@@ -1,0 +1,147 @@
+// Quantized weights: their tiles, and how a thread turns its codes into the left operand of an MMA.
+//
+// A Format, which Jinja writes from gemm/formats.py, has
+//   BITS, GROUPS        of a code, and of K in a record
+//   SCALE, HAS_ZEROS    how a group's scale is stored, and whether it has a zero point; ZERO is the usual one
+//   levels(codes, zeros)
+#pragma once
+
+#include "autogemm/hopper/pipeline.cuh"
+
+namespace autogemm::hopper {
+
+constexpr int RECORD_DEPTH = 128, MMAS_PER_RECORD = 8, LINE_BYTES = 128;
+
+enum class Scale { none, half, e8m0, e4m3 };
+
+// Two values of a 16-bit type in one register.
+template <class T>
+struct PairOf {
+  static constexpr bool IS_BF16 = std::is_same_v<T, bf16>;
+  static constexpr int MANTISSA = IS_BF16 ? 7 : 10, BIAS = IS_BF16 ? 127 : 15;
+  static constexpr uint32_t BOTH = 0x10001;
+  uint32_t bits;
+
+  // Some bits of each half, as the low bits of a power of two whose last place is 1.
+  template <uint32_t MASK>
+  AUTOGEMM_DEVICE static PairOf biased(uint32_t codes) {
+    return {merged<MASK * BOTH>(codes, ((BIAS + MANTISSA) << MANTISSA) * BOTH)};
+  }
+
+  // With its bits in place, a small float is too small by the difference of the exponents' biases.
+  template <int E, int M>
+  AUTOGEMM_DEVICE static PairOf small_float(uint32_t codes) {
+    constexpr uint32_t MAGNITUDE = ((1 << (E + M)) - 1) << (MANTISSA - M), FACTOR = 2 * BIAS + 1 - (1 << (E - 1));
+    const uint32_t magnitudes = codes << (MANTISSA - M) & MAGNITUDE * BOTH;
+    return PairOf{merged<0x8000 * BOTH>(codes << (15 - E - M), magnitudes)} * PairOf{(FACTOR << MANTISSA) * BOTH};
+  }
+
+  AUTOGEMM_DEVICE PairOf operator-(PairOf other) const {
+    if constexpr (IS_BF16) asm("sub.rn.bf16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
+    if constexpr (!IS_BF16) asm("sub.rn.f16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
+    return other;
+  }
+  AUTOGEMM_DEVICE PairOf operator*(PairOf other) const {
+    if constexpr (IS_BF16) asm("mul.rn.bf16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
+    if constexpr (!IS_BF16) asm("mul.rn.f16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
+    return other;
+  }
+
+  // One half, twice. It is spelled so that the instruction that uses it can pick the half itself.
+  AUTOGEMM_DEVICE PairOf spread(int half) const {
+    uint32_t twice;
+    if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(twice) : "r"(bits));
+    if (!half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(twice) : "r"(bits));
+    return {twice};
+  }
+
+ private:
+  // (x & MASK) | others. The compiler would spend two instructions on two constants.
+  template <uint32_t MASK>
+  AUTOGEMM_DEVICE static uint32_t merged(uint32_t x, uint32_t others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(x) : "n"(MASK), "r"(others));
+    return x;
+  }
+};
+
+// One thread's share of a record, in registers: 32 pairs from two rows, and those rows' scales and zero points.
+template <class T, class Format>
+class Codes {
+  using Pair = PairOf<T>;
+  static constexpr int SCALE_BYTES = Format::SCALE == Scale::none ? 0 : Format::SCALE == Scale::half ? 2 : 1;
+  static constexpr int VECTORS = Format::BITS / 2, PAIRS_PER_WORD = 16 / Format::BITS;
+  static constexpr int SCALES_AT = VECTORS * WARPGROUP * 16, ZEROS_AT = SCALES_AT + MMA_ROWS * Format::GROUPS * SCALE_BYTES;
+
+  template <int BYTES>
+  struct Words {
+    uint32_t at[ceil_div(BYTES, 4)];
+
+    AUTOGEMM_DEVICE void load(const uint8_t* all, int index) {
+      struct alignas(BYTES) Aligned {
+        std::conditional_t<BYTES == 2, uint16_t, uint32_t> at[ceil_div(BYTES, 4)];
+      };
+      const Aligned loaded = reinterpret_cast<const Aligned*>(all)[index];
+#pragma unroll
+      for (int i = 0; i < ceil_div(BYTES, 4); ++i) at[i] = loaded.at[i];
+    }
+
+    // Two bytes, one in each half of a word.
+    AUTOGEMM_DEVICE uint32_t bytes(int first, int second) const {
+      return __byte_perm(at[first / 4], 0, 0x4040 | first % 4 | second % 4 << 8);
+    }
+  };
+
+ public:
+  static constexpr int RECORD_BYTES =
+      ceil_div(ZEROS_AT + MMA_ROWS * Format::GROUPS * Format::HAS_ZEROS, LINE_BYTES) * LINE_BYTES;
+
+  AUTOGEMM_DEVICE void load(const uint8_t* record) {
+    const int thread = threadIdx.x % WARPGROUP;
+#pragma unroll
+    for (int i = 0; i < VECTORS; ++i) codes_[i].load(record, i * WARPGROUP + thread);
+    if constexpr (SCALE_BYTES > 0) scales_.load(record + SCALES_AT, thread / 4);
+    if constexpr (Format::HAS_ZEROS) zeros_.load(record + ZEROS_AT, thread / 4);
+  }
+
+  AUTOGEMM_DEVICE void decode(uint32_t (&fragment)[4], int mma) const {
+    const int group = mma * Format::GROUPS / MMAS_PER_RECORD;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int pair = 4 * mma + i, word = pair / PAIRS_PER_WORD, zero = 2 * group + i % 2;
+      const uint32_t codes = codes_[word / 4].at[word % 4] >> pair % PAIRS_PER_WORD * Format::BITS;
+      const Pair levels = Format::levels(codes, Format::HAS_ZEROS ? zeros_.bytes(zero, zero) : Format::ZERO * Pair::BOTH);
+      fragment[i] = (SCALE_BYTES ? levels * scales(group).spread(i % 2) : levels).bits;
+    }
+  }
+
+ private:
+  // Of the upper row and the lower.
+  AUTOGEMM_DEVICE Pair scales(int group) const {
+    if constexpr (Format::SCALE == Scale::half) return {scales_.at[group]};
+    const uint32_t bytes = scales_.bytes(2 * group, 2 * group + 1);
+    if constexpr (Format::SCALE == Scale::e4m3) return Pair::template small_float<4, 3>(bytes);
+    return {Pair::IS_BF16 ? bytes << 7 : pack(T{}, __uint_as_float(bytes << 23), __uint_as_float(bytes >> 16 << 23))};
+  }
+
+  Words<16> codes_[VECTORS];
+  Words<2 * Format::GROUPS * (SCALE_BYTES ? SCALE_BYTES : 1)> scales_;
+  Words<2 * Format::GROUPS> zeros_;
+};
+
+// RECORDS records of each slab of 64 columns of B. TMA sees a slab as a matrix of lines, and so gives zeros past
+// the end of K. The slabs of all groups are one run.
+template <class T, class Format, int COLUMNS, int RECORDS>
+struct PackedTile : Boxes<PackedTile<T, Format, COLUMNS, RECORDS>, 1> {
+  using Record = Codes<T, Format>;
+  static constexpr bool is_packed = true;
+  static constexpr int rows = COLUMNS, records = RECORDS, SLABS = COLUMNS / MMA_ROWS;
+  static constexpr int SLAB = RECORDS * Record::RECORD_BYTES, BYTES = SLABS * SLAB, BOX_LINES = SLAB / LINE_BYTES;
+  static_assert(COLUMNS % MMA_ROWS == 0 && BOX_LINES <= 256);
+
+  template <class F>
+  AUTOGEMM_DEVICE static void for_each_box(Source from, int block, Share, F visit) {
+    visit(Coordinate{0, block * BOX_LINES, from.batch + from.row / MMA_ROWS}, 0);
+  }
+};
+
+}  // namespace autogemm::hopper
