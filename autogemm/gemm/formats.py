@@ -20,7 +20,8 @@ _USUAL_GROUPS = (32, 64, 128)
 class Format(ABC):
     """A weight is `(level(code) - level(zero point)) * its group's scale * its row's scale`.
 
-    The first product is rounded to the activations' dtype. To define a subclass is to add a format.
+    The first product is rounded to the activations' dtype. Unless the levels are integers, a group's scale
+    is under 4. To define a subclass is to add a format.
     """
 
     known: ClassVar[dict[str, Format]] = {}
@@ -28,11 +29,13 @@ class Format(ABC):
     name: str
     bits: int
     groups: tuple[int, ...]  # the usual one first
-    scale = "half"  # what a group's scale is stored as: the activations' dtype, "e8m0" or "e4m3"
+    scale = "half"  # what a group's scale is stored as: the activations' dtype, "e8m0", or "e4m3" 256ths
     zero: int | None = None  # the code for 0, where a group may have a zero point in its place
     is_integer = False  # if so, users give its levels; otherwise its codes
 
-    # A Pair of levels, less those of `zeros`, from `codes` in the low bits of each half of a word.
+    places: tuple[int, ...] = ()  # where each bit of a half word's codes is stored, if not in order
+
+    # A Pair of levels, less those of `zeros`: that `pair` of the `word`, whose low bits `codes` has.
     cuda: str
 
     def __init_subclass__(cls) -> None:
@@ -64,7 +67,7 @@ class Int8(Format):
 
 class E4m3(Format):
     name, bits, groups = "e4m3", 8, (WHOLE_ROW, *_USUAL_GROUPS)
-    cuda = "Pair::small_float<4, 3>(codes)"
+    cuda = "Pair::e4m3(word, pair)"
 
     @staticmethod
     def level(code: Any) -> Any:
@@ -76,7 +79,8 @@ class E4m3(Format):
 class Mxfp4(Format):
     name, bits, scale = "mxfp4", 4, "e8m0"
     groups: tuple[int, ...] = (32,)
-    cuda = "Pair::small_float<2, 1>(codes)"
+    cuda = "Pair::e2m1(word, pair)"
+    places = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 10, 11, 13, 14)
 
     @staticmethod
     def level(code: Any) -> Any:

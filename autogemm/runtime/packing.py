@@ -3,6 +3,7 @@
 Each function takes any leading dimensions.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -43,7 +44,8 @@ def pack(weight: Unpacked, packing: Packing) -> Tensor:
 
     codes = tiled(weight.codes, RECORD_DEPTH, _DEPTH, _BY_THREAD).unflatten(2, _words(bits))
     codes = codes.permute(_BY_VECTOR).flatten(2).unflatten(2, (-1, 8 // bits))
-    sections = [sum((codes[..., i] << i * bits for i in range(1, 8 // bits)), codes[..., 0])]
+    merged = sum((codes[..., i] << i * bits for i in range(1, 8 // bits)), codes[..., 0])
+    sections = [_moved(merged, list(enumerate(packing.format.places)))]
     for each in (weight.scales, weight.zeros):
         if each is not None:
             each = each.expand(*leading, n, records) if each.shape[-1] == 1 == packing.record_groups else each
@@ -66,6 +68,7 @@ def unpack(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) 
     def by_group(x: Tensor) -> Tensor:
         return untiled(x, (groups,), _BY_LINE, packing.groups_in(k))
 
+    codes = _moved(codes, [(place, bit) for bit, place in enumerate(packing.format.places)])
     codes = torch.stack([codes >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 3)
     codes = _undone(codes, (*codes.shape[:2], *_words(bits)), _BY_VECTOR)
     return Unpacked(
@@ -97,7 +100,7 @@ def widened(scales: Tensor, format: Format) -> Tensor:
     if format.scale == "half":
         return scales.float()
     wide: Tensor = (
-        E4m3.level(scales.int()) if format.scale == "e4m3" else (scales.int() << 23).view(torch.float32)
+        E4m3.level(scales.int()) / 256 if format.scale == "e4m3" else (scales.int() << 23).view(torch.float32)
     )
     return wide.float()
 
@@ -106,7 +109,16 @@ def narrowed(scales: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     """As they are stored. e8m0 rounds up, so that no weight is clipped."""
     if format.scale == "e8m0":
         return ((scales.float().view(torch.int32) + (1 << 23) - 1) >> 23).byte()
-    return scales.to(dtype) if format.scale == "half" else scales.to(torch.float8_e4m3fn).view(torch.uint8)
+    return scales.to(dtype) if format.scale == "half" else (256 * scales).to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def _moved(codes: Tensor, moves: list[tuple[int, int]]) -> Tensor:
+    """Bytes, with the bits of each half word moved from and to these places."""
+    if not moves:
+        return codes
+    words = codes.contiguous().view(torch.int32)
+    bits = ((words >> source & 0x10001) << target for source, target in moves)
+    return functools.reduce(Tensor.bitwise_or_, bits).view(torch.uint8)
 
 
 def _words(bits: int) -> tuple[int, ...]:

@@ -80,13 +80,20 @@ class Persistent:
         """A consumer's accumulators."""
         return self._sides[0] // MMA_ROWS // (1 if self.pingpong else self.consumers)
 
+    def halves(self, gemm: Specialization) -> bool:
+        """Whether a tile is so wide that fp8 is promoted half of it at a time."""
+        return gemm.promotes and not self.swapped and self._parts == 1 and self.width in (192, 224, 256)
+
+    def _mma_width(self, gemm: Specialization) -> int:
+        return self._sides[1] // (2 if self.halves(gemm) else 1)
+
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
-        each = self._sides[1] // 2
-        sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
+        each = self._mma_width(gemm) // 2
+        sums = self._parts * self._sides[1] // 2 + (gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
         decoding = gemm.is_packed * (32 + 14 * self._parts)
         fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
-        return sums + decoding + 32 + 24 * self._narrows(gemm) <= self.registers(gemm) and fits_at_launch
+        return sums + decoding + 32 + 8 * self.swapped <= self.registers(gemm) and fits_at_launch
 
     def _is_legal(self, gemm: Specialization) -> bool:
         """To promote needs two consumers at work: one multiplies while the other adds."""
@@ -132,9 +139,9 @@ class Persistent:
         return self.swapped and gemm.groups_rows and not gemm.promotes
 
     def mmas(self, gemm: Specialization) -> list[Mma]:
-        wide, shares = self._sides[1], (1, 2, 3, 4) if self._narrows(gemm) else (4,)
+        wide, shares = self._mma_width(gemm), (1, 2, 3, 4) if self._narrows(gemm) else (4,)
         widths = {min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares}
-        return [gemm.mma(width, self.swapped) for width in sorted(widths)]
+        return [gemm.mma(width, self.swapped, self.halves(gemm)) for width in sorted(widths)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
         cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self._sides[1])

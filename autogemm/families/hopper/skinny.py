@@ -45,7 +45,7 @@ class Skinny:
         """Deep stages spread the cost of their barriers, and read longer runs of each row."""
         spare = _MAX_SPLITS * (1 if gemm.is_packed else 2)
         partials = (math.ceil(width / 16) * rows // 8 + spare) * gemm.products * _PARTIAL_BYTES
-        fixed = partials + 16 + 8 * rows * bool(gemm.signature.norm)
+        fixed = partials + 32 + 8 * rows * bool(gemm.signature.norm)
         room = (SHARED_BYTES + _SYSTEM_BYTES) // residents - _SYSTEM_BYTES - fixed
         stages = {
             blocks: room // gemm.stage_bytes(rows, gemm.products * width, blocks)

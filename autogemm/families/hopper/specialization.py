@@ -24,6 +24,7 @@ class Mma:
     name: str
     width: int
     immediates: str
+    holds_left: bool  # in registers
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class Specialization:
 
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""
-        extra = 16 + (4 * rows + 8) * self.block_scaled
+        extra = 16 + (4 * rows + 8) * self.block_scaled + 2 * blocks * self.k_block * len(self.signature.having("norm"))
         if (packing := self.signature.b.packing) is None:
             return blocks * (rows + columns) * K_BLOCK_BYTES + extra
         weights = blocks * columns // MMA_ROWS * packing.record_bytes
@@ -104,7 +105,7 @@ class Specialization:
         b_is_in_slabs = self.is_packed or not self.b_is_k_major
         return (self.a_is_k_major or rows % MMA_ROWS == 0) and not (b_is_in_slabs and columns % MMA_ROWS)
 
-    def mma(self, width: int, swapped: bool) -> Mma:
+    def mma(self, width: int, swapped: bool, holds_left: bool = False) -> Mma:
         """`swapped` puts B on the 64-row side."""
         a, b = self.signature.a.dtype, self.signature.b.dtype
         sides = [(a, self.a_is_k_major), (b, self.b_is_k_major)][:: -1 if swapped else 1]
@@ -113,7 +114,7 @@ class Specialization:
         if a in dtypes.HALF:
             immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides[self.is_packed :])
         sums = "s32" if a == "int8" else "f32"
-        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates)
+        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates, holds_left or self.is_packed)
 
     def oriented(self, tiling: Tiling) -> Tiling:
         """Along the M and N of the problem as it was posed."""

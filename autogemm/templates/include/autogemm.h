@@ -41,7 +41,10 @@ typedef struct {
   int32_t splits, swizzle, raster;  /* as tuned */
   int32_t prefetch;                 /* as tuned */
   int32_t blocks;                   /* set by prepare, for run */
-  int32_t reserved;                 /* 0 */
+  union {
+    int32_t reserved; /* 0 */
+    int32_t steady_b; /* or 1, to promise that no kernel still in flight writes b: it may then load early */
+  };
   int64_t workspace_bytes;          /* set by prepare */
   autogemm_strides a, b[AUTOGEMM_MAX_B], out[AUTOGEMM_MAX_OUTPUTS], inputs[AUTOGEMM_MAX_INPUTS];
 } autogemm_plan;

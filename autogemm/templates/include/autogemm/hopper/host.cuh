@@ -40,6 +40,9 @@ class Host {
     return start;
   }
 
+  // Not so once it is repacked, or where the problem's A takes its place.
+  bool reads_b_in_place() const { return !is_transposed_ && !has_repacked_; }
+
   View input(int index) const { return view(call_.inputs[index], plan_.inputs[index]); }
 
   // Lines start on 16 bytes, so a tile moves along them in steps of 8.
@@ -114,6 +117,7 @@ class Host {
     const Matrix to{take_workspace(from.count * size * sizeof(T)), from.count, from.lines, from.length,
                     from.count > 1 ? size : 0, pitch, 1};
     require(vectors <= INT_MAX);
+    has_repacked_ = true;
     const dim3 grid(ceil_div<int64_t>(vectors, REPACK_THREADS), from.count < 65535 ? from.count : 65535);
     launch(repack<BitsOf<T>>, grid, REPACK_THREADS, 0, 1, from, to);
     return to;
@@ -223,7 +227,7 @@ class Host {
 
   const autogemm_plan& plan_;
   const autogemm_call& call_;
-  bool is_rehearsal_, is_transposed_;
+  bool is_rehearsal_, is_transposed_, has_repacked_ = false;
   int64_t workspace_used_ = 0;
 };
 

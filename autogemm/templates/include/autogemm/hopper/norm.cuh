@@ -40,10 +40,27 @@ class Norm {
     float mean, inverse_deviation;
   };
 
+  using Factors = uint4[1 + IS_LAYER][VECTORS];  // of one stage
+
+  template <int STAGES>
+  struct Shared {
+    Factors factors[STAGES];
+    Moments moments[A::rows];
+  };
+
+  // These two are the producer's. A consumer's own load would queue behind all the weights in flight.
+  AUTOGEMM_DEVICE static int factor_bytes(const NormArguments<IS_LAYER>& args, int step) {
+    return (1 + IS_LAYER) * 16 * min(VECTORS, args.length - step * VECTORS);
+  }
+  AUTOGEMM_DEVICE static void load_factors(const NormArguments<IS_LAYER>& args, Factors& to, int step, uint32_t barrier) {
+    for (int i = 0; i <= IS_LAYER; ++i) {
+      bulk_load(address_of(to[i]), args.factors[i] + step * VECTORS, factor_bytes(args, step) / (1 + IS_LAYER), barrier);
+    }
+  }
+
   AUTOGEMM_DEVICE Norm(const NormArguments<IS_LAYER>& args, float eps, Moments (&moments)[A::rows], const Work& work)
       : args_(args), moments_(moments), rows_(min(A::rows, work.row_end - work.row)),
         next_(work.steps.first * VECTORS + threadIdx.x % VECTORS) {
-    load_factors();
 #pragma unroll 1
     for (int row = threadIdx.x / WARP; row < rows_; row += THREADS / WARP) {
       const uint4* line = args.a + (work.row + row) * args.a_pitch;
@@ -54,13 +71,13 @@ class Norm {
     sync_threads(BARRIER, THREADS);
   }
 
-  AUTOGEMM_DEVICE void apply(Stage& stage) {
-    const Values<8> weights = widened(factors_[0]), biases = widened(factors_[IS_LAYER]);
-    const int vector = threadIdx.x % VECTORS;
+  AUTOGEMM_DEVICE void apply(Stage& stage, const Factors& factors) {
+    const int vector = threadIdx.x % VECTORS, rows = next_ < args_.length ? rows_ : 0;  // past K, zeros stay
+    const Values<8> weights = widened(factors[0][vector]), biases = widened(factors[IS_LAYER][vector]);
     uint8_t* tile = stage.blocks[vector / (8 * A::spans)] + Stage::A_OFFSET;
-    load_factors();
+    next_ += VECTORS;
 #pragma unroll 2
-    for (int row = threadIdx.x / VECTORS; row < rows_; row += THREADS / VECTORS) {
+    for (int row = threadIdx.x / VECTORS; row < rows; row += THREADS / VECTORS) {
       uint4& place = *reinterpret_cast<uint4*>(tile + A::offset(row, vector % (8 * A::spans)));
       const Values<8> x = widened(place);
       const Moments of_row = moments_[row];
@@ -107,17 +124,9 @@ class Norm {
     return op::div(sum, 8.f * args_.length);
   }
 
-  // A step ahead of their use. Past the end of K they are zeros, and so then is A.
-  AUTOGEMM_DEVICE void load_factors() {
-#pragma unroll
-    for (int i = 0; i <= IS_LAYER; ++i) factors_[i] = next_ < args_.length ? args_.factors[i][next_] : uint4{};
-    next_ += VECTORS;
-  }
-
   const NormArguments<IS_LAYER>& args_;
   const Moments* moments_;
   int rows_, next_;
-  uint4 factors_[1 + IS_LAYER];
 };
 
 }  // namespace autogemm::hopper

@@ -3,7 +3,7 @@
 // A Format, which Jinja writes from gemm/formats.py, has
 //   BITS, GROUPS        of a code, and of K in a record
 //   SCALE, HAS_ZEROS    how a group's scale is stored, and whether it has a zero point; ZERO is the usual one
-//   levels(codes, zeros)
+//   levels(word, pair, zeros), for one of the pairs of codes in a word
 #pragma once
 
 #include "autogemm/hopper/pipeline.cuh"
@@ -14,12 +14,13 @@ constexpr int RECORD_DEPTH = 128, MMAS_PER_RECORD = 8, LINE_BYTES = 128;
 
 enum class Scale { none, half, e8m0, e4m3 };
 
-// Two values of a 16-bit type in one register.
-template <class T>
+// Two values of a 16-bit type in one register, which are still to be multiplied by 2^EXPONENT.
+template <class T, int EXPONENT = 0>
 struct PairOf {
   static constexpr bool IS_BF16 = std::is_same_v<T, bf16>;
   static constexpr int MANTISSA = IS_BF16 ? 7 : 10, BIAS = IS_BF16 ? 127 : 15;
-  static constexpr uint32_t BOTH = 0x10001;
+  static constexpr int exponent = EXPONENT;
+  static constexpr uint32_t BOTH = 0x10001, SIGNS = 0x8000 * BOTH;
   uint32_t bits;
 
   // Some bits of each half, as the low bits of a power of two whose last place is 1.
@@ -29,11 +30,25 @@ struct PairOf {
   }
 
   // With its bits in place, a small float is too small by the difference of the exponents' biases.
-  template <int E, int M>
-  AUTOGEMM_DEVICE static PairOf small_float(uint32_t codes) {
-    constexpr uint32_t MAGNITUDE = ((1 << (E + M)) - 1) << (MANTISSA - M), FACTOR = 2 * BIAS + 1 - (1 << (E - 1));
-    const uint32_t magnitudes = codes << (MANTISSA - M) & MAGNITUDE * BOTH;
-    return PairOf{merged<0x8000 * BOTH>(codes << (15 - E - M), magnitudes)} * PairOf{(FACTOR << MANTISSA) * BOTH};
+  template <int E>
+  using SmallFloat = PairOf<T, BIAS + 1 - (1 << (E - 1))>;
+
+  AUTOGEMM_DEVICE static SmallFloat<4> e4m3(uint32_t word, int pair) {
+    const uint32_t magnitudes = (pair ? word >> (11 - MANTISSA) : word << (MANTISSA - 3)) & (0x7F << (MANTISSA - 3)) * BOTH;
+    return {merged<SIGNS>(pair ? word : word << 8, magnitudes)};
+  }
+
+  // The bits of three pairs lie a shift away from their places in bf16, and the fourth has those that are left.
+  AUTOGEMM_DEVICE static SmallFloat<2> e2m1(uint32_t word, int pair) {
+    const uint32_t last = merged<0xC0 * BOTH>(word >> 4, merged<0x100 * BOTH>(word >> 5, word << 1 & SIGNS));
+    const uint32_t placed = pair < 3 ? word << 3 * pair : last;
+    if constexpr (IS_BF16) return {pair < 3 ? placed & 0x81C0 * BOTH : placed};
+    return {merged<SIGNS>(placed, placed << 3 & 0xE00 * BOTH)};
+  }
+
+  template <int POWER>
+  AUTOGEMM_DEVICE PairOf<T> times_two_to() const {
+    return POWER ? PairOf<T>{bits} * PairOf<T>{((BIAS + POWER) << MANTISSA) * BOTH} : PairOf<T>{bits};
   }
 
   AUTOGEMM_DEVICE PairOf operator-(PairOf other) const {
@@ -108,18 +123,23 @@ class Codes {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = 4 * mma + i, word = pair / PAIRS_PER_WORD, zero = 2 * group + i % 2;
-      const uint32_t codes = codes_[word / 4].at[word % 4] >> pair % PAIRS_PER_WORD * Format::BITS;
-      const Pair levels = Format::levels(codes, Format::HAS_ZEROS ? zeros_.bytes(zero, zero) : Format::ZERO * Pair::BOTH);
-      fragment[i] = (SCALE_BYTES ? levels * scales(group).spread(i % 2) : levels).bits;
+      const uint32_t zeros = Format::HAS_ZEROS ? zeros_.bytes(zero, zero) : Format::ZERO * Pair::BOTH;
+      const auto levels = Format::levels(codes_[word / 4].at[word % 4], pair % PAIRS_PER_WORD, zeros);
+      constexpr int EXPONENT = decltype(levels)::exponent;  // a scale is under 4, and so can take it on
+      const Pair scale = scales(group).template times_two_to<EXPONENT>().spread(i % 2);
+      fragment[i] = (SCALE_BYTES ? Pair{levels.bits} * scale : levels.template times_two_to<EXPONENT>()).bits;
     }
   }
 
  private:
   // Of the upper row and the lower.
   AUTOGEMM_DEVICE Pair scales(int group) const {
+    if constexpr (Format::SCALE == Scale::none) return {};
     if constexpr (Format::SCALE == Scale::half) return {scales_.at[group]};
     const uint32_t bytes = scales_.bytes(2 * group, 2 * group + 1);
-    if constexpr (Format::SCALE == Scale::e4m3) return Pair::template small_float<4, 3>(bytes);
+    if constexpr (Format::SCALE == Scale::e4m3) {  // in 256ths
+      return Pair{bytes << (Pair::MANTISSA - 3)}.template times_two_to<Pair::BIAS - 15>();
+    }
     return {Pair::IS_BF16 ? bytes << 7 : pack(T{}, __uint_as_float(bytes << 23), __uint_as_float(bytes >> 16 << 23))};
   }
 

@@ -4,6 +4,9 @@
 #include <cuda.h>
 #include <stdint.h>
 
+#ifndef X
+#define X 0
+#endif
 #define AUTOGEMM_DEVICE __device__ __forceinline__
 
 namespace autogemm::hopper {
@@ -41,7 +44,8 @@ AUTOGEMM_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
-// ---- Dependent launch. Before the wait, global memory may only be prefetched into L2.
+// ---- Dependent launch. Before the wait, a kernel may read only what no kernel in flight writes.
+// Ours let the next start only after their own wait.
 
 AUTOGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 AUTOGEMM_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
@@ -120,11 +124,21 @@ AUTOGEMM_DEVICE uint2 load_pair_if(bool condition, const T* global) {
   return bits;
 }
 
+AUTOGEMM_DEVICE void load_if(bool condition, float& to, const float* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2]; }"
+               : "+f"(to) : "r"(int(condition)), "l"(global));
+}
+
 AUTOGEMM_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Coordinate at, uint32_t barrier, Eviction eviction) {
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%2, %3, %4}], [%5], %6;"
                ::"r"(to), "l"(&map), "r"(at.element), "r"(at.line), "r"(at.batch), "r"(barrier),
                  "l"(uint64_t(eviction)) : "memory");
+}
+
+AUTOGEMM_DEVICE void bulk_load(uint32_t to, const void* global, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(global), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // To the same address and barrier in each block of the mask `ranks`.
@@ -156,11 +170,17 @@ AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* g
                ::"r"(int(condition)), "r"(address_of(shared)), "l"(global) : "memory");
 }
 // 16 bytes, of which those past the first `bytes` are zeros.
-AUTOGEMM_DEVICE void copy_async(uint32_t to, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes) : "memory");
+AUTOGEMM_DEVICE void copy_async_if(bool condition, uint32_t to, const void* global, int bytes) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
+               ::"r"(int(condition)), "r"(to), "l"(global), "r"(bytes) : "memory");
 }
 AUTOGEMM_DEVICE void arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+AUTOGEMM_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
 }
 
 // Four or two 8x8 matrices of 16-bit elements. Lane i gives the address of row i % 8 of matrix i / 8.

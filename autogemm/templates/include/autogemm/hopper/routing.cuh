@@ -85,13 +85,13 @@ template <int WARPS, class Stage, int STAGES>
 AUTOGEMM_DEVICE void gather(Stage (&stages)[STAGES], Cursor<STAGES>& ring, const Routing& routing, int k,
                             const Work& work, int warp) {
   using A = typename Stage::A;
-  constexpr int PASSES = ceil_div(A::rows, 4 * WARPS), SIZE = sizeof(typename A::Element);
-  const auto row_of = [&](int pass, int line) { return (pass * WARPS + warp) * 4 + line; };
-  const int rows = min(A::rows, work.row_end - work.row), line = lane_index() / 8, vector = lane_index() % 8;
-  uint32_t held[ceil_div(PASSES, 8)];  // rows of A: a line's eight lanes have those of eight passes
+  constexpr int AT_ONCE = 4 * WARPS, PASSES = ceil_div(A::rows, AT_ONCE), SIZE = sizeof(typename A::Element);
+  const int first_row = 4 * warp + lane_index() / 8, vector = lane_index() % 8;
+  const int rows = min(A::rows, work.row_end - work.row);
+  uint32_t sources[PASSES];
 #pragma unroll
-  for (int i = 0; i < ceil_div(PASSES, 8); ++i) {
-    held[i] = routing.top.quotient(routing[work.row + min(row_of(8 * i + vector, line), rows - 1)]);
+  for (int pass = 0; pass < PASSES; ++pass) {
+    sources[pass] = routing.top.quotient(routing[work.row + min(first_row + pass * AT_ONCE, rows - 1)]);
   }
   int64_t byte = int64_t{work.steps.first} * Stage::DEPTH * SIZE + vector * 16;
 #pragma unroll 1
@@ -101,12 +101,14 @@ AUTOGEMM_DEVICE void gather(Stage (&stages)[STAGES], Cursor<STAGES>& ring, const
     for (int span = 0; span < Stage::BLOCKS * A::spans; ++span, byte += K_BLOCK_BYTES) {
       const int bytes = max(min(int64_t{k} * SIZE - byte, int64_t{16}), int64_t{0});
       const uint8_t* from = routing.a + (bytes ? byte : 0);
-      const uint32_t to = address_of(stages[ring.stage].blocks[span / A::spans]) + Stage::A_OFFSET;
+      const uint32_t tile = address_of(stages[ring.stage].blocks[span / A::spans]) + Stage::A_OFFSET;
+      const uint32_t to = tile + span % A::spans * A::SPAN_BYTES;
+      pin(sources);  // or the compiler would keep a whole address for each
 #pragma unroll
-      for (int pass = 0; pass < PASSES && row_of(pass, 0) < rows; ++pass) {
-        const uint64_t source = __shfl_sync(~0u, held[pass / 8], pass % 8, 8);
-        const int row = row_of(pass, line);
-        if (row < rows) copy_async(to + A::offset(row, span % A::spans * 8 + vector), from + source * routing.a_pitch, bytes);
+      for (int pass = 0; pass < PASSES; ++pass) {  // the swizzle repeats after two
+        const int offset = A::offset(first_row + pass % 2 * AT_ONCE, vector) + pass / 2 * 2 * AT_ONCE * K_BLOCK_BYTES;
+        const uint8_t* source = from + uint64_t{sources[pass]} * routing.a_pitch;
+        copy_async_if(pass * AT_ONCE < rows - first_row, to + offset, source, bytes);
       }
     }
     arrive_after_copies(ring.full());
