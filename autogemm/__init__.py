@@ -5,12 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 from autogemm.errors import AutogemmError
 from autogemm.gemm.problem import Problem
+from autogemm.imports import when_imported as _when_imported
 from autogemm.inductor.hooks import autoload as _autoload
+from autogemm.integrations import operators as _operators
 from autogemm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from autogemm.inductor.backend import options
-    from autogemm.ops import addmm, gated_linear, grouped_mm, linear, matmul, scaled_mm
+    from autogemm.ops import (
+        QuantizedWeight,
+        addmm,
+        experts,
+        gated_linear,
+        grouped_mm,
+        linear,
+        matmul,
+        quantize,
+        scaled_grouped_mm,
+        scaled_mm,
+    )
     from autogemm.runtime.journal import summary
     from autogemm.tuning.api import tune
     from autogemm.upgrade import check_upgrade
@@ -18,40 +31,40 @@ if TYPE_CHECKING:
 __all__ = [
     "AutogemmError",
     "Problem",
+    "QuantizedWeight",
     "__version__",
     "addmm",
     "check_upgrade",
+    "experts",
     "gated_linear",
     "grouped_mm",
     "linear",
     "matmul",
     "options",
+    "quantize",
+    "scaled_grouped_mm",
     "scaled_mm",
     "summary",
     "tune",
 ]
 
+# All others are in autogemm.ops.
 _HOMES = {
-    "addmm": "autogemm.ops",
     "check_upgrade": "autogemm.upgrade",
-    "gated_linear": "autogemm.ops",
-    "grouped_mm": "autogemm.ops",
-    "linear": "autogemm.ops",
-    "matmul": "autogemm.ops",
     "options": "autogemm.inductor.backend",
-    "scaled_mm": "autogemm.ops",
     "summary": "autogemm.runtime.journal",
     "tune": "autogemm.tuning.api",
 }
 
 _autoload.install()
+_when_imported("torch", _operators.define)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in __all__:
             raise AttributeError(f"module 'autogemm' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        globals()[name] = getattr(importlib.import_module(_HOMES.get(name, "autogemm.ops")), name)
         return globals()[name]
 
 

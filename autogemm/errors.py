@@ -18,7 +18,7 @@ class CacheError(AutogemmError):
 
 
 class NotTunedError(AutogemmError):
-    """AUTOGEMM_MODE forbids the tuning that a call would need."""
+    """AUTOGEMM_MODE forbids the tuning that a call would need, or batch invariance its falling back to torch."""
 
 
 class LaunchError(AutogemmError):

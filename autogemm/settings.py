@@ -101,6 +101,12 @@ def budget() -> float | None:
     return float(text) if text else None
 
 
+def batch_invariant() -> bool:
+    """Read at every call, so it is spelled for speed."""
+    text = os.environ.get("AUTOGEMM_BATCH_INVARIANT", "").strip()
+    return bool(text) and one_of("AUTOGEMM_BATCH_INVARIANT", text, ("0", "1")) == "1"
+
+
 def max_m() -> int | None:
     return _count("AUTOGEMM_MAX_M")
 
@@ -111,5 +117,5 @@ def max_jobs() -> int:
 
 def check() -> None:
     """Raises InputError for a setting that is wrong, before any work has begun."""
-    for read in (effort, mode, log_level, budget, max_m, max_jobs):
+    for read in (effort, mode, log_level, budget, batch_invariant, max_m, max_jobs):
         read()

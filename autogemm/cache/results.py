@@ -24,6 +24,7 @@ class Trial:
     time_us: float | None = None
     noise: float = 0.0  # half the interquartile range of the samples, over their median
     failure: Failure | None = None
+    bits: str | None = field(default=None, compare=False)  # a digest of its outputs, where all must agree
 
     @property
     def family(self) -> str:
@@ -42,7 +43,7 @@ class Result:
     problem: Problem
     gpu: str
     arch: str
-    finalists: tuple[Trial, ...] = ()  # of the last race, fastest first; torch is among them
+    finalists: tuple[Trial, ...] = ()  # of the last race, fastest first; torch is last where it may not run
     trials: tuple[Trial, ...] = ()  # every candidate, with the time that it was screened at
     searched: Mapping[str, str] = field(default_factory=dict)  # the effort completed for each family
     toolchain: Mapping[str, str | None] = field(default_factory=dict)

@@ -1,11 +1,12 @@
 """Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import schema, tables
+from autogemm.cache import binaries, schema, tables
 from autogemm.cache.results import Result
 from autogemm.gemm.kernel import digest
 from autogemm.gemm.problem import Problem
@@ -56,6 +57,19 @@ def serving(model: str, problem: Problem) -> Result | None:
         if (result := read(home / f"{m}.json")) and _has_verdict(result):
             return result if _stretches(result, problem.m) else _left_to_torch(result)
     return None
+
+
+def any_size(model: str, problem: Problem) -> Result | None:
+    """The nearest that has a kernel, however far. Batch-invariant kernels agree, and torch is no choice."""
+    found = [read(file) for file in path(model, problem).parent.glob("*.json")]
+    for varies in SIZES:
+        found += table.results() if (table := tables.load(model, problem, varies)) else ()
+    usable = [
+        x
+        for x in found
+        if x and x.measured and not x.winner.is_torch and binaries.is_present(x.winner.binary)
+    ]
+    return min(usable, key=lambda x: abs(math.log(x.problem.flops / problem.flops)), default=None)
 
 
 def _has_verdict(result: Result) -> bool:

@@ -15,6 +15,7 @@ TENSOR_CORE_TYPES = HALF | {"tf32", "e4m3", "e5m2", "int8"}
 EPILOGUE_SCALES = frozenset({"tensor scales", "row scales"})
 BLOCK_SCALES = frozenset({"group scales", "block scales"})
 FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
+INVARIANCE = frozenset({"batch invariance"})
 
 
 class BaseFamily(ABC):
@@ -22,6 +23,9 @@ class BaseFamily(ABC):
 
     device_kind = "cuda"  # or "cpu"
     builds_slowly = False  # if so, `quick` uses only those of its kernels that are built
+
+    # Whether the next kernel can start only once all that came before one of this family's has ended.
+    is_a_fence = False
 
     # It is asked for a problem only if one of these sets has all of the signature's features.
     # A family that says nothing gets what autogemm 0.1.0 could pose.

@@ -13,7 +13,7 @@ SLAB_ROWS, RECORD_DEPTH = 64, 128  # a record holds this many rows of a weight, 
 WHOLE_ROW = -1  # as a group size
 LINE_BYTES = 128  # a record is a whole number of these
 
-_SCALE_BYTES = {"half": 2, "e8m0": 1, "e4m3": 1}
+_SCALE_BYTES = {"half": 2, "affine": 4, "e8m0": 1, "e4m3": 1}
 _USUAL_GROUPS = (32, 64, 128)
 
 
@@ -29,7 +29,10 @@ class Format(ABC):
     name: str
     bits: int
     groups: tuple[int, ...]  # the usual one first
-    scale = "half"  # what a group's scale is stored as: the activations' dtype, "e8m0", or "e4m3" 256ths
+    largest: float  # the level that a group's largest weight is rounded to
+    # How a group's scale is stored: as "half", the activations' dtype; "affine", the same with an offset
+    # that is added to the product; "e8m0"; or "e4m3", in 256ths.
+    scale = "half"
     zero: int | None = None  # the code for 0, where a group may have a zero point in its place
     is_integer = False  # if so, users give its levels; otherwise its codes
 
@@ -48,7 +51,9 @@ class Format(ABC):
 
 
 class Int4(Format):
-    name, bits, groups, zero, is_integer = "int4", 4, (128, 32, 64, WHOLE_ROW), 8, True
+    name, bits, largest, is_integer = "int4", 4, 7.5, True
+    groups: tuple[int, ...] = (128, 32, 64, WHOLE_ROW)
+    zero: int | None = 8
     cuda = "Pair::biased<0xF>(codes) - Pair::biased<0xF>(zeros)"
 
     @staticmethod
@@ -56,8 +61,13 @@ class Int4(Format):
         return (code - 8) * 1.0
 
 
+class Int4Affine(Int4):
+    name, groups, scale, zero = "int4_affine", (128, 32, 64), "affine", None
+    cuda = "Pair::biased<0xF>(codes) - Pair::biased<0xF>(8 * Pair::BOTH)"
+
+
 class Int8(Format):
-    name, bits, groups, is_integer = "int8", 8, (WHOLE_ROW, *_USUAL_GROUPS), True
+    name, bits, groups, largest, is_integer = "int8", 8, (WHOLE_ROW, *_USUAL_GROUPS), 127, True
     cuda = "Pair::biased<0x7F>(codes) - Pair::biased<0x80>(codes)"
 
     @staticmethod
@@ -66,7 +76,7 @@ class Int8(Format):
 
 
 class E4m3(Format):
-    name, bits, groups = "e4m3", 8, (WHOLE_ROW, *_USUAL_GROUPS)
+    name, bits, groups, largest = "e4m3", 8, (WHOLE_ROW, *_USUAL_GROUPS), 448
     cuda = "Pair::e4m3(word, pair)"
 
     @staticmethod
@@ -77,7 +87,7 @@ class E4m3(Format):
 
 
 class Mxfp4(Format):
-    name, bits, scale = "mxfp4", 4, "e8m0"
+    name, bits, largest, scale = "mxfp4", 4, 6, "e8m0"
     groups: tuple[int, ...] = (32,)
     cuda = "Pair::e2m1(word, pair)"
     places = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 10, 11, 13, 14)

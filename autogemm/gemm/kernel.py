@@ -104,6 +104,8 @@ class Candidate:
     knobs: Knobs = Knobs()
     tiling: Tiling | None = field(default=None, compare=False)  # with none, it is always tried
     variants: tuple[Knobs, ...] = field(default=(), compare=False)  # tried if it does well
+    # For a batch-invariant problem, a family marks one: the same at every size. All others must give its bits.
+    is_canonical: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return f"{self.kernel.name} {self.knobs}".strip()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import Expr, Input
+from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import ALIGNED, STRIDED, Operand, Role, Signature
 
@@ -102,7 +103,8 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
     settled = replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
     (outputs, m, n), k = matrices["out0"].shape, matrices["a"].shape[2]
     batch = outputs if signature.along_k else matrices["b0"].shape[0]
-    parts = [matrices[slot.name].shape[2] for slot in signature.having("b") if "parts" in signature.features]
+    shapes = [matrices[slot.name].shape for slot in signature.having("b") if "parts" in signature.features]
+    parts = [SLAB_ROWS * rows if b.packing else cols for _, rows, cols in shapes]
     return Problem.of(settled, m, n, k, batch, parts)
 
 

@@ -10,10 +10,11 @@ from dataclasses import KW_ONLY, astuple, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+from autogemm import settings
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
 from autogemm.gemm.epilogue import UP, Epilogue, Expr, Input
-from autogemm.gemm.formats import Packing
+from autogemm.gemm.formats import SLAB_ROWS, Packing
 from autogemm.gemm.signature import ALIGNED, GROUPS, NORMS, SCALINGS, STRIDED, Signature, Slot
 from autogemm.settings import one_of
 
@@ -23,9 +24,9 @@ MAX_PARTS = 3
 
 _SIZES = ("m", "n", "k", "batch", "parts")
 _OF_PACKING = ("weights", "group_size", "zero_points")
-_OF_SIGNATURE = ("op", "layout", "epilogue", "scaling", "fast_accum", "norm", "norm_eps", "top", "along_k")
-# In JSON, whose text is the key of what 0.1.0 stored.
-_UNLESS_EMPTY = (*_OF_PACKING, "norm", "norm_eps", "top", "along_k")
+_LATER = ("norm", "norm_eps", "top", "along_k", "batch_invariant")
+_OF_SIGNATURE = ("op", "layout", "epilogue", "scaling", "fast_accum", *_LATER)
+_UNLESS_EMPTY = (*_OF_PACKING, *_LATER)  # in JSON, whose text is the key of what 0.1.0 stored
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Problem:
                 times the B that an index chooses.
     along_k:    for grouped_mm, as the experts' gradient has it: the groups are runs of K, and each has
                 an output. The layout is crr.
+    batch_invariant: as AUTOGEMM_BATCH_INVARIANT=1 poses every problem.
 
     Fields are normalised, so problems that mean the same are equal.
     """
@@ -75,6 +77,7 @@ class Problem:
     norm_eps: float = 0
     top: int = 0
     along_k: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         def put(name: str, value: object) -> None:
@@ -90,8 +93,8 @@ class Problem:
             {"scaled_mm": "tensor"}.get(self.op, "row") if self.dtype in dtypes.FP8 else None
         )
         put("scaling", scaling and one_of("scaling", scaling, tuple(SCALINGS)))
-        put("fast_accum", bool(self.fast_accum))
-        put("along_k", bool(self.along_k))
+        for name in ("fast_accum", "along_k", "batch_invariant"):
+            put(name, bool(getattr(self, name)))
         put("top", _size("top", self.top) if self.top else 0)
         if not isinstance(self.epilogue, str | Epilogue | Expr | None):
             raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
@@ -182,8 +185,8 @@ class Problem:
                 raise InputError(f"with {what}, the layout is rcr and there is no batch, as in F.linear")
         if self.packing:
             self.packing.groups_in(self.k)
-            if self.parts or self.alignment[1] != ALIGNED:
-                raise InputError("quantized weights have no parts, and are aligned to 16 bytes")
+            if any(width % SLAB_ROWS for width in self.parts) or self.alignment[1] != ALIGNED:
+                raise InputError(f"quantized weights lie on 16 bytes, and have parts of {SLAB_ROWS}n rows")
 
     @classmethod
     def of(
@@ -281,6 +284,10 @@ class Problem:
         """The same layer with another number of rows. Dense operands stay dense."""
         return replace(self, m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
 
+    def in_mode(self) -> Problem:
+        """As a call would pose it under the present settings."""
+        return replace(self, batch_invariant=True) if settings.batch_invariant() else self
+
     def transposed(self) -> Problem:
         """The same matmul, read as out' = b' @ a'."""
         return Problem.of(self.signature.transposed(), self.n, self.m, self.k, self.batch)
@@ -312,6 +319,7 @@ class Problem:
             "fast_accum" if self.fast_accum else "",
             "align=" + "/".join(map(str, self.alignment)) if self.alignment != self.dense_alignment else "",
             self.norm and f"{self.norm}_norm",
+            "invariant" if self.batch_invariant else "",
             self.epilogue,
         ]
         return " ".join(filter(None, words))

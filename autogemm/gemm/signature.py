@@ -90,6 +90,7 @@ class Signature:
     norm_eps: float = 0
     top: int = 0  # if grouped: each row of A makes this many of the output, whose indices choose their B
     along_k: bool = False  # if grouped: runs of K each have an output of their own, instead
+    batch_invariant: bool = False  # K is summed in one order, whatever the kernel
 
     @classmethod
     def of(
@@ -110,6 +111,7 @@ class Signature:
         norm_eps: float = 0,
         top: int = 0,
         along_k: bool = False,
+        batch_invariant: bool = False,
     ) -> Signature:
         """From the flat words of a Problem."""
         scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
@@ -117,7 +119,20 @@ class Signature:
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
         )
         b_count = 2 if op == "gated_linear" else b_count
-        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", fast_accum, norm, norm_eps, top, along_k)
+        return cls(
+            a,
+            b,
+            out,
+            epilogue,
+            b_count,
+            op == "grouped_mm",
+            fast_accum,
+            norm,
+            norm_eps,
+            top,
+            along_k,
+            batch_invariant,
+        )
 
     @cached_property
     def expression(self) -> Epilogue:
@@ -156,6 +171,7 @@ class Signature:
             "groups along K": self.along_k,
             "packed weights": self.b.packing,
             "norm": self.norm,
+            "batch invariance": self.batch_invariant,
             "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
             **{f"{operand.scaling} scales": operand.scaling for operand in (self.a, self.b)},
         }
@@ -208,7 +224,7 @@ class Signature:
                 yield slot(
                     name, "scale", "fp32", (BATCH, side, depth) if lines == M else (of_b, depth, side), None
                 )
-        for index in range(self.b_count if self.b.packing else 0):
+        for index in range(1 + self.gated if self.b.packing else 0):  # parts share one vector, as for a bias
             yield slot(f"scale{index}", "scale", "fp32", (of_b, M, N), "row")
         if self.top:
             yield slot("indices", "groups", "int32", (ONE, M, ONE), None)

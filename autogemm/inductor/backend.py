@@ -19,6 +19,7 @@ from autogemm.version import VERSION
 
 _SLOT = "post_grad_custom_post_pass"
 _DESCENT = "coordinate_descent_tuning"
+_PDL = "triton.enable_pdl"
 
 
 def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
@@ -43,6 +44,7 @@ def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
         return theirs | {
             "max_autotune_gemm_backends": ",".join(dict.fromkeys(backends)),
             _DESCENT: False,  # see Pass
+            _PDL: config.triton.enable_pdl,  # so that it is restored
             _SLOT: _after(getattr(config, _SLOT), getattr(config, _DESCENT)),
         }
 
@@ -100,11 +102,12 @@ class Pass(custom_graph_pass.CustomGraphPass):
     def __call__(self, graph: torch.fx.Graph) -> None:
         for theirs in self.before:
             theirs(graph)
-        setattr(config, _DESCENT, self.descends)
+        setattr(config, _DESCENT, self.descends and not settings.batch_invariant())
         if support.is_listed() and not support.steps_aside():
             from autogemm.inductor import passes
-            from autogemm.inductor.hooks import stock
+            from autogemm.inductor.hooks import launches, stock
 
+            launches.overlap(graph)
             passes.optimize(graph)
             stock.guard(graph)
 
@@ -117,7 +120,12 @@ class Pass(custom_graph_pass.CustomGraphPass):
         if not all(theirs):
             return None
         source = tree_digest(Path(__file__).parent, "*.py")
-        state: list[object] = [settings.families(), settings.max_m(), settings.budget()]
+        state: list[object] = [
+            settings.families(),
+            settings.max_m(),
+            settings.budget(),
+            settings.batch_invariant(),
+        ]
         with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))
             state.append(toolchain.current())

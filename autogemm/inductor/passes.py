@@ -1,5 +1,6 @@
 """Our work on a graph before it is lowered: tune all its GEMMs together, and keep the fusions that win."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -8,24 +9,35 @@ from torch._inductor import config
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from autogemm import settings
 from autogemm.hardware.device import Device
 from autogemm.inductor import tuning
-from autogemm.inductor.graph import sites
-from autogemm.inductor.graph.fusions import Finder, Fusion, Placement
+from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.graph import norms, sites
+from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
 from autogemm.log import or_torch
+from autogemm.runtime import invariance
 
 
 def optimize(graph: Graph) -> None:
-    with or_torch("work on a graph"), _disable_current_modes():
+    guard = contextlib.nullcontext() if settings.batch_invariant() else or_torch("work on a graph")
+    with guard, _disable_current_modes():
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
             if device := tuning.served_device(where):
                 _prepare(graph, [node for node in gemms if value(node).device == where], device)
                 with Rewriter(graph) as rewriter:
-                    _optimize(graph, where, device, rewriter)
+                    (_make_invariant if settings.batch_invariant() else _optimize)(
+                        graph, where, device, rewriter
+                    )
+                if config.epilogue_fusion and not (
+                    config.emulate_precision_casts or settings.batch_invariant()
+                ):
+                    with Rewriter(graph) as rewriter:
+                        _fuse_norms(graph, where, device, rewriter)
 
 
 def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
@@ -56,7 +68,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
 
     fused = {site.node for fusion in fusions for site in fusion.products}
     singles = [
-        Fusion(site, calls[site.node], (site,), {site.node: Placement()}, frozenset([site.node]))
+        Fusion.alone(site, calls[site.node])
         for site in products
         if site.node not in fused and _is_stock_reduction(site.node, device)
     ]
@@ -77,6 +89,42 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
                 del calls[site.node]
     # Where a size is dynamic, only what has won is worth a table.
     tuning.tune_missing([call.job for call in calls.values()], device)
+
+    taken = {
+        site.node for fusion, verdict in verdicts if verdict != contest.UNFUSED for site in fusion.products
+    }
+    for site in products:
+        if site.is_direct and site.node not in taken:
+            rewriter.fuse(Fusion.alone(site, calls[site.node]))
+
+
+def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
+    """Every GEMM becomes a call of ours. None is fused, since what can be fused depends on M."""
+    fusions = []
+    for node in graph.nodes:
+        if node.target in sites.READERS and value(node).device == where:
+            if (site := sites.read(node)) and (call := site.call()):
+                fusions.append(Fusion.alone(site, call))
+            elif not any(same(size, 0) for x in (node, *node.all_input_nodes) for size in value(x).shape):
+                raise invariance.broken(
+                    f"no kernel takes {node.target} with these dtypes, or with so many dynamic sizes",
+                    "compile with static sizes",
+                )
+    tuning.tune_missing([fusion.call.job for fusion in fusions], device)
+    for fusion in fusions:
+        rewriter.fuse(fusion)
+
+
+def _fuse_norms(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
+    gemms = [sites.of_fused(node) if node.target is FUSED_GEMM else sites.read(node) for node in graph.nodes]
+    fusions = [
+        fusion for site in gemms if site and value(site.a).device == where and (fusion := norms.find(site))
+    ]
+    tuning.tune_missing([fusion.call.problem for fusion in fusions], device)
+    for fusion in fusions:
+        with or_torch("race a fusion"):
+            if contest.norm_wins(fusion, device):
+                rewriter.fuse(fusion)
 
 
 def _is_stock_reduction(node: Node, device: Device) -> bool:

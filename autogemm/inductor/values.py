@@ -15,6 +15,8 @@ aten = torch.ops.aten
 RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 CAST = torch.ops.prims.convert_element_type.default
 
+OVERLAPS = "autogemm_overlaps_launches"  # in the meta of a graph's output, as hooks/launches.py sets it
+
 _MOST_EDGES = 1000  # that one question about a graph may follow
 
 

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from autogemm.gemm.epilogue import ACTIVATIONS
 from autogemm.ops.routing import needs_grad
 
 
-def shape_of(tensor: Tensor) -> str:
+def shape_of(tensor: Any) -> str:
     return "×".join(map(str, tensor.shape)) or "a scalar"
 
 

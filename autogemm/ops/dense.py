@@ -13,6 +13,7 @@ from autogemm.gemm.signature import Signature
 from autogemm.ops import checks, composite
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
 from autogemm.ops.overrides import defer
+from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import autocast, gemm, is_ours, kind_of, needs_grad
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
@@ -35,7 +36,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
         if a.dtype != torch.int8:
             return stock.matmul(a, b)
     if a.dtype not in (*_FLOATS, torch.int8):
-        return composite.matmul(a, b, out=out)
+        return defer(matmul, composite.matmul, a, b, out=out)
     checks.matmul(a, b)
     if out is not None:
         _fit(out, torch.int32 if a.dtype == torch.int8 else a.dtype, a, b)
@@ -56,7 +57,7 @@ def addmm(
     if out is None and any_autocast():
         c, a, b = autocast((c, a, b))
     if a.dtype not in _FLOATS:
-        return composite.addmm(c, a, b, alpha=alpha, beta=beta, out=out)
+        return defer(addmm, composite.addmm, c, a, b, alpha=alpha, beta=beta, out=out)
     if out is None and beta and not needs_grad((a, b, c)):
         scalars = () if alpha == beta == 1 else (alpha, beta)
         if outs := _addmm(kind_of(c), bool(scalars)).launch((a, b, c), scalars):
@@ -71,7 +72,7 @@ def addmm(
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Tensor | QuantizedWeight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -81,6 +82,8 @@ def linear(
 
     activation: "relu", "gelu", "gelu_tanh", "silu" or None.
     """
+    if isinstance(weight, QuantizedWeight):
+        return layers.linear(x, weight, bias, activation, residual)
     factors = (x, weight) if bias is None else (x, weight, bias)
     tensors = factors if residual is None else (*factors, residual)
     if not is_ours(tensors):
@@ -93,7 +96,7 @@ def linear(
     if residual is not None and not _is_fusable(residual, x, weight):
         return composite.add_residual(linear(x, weight, bias, activation=activation), residual)
     if weight.dim() != 2 or x.dtype not in _FLOATS:
-        return composite.linear(x, weight, bias, activation=activation, residual=residual)
+        return defer(linear, composite.linear, x, weight, bias, activation=activation, residual=residual)
     if needs_grad(tensors) or x.dim() < 2 or (bias is not None and bias.dim() != 1):
         checks.linear(x, weight, bias)
         y = affine(x if x.dim() > 1 else x[None], weight.mT, bias, residual, Terms(activation=activation))
@@ -105,8 +108,12 @@ def linear(
     return y if residual is None else y + residual
 
 
-def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
+def gated_linear(
+    x: Tensor, gate: Tensor | QuantizedWeight, up: Tensor | QuantizedWeight, *, activation: str = "silu"
+) -> Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, in one kernel. The weights may be the halves of a merged one."""
+    if isinstance(gate, QuantizedWeight) or isinstance(up, QuantizedWeight):
+        return layers.gated_linear(x, gate, up, activation)
     if not is_ours((x, gate, up)):
         return defer(gated_linear, composite.gated_linear, x, gate, up, activation=activation)
     checks.activation(activation)

@@ -1,31 +1,109 @@
-"""grouped_mm."""
+"""grouped_mm and scaled_grouped_mm."""
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from autogemm.errors import InputError
-from autogemm.gemm.signature import Signature
-from autogemm.ops import checks
+from autogemm.gemm import dtypes
+from autogemm.gemm.signature import SCALE_BLOCK, Signature
+from autogemm.ops import checks, products
 from autogemm.ops.overrides import defer
+from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import groups, stock
 
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
+
+def grouped_mm(
+    a: Tensor, b: Tensor | QuantizedWeight, offs: Tensor | None, *, bias: Tensor | None = None
+) -> Tensor:
     """Multiplies rows `offs[g - 1]` to `offs[g]` of a (M, K) by `b[g]` (K, N), as torch._grouped_mm.
 
     `bias[g]` (N,) is added to the same rows. The int32 offsets are read on the device, so a captured call
-    can be replayed with others. Rows past the last offset are left unspecified. Other ranks, and calls
-    that need gradients, go to torch.
+    can be replayed with others. Rows past the last offset are left unspecified. A QuantizedWeight is
+    (groups, N, K). Other ranks go to torch.
     """
+    if isinstance(b, QuantizedWeight):
+        layers.check(a, "b", b, 3)
+        _check_groups(a, b.row_scales.shape, offs, bias)
+        assert offs is not None
+        return _product(a, b.words, b.row_scales, b.how, offs, bias)
     tensors = (a, b) if bias is None else (a, b, bias)
-    if offs is None or not is_ours((*tensors, offs)) or (a.dim(), b.dim()) != (2, 3) or needs_grad(tensors):
+    if offs is None or not is_ours((*tensors, offs)) or (a.dim(), b.dim()) != (2, 3):
         return defer(grouped_mm, _composite, a, b, offs, bias=bias)
+    if needs_grad(tensors):
+        _check_biased(a, b, bias, offs)
+        return _product(a, b, None, None, offs, bias)
     if bias is None:
         return run(a, b, offs)
     outs = _BIASED.launch((a, b, bias, offs))
     return outs[0] if outs else _composite(a, b, offs, bias=bias)
+
+
+def scaled_grouped_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offs: Tensor,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`grouped_mm` in fp8, of a row-major a (M, K) by b (groups, K, N), whose matrices are column-major.
+
+    The scales are fp32: (M,) and (groups, N) for rows, or (M, K/128) and (groups, K/128, N/128) for blocks.
+    """
+    checks.tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b)
+    if a.dtype not in _FP8 or b.dtype not in _FP8 or b.dim() != 3:
+        raise InputError(
+            f"a and b must be fp8, and b (groups, K, N), not {a.dtype} and {checks.shape_of(b)} of {b.dtype}"
+        )
+    _check_groups(a, (b.shape[0], b.shape[2]), offs, None)
+    checks.product_shape(a, b)
+    (count, k, n), m = b.shape, a.shape[0]
+    if (a.stride(1) != 1 or b.stride(1) != 1) and k > 1 and a.numel() and b.numel():
+        raise InputError("scaled_grouped_mm takes a row-major a and a column-major b, such as weight.mT")
+    depth, width = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
+    rows, blocks = ((m,), (count, n)), ((m, depth), (count, depth, width))
+    shapes = tuple(scale_a.shape), tuple(scale_b.shape)
+    if (
+        shapes != (rows if scale_a.dim() == 1 else blocks)
+        or not scale_a.dtype == scale_b.dtype == torch.float32
+    ):
+        raise InputError(
+            f"the scales are {shapes} of {scale_a.dtype}; they must be float32, "
+            f"and {rows} for rows or {blocks} for blocks"
+        )
+    if out_dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise InputError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype!r}")
+    return _scaled_product(a, b, scale_a, scale_b, offs, out_dtype)
+
+
+@products.whole
+def _scaled_product(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, out_dtype: torch.dtype
+) -> Tensor:
+    scaling, scale_a = ("row", scale_a[:, None]) if scale_a.dim() == 1 else ("block", scale_a)
+    tensors = a, b, scale_a, scale_b, offs
+    return products.run(tensors, op="grouped_mm", scaling=scaling, out_dtype=dtypes.parse(out_dtype))
+
+
+@products.whole
+def _product(
+    a: Tensor,
+    b: Tensor,
+    row_scales: Tensor | None,
+    how: products.How | None,
+    offs: Tensor,
+    bias: Tensor | None,
+) -> Tensor:
+    scales = None if row_scales is None else row_scales.view(torch.float32)
+    if bias is not None and scales is not None and not needs_grad((a, bias)):
+        return products.run((a, b, bias, scales, offs), op="grouped_mm", epilogue="acc + row0", how=how)
+    y = products.grouped(a, b, scales, offs, 0, how)
+    return y if bias is None else y + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
 
 
 def run(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
@@ -54,25 +132,35 @@ def _composite(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None
 
 
 def _check(a: Tensor, b: Tensor, offs: Tensor) -> None:
-    checks.tensors(a=a, b=b, offs=offs)
+    _check_biased(a, b, None, offs)
+
+
+def _check_biased(a: Tensor, b: Tensor, bias: Tensor | None, offs: Tensor) -> None:
+    checks.tensors(a=a, b=b)
     checks.same_dtype(a=a, b=b)
     checks.product_shape(a, b)
     if a.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise InputError(f"grouped_mm takes bfloat16, float16 and float32, not {a.dtype}")
-    if offs.dtype != torch.int32 or offs.shape != b.shape[:1]:
-        raise InputError(
-            f"offs must hold {len(b)} int32, one for each group, not {checks.shape_of(offs)} of {offs.dtype}"
-        )
+    _check_groups(a, (b.shape[0], b.shape[2]), offs, bias)
 
 
-def _check_biased(a: Tensor, b: Tensor, bias: Tensor, offs: Tensor) -> None:
-    _check(a, b, offs)
-    checks.tensors(a=a, bias=bias)
-    checks.same_dtype(a=a, bias=bias)
-    if bias.shape != (b.shape[0], b.shape[2]):
+def _check_groups(a: Tensor, of_b: tuple[int, ...], offs: Tensor | None, bias: Tensor | None) -> None:
+    """`of_b` is the number of groups, and N."""
+    checks.tensors(a=a, offs=offs)
+    assert offs is not None
+    if a.dim() != 2:
+        raise InputError(f"a is {checks.shape_of(a)}, and must be (M, K)")
+    if offs.dtype != torch.int32 or offs.shape != of_b[:1]:
         raise InputError(
-            f"bias is {checks.shape_of(bias)}, and must be {len(b)}×{b.shape[2]}: a row for each group"
+            f"offs must hold {of_b[0]} int32, one for each group, not {checks.shape_of(offs)} of {offs.dtype}"
         )
+    if bias is not None:
+        checks.tensors(a=a, bias=bias)
+        checks.same_dtype(a=a, bias=bias)
+        if bias.shape != of_b:
+            raise InputError(
+                f"bias is {checks.shape_of(bias)}, and must be {of_b[0]}×{of_b[1]}: a row for each group"
+            )
 
 
 _GROUPED = gemm(Signature(grouped=True), _check)

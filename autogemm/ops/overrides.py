@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import handle_torch_function
 
+from autogemm.runtime import invariance
+
 _thread = threading.local()
 
 
@@ -30,6 +32,9 @@ def defer(
     if claimants or torch._C._is_torch_function_mode_enabled():
         handled: Tensor = handle_torch_function(function, claimants, *args, **kwargs)
         return handled
+    invariance.forbid_torch(
+        args[0], f"only torch takes this call of {function.__name__}", "pass plain tensors"
+    )
     if getattr(_thread, "is_deferring", False):  # a subclass has sent one of those operations back here
         with torch._C.DisableTorchFunctionSubclass():
             return composite(*args, **kwargs)

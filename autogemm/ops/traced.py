@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from autogemm.gemm.signature import ALIGNED
-from autogemm.ops import grouped, scaled
+from autogemm.ops import grouped, products, scaled
 from autogemm.ops.routing import needs_grad
 from autogemm.runtime import aten, groups, stock
 
@@ -99,3 +99,6 @@ def _(a: Tensor, b: Tensor, *rest: Any) -> Tensor:
 @_grouped_mm.register_fake
 def _(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
     return a.new_empty(a.shape[0], b.shape[2])
+
+
+torch.compiler.allow_in_graph(products.WHOLE)

@@ -69,7 +69,8 @@ def _grouped(operands: Operands) -> tuple[Tensor, ...]:
         return total
 
     known: dict[Expr, Tensor] = {
-        name: product(b, i)[None] for i, (name, b) in enumerate(zip((ACC, UP), bs, strict=False))
+        name: product(b, i)[None].to(out.dtype)
+        for i, (name, b) in enumerate(zip((ACC, UP), bs, strict=False))
     }
     inputs = [
         groups.for_each_row(x[:, 0], indices)[None] if GROUPS in slot.axes else x
@@ -94,6 +95,7 @@ def _plain_bs(operands: Operands) -> list[Tensor]:
     a, bs, how = operands["a"], operands.having("b"), operands.signature.b.packing
     if how is None:
         return bs
+    bs = [torch.cat(bs, 1)] if "parts" in operands.signature.features else bs
     pairs = zip(bs, operands.having("scale"), strict=True)
     return [packing.dequantize(b, scales[:, 0], how, a.shape[2], a.dtype).mT for b, scales in pairs]
 

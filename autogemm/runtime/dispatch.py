@@ -6,8 +6,8 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -16,14 +16,16 @@ from autogemm import families, settings
 from autogemm.cache import binaries, store
 from autogemm.cache.results import Result
 from autogemm.errors import LaunchError, MissingBinaryError, NotTunedError, UnsupportedError
+from autogemm.gemm.kernel import Kernel
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
-from autogemm.runtime import aten, host, journal, launchers
+from autogemm.runtime import aten, host, invariance, journal, launchers
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
 Tuner = Callable[[Problem, Device], None]
+Order = Literal["fence", "steady"]
 
 _MAX_ROUTES = 1 << 14  # a server sees at most a few thousand values of M
 
@@ -36,6 +38,7 @@ class _Route:
     device_index: int = -1
     copies: bool = False  # the kernel reads copies of some tensors, which each call has to make
     kernel: str = ""
+    lacks_fence: bool = False
 
 
 _TORCH = _Route(None)
@@ -50,6 +53,8 @@ class Gemm:
     `tuner` is offered each problem that no finished search serves, unless a capture is under way.
     `check` sees the tensors of each new combination first, and raises if they do not fit together.
     `weights` says that each B comes as (N, K), which spares the caller a view.
+    `order` is its place in a compiled graph. After a "fence", no kernel from before that call is in flight;
+    and "steady" promises that none since has written the B, which may then load early.
     """
 
     _all: ClassVar[weakref.WeakSet[Gemm]] = weakref.WeakSet()
@@ -60,7 +65,9 @@ class Gemm:
         tuner: Tuner | None,
         check: Callable[..., None] | None = None,
         weights: bool = False,
+        order: Order | None = None,
     ) -> None:
+        self._order = order
         self.signature, self.tuner, self._check, self._weights = signature, tuner, check, weights
         self._two_outputs = len(signature.having("out")) == 2
         self._routes: dict[Hashable, _Route] = {}
@@ -92,7 +99,10 @@ class Gemm:
         """
         first = tensors[0]
         pointers = []
-        traits: list[Hashable] = [first.dtype is torch.float32 and host.allows_tf32()]
+        traits: list[Hashable] = [
+            first.dtype is torch.float32 and host.allows_tf32(),
+            settings.batch_invariant(),
+        ]
         for tensor in (*tensors, *outs):
             pointer = tensor.data_ptr()
             pointers.append(pointer)
@@ -106,6 +116,8 @@ class Gemm:
             )
         key = tuple(traits)
         route = self._routes.get(key) or self._learn(key, tensors, scalars, outs)
+        if route.lacks_fence or (route.launch is None and self._order == "fence"):
+            first.new_zeros(1)  # a plain launch waits for all before it
         if route.launch is None:
             return ()
         results = outs
@@ -151,23 +163,44 @@ class Gemm:
 
     def _find(self, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]) -> _Route:
         device = host.device_of(tensors[0].device)
-        if device is None or not families.any_serves(device.kind) or not all(map(_is_in_memory, tensors)):
+        if device is None or not all(map(_is_in_memory, tensors)):
+            return _TORCH
+        if not families.any_serves(device.kind):
+            invariance.forbid_torch(tensors[0], "AUTOGEMM_FAMILIES leaves no family", "unset it")
             return _TORCH
         outs = outs or new_outputs(self.signature, tensors)
         operands = arrange(self.signature, tensors, outs, scalars)
         problem = operands.problem()
         copied = [x.data_ptr() != at for x, at in zip((*tensors, *outs), operands.addresses, strict=True)]
         if problem is None or any(copied[len(tensors) :]):
+            if settings.batch_invariant() and all(x.numel() for x in (*tensors, *outs)):
+                raise invariance.broken(
+                    f"no kernel takes {tensors[0].dtype} that lies so",
+                    "use dense tensors of a GEMM's usual dtypes",
+                )
             return _TORCH
+        operands = replace(operands, has_steady_b=self._order == "steady" and not any(copied))
         index = tensors[0].get_device()
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
             result, is_capturing = stored_result(problem, device), host.is_capturing(device)
             if self.tuner and not is_capturing and not (result and result.is_finished):
                 self.tuner(problem, device)
                 result = stored_result(problem, device)
-            if result:
-                launch, kernel = _bind_fastest(result, problem, operands)
-                return _Route(launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied), kernel)
+            if problem.batch_invariant and (result is None or result.winner.is_torch):
+                result = store.any_size(device.model, problem)
+            bound = result and _bind_fastest(result, problem, operands)
+        if bound:
+            launch, kernel = bound
+            lacks_fence = self._order == "fence" and not getattr(
+                families.registry().get(kernel.family), "is_a_fence", False
+            )
+            return _Route(
+                launch, tuple(outs[0].shape), outs[0].dtype, index, any(copied), kernel.symbol, lacks_fence
+            )
+        if problem.batch_invariant:
+            raise invariance.untuned(problem, device)
+        if result:
+            return _TORCH
         if settings.mode() == "strict":
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
         logger().info("%s is not tuned: torch runs it", problem)
@@ -205,8 +238,8 @@ def _is_in_memory(tensor: Tensor) -> bool:
 
 def _bind_fastest(
     result: Result, problem: Problem, operands: Operands
-) -> tuple[launchers.Launch | None, str]:
-    """The launch and the kernel's symbol, of the first finalist that takes the call."""
+) -> tuple[launchers.Launch, Kernel] | None:
+    """The launch and the kernel, of the first finalist that takes the call."""
     for trial in itertools.takewhile(lambda trial: not trial.is_torch, result.finalists):
         if (symbol := trial.candidate.kernel.symbol) in _retired:
             continue
@@ -222,12 +255,14 @@ def _bind_fastest(
         )
         speedup = result.baseline_us / trial.time_us if result.baseline_us and trial.time_us else None
         journal.note(journal.Entry(problem, f"{trial.family} {trial.candidate}", speedup))
-        return launch, symbol
+        return launch, trial.candidate.kernel
+    if problem.batch_invariant:
+        return None
     if result.is_torch_wrong:
         raise LaunchError(f"no kernel takes {problem}, and torch's own call gave wrong values for it")
     logger().info("%s runs on torch", problem)
     journal.note(journal.Entry(problem, "torch", reason=journal.why_torch(result)))
-    return None, ""
+    return None
 
 
 def _retire(symbol: str, error: Exception) -> None:

@@ -63,7 +63,7 @@ class Operands:
                 for slot in (*self.signature.having("a"), *self.signature.having("b")):
                     if matrices[slot.name].dtype == "fp32":
                         matrices[slot.name] = replace(matrices[slot.name], dtype="tf32")
-            return pose(self.signature, matrices)
+            return pose(self.signature, matrices).in_mode()
         except InputError:
             return None
 
@@ -114,7 +114,7 @@ def arrange(
         if slot.role == "scale" and slot.kind == "one":
             x = x.reshape(())
         if slot.kind and GROUPS in slot.axes:
-            return x[:, None].expand(-1, m, n)
+            return x.expand(given["b0"].shape[0], n)[:, None].expand(-1, m, n)
         if slot.kind or slot.role in ("a", "out"):
             width = x.shape[-1] if slot.role == "a" else n
             return x.expand(*leading, width).reshape(batch, m, width)

@@ -23,7 +23,7 @@ _THREADS = 128
 
 class Unpacked(NamedTuple):
     codes: Tensor  # (N, K) in uint8
-    scales: Tensor | None  # (N, groups): the activations' dtype, or uint8
+    scales: Tensor | None  # (N, groups): the activations' dtype, a pair of it as an int32, or uint8
     zeros: Tensor | None  # (N, groups) in uint8
 
 
@@ -31,6 +31,19 @@ def levels(format: Format, where: torch.device) -> Tensor:
     """By code."""
     values: Tensor = format.level(torch.arange(1 << format.bits, device=where))
     return values.float()
+
+
+def nearest_codes(values: Tensor, format: Format) -> Tensor:
+    """Of the nearest levels. A tie goes to the even code, as in torch's own casts."""
+    table = levels(format, values.device)
+    usable = (table.abs() <= format.largest + 1) & (table.signbit() <= (table != 0))
+    ordered, order = table[usable].sort()
+    codes, middles = usable.nonzero()[order, 0].byte(), (ordered[1:] + ordered[:-1]) / 2
+    below, above = (
+        codes[torch.bucketize(values.contiguous(), middles, right=side, out_int32=True)]
+        for side in (False, True)
+    )
+    return below.where(below % 2 == 0, above)
 
 
 def pack(weight: Unpacked, packing: Packing) -> Tensor:
@@ -71,9 +84,10 @@ def unpack(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) 
     codes = _moved(codes, [(place, bit) for bit, place in enumerate(packing.format.places)])
     codes = torch.stack([codes >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 3)
     codes = _undone(codes, (*codes.shape[:2], *_words(bits)), _BY_VECTOR)
+    stored = {1: torch.uint8, 2: dtype, 4: torch.int32}.get(packing.scale_bytes)
     return Unpacked(
         untiled(codes, _DEPTH, _BY_THREAD, k),
-        by_group(scales.view(dtype) if packing.scale_bytes == 2 else scales) if packing.scale_bytes else None,
+        by_group(scales.view(stored)) if stored else None,
         by_group(zeros) if packing.zero_points else None,
     )
 
@@ -85,7 +99,10 @@ def decode(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) 
     values: Tensor = table[codes.int()].unflatten(-1, (packing.groups_in(k), -1))
     if zeros is not None:
         values = values - table[zeros.int()][..., None]
-    if scales is not None:
+    if scales is not None and packing.format.scale == "affine":
+        factors, offsets = scales[..., None].contiguous().view(dtype).float().split(1, -1)
+        values = (values * factors + offsets).to(dtype)
+    elif scales is not None:
         values = values * widened(scales, packing.format).to(dtype)[..., None]
     return values.flatten(-2)
 
@@ -105,11 +122,17 @@ def widened(scales: Tensor, format: Format) -> Tensor:
     return wide.float()
 
 
-def narrowed(scales: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
+def narrowed(scales: Tensor, format: Format, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
     """As they are stored. e8m0 rounds up, so that no weight is clipped."""
+    if offsets is not None:
+        return torch.stack([scales.to(dtype), offsets.to(dtype)], -1).view(torch.int32)[..., 0]
     if format.scale == "e8m0":
         return ((scales.float().view(torch.int32) + (1 << 23) - 1) >> 23).byte()
-    return scales.to(dtype) if format.scale == "half" else (256 * scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    return (
+        scales.to(dtype)
+        if format.scale == "half"
+        else (256 * scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    )
 
 
 def _moved(codes: Tensor, moves: list[tuple[int, int]]) -> Tensor:

@@ -68,7 +68,7 @@ class Worker:
         reply = self._ask(problem, {"trial": encode_trial(trial)}, 1)
         if isinstance(reply, Failure):
             return replace(trial, failure=reply)
-        return replace(trial, time_us=reply["time_us"])
+        return replace(trial, time_us=reply["time_us"], bits=reply.get("bits"))
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         """Times verified candidates against each other, and gives them back in the same order."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from autogemm.gemm import dtypes
 from autogemm.gemm.formats import Packing
 from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED, GROUPS, STRIDED, Slot
+from autogemm.gemm.signature import ALIGNED, GROUPS, SCALE_BLOCK, STRIDED, Slot
 from autogemm.runtime import packing
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
@@ -18,6 +18,7 @@ from autogemm.runtime.operands import Operands
 POISON = 0xFF  # NaN in every float type
 _GUARD_BYTES = 1 << 14
 _DRAWN_AT_ONCE = 1 << 27
+_MAGNIFIED = {"fp16": 2**12, "bf16": 2**18, "tf32": 2**18, "fp32": 2**18}
 _SCALARS = (0.75, -1.25, 0.5, 1.5)
 
 
@@ -71,8 +72,9 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
         if slot.role in ("a", "b"):
             matrix = poisoned((matrices, rows, cols), dtype, order, slot.operand.alignment, where)
             if how and slot.role == "b":
-                for part in matrix.split(max(1, _DRAWN_AT_ONCE // (problem.n * problem.k))):
-                    part.copy_(_packed((len(part), problem.n, problem.k), how, problem.dtype, random))
+                n = problem.b_widths[slot.index]
+                for part in matrix.split(max(1, _DRAWN_AT_ONCE // (n * problem.k))):
+                    part.copy_(_packed((len(part), n, problem.k), how, problem.dtype, random))
                 return matrix
             if slot.role == "a" and signature.norm:  # each row has a mean and a size of its own
                 return filled(matrix, 1).add_(spread(1, rows, 1) - 1).mul_(spread(1, rows, 1) ** 3)
@@ -107,7 +109,8 @@ def _packed(shape: tuple[int, int, int], how: Packing, dtype: str, random: torch
 
     groups = (*leading, how.groups_in(k))
     wanted = torch.rand(groups, generator=random, device=where).add_(0.3).div_(table[lots].std())
-    scales = packing.narrowed(wanted, how.format, torch_dtype(dtype)) if how.scale_bytes else None
+    offsets = wanted.roll(1) - 0.3 if how.format.scale == "affine" else None
+    scales = packing.narrowed(wanted, how.format, torch_dtype(dtype), offsets) if how.scale_bytes else None
     zeros = drawn(*groups) if how.zero_points else None
     return packing.pack(packing.Unpacked(drawn(*shape), scales, zeros), how)
 
@@ -145,6 +148,25 @@ def duplicate(operands: Operands, but: Collection[str] = ()) -> Operands:
     slots = operands.signature.slots
     copies = {name: x if slots[name].role in but else copy(x) for name, x in operands.tensors.items()}
     return replace(operands, tensors=copies)
+
+
+def cancelling(problem: Problem, operands: Operands) -> Operands:
+    """A copy in which the second half of K undoes the first. All that is left is rounding, made large."""
+    copy, slots = duplicate(operands), operands.signature.slots
+    unit = SCALE_BLOCK if problem.packing or problem.scaling == "block" else 1
+    half = problem.k // 2 // unit * unit
+    for name, tensor in copy.tensors.items():
+        for dim, axis in enumerate(slots[name].axes):
+            if axis.size == "k":
+                length = half // axis.block * axis.each
+                tensor.narrow(dim, length, length).copy_(tensor.narrow(dim, 0, length))
+    factors = torch.zeros(problem.k, device=copy["a"].device)
+    factors[:half] = _MAGNIFIED.get(problem.dtype, 1)
+    factors[half : 2 * half] = -factors[:half]
+    copy["a"].copy_(copy["a"].float() * factors)
+    if problem.scaling:
+        raw_bytes(copy["scale_a"]).view(torch.float32).mul_(_MAGNIFIED["fp16"])
+    return copy
 
 
 def rotation(problem: Problem, first: Operands, count: int, l2_bytes: int) -> list[Operands]:

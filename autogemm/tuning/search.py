@@ -46,6 +46,7 @@ class Search:
         self._trials = {trial.candidate: trial for trial in result.trials}
         self._finalists = result.finalists
         self._saved_at = time.monotonic()
+        self._canonical_bits: str | None = None
         self.is_complete = True
 
     @property
@@ -56,6 +57,8 @@ class Search:
 
     def run(self, plan: Sequence[PlannedTrial]) -> None:
         if not self._verify_torch():
+            return
+        if self._start.problem.batch_invariant and not self._learn_canonical_bits(plan):
             return
         for trial in self._as_built(plan):
             self._screen(trial)
@@ -82,6 +85,15 @@ class Search:
             warn_once(f"torch's own call is wrong for {self._start.problem}: {failure.detail}")
             self._trials[TORCH] = Trial(TORCH, failure=failure)
         return True
+
+    def _learn_canonical_bits(self, plan: Sequence[PlannedTrial]) -> bool:
+        """Without them no kernel can be trusted to agree with those of other sizes, and none is tried."""
+        for trial in self._as_built([planned for planned in plan if planned.candidate.is_canonical][:1]):
+            judged = trial if trial.failure else self._judge.trial(self._start.problem, trial)
+            self._canonical_bits = judged.bits
+            self._note(judged)
+        self.is_complete &= self._canonical_bits is not None
+        return self._canonical_bits is not None
 
     def _doubted(self) -> list[Trial]:
         """The failures that may be the machine's.
@@ -122,6 +134,9 @@ class Search:
             self._saved_at = time.monotonic()
 
     def _note(self, trial: Trial) -> None:
+        if trial.bits not in (None, self._canonical_bits):
+            differs = Failure("wrong", "its bits differ from those of the canonical kernel")
+            trial = replace(trial, time_us=None, failure=differs)
         self._trials[trial.candidate] = trial
         failure = trial.failure
         outcome = f"{failure.cause}: {failure.detail}" if failure else f"{trial.time_us:.2f} us"
@@ -165,4 +180,6 @@ class Search:
             for culprit in culprits:
                 self._note(culprit)
             entrants = self._entrants()
-        self._finalists = tuple(sorted(timed, key=lambda trial: trial.time_us or 0))
+        self._finalists = tuple(
+            sorted(timed, key=lambda x: (x.is_torch and problem.batch_invariant, x.time_us or 0))
+        )

@@ -65,6 +65,9 @@ class Sweep:
         plan = self._plan(last)
         races = {last: self._race(last, plan)}
         rivals = [_as_planned(trial, plan) for trial in races[last].finalists if not trial.is_torch][:_RIVALS]
+        if self._span.problem.batch_invariant:
+            yield self._invariant_range(first, races[last], rivals, plan)
+            return
         if first < last:
             races[first] = self._race(first, rivals)
         leader = max(
@@ -85,6 +88,24 @@ class Sweep:
             raise _Unfinished  # nothing may serve this cell
         probes = tuple(_probe(size, races[size], candidate) for size in sorted(races))
         yield Range(leader.trial() if leader and all(leads()) else None, probes)
+
+    def _invariant_range(
+        self, first: int, at_last: Result, rivals: Sequence[PlannedTrial], plan: Sequence[PlannedTrial]
+    ) -> Range:
+        """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""
+        last, races = getattr(at_last.problem, self._span.varies), {}
+        if first < last:
+            races[first] = self._race(
+                first, [*rivals, *(each for each in plan if each.candidate.is_canonical)]
+            )
+        races[last] = at_last
+        for rival in rivals:
+            if all(_finalist(race, rival.candidate) for race in races.values()):
+                self._holder = rival
+                return Range(
+                    rival.trial(), tuple(_probe(size, race, rival.candidate) for size, race in races.items())
+                )
+        raise _Unfinished
 
     def _cut(self, leader: PlannedTrial, races: Mapping[int, Result]) -> int | None:
         """Where to cut a range of which the leader wins only a part, if that part is worth more races."""

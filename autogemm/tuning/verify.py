@@ -59,7 +59,7 @@ class Verifier:
     def __init__(self, problem: Problem, operands: Operands) -> None:
         self._problem, self._operands = problem, operands
         self._inputs = [operands[slot.name] for slot in operands.signature.arguments]
-        self._input_checksum = _checksum(self._inputs)
+        self._input_checksum = checksum(self._inputs)
         self._held: list[_Piece] | None = None
         self._by_group, self._order = _sorted_by_group(operands)
 
@@ -77,7 +77,7 @@ class Verifier:
             out.view(torch.int16 if out.element_size() == 2 else torch.int32).fill_(-1)
             if raw_bytes(out).min() != POISON:
                 return "it wrote outside its output"
-        return "it wrote to its inputs" if _checksum(self._inputs) != self._input_checksum else None
+        return "it wrote to its inputs" if checksum(self._inputs) != self._input_checksum else None
 
     def torch_fault(self, outs: Sequence[Tensor]) -> str | None:
         """What is wrong with the outputs of torch's call, which rounds after each step, or None."""
@@ -130,7 +130,7 @@ def _sorted_by_group(operands: Operands) -> tuple[Operands, Tensor | slice]:
     return Operands(signature, {name: tensors[name] for name in signature.slots}, operands.scalars), order
 
 
-def _checksum(tensors: Sequence[Tensor]) -> list[int]:
+def checksum(tensors: Sequence[Tensor]) -> list[int]:
     """Of all the bytes of their buffers. Sums of runs, so that values which change places are seen too."""
     sums = []
     for buffer in map(raw_bytes, tensors):
@@ -200,16 +200,22 @@ def _product(a: Tensor, operands: Operands, b: Tensor) -> Tensor:
     if operands.signature.along_k:
         return torch.cat([a[..., run] @ b[:, run].double() for run in groups.runs(operands["offsets"][0, 0])])
     width = max(1, _SLAB_ELEMENTS // (len(b) * a.shape[2] * SCALE_BLOCK)) * SCALE_BLOCK
-    n = (operands["out0"] if operands.signature.b.packing else b).shape[2]
+    n = _width(operands, b)
     slabs = (slice(start, start + width) for start in range(0, n, width))
     return torch.cat([a @ _dequantized(operands, "b", b, columns) for columns in slabs], dim=2)
+
+
+def _width(operands: Operands, b: Tensor) -> int:
+    return (
+        min(SLAB_ROWS * b.shape[1], operands["out0"].shape[2]) if operands.signature.b.packing else b.shape[2]
+    )
 
 
 def _dequantized(operands: Operands, role: Role, matrix: Tensor, columns: slice) -> Tensor:
     """In float64, with the scales that vary along K. The epilogue has the others."""
     if role == "b" and (how := operands.signature.b.packing):
         a, slabs = operands["a"], matrix[:, columns.start // SLAB_ROWS : columns.stop // SLAB_ROWS]
-        n = min(columns.stop, operands["out0"].shape[2]) - columns.start
+        n = min(columns.stop, _width(operands, matrix)) - columns.start
         return packing.decode(slabs, how, n, a.shape[2], a.dtype).double().mT
     wide, slot = matrix[..., columns].double(), operands.signature.slots.get(f"scale_{role}")
     if slot is None or slot.kind:

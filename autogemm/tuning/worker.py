@@ -3,6 +3,7 @@
 It answers requests from tuning/client.py, each in JSON. The first names the device.
 """
 
+import functools
 import json
 import os
 import sys
@@ -16,13 +17,14 @@ import torch
 from autogemm.cache.results import TORCH, Trial
 from autogemm.cache.schema import decode_trial
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
-from autogemm.gemm.kernel import Candidate, Failure
+from autogemm.gemm.kernel import Candidate, Failure, digest
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.runtime import aten, host, launchers
+from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
-from autogemm.tuning.verify import Verifier
+from autogemm.tuning.verify import Verifier, checksum
 
 _KEPT_BYTES = 3 << 29  # between problems: a table has dozens, and to free memory takes longer than a race
 
@@ -50,7 +52,20 @@ class Bench:
         if fault:
             self.is_spoiled = True  # there is no telling what else it wrote to
             return {"failure": asdict(Failure("wrong", fault))}
-        return {"time_us": self._timer.screen(contender)}
+        bits = self._bits(trial) if self.problem.batch_invariant and not trial.is_torch else None
+        return {"time_us": self._timer.screen(contender), "bits": bits}
+
+    def _bits(self, trial: Trial) -> str:
+        """Of its outputs: on the usual sample for the epilogue's sake, and on one that shows any other order."""
+        outs, launch = [], launchers.bind(trial, self.problem, self._copies[0])
+        for operands in (self._copies[0], self._cancelling):
+            launch(operands.addresses, operands.scalars)
+            outs += [out.contiguous() for out in operands.having("out")]
+        return digest(checksum(outs))
+
+    @functools.cached_property
+    def _cancelling(self) -> Operands:
+        return samples.cancelling(self.problem, self._copies[0])
 
     def race(self, trials: Iterable[Trial], seconds: float) -> dict[str, Any]:
         timings = self._timer.race([self._contender(trial) for trial in trials], seconds)

@@ -84,6 +84,8 @@ KINDS = {
         "epilogue": "bias,gelu,residual",
     },
     "int4-rows": {"weights": "int4", "group_size": -1, "zero_points": True, "dtype": "fp16"},
+    "int4-affine": {"weights": "int4_affine", "group_size": 32},
+    "int4-parts": {"weights": "int4", "parts": (512, 256, 256), "epilogue": "bias"},
     "int4-gated": {"weights": "int4", "group_size": 64, "op": "gated_linear", "dtype": "fp16"},
     "int8-weights": {"weights": "int8", "epilogue": "silu(acc + row0), acc + row0"},
     "int8-weights-fp16": {"weights": "int8", "group_size": 128, "dtype": "fp16"},
@@ -134,7 +136,7 @@ def choose_problem(kind, rng):
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
     k += -k % max(problem.group_size or 1, 8 if problem.norm else 1)
-    parts = (768, 1536, n) if problem.parts else ()
+    parts = (768, 1536, n + -n % 64 * bool(problem.weights)) if problem.parts else ()
     has_batch = problem.op in ("matmul", "gated_linear") and not (problem.weights or problem.norm)
     batch = rng.choice((1, 1, 3)) if has_batch and m < 2000 else problem.batch
     sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]

@@ -6,11 +6,19 @@ from dataclasses import asdict
 
 import msgspec
 
-from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, FUSIONS, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.base import (
+    BLOCK_SCALES,
+    EPILOGUE_SCALES,
+    FUSIONS,
+    HALF,
+    INVARIANCE,
+    TENSOR_CORE_TYPES,
+    Family,
+)
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
-from autogemm.gemm.kernel import Candidate, Kernel, Source
+from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Source
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.templates import headers
@@ -19,6 +27,7 @@ from autogemm.templates.render import render
 TileConfig = Persistent | Skinny
 
 _TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
+_ANY = FUSIONS | INVARIANCE | {"strided"}
 _PREAMBLE = "".join(
     f'#include "autogemm/hopper/{name}.cuh"\n'
     for name in ("norm", "reduction", "routing", "schedule", "swapped_epilogue", "tile_epilogue")
@@ -26,11 +35,13 @@ _PREAMBLE = "".join(
 
 
 class HopperFamily(Family):
+    is_a_fence = True
     supports = (
-        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"parts", "strided"},
-        HALF | FUSIONS | {"packed weights", "norm", "parts", "strided"},
-        HALF | FUSIONS | {"grouped", "routed", "groups along K", "packed weights", "strided"},
-        BLOCK_SCALES | {"e4m3", "e5m2", "row scales", "grouped", "epilogue", "strided"},
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | _ANY | {"parts"},
+        HALF | _ANY | {"packed weights", "parts"},
+        HALF | FUSIONS | {"norm", "packed weights", "parts", "strided"},
+        HALF | _ANY | {"grouped", "routed", "groups along K", "packed weights"},
+        BLOCK_SCALES | _ANY | {"e4m3", "e5m2", "row scales", "grouped"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -38,12 +49,18 @@ class HopperFamily(Family):
             return
         gemm = Specialization.of(problem.signature)
         seen = problem.transposed() if gemm.transposed else problem
+        if problem.batch_invariant:
+            canonical = min(
+                Persistent.legal(gemm), key=lambda x: sum(abs(side - 64) for side in x.tile(gemm))
+            )
+            yield Candidate(_kernel("persistent", canonical, gemm), Knobs.of(canonical=1), is_canonical=True)
         for template, kind in _TEMPLATES.items():
             for config in kind.legal(gemm):
                 if all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
                     kernel, tiling = _kernel(template, config, gemm), config.tiling(gemm)
                     for knobs, variants in config.knobs(gemm, seen, device):
-                        yield Candidate(kernel, knobs, tiling, variants)
+                        if knobs.splits == 1 or not problem.batch_invariant:
+                            yield Candidate(kernel, knobs, tiling, variants)
 
     def source(self, kernel: Kernel) -> Source:
         template, gemm = kernel.config["template"], msgspec.convert(kernel.config["gemm"], Specialization)
@@ -55,7 +72,9 @@ class HopperFamily(Family):
             signature=gemm.signature,
             config=config,
         )
-        return Source(kernel.symbol, text, preamble=_PREAMBLE)
+        # Left free, the compiler could fuse a product into a sum in one kernel, and not in another.
+        flags = ("--fmad=false",) * gemm.signature.batch_invariant
+        return Source(kernel.symbol, text, preamble=_PREAMBLE, flags=flags)
 
     def toolchain(self) -> dict[str, str | None]:
         return {"hopper templates": headers.version("hopper")}

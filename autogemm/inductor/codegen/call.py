@@ -17,7 +17,7 @@ from autogemm.gemm.span import Size, Span
 from autogemm.inductor import tuning
 from autogemm.inductor.codegen.fallback import fallback
 from autogemm.runtime import host
-from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.dispatch import Gemm, Order
 
 FORMAT = 1
 
@@ -27,6 +27,7 @@ class Call:
     problem: Problem  # at the sizes that the graph was compiled for
     dynamic: tuple[Size, int, int] | None = None  # the size that varies, with its least and its most
     scalars: tuple[float, ...] = ()
+    order: Order | None = None
 
     @property
     def job(self) -> Problem | Span:
@@ -34,7 +35,12 @@ class Call:
         return Span(self.problem, *self.dynamic) if self.dynamic else self.problem
 
     def __str__(self) -> str:
-        fields = {**self.problem.to_json(), "dynamic": self.dynamic, "scalars": self.scalars}
+        fields = {
+            **self.problem.to_json(),
+            "dynamic": self.dynamic,
+            "scalars": self.scalars,
+            "order": self.order,
+        }
         return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
 
     @classmethod
@@ -45,14 +51,15 @@ class Call:
         dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
         if rows := fields.pop("other_rows", None):  # 0.1.0 listed the M that it tuned
             dynamic = "m", 1, max(fields["m"], *rows)
-        return cls(Problem.from_json(fields), dynamic or None, scalars)
+        order = fields.pop("order", None)
+        return cls(Problem.from_json(fields), dynamic or None, scalars, order)
 
 
 class Runner:
     """Never tunes: a size that is past its table goes to torch."""
 
     def __init__(self, call: Call) -> None:
-        self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None), call.scalars
+        self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None, order=call.order), call.scalars
         self._torch = fallback(call.problem, self._gemm)
         self.has_second_output = len(call.problem.expression.outputs) == 2
 

@@ -1,12 +1,15 @@
 """Our call in Inductor's IR: as a choice for a plain GEMM, and as the operation that a fusion leaves."""
 
+import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
 from autogemm.inductor import values
@@ -14,6 +17,9 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.runtime.operands import arrange, new_outputs
 
 CALL_NAME = "extern_kernels.autogemm"
+
+_MOST_ROWS_TO_STREAM = 128
+_fenced: weakref.WeakSet[object] = weakref.WeakSet()  # wrappers
 
 
 def realized(operand: Any) -> Any:
@@ -35,6 +41,7 @@ def meta_of(layout: Any) -> Tensor:
 class ExternCall(ir.ExternKernelOut):
     def __init__(self, call: Call, operands: Sequence[Any], layout: Any) -> None:
         super().__init__(layout, operands, kwargs={"gemm": str(call)}, python_kernel_name=CALL_NAME)
+        self._call = call
 
     def codegen(self, wrapper: Any) -> None:
         """The import defines our call, wherever the generated file is run from."""
@@ -42,7 +49,26 @@ class ExternCall(ir.ExternKernelOut):
         while hasattr(outermost, "parent_wrapper"):
             outermost = outermost.parent_wrapper
         outermost.add_import_once("import autogemm")
+        if self._may_load_early():  # the first such call makes sure that no earlier graph is still writing
+            self.kwargs["gemm"] = str(replace(self._call, order="steady" if wrapper in _fenced else "fence"))
+            _fenced.add(wrapper)
         super().codegen(wrapper)
+
+    def _may_load_early(self) -> bool:
+        """Whether it streams weights that come from outside the graph, and that the graph never writes."""
+        problem, graph = self._call.problem, V.graph
+        names = [
+            x.get_name()
+            for slot, x in zip(problem.signature.arguments, self.inputs, strict=False)
+            if slot.role == "b"
+        ]
+        written = {*graph.mutated_buffers, *graph.mutated_inputs}
+        given = (
+            name in graph.constants or (name in graph.graph_inputs and not graph.is_backward)
+            for name in names
+        )
+        is_small = problem.m <= _MOST_ROWS_TO_STREAM or self._call.dynamic is not None
+        return is_small and not problem.signature.grouped and all(given) and written.isdisjoint(names)
 
 
 @torch.library.custom_op("autogemm::fused_gemm", mutates_args=())
@@ -66,17 +92,14 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     call, node = Call.parse(gemm), V.graph.current_node
     raced = values.resolve(node.args[0], values.meta_of)
     operands = [_as_raced(x, meta) for x, meta in zip(tensors, raced, strict=True)]
-    named, fake = dict(zip(call.problem.signature.slots, operands, strict=False)), values.value(node)[0]
-    sizes = [
-        *named["a"].get_size()[:-1],
-        call.problem.n if call.problem.parts else named["b0"].get_size()[-1],
-    ]
+    fake = values.value(node)[0]
+    sizes = convert_shape_to_inductor(fake.shape)
     strides = ir.FlexibleLayout.contiguous_strides(sizes)
     layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
     # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
     metas = [meta_of(x.get_layout()) for x in operands]
     problem = arrange(call.problem.signature, metas).problem()
-    call = Call(problem or call.problem, call.dynamic, call.scalars)
+    call = replace(call, problem=problem or call.problem)
     if len(call.problem.expression.outputs) == 1:
         return [ir.TensorBox.create(ExternCall(call, operands, layout))]
     second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)

@@ -12,16 +12,16 @@ from torch.fx import Graph, Node
 
 from autogemm.errors import InputError
 from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr
+from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.problem import MAX_PARTS
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.graph.chains import Chain, Step, Tracer, Uses, is_view
-from autogemm.inductor.graph.sites import Site
+from autogemm.inductor.graph.sites import READERS, Site
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
     Lazy,
     Order,
-    Value,
     aten,
     has_hints,
     hint,
@@ -54,16 +54,20 @@ class Fusion:
     has_own_kernel: bool = False  # these two are a Chain's
     saved_bytes: int = 0
 
+    @classmethod
+    def alone(cls, site: Site, call: Call) -> "Fusion":
+        """The GEMM as it is, but as a call of ours."""
+        return cls(site, call, (site,), {site.node: Placement()}, frozenset([site.node]))
+
 
 @dataclass(frozen=True)
 class _Half:
     """The gate or the up projection of a gated pair."""
 
-    site: Site
+    whole: Site
+    site: Site  # with only its own columns
     node: Node
     shape: Sequence[Any] | None
-    b: Value
-    inputs: tuple[Value, ...]
 
 
 class Finder:
@@ -78,7 +82,7 @@ class Finder:
         self._order = Order(graph)
         self._uses = Uses(self._order)
         self._bound_to_strides = _bound_to_strides(self._order)
-        self._mutations = [place for node, place in self._order.items() if _mutates(node)]
+        self._mutations = [place for node, place in self._order.items() if mutates(node)]
         self._products = list(filter(_can_fuse, products))
         self._is_promising = is_promising
         self._taken: set[Node] = set()
@@ -109,9 +113,8 @@ class Finder:
         for site in self._products:
             b = meta_of(site.values["b0"])  # type: ignore[arg-type]
             if _is_linear(site) and site.node not in self._taken:
-                groups[_identity(site.a), site.out_dtype, b.stride(0) == 1, len(site.having("input"))].append(
-                    site
-                )
+                sort = site.signature, b.stride(-2) == 1, site.values.get("offsets")
+                groups[_identity(site.a), sort].append(site)
         return list(groups.values())
 
     def _gated(self) -> Iterator[Fusion | None]:
@@ -120,10 +123,7 @@ class Finder:
                 yield from self._merged_weight(first)
                 for second in group[place + 1 : place + 3]:
                     if same(value(first.node).shape, value(second.node).shape):
-                        halves = [
-                            _Half(x, x.node, None, x.values["b0"], x.having("input")) for x in (first, second)
-                        ]
-                        yield self._pair(halves, ())
+                        yield self._pair([_Half(x, x, x.node, None) for x in (first, second)], ())
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
@@ -140,27 +140,20 @@ class Finder:
             return
         if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
             return
-
-        def half(operand: Value, start: Any) -> Lazy:
-            return Lazy(aten.slice.Tensor, operand, -1, start, start + width // 2)
-
         halves = [
-            _Half(
-                site,
-                piece,
-                shape,
-                half(site.values["b0"], start),
-                tuple(half(x, start) for x in site.having("input")),
-            )
+            _Half(site, half, piece, shape)
             for piece, start in zip(pieces, starts, strict=True)
+            if start is not None and (half := site.columns(start, start + width // 2))
         ]
-        yield self._pair(halves, (*path, *splits))
+        yield self._pair(halves, (*path, *splits)) if len(halves) == 2 else None
 
     def _pair(self, halves: Sequence[_Half], between: Sequence[Node]) -> Fusion | None:
         def follow(gate: _Half, up: _Half) -> Chain | None:
             tracer = Tracer(gate.site, self._order, self._uses, self._taken)
             seeds = {
-                half.node: Step(tracer.start(half.site, accumulator, half.inputs), half.node, half.shape)
+                half.node: Step(
+                    tracer.start(half.site, accumulator, half.site.having("input")), half.node, half.shape
+                )
                 for half, accumulator in ((gate, ACC), (up, UP))
             }
             return tracer.best(seeds, (ACC, UP))
@@ -171,8 +164,8 @@ class Finder:
             gate, up, chain = up, gate, follow(up, gate)
         if chain is None:
             return None
-        site = gate.site.with_bs((gate.b, up.b))
-        products = {half.site.node: half.site for half in halves}
+        site = gate.site.beside([up.site], is_gated=True)
+        products = {half.site.node: half.whole for half in halves}
         return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
 
     def _chains(self) -> Iterator[Fusion | None]:
@@ -185,14 +178,14 @@ class Finder:
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
-            members = [site for site in group if site.node not in self._bound_to_strides]
+            members = [site for site in group if site.node not in self._bound_to_strides and _has_parts(site)]
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
                 ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
                 biases = tuple(
                     Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.having("input")
                 )
-                site = parts[0].with_bs([site.values["b0"] for site in parts])
+                site = parts[0].beside(parts[1:], is_gated=False)
                 if biases:
                     site = site.with_epilogue(
                         site.signature.expression, [Lazy(aten.cat.default, biases)], site.out_dtype
@@ -220,14 +213,22 @@ def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion 
 def _can_fuse(site: Site) -> bool:
     """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
     holds_accumulator = site.out_dtype.itemsize > 1
-    return holds_accumulator and not site.signature.grouped and is_static(value(site.node).shape[-1])
+    takes_epilogue = not (
+        site.signature.top or site.signature.along_k
+    )  # a routed one's zeros would pass it by
+    return holds_accumulator and takes_epilogue and is_static(value(site.node).shape[-1])
+
+
+def _has_parts(site: Site) -> bool:
+    step = SLAB_ROWS if site.signature.b.packing else 1
+    return not site.signature.grouped and hint(value(site.node).shape[-1]) % step == 0
 
 
 def _is_linear(site: Site) -> bool:
     """A 2-D product of floats, with at most a bias for each column."""
     widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.having("input"))]  # type: ignore[arg-type]
     return (
-        site.signature.op == "matmul"
+        not site.signature.scaling
         and value(site.a).dim() == 2
         and value(site.a).is_floating_point()
         and site.signature.epilogue in ("", "acc + row0")
@@ -279,9 +280,9 @@ def _sees_strides(node: Node) -> bool:
         return getattr(node.target, "__name__", "") != "flex_attention"
     space, _, name = schema.name.partition("::")
     sees_memory = name.startswith(("as_strided", "view", "_unsafe_view", "resize", "sym_st"))
-    return sees_memory or space not in ("aten", "prims")
+    return sees_memory or (space not in ("aten", "prims") and node.target not in READERS)
 
 
-def _mutates(node: Node) -> bool:
+def mutates(node: Node) -> bool:
     schema = getattr(node.target, "_schema", None)
     return node.op == "call_function" and (schema.is_mutable if schema else "mutation" in str(node.target))

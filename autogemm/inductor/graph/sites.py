@@ -13,17 +13,20 @@ from torch.nn.functional import ScalingType
 from autogemm import settings
 from autogemm.gemm import dtypes
 from autogemm.gemm.epilogue import Epilogue
+from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Operand, Role, Signature, numbered
 from autogemm.gemm.span import Size, Span
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.values import Value, aten, has_hints, is_static, meta_of, resolve, same, value
+from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
+from autogemm.ops import products
 from autogemm.ops.affine import epilogue_of
 from autogemm.ops.routing import kind_of
 from autogemm.ops.scaled import scaling_of
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import arrange
 
+_OWN = torch.ops.autogemm.gemm.default
 _MOST_BOUNDED = 1 << 17  # a higher bound on a size is as good as none
 
 
@@ -51,9 +54,28 @@ class Site:
     def having(self, role: Role) -> tuple[Value, ...]:
         return tuple(self.values[slot.name] for slot in self.signature.having(role))
 
-    def with_bs(self, bs: Sequence[Value]) -> "Site":
-        signature = replace(self.signature, b_count=len(bs))
-        return replace(self, signature=signature, values={**self.values, **numbered("b", bs)})
+    @property
+    def is_direct(self) -> bool:
+        """Whether our pass makes its call itself, since Inductor offers no choices for it."""
+        return self.node.target in (_OWN, aten._scaled_grouped_mm.default)
+
+    def beside(self, others: Sequence["Site"], is_gated: bool) -> "Site":
+        """With the B of `others` too. Packed ones that lie side by side share one vector of row scales."""
+        bs = numbered("b", (site.values["b0"] for site in (self, *others)))
+        scales = [site.values["scale0"] for site in (self, *others) if site.signature.b.packing]
+        scales = [Lazy(aten.cat.default, tuple(scales))] if scales and not is_gated else scales
+        values = {**self.values, **bs, **numbered("scale", scales)}
+        return replace(self, signature=replace(self.signature, b_count=len(bs)), values=values)
+
+    def columns(self, start: int, stop: int) -> "Site | None":
+        """The GEMM that gives only these. Packed weights part only between slabs."""
+        step = SLAB_ROWS if self.signature.b.packing else 1
+        if start % step or stop % step:
+            return None
+        vectors = (slot.name for slot in self.signature.epilogue_slots if slot.kind == "row")
+        cut = {name: Lazy(aten.slice.Tensor, self.values[name], -1, start, stop) for name in vectors}
+        b = Lazy(aten.slice.Tensor, self.values["b0"], -1 if step == 1 else -2, start // step, stop // step)
+        return replace(self, values={**self.values, **cut, "b0": b})
 
     def with_epilogue(self, epilogue: Epilogue, inputs: Sequence[Value], out_dtype: torch.dtype) -> "Site":
         """Raises InputError for a dtype that we lack."""
@@ -92,8 +114,9 @@ def _varying(site: Site) -> tuple[Size, Any] | Literal[False] | None:
     With `dynamic=True`, a weight that is passed as an argument has symbolic sizes that seldom change.
     Those of attention really do.
     """
-    a, b = value(site.a), resolve(site.values["b0"], value)
+    a, b = resolve((site.a, site.values["b0"]), value)
     (*batch, m, k), n = a.shape, b.shape[-1]
+    m = value(site.node).shape[0] if site.signature.top else m
     sums_tokens = same(a.stride(-2), 1) and same(b.stride(-1), 1) and not same(a.stride(-1), 1)
     if b.dim() == 2 and sums_tokens and not is_static(k):
         return "k", k
@@ -112,7 +135,7 @@ def _bounds(problem: Problem, varies: Size, size: Any) -> tuple[Size, int, int]:
 
 
 def _site(
-    node: Node, values: Mapping[str, Node | None], scalars: tuple[float, ...] = (), **flat: Any
+    node: Node, values: Mapping[str, Value | None], scalars: tuple[float, ...] = (), **flat: Any
 ) -> Site:
     signature = Signature.of(out_dtype=dtypes.parse(value(node).dtype, tuple(dtypes.DTYPES)), **flat)
     return Site(node, signature, {name: x for name, x in values.items() if x}, scalars)
@@ -188,9 +211,51 @@ def _grouped(
     bias: Node | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Site | None:
-    if offs is None or bias is not None or (value(a).dim(), value(b).dim()) != (2, 3):
+    if offs is None or bias is not None or value(a).dim() != 2:
         return None
-    return _site(node, {"a": a, "b0": b, "offsets": offs}, op="grouped_mm")
+    return _site(node, {"a": a, "b0": b, "offsets": offs}, op="grouped_mm", along_k=value(b).dim() == 2)
+
+
+def _scaled_grouped(
+    node: Node,
+    a: Node,
+    b: Node,
+    scale_a: Node,
+    scale_b: Node,
+    offs: Node | None = None,
+    bias: Node | None = None,
+    scale_result: Node | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Site | None:
+    if (
+        offs is None
+        or bias
+        or scale_result
+        or [value(x).dim() for x in (a, b, scale_a, scale_b)] != [2, 3, 1, 2]
+    ):
+        return None
+    values = {"a": a, "b0": b, "scale_a": Lazy(aten.unsqueeze.default, scale_a, 1), "scale_b": scale_b}
+    site = _site(node, {**values, "offsets": offs}, op="grouped_mm", scaling="row", fast_accum=use_fast_accum)
+    return site if value(scale_a).dtype == torch.float32 and meta_of(node).is_contiguous() else None
+
+
+def _own(node: Node, tensors: Sequence[Node], text: str) -> Site:
+    signature = products.from_text(text).signature
+    out = Operand(dtypes.parse(value(node).dtype, tuple(dtypes.DTYPES)))
+    return Site(node, replace(signature, out=out), dict(zip(signature.slots, tensors, strict=False)))
+
+
+def of_fused(node: Node) -> Site:
+    """A call that a fusion has made."""
+    tensors, text = cast(tuple[Sequence[Node], str], node.args)
+    call = Call.parse(text)
+    return Site(
+        node,
+        call.problem.signature,
+        dict(zip(call.problem.signature.slots, tensors, strict=False)),
+        call.scalars,
+    )
 
 
 READERS: dict[Any, Callable[..., Site | None]] = {
@@ -204,4 +269,6 @@ READERS: dict[Any, Callable[..., Site | None]] = {
     aten._scaled_mm.default: _scaled,
     aten._scaled_mm_v2.default: _scaled_v2,
     aten._grouped_mm.default: _grouped,
+    aten._scaled_grouped_mm.default: _scaled_grouped,
+    _OWN: _own,
 }

@@ -4,9 +4,11 @@ import torch
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
+from autogemm import settings
 from autogemm.errors import InputError
 from autogemm.inductor.hooks import probe
 from autogemm.log import warn_once
+from autogemm.runtime import invariance
 
 BACKEND = "AUTOGEMM"
 OLDEST, NEWEST = (2, 11), (2, 16)
@@ -42,6 +44,8 @@ def is_autotuning() -> bool:
 def steps_aside() -> bool:
     """Whether Inductor's present settings, or its version, rule us out. The log says why."""
     reason = _version_obstacle() or _setting_obstacle()
+    if reason and settings.batch_invariant():
+        raise invariance.broken(reason, "compile without that")
     if reason:
         warn_once(f"torch.compile runs without autogemm: {reason}")
     return bool(reason)
@@ -57,4 +61,7 @@ def _version_obstacle() -> str | None:
 def _setting_obstacle() -> str | None:
     if V.aot_compilation is True:
         return "AOTInductor cannot call our kernels"
-    return next((reason for name, reason in _OBSTACLES.items() if getattr(config, name, False)), None)
+    names = _OBSTACLES.keys() - {"deterministic"} if settings.batch_invariant() else _OBSTACLES.keys()
+    return next(
+        (why for name, why in _OBSTACLES.items() if name in names and getattr(config, name, False)), None
+    )

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
+from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from autogemm.hardware.device import Device
@@ -22,6 +24,7 @@ FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
 
 _MARGIN = 1.01  # in a tie, the graph stays as it is
 _WORTH_TUNING = 0.03
+_CHAINED = 3
 
 
 def is_promising(fusion: Fusion, device: Device) -> bool:
@@ -64,6 +67,49 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     return best
 
 
+def norm_wins(fusion: Fusion, device: Device) -> bool:
+    """Each runs as a chain, after a GEMM like itself: a norm of its own hides behind its neighbours' loads."""
+    plain = fusion.products[0].call()
+    results = [stored_result(call.problem, device) for call in (fusion.call, plain) if call]
+    kernels = [report.kernel_of(result) for result in results if result]
+    if plain is None or len(kernels) < 2 or kernels[0] == "torch":
+        return False
+    key = kernels, config.triton.enable_pdl
+    times = race.race(fusion.call.problem, device, key, functools.partial(_enter_chains, fusion, plain))
+    if not times:
+        return False
+    best = FUSED if times[FUSED] * _MARGIN < times[UNFUSED] else UNFUSED
+    report.log(fusion.site.node, fusion.call.problem, best, times)
+    return best == FUSED
+
+
+def _enter_chains(fusion: Fusion, plain: Call, random: race.RandomTensors) -> dict[str, Contender]:
+    (site,), given = fusion.products, values.sources([fusion.site.a, *fusion.site.having("norm")])
+    sources = values.sources(fusion.site.operands)
+    copies = [
+        dict(zip(sources, each, strict=True)) for each in random.like([values.meta_of(x) for x in sources])
+    ]
+    outs = random.like(new_outputs(site.signature, values.resolve(site.operands, values.meta_of)))
+    norm = standalone.compiled(_replay(given, {}, [site.a]), [copies[0][x] for x in given], _overlaps(fusion))
+    fused, unfused = (Runner(replace(call, order="steady")) for call in (fusion.call, plain))
+
+    def run_fused(copy: int) -> None:
+        fused(values.resolve(fusion.site.operands, copies[copy].__getitem__), outs[copy])
+
+    def run_unfused(copy: int) -> None:
+        tensors = copies[copy] | {site.a: norm([copies[copy][x] for x in given])[0]}
+        unfused(values.resolve(site.operands, tensors.__getitem__), outs[copy])
+
+    def chain(step: Contender) -> Contender:
+        return lambda copy: [step((_CHAINED * copy + i) % len(copies)) for i in range(_CHAINED)]
+
+    return {FUSED: chain(run_fused), UNFUSED: chain(run_unfused)}
+
+
+def _overlaps(fusion: Fusion) -> bool:
+    return bool(fusion.site.node.graph.output_node().meta.get(values.OVERLAPS))
+
+
 def _enter(
     fusion: Fusion, plain: Sequence[Call], names: Collection[str], random: race.RandomTensors
 ) -> dict[str, Contender]:
@@ -82,7 +128,9 @@ def _enter(
         return lambda copy: runner(values.resolve(site.operands, copies[copy].__getitem__), outs[copy])
 
     def inductor(given: Sequence[Node], wanted: Sequence[Node]) -> Contender:
-        function = standalone.compiled(_replay(given, twins, wanted), [copies[0][node] for node in given])
+        function = standalone.compiled(
+            _replay(given, twins, wanted), [copies[0][node] for node in given], _overlaps(fusion)
+        )
         return lambda copy: function([copies[copy][node] for node in given])
 
     def fused() -> Contender:

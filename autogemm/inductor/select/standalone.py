@@ -14,6 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from autogemm.inductor.values import OVERLAPS
+
 _PLAIN = {
     "triton.cudagraphs": False,
     "max_autotune": False,
@@ -22,7 +24,9 @@ _PLAIN = {
 }
 
 
-def compiled(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], Any]:
+def compiled(
+    function: Callable[..., Any], examples: Sequence[Tensor], overlaps: bool = False
+) -> Callable[[Sequence[Tensor]], Any]:
     """For tensors laid out just as `examples`. Its own ShapeEnv keeps guards off the user's graph."""
     shapes = ShapeEnv()
     fake_mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
@@ -32,10 +36,12 @@ def compiled(function: Callable[..., Any], examples: Sequence[Tensor]) -> Callab
         result = function(*tensors)
         return (result,) if isinstance(result, Tensor) else tuple(result)
 
-    with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode), config.patch(_PLAIN):
+    settings = {**_PLAIN, "triton.enable_pdl": overlaps and config.triton.enable_pdl}
+    with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode), config.patch(settings):
         with fake_mode:
             module = make_fx(flat, select_decomp_table())(*fakes)
         view_to_reshape(module)
+        module.graph.output_node().meta[OVERLAPS] = overlaps
         lowering = GraphLowering(module, example_inputs=fakes, shape_env=shapes, is_inference=True)
         with V.set_graph_handler(lowering), V.set_extern_kernel_nodes([]):
             lowering.run(*fakes)

@@ -89,8 +89,8 @@ __device__ __forceinline__ float fp16(float x) { return widen(narrow<autogemm::f
 // The absolute error is under 7e-6, a thirtieth of fp16's rounding at 0.5.
 __device__ __forceinline__ float normal_cdf(float x) {
   const float z = fabsf(x);
-  const float tail =
-      exp2(-1 + z * (-1.1507342f + z * (-0.4610667f + z * (-0.049994145f + z * (0.006116979f + z * -0.00032765773f)))));
+  const float inner = fmaf(z, fmaf(z, -0.00032765773f, 0.006116979f), -0.049994145f);
+  const float tail = exp2(fmaf(z, fmaf(z, fmaf(z, inner, -0.4610667f), -1.1507342f), -1));
   return x < 0 ? tail : 1 - tail;
 }
 

@@ -98,7 +98,7 @@ class MainLoop {
         pin(partial);
         if (is_last) release(empty);
 #pragma unroll
-        for (int i = 0; i < Mma::SUMS; ++i) acc[turn % PARTS][i] += partial[i] * scale(turn % PARTS, i);
+        for (int i = 0; i < N; ++i) acc[turn % PARTS][i] = fmaf(partial[i], scale(turn % PARTS, i), acc[turn % PARTS][i]);
       }
     }
     on_issued();
@@ -143,7 +143,7 @@ class MainLoop {
           pin(partial);
         }
 #pragma unroll
-        for (int i = 0; i < HALF; ++i) acc[0][half * HALF + i] += partial[i] * scale(0, half * HALF + i);
+        for (int i = half * HALF; i < (half + 1) * HALF; ++i) acc[0][i] = fmaf(partial[i % HALF], scale(0, i), acc[0][i]);
       }
     }
     on_issued();

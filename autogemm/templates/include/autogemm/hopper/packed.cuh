@@ -12,7 +12,11 @@ namespace autogemm::hopper {
 
 constexpr int RECORD_DEPTH = 128, MMAS_PER_RECORD = 8, LINE_BYTES = 128;
 
-enum class Scale { none, half, e8m0, e4m3 };
+enum class Scale { none, half, affine, e8m0, e4m3 };
+
+constexpr int bytes_of(Scale scale) {
+  return scale == Scale::none ? 0 : scale == Scale::half ? 2 : scale == Scale::affine ? 4 : 1;
+}
 
 // Two values of a 16-bit type in one register, which are still to be multiplied by 2^EXPONENT.
 template <class T, int EXPONENT = 0>
@@ -62,6 +66,12 @@ struct PairOf {
     return other;
   }
 
+  AUTOGEMM_DEVICE PairOf times_plus(PairOf factor, PairOf term) const {
+    if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(term.bits) : "r"(bits), "r"(factor.bits));
+    if constexpr (!IS_BF16) asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(term.bits) : "r"(bits), "r"(factor.bits));
+    return term;
+  }
+
   // One half, twice. It is spelled so that the instruction that uses it can pick the half itself.
   AUTOGEMM_DEVICE PairOf spread(int half) const {
     uint32_t twice;
@@ -83,7 +93,7 @@ struct PairOf {
 template <class T, class Format>
 class Codes {
   using Pair = PairOf<T>;
-  static constexpr int SCALE_BYTES = Format::SCALE == Scale::none ? 0 : Format::SCALE == Scale::half ? 2 : 1;
+  static constexpr int SCALE_BYTES = bytes_of(Format::SCALE);
   static constexpr int VECTORS = Format::BITS / 2, PAIRS_PER_WORD = 16 / Format::BITS;
   static constexpr int SCALES_AT = VECTORS * WARPGROUP * 16, ZEROS_AT = SCALES_AT + MMA_ROWS * Format::GROUPS * SCALE_BYTES;
 
@@ -92,7 +102,7 @@ class Codes {
     uint32_t at[ceil_div(BYTES, 4)];
 
     AUTOGEMM_DEVICE void load(const uint8_t* all, int index) {
-      struct alignas(BYTES) Aligned {
+      struct alignas(BYTES < 16 ? BYTES : 16) Aligned {
         std::conditional_t<BYTES == 2, uint16_t, uint32_t> at[ceil_div(BYTES, 4)];
       };
       const Aligned loaded = reinterpret_cast<const Aligned*>(all)[index];
@@ -122,19 +132,23 @@ class Codes {
     const int group = mma * Format::GROUPS / MMAS_PER_RECORD;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int pair = 4 * mma + i, word = pair / PAIRS_PER_WORD, zero = 2 * group + i % 2;
-      const uint32_t zeros = Format::HAS_ZEROS ? zeros_.bytes(zero, zero) : Format::ZERO * Pair::BOTH;
+      const int pair = 4 * mma + i, word = pair / PAIRS_PER_WORD, own = 2 * group + i % 2;
+      const uint32_t zeros = Format::HAS_ZEROS ? zeros_.bytes(own, own) : Format::ZERO * Pair::BOTH;
       const auto levels = Format::levels(codes_[word / 4].at[word % 4], pair % PAIRS_PER_WORD, zeros);
       constexpr int EXPONENT = decltype(levels)::exponent;  // a scale is under 4, and so can take it on
-      const Pair scale = scales(group).template times_two_to<EXPONENT>().spread(i % 2);
-      fragment[i] = (SCALE_BYTES ? Pair{levels.bits} * scale : levels.template times_two_to<EXPONENT>()).bits;
+      if constexpr (Format::SCALE == Scale::none) {
+        fragment[i] = levels.template times_two_to<EXPONENT>().bits;
+      } else if constexpr (Format::SCALE == Scale::affine) {
+        fragment[i] = levels.times_plus(Pair{scales_.at[own]}.spread(0), Pair{scales_.at[own]}.spread(1)).bits;
+      } else {
+        fragment[i] = (Pair{levels.bits} * scales(group).template times_two_to<EXPONENT>().spread(i % 2)).bits;
+      }
     }
   }
 
  private:
   // Of the upper row and the lower.
   AUTOGEMM_DEVICE Pair scales(int group) const {
-    if constexpr (Format::SCALE == Scale::none) return {};
     if constexpr (Format::SCALE == Scale::half) return {scales_.at[group]};
     const uint32_t bytes = scales_.bytes(2 * group, 2 * group + 1);
     if constexpr (Format::SCALE == Scale::e4m3) {  // in 256ths

@@ -1,0 +1,201 @@
+"""Other libraries' quantized weights, as the arguments of `QuantizedWeight.pack`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autogemm.errors import InputError
+from autogemm.ops import checks
+from autogemm.ops.quantized.encoding import nibbles
+
+Arguments = dict[str, Any]
+
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # that hold a word's eight columns
+_PROBED_AT_ONCE = 1024
+
+
+def gptq(
+    qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, bits: int, checkpoint_format: str
+) -> Arguments:
+    """qweight is (K / codes in a word, N). The first format stores each zero point less one."""
+    if bits not in (4, 8) or checkpoint_format not in ("gptq", "gptq_v2"):
+        raise InputError(
+            f"GPTQ needs 4 or 8 bits and the format gptq or gptq_v2, not {bits} and {checkpoint_format!r}"
+        )
+    _require_words(qweight=qweight, qzeros=qzeros)
+    values, zeros = _fields(qweight.mT, bits), _fields(qzeros, bits).mT
+    zeros = zeros + (checkpoint_format == "gptq") & (1 << bits) - 1
+    return _in_order({"values": values, "scales": scales.mT, "zeros": zeros, "format": f"int{bits}"}, g_idx)
+
+
+def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Arguments:
+    """The GEMM version, in which qweight is (K, N / 8)."""
+    _require_words(qweight=qweight, qzeros=qzeros)
+    if scales.shape[-1] != 8 * qweight.shape[-1]:
+        raise InputError(
+            f"qweight is {checks.shape_of(qweight)} and scales are {checks.shape_of(scales)}, "
+            "which is not AWQ's GEMM version"
+        )
+    values, zeros = (
+        nibbles(x).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT for x in (qweight, qzeros)
+    )
+    return {"values": values, "scales": scales.mT, "zeros": zeros, "format": "int4"}
+
+
+def compressed_tensors(tensors: Mapping[str, Tensor]) -> Arguments:
+    """One layer's tensors tell its scheme by their names, dtypes and shapes."""
+    if "weight_scale" not in tensors or tensors.keys().isdisjoint(("weight", "weight_packed")):
+        raise InputError(
+            f"expected weight_scale, and weight or weight_packed, among {', '.join(tensors) or 'no tensors'}"
+        )
+    scales, zeros, packed = (
+        tensors["weight_scale"],
+        tensors.get("weight_zero_point"),
+        tensors.get("weight_packed"),
+    )
+    if packed is None:
+        values = tensors["weight"]
+        if values.dtype not in (torch.int8, torch.float8_e4m3fn):
+            raise InputError(f"a weight of {values.dtype} is not a compressed one that we take")
+        is_int8 = values.dtype == torch.int8
+        return {
+            "values": values,
+            "scales": scales,
+            "zeros": zeros if is_int8 else None,
+            "format": "int8" if is_int8 else "e4m3",
+        }
+    if packed.dtype == torch.uint8:
+        whole = tensors.get("weight_global_scale")
+        own = {"format": "mxfp4"} if whole is None else {"format": "nvfp4", "tensor_scale": 1 / whole.float()}
+        return {"values": nibbles(packed), "scales": scales, "group_size": 32 if whole is None else 16, **own}
+    if "weight_shape" not in tensors:
+        raise InputError("a weight_packed of integers needs its weight_shape")
+    n, k = tensors["weight_shape"].tolist()[-2:]
+    bits = next((bits for bits in (4, 8) if -(-k * bits // 32) == packed.shape[-1]), None)
+    if bits is None:
+        raise InputError(
+            f"weight_packed has {32 * packed.shape[-1] / k:.3g} bits for each weight, not 4 or 8"
+        )
+    zeros = (
+        _fields(zeros.mT, bits)[..., :n].mT
+        if zeros is not None
+        else torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
+    )
+    arguments = {
+        "values": _fields(packed, bits)[..., :k],
+        "scales": scales,
+        "zeros": zeros,
+        "format": f"int{bits}",
+    }
+    return _in_order(arguments, tensors.get("weight_g_idx"))
+
+
+def torchao(tensor: Any) -> Arguments:
+    kind = type(tensor).__name__
+    if kind not in _TORCHAO:
+        raise InputError(f"{kind} is none of torchao's that we take: {', '.join(_TORCHAO)}")
+    for name in ("act_quant_kwargs", "activation_quantization", "act_pre_scale"):
+        if getattr(tensor, name, None) is not None:
+            raise InputError(f"this {kind} changes the activations too ({name}), so it is not weight-only")
+    if getattr(tensor, "activation_dtype", torch.bfloat16) != torch.bfloat16 or tensor.qdata.stride(-1) != 1:
+        raise InputError(f"this {kind} is transposed, or for activations in fp8")
+    return _TORCHAO[kind](tensor) | {"dtype": tensor.dtype}
+
+
+def _integers(tensor: Any) -> Arguments:
+    is_int4 = str(getattr(tensor, "target_dtype", "")) in [f"torch.int{bits}" for bits in (1, 2, 3, 4)]
+    return {
+        "values": tensor.qdata,
+        "scales": tensor.scale,
+        "zeros": tensor.zero_point,
+        "format": "int4" if is_int4 else "int8",
+    }
+
+
+def _float8(tensor: Any) -> Arguments:
+    return {"values": tensor.qdata, "scales": tensor.scale, "format": "e4m3"}
+
+
+def _int4(tensor: Any) -> Arguments:
+    values = (nibbles(tensor.qdata) ^ 8).char() - 8
+    return {"values": values, "scales": tensor.scale.mT, "zeros": tensor.zero_point.mT, "format": "int4"}
+
+
+def _int4_tiles(tensor: Any) -> Arguments:
+    """Their order is the secret of torch's kernel, so that kernel reads them: times an identity, unscaled."""
+    (n, k), size, pairs = tensor.shape, tensor.block_size[-1], tensor.scale_and_zero
+    unscaled = torch.tensor([1, 0], dtype=pairs.dtype, device=pairs.device).expand_as(pairs).contiguous()
+    depth = torch.arange(len(pairs) * size, device=pairs.device)
+    columns = [
+        torch._weight_int4pack_mm(
+            (rows[:, None] == depth).to(pairs.dtype), tensor.qdata, size, unscaled
+        ).char()
+        for rows in depth[:k].split(_PROBED_AT_ONCE)
+    ]
+    scales, offsets = pairs[: -(-k // size), :n].permute(2, 1, 0)
+    return {
+        "values": torch.cat(columns).mT[:n],
+        "scales": scales,
+        "zeros": offsets,
+        "format": "int4",
+        "group_size": size,
+    }
+
+
+def _fp4(tensor: Any) -> Arguments:
+    from torchao.prototype.mx_formats.utils import from_blocked
+
+    if tensor.qdata.shape[-1] * 2 != tensor.shape[-1]:
+        raise InputError(f"an MXTensor must hold fp4, not {tensor.elem_dtype}")
+    values, size = nibbles(tensor.qdata), tensor.block_size
+    rows, groups, scales = values.shape[:-1], values.shape[-1] // size, tensor.scale.view(torch.uint8)
+    scales = from_blocked(scales, rows.numel(), groups) if tensor.is_swizzled_scales else scales
+    whole = getattr(tensor, "per_tensor_scale", None)
+    own = {
+        "format": "nvfp4" if type(tensor).__name__ == "NVFP4Tensor" else "mxfp4",
+        "tensor_scale": 1 if whole is None else whole,
+    }
+    return {"values": values, "scales": scales.reshape(*rows, groups), "group_size": size, **own}
+
+
+_TORCHAO = {
+    "Int8Tensor": _integers,
+    "IntxUnpackedToInt8Tensor": _integers,
+    "Float8Tensor": _float8,
+    "Int4Tensor": _int4,
+    "Int4TilePackedTo4dTensor": _int4_tiles,
+    "MXTensor": _fp4,
+    "NVFP4Tensor": _fp4,
+}
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """Unsigned, and the lowest first."""
+    return nibbles(words) if bits == 4 else words.contiguous().view(torch.uint8)
+
+
+def _in_order(arguments: Arguments, groups: Tensor | None) -> Arguments:
+    """With activation order, `groups` has that of each place along K. Sorting makes each group one run."""
+    if groups is None or (groups == -1).all():
+        return arguments
+    values, count = arguments["values"], arguments["scales"].shape[-1]
+    ordered, order = groups.long().sort(stable=True)
+    places = torch.arange(values.shape[-1], device=groups.device)
+    if len(places) % count or not torch.equal(ordered, places // (len(places) // count)):
+        raise InputError(f"g_idx must put the {len(places)} inputs into {count} groups of one size")
+    return (
+        arguments
+        if torch.equal(order, places)
+        else arguments | {"values": values[..., order], "order": order}
+    )
+
+
+def _require_words(**named: Tensor) -> None:
+    checks.tensors(**named)
+    for name, tensor in named.items():
+        if tensor.dtype != torch.int32 or tensor.dim() != 2:
+            raise InputError(
+                f"{name} must be a matrix of int32, not {checks.shape_of(tensor)} of {tensor.dtype}"
+            )

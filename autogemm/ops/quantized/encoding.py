@@ -1,0 +1,251 @@
+"""From a plain weight, or from values and scales, to what a QuantizedWeight holds."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from autogemm.errors import InputError
+from autogemm.gemm.formats import WHOLE_ROW, Format, Packing
+from autogemm.gemm.signature import SCALE_BLOCK
+from autogemm.ops import checks
+from autogemm.runtime import packing as bits
+
+HALF = (torch.bfloat16, torch.float16)
+
+
+class Encoded(NamedTuple):
+    words: Tensor
+    row_scales: Tensor
+    packing: Packing
+    k: int
+    dtype: torch.dtype
+
+
+def rounded(weight: Tensor, packing: Packing) -> Encoded:
+    """Each weight goes to its nearest level."""
+    _require_matrices("weight", weight)
+    if not weight.is_floating_point():
+        raise InputError(f"weight must hold floats, not {weight.dtype}; QuantizedWeight.pack takes integers")
+    dtype, format = weight.dtype if weight.dtype in HALF else torch.bfloat16, packing.format
+    if weight.dim() == 3:  # one at a time, to spare memory
+        words, of_rows, *_ = zip(*(rounded(each, packing) for each in weight), strict=True)
+        return Encoded(torch.stack(words), torch.stack(of_rows), packing, weight.shape[2], dtype)
+    groups = weight.float().unflatten(1, (packing.groups_in(weight.shape[1]), -1))
+    _require_finite("weight", groups)
+    low, high = groups.aminmax(dim=2)
+    offsets = zeros = None
+    if format.scale == "affine":
+        scales, offsets = (high - low) / 15, (low + (high - low) * (8 / 15)).to(dtype)
+        groups = groups - offsets[..., None]
+    elif packing.zero_points:
+        scales = (high.clamp_min(0) - low.clamp_max(0)) / 15
+    else:
+        scales = torch.maximum(high, -low) / format.largest
+    stored, row_scales = _split(scales, packing, dtype, offsets)
+    used = scales.to(dtype) if offsets is not None else 1 if stored is None else bits.widened(stored, format)
+    steps = (used * row_scales[:, None]).clamp_min(torch.finfo().tiny)
+    levels = groups / steps[..., None]
+    if packing.zero_points:
+        zeros = (-low.clamp_max(0) / steps).round().clamp(0, 15).byte()
+        levels += zeros[..., None] - 8.0
+    codes = bits.nearest_codes(levels.flatten(1), format)
+    return Encoded(
+        bits.pack(bits.Unpacked(codes, stored, zeros), packing), row_scales, packing, weight.shape[1], dtype
+    )
+
+
+def given(
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    name: str,
+    group_size: int | None,
+    dtype: torch.dtype | None,
+    tensor_scale: Tensor | float,
+) -> Encoded:
+    """As `QuantizedWeight.pack` describes."""
+    _require_matrices("values", values)
+    checks.tensors(values=values, scales=scales, **({} if zeros is None else {"zeros": zeros}))
+    format, dtype = (
+        Packing.of(name).format,
+        dtype or (scales.dtype if scales.dtype in HALF else torch.bfloat16),
+    )
+    if dtype not in HALF:
+        raise InputError(f"the activations' dtype is bfloat16 or float16, not {dtype}")
+    if values.dtype == torch.float4_e2m1fn_x2:
+        values = nibbles(values.view(torch.uint8))
+    group_size = _group_size(values, scales, group_size)
+    wide = _spread("scales", _as_floats(scales, format), values, group_size)
+    _require_finite("scales", wide)
+    zeros = None if zeros is None else _spread("zeros", zeros, values, group_size)
+    offsets = None
+    if zeros is not None and zeros.is_floating_point():
+        if not format.name.startswith("int4"):
+            raise InputError(f"only int4 takes zeros that are floats, not {format.name}")
+        _require_finite("zeros", zeros)
+        format, offsets, zeros = Format.known["int4_affine"], zeros, None
+    elif format.scale == "affine":
+        raise InputError("int4_affine needs zeros that are floats, which are added after scaling")
+    codes, zeros = (
+        _integer_codes(values, zeros, format)
+        if format.is_integer
+        else (_float_codes(values, zeros, format), None)
+    )
+
+    # A larger group is stored as several.
+    size = values.shape[-1] // wide.shape[-1]
+    if group_size not in format.groups:
+        group_size = max((x for x in format.groups if x > 0 and size % x == 0), default=group_size)
+        wide = wide.repeat_interleave(size // group_size, -1)
+        zeros, offsets = (
+            x if x is None else x.repeat_interleave(size // group_size, -1) for x in (zeros, offsets)
+        )
+    packing = Packing.of(format.name, group_size, zeros is not None)
+    stored: Tensor | None
+    if format.scale == "e4m3":
+        stored, row_scales = (
+            wide.to(torch.float8_e4m3fn).view(torch.uint8),
+            wide.new_full(wide.shape[:-1], 256),
+        )
+    else:
+        stored, row_scales = _split(wide, packing, dtype, offsets)
+    each = torch.as_tensor(tensor_scale, dtype=torch.float32, device=values.device)
+    if each.numel() not in (1, values.shape[:-2].numel()):
+        raise InputError(f"tensor_scale is {checks.shape_of(each)}, and must have one number for each matrix")
+    _require_finite("tensor_scale", each)
+    row_scales = row_scales * each.reshape(-1, 1).squeeze(0)
+    return Encoded(
+        bits.pack(bits.Unpacked(codes, stored, zeros), packing), row_scales, packing, values.shape[-1], dtype
+    )
+
+
+def converted(old: Encoded, dtype: torch.dtype) -> Tensor:
+    """The words, for activations of another dtype."""
+    if old.packing.scale_bytes < 2 or old.words.is_meta:
+        return old.words
+    codes, scales, zeros = bits.unpack(old.words, old.packing, old.row_scales.shape[-1], old.k, old.dtype)
+    assert scales is not None
+    halves = scales.contiguous().view(old.dtype).to(dtype)
+    _require_finite(f"scales in {dtype}", halves)
+    return bits.pack(
+        bits.Unpacked(codes, halves if old.packing.scale_bytes == 2 else halves.view(torch.int32), zeros),
+        old.packing,
+    )
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """Each byte's low half, then its high one."""
+    data = packed.contiguous().view(torch.uint8)
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def _split(
+    scales: Tensor, packing: Packing, dtype: torch.dtype, offsets: Tensor | None
+) -> tuple[Tensor | None, Tensor]:
+    """Into the groups' scales as they are stored, and the rows'."""
+    format, most = packing.format, scales.abs().amax(-1).clamp_min(torch.finfo().tiny)
+    if not packing.scale_bytes:
+        return None, scales[..., 0].contiguous()
+    if format.is_integer:
+        _require_finite(f"scales in {dtype}", most.to(dtype))
+        rows = torch.ones_like(most)
+    elif format.scale == "e4m3":  # the largest of the matrix becomes 448
+        rows = (most.amax() * (256 / 448)).expand_as(most).contiguous()
+    else:
+        rows = (most.view(torch.int32) >> 23 << 23).view(torch.float32)
+    return bits.narrowed(scales / rows[..., None], format, dtype, offsets), rows
+
+
+def _group_size(values: Tensor, scales: Tensor, named: int | None) -> int:
+    k, count = values.shape[-1], scales.shape[-1] if scales.dim() == values.dim() else 1
+    if named is None:
+        if k % count:
+            raise InputError(
+                f"scales are {checks.shape_of(scales)}, and {count} groups do not divide K = {k}"
+            )
+        return WHOLE_ROW if count == 1 else k // count
+    if not isinstance(named, int) or (named != WHOLE_ROW and (named < 1 or k % named)):
+        raise InputError(f"the group size {named!r} does not divide K = {k}")
+    return named
+
+
+def _spread(name: str, tensor: Tensor, values: Tensor, group_size: int) -> Tensor:
+    """To one for each group of each row, from that, or from one for each row, block of rows or matrix."""
+    *leading, n, k = values.shape
+    groups, shape = 1 if group_size == WHOLE_ROW else k // group_size, tuple(tensor.shape)
+    if shape == (*leading, n, groups):
+        return tensor
+    if groups == 1 and (shape in ((*leading, n), (*leading, 1, 1)) or tensor.numel() == 1):
+        return tensor.reshape(*(shape[: len(leading)] if tensor.numel() > 1 else ()), -1, 1).expand(
+            *leading, n, 1
+        )
+    if group_size == SCALE_BLOCK and shape == (*leading, -(-n // SCALE_BLOCK), groups):
+        return tensor.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
+    wanted = "×".join(map(str, (*leading, n, groups)))
+    raise InputError(
+        f"{name} are {checks.shape_of(tensor)}, and must be {wanted}: one for each group of each row"
+    )
+
+
+def _as_floats(scales: Tensor, format: Format) -> Tensor:
+    own = {"e8m0": torch.float8_e8m0fnu, "e4m3": torch.float8_e4m3fn}.get(format.scale)
+    if own and scales.dtype == torch.uint8:
+        scales = scales.view(own)
+    if not scales.is_floating_point():
+        raise InputError(f"scales must hold floats, not {scales.dtype}")
+    wide = scales.float()
+    if own and ((wide < 0) | ((wide.to(own).float() != wide) & wide.isfinite())).any():
+        raise InputError(f"the scales of {format.name} must be positive values of {format.scale}")
+    return wide
+
+
+def _integer_codes(values: Tensor, zeros: Tensor | None, format: Format) -> tuple[Tensor, Tensor | None]:
+    """Zero points that leave every value a level, as a symmetric checkpoint's do, are not stored."""
+    if values.is_floating_point():
+        raise InputError(f"the values of {format.name} must be integers, not {values.dtype}")
+    half, each = 1 << format.bits - 1, values.short()
+    levels = (
+        each
+        if zeros is None
+        else (each.unflatten(-1, (zeros.shape[-1], -1)) - zeros[..., None].short()).flatten(-2)
+    )
+    if -half <= levels.min() and levels.max() < half and values.abs().max() < 2 * half:
+        by_level = bits.levels(format, values.device).argsort().byte()
+        return by_level[(levels + half).int()], None
+    if zeros is None or format.zero is None:
+        less = "" if zeros is None else ", less their zeros,"
+        raise InputError(f"the values of {format.name}{less} must be from {-half} to {half - 1}")
+    shift = half if min(values.min(), zeros.min()) < 0 else 0
+    if not all(-shift <= x.min() and x.max() < 2 * half - shift for x in (values, zeros)):
+        raise InputError(
+            f"the values and zeros of {format.name} must be from 0 to {2 * half - 1}, or both signed"
+        )
+    return (each + shift).byte(), (zeros.short() + shift).byte()
+
+
+def _float_codes(values: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
+    if zeros is not None and zeros.any():
+        raise InputError(f"{format.name} has no zero points")
+    if values.dtype == torch.uint8 or (values.dtype, format.bits) == (torch.float8_e4m3fn, 8):
+        codes = values.view(torch.uint8)
+        usable = bits.levels(format, values.device).abs() <= format.largest
+        if int(codes.max()) >= len(usable) or not usable[codes.int()].all():
+            raise InputError(f"values has NaN, or other codes that {format.name} lacks")
+        return codes
+    raise InputError(
+        f"the values of {format.name} must be its own dtype, or its codes in uint8, not {values.dtype}"
+    )
+
+
+def _require_matrices(name: str, tensor: Tensor) -> None:
+    checks.tensors(**{name: tensor})
+    if tensor.dim() not in (2, 3) or not tensor.numel():
+        raise InputError(
+            f"{name} is {checks.shape_of(tensor)}, and must be (N, K) or (groups, N, K), and not empty"
+        )
+
+
+def _require_finite(name: str, tensor: Tensor) -> None:
+    if not tensor.isfinite().all():
+        raise InputError(f"{name} must be finite, but {int((~tensor.isfinite()).sum())} are NaN or infinite")
