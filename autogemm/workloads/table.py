@@ -187,5 +187,4 @@ def _applicable(defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[
     else:
         is_plain = dtype not in (None, "int8") or (op and defaults.get("dtype") not in dtypes.FP8)
         unwanted = ["scaling", "fast_accum"] if is_plain else []
-        unwanted += ["epilogue"] if op == "grouped_mm" else []
     return {name: value for name, value in defaults.items() if name not in unwanted}

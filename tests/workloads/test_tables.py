@@ -176,3 +176,8 @@ def test_rows_keep_their_order_repeats_and_labels(tmp_path):
 def test_reading_imports_no_torch():
     code = "import sys, autogemm.workloads; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_epilogue_flag_reaches_grouped_rows():
+    found = problems("m,n,k,op,batch\n64,32,16,grouped_mm,8", defaults={"epilogue": "bias"})
+    assert found == [Problem(64, 32, 16, op="grouped_mm", batch=8, epilogue="bias")]
