@@ -5,7 +5,6 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 from autogemm import workloads
@@ -15,6 +14,7 @@ from autogemm.errors import InputError
 from autogemm.gemm.problem import MAX_SIZE, Problem, parse_shape
 from autogemm.gemm.span import Span
 from autogemm.report import wording
+from autogemm.workloads.folders import is_hub_id
 
 
 @dataclass
@@ -43,9 +43,12 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Ma
         try:
             shape = parse_shape(argument)
         except InputError:
-            if not os.path.exists(argument):
-                raise InputError(f"{argument!r} is neither a file nor a shape, as in 16x4096x4096") from None
-            files.append(Path(argument))
+            if not os.path.exists(argument) and not (tokens and is_hub_id(argument)):
+                raise InputError(
+                    f"{argument!r} is neither a file nor a shape, as in 16x4096x4096; "
+                    "a model on the Hub is owner/name, with --tokens"
+                ) from None
+            files.append(argument)
         else:
             problem = workloads.problem_for(*shape, **defaults)
             inputs.shapes[problem] += 1
@@ -73,7 +76,7 @@ def _as_spans(workload: workloads.Workload) -> workloads.Workload:
     return replace(workload, entries=[entry for entry in workload.entries if not entry.exact], spans=spans)
 
 
-def _add(inputs: Inputs, file: Path, workload: workloads.Workload) -> None:
+def _add(inputs: Inputs, file: str, workload: workloads.Workload) -> None:
     for entry in workload.entries:
         inputs.from_files[entry.problem] += entry.count
     inputs.exact.update(entry.problem for entry in workload.entries if entry.exact)

@@ -1,4 +1,4 @@
-"""Reads the GEMMs in a user's file, and plans which of them to tune. Imports no torch."""
+"""Reads the GEMMs in a user's file, and plans which of them to tune. Only building a model imports torch."""
 
 from autogemm.workloads.calls import problem_for
 from autogemm.workloads.formats import read, rows

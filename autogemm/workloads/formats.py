@@ -5,14 +5,13 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import MAX_SIZE, Problem
 from autogemm.gemm.span import Span
-from autogemm.workloads import calls, cells, cutlass, huggingface, source, table, trace, tunableop
+from autogemm.workloads import calls, cells, cutlass, folders, huggingface, source, table, trace, tunableop
 from autogemm.workloads.reading import LineError, Reading, shown
 from autogemm.workloads.values import CountedProblem, Row, Workload
 
@@ -43,7 +42,7 @@ def read(
     tp: int = 1,
     defaults: Mapping[str, Any] | None = None,
 ) -> Workload:
-    """The distinct problems in a file of any format.
+    """The distinct problems in a file of any format, a model's folder, or a Hub id given as a str.
 
     tokens:   the values of M, for a model's config or a table with no such column.
     tp:       the number of GPUs that a config's weights are split over.
@@ -102,7 +101,8 @@ def _within_memory(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
     try:
-        text = source.load(Path(path))
+        reading.file = folders.file_of(path, reading)
+        text = source.load(reading.file)
         found = _format_of(text)
         for name in reading.defaults:
             if found.flags is not None and name not in found.flags:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
@@ -26,6 +27,7 @@ class Reading:
     tokens: tuple[int, ...] = ()
     tp: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    file: Path = field(default_factory=Path)
     uses_tokens: bool = False
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     _skips: dict[str, list[int | None]] = field(default_factory=dict)

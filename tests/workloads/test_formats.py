@@ -105,7 +105,7 @@ def test_calls_on_other_threads_are_not_taken_as_nested():
         (json.dumps({"traceEvents": [event("mm", [[4, 8], [8, 8]])]})[:-20], "line 1: the JSON stops midway"),
         ('{"traceEvents": [' + "[" * 100_000, "nested too deeply"),
         ('{"hidden_size": 8,\n oops}', "line 2: bad JSON at column 2"),
-        ({"name": "a package"}, "neither the traceEvents of a trace nor the hidden_size"),
+        ({"name": "a package"}, "neither the traceEvents of a trace nor the model_type"),
     ],
     ids=range(6),
 )

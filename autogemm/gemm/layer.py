@@ -1,0 +1,42 @@
+"""A model as the weights that it multiplies by."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# "pair": the activation's result scales a sibling's output. "halves": it scales the layer's other half.
+Gating = Literal["", "pair", "halves"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An (n, k) weight, by its dotted name in the model."""
+
+    name: str
+    n: int
+    k: int
+    has_bias: bool = False
+    is_transposed: bool = False  # kept as (k, n)
+    is_head: bool = False
+    activation: str = ""  # applied straight to the output, where a kernel can fuse it
+    gating: Gating = ""
+    heads: int = 0  # of the attention that holds the layer
+    kv_heads: int = 0
+    batch: int = 1  # weights that each take every token
+    experts: int = 0  # weights that share the tokens
+    rows_per_token: int = 1
+
+    @property
+    def block(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Model:
+    """`notes` say what was left out or assumed."""
+
+    layers: list[Layer]
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,125 @@
+"""The architectures that are read without transformers. A test holds each to what transformers builds."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A string is the config's key for a fact, and any other value is what the model's code fixes."""
+
+    hidden: str = "hidden_size"
+    layers: str = "num_hidden_layers"
+    heads: str = "num_attention_heads"
+    kv_heads: str | None = "num_key_value_heads"
+    head_dim: str | None = "head_dim"
+    inner: str = "intermediate_size"
+    activation: str = "hidden_act"
+    qkv_bias: str | bool = "attention_bias"
+    out_bias: str | bool = "attention_bias"
+    mlp_bias: str | bool = False
+    head_bias: bool = False
+    is_gated: bool = True
+    is_latent: bool = False
+    is_transposed: bool = False
+    has_fused_qkv: bool = False
+    has_fused_gate: bool = False
+    has_head_transform: bool = False
+    experts: str | None = None
+    expert_inner: str = "moe_intermediate_size"
+    shared_experts: str | None = None
+    shared_inner: str | None = None
+    first_sparse: str | None = None
+    sparse_step: str | None = None
+    dense_layers: str | None = None
+    # The keys that may be absent, and then their values. None lets a size be derived.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    # Keys that add layers of another sort when they are on.
+    unread: tuple[str, ...] = ()
+
+    def but(self, defaults: Mapping[str, Any] | None = None, **facts: Any) -> "Architecture":
+        return replace(self, defaults={**self.defaults, **(defaults or {})}, **facts)
+
+
+_BASE = Architecture(defaults={"hidden_act": "silu", "attention_bias": False, "head_dim": None})
+_UNBIASED = _BASE.but(qkv_bias=False, out_bias=False)
+_GROUPS_OPTIONAL = _BASE.but({"num_key_value_heads": None})
+_LLAMA = _GROUPS_OPTIONAL.but({"mlp_bias": False}, mlp_bias="mlp_bias")
+_GEMMA = _BASE.but(
+    {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}, activation="hidden_activation"
+)
+_QWEN2 = _UNBIASED.but(qkv_bias=True)
+_QWEN_EXPERTS: dict[str, Any] = {
+    "experts": "num_experts",
+    "sparse_step": "decoder_sparse_step",
+    "dense_layers": "mlp_only_layers",
+}
+_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": None}
+_DEEPSEEK = _BASE.but(
+    is_latent=True,
+    experts="n_routed_experts",
+    shared_experts="n_shared_experts",
+    first_sparse="first_k_dense_replace",
+)
+_CLASSIC = Architecture(
+    kv_heads=None, head_dim=None, qkv_bias=True, out_bias=True, mlp_bias=True, is_gated=False
+)
+_BERT = _CLASSIC.but(head_bias=True, has_head_transform=True, unread=("add_cross_attention",))
+_GPT = _CLASSIC.but(
+    {"n_inner": None},
+    hidden="n_embd",
+    layers="n_layer",
+    heads="n_head",
+    inner="n_inner",
+    activation="activation_function",
+)
+
+ARCHITECTURES = {
+    "bert": _BERT,
+    "cohere": _GROUPS_OPTIONAL,
+    "deepseek_v2": _DEEPSEEK.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
+    "deepseek_v3": _DEEPSEEK,
+    "gemma": _GEMMA.but(activation="hidden_act", defaults={"hidden_act": "gelu_pytorch_tanh"}),
+    "gemma2": _GEMMA,
+    "gemma3_text": _GEMMA,
+    "gpt2": _GPT.but(is_transposed=True, has_fused_qkv=True, unread=("add_cross_attention",)),
+    "gpt_neox": _CLASSIC.but(
+        {"attention_bias": True}, qkv_bias="attention_bias", out_bias="attention_bias", has_fused_qkv=True
+    ),
+    "gptj": _GPT.but(qkv_bias=False, out_bias=False, head_bias=True),
+    "granite": _LLAMA,
+    "llama": _LLAMA,
+    "mistral": _UNBIASED,
+    "mixtral": _UNBIASED.but(experts="num_local_experts", expert_inner="intermediate_size"),
+    "olmo": _GROUPS_OPTIONAL,
+    "olmo2": _GROUPS_OPTIONAL,
+    "olmo3": _GROUPS_OPTIONAL,
+    "olmoe": _GROUPS_OPTIONAL.but(experts="num_experts", expert_inner="intermediate_size"),
+    "phi": _CLASSIC.but(
+        {"num_key_value_heads": None, "head_dim": None},
+        kv_heads="num_key_value_heads",
+        head_dim="head_dim",
+        head_bias=True,
+    ),
+    "phi3": _UNBIASED.but({"num_key_value_heads": None}, has_fused_qkv=True, has_fused_gate=True),
+    "qwen2": _QWEN2,
+    "qwen2_moe": _QWEN2.but(
+        {"qkv_bias": True, **_EVERY_LAYER},
+        qkv_bias="qkv_bias",
+        shared_inner="shared_expert_intermediate_size",
+        **_QWEN_EXPERTS,
+    ),
+    "qwen3": _BASE.but({"head_dim": 128}),
+    "qwen3_moe": _BASE.but(_EVERY_LAYER, **_QWEN_EXPERTS),
+    "roberta": _BERT,
+    "smollm3": _BASE.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
+    "starcoder2": _BASE.but(
+        {"use_bias": True, "hidden_act": "gelu_pytorch_tanh"},
+        qkv_bias="use_bias",
+        out_bias="use_bias",
+        mlp_bias="use_bias",
+        is_gated=False,
+    ),
+    "xlm-roberta": _BERT,
+}

@@ -1,0 +1,70 @@
+"""Chooses who reads a config: the library that builds the model, or else the table of architectures."""
+
+import importlib.util
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from autogemm.errors import InputError
+from autogemm.gemm.layer import Model
+from autogemm.workloads import keys
+from autogemm.workloads.architectures import ARCHITECTURES
+from autogemm.workloads.folders import INSTALL
+from autogemm.workloads.reading import shown
+
+_NESTED = ("text_config", "llm_config", "language_config")
+_SIZES = {"hidden_size", "n_embd", "d_model", "n_embed", "dim"}
+_DEPTH = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
+_TRACE = "record a profiler trace of the model and tune that"
+
+
+def nested(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's, in a multimodal config."""
+    return next((config[key] for key in _NESTED if isinstance(config.get(key), dict)), {})
+
+
+def check(config: Mapping[str, Any]) -> None:
+    inner = nested(config)
+    if not (config.get("model_type") or config.get("_class_name") or inner.get("model_type")):
+        if inner or config.keys() & _SIZES:
+            raise InputError(f"the config has no model_type, so its layers are unknown; add it, or {_TRACE}")
+        raise InputError(
+            "this JSON has neither the traceEvents of a trace nor the model_type of a model's config"
+        )
+    for key, value in (*config.items(), *inner.items()):
+        if _DEPTH.fullmatch(key) and isinstance(value, int) and value > keys.MAX_LAYERS:
+            raise InputError(f"{key} must be at most {keys.MAX_LAYERS}, not {value}")
+
+
+def read(config: Mapping[str, Any]) -> Model:
+    try:
+        return _read(config)
+    except InputError:
+        if not (inner := nested(config)).get("model_type"):
+            raise
+    model = _read(inner)
+    return Model(
+        model.layers, [f"only the language model, {shown(inner['model_type'])}, is read", *model.notes]
+    )
+
+
+def _read(config: Mapping[str, Any]) -> Model:
+    library = "diffusers" if config.get("_class_name") and not config.get("model_type") else "transformers"
+    name = str(config.get("model_type") or config.get("_class_name"))
+    if not importlib.util.find_spec(library):
+        if name not in ARCHITECTURES:
+            raise InputError(f"reading the architecture {shown(name)} needs {library}; {INSTALL}")
+        return keys.read(config)
+    try:
+        if library == "diffusers":
+            from autogemm.integrations import diffusers
+
+            return diffusers.read(config)
+        from autogemm.integrations import transformers
+
+        return transformers.read(config)
+    except InputError as error:
+        if name not in ARCHITECTURES:
+            raise InputError(f"{error}; try a newer {library}, or {_TRACE}") from None
+        model = keys.read(config)
+        return Model(model.layers, [f"{error}, so the layers are read from the config's keys", *model.notes])
