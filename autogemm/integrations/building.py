@@ -14,7 +14,7 @@ from autogemm.errors import InputError
 
 
 @contextlib.contextmanager
-def on_meta(library: str, architecture: str) -> Iterator[None]:
+def on_meta(library: str) -> Iterator[None]:
     """Any failure inside is taken for the config's."""
     try:
         # Some models load a kernel from the Hub as they are built.
@@ -23,7 +23,7 @@ def on_meta(library: str, architecture: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{library} cannot build this {architecture} ({summary(error)})") from None
+        raise InputError(f"{library} cannot build it ({summary(error)})") from None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """The layers of a torch model. A matrix whose use is not known refuses the model."""
 
+import contextlib
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +35,7 @@ def read(model: nn.Module, roots: Sequence[str] = ("",), head: nn.Module | None 
     layers = []
     for name, part in parts.items():
         parent = model.get_submodule(name.rpartition(".")[0])
-        for layer in _layers(name, part, parent, type(model).__name__):
+        for layer in _layers(name, part, parent):
             if layer.n and layer.k:
                 layers.append(replace(layer, is_head=part is head, **_heads(parent)))
     notes = []
@@ -46,7 +48,7 @@ def read(model: nn.Module, roots: Sequence[str] = ("",), head: nn.Module | None 
     return Model(probe.with_activations(model, layers), notes)
 
 
-def _layers(name: str, part: nn.Module, parent: nn.Module, architecture: str) -> Iterator[Layer]:
+def _layers(name: str, part: nn.Module, parent: nn.Module) -> Iterator[Layer]:
     kind, own = type(part).__name__, dict(part.named_parameters(recurse=False))
     for key, weight in own.items():
         path = name if key == "weight" else f"{name}.{key}"
@@ -65,7 +67,7 @@ def _layers(name: str, part: nn.Module, parent: nn.Module, architecture: str) ->
             or isinstance(part, nn.Embedding | _CONVOLUTIONS)
             or _TABLES.fullmatch(f"{kind}.{key}")
         ):
-            raise InputError(f"{architecture} holds {name}.{key} in no linear layer, so its GEMM is unknown")
+            raise InputError(f"{name}.{key} is in no linear layer, so its GEMM is unknown")
 
 
 def _experts(name: str, weight: Tensor, has_bias: bool, part: Any, parent: nn.Module) -> Layer:
@@ -88,5 +90,8 @@ def _heads(attention: nn.Module) -> dict[str, Any]:
 
 
 def _first(names: Sequence[str], *owners: object) -> int:
-    values = (getattr(owner, name, None) for owner in owners for name in names)
-    return next((value for value in values if isinstance(value, int)), 0)
+    for owner, name in itertools.product(owners, names):
+        with contextlib.suppress(AttributeError, RuntimeError):  # the second, if it varies by layer
+            if isinstance(value := getattr(owner, name), int):
+                return value
+    return 0

@@ -1,6 +1,8 @@
 """The layers of the model that transformers builds from a config."""
 
-from collections.abc import Mapping
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -12,11 +14,29 @@ from autogemm.integrations import building, modules
 
 # For a config that names no class. BART and BERT have causal forms too, but those are the rare ones.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM")
+_SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size")
 _NAMING_CODE = ("auto_map", "custom_pipelines", "_implementation", "_implementation_internal")
 
 
 def read(settings: Mapping[str, Any]) -> Model:
     model = build(settings)
+    found = _language_model(model)
+    return Model(found.layers, [*_assumptions(settings, model), *found.notes])
+
+
+def _assumptions(settings: Mapping[str, Any], model: Any) -> Iterator[str]:
+    built = type(model).__name__
+    if settings.get("auto_map"):
+        yield f"the code that the config names is not run; it is read as transformers' {built}"
+    elif built not in (model.config.architectures or [built]):
+        yield f"transformers has no {model.config.architectures[0]!r} for this config; it is read as {built}"
+    given = {*settings, *(model.config.attribute_map.get(key) for key in settings)}
+    unsaid = [key for key in _SIZES if key in vars(model.config) and key not in given]
+    if unsaid := [f"{key} {vars(model.config)[key]}" for key in unsaid if vars(model.config)[key]]:
+        yield f"transformers fills in what the config leaves out: {', '.join(unsaid)}"
+
+
+def _language_model(model: Any) -> Model:
     head = model.get_output_embeddings()
     text = getattr(model.config, "text_config", None)
     parts = {name: part for name, part in model.named_modules() if _is_built_from(part, text)}
@@ -32,13 +52,15 @@ def read(settings: Mapping[str, Any]) -> Model:
 def build(settings: Mapping[str, Any]) -> Any:
     name, version = str(settings.get("model_type")), transformers.__version__
     if int(version.partition(".")[0]) < 5:
-        raise InputError(f"transformers {version} is too old to build {name!r}")
+        raise InputError(f"transformers {version} is too old to build it")
     if name not in transformers.CONFIG_MAPPING:
-        raise InputError(f"transformers {version} does not know the architecture {name!r}")
-    with building.on_meta("transformers", repr(name)):
-        config = transformers.CONFIG_MAPPING[name].from_dict(_inert(settings), attn_implementation="eager")
+        raise InputError(f"transformers {version} does not know it")
+    with building.on_meta("transformers"), tempfile.NamedTemporaryFile("w") as file:
+        # Only from a file does it decode its own spelling of infinity.
+        print(json.dumps(_inert(settings) | {"attn_implementation": "eager"}), file=file, flush=True)
+        config = transformers.CONFIG_MAPPING[name].from_json_file(file.name)
         if "timm_backbone" in config.to_json_string(use_diff=False):
-            raise InputError(f"building {name!r} would download the weights of its timm backbone")
+            raise InputError(f"building it would download the weights of its timm backbone")
         return _model_class(config)(config)
 
 

@@ -51,10 +51,17 @@ def read(config: Mapping[str, Any]) -> Model:
 def _read(config: Mapping[str, Any]) -> Model:
     library = "diffusers" if config.get("_class_name") and not config.get("model_type") else "transformers"
     name = str(config.get("model_type") or config.get("_class_name"))
-    if not importlib.util.find_spec(library):
+    try:
+        if importlib.util.find_spec(library):
+            return _built(library, config, name in ARCHITECTURES)
         if name not in ARCHITECTURES:
-            raise InputError(f"reading the architecture {shown(name)} needs {library}; {INSTALL}")
+            raise InputError(f"reading it needs {library}; {INSTALL}")
         return keys.read(config)
+    except InputError as error:
+        raise InputError(f"the architecture {shown(name)}: {error}") from None
+
+
+def _built(library: str, config: Mapping[str, Any], has_known_keys: bool) -> Model:
     try:
         if library == "diffusers":
             from autogemm.integrations import diffusers
@@ -63,8 +70,9 @@ def _read(config: Mapping[str, Any]) -> Model:
         from autogemm.integrations import transformers
 
         return transformers.read(config)
-    except InputError as error:
-        if name not in ARCHITECTURES:
-            raise InputError(f"{error}; try a newer {library}, or {_TRACE}") from None
-        model = keys.read(config)
-        return Model(model.layers, [f"{error}, so the layers are read from the config's keys", *model.notes])
+    except (InputError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        if not has_known_keys:
+            raise InputError(f"{cause}; try a newer {library}, or {_TRACE}") from None
+    model = keys.read(config)
+    return Model(model.layers, [f"{cause}, so the layers are read from the config's keys", *model.notes])
