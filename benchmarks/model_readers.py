@@ -10,6 +10,7 @@ import json
 import re
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -46,7 +47,7 @@ def from_diffusers(_, class_name):
 def cases():
     """The row of the table, the model's name, its class and how it is built."""
     classes = {}
-    for task in (*TEXT_TASKS, "IMAGE_TEXT_TO_TEXT"):
+    for task in ("IMAGE_TEXT_TO_TEXT", *TEXT_TASKS):
         for name, class_name in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
             classes.setdefault(name, class_name)
     for name, class_name in sorted(classes.items()):
@@ -75,7 +76,7 @@ def weights(roots):
                         yield f"{name}.{key}", {(count, a, b), (count, b, a)}, has_bias
                 elif weight.dim() == 2 and re.search("Router|Gate$|Linear|Attention$", type(part).__name__):
                     if key.endswith("weight"):
-                        yield f"{name}.{key}", {(1, *weight.shape)}, has_bias
+                        yield f"{name}.{key}".removesuffix(".weight"), {(1, *weight.shape)}, has_bias
 
 
 def faults(problems, weights):
@@ -101,7 +102,7 @@ def judge(name, class_name, build, file):
         with torch.device("meta"):
             text, roots = build(name, class_name)
     except Exception as error:
-        return "not built", type(error).__name__
+        return "not built", textwrap.shorten(repr(error), 120)
     file.write_text(text)
     try:
         workload = workloads.read(file, tokens=[TOKENS], defaults={"dtype": "bf16"})

@@ -29,4 +29,8 @@ Families = Annotated[
 ]
 Tokens = Annotated[str | None, option("--tokens M,...", "Values of M, as 1,16,512, or a range, as 1-4096.")]
 Tp = Annotated[int | None, option("--tp N", "Split a model's layers over N tensor-parallel ranks.")]
+Weights = Annotated[
+    str | None, option("--weights FORMAT", "Quantize 16-bit weights: int4, int8, e4m3, mxfp4 or nvfp4.")
+]
+GroupSize = Annotated[int | None, option("--group-size N", "Weights that share a scale; -1 for a whole row.")]
 Json = Annotated[bool, option("--json", "Print JSON.")]

@@ -22,11 +22,14 @@ def report(
     ] = DEFAULT_FILE,
     dtype: options.Dtype = None,
     layout: options.Layout = None,
+    weights: options.Weights = None,
+    group_size: options.GroupSize = None,
     tokens: options.Tokens = None,
     tp: options.Tp = None,
 ) -> None:
     """Write the results as one self-contained HTML page."""
-    given = inputs.read(what or (), tokens, tp, {"dtype": dtype, "layout": layout})
+    flags = {"dtype": dtype, "layout": layout, "weights": weights, "group_size": group_size}
+    given = inputs.read(what or (), tokens, tp, flags)
 
     from autogemm.report.page import render
     from autogemm.report.summary import summarise

@@ -27,7 +27,7 @@ def tune(
         list[str] | None,
         argument(
             "MxNxK|FILE",
-            f"Shapes, or workload files: a model's config, a trace or a table. Default: {DEFAULT_SHAPE}.",
+            f"Shapes, a model (config, folder or Hub id), a trace or a table. Default: {DEFAULT_SHAPE}.",
         ),
     ] = None,
     dtype: options.Dtype = None,
@@ -42,6 +42,8 @@ def tune(
         str | None, option("--scaling KIND", "For fp8: tensor (default), row or block.")
     ] = None,
     fast_accum: Annotated[bool, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = False,
+    weights: options.Weights = None,
+    group_size: options.GroupSize = None,
     tokens: options.Tokens = None,
     tp: options.Tp = None,
     effort: Annotated[str | None, option("--effort LEVEL", "quick, default or full.")] = None,
@@ -65,6 +67,8 @@ def tune(
         "epilogue": epilogue,
         "scaling": scaling,
         "fast_accum": fast_accum or None,
+        "weights": weights,
+        "group_size": group_size,
     }
     # Before any file is read, and in a dry run too.
     settings.check()

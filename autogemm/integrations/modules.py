@@ -20,7 +20,8 @@ _BARE_WEIGHTS = re.compile(
 )
 _TABLES = re.compile(
     r"\w*(Norm\w*|Embeddings?|Bias|RelativeLogits|Convolution|ParametrizationList)\.\w+"
-    r"|\w+\.(\w+_)?(bias|pos|embed(ding)?s?|tokens?|latents|query|scale|table|ape|A_log|D)(_[hw])?"
+    r"|\w+\.(\w+_)?(bias|pos|emb(ed|edding)?s?|tokens?|latents|query|queries|scale|table|ape|A_log|D)(_[thw])?"
+    r"|\w+\.(modulation|pos_frequencies)"
 )
 _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
@@ -67,7 +68,7 @@ def _layers(name: str, part: nn.Module, parent: nn.Module) -> Iterator[Layer]:
             or isinstance(part, nn.Embedding | _CONVOLUTIONS)
             or _TABLES.fullmatch(f"{kind}.{key}")
         ):
-            raise InputError(f"{name}.{key} is in no linear layer, so its GEMM is unknown")
+            raise InputError(f"{kind}.{key} is in no linear layer, so its GEMM is unknown")
 
 
 def _experts(name: str, weight: Tensor, has_bias: bool, part: Any, parent: nn.Module) -> Layer:

@@ -9,7 +9,7 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes, epilogue
 from autogemm.gemm.layout import Matrix, pose
 from autogemm.gemm.problem import OPS, Problem
-from autogemm.gemm.signature import SCALINGS, Signature
+from autogemm.gemm.signature import NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 
@@ -56,6 +56,7 @@ def check_each(fields: Mapping[str, Any]) -> None:
     one_of("op", fields.get("op", "matmul"), (*OPS, "linear"))
     one_of("scaling", fields.get("scaling", "tensor"), tuple(SCALINGS))
     epilogue.parse(fields.get("epilogue", ""))
+    one_of("norm", fields.get("norm", NORMS[0]), NORMS)
 
 
 def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
@@ -66,7 +67,7 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
     """
     if str(fields.get("op")).strip().lower() == "scaled_mm" or fields.get("scaling"):
         fields.setdefault("dtype", "e4m3")
-        if dtypes.lookup(fields["dtype"]) == "int8":
+        if dtypes.lookup(fields["dtype"]) == "int8" and fields.get("op") != "grouped_mm":
             fields = _int8_scaled(fields)
     problem = Problem(m, n, k, **fields)
     if 1 not in (m, n, k) or problem.alignment != problem.dense_alignment:

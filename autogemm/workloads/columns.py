@@ -3,23 +3,28 @@
 import math
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
+from autogemm.gemm.formats import WHOLE_ROW, Format, Packing
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import ALIGNED
+from autogemm.settings import one_of
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import shown
 
 SIZES = ("m", "n", "k")
 DTYPES = ("dtype", "b_dtype", "out_dtype")
-WORDS = ("op", "layout", "epilogue", "scaling")
+WORDS = ("op", "layout", "epilogue", "scaling", "norm")
+_PACKING = ("weights", "group_size", "zero_points")
 _STEPS = ("alpha", "beta", "bias", "activation")
 _BLAS = ("transa", "transb", "lda", "ldb", "ldc", "ldd")
 KNOWN = (
     *SIZES,
     *DTYPES,
     *WORDS,
+    *_PACKING,
     *_STEPS,
     *_BLAS,
     "shape",
@@ -27,6 +32,7 @@ KNOWN = (
     "fast_accum",
     "alignment",
     "parts",
+    "norm_eps",
     "count",
     "varies",
 )
@@ -36,6 +42,9 @@ _SPELLINGS = {
     "dtype": "data_type datatype in_dtype indtype input_dtype a_dtype dtype_a a_type",
     "b_dtype": "dtype_b b_type weight_dtype w_dtype",
     "out_dtype": "outdtype output_dtype d_type",
+    "weights": "weight_format",
+    "group_size": "groupsize q_group_size",
+    "zero_points": "zero_point has_zp",
     "op": "operation",
     "count": "calls",
     "bias": "has_bias use_bias bias_vector",
@@ -48,7 +57,7 @@ _ALIASES = {spelling: name for name, spellings in _SPELLINGS.items() for spellin
 _ORDER = re.compile(r"(?<![a-z])([mnk])\s*[x×*✕,_ ]\s*(?!\1)([mnk])\s*[x×*✕,_ ]\s*(?!\1|\2)([mnk])(?![a-z])")
 _DOUBTFUL = re.compile(
     r"trans(pose|posed)?(_?[a-dw])?|.*dtype(_.*)?|(.*_)?layout(_.*)?|.*(row|col|column)_?major.*"
-    r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?"
+    r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?|w_?bits|quant(ization)?(_type|_method)?"
 )
 _OFF = ("0", "false", "no", "none", "-", "n/a")
 
@@ -98,7 +107,7 @@ def alignment(problem: Problem, given: dict[str, str], delimiter: str) -> tuple[
 
 def epilogue(given: dict[str, str]) -> str:
     """What the columns alpha, beta, bias and activation ask for together."""
-    alpha, beta = (_number(name, given.get(name, usual)) for name, usual in (("alpha", "1"), ("beta", "0")))
+    alpha, beta = (number(name, given.get(name, usual)) for name, usual in (("alpha", "1"), ("beta", "0")))
     text = calls.affine("full0", alpha, beta)
     if cells.boolean("bias", given.get("bias", "no")):
         text = f"{text or 'acc'} + row{int(bool(beta))}"
@@ -106,7 +115,31 @@ def epilogue(given: dict[str, str]) -> str:
     return text if activation in _OFF else f"{activation}({text or 'acc'})"
 
 
-def _number(name: str, cell: str) -> float:
+def packing(given: dict[str, str], flags: Packing | None) -> dict[str, Any]:
+    """Problem's keywords, from the columns weights, group_size and zero_points."""
+    fields: dict[str, Any] = {}
+    if size := group_size(given.get("group_size", "0")):
+        fields["group_size"] = size
+    if cells.boolean("zero_points", given.get("zero_points", "no")):
+        fields["zero_points"] = True
+    if "weights" in given:
+        fields["weights"] = one_of("weights", given["weights"], tuple(Format.known))
+    elif fields and flags:
+        return {"weights": flags.name, "group_size": flags.group_size} | fields
+    elif fields:
+        raise InputError(
+            f"{next(iter(fields))} belongs to quantized weights; give their format in a column weights "
+            "or with --weights, or rename the column"
+        )
+    return fields
+
+
+def group_size(cell: str) -> int:
+    is_whole_row = re.fullmatch(r"[-−–]1([.,]0*)?", cell)
+    return WHOLE_ROW if is_whole_row else cells.whole_number("group_size", cell)
+
+
+def number(name: str, cell: str) -> float:
     try:
         return float(cell)
     except ValueError:

@@ -9,9 +9,21 @@ from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.gemm import dtypes
+from autogemm.gemm.formats import Packing
 from autogemm.gemm.problem import MAX_SIZE, Problem
 from autogemm.gemm.span import Span
-from autogemm.workloads import calls, cells, cutlass, folders, huggingface, source, table, trace, tunableop
+from autogemm.workloads import (
+    calls,
+    cells,
+    cutlass,
+    folders,
+    huggingface,
+    packed,
+    source,
+    table,
+    trace,
+    tunableop,
+)
 from autogemm.workloads.reading import LineError, Reading, shown
 from autogemm.workloads.values import CountedProblem, Row, Workload
 
@@ -21,12 +33,13 @@ class Format:
     recognises: Callable[[str], bool]
     read: Callable[[str, Reading], Iterator[Row]]
     flags: tuple[str, ...] | None = None  # the defaults that can matter to it; None for all
+    packs: bool = False  # whether it applies --weights itself, knowing which layers to spare
 
 
 # The first that recognises a text reads it, so a narrower test stands before a wider one.
 FORMATS = (
     Format(trace.is_trace, trace.read_trace, ("dtype", "layout")),
-    Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling")),
+    Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling"), packs=True),
     Format(cutlass.is_problem_list, cutlass.read_problem_list, ("dtype", "scaling")),
     Format(cutlass.is_profile, cutlass.read_profile, ("dtype", "scaling")),
     Format(tunableop.is_tunableop, tunableop.read_tunableop, ("dtype", "fast_accum")),
@@ -46,7 +59,7 @@ def read(
 
     tokens:   the values of M, for a model's config or a table with no such column.
     tp:       the number of GPUs that a config's weights are split over.
-    defaults: keywords of Problem, for what the file does not say.
+    defaults: keywords of Problem, for what the file does not say. `weights` packs its 16-bit weights.
     """
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
@@ -86,7 +99,12 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
     flags |= {name: flags[name].strip().lower() for name in ("op", "layout", "scaling") if name in flags}
     if "dtype" in flags:
         flags["dtype"] = dtypes.parse(flags["dtype"])
-    return Reading(tokens, tp, flags)
+    weights, group_size = flags.pop("weights", None), flags.pop("group_size", None)
+    zero_points = flags.pop("zero_points", False)
+    if not weights and (group_size is not None or zero_points):
+        raise InputError("--group-size needs the format of the weights, as in --weights int4")
+    packing = Packing.of(weights, group_size, zero_points) if weights else None
+    return Reading(tokens, tp, flags, packing, has_group_size=group_size is not None)
 
 
 @contextlib.contextmanager
@@ -107,7 +125,8 @@ def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
         for name in reading.defaults:
             if found.flags is not None and name not in found.flags:
                 reading.note(f"--{name} does not apply to a file of this format")
-        yield from found.read(text, reading)
+        for row in found.read(text, reading):
+            yield row if found.packs else packed.row(row, reading)
     except InputError as error:
         raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
 

@@ -1,5 +1,6 @@
 """A Hugging Face config.json: its layers, times the token counts, in the dtype that the model runs in."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -7,9 +8,10 @@ from typing import Any
 
 from autogemm.gemm import dtypes
 from autogemm.gemm.layer import Layer
-from autogemm.workloads import calls, folders, jsontext, models, parallel, quantization
+from autogemm.gemm.problem import Problem
+from autogemm.workloads import calls, folders, jsontext, models, packed, parallel, quantization
 from autogemm.workloads.forms import forms
-from autogemm.workloads.quantization import Scheme
+from autogemm.workloads.methods import Scheme
 from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row
 
@@ -38,10 +40,11 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
         (replace(form, name=""), scheme) for (_, scheme), block in blocks.items() for form in forms(block)
     )
     for (form, scheme), count in counts.items():
+        if scheme and scheme.packing and scheme.remark:
+            reading.note(scheme.remark)
         for m in tokens:
             with reading.row():
-                for fields in _quantized(form, dtype, scheme) if scheme else _plain(form, dtype):
-                    yield Row(calls.problem_for(m * form.rows_per_token, form.n, form.k, **fields), count)
+                yield from (Row(problem, count) for problem in _problems(form, m, dtype, scheme))
 
 
 def _dtype(config: Mapping[str, Any], reading: Reading) -> str:
@@ -68,19 +71,43 @@ def _plain(form: Layer, dtype: str) -> Iterator[dict[str, Any]]:
             yield fields | {"op": "grouped_mm", "batch": form.experts, "epilogue": epilogue}
 
 
-def _quantized(form: Layer, dtype: str, scheme: Scheme) -> Iterator[dict[str, Any]]:
-    """Problem's keywords; none for a fused form, which a quantized model does not have."""
-    if form.activation:
+def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> Iterator[Problem]:
+    sizes = (tokens * form.rows_per_token, form.n, form.k)
+    if not scheme:
+        yield from (calls.problem_for(*sizes, **fields) for fields in _plain(form, dtype))
+    elif scheme.packing:
+        if dtype not in dtypes.HALF:
+            raise UnservedError("quantized weights need 16-bit activations; add --dtype bf16 and --weights")
+        with _served(f"{scheme.packing} weights"):
+            for fields in _plain(form, dtype):
+                yield packed.problem(calls.problem_for(*sizes, **fields), scheme.packing)
+    elif form.activation:  # such a model has no fused form
         return
-    if not scheme.dtype:
-        raise UnservedError(f"this form of {shown(scheme.name)} quantization is not supported; {_HINT}")
-    if form.experts or form.batch > 1:
-        what = "experts" if form.experts else "batched layers"
-        raise UnservedError(f"{what} in {scheme.dtype} are not supported; {_HINT}")
-    yield {
-        "op": "scaled_mm",
+    elif not scheme.dtype:
+        cause = f" ({scheme.remark})" if scheme.remark else ""
+        raise UnservedError(
+            f"this form of {shown(scheme.name)} quantization is not supported{cause}; {_HINT}"
+        )
+    else:
+        with _served(f"{'experts' if form.experts else 'layers'} in {scheme.dtype}"):
+            yield calls.problem_for(*sizes, **_scaled(form, dtype, scheme))
+
+
+def _scaled(form: Layer, dtype: str, scheme: Scheme) -> dict[str, Any]:
+    return {
+        "op": "grouped_mm" if form.experts else "scaled_mm",
+        "batch": form.experts or form.batch,
         "dtype": scheme.dtype,
         "scaling": scheme.scaling,
         "out_dtype": calls.default_output(dtype),
-        "epilogue": "bias" if form.has_bias else "",
+        "epilogue": "bias" if form.has_bias and not form.experts else "",
     }
+
+
+@contextlib.contextmanager
+def _served(what: str) -> Iterator[None]:
+    """What Problem refuses is not the config's fault."""
+    try:
+        yield
+    except InputError as error:
+        raise UnservedError(f"these {what} are not supported ({error}); {_HINT}") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
+from autogemm.gemm.formats import Packing
 
 _LINES_NAMED = 3
 
@@ -27,6 +28,8 @@ class Reading:
     tokens: tuple[int, ...] = ()
     tp: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    packing: Packing | None = None  # of --weights and --group-size
+    has_group_size: bool = False
     file: Path = field(default_factory=Path)
     uses_tokens: bool = False
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set

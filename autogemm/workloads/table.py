@@ -51,7 +51,7 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
 
     @functools.cache
     def problem(*given: tuple[str, str]) -> Problem:
-        return _problem(dict(given), header.delimiter, reading.defaults, order)
+        return _problem(dict(given), header.delimiter, reading, order)
 
     for line, record in cells.records(text, header):
         named = {column_of[name]: cell for name, cell in record.items() if name}
@@ -67,6 +67,8 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
             if not count:
                 raise UnservedError("the count is 0")
             varies = _varies(given.pop("varies", ""))
+            if varies == "k" and "weights" in given:
+                raise UnservedError("the K of quantized weights cannot vary")
             for rows in [{"m": str(m)} for m in tokens] or [{}]:
                 yield Row(problem(*(given | rows).items()), count, others, varies)
 
@@ -78,7 +80,7 @@ def is_shape_list(text: str) -> bool:
 def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
     @functools.cache
     def problem(shape: str, order: tuple[str, ...]) -> Problem:
-        return _problem({"shape": shape}, ",", reading.defaults, order)
+        return _problem({"shape": shape}, ",", reading, order)
 
     has_begun, order = False, columns.order_of_sizes([])
     for number, line in cells.lines(text):
@@ -123,9 +125,7 @@ def _column(name: str, names: list[str]) -> str:
     return name if column in names else column
 
 
-def _problem(
-    given: dict[str, str], delimiter: str, defaults: Mapping[str, Any], order: tuple[str, ...]
-) -> Problem:
+def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tuple[str, ...]) -> Problem:
     if shape := given.pop("shape", None):
         sizes = _TIMES.split(shape)
         if len(sizes) != 3:
@@ -152,6 +152,9 @@ def _problem(
     }
     if "fast_accum" in given:
         fields["fast_accum"] = cells.boolean("fast_accum", given["fast_accum"])
+    if "norm_eps" in given:
+        fields["norm_eps"] = columns.number("norm_eps", given["norm_eps"])
+    fields |= columns.packing(given, reading.packing)
     if "op" in fields:
         _split_op(fields)
     if steps := columns.epilogue(given):
@@ -161,7 +164,7 @@ def _problem(
         fields["epilogue"] = steps
     calls.check_each(fields)
     try:
-        problem = calls.problem_for(**_applicable(defaults, fields) | fields)
+        problem = calls.problem_for(**_applicable(reading.defaults, fields) | fields)
     except InputError as error:  # each cell is sound, but no kernel takes them together
         raise UnservedError(str(error)) from None
     return replace(problem, alignment=columns.alignment(problem, given, delimiter))

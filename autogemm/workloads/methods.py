@@ -1,0 +1,147 @@
+"""What the settings of each method of quantization mean to a GEMM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes
+from autogemm.gemm.formats import WHOLE_ROW, Packing
+from autogemm.gemm.signature import SCALE_BLOCK
+from autogemm.workloads import cells, columns, jsontext
+
+_FP8_METHODS = {"fp8": "tensor", "fbgemm_fp8": "row", "fp8_per_channel_per_token": "row"}
+_STRATEGIES = {"tensor": "tensor", "channel": "row", "block": "block"}
+# The format, and whether the checkpoint would quantize the activations too.
+_FORMAT_METHODS = {
+    "mxfp4": ("mxfp4", False),
+    "nvfp4": ("nvfp4", True),
+    "w4a16_nvfp4": ("nvfp4", False),
+    "w8a16": ("int8", False),
+}
+# The format, its group size unless told, and whether it has zero points.
+_TORCHAO = {
+    "int4weightonly": ("int4", 128, True),
+    "int8weightonly": ("int8", WHOLE_ROW, False),
+    "float8weightonly": ("e4m3", WHOLE_ROW, False),
+    "intxweightonly": ("int8", WHOLE_ROW, False),
+    "nvfp4weightonly": ("nvfp4", 16, False),
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """Of both operands, in `dtype`; of the weights alone, by `packing`; or one that we have no kernel for."""
+
+    name: str
+    dtype: str = ""
+    scaling: str = "tensor"
+    packing: Packing | None = None
+    remark: str = ""  # why it is not served, or how ours differs
+
+
+def method_of(settings: Mapping[str, Any]) -> str:
+    return str(settings.get("quant_algo") or settings.get("quant_method") or "an unnamed method").lower()
+
+
+def scheme_of(settings: Mapping[str, Any]) -> Scheme:
+    """For a method that has one scheme for every layer."""
+    method = method_of(settings)
+    if method in _FP8_METHODS:
+        dtype = dtypes.lookup(settings.get("fmt", "e4m3"))
+        return _scaled(method, dtype, _FP8_METHODS[method], settings.get("weight_block_size"))
+    if method in _FORMAT_METHODS:
+        format, has_inputs = _FORMAT_METHODS[method]
+        return _packed(method, format, None, has_inputs=has_inputs)
+    if method in ("gptq", "awq", "w4a16_awq"):
+        return _integer(method, settings)
+    return _torchao(settings) if method == "torchao" else Scheme(method)
+
+
+def compressed(group: Mapping[str, Any]) -> Scheme:
+    """For one of compressed-tensors' config_groups."""
+    method = "compressed-tensors"
+    weights, inputs = section(group.get("weights")), section(group.get("input_activations"))
+    bits, strategy = _integer_of(weights, "num_bits"), str(weights.get("strategy"))
+    is_float = weights.get("type") == "float"
+    if strategy in _STRATEGIES and bits == _integer_of(inputs, "num_bits") == 8:
+        scaling = "row" if inputs.get("strategy") == "token" else _STRATEGIES[strategy]
+        return _scaled(method, "e4m3" if is_float else "int8", scaling, weights.get("block_structure"))
+    size = WHOLE_ROW if strategy in ("tensor", "channel") else _group_size(weights, "group_size")
+    if is_float and bits == 4:
+        return _packed(method, "mxfp4" if size == 32 else "nvfp4", size, has_inputs=bool(inputs))
+    if inputs or size is None or (is_float and bits != 8):
+        return Scheme(method)
+    is_symmetric = _flag(weights, "symmetric", usual=True)
+    return _packed(method, "e4m3" if is_float else f"int{bits}", size, not is_symmetric)
+
+
+def _integer(method: str, settings: Mapping[str, Any]) -> Scheme:
+    bits = _integer_of(settings, "bits", "w_bit") or (None if method == "gptq" else 4)
+    if not bits:
+        return Scheme(method, remark="it names no bits")
+    if method == "gptq":
+        has_zeros = not _flag(settings, "sym", usual=True)
+    else:
+        has_zeros = _flag(settings, "zero_point", "has_zero_point", usual=method == "awq")
+    size = _group_size(settings, "group_size", "q_group_size") or 128
+    return _packed(method, f"int{bits}", size, has_zeros)
+
+
+def _torchao(settings: Mapping[str, Any]) -> Scheme:
+    kind, data = settings.get("quant_type"), section(settings.get("quant_type_kwargs"))
+    if isinstance(kind, dict):
+        config = section(kind.get("default"))
+        kind, data = config.get("_type"), section(config.get("_data"))
+    name = str(kind).lower().replace("_", "").removesuffix("config")
+    if name not in _TORCHAO:
+        return Scheme("torchao", remark=f"it is {str(kind)[:60]!r}")
+    format, size, has_zeros = _TORCHAO[name]
+    if dtype := section(data.get("weight_dtype")).get("_data"):
+        format = dtypes.lookup(dtype) or str(dtype)
+    granularity = section(section(data.get("granularity")).get("_data"))
+    size = _group_size(granularity, "group_size") or _group_size(data, "group_size") or size
+    has_zeros |= section(data.get("mapping_type")).get("_data") == "ASYMMETRIC"
+    return _packed("torchao", format, size, has_zeros)
+
+
+def _scaled(method: str, dtype: str | None, scaling: str, block: object) -> Scheme:
+    if isinstance(block, list):
+        block = [jsontext.integer("a side of the quantization's block", side) for side in block]
+    if dtype not in (*dtypes.FP8, "int8") or block not in (None, [SCALE_BLOCK, SCALE_BLOCK]):
+        return Scheme(method)
+    return Scheme(method, str(dtype), "block" if block else scaling)
+
+
+def _packed(
+    method: str, format: str, size: int | None, has_zeros: bool = False, has_inputs: bool = False
+) -> Scheme:
+    try:
+        scheme = Scheme(method, packing=Packing.of(format, size, has_zeros))
+    except InputError as error:
+        return Scheme(method, remark=str(error))
+    remark = f"the checkpoint quantizes activations too, but {format} weights are tuned with 16-bit ones"
+    return replace(scheme, remark=remark) if has_inputs else scheme
+
+
+def _first(settings: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
+    return next((key for key in keys if settings.get(key) is not None), None)
+
+
+def _integer_of(settings: Mapping[str, Any], *keys: str) -> int | None:
+    key = _first(settings, keys)
+    return jsontext.integer(f"the quantization's {key}", settings[key]) if key else None
+
+
+def _group_size(settings: Mapping[str, Any], *keys: str) -> int | None:
+    key = _first(settings, keys)
+    return columns.group_size(str(settings[key])) if key else None
+
+
+def _flag(settings: Mapping[str, Any], *keys: str, usual: bool) -> bool:
+    key = _first(settings, keys)
+    return cells.boolean(f"the quantization's {key}", settings[key]) if key else usual
+
+
+def section(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}

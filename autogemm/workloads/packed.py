@@ -1,0 +1,42 @@
+"""What --weights does to a problem."""
+
+from dataclasses import replace
+
+from autogemm.errors import InputError
+from autogemm.gemm import dtypes
+from autogemm.gemm.formats import Packing
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED
+from autogemm.workloads.reading import Reading
+from autogemm.workloads.values import Row
+
+
+def problem(plain: Problem, packing: Packing) -> Problem:
+    """Packing sets the order and the alignment of B, whatever they were."""
+    a, _, out = plain.alignment
+    return replace(
+        plain,
+        layout=f"{plain.layout[0]}c{plain.layout[2]}",
+        alignment=(a, ALIGNED, out),
+        weights=packing.name,
+        group_size=packing.group_size,
+        zero_points=packing.zero_points,
+    )
+
+
+def row(plain: Row, reading: Reading) -> Row:
+    """As it was, with a note, if its B is no 16-bit weight or cannot be packed."""
+    own = plain.problem
+    if not reading.packing or own.weights:
+        return plain
+    try:
+        if own.dtype not in dtypes.HALF:
+            raise InputError("they are not in 16 bits")
+        if own.op != "grouped_mm" and (
+            own.layout != "rcr" or own.batch > 1 or plain.varies not in (None, "m")
+        ):
+            raise InputError("their layout, batch or varying size is not that of a linear layer")
+        return replace(plain, problem=problem(own, reading.packing))
+    except InputError as error:
+        reading.note(f"--weights leaves some problems as they are: {error}")
+        return plain
