@@ -16,6 +16,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import diffusers
+import huggingface_hub
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
@@ -27,6 +28,7 @@ from autogemm.errors import InputError
 TEXT_TASKS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "SEQUENCE_CLASSIFICATION", "TEXT_ENCODING")
 VERDICTS = ("right", "refused", "misread", "not built")
 TOKENS = 7
+BARE_WEIGHTS = re.compile(r"(Router|Gate\.|Linear|Attention\.).*weight$")
 
 
 def from_transformers(name, class_name):
@@ -74,9 +76,8 @@ def weights(roots):
                     count, a, b = weight.shape
                     if not isinstance(part, torch.nn.Conv1d) and count > 1:
                         yield f"{name}.{key}", {(count, a, b), (count, b, a)}, has_bias
-                elif weight.dim() == 2 and re.search("Router|Gate$|Linear|Attention$", type(part).__name__):
-                    if key.endswith("weight"):
-                        yield f"{name}.{key}".removesuffix(".weight"), {(1, *weight.shape)}, has_bias
+                elif weight.dim() == 2 and BARE_WEIGHTS.search(f"{type(part).__name__}.{key}"):
+                    yield f"{name}.{key}".removesuffix(".weight"), {(1, *weight.shape)}, has_bias
 
 
 def faults(problems, weights):
@@ -115,6 +116,7 @@ def judge(name, class_name, build, file):
 
 
 def main(names):
+    huggingface_hub.constants.HF_HUB_OFFLINE = True  # as they are built here, some would fetch a kernel
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     counts = defaultdict(Counter)

@@ -60,7 +60,7 @@ def build(settings: Mapping[str, Any]) -> Any:
         print(json.dumps(_inert(settings) | {"attn_implementation": "eager"}), file=file, flush=True)
         config = transformers.CONFIG_MAPPING[name].from_json_file(file.name)
         if "timm_backbone" in config.to_json_string(use_diff=False):
-            raise InputError(f"building it would download the weights of its timm backbone")
+            raise InputError("building it would download the weights of its timm backbone")
         return _model_class(config)(config)
 
 

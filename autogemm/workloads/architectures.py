@@ -16,6 +16,7 @@ class Architecture:
     head_dim: str | None = "head_dim"
     inner: str = "intermediate_size"
     activation: str = "hidden_act"
+    gelu: str = "gelu"  # what the config means by that word
     qkv_bias: str | bool = "attention_bias"
     out_bias: str | bool = "attention_bias"
     mlp_bias: str | bool = False
@@ -75,27 +76,46 @@ _GPT = _CLASSIC.but(
     activation="activation_function",
 )
 
+_QWEN3 = _BASE.but({"head_dim": 128})
+_QWEN3_MOE = _BASE.but(_EVERY_LAYER, **_QWEN_EXPERTS)
+_QWEN2_VL = _QWEN2.but(head_dim=None)
+_MIXTRAL = _UNBIASED.but(experts="num_local_experts", expert_inner="intermediate_size")
+_OLMOE = _GROUPS_OPTIONAL.but(experts="num_experts", expert_inner="intermediate_size")
+_GLM = _BASE.but({"attention_bias": True, "head_dim": 128}, out_bias=False, has_fused_gate=True)
+
 ARCHITECTURES = {
+    "arcee": _LLAMA.but({"hidden_act": "relu2"}, is_gated=False),
     "bert": _BERT,
     "cohere": _GROUPS_OPTIONAL,
+    "cohere2": _GROUPS_OPTIONAL,
     "deepseek_v2": _DEEPSEEK.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
     "deepseek_v3": _DEEPSEEK,
-    "gemma": _GEMMA.but(activation="hidden_act", defaults={"hidden_act": "gelu_pytorch_tanh"}),
+    "ernie4_5": _BASE.but(
+        {"use_bias": False, "head_dim": 128}, qkv_bias="use_bias", out_bias="use_bias", mlp_bias="use_bias"
+    ),
+    "exaone4": _UNBIASED,
+    "flex_olmo": _OLMOE,
+    "gemma": _GEMMA.but({"hidden_act": "gelu"}, activation="hidden_act", gelu="gelu_tanh"),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
+    "glm": _GLM,
+    "glm4": _GLM,
     "gpt2": _GPT.but(is_transposed=True, has_fused_qkv=True, unread=("add_cross_attention",)),
     "gpt_neox": _CLASSIC.but(
         {"attention_bias": True}, qkv_bias="attention_bias", out_bias="attention_bias", has_fused_qkv=True
     ),
     "gptj": _GPT.but(qkv_bias=False, out_bias=False, head_bias=True),
     "granite": _LLAMA,
+    "granitemoe": _GROUPS_OPTIONAL.but(experts="num_local_experts", expert_inner="intermediate_size"),
     "llama": _LLAMA,
+    "minimax_m2": _MIXTRAL.but({"head_dim": 128}),
+    "ministral3": _UNBIASED.but({"head_dim": 128}),
     "mistral": _UNBIASED,
-    "mixtral": _UNBIASED.but(experts="num_local_experts", expert_inner="intermediate_size"),
+    "mixtral": _MIXTRAL,
     "olmo": _GROUPS_OPTIONAL,
     "olmo2": _GROUPS_OPTIONAL,
     "olmo3": _GROUPS_OPTIONAL,
-    "olmoe": _GROUPS_OPTIONAL.but(experts="num_experts", expert_inner="intermediate_size"),
+    "olmoe": _OLMOE,
     "phi": _CLASSIC.but(
         {"num_key_value_heads": None, "head_dim": None},
         kv_heads="num_key_value_heads",
@@ -104,16 +124,21 @@ ARCHITECTURES = {
     ),
     "phi3": _UNBIASED.but({"num_key_value_heads": None}, has_fused_qkv=True, has_fused_gate=True),
     "qwen2": _QWEN2,
+    "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_moe": _QWEN2.but(
         {"qkv_bias": True, **_EVERY_LAYER},
         qkv_bias="qkv_bias",
         shared_inner="shared_expert_intermediate_size",
         **_QWEN_EXPERTS,
     ),
-    "qwen3": _BASE.but({"head_dim": 128}),
-    "qwen3_moe": _BASE.but(_EVERY_LAYER, **_QWEN_EXPERTS),
+    "qwen2_vl_text": _QWEN2_VL,
+    "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE,
+    "qwen3_vl_moe_text": _QWEN3_MOE,
+    "qwen3_vl_text": _QWEN3,
     "roberta": _BERT,
     "smollm3": _BASE.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
+    "stablelm": _UNBIASED.but({"use_qkv_bias": False}, qkv_bias="use_qkv_bias", head_dim=None),
     "starcoder2": _BASE.but(
         {"use_bias": True, "hidden_act": "gelu_pytorch_tanh"},
         qkv_bias="use_bias",

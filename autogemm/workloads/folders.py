@@ -33,7 +33,7 @@ def is_hub_id(name: str) -> bool:
 
 def file_of(name: str | os.PathLike[str], reading: Reading) -> Path:
     """The file to read, for a file, a folder or a Hub id."""
-    path = _download(name) if isinstance(name, str) and is_hub_id(name) else Path(name)
+    path = _download(name) if isinstance(name, str) and reading.tokens and is_hub_id(name) else Path(name)
     if not os.path.isdir(path):
         return path
     for config in _CONFIGS:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.layer import Layer
 from autogemm.gemm.problem import Problem

@@ -19,7 +19,6 @@ _WITH_VOCABULARY = ("ForCausalLM", "LMHeadModel", "ForMaskedLM")
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
-    "gelu": "gelu",
     "relu": "relu",
 }
 
@@ -28,14 +27,15 @@ def read(config: Mapping[str, Any]) -> Model:
     architecture = ARCHITECTURES[config["model_type"]]
     if "num_local_experts" in config:  # as transformers 5 saves every such count
         config = {"num_experts": config["num_local_experts"], **config}
-    for key in architecture.unread:
+    for key in (*architecture.unread, "per_layer_config"):
         if config.get(key):
             raise InputError(f"reading a model with {key} needs transformers; {INSTALL}")
     reader = _Reader({**architecture.defaults, **config}, architecture)
     layers, classes = list(reader.body()), config.get("architectures")
+    notes = ["the code that the config names is not run"] if config.get("auto_map") else []
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_WITH_VOCABULARY):
-        return Model(layers, [f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}"])
-    return Model([*layers, *reader.head()])
+        return Model(layers, [*notes, f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}"])
+    return Model([*layers, *reader.head()], notes)
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,8 @@ class _Reader:
     def _mlp(self, name: str, inner: int) -> Iterator[Layer]:
         has_bias = self._flag(self.facts.mlp_bias)
         up = Layer(f"{name}.up_proj", inner, self._hidden, has_bias, self.facts.is_transposed)
-        active = replace(up, activation=_ACTIVATIONS.get(str(self._value(self.facts.activation)), ""))
+        known = _ACTIVATIONS | {"gelu": self.facts.gelu}
+        active = replace(up, activation=known.get(str(self._value(self.facts.activation)), ""))
         if not self.facts.is_gated:
             yield active
         elif self.facts.has_fused_gate:

@@ -14,6 +14,7 @@ from autogemm.workloads.reading import shown
 
 _NESTED = ("text_config", "llm_config", "language_config")
 _SIZES = {"hidden_size", "n_embd", "d_model", "n_embed", "dim"}
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _DEPTH = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
 _TRACE = "record a profiler trace of the model and tune that"
 
@@ -31,12 +32,26 @@ def check(config: Mapping[str, Any]) -> None:
         raise InputError(
             "this JSON has neither the traceEvents of a trace nor the model_type of a model's config"
         )
+    if str(config.get("_class_name")).endswith("Pipeline"):
+        raise InputError(
+            "this is the index of a pipeline; name its folder, or the config of one of its models"
+        )
     for key, value in (*config.items(), *inner.items()):
         if _DEPTH.fullmatch(key) and isinstance(value, int) and value > keys.MAX_LAYERS:
             raise InputError(f"{key} must be at most {keys.MAX_LAYERS}, not {value}")
 
 
 def read(config: Mapping[str, Any]) -> Model:
+    model, stated = _whole_or_nested(config), {**config, **nested(config)}
+    has_experts = any(layer.experts or "expert" in layer.name for layer in model.layers)
+    unused = [
+        key for key in _EXPERTS if isinstance(stated.get(key), int) and stated[key] > 1 and not has_experts
+    ]
+    notes = [f"the model has no experts, though its config has {key}; check model_type" for key in unused[:1]]
+    return Model(model.layers, [*model.notes, *notes])
+
+
+def _whole_or_nested(config: Mapping[str, Any]) -> Model:
     try:
         return _read(config)
     except InputError:

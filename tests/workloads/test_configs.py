@@ -1,20 +1,33 @@
 import pytest
-from workload_files import LLAMA, counts, problems, read
+from workload_files import EXPERTS, LLAMA, counts, problems, read, without
 
 from autogemm import Problem
 from autogemm.errors import InputError
 
-EXPERTS = LLAMA | {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 768}
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+LATENT = LLAMA | {
+    "model_type": "deepseek_v3",
+    "num_key_value_heads": 32,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 96,
+    "first_k_dense_replace": 32,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 768,
+}
+
+
+@pytest.fixture(autouse=True, params=["built", "from keys"])
+def reader(request):
+    with without(*["transformers"] * (request.param == "from keys")):
+        yield
 
 
 def weights(config, **options):
     return {(problem.n, problem.k) for problem in problems(config, tokens=[16], **options)}
-
-
-def compressed(kind, strategy, inputs, bits=8):
-    group = {"weights": {"num_bits": bits, "type": kind, "strategy": strategy}, "input_activations": inputs}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
 
 
 def test_llama_has_the_merged_separate_and_gated_forms():
@@ -50,7 +63,7 @@ def test_qwen2_has_a_bias_on_qkv_alone():
 
 
 def test_gpt2_keeps_its_weights_transposed():
-    config = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_inner": None, "vocab_size": 50257}
+    config = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 2, "vocab_size": 50257}
     assert set(problems(config | {"activation_function": "gelu_new"}, tokens=[16])) == {
         *(Problem(16, n, 768, layout="rrr", epilogue="bias") for n in (2304, 768, 3072)),
         Problem(16, 3072, 768, layout="rrr", epilogue="bias,gelu_tanh"),
@@ -70,57 +83,19 @@ def test_experts_are_grouped_and_replace_the_dense_mlp():
 
 
 def test_dense_layers_and_shared_experts():
-    found = counts(EXPERTS | {"first_k_dense_replace": 3, "n_shared_experts": 2}, tokens=[16])
+    found = counts(LATENT | {"first_k_dense_replace": 3}, tokens=[16])
     assert (found[Problem(16, 4096, 14336)], found[Problem(16, 4096, 1536)]) == (3, 29)
 
 
 def test_latent_attention():
-    config = LLAMA | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 96}
     rest = {(7168, 4096), (14336, 4096), (4096, 7168), (64128, 4096)}
     common = rest | {(576, 4096), (16 * 224, 512), (4096, 16 * 96)}
-    assert weights(config, tp=2) == common | {(16 * 192, 4096)}
-    assert weights(config | {"q_lora_rank": 1536}, tp=2) == common | {
+    assert weights(LATENT, tp=2) == common | {(16 * 192, 4096)}
+    assert weights(LATENT | {"q_lora_rank": 1536}, tp=2) == common | {
         (1536, 4096),
         (2112, 4096),
         (3072, 1536),
     }
-
-
-@pytest.mark.parametrize(
-    ("quantization", "scaling"),
-    [
-        (FP8, "block"),
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "tensor"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "tensor"),
-        ({"quant_method": "fbgemm_fp8"}, "row"),
-        (compressed("float", "channel", {"num_bits": 8, "strategy": "token"}), "row"),
-    ],
-)
-def test_fp8_is_scaled_mm_but_for_the_head(quantization, scaling):
-    *blocks, head = problems(LLAMA | {"quantization_config": quantization}, tokens=[16])
-    assert [(problem.op, problem.scaling) for problem in blocks] == [("scaled_mm", scaling)] * 6
-    assert head == Problem(16, 128256, 4096)
-
-
-@pytest.mark.parametrize(
-    ("config", "quantization", "reason"),
-    [
-        (EXPERTS, FP8, "experts in e4m3"),
-        (LLAMA, {"quant_method": "awq", "bits": 4}, "'awq' quantization"),
-        (LLAMA, FP8 | {"weight_block_size": [64, 64]}, "'fp8' quantization"),
-        (LLAMA, compressed("int", "channel", None), "'compressed-tensors' quantization"),
-    ],
-)
-def test_other_quantization_is_named_and_the_dtype_flag_lifts_it(config, quantization, reason):
-    quantized = config | {"quantization_config": quantization}
-    (skipped,) = read(quantized, tokens=[16]).skipped
-    assert reason in skipped
-    assert problems(quantized, tokens=[16], defaults={"dtype": "bf16"}) == problems(config, tokens=[16])
-
-
-def test_flags_quantize_a_plain_model():
-    found = problems(LLAMA, tokens=[16], defaults={"dtype": "fp8", "scaling": "row"})
-    assert found[0] == Problem(16, 6144, 4096, dtype="e4m3", scaling="row")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +104,10 @@ def test_flags_quantize_a_plain_model():
         ({}, {"tokens": ()}, "--tokens 1,16,512"),
         ({}, {"tokens": [0]}, "--tokens takes whole numbers"),
         ({}, {"tp": 3}, "--tp 3 does not divide the model's 32 attention heads"),
-        ({"num_attention_heads": None}, {}, "has no num_attention_heads"),
+        ({"num_attention_heads": None}, {}, "'llama': num_attention_heads must be a whole number"),
+        ({"model_type": None}, {}, "has no model_type"),
+        ({"model_type": "nemotron-nas"}, {}, "the architecture 'nemotron-nas': .*transformers"),
+        ({"num_hidden_layers": 10**9}, {}, "num_hidden_layers must be at most"),
         ({"num_key_value_heads": 0}, {}, "num_key_value_heads must be from 1"),
         ({"hidden_size": "big"}, {}, "hidden_size must be a whole number"),
     ],
@@ -137,6 +115,11 @@ def test_flags_quantize_a_plain_model():
 def test_errors(changes, options, message):
     with pytest.raises(InputError, match=message):
         read(LLAMA | changes, **{"tokens": [16]} | options)
+
+
+def test_experts_that_the_architecture_lacks_are_noted():
+    (note,) = read(LLAMA | {"num_experts": 8}, tokens=[16]).notes
+    assert "no experts, though its config has num_experts" in note
 
 
 def test_a_flag_that_cannot_apply_is_noted():

@@ -6,7 +6,7 @@ from collections import Counter
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from workload_files import LLAMA, counts, event, read
+from workload_files import EXPERTS, LLAMA, counts, event, read
 
 from autogemm import Problem
 from autogemm.errors import InputError
@@ -30,13 +30,29 @@ junk = st.recursive(
 
 TEXTS = [
     "name,op,m,n,k,dtype,count\nup,linear+bias,16,64,32,fp16,2\ndown,scaled_mm+row,8,32,64,e4m3,1\n",
+    "m,n,k,weights,group_size,zero_points\n16,64,128,int4,-1,yes\n",
     "16x64x32\n8x8x8\n",
     "Validator,A,1\nGemmStridedBatchedTunableOp_float_NN,nn_64_32_128_B_12_ld_64_128_64,Default,0.1\n",
     "OperationKind,m,n,k,A,B,C,D,beta\ngemm,8,8,8,f16:row,f16:column,f16:row,f16:row,1\n",
 ]
+GROUP = {"targets": ["re:.*proj"], "weights": {"num_bits": 4, "strategy": "group", "group_size": 64}}
+QUANTIZATIONS = [
+    {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+    {
+        "quant_method": "gptq",
+        "bits": 4,
+        "dynamic": {"+:.*mlp": {"bits": 8}},
+        "modules_in_block_to_quantize": [["mlp"]],
+    },
+    {"quant_method": "compressed-tensors", "config_groups": {"0": GROUP}, "ignore": ["lm_head"]},
+    {
+        "quant_method": "torchao",
+        "quant_type": {"default": {"_type": "Int4WeightOnlyConfig", "_data": {"group_size": 64}}},
+    },
+]
 DOCUMENTS = [
-    LLAMA | {"num_experts": 8, "num_experts_per_tok": 2, "head_dim": 128, "decoder_sparse_step": 2},
-    LLAMA | {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}},
+    EXPERTS | {"num_hidden_layers": 2, "head_dim": 128, "decoder_sparse_step": 2},
+    *(LLAMA | {"num_hidden_layers": 1, "quantization_config": settings} for settings in QUANTIZATIONS),
     {"traceEvents": [event("addmm", [[8], [4, 16], [16, 8]], [[1], [16, 1], [1, 16]])]},
     [{"m": 8, "n": 8, "k": 8, "layout": "tnt", "beta": 1} | {f"dtype_{x}": "f16" for x in "abd"}],
 ]

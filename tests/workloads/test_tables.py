@@ -143,8 +143,8 @@ def test_a_bad_flag_is_not_blamed_on_the_file():
 
 
 def test_a_missing_file_and_a_folder_are_errors(tmp_path):
-    for path in (tmp_path / "absent", tmp_path):
-        with pytest.raises(InputError, match="cannot be read"):
+    for path, message in ((tmp_path / "absent", "cannot be read"), (tmp_path, "holds no config.json")):
+        with pytest.raises(InputError, match=message):
             workloads.read(path)
 
 
