@@ -59,7 +59,7 @@ _DOUBTFUL = re.compile(
     r"trans(pose|posed)?(_?[a-dw])?|.*dtype(_.*)?|(.*_)?layout(_.*)?|.*(row|col|column)_?major.*"
     r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?|w_?bits|quant(ization)?(_type|_method)?"
 )
-_OFF = ("0", "false", "no", "none", "-", "n/a")
+_OFF = ("0", "0.0", "false", "no", "none", "-", "n/a")
 
 
 def meaning(name: str) -> str:

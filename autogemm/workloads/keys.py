@@ -33,6 +33,8 @@ def read(config: Mapping[str, Any]) -> Model:
     reader = _Reader({**architecture.defaults, **config}, architecture)
     layers, classes = list(reader.body()), config.get("architectures")
     notes = ["the code that the config names is not run"] if config.get("auto_map") else []
+    if not reader.activation:
+        notes.append(f"no kernel fuses the activation {shown(reader.config[architecture.activation])}")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_WITH_VOCABULARY):
         return Model(layers, [*notes, f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}"])
     return Model([*layers, *reader.head()], notes)
@@ -86,8 +88,7 @@ class _Reader:
     def _mlp(self, name: str, inner: int) -> Iterator[Layer]:
         has_bias = self._flag(self.facts.mlp_bias)
         up = Layer(f"{name}.up_proj", inner, self._hidden, has_bias, self.facts.is_transposed)
-        known = _ACTIVATIONS | {"gelu": self.facts.gelu}
-        active = replace(up, activation=known.get(str(self._value(self.facts.activation)), ""))
+        active = replace(up, activation=self.activation)
         if not self.facts.is_gated:
             yield active
         elif self.facts.has_fused_gate:
@@ -118,6 +119,12 @@ class _Reader:
             and (index + 1) % (self._optional(self.facts.sparse_step) or 1) == 0
             and index not in dense
         )
+
+    @property
+    def activation(self) -> str:
+        """Empty for one that no kernel fuses."""
+        word = str(self._value(self.facts.activation)).strip().lower()
+        return self.facts.gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
 
     @property
     def _hidden(self) -> int:

@@ -57,7 +57,9 @@ def _decode(data: bytearray) -> str:
     readings = charset_normalizer.from_bytes(
         data, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
-    if (best := readings.best()) is None or "\0" in str(best):
+    # Valid UTF-8 is no accident, though a lone minus sign may score better as three letters.
+    utf_8 = (each for each in readings if "utf_8" in each.could_be_from_charset and b"\0" not in data)
+    if (best := next(utf_8, readings.best())) is None or "\0" in str(best):
         raise InputError(
             "is not text in UTF-8, UTF-16 or Windows-1252; unpack an archive, or save a spreadsheet as CSV"
         )

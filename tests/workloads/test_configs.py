@@ -122,6 +122,11 @@ def test_experts_that_the_architecture_lacks_are_noted():
     assert "no experts, though its config has num_experts" in note
 
 
+def test_an_activation_in_capitals_is_fused_and_an_unknown_one_is_noted():
+    assert counts(LLAMA | {"hidden_act": " SiLU"}, tokens=[16]) == counts(LLAMA, tokens=[16])
+    assert "no kernel fuses the activation 'odd'" in read(LLAMA | {"hidden_act": "odd"}, tokens=[16]).notes
+
+
 def test_a_flag_that_cannot_apply_is_noted():
     assert read(LLAMA, tokens=[16], defaults={"batch": 8}).notes == [
         "--batch does not apply to a file of this format"

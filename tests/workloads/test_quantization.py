@@ -186,7 +186,7 @@ def test_the_weights_flag_packs_only_the_linear_layers_of_a_file():
 
 
 def test_the_columns_of_a_table():
-    text = "m,n,k,Weights,Group Size,Zero Points\n8,64,256,INT4,-1,yes\n8,64,256,nvfp4,,\n8,64,256,,,no\n"
+    text = "m,n,k,Weights,Group Size,Zero Points\n8,64,256,INT4,−1,yes\n8,64,256,nvfp4,,\n8,64,256,,,no\n"
     rows = [INT4 | {"group_size": -1, "zero_points": True}, {"weights": "nvfp4"}, {}]
     assert problems(text) == [Problem(8, 64, 256, **fields) for fields in rows]
     assert problems(text, defaults={"weights": "int8"})[1:] == [
