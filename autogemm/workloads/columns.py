@@ -33,6 +33,8 @@ KNOWN = (
     "alignment",
     "parts",
     "norm_eps",
+    "top",
+    "along_k",
     "count",
     "varies",
 )

@@ -32,6 +32,8 @@ def row(plain: Row, reading: Reading) -> Row:
     try:
         if own.dtype not in dtypes.HALF:
             raise InputError("they are not in 16 bits")
+        if own.along_k:
+            raise InputError("they are gradients")
         if own.op != "grouped_mm" and (
             own.layout != "rcr" or own.batch > 1 or plain.varies not in (None, "m")
         ):

@@ -150,8 +150,9 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
         for name in ("alignment", "parts")
         if name in given
     }
-    if "fast_accum" in given:
-        fields["fast_accum"] = cells.boolean("fast_accum", given["fast_accum"])
+    fields |= {name: cells.boolean(name, given[name]) for name in ("fast_accum", "along_k") if name in given}
+    if "top" in given:
+        fields["top"] = cells.whole_number("top", given["top"], delimiter)
     if "norm_eps" in given:
         fields["norm_eps"] = columns.number("norm_eps", given["norm_eps"])
     fields |= columns.packing(given, reading.packing)

@@ -129,3 +129,19 @@ def test_tunableop_of_later_torches(row, fields):
 def test_tunableop_rows_that_no_kernel_takes_are_skipped_by_name(row, reason):
     workload = read(f"{TUNED}{row},Default,0.01\n")
     assert len(workload.entries) == 1 and reason in next(iter(workload.skipped))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"weights": "int4", "group_size": -1, "zero_points": True, "norm": "rms", "norm_eps": 1e-6},
+        {"op": "grouped_mm", "batch": 4, "top": 2},
+        {"op": "grouped_mm", "batch": 4, "layout": "crr", "along_k": True},
+    ],
+)
+def test_every_field_of_a_problem_is_a_column(fields):
+    problem = Problem(16, 64, 128, **fields)
+    cells = {name: value for name, value in vars(problem).items() if name in Problem.__dataclass_fields__}
+    workload = read(";".join(cells) + "\n" + ";".join(map(str, cells.values())))
+    assert [entry.problem for entry in workload.entries] == [problem]
+    assert not workload.notes

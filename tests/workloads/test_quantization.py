@@ -121,6 +121,12 @@ def test_experts_are_packed_and_their_router_is_not():
     assert Problem(16, 64, 4096) in found
 
 
+def test_experts_in_fp8_are_grouped_with_their_scales():
+    assert Problem(64, 1536, 4096, op="grouped_mm", batch=64, dtype="e4m3", scaling="block") in listed(
+        FP8, EXPERTS
+    )
+
+
 def test_mxfp4_is_for_the_experts_alone():
     found = listed({"quant_method": "mxfp4"}, EXPERTS)
     assert {(p.op, p.weights) for p in found if p.weights or p.batch > 1} == {("grouped_mm", "mxfp4")}
@@ -130,6 +136,7 @@ def test_mxfp4_is_for_the_experts_alone():
     ("config", "settings", "reason"),
     [
         (EXPERTS, compressed("int", 8, "channel", BY_TOKEN), "experts in int8"),
+        (EXPERTS, {"quant_method": "fp8"}, "takes row or block scales"),
         (LLAMA, {"quant_method": "bitsandbytes"}, "'bitsandbytes' quantization"),
         (LLAMA, GPTQ | {"bits": 3}, "not 'int3'"),
         (LLAMA, GPTQ | {"group_size": 256}, "not 256"),
