@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-import huggingface_hub
+import huggingface_hub.utils
 
 from autogemm.errors import InputError
 

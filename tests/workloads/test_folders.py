@@ -1,6 +1,9 @@
 """A model by its folder or its Hub id. The Hub here is a folder."""
 
 import json
+import os
+import subprocess
+import sys
 
 import huggingface_hub
 import pytest
@@ -24,7 +27,7 @@ FLUX = {
 def folder(tmp_path):
     def fill(files):
         for name, content in files.items():
-            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
         return tmp_path
 
@@ -67,6 +70,15 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(downloads, name, tokens):
     with pytest.raises(InputError, match="neither a file nor a shape"):
         inputs.read([name], tokens, None, {})
     assert not downloads
+
+
+def test_a_fresh_process_reads_a_model_from_the_cache_of_the_hub(folder):
+    commit, model = "0" * 40, "models--owner--model"
+    cache = folder({f"{model}/refs/main": commit, f"{model}/snapshots/{commit}/config.json": SMALL})
+    command = [sys.executable, "-m", "autogemm", "tune", "owner/model", "--tokens", "16", "--dry-run"]
+    environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
+    output = subprocess.check_output([*command, "--weights", "int4"], env=environment, text=True)
+    assert "16x6144x4096 bf16*int4/128" in output
 
 
 def test_a_hub_model_that_cannot_be_had(downloads):
