@@ -15,7 +15,7 @@ def broken(cause: str, remedy: str) -> NotTunedError:
 
 
 def forbid_torch(operand: object, cause: str, remedy: str) -> None:
-    """Where torch is about to multiply `operand`. A CPU has no such promise, and a tracer's tensors no bits."""
+    """Where torch is about to multiply `operand`. A CPU has no such promise, and a fake tensor no bits."""
     is_real = (
         isinstance(operand, torch.Tensor)
         and operand.is_cuda
@@ -32,5 +32,8 @@ def untuned(problem: Problem, device: Device) -> NotTunedError:
             f"no family that is allowed has a kernel for {problem} on {device.name}",
             "see AUTOGEMM_FAMILIES and `autogemm env`",
         )
-    remedy = "run `autogemm tune` with the same setting, or make the call once where it may tune and no graph is captured"
+    remedy = (
+        "run `autogemm tune` with the same setting, "
+        "or make the call once where it may tune and no graph is captured"
+    )
     return broken(f"{problem} has no tuned kernel", remedy)

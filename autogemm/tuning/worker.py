@@ -56,7 +56,7 @@ class Bench:
         return {"time_us": self._timer.screen(contender), "bits": bits}
 
     def _bits(self, trial: Trial) -> str:
-        """Of its outputs: on the usual sample for the epilogue's sake, and on one that shows any other order."""
+        """Of its outputs: on the usual sample, for the epilogue, and on one that shows any other order."""
         outs, launch = [], launchers.bind(trial, self.problem, self._copies[0])
         for operands in (self._copies[0], self._cancelling):
             launch(operands.addresses, operands.scalars)

@@ -143,8 +143,8 @@ def test_a_bad_flag_is_not_blamed_on_the_file():
 
 
 def test_a_missing_file_and_a_folder_are_errors(tmp_path):
-    for path in (tmp_path / "absent", tmp_path):
-        with pytest.raises(InputError, match="cannot be read"):
+    for path, message in ((tmp_path / "absent", "cannot be read"), (tmp_path, "holds no config.json")):
+        with pytest.raises(InputError, match=message):
             workloads.read(path)
 
 
@@ -176,3 +176,8 @@ def test_rows_keep_their_order_repeats_and_labels(tmp_path):
 def test_reading_imports_no_torch():
     code = "import sys, autogemm.workloads; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_epilogue_flag_reaches_grouped_rows():
+    found = problems("m,n,k,op,batch\n64,32,16,grouped_mm,8", defaults={"epilogue": "bias"})
+    assert found == [Problem(64, 32, 16, op="grouped_mm", batch=8, epilogue="bias")]

@@ -41,7 +41,7 @@ def meta_of(layout: Any) -> Tensor:
 class ExternCall(ir.ExternKernelOut):
     def __init__(self, call: Call, operands: Sequence[Any], layout: Any) -> None:
         super().__init__(layout, operands, kwargs={"gemm": str(call)}, python_kernel_name=CALL_NAME)
-        self._call = call
+        self._call, self._operands = call, operands
 
     def codegen(self, wrapper: Any) -> None:
         """The import defines our call, wherever the generated file is run from."""
@@ -59,7 +59,7 @@ class ExternCall(ir.ExternKernelOut):
         problem, graph = self._call.problem, V.graph
         names = [
             x.get_name()
-            for slot, x in zip(problem.signature.arguments, self.inputs, strict=False)
+            for slot, x in zip(problem.signature.arguments, self._operands, strict=False)
             if slot.role == "b"
         ]
         written = {*graph.mutated_buffers, *graph.mutated_inputs}

@@ -235,7 +235,12 @@ def _scaled_grouped(
         or [value(x).dim() for x in (a, b, scale_a, scale_b)] != [2, 3, 1, 2]
     ):
         return None
-    values = {"a": a, "b0": b, "scale_a": Lazy(aten.unsqueeze.default, scale_a, 1), "scale_b": scale_b}
+    values: dict[str, Value] = {
+        "a": a,
+        "b0": b,
+        "scale_a": Lazy(aten.unsqueeze.default, scale_a, 1),
+        "scale_b": scale_b,
+    }
     site = _site(node, {**values, "offsets": offs}, op="grouped_mm", scaling="row", fast_accum=use_fast_accum)
     return site if value(scale_a).dtype == torch.float32 and meta_of(node).is_contiguous() else None
 

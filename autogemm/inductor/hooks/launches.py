@@ -1,8 +1,8 @@
 """Dependent launch for Inductor's own Triton kernels, in our graphs.
 
-Each lets the next kernel start at once, so that a GEMM sets up and loads its weights meanwhile. Under CUDA graphs,
-or with `triton.enable_pdl`, each also starts early itself, and waits before its first access. Inductor's own
-rule waits only for what the kernel just before wrote, which is not enough once three overlap.
+Each lets the next kernel start at once, so that a GEMM sets up and loads its weights meanwhile. Under CUDA
+graphs, or with `triton.enable_pdl`, each also starts early itself, and waits before its first access.
+Inductor's own rule waits only for what the kernel just before wrote, which is too little once three overlap.
 """
 
 import functools
@@ -15,6 +15,7 @@ from torch.fx import Graph
 
 from autogemm.inductor import values
 from autogemm.inductor.graph import sites
+from autogemm.inductor.hooks import support
 from autogemm.runtime import host
 
 _FIRST_CAPABILITY = 90
@@ -33,16 +34,21 @@ def overlap(graph: Graph) -> None:
 
 @functools.cache
 def _patch() -> bool:
-    if not all(hasattr(TritonKernel, name) for name in ("_filter_pdl", "GDC_WAIT", "GDC_LAUNCH")):
+    if not all(
+        hasattr(TritonKernel, name)
+        for name in ("_filter_pdl", "_enable_pdl_codegen", "GDC_WAIT", "GDC_LAUNCH")
+    ):
         return False
     theirs = TritonKernel._filter_pdl
 
     def place(kernel: Any, code: Any) -> None:
-        if not V.graph.module.graph.output_node().meta.get(values.OVERLAPS):
-            return theirs(kernel, code)
-        first = [kernel.GDC_LAUNCH, kernel.GDC_WAIT][: 1 + config.triton.enable_pdl]
-        rest = [line for line in code._lines if not (isinstance(line, str) and "tl.extra.cuda.gdc_" in line)]
-        code._lines = first + rest
+        graph: Any = V.graph.module.graph
+        starts_early = kernel._enable_pdl_codegen()
+        if graph.output_node().meta.get(values.OVERLAPS) or (starts_early and support.is_listed()):
+            rest = [x for x in code._lines if not (isinstance(x, str) and "tl.extra.cuda.gdc_" in x)]
+            code._lines = [kernel.GDC_LAUNCH, *[kernel.GDC_WAIT] * starts_early, *rest]
+        else:
+            theirs(kernel, code)
 
     TritonKernel._filter_pdl = place  # type: ignore[method-assign, assignment]
     return True

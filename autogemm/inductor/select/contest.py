@@ -68,7 +68,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
 
 
 def norm_wins(fusion: Fusion, device: Device) -> bool:
-    """Each runs as a chain, after a GEMM like itself: a norm of its own hides behind its neighbours' loads."""
+    """Each runs as a chain, after a GEMM like itself: a lone norm hides behind its neighbours' loads."""
     plain = fusion.products[0].call()
     results = [stored_result(call.problem, device) for call in (fusion.call, plain) if call]
     kernels = [report.kernel_of(result) for result in results if result]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import astuple
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 import torch
@@ -29,7 +29,7 @@ class _Header(msgspec.Struct):
     group_size: int
     zero_points: bool
     k: int
-    dtype: Literal["bf16", "fp16"]
+    dtype: Annotated[str, msgspec.Meta(pattern="^(bf16|fp16)$")]
 
 
 def quantize(
@@ -168,7 +168,7 @@ class QuantizedWeight(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         header = msgspec.json.encode(_Header(VERSION, *self.how, self.k, dtypes.parse(self.dtype)))
         destination[f"{prefix}header"] = torch.tensor(list(header), dtype=torch.uint8, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
         """It takes on the stored format, and keeps its own shape, dtype and device."""
