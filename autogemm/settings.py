@@ -79,6 +79,11 @@ def families() -> str | None:
     return _text("AUTOGEMM_FAMILIES")
 
 
+def triton_arch() -> str | None:
+    """An older architecture, to whose instructions the triton family keeps."""
+    return _choice("AUTOGEMM_TRITON_ARCH", ("sm_80", "sm_89"))
+
+
 def mode() -> str:
     return _choice("AUTOGEMM_MODE", MODES) or "tune"
 
@@ -117,5 +122,5 @@ def max_jobs() -> int:
 
 def check() -> None:
     """Raises InputError for a setting that is wrong, before any work has begun."""
-    for read in (effort, mode, log_level, budget, batch_invariant, max_m, max_jobs):
+    for read in (effort, mode, log_level, budget, batch_invariant, max_m, max_jobs, triton_arch):
         read()

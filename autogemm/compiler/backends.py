@@ -142,7 +142,8 @@ class TritonBackend:
     def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
         file = binaries.add_file((folder / "kernel.cubin").read_bytes(), ".cubin", sources[0].text)
         launch = json.loads((folder / "launch.json").read_text())
-        return [Binary(self.key(sources[0]), file, launch.pop("function"), launch=launch, abi=ABI_VERSION)]
+        symbol, resources = launch.pop("function"), diagnostics.resources(log, "")
+        return [Binary(self.key(sources[0]), file, symbol, resources, launch, ABI_VERSION)]
 
     def error(self, log: str) -> str | None:
         return next(

@@ -5,8 +5,15 @@ The module defines the jitted function `gemm`, and:
     PARAMETERS  for each parameter of `gemm`: its Triton type and the field of autogemm.h that it takes
     ALIGNED     pointer parameters, and the bytes that each is a multiple of
     MULTIPLES   fields, and the number that each is a multiple of; the launcher declines other values
-    TILE        the rows and columns of the output that one program computes
-    OPTIONS     num_warps and num_stages
+    TILE        the rows and columns of the output that a program computes at once
+    OPTIONS     num_warps, num_stages and the like
+
+It may also define:
+
+    PERSISTENT  true if each program takes every so-manyth tile
+    HELPERS     the tile and options of `sort` and `reduce`, which have the same parameters. Their cubins
+                follow the first in the file; runtime/cubins.py says when they run.
+    CAPABILITY  of an older architecture, to whose instructions the kernels keep
 
 The cubin is launched through the CUDA driver, so serving needs neither Triton nor a C compiler.
 """
@@ -15,33 +22,60 @@ import importlib
 import json
 import os
 import re
+import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 
 def main() -> None:
-    folder = Path.cwd()
+    folder, capability = Path.cwd(), int(sys.argv[1])
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     os.environ.pop("TRITON_INTERPRET", None)
     sys.path.insert(0, str(folder))
 
+    module = importlib.import_module("kernel")
+    images, launch = _build(module, "gemm", module.OPTIONS, capability)
+    launch |= description(module)
+    for name, helper in getattr(module, "HELPERS", {}).items():
+        image, own = _build(module, name, module.OPTIONS | helper["options"], capability)
+        launch["helpers"][name] |= {**own, "offset": len(images)}
+        images += image
+    (folder / "kernel.cubin").write_bytes(images)
+    (folder / "launch.json").write_text(json.dumps(launch))
+
+
+def description(module: ModuleType) -> dict[str, Any]:
+    """What launch.json has that needs no compiler."""
+    return {
+        "tile": module.TILE,
+        "multiples": module.MULTIPLES,
+        "parameters": [module.PARAMETERS[name][1] for name in module.gemm.arg_names],
+        "persistent": getattr(module, "PERSISTENT", False),
+        "helpers": {name: {"tile": each["tile"]} for name, each in getattr(module, "HELPERS", {}).items()},
+    }
+
+
+def _build(
+    module: ModuleType, function: str, options: dict[str, Any], capability: int
+) -> tuple[bytes, dict[str, Any]]:
+    """The code of one function, and how it is launched. ptxas's account of it goes to the log."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    module = importlib.import_module("kernel")
-    names = module.gemm.arg_names
+    names, instructions = module.gemm.arg_names, getattr(module, "CAPABILITY", capability)
     divisors = [
         module.ALIGNED.get(name) or module.MULTIPLES.get(module.PARAMETERS[name][1]) for name in names
     ]
     source = triton.compiler.ASTSource(
-        module.gemm,
+        getattr(module, function),
         signature={name: module.PARAMETERS[name][0] for name in names},
         attrs={(index,): [["tt.divisibility", step]] for index, step in enumerate(divisors) if step},
     )
+    triton.knobs.nvidia.dump_ptxas_log = instructions == capability
     try:
-        kernel = triton.compile(
-            source, target=GPUTarget("cuda", int(sys.argv[1]), 32), options=module.OPTIONS
-        )
+        kernel = triton.compile(source, target=GPUTarget("cuda", instructions, 32), options=options)
     except triton.CompilationError as error:
         sys.exit(f"rejected: {str(error.__cause__ or error).strip().splitlines()[-1]}")
     except RuntimeError as error:
@@ -51,15 +85,23 @@ def main() -> None:
     if getattr(kernel.metadata, "global_scratch_size", 0):
         sys.exit("rejected: the kernel needs scratch memory from Triton's launcher")
 
-    entry = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    launch = {
+    ptx = kernel.asm["ptx"]
+    entry = ptx.partition(".entry")[2].partition(")")[0]
+    image = kernel.asm["cubin"] if instructions == capability else _assembled(ptx, capability, options)
+    return image, {
         "function": kernel.metadata.name,
         "threads": 32 * kernel.metadata.num_warps,
         "shared_bytes": kernel.metadata.shared,
-        "tile": module.TILE,
-        "multiples": module.MULTIPLES,
-        "parameters": [module.PARAMETERS[name][1] for name in names],
         "hidden_parameters": len(re.findall(r"\.param\b", entry)) - len(names),  # null scratch pointers
     }
-    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-    (folder / "launch.json").write_text(json.dumps(launch))
+
+
+def _assembled(ptx: str, capability: int, options: dict[str, Any]) -> bytes:
+    """An older architecture's PTX, for this one."""
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    Path("older.ptx").write_text(ptx)
+    contracts = str(options.get("enable_fp_fusion", True)).lower()
+    flags = ["-v", f"--gpu-name=sm_{capability}", f"--fmad={contracts}"]
+    subprocess.run([get_ptxas(capability).path, *flags, "older.ptx", "-o", "older.cubin"], check=True)
+    return Path("older.cubin").read_bytes()

@@ -32,6 +32,11 @@ class Arch:
         """90 for sm_90a; 0 for the CPU."""
         return int(re.sub(r"\D", "", self.name) or 0)
 
+    @property
+    def mma(self) -> str:
+        """Its tensor cores' own instruction."""
+        return {9: "wgmma", 10: "tcgen05", 11: "tcgen05"}.get(self.capability // 10, "mma.sync")
+
 
 ARCHS = {
     arch.name: arch

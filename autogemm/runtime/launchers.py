@@ -2,12 +2,10 @@
 
 import ctypes
 import functools
-import math
 import struct
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -19,7 +17,8 @@ from autogemm.errors import LaunchError, LoadError, MissingBinaryError, Unsuppor
 from autogemm.gemm.kernel import ABI_VERSION, Candidate, Knobs
 from autogemm.gemm.problem import Problem
 from autogemm.hardware import driver
-from autogemm.runtime import abi, host
+from autogemm.hardware.device import gpus
+from autogemm.runtime import abi, cubins, host
 from autogemm.runtime.operands import Operands
 
 # Takes the addresses of the slots, and the scalars. Their device must be the current one.
@@ -118,11 +117,11 @@ def _error(status: int) -> LaunchError:
 
 
 @functools.cache
-def _function(path: Path, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
+def _function(path: Path, offset: int, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
     _require_private(path)
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     try:
-        driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes())
+        driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes()[offset:])
         driver.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
     except LaunchError as error:
         raise LoadError(f"{error}; `autogemm env` checks this machine") from None
@@ -133,36 +132,35 @@ def _function(path: Path, name: str, shared_bytes: int, _device_index: int) -> c
     return function
 
 
-def _field(plan: abi.Plan, path: str) -> int:
-    """The value at a path such as "b.0.row"."""
-    value: Any = plan
-    for step in path.split("."):
-        value = value[int(step)] if step.isdecimal() else getattr(value, step)
-    return int(value)
-
-
 def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
-    """The parameters start with the call's tensors and scalars, in order; fields of the plan follow."""
-    spec, index = binary.launch, operands["a"].get_device()
-    blocks = plan.batch * math.ceil(plan.m / spec["tile"][0]) * math.ceil(plan.n / spec["tile"][1])
-    if blocks >= 2**31 or any(_field(plan, path) % step for path, step in spec["multiples"].items()):
-        raise _error(abi.UNSUPPORTED)
+    """The parameters start with the call's tensors, its scalars and any workspace; fields of the plan follow."""
+    spec, device, index = {"function": binary.symbol, **binary.launch}, operands["a"].device, operands["a"].get_device()
+    grids, size = cubins.schedule(spec, plan, operands.signature, gpus()[index].sm_count)
     driver.use_device(index)
-    function = _function(binary.path, binary.symbol, spec["shared_bytes"], index)
+    launches = []
+    for name, grid in grids.items():
+        kernel = spec.get("helpers", {}).get(name, spec)
+        shared = kernel["shared_bytes"]
+        function = _function(binary.path, kernel.get("offset", 0), kernel["function"], shared, index)
+        launches.append((function, *grid, 1, kernel["threads"], 1, 1, shared))
 
     # One 8-byte slot a parameter; a narrower one reads the low bytes.
     per_call = struct.Struct(f"={len(operands.tensors)}Q" + "f4x" * len(operands.scalars))
-    fixed = [_field(plan, path) for path in spec["parameters"][per_call.size // 8 :]]
-    values = [*[0] * (per_call.size // 8), *fixed, *[0] * spec["hidden_parameters"]]
-    slots = (ctypes.c_int64 * len(values))(*values)
+    given = per_call.size // 8
+    values = [*[0] * given, *cubins.fields(plan, spec["parameters"][given:]), *[0] * spec["hidden_parameters"]]
+    slots, filling = (ctypes.c_int64 * len(values))(*values), threading.Lock()
     table = (ctypes.c_void_p * len(values))(
         *range(ctypes.addressof(slots), ctypes.addressof(slots) + 8 * len(values), 8)
     )
-    shape, filling = (blocks, 1, 1, spec["threads"], 1, 1, spec["shared_bytes"]), threading.Lock()
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
+        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        stream = ctypes.c_void_p(host.current_stream(index))
         with filling:
             per_call.pack_into(slots, 0, *pointers, *scalars)
-            driver.launch(index, function, *shape, ctypes.c_void_p(host.current_stream(index)), table, None)
+            if workspace is not None:
+                slots[given] = workspace.data_ptr()
+            for each in launches:
+                driver.launch(index, *each, stream, table, None)
 
     return launch

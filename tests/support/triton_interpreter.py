@@ -1,8 +1,6 @@
 """Runs a rendered Triton kernel on CPU tensors, passing what the launcher would pass to its cubin."""
 
-import functools
 import importlib.util
-import math
 from unittest import mock
 
 import numpy as np
@@ -11,12 +9,15 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from autogemm.runtime import abi
-from autogemm.runtime.launchers import _field
+from autogemm.compiler import triton_aot
+from autogemm.errors import UnsupportedError
+from autogemm.runtime import abi, cubins
 
 # numpy lacks these types. The interpreter holds their bits, truncates into them, and multiplies the bits.
 _FOREIGN = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
-_TORCH = {**_FOREIGN, "fp16": torch.float16, "fp32": torch.float32}
+_TORCH = {**_FOREIGN, "fp16": torch.float16, "fp32": torch.float32, "i32": torch.int32}
+_GUARD_BYTES = 4096
+_BINARY_OP = interpreter.InterpreterBuilder.binary_op
 
 
 def _convert(data, source, target, rounding=None):
@@ -36,6 +37,19 @@ def _dot(builder, a, b, acc, precision, _imprecise_steps):
     return interpreter.TensorHandle(widened(a) @ widened(b) + acc.data, acc.dtype.scalar)
 
 
+def _binary_op(builder, left, right, op):
+    if left.dtype.scalar != tl.bfloat16:  # it gives a comparison the type of its operands
+        result = _BINARY_OP(builder, left, right, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+    wide = op(*(_convert(x.data, tl.bfloat16, tl.float32).view(np.float32) for x in (left, right)))
+    return interpreter.TensorHandle(_convert(wide, tl.float32, tl.bfloat16), tl.bfloat16)
+
+
+def _call(function, *arguments, **options):
+    """Triton's library functions, such as `tl.sum`, were defined before the interpreter was turned on."""
+    return function.fn(*arguments, **options)
+
+
 def _index(tensor):
     """Triton's own calls int() on an array of one element, which numpy 2.4 refuses."""
     return int(tensor.handle.data.item())
@@ -52,17 +66,27 @@ def load(source, folder):
     return module
 
 
-def bind(module, problem, knobs, operands):
-    """A function that runs the kernel; None where the launcher would decline."""
-    plan = abi.make_plan(problem, knobs, operands)
-    if any(_field(plan, path) % step for path, step in module.MULTIPLES.items()):
+def bind(module, problem, knobs, operands, sm_count=3):
+    """A function that runs the kernels; None where the launcher would decline."""
+    plan, spec = abi.make_plan(problem, knobs, operands), triton_aot.description(module)
+    try:
+        grids, size = cubins.schedule(spec, plan, problem.signature, sm_count)
+    except UnsupportedError:
         return None
-    per_call = (*operands.tensors.values(), *operands.scalars)
-    names = module.gemm.arg_names
+    per_call, names = [*operands.tensors.values(), *operands.scalars], module.gemm.arg_names
+    guarded = torch.empty(size + _GUARD_BYTES, dtype=torch.uint8)
+    if "workspace" in names:
+        per_call.append(guarded.view(_TORCH[module.PARAMETERS["workspace"][0][1:]]))
     assert all(per_call[names.index(name)].data_ptr() % step == 0 for name, step in module.ALIGNED.items())
-    fixed = [_field(plan, module.PARAMETERS[name][1]) for name in names[len(per_call) :]]
-    blocks = plan.batch * math.ceil(plan.m / module.TILE[0]) * math.ceil(plan.n / module.TILE[1])
-    return functools.partial(_run, module.gemm[(blocks,)], *per_call, *fixed)
+    fixed = cubins.fields(plan, spec["parameters"][len(per_call) :])
+
+    def run():
+        guarded.fill_(0xFF)
+        for name, grid in grids.items():
+            _run(getattr(module, name)[grid], *per_call, *fixed)
+        assert guarded[size:].min() == 0xFF, "it wrote past its workspace"
+
+    return run
 
 
 def _run(kernel, *arguments):
@@ -76,6 +100,8 @@ def _run(kernel, *arguments):
         mock.patch.object(interpreter, "_convert_float", _convert),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
         mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+        mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op),
+        mock.patch.object(triton.JITFunction, "__call__", _call),
         np.errstate(all="ignore"),
     ):
         kernel(*arguments)

@@ -1,0 +1,109 @@
+"""The `triton` family: kernels for any stride, alignment and GPU, which build without nvcc."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import msgspec
+
+from autogemm import settings
+from autogemm.compiler.backends import package_version
+from autogemm.families.base import (
+    BLOCK_SCALES,
+    EPILOGUE_SCALES,
+    FUSIONS,
+    HALF,
+    INVARIANCE,
+    TENSOR_CORE_TYPES,
+    Family,
+)
+from autogemm.families.hopper import HopperFamily
+from autogemm.families.triton.decoding import Decoding
+from autogemm.families.triton.parameters import Tensor
+from autogemm.families.triton.tiles import Space, Tile
+from autogemm.gemm import dtypes
+from autogemm.gemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import Signature
+from autogemm.hardware import arch
+from autogemm.hardware.device import Device
+from autogemm.templates import headers
+from autogemm.templates.render import render
+
+_ANY = FUSIONS | INVARIANCE | {"strided"}
+
+
+class TritonFamily(Family):
+    is_a_fence = True
+    supports = (
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | _ANY | {"fp32", "parts", "grouped"},
+        HALF | _ANY | {"packed weights", "parts", "grouped", "routed", "groups along K"},
+    )
+
+    def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
+        instructions = _instructions(device)
+        if device.capability < arch.OLDEST or (problem.dtype in dtypes.FP8 and not instructions.has_fp8):
+            return
+        if problem.batch_invariant and _has_hoppers_bits(problem, device):
+            return
+        space = Space(problem, device, instructions)
+        shared = {"signature": asdict(problem.signature), "multiples": _multiples(problem)}
+        shared |= {} if instructions == device.facts else {"capability": instructions.capability}
+
+        def kernel(tile: Tile) -> Kernel:
+            return Kernel("triton", tile.name, shared | tile.to_json())
+
+        if problem.batch_invariant:
+            yield Candidate(kernel(space.canonical()), Knobs.of(canonical=1), is_canonical=True)
+        for tile in space.tiles():
+            built, tiling = kernel(tile), space.tiling(tile)
+            for first, *others in space.knobs(tile):
+                yield Candidate(built, first, tiling, tuple(others))
+
+    def source(self, kernel: Kernel) -> Source:
+        signature = msgspec.convert(kernel.config["signature"], Signature)
+        tensors = {name: Tensor(slot, signature) for name, slot in signature.slots.items()}
+        multiples = dict(kernel.config["multiples"])
+        for tensor in tensors.values():
+            multiples |= tensor.multiples
+        text = render(
+            "triton/gemm.py.j2",
+            signature=signature,
+            tile=Tile.from_json(kernel.config),
+            capability=kernel.config.get("capability"),
+            tensors=tensors,
+            multiples=multiples,
+            decoding=signature.b.packing and Decoding(signature.b.packing, signature.a.dtype),
+        )
+        return Source(kernel.symbol, text, "triton", cost=BuildCost(seconds=2, seconds_each=2))
+
+    def toolchain(self) -> dict[str, str | None]:
+        versions = {"triton": package_version("triton"), "triton templates": headers.version("triton")}
+        return versions | ({"triton arch": name} if (name := settings.triton_arch()) else {})
+
+
+def _instructions(device: Device) -> arch.Arch:
+    """The architecture whose instructions the kernels use."""
+    name = settings.triton_arch()
+    return arch.ARCHS[name] if name and arch.ARCHS[name].capability < device.capability else device.facts
+
+
+def _has_hoppers_bits(problem: Problem, device: Device) -> bool:
+    """One family sets a signature's order of summation on each GPU, whichever families are allowed."""
+    features = problem.signature.features
+    return device.arch == "sm_90a" and any(features <= each for each in HopperFamily.supports)
+
+
+def _multiples(problem: Problem) -> dict[str, int]:
+    """What the sizes along unit strides divide by: a load is as wide as its mask is constant.
+
+    A kernel that assumes this of M declines other values.
+    """
+    widest: dict[str, int] = {}
+    matrices = (("mk", problem.dtype), ("kn", problem.b_dtype), ("mn", problem.out_dtype))
+    for (axes, dtype), order, alignment in zip(matrices, problem.layout, problem.alignment, strict=True):
+        axis = axes[order == "r"]
+        widest[axis] = max(widest.get(axis, 1), alignment // dtypes.size(dtype))
+    steps = {axis: math.gcd(getattr(problem, axis), widest[axis]) for axis in sorted(widest)}
+    steps |= {f"b_widths.{i}": math.gcd(*problem.parts, widest["n"]) for i in range(len(problem.parts))}
+    return {field: step for field, step in steps.items() if step > 1}

@@ -1,0 +1,38 @@
+"""The tensors of a call, as parameters of a Triton kernel."""
+
+import itertools
+
+from autogemm.gemm import dtypes
+from autogemm.gemm.signature import GROUPS, Signature, Slot
+
+_TYPES = {"tf32": "fp32", "e4m3": "fp8e4nv", "e5m2": "fp8e5", "int8": "i8", "int32": "i32"}
+
+
+class Tensor:
+    """A slot's pointer and the strides that come with it. Its methods spell addresses."""
+
+    def __init__(self, slot: Slot, signature: Signature) -> None:
+        dtype, self.alignment = slot.operand.dtype, slot.operand.alignment
+        self.name, self.role, self.kind = slot.name, slot.role, slot.kind
+        self.field = "a" if slot.role == "a" else f"{slot.array}.{slot.index}"  # in autogemm.h
+        self.pointer_type = "*" + _TYPES.get(dtype, dtype)
+        self.vector = max(1, self.alignment // dtypes.size(dtype))  # how many elements its alignment spans
+        unit = self.alignment and ("col" if slot.operand.order == "r" else "row")  # compiled in
+        has_many = slot.axes[0] == GROUPS or not signature.grouped
+        varying = itertools.compress(("batch", "row", "col"), (has_many, *slot.varies))
+        self.strides = tuple(axis for axis in varying if axis != unit)
+
+    @property
+    def multiples(self) -> dict[str, int]:
+        return {f"{self.field}.{axis}": self.vector for axis in self.strides if self.vector > 1}
+
+    @property
+    def start(self) -> str:
+        """Of its share of the batch, or of the groups."""
+        return f"{self.name} + matrix * {self.name}_batch" if "batch" in self.strides else self.name
+
+    def step(self, axis: str, count: str) -> str:
+        return f"{count} * {self.name}_{axis}" if axis in self.strides else count
+
+    def at(self, rows: str, cols: str) -> str:
+        return f"{self.start} + {self.step('row', rows + '[:, None]')} + {self.step('col', cols + '[None, :]')}"

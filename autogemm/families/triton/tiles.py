@@ -1,0 +1,215 @@
+"""The tiles that suit a problem on a GPU, their knobs, and what the cost model is told of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from autogemm.gemm import dtypes
+from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS
+from autogemm.gemm.kernel import Knobs, Tiling
+from autogemm.gemm.problem import Problem
+from autogemm.gemm.signature import ALIGNED, SCALE_BLOCK
+from autogemm.hardware.arch import Arch
+from autogemm.hardware.device import Device
+
+# Rows, accumulator columns, bytes of A along K, and warps.
+_TENSOR_CORE_TILES = (
+    (16, 16, 1024, 2),
+    (16, 32, 512, 4),
+    (16, 32, 1024, 4),
+    (16, 64, 256, 4),
+    (16, 64, 512, 4),
+    (16, 128, 256, 4),
+    (32, 32, 512, 4),
+    (32, 64, 256, 4),
+    (32, 128, 256, 4),
+    (64, 32, 256, 4),
+    (64, 32, 512, 4),
+    (64, 64, 256, 4),
+    (64, 128, 128, 4),
+    (64, 128, 256, 8),
+    (64, 256, 128, 8),
+    (128, 32, 256, 4),
+    (128, 64, 128, 4),
+    (128, 128, 128, 4),
+    (128, 128, 128, 8),
+    (128, 256, 128, 8),
+    (256, 128, 128, 8),
+)
+# fp32 is multiplied by plain FMA instructions, with both operands in registers, so its tiles are smaller.
+_FMA_TILES = ((16, 32, 128, 2), (32, 64, 128, 4), (64, 64, 64, 4), (128, 64, 64, 4), (128, 128, 64, 8))
+# Whole records. A warp decodes all of a step's weights for its rows before it multiplies.
+_PACKED_TILES = (
+    (16, 64, 256, 4),
+    (16, 64, 512, 4),
+    (16, 128, 256, 4),
+    (32, 64, 256, 4),
+    (32, 128, 256, 4),
+    (64, 128, 256, 8),
+    (128, 128, 256, 8),
+)
+_FORMS = ("splits", "persistent", "interleaves")
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_SWIZZLES = (8, 1, 4, 16)
+_LARGE = 128 * 128  # accumulators
+_RESERVED_BYTES = 1024  # of shared memory: for barriers, and by the driver for each block
+_REGISTERS = 1 << 16  # of an SM
+_ASYNC_COPY_BYTES = 4  # the least that cp.async moves; Triton pipelines no narrower load
+_PROMOTED_EVERY = SCALE_BLOCK  # fp8 products, as in cuBLAS
+_PLAIN_LAUNCH_US = 1.0  # which a dependent launch hides
+
+
+@dataclass(frozen=True)
+class Tile:
+    m: int
+    n: int  # of each product, if there are two
+    k: int
+    warps: int
+    stages: int
+    splits: bool = False  # whether it comes with the kernel that adds up splits of K
+    persistent: bool = False  # one block on each SM, which loads its next tile during an epilogue
+    interleaves: bool = False  # packed weights and A have K in the order that suits Triton's mma.sync
+
+    @property
+    def name(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}_w{self.warps}_s{self.stages}" + "_persistent" * self.persistent
+
+    def to_json(self) -> dict[str, Any]:
+        forms = {form: True for form in _FORMS if getattr(self, form)}
+        return {"tile": [self.m, self.n, self.k], "warps": self.warps, "stages": self.stages, **forms}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Tile:
+        m, n, k = data["tile"]
+        return cls(m, n, k, data["warps"], data["stages"], **{form: form in data for form in _FORMS})
+
+
+class Space:
+    """Its tiles depend on no size but through alignment, so that one binary serves many shapes."""
+
+    def __init__(self, problem: Problem, device: Device, instructions: Arch) -> None:
+        self._problem, self._device, self._instructions = problem, device, instructions
+        self._size, self._products = dtypes.size(problem.dtype), 1 + problem.signature.gated
+        self._promotes = problem.scaling == "block" or bool(problem.scaling and not problem.fast_accum)
+        loaded = zip(problem.alignment, problem.contiguous_extents[: 1 if problem.packing else 2], strict=False)
+        self._load_bytes = min(math.gcd(step or self._size, extent * self._size) for step, extent in loaded)
+
+    def tiles(self) -> Iterator[Tile]:
+        problem = self._problem
+        for tile in dict.fromkeys(self._shapes()):
+            accumulators = tile.m * tile.n * self._products
+            splits = accumulators <= _LARGE and not (problem.signature.grouped or problem.batch_invariant)
+            depths = (2,) if self._load_bytes < _ASYNC_COPY_BYTES else (4, 6) if tile.m <= 64 else (3, 4)
+            for stages in sorted({min(depth, self._most_stages(tile)) for depth in depths} - {0, 1}):
+                yield replace(tile, stages=stages, splits=splits)
+            if accumulators == _LARGE and tile.warps == 8 and self._may_persist:
+                staging = tile.m * tile.n * dtypes.size(problem.out_dtype)
+                if (stages := min(4, self._most_stages(tile, staging))) >= 3:
+                    yield replace(tile, stages=stages, persistent=True)
+
+    def canonical(self) -> Tile:
+        return min(self._shapes(), key=lambda tile: (abs(tile.m - 32) + abs(tile.n - 64), tile.k))
+
+    def knobs(self, tile: Tile) -> Iterator[list[Knobs]]:
+        """For each split of K that is worth a trial: its knobs, then their variants."""
+        problem = self._problem
+        has_order = problem.m > tile.m and problem.n > tile.n
+        yield [Knobs(swizzle=width) for width in _SWIZZLES] if has_order else [Knobs()]
+        tiles = problem.batch * math.ceil(problem.m / tile.m) * math.ceil(problem.n / tile.n)
+        steps, room = math.ceil(problem.k / tile.k), self._device.sm_count * max(2, self._residents(tile))
+        for splits in _SPLITS if tile.splits else ():
+            share = math.ceil(steps / splits)
+            if tiles * splits <= room and share >= 2 and share * (splits - 1) < steps:
+                yield [Knobs(splits, _SWIZZLES[0] if has_order else 1)]
+
+    def tiling(self, tile: Tile) -> Tiling:
+        is_swapped = bool(self._problem.packing)
+        sides = (tile.n * self._products, tile.m) if is_swapped else (tile.m, tile.n * self._products)
+        return Tiling(
+            tile.m,
+            tile.n,
+            tile.k,
+            tile.stages,
+            instruction=(min(sides[0], 64), sides[1] if self._is_asynchronous(tile) else min(sides[1], 64)),
+            swapped=is_swapped,
+            trims_loads=True,
+            residents=1 if tile.persistent else self._residents(tile),
+            extra_us=_PLAIN_LAUNCH_US,
+            efficiency=self._efficiency(tile),
+            warpgroups=max(1, tile.warps // 4),
+        )
+
+    def _shapes(self) -> Iterator[Tile]:
+        problem = self._problem
+        shapes = _FMA_TILES if problem.dtype == "fp32" else _TENSOR_CORE_TILES
+        interleaves = bool(problem.packing) and self._instructions.mma == "mma.sync"
+        for m, columns, depth, warps in _PACKED_TILES if problem.packing else shapes:
+            n, k = columns // self._products, self._depth(depth)
+            if n >= (SLAB_ROWS if problem.packing else 16) and self._has_registers(m, columns, warps):
+                yield Tile(m, n, k, warps, stages=2, interleaves=interleaves)
+
+    def _depth(self, wanted_bytes: int) -> int:
+        problem = self._problem
+        if problem.packing:
+            return wanted_bytes // self._size if self._load_bytes == ALIGNED else RECORD_DEPTH
+        if problem.scaling == "block" or (self._promotes and problem.batch_invariant):
+            return _PROMOTED_EVERY
+        k = wanted_bytes if self._load_bytes == ALIGNED else min(wanted_bytes, 32 * self._load_bytes)
+        return min(k, _PROMOTED_EVERY) if self._promotes else max(k // self._size, 16)
+
+    def _has_registers(self, m: int, columns: int, warps: int) -> bool:
+        """Narrow loads and stores, TF32's rounding, fp8's promotion and a residual all need more of them."""
+        problem = self._problem
+        if problem.scaling == "block" and columns > SCALE_BLOCK:
+            return False
+        return m * columns // (32 * warps) <= 64 or not (
+            min(self._load_bytes, problem.alignment[2]) < ALIGNED
+            or problem.dtype == "tf32"
+            or self._promotes
+            or any(node.kind == "full" for node in problem.expression.inputs)
+        )
+
+    @property
+    def _may_persist(self) -> bool:
+        """Triton joins the loops over tiles and over K only where nothing else branches."""
+        problem = self._problem
+        has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
+        is_plain = not (problem.signature.grouped or problem.parts or problem.packing or has_full_input)
+        return is_plain and self._load_bytes == ALIGNED and problem.dtype != "fp32" and not self._promotes
+
+    def _is_asynchronous(self, tile: Tile) -> bool:
+        """Whether its MMAs read shared memory while the next loads land, which takes one more buffer."""
+        rows = tile.n if self._problem.packing else tile.m
+        return self._instructions.mma != "mma.sync" and rows >= 64 and self._problem.dtype != "fp32"
+
+    def _stage_bytes(self, tile: Tile) -> int:
+        columns, packing = tile.n * self._products, self._problem.packing
+        if packing:
+            records = columns // SLAB_ROWS * tile.k // RECORD_DEPTH
+            return tile.m * tile.k * self._size + records * packing.record_bytes
+        return (tile.m + columns) * tile.k * self._size + 4 * (tile.m + 4) * (self._problem.scaling == "block")
+
+    def _most_stages(self, tile: Tile, set_aside: int = 0) -> int:
+        buffers = (self._device.shared_memory - _RESERVED_BYTES - set_aside) // self._stage_bytes(tile)
+        return buffers + (not self._is_asynchronous(tile))
+
+    def _residents(self, tile: Tile) -> int:
+        shared = (tile.stages - (not self._is_asynchronous(tile))) * self._stage_bytes(tile)
+        threads, columns = 32 * tile.warps, tile.n * self._products
+        decoded = columns * tile.k // 2 if self._problem.packing else 0
+        registers = min(256, 64 + (tile.m * columns * 3 // 2 + decoded) // threads)
+        by_memory = (self._device.shared_memory + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
+        return max(1, min(by_memory, _REGISTERS // (threads * registers), 4))
+
+    def _efficiency(self, tile: Tile) -> float:
+        """Estimates."""
+        facts = self._device.facts
+        share = min(facts.triton_share, 1 if self._is_asynchronous(tile) else facts.mma_sync_share)
+        if self._problem.dtype == "fp32":
+            share = 0.7
+        elif self._problem.dtype == "tf32":
+            share *= 0.6
+        return share * math.sqrt(self._load_bytes / ALIGNED)
