@@ -111,3 +111,9 @@ def watched_nvcc(monkeypatch, tmp_path):
     watched = WatchedNvcc(tmp_path)
     monkeypatch.setenv("AUTOGEMM_NVCC", str(watched.path))
     return watched
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    """On the CPU torch computes the values, and on a GPU the kernels do."""
+    return request.param

@@ -67,7 +67,7 @@ class Packed(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, words: Tensor, row_scales: Tensor, how: How) -> Tensor:
         ctx.save_for_backward(words, row_scales)
         ctx.how, ctx.k = how, x.shape[-1]
-        return run((x, words, row_scales), how=how).detach()  # autograd forbids changing a view
+        return run((x, words, row_scales), how=how)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,7 +93,7 @@ class _Grouped(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(a, b, row_scales, chosen)
         ctx.top, ctx.how = top, how
-        return grouped(a, b, row_scales, chosen, top, how).detach()
+        return grouped(a, b, row_scales, chosen, top, how)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

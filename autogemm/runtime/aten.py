@@ -22,6 +22,8 @@ _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 
 def run(operands: Operands) -> tuple[Tensor, ...]:
     """Gives the outputs. They are those of `operands` where torch writes in place, and else new tensors."""
+    if not operands["out0"].numel():
+        return tuple(operands.having("out"))
     if operands.signature.grouped:
         return _grouped(operands)
     signature, a, out = operands.signature, normalized(operands, operands["a"]), operands["out0"]

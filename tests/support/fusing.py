@@ -36,7 +36,7 @@ def products(module):
 
 
 def rewriter(module):
-    first = next(node for node in module.graph.nodes if node.target in sites.READERS)
+    first = next(node for node in module.graph.nodes if node.op == "placeholder")
     return V.set_fake_mode(first.meta["val"].fake_mode), Rewriter(module.graph)
 
 

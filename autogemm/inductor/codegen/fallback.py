@@ -32,7 +32,7 @@ _SAFE_IN_16_BITS = {
 
 def fallback(problem: Problem, gemm: Gemm) -> Fallback:
     """A plain GEMM is one call of torch's, which costs the host far less than `Gemm.run` does."""
-    is_plain = problem.op == "matmul" and not problem.parts
+    is_plain = problem.op == "matmul" and not (problem.parts or problem.weights or problem.norm)
     if is_plain and problem.out_dtype == problem.dtype.replace("tf32", "fp32"):
         if not problem.epilogue:
             return _product

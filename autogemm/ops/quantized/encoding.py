@@ -204,24 +204,22 @@ def _integer_codes(values: Tensor, zeros: Tensor | None, format: Format) -> tupl
     """Zero points that leave every value a level, as a symmetric checkpoint's do, are not stored."""
     if values.is_floating_point():
         raise InputError(f"the values of {format.name} must be integers, not {values.dtype}")
-    half, each = 1 << format.bits - 1, values.short()
+    half, each, zeros = 1 << format.bits - 1, values.int(), None if zeros is None else zeros.int()
     levels = (
-        each
-        if zeros is None
-        else (each.unflatten(-1, (zeros.shape[-1], -1)) - zeros[..., None].short()).flatten(-2)
+        each if zeros is None else (each.unflatten(-1, (zeros.shape[-1], -1)) - zeros[..., None]).flatten(-2)
     )
-    if -half <= levels.min() and levels.max() < half and values.abs().max() < 2 * half:
+    if -half <= levels.min() and levels.max() < half:
         by_level = bits.levels(format, values.device).argsort().byte()
-        return by_level[(levels + half).int()], None
+        return by_level[levels + half], None
     if zeros is None or format.zero is None:
         less = "" if zeros is None else ", less their zeros,"
         raise InputError(f"the values of {format.name}{less} must be from {-half} to {half - 1}")
-    shift = half if min(values.min(), zeros.min()) < 0 else 0
-    if not all(-shift <= x.min() and x.max() < 2 * half - shift for x in (values, zeros)):
+    shift = half if min(each.min(), zeros.min()) < 0 else 0
+    if not all(-shift <= x.min() and x.max() < 2 * half - shift for x in (each, zeros)):
         raise InputError(
             f"the values and zeros of {format.name} must be from 0 to {2 * half - 1}, or both signed"
         )
-    return (each + shift).byte(), (zeros.short() + shift).byte()
+    return (each + shift).byte(), (zeros + shift).byte()
 
 
 def _float_codes(values: Tensor, zeros: Tensor | None, format: Format) -> Tensor:

@@ -1,0 +1,84 @@
+"""Batch-invariant mode, on the planted family. tests/gpu/test_invariance_gpu.py has the real kernels."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from compile_fixtures import fixed_times, fresh_compiler  # noqa: F401
+from compiling import LARGE, OURS, check, tensors
+
+import autogemm
+from autogemm import Problem, families
+from autogemm.cache import store, tables
+from autogemm.errors import InputError, NotTunedError
+from autogemm.families.hopper import HopperFamily
+from autogemm.gemm.span import Span
+from autogemm.hardware import device
+from autogemm.tuning import api
+
+pytestmark = pytest.mark.usefixtures("mode", "no_results", "fixed_times")
+
+PROBLEM = Problem(LARGE, 12, 40, dtype="fp32")  # torch is the fastest at this M
+
+
+@pytest.fixture
+def mode(monkeypatch, planted):
+    """The first planted kernel becomes the canonical one."""
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
+    family = families.registry()["planted"]
+    theirs = family.candidates
+    family.supports = [each | {"batch invariance"} for each in family.supports]
+    family.candidates = lambda *about: [replace(x, is_canonical=i == 0) for i, x in enumerate(theirs(*about))]
+
+
+def test_a_kernel_that_sums_in_another_order_is_out_and_torch_never_wins(monkeypatch):
+    monkeypatch.setenv("PLANTED_FLAWS", "none,sums_backwards,slow")
+    (result,) = autogemm.tune(PROBLEM)
+    assert [x.candidate.kernel.name for x in result.trials if x.failure] == ["sums_backwards"]
+    assert result.family == "planted" and result.speedup < 1
+
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "0")
+    assert store.serving(device.CPU.model, PROBLEM) is None
+    (usual,) = autogemm.tune(PROBLEM)
+    assert (usual.family, usual.failures) == ("aten", {})
+
+
+def test_a_table_has_a_kernel_at_every_size():
+    api.run([], device.CPU, spans=[Span(PROBLEM, "m", 40, 100)])
+    assert all(each.kernel for each in tables.load(device.CPU.model, PROBLEM.in_mode(), "m").ranges)
+
+
+def test_frozen_calls_take_a_kernel_from_any_size_or_fail_with_the_remedy(monkeypatch, launches):
+    x, weight = tensors((1000, 40), (12, 40))
+    autogemm.tune(PROBLEM)
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    assert torch.equal(autogemm.linear(x, weight)[7:8], autogemm.linear(x[7:8], weight))
+    assert len(launches) == 2 and "invariant" in repr(autogemm.summary())
+    with pytest.raises(NotTunedError, match="has no tuned kernel; run `autogemm tune`"):
+        autogemm.linear(x, weight[:4])
+    with pytest.raises(NotTunedError, match="no family that is allowed has a kernel"):
+        autogemm.linear(x.half(), weight.half())
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_graph_gives_us_every_gemm_unfused_even_in_inductors_deterministic_mode():
+    x, weight = tensors((LARGE, 40), (12, 40))
+    with torch._inductor.config.patch(deterministic=True):
+        code = check(lambda x, w: torch.relu(x @ w.T), x, weight)
+    assert code.count(OURS) == 1 and "relu(acc" not in code and "extern_kernels.mm" not in code
+    with pytest.raises(Exception, match="batch invariance cannot be kept: cpp_wrapper"):
+        autogemm.options(cpp_wrapper=True)
+
+
+def test_hopper_offers_one_canonical_kernel_at_every_size_and_no_split():
+    offers = [
+        HopperFamily().offers(Problem(m, 256, 8192).in_mode(), device.REFERENCE["sm_90a"]) for m in (1, 5000)
+    ]
+    (first,), (second,) = ([x for x in each if x.is_canonical] for each in offers)
+    assert first == second and {x.knobs.splits for x in offers[0]} == {1}
+
+
+def test_a_wrong_value_is_refused(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "yes")
+    with pytest.raises(InputError, match="one of 0, 1"):
+        autogemm.tune(PROBLEM)
