@@ -99,7 +99,7 @@ def load(key: str) -> Binary | Failure | None:
     try:
         if "failure" in entry:
             return msgspec.convert(entry["failure"], Failure) if entry.get("control_built") else None
-        if _is_whole((binary := decode(key, entry)).path):
+        if is_whole((binary := decode(key, entry)).path):
             return binary
     except ValueError:
         pass
@@ -115,7 +115,7 @@ def is_present(key: str | None) -> bool:
 _checked: set[tuple[Path, int, int, int]] = set()
 
 
-def _is_whole(path: Path) -> bool:
+def is_whole(path: Path) -> bool:
     """A truncated library would crash the loader, so each is checked before its first use."""
     try:
         status = path.stat()

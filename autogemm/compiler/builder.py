@@ -33,10 +33,15 @@ _TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     key: str
     source: Source
     future: Future[Outcome] = field(default_factory=Future)
+
+    def finish(self, outcome: Outcome) -> None:
+        if not (isinstance(outcome, Failure) and outcome.is_transient):
+            binaries.save(self.key, outcome)
+        self.future.set_result(outcome)
 
 
 class Builder:
@@ -46,9 +51,9 @@ class Builder:
     transient Failure. Where it can build nothing of the kind, a future raises ToolchainError or CacheError.
     """
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, admission: Admission | None = None) -> None:
         self._device = device
-        self._admission = Admission(settings.max_jobs(), 0.9 * available_gigabytes())
+        self._admission = admission or Admission(settings.max_jobs(), 0.9 * available_gigabytes())
         self._pool = ThreadPoolExecutor(self._admission.jobs, thread_name_prefix="autogemm-build")
         self._backends: dict[str, Backend] = {}
         self._futures: dict[str, Future[Outcome]] = {}
@@ -80,7 +85,7 @@ class Builder:
         for source in sources:
             key = self.key(source)
             if key not in self._futures:
-                job = _Job(key, source)
+                job = Job(key, source)
                 self._futures[key] = job.future
                 if not _answer_from_cache(job):
                     groups[source.compiler, source.preamble, source.flags, source.include_dirs].append(job)
@@ -98,7 +103,7 @@ class Builder:
             self._backends[source.compiler] = backends.for_compiler(source.compiler, self._device)
         return self._backends[source.compiler]
 
-    def _batches(self, jobs: list[_Job]) -> list[list[_Job]]:
+    def _batches(self, jobs: list[Job]) -> list[list[Job]]:
         """As many files as can build at once, but never so many that each is mostly its headers."""
         cost, largest = jobs[0].source.cost, self._backend(jobs[0].source).largest_batch
         smallest = 3 if cost.seconds > 4 * cost.seconds_each else 1
@@ -106,22 +111,29 @@ class Builder:
         size = min(max(math.ceil(len(jobs) / at_once), smallest), largest)
         return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
-    def _build(self, jobs: list[_Job]) -> None:
+    def _build(self, jobs: list[Job]) -> None:
         try:
             with contextlib.ExitStack() as held:
-                for key in sorted(job.key for job in jobs):  # one order, so processes cannot deadlock
+                for key in sorted(map(self._lock_key, jobs)):  # one order, so processes cannot deadlock
                     held.enter_context(locks.entry(key, self._stop_if_closed))
-                rejected = self._compile([job for job in jobs if not _answer_from_cache(job)])
-                if rejected:
-                    self._require_control([job.source for job, _ in rejected])
-                for job, detail in rejected:
-                    _finish(job, Failure("compile", detail))
+                if unbuilt := [job for job in jobs if not _answer_from_cache(job)]:
+                    self._make(unbuilt)
         except BaseException as error:
             for job in jobs:
                 if not job.future.done():
                     job.future.set_exception(error)
 
-    def _compile(self, jobs: list[_Job], attempt: int = 1) -> list[tuple[_Job, str]]:
+    def _lock_key(self, job: Job) -> str:
+        return job.key
+
+    def _make(self, jobs: list[Job]) -> None:
+        """Finishes each of one batch, or raises."""
+        if rejected := self._compile(jobs):
+            self._require_control([job.source for job, _ in rejected])
+        for job, detail in rejected:
+            job.finish(Failure("compile", detail))
+
+    def _compile(self, jobs: list[Job], attempt: int = 1) -> list[tuple[Job, str]]:
         """Finishes the jobs, except those that the compiler rejects: it gives them, each with its error."""
         if not jobs:
             return []
@@ -131,7 +143,7 @@ class Builder:
             status, log = self._run(backend.prepare(sources, folder), folder)
             if status == 0:
                 for job, binary in zip(jobs, backend.collect(sources, folder, log), strict=True):
-                    _finish(job, binary)
+                    job.finish(binary)
                 return []
             if starved := diagnostics.was_starved(log, status):
                 self._admission.shrink()
@@ -151,7 +163,7 @@ class Builder:
             return self._compile([job for job in jobs if job not in suspects]) + self._compile(suspects)
         for job in jobs:
             cause = f"status {status}: {diagnostics.last_line(log)}"
-            _finish(job, Failure("resources", f"the build failed: {cause}"))
+            job.finish(Failure("resources", f"the build failed: {cause}"))
         return []
 
     def _require_control(self, sources: Sequence[Source]) -> None:
@@ -166,8 +178,7 @@ class Builder:
     @contextlib.contextmanager
     def _workplace(self, sources: Sequence[Source]) -> Iterator[Path]:
         """A share of the cores and memory, and a folder. An OSError within becomes a CacheError."""
-        cost = sources[0].cost
-        gigabytes = cost.gigabytes + (len(sources) - 1) * cost.gigabytes_each
+        gigabytes = gigabytes_for(sources)
         with self._admission.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
             yield folder
 
@@ -180,7 +191,7 @@ class Builder:
             except OSError as error:
                 raise ToolchainError(f"cannot start a compiler: {error}; check ulimit -a") from error
             with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, child.process.pid, 10)
+                os.setpriority(os.PRIO_PGRP, child.process.pid, os.nice(0) + 10)
             self._children.add(child)
             try:
                 self._stop_if_closed()
@@ -203,13 +214,12 @@ def _broken(source: Source, log: str, status: int) -> ToolchainError:
     return ToolchainError(f"{source.compiler} cannot build on this machine: {trouble}")
 
 
-def _answer_from_cache(job: _Job) -> bool:
+def _answer_from_cache(job: Job) -> bool:
     if outcome := binaries.load(job.key):
         job.future.set_result(outcome)
     return outcome is not None
 
 
-def _finish(job: _Job, outcome: Outcome) -> None:
-    if not (isinstance(outcome, Failure) and outcome.is_transient):
-        binaries.save(job.key, outcome)
-    job.future.set_result(outcome)
+def gigabytes_for(sources: Sequence[Source]) -> float:
+    """To build them in one file."""
+    return sources[0].cost.gigabytes + (len(sources) - 1) * sources[0].cost.gigabytes_each

@@ -1,10 +1,11 @@
 """What a machine needs to load a bundle's binaries. It is read from them, so it is known of any bundle."""
 
 import ctypes
+import functools
 import platform
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -55,9 +56,15 @@ def needs(bundle: Bundle) -> Needs:
     on_gpu = [bundle.binary(result) for _, result in bundle.served if result.arch != "cpu"]
     device_code = [bundle.files[name] for name in {binary.file for binary in on_gpu if binary}]
     cuda = max(_newest(_CUDA, device_code), driver.OLDEST_CUDA)[0] if device_code else 0
-    return Needs(cuda, _newest(_GLIBC, bundle.files.values()), _newest(_GLIBCXX, bundle.files.values()))
+    return replace(library_needs(bundle.files.values()), cuda=cuda)
 
 
+def library_needs(files: Collection[bytes]) -> Needs:
+    """Of the C and C++ libraries alone."""
+    return Needs(0, _newest(_GLIBC, files), _newest(_GLIBCXX, files))
+
+
+@functools.cache
 def _own_glibcxx() -> Version:
     try:
         ctypes.CDLL("libstdc++.so.6")
