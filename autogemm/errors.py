@@ -17,6 +17,14 @@ class CacheError(AutogemmError):
     """The cache cannot be trusted, read or written."""
 
 
+class ClusterError(AutogemmError):
+    """A Ray cluster cannot be reached, or has no node left for the work."""
+
+
+class CardLostError(ClusterError):
+    """One GPU of a cluster can time no more. Another of its model can take up its work."""
+
+
 class NotTunedError(AutogemmError):
     """AUTOGEMM_MODE forbids the tuning that a call would need."""
 

@@ -71,6 +71,10 @@ def forbids_tf32() -> bool:
     return _text("NVIDIA_TF32_OVERRIDE") == "0"
 
 
+def ray_uses_tls() -> bool:
+    return (_text("RAY_USE_TLS") or "").lower() in ("1", "true")
+
+
 def effort() -> str | None:
     return _choice("AUTOGEMM_EFFORT", EFFORTS)
 

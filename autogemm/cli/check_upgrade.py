@@ -1,6 +1,7 @@
 """autogemm check-upgrade"""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,7 @@ def check_upgrade(
     threshold: Annotated[
         float | None, option("--threshold PERCENT", "The least slowdown that is a regression. Default: 3.")
     ] = None,
+    ray: options.Ray = None,
     as_json: options.Json = False,
     junit: Annotated[Path | None, option("--junit FILE", "Write JUnit XML too.")] = None,
     markdown: Annotated[Path | None, option("--markdown FILE", "Write Markdown too.")] = None,
@@ -29,17 +31,26 @@ def check_upgrade(
     ] = None,
 ) -> None:
     """Find what a move from one version of CUTLASS to another breaks or slows down."""
+    from autogemm.cli import nodes
+    from autogemm.tuning.machines import Node
     from autogemm.upgrade import check
 
     for path in filter(None, (junit, markdown, save_snapshot)):
         _require_folder(path)
     threshold = check.THRESHOLD_PERCENT if threshold is None else threshold
-    report = check.run(old, new, arch, not no_compile, threshold, output.note)
+    cluster: list[Node] = []
+
+    def joined(found: Sequence[Node]) -> None:
+        cluster.extend(found)
+        nodes.announce(found)
+
+    report = check.run(old, new, arch, not no_compile, threshold, output.note, ray, joined)
     if as_json:
-        output.as_json(report.to_json())
+        output.as_json({**report.to_json(), **nodes.as_json(cluster)})
     else:
         for line in str(report).splitlines():
             output.line(line)
+        nodes.table(cluster)
     for file, text in (
         (junit, report.to_junit),
         (markdown, report.to_markdown),

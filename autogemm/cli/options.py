@@ -29,4 +29,8 @@ Families = Annotated[
 ]
 Tokens = Annotated[str | None, option("--tokens M,...", "Values of M, as 1,16,512, or a range, as 1-4096.")]
 Tp = Annotated[int | None, option("--tp N", "Split a model's layers over N tensor-parallel ranks.")]
+Ray = Annotated[
+    str | None,
+    option("--ray ADDRESS|auto|local", "Build and time on a Ray cluster. local starts one on this machine."),
+]
 Json = Annotated[bool, option("--json", "Print JSON.")]

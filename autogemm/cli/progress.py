@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -12,6 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from autogemm.cli import output
+from autogemm.gemm.problem import Problem
+from autogemm.hardware.device import Device
+from autogemm.report import wording
+from autogemm.tuning.machines import Node
 from autogemm.tuning.session import Progress
 
 LOG_EVERY_SECONDS = 10.0
@@ -20,20 +24,31 @@ LOG_EVERY_SECONDS = 10.0
 class _Status:
     """The session only drops its latest numbers here, so that a slow terminal never holds up a GPU."""
 
-    def __init__(self) -> None:
-        self.latest = Progress()
-        self._started = time.monotonic()
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes, self._started = nodes, time.monotonic()
+        self._sessions: dict[Device, Progress] = {}
+        self._problem: Problem | None = None
 
-    def update(self, progress: Progress) -> None:
-        self.latest = progress
+    def update(self, device: Device, progress: Progress) -> None:
+        self._sessions[device], self._problem = progress, progress.problem
+
+    @property
+    def latest(self) -> Progress:
+        """Of all models of GPU together."""
+        sessions = list(self._sessions.values())
+        counts = ("searches", "searched", "kernels", "built", "timed")
+        totals = {name: sum(getattr(each, name) for each in sessions) for name in counts}
+        return Progress(**totals, problem=self._problem)
 
     def __str__(self) -> str:
         now = self.latest
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
+        working = sum(not node.left_out and bool(node.cores or node.gpus) for node in self._nodes)
         counts = (
             f"{now.searched}/{now.searches} searches" if now.searches else "starting",
             f"{now.built}/{now.kernels} kernels built" if now.kernels else "",
             f"{now.timed} candidates tried" if now.timed else "",
+            f"on {wording.count(working, 'node')}" if self._nodes else "",
             f"at {now.problem}" if now.problem else "",
         )
         return f"{minutes}:{seconds:02}  " + ", ".join(filter(None, counts))
@@ -48,8 +63,8 @@ class _Status:
 
 
 @contextlib.contextmanager
-def observer() -> Iterator[Callable[[Progress], None]]:
-    status, console = _Status(), Console(stderr=True)
+def observer(nodes: Sequence[Node] = ()) -> Iterator[Callable[[Device, Progress], None]]:
+    status, console = _Status(nodes), Console(stderr=True)
     if console.is_interactive:
         with Live(status, console=console, transient=True, redirect_stdout=False):
             yield status.update

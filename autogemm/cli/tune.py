@@ -52,6 +52,7 @@ def tune(
     arch: options.Arch = None,
     compile_only: Annotated[bool, option("--compile-only", "Build the kernels, and time nothing.")] = False,
     require_gpu: Annotated[bool, option("--require-gpu", "Fail where there is no GPU.")] = False,
+    ray: options.Ray = None,
     dry_run: Annotated[bool, option("--dry-run", "Only list the problems.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -80,40 +81,48 @@ def tune(
         _list(given, as_json)
         return
 
-    from autogemm.cli import progress
-    from autogemm.tuning import api
+    from autogemm.cli import nodes, progress
+    from autogemm.tuning import api, machines
 
-    device = devices.target(arch)
-    if require_gpu and device.index is None:
-        raise ToolchainError(f"{_absence(device)}, and --require-gpu asks for one; see autogemm env")
-    problems, spans = _plan(given, device)
-    if device.index is None:
-        instead = f"Compiling the best-ranked kernels for {device.arch}."
-        output.note(f"Nothing is measured: {_absence(device)}. {instead}")
-    left = None if budget is None else max(budget - (time.monotonic() - started), 1e-3)
-    with progress.observer() as observer:
-        results = api.run(
-            problems,
-            device,
-            spans=spans,
-            effort=effort,
-            budget=left,
-            families=families,
-            compile_only=compile_only,
-            observer=observer,
-        )
-    out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
-    only_built = compile_only or device.index is None
-    stored = (
-        {} if only_built else {span: load_table(device.model, span.problem, span.varies) for span in spans}
-    )
-    found = [table for table in stored.values() if table]
-    unfinished = [span for span, table in stored.items() if not table or table.lacks(span)]
+    with machines.at(ray, arch, times=not compile_only) as where:
+        nodes.announce(where.nodes)
+        targets = where.targets(arch)
+        if absent := targets[0].index is None:
+            absence = _absence(targets[0]) if ray is None else _absence_in_cluster(arch)
+            if require_gpu:
+                raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
+        work = {device: api.Work(*planned) for device, planned in _plan_each(given, targets).items()}
+        if absent:
+            instead = f"Compiling the best-ranked kernels for {targets[0].arch}."
+            output.note(f"Nothing is measured: {absence}. {instead}")
+        left = None if budget is None else max(budget - (time.monotonic() - started), 1e-3)
+        with progress.observer(where.nodes) as observer:
+            by_model = api.run_each(
+                work,
+                where,
+                effort=effort,
+                budget=left,
+                families=families,
+                compile_only=compile_only,
+                observer=observer,
+            )
+        out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
+    only_built = compile_only or absent
+    results = [result for each in by_model.values() for result in each]
+    spans = [(device, span) for device, each in work.items() for span in each.spans]
+    stored = [] if only_built else [(s, load_table(gpu.model, s.problem, s.varies)) for gpu, s in spans]
+    found = [table for _, table in stored if table]
+    unfinished = [span for span, table in stored if not table or table.lacks(span)]
     if as_json:
-        output.as_json({"results": [result.to_json() for result in results], **tables.as_json(found)})
+        listed = [result.to_json() for result in results]
+        output.as_json({"results": listed, **tables.as_json(found), **nodes.as_json(where.nodes)})
     else:
-        _print(results, device, only_built, out_of_time)
+        for index, (device, own) in enumerate(by_model.items()):
+            if index and own:
+                output.line()
+            _print(own, device, only_built, out_of_time)
         tables.ranges(found)
+        nodes.table(where.nodes)
     if out_of_time:
         done = sum(bool(result.ranking) for result in results) + len(spans) - len(unfinished)
         output.note(
@@ -143,6 +152,27 @@ def _list(given: inputs.Inputs, as_json: bool) -> None:
 
 def _absence(device: Device) -> str:
     return f"no {device.arch if devices.gpus() else 'NVIDIA'} GPU was found"
+
+
+def _absence_in_cluster(arch: str | None) -> str:
+    return f"the Ray cluster has no {arch or 'NVIDIA'} GPU that can be used"
+
+
+def _plan_each(
+    given: inputs.Inputs, targets: Sequence[Device]
+) -> dict[Device, tuple[list[Problem], list[Span]]]:
+    """A model of GPU that cannot run the problems is passed over, if another can."""
+    plans, refusals = {}, []
+    for device in targets:
+        try:
+            plans[device] = _plan(given, device)
+        except InputError as error:
+            refusals.append(error)
+    if not plans:
+        raise refusals[0]
+    for refusal in refusals:
+        output.note(f"Skipped: {refusal}")
+    return plans
 
 
 def _plan(given: inputs.Inputs, device: Device) -> tuple[list[Problem], list[Span]]:

@@ -1,21 +1,31 @@
 """The way into the tuner."""
 
+import functools
 import math
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import NamedTuple
 
 from autogemm import families as registry
 from autogemm import settings
 from autogemm.cache.results import Result
-from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError, NotTunedError
 from autogemm.gemm import dtypes
 from autogemm.gemm.problem import Problem, parse_shape
 from autogemm.gemm.span import Span
-from autogemm.hardware import device as devices
 from autogemm.hardware.device import Device
-from autogemm.tuning import client
+from autogemm.log import warn_once
+from autogemm.tuning import machines
+from autogemm.tuning.machines import HERE, Machines
 from autogemm.tuning.session import Progress, Session
+
+
+class Work(NamedTuple):
+    """For one model of GPU."""
+
+    problems: Sequence[Problem]
+    spans: Sequence[Span] = ()  # each gets a table, in the cache
 
 
 def tune(
@@ -24,6 +34,7 @@ def tune(
     effort: str | None = None,
     budget: float | None = None,
     families: str | Iterable[str] | None = None,
+    ray: str | None = None,
 ) -> list[Result]:
     """Finds and stores the fastest verified kernel for each problem, as `autogemm tune` does.
 
@@ -31,6 +42,8 @@ def tune(
     effort:   "quick", "default" or "full". By default AUTOGEMM_EFFORT, or else "default".
     budget:   in seconds, for all together. What it leaves undone, the next call takes up.
     families: those to search, such as "cutlass,hopper". torch's own call always races.
+    ray:      "auto", "local" or "HOST:PORT", to build and time on a Ray cluster. If that has several models
+              of GPU, the results of one follow those of another, and `gpu` tells them apart.
 
     With no GPU, the best-ranked few are compiled, and no result is `measured`.
     """
@@ -38,7 +51,25 @@ def tune(
     if wrong := [item for item in listed if not isinstance(item, Problem | str)]:
         raise InputError(f"tune takes Problems, or shapes such as '16x4096x4096', not {wrong[0]!r}")
     parsed = [Problem(*parse_shape(item)) if isinstance(item, str) else item for item in listed]
-    return run(parsed, devices.target(), effort=effort, budget=budget, families=families)
+    if families is not None and not isinstance(families, str) and isinstance(families, Iterable):
+        families = list(families)
+    _checked_effort(effort, budget)  # before a cluster is started
+    registry.select(families)
+    with machines.at(ray) as where:
+        targets = where.targets()
+        if ray and targets[0].index is None:
+            warn_once("nothing is measured: the Ray cluster has no GPU that can be used")
+        work = {device: Work(share) for device, share in _shares(parsed, targets).items()}
+        results = run_each(work, where, effort=effort, budget=budget, families=families)
+    return [result for each in results.values() for result in each]
+
+
+def _shares(problems: Sequence[Problem], targets: Sequence[Device]) -> dict[Device, list[Problem]]:
+    """A model passes over what it cannot run. What none can run is refused."""
+    for problem in problems:
+        if all(_refusal(problem, device) for device in targets):
+            require_support(problem, targets[0])
+    return {device: [each for each in problems if not _refusal(each, device)] for device in targets}
 
 
 def run(
@@ -53,34 +84,101 @@ def run(
     every_gpu: bool = True,
     observer: Callable[[Progress], None] = lambda _: None,
 ) -> list[Result]:
-    """`tune`, for a chosen device; each of `spans` gets a table, in the cache.
+    """`run_each`, for one device of this machine."""
+    return run_each(
+        {device: Work(list(problems), spans)},
+        HERE,
+        effort=effort,
+        budget=budget,
+        families=families,
+        compile_only=compile_only,
+        every_gpu=every_gpu,
+        observer=lambda _, progress: observer(progress),
+    )[device]
 
-    `every_gpu` shares the work among all visible GPUs of its model.
-    """
-    if budget is not None and not (isinstance(budget, int | float) and 0 < budget <= math.inf):
-        raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
-    effort = settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
-    twins = [gpu for gpu in devices.gpus() if every_gpu and gpu.model == device.model and gpu != device]
-    chosen = registry.select(families, device.kind)
-    session = Session(
-        [device, *twins], chosen, effort, budget, observer, builder=Builder, judge=client.borrow
-    )
-    problems = list(problems)
-    distinct = list(dict.fromkeys(problems))
-    for problem in (*distinct, *(span.problem for span in spans)):
-        require_support(problem, device)
-    if (mode := settings.mode()) != "tune" and (
-        untuned := [*(p for p in distinct if not session.is_done(p)), *filter(session.undone, spans)]
-    ):
-        raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
-    try:
+
+def run_each(
+    work: Mapping[Device, Work],
+    where: Machines,
+    *,
+    effort: str | None = None,
+    budget: float | None = None,
+    families: str | Iterable[str] | None = None,
+    compile_only: bool = False,
+    every_gpu: bool = True,
+    observer: Callable[[Device, Progress], None] = lambda *_: None,
+) -> dict[Device, list[Result]]:
+    """`tune`, for chosen devices, all at once. `every_gpu` shares each one's work among its model's cards."""
+    effort = _checked_effort(effort, budget)
+    sessions = {
+        device: Session(
+            where.cards(device) if every_gpu else [device],
+            registry.select(families, device.kind),
+            effort,
+            budget,
+            functools.partial(observer, device),
+            builder=where.builder,
+            judge=where.judge,
+        )
+        for device in work
+    }
+    for device, session in sessions.items():
+        _require_allowed(session, work[device], device)
+
+    def finish(device: Device) -> list[Result]:
+        session, (problems, spans) = sessions[device], work[device]
+        distinct = list(dict.fromkeys(problems))
         only_builds = compile_only or device.index is None
         results = session.build(distinct, spans) if only_builds else session.tune(distinct, spans)
+        by_problem = dict(zip(distinct, results, strict=True))
+        return [by_problem[problem] for problem in problems]
+
+    try:
+        return {device: finish(device) for device in work} if len(work) < 2 else _together(finish, sessions)
     finally:
         if dispatch := sys.modules.get("autogemm.runtime.dispatch"):  # importing it would import torch
             dispatch.Gemm.forget_routes()
-    by_problem = dict(zip(distinct, results, strict=True))
-    return [by_problem[problem] for problem in problems]
+
+
+def _together(
+    finish: Callable[[Device], list[Result]], sessions: Mapping[Device, Session]
+) -> dict[Device, list[Result]]:
+    """An error in one, or Ctrl-C, ends them all."""
+    with ThreadPoolExecutor(len(sessions), "autogemm-model") as pool:
+        try:
+            futures = {device: pool.submit(finish, device) for device in sessions}
+            for future in as_completed(futures.values()):
+                future.result()
+        finally:
+            for session in sessions.values():
+                session.cancel()
+    return {device: future.result() for device, future in futures.items()}
+
+
+def _checked_effort(effort: str | None, budget: float | None) -> str:
+    if budget is not None and not (isinstance(budget, int | float) and 0 < budget <= math.inf):
+        raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
+    return settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
+
+
+def _require_allowed(session: Session, work: Work, device: Device) -> None:
+    for problem in (*work.problems, *(span.problem for span in work.spans)):
+        require_support(problem, device)
+    if (mode := settings.mode()) != "tune" and (
+        untuned := [
+            *(p for p in work.problems if not session.is_done(p)),
+            *filter(session.undone, work.spans),
+        ]
+    ):
+        raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
+
+
+def _refusal(problem: Problem, device: Device) -> InputError | None:
+    try:
+        require_support(problem, device)
+    except InputError as error:
+        return error
+    return None
 
 
 def require_support(problem: Problem, device: Device) -> None:

@@ -15,6 +15,7 @@ from autogemm.cache import binaries, locks, store, tables
 from autogemm.cache.results import Result
 from autogemm.cache.tables import Table
 from autogemm.compiler.builder import Outcome
+from autogemm.errors import CardLostError
 from autogemm.families import BaseFamily
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.span import Span, cells
@@ -79,6 +80,12 @@ class Session:
         self._stopped = threading.Event()
         self._observer, self._progress, self._counting = observer, Progress(), threading.Lock()
         self._watched: set[Future[Outcome]] = set()
+        self._lost: set[Device] = set()
+        self._cancelled = threading.Event()
+
+    def cancel(self) -> None:
+        """From another thread. `tune` or `build` then raises CancelledError."""
+        self._cancelled.set()
 
     def stored(self, problem: Problem) -> Result:
         """What the store holds that is still good: a start for a search, if not its end."""
@@ -147,8 +154,13 @@ class Session:
         ]
         sweeps = [span for span in spans if self.undone(span)]
         if wanted or sweeps:
-            self._count(searches=len(wanted) + len(sweeps))
-            self._search_all(wanted, sweeps, self._devices[: len(problems) + len(spans)])
+            left_over = self._progress.searches - self._progress.searched
+            self._count(searches=len(wanted) + len(sweeps) - left_over)
+            self._stopped.clear()
+            devices = [device for device in self._devices if device not in self._lost]
+            self._search_all(wanted, sweeps, devices[: len(problems) + len(spans)])
+            if 0 < len(self._lost.intersection(devices)) < len(devices):  # the others take up its search
+                return self.tune(problems, spans)
         return [self._best_known(problem).among(self._families) for problem in problems]
 
     def _best_known(self, problem: Problem) -> Result:
@@ -167,7 +179,7 @@ class Session:
             ThreadPoolExecutor(len(devices), "autogemm-gpu") as pool,
         ):
             try:
-                servers = [pool.submit(self._serve, device, tasks) for device in devices]
+                servers = [pool.submit(self._serve_until_lost, device, tasks) for device in devices]
                 planner = Planner(self._device, self._families, builder)
                 for effort in EFFORTS:
                     for chunk in _chunks([problem for problem, asked in wanted if asked == effort]):
@@ -221,6 +233,12 @@ class Session:
     def _require_a_family(self, planner: Planner, plans: Sequence[Sequence[PlannedTrial]]) -> None:
         if planner.missing and len(planner.missing) == len(self._families) and not any(plans):
             raise next(iter(planner.missing.values()))
+
+    def _serve_until_lost(self, device: Device, tasks: "queue.Queue[_Task | None]") -> None:
+        try:
+            self._serve(device, tasks)
+        except CardLostError:
+            self._lost.add(device)
 
     def _serve(self, device: Device, tasks: "queue.Queue[_Task | None]") -> None:
         with (
@@ -281,7 +299,7 @@ class Session:
 
     def _has_time(self) -> bool:
         """Whether to start more work. What is left is for the last race."""
-        if self._stopped.is_set():
+        if self._stopped.is_set() or self._cancelled.is_set():
             raise CancelledError
         return time.monotonic() < self._deadline - _RACE_RESERVE_SECONDS
 

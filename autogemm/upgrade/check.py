@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from autogemm.cache import locks
@@ -13,7 +13,8 @@ from autogemm.families.cutlass import CutlassFamily, rules
 from autogemm.hardware import device as devices
 from autogemm.hardware.device import Device
 from autogemm.report.wording import count
-from autogemm.tuning import client
+from autogemm.tuning import machines
+from autogemm.tuning.machines import Machines, Node
 from autogemm.upgrade import cases, compare, gather, sides
 from autogemm.upgrade.evidence import Evidence
 from autogemm.upgrade.gather import Side
@@ -33,6 +34,7 @@ def check_upgrade(
     arch: str | None = None,
     compile: bool = True,
     threshold: float = THRESHOLD_PERCENT,
+    ray: str | None = None,
 ) -> Report:
     """What moving from one version of CUTLASS to another breaks, as `autogemm check-upgrade` tells it.
 
@@ -41,10 +43,11 @@ def check_upgrade(
     arch:      by default that of a snapshot, or else of the GPU, or else sm_90a.
     compile:   False stops after the catalog, in seconds.
     threshold: the slowdown, in percent, that is a regression if it is also past the noise.
+    ray:       "auto", "local" or "HOST:PORT", to build and time on a Ray cluster.
 
     In a test: `assert report.ok, str(report)`. Raises AutogemmError for input that cannot be used.
     """
-    return run(old, new, arch, compile, threshold)
+    return run(old, new, arch, compile, threshold, ray=ray)
 
 
 def run(
@@ -54,31 +57,50 @@ def run(
     compile: bool,
     threshold: float,
     progress: Callable[[str], None] = lambda _: None,
+    ray: str | None = None,
+    joined: Callable[[Sequence[Node]], None] = lambda _: None,
 ) -> Report:
-    """`check_upgrade`, which tells `progress` of each long step."""
+    """`check_upgrade`, which tells `progress` of each long step, and `joined` of a cluster's nodes."""
     if not (isinstance(threshold, int | float) and 0 <= threshold < math.inf):
         raise InputError(f"threshold must be a percentage of 0 or more, such as 3, not {threshold!r}")
     arch = devices.parse_arch(arch) if arch else None
     with locks.adding():
         found = [sides.resolve(old), sides.resolve(new)]
-        device = _device(arch, [side for side in found if isinstance(side, Evidence)])
-        check = _Check(_side(found[0], device), _side(found[1], device), device, progress)
-        if not check.generate():
-            return check.report("the generator failed")
-        check.compare_catalogs()
-        if not compile:
-            return check.report("compiling was turned off")
-        return check.report(check.build() or check.run(threshold / 100) or "")
+        snapshots = [side for side in found if isinstance(side, Evidence)]
+        arch = _arch(arch, snapshots)
+        with machines.at(ray, arch, times=compile) as where:
+            joined(where.nodes)
+            device = _device(where.targets(arch), snapshots, progress)
+            if compile and where.nodes and device.index is None:
+                progress(f"Nothing will be run: the Ray cluster has no {device.arch} GPU that can be used")
+            check = _Check(_side(found[0], device), _side(found[1], device), device, where, progress)
+            if not check.generate():
+                return check.report("the generator failed")
+            check.compare_catalogs()
+            if not compile:
+                return check.report("compiling was turned off")
+            return check.report(check.build() or check.run(threshold / 100) or "")
 
 
-def _device(arch: str | None, snapshots: list[Evidence]) -> Device:
+def _arch(arch: str | None, snapshots: list[Evidence]) -> str | None:
     for snapshot in snapshots:
         if (arch := arch or snapshot.arch) != snapshot.arch:
             raise InputError(f"a snapshot is of {snapshot.arch}, not {arch}; keep one for each architecture")
-    device = devices.target(arch)
+    return arch
+
+
+def _device(targets: Sequence[Device], snapshots: list[Evidence], progress: Callable[[str], None]) -> Device:
+    """A report is of one model of GPU: that on which a snapshot was timed, or else the first."""
+    device = max(targets, key=lambda gpu: any(each.bench == _bench(gpu) for each in snapshots))
+    if others := [f"{gpu.name} ({gpu.arch})" for gpu in targets if gpu != device]:
+        progress(f"Checking on {device.name}, and not on {', '.join(others)}; --arch chooses")
     if not device.facts.cutlass_generations:
         raise InputError(f"{device.name} is older than sm_80; choose an architecture with --arch")
     return device
+
+
+def _bench(device: Device) -> str:
+    return f"{device.model} with torch {package_version('torch')}"
 
 
 def _side(found: Installation | Evidence, device: Device) -> Side:
@@ -90,8 +112,10 @@ def _side(found: Installation | Evidence, device: Device) -> Side:
 class _Check:
     """`build` and `run` give the reason why they could not, or None."""
 
-    def __init__(self, old: Side, new: Side, device: Device, progress: Callable[[str], None]) -> None:
-        self.old, self.new, self._device, self._progress = old, new, device, progress
+    def __init__(
+        self, old: Side, new: Side, device: Device, where: Machines, progress: Callable[[str], None]
+    ) -> None:
+        self.old, self.new, self._device, self._where, self._progress = old, new, device, where, progress
         self._live = [side for side in (old, new) if side.family]
         self._cases: list[cases.Case] = []
         self._findings: list[Finding] = []
@@ -149,7 +173,7 @@ class _Check:
             self._progress(
                 f"Building {count(len(labels), 'kernel')} with {count(len(self._live), 'version')}"
             )
-            gather.build(self._live, labels, self._device)
+            gather.build(self._live, labels, self._device, self._where)
         if not self.new.family and not new.builds:
             return "the snapshot holds no builds"
         summary = f"{count(len(new.builds), 'kernel')}, {len(relied_on)} of them from stored results"
@@ -183,13 +207,12 @@ class _Check:
     def _time(self, threshold: float) -> None:
         self._progress(f"Running {count(len(self._cases), 'problem')} on {self._device.name}")
         for side in self._live:
-            side.evidence.bench = f"{self._device.model} with torch {package_version('torch')}"
-        with client.borrow(self._device) as worker:
-            for case in self._cases:
-                gather.run(self._live, case, worker, _RACE_SECONDS)
-            # A card's clock wanders, so a slowdown has to show twice. A disturbance may have passed.
-            findings = compare.runs(self.old.evidence, self.new.evidence, threshold)
-            suspects = {finding.kernels[0] for finding in findings if finding.kind in ("slower", "noisy")}
-            for case in self._cases:
-                if str(case) in suspects:
-                    gather.run(self._live, case, worker, _CONFIRMATION_SECONDS)
+            side.evidence.bench = _bench(self._device)
+        # A machine's other GPUs may be someone else's; a cluster's are ours.
+        cards = self._where.cards(self._device) if self._where.nodes else [self._device]
+        cards = gather.run_all(self._live, self._cases, self._where, cards, _RACE_SECONDS)
+        # A card's clock wanders, so a slowdown has to show twice. A disturbance may have passed.
+        findings = compare.runs(self.old.evidence, self.new.evidence, threshold)
+        suspects = {finding.kernels[0] for finding in findings if finding.kind in ("slower", "noisy")}
+        again = [case for case in self._cases if str(case) in suspects]
+        gather.run_all(self._live, again, self._where, cards, _CONFIRMATION_SECONDS)

@@ -1,21 +1,25 @@
 """The work of each stage: it runs a version's generator, compiler or kernels, and notes what happened."""
 
+import contextlib
 import ctypes
+import threading
+from collections import deque
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 
 from autogemm import cache, cutlass_bridge
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc, smoke
-from autogemm.compiler.builder import Builder, Outcome
-from autogemm.errors import ToolchainError
+from autogemm.compiler.builder import Outcome
+from autogemm.errors import CardLostError, ClusterError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.family import cuda_version
 from autogemm.gemm.kernel import Failure, Kernel
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.tuning.machines import Machines
 from autogemm.tuning.search import Judge
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
@@ -42,11 +46,11 @@ def enumerate_kernels(side: Side, device: Device) -> None:
         side.evidence.tunable[dtype] = len({candidate.kernel for candidate in candidates})
 
 
-def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device) -> None:
-    """For all sides at once, so that they share the machine's cores."""
+def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device, where: Machines) -> None:
+    """For all sides at once, so that they share the cores."""
     jobs = [(side, kernel, side.family.source(kernel)) for side in sides if side.family for kernel in labels]
     version = nvcc.find().version
-    with Builder(device) as builder:
+    with where.builder(device) as builder:
         outcomes = _outcomes(builder.submit(source for _, _, source in jobs), device)
     for (side, kernel, _), outcome in zip(jobs, outcomes, strict=True):
         side.evidence.nvcc = version
@@ -78,6 +82,44 @@ def _outcomes(builds: Sequence[Future[Outcome]], device: Device) -> list[Outcome
 def _dynamic_shared_bytes(binary: Binary) -> int:
     """ptxas does not know it, so each kernel exports it. Loading a library needs no GPU."""
     return int(ctypes.CDLL(str(binary.path))[f"{binary.symbol}_shared_bytes"]())
+
+
+def run_all(
+    sides: Sequence[Side], cases: Sequence[Case], where: Machines, cards: Sequence[Device], seconds: float
+) -> list[Device]:
+    """Each case runs whole on one card, and again on another if that is lost. Gives those that are left."""
+    waiting, left, stopped = deque(cases), list(cards), threading.Event()
+
+    def interrupt() -> None:
+        if stopped.is_set():
+            raise CancelledError
+
+    def take() -> Case | None:
+        with contextlib.suppress(IndexError):
+            return waiting.popleft()
+        return None
+
+    def serve(card: Device) -> None:
+        case = None
+        try:
+            with where.judge(card, interrupt) as judge:
+                while case := take():
+                    run(sides, case, judge, seconds)
+        except CardLostError:
+            left.remove(card)
+            waiting.extend(filter(None, [case]))
+
+    while waiting:
+        if not left:
+            raise ClusterError(f"the cluster has lost every {cards[0].name}; run the check again")
+        with ThreadPoolExecutor(len(left), "autogemm-gpu") as pool:
+            try:
+                for server in as_completed([pool.submit(serve, card) for card in left[: len(waiting)]]):
+                    server.result()
+            except BaseException:
+                stopped.set()
+                raise
+    return left
 
 
 def run(sides: Sequence[Side], case: Case, judge: Judge, seconds: float) -> None:

@@ -179,7 +179,7 @@ def test_a_closed_pipe_gives_no_traceback(shapes):
 def test_progress_in_a_log_is_plain_lines(monkeypatch, capsys):
     monkeypatch.setattr(progress, "LOG_EVERY_SECONDS", 0.01)
     with progress.observer() as observe:
-        observe(Progress(searches=4, searched=1, kernels=9, built=3, timed=2, problem=DECODE))
+        observe(GPU, Progress(searches=4, searched=1, kernels=9, built=3, timed=2, problem=DECODE))
         time.sleep(0.3)
     last = capsys.readouterr().err.splitlines()[-1]
     assert last.endswith("1/4 searches, 3/9 kernels built, 2 candidates tried, at 16x4096x4096 bf16 rcr")

@@ -207,7 +207,7 @@ class Bench:
         self.build = Build("", registers=168, shared_bytes=1000)
         self.failure, self.times, self.noise, self.clock = None, [100.0], 0.002, 1.0
 
-    def compile(self, sides, labels, _device):
+    def compile(self, sides, labels, *_):
         for side in sides:
             is_new = side is sides[-1]
             for kernel, label in labels.items():
@@ -235,7 +235,7 @@ def bench(monkeypatch):
     monkeypatch.setattr(store, "everything", list)
     monkeypatch.setattr(device, "gpus", lambda: (replace(HOPPER, index=0),))
     monkeypatch.setattr(gather, "build", bench.compile)
-    monkeypatch.setattr(client, "borrow", lambda _: contextlib.nullcontext(bench))
+    monkeypatch.setattr(client, "borrow", lambda *_: contextlib.nullcontext(bench))
     return bench
 
 

@@ -1,0 +1,1 @@
+"""Other libraries, one module each, imported only on use."""

@@ -1,0 +1,160 @@
+"""An actor for each GPU, which has the card to itself, and keeps the worker that runs candidates."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+
+from autogemm.cache import binaries, locks
+from autogemm.cache.binaries import Binary
+from autogemm.cache.results import Trial
+from autogemm.cache.schema import decode_trial, encode_trial
+from autogemm.errors import CardLostError, ToolchainError
+from autogemm.gemm.kernel import Failure
+from autogemm.gemm.problem import Problem
+from autogemm.hardware import device as devices
+from autogemm.hardware.device import Device
+from autogemm.integrations.ray.parcel import Parcel
+from autogemm.integrations.ray.roster import Roster, among, reason
+from autogemm.tuning.client import Worker
+
+CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class _Lacking:
+    keys: Sequence[str]  # of binaries that the node's cache must be sent first
+
+
+class Keeper:
+    """On a node, where Ray shows it one GPU. Its worker cannot outlive it."""
+
+    def __init__(self) -> None:
+        self._held = contextlib.ExitStack()
+
+    def device(self) -> Device:
+        if not devices.gpus():
+            raise ToolchainError("its driver shows no GPU; see autogemm env there")
+        self._held.enter_context(locks.adding())  # against a prune of what we are sent
+        self._worker = Worker(devices.gpus()[0])
+        return self._worker.device
+
+    def start(self) -> None:
+        self._worker.start()
+
+    def receive(self, parcel: Parcel) -> None:
+        for key, binary in parcel.checked().items():
+            parcel.install(binary)
+            binaries.save(key, binary)
+
+    def judge(
+        self, problem: Problem, sent: Sequence[object], seconds: float | None
+    ) -> list[dict[str, Any]] | Failure | _Lacking:
+        """Races them for `seconds`; with None, verifies and screens the one."""
+        trials = list(map(decode_trial, sent))
+        if keys := [
+            trial.binary for trial in trials if trial.binary and not binaries.is_present(trial.binary)
+        ]:
+            return _Lacking(keys)
+        if seconds is None:
+            return [encode_trial(self._worker.trial(problem, trials[0]))]
+        timed = self._worker.race(problem, trials, seconds)
+        return timed if isinstance(timed, Failure) else list(map(encode_trial, timed))
+
+
+# It takes no core from the builds, which run at a lower priority.
+_actor: Any = ray.remote(num_cpus=0, num_gpus=1)(Keeper)
+
+
+@dataclass(frozen=True)
+class Card:
+    node_id: str
+    actor: Any
+
+    def release(self) -> None:
+        ray.kill(self.actor)
+
+
+@contextlib.contextmanager
+def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
+    """Every GPU of the nodes that may time. Those that are busy or broken are named, and left alone."""
+    asked = [
+        Card(node_id, _actor.options(label_selector=among(node_id)).remote())
+        for node_id, count in roster.gpu_counts.items()
+        for _ in range(count)
+    ]
+    try:
+        answers = [card.actor.device.remote() for card in asked]
+        if answers:
+            ray.wait(answers, num_returns=len(answers), timeout=CLAIM_SECONDS)
+        cards: dict[Device, Card] = {}
+        for card, answer in zip(asked, answers, strict=True):
+            try:
+                device = ray.get(answer, timeout=0)
+            except GetTimeoutError:
+                cause = f"another job has kept it for {CLAIM_SECONDS} s"
+            except RayError as error:
+                cause = reason(error)
+            else:
+                if cards.setdefault(device, card) is card:
+                    continue
+                cause = "Ray lists it twice"
+            roster.warn(card.node_id, f"has a GPU that is left out: {cause}")
+            card.release()
+        yield cards
+    finally:
+        for card in asked:
+            card.release()
+
+
+class RemoteJudge:
+    """Each method raises CardLostError once the card, its actor or its node has failed."""
+
+    def __init__(self, card: Card, roster: Roster, interrupt: Callable[[], None]) -> None:
+        self._card, self._roster, self._interrupt = card, roster, interrupt
+        self._call(card.actor.start)
+
+    def trial(self, problem: Problem, trial: Trial) -> Trial:
+        judged = self._judge(problem, [trial], None)
+        self._roster.count(self._card.node_id, timed=not trial.is_torch)
+        return replace(trial, failure=judged) if isinstance(judged, Failure) else judged[0]
+
+    def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
+        return self._judge(problem, trials, seconds)
+
+    def _judge(
+        self, problem: Problem, trials: Sequence[Trial], seconds: float | None
+    ) -> list[Trial] | Failure:
+        request = (self._card.actor.judge, problem, list(map(encode_trial, trials)), seconds)
+        if isinstance(reply := self._call(*request), _Lacking):
+            wanted = [trial.binary for trial in trials if trial.binary and trial.binary in reply.keys]
+            found = [each for each in map(binaries.load, wanted) if isinstance(each, Binary)]
+            self._call(self._card.actor.receive, Parcel.of(found))
+            reply = self._call(*request)
+        if isinstance(reply, _Lacking):
+            return Failure("resources", "its binary has gone from the cache")
+        if isinstance(reply, Failure):
+            return reply
+        return [
+            replace(trial, time_us=theirs.time_us, noise=theirs.noise, failure=theirs.failure)
+            for trial, theirs in zip(trials, map(decode_trial, reply), strict=True)
+        ]
+
+    def _call(self, method: Any, *arguments: object) -> Any:
+        self._interrupt()
+        answer = method.remote(*arguments)
+        try:
+            while not ray.wait([answer], timeout=_POLL_SECONDS)[0]:
+                self._interrupt()
+            return ray.get(answer)
+        except RayError as error:
+            self._lose(reason(error) if isinstance(error, RayTaskError) else "its actor or its node has died")
+
+    def _lose(self, cause: str) -> NoReturn:
+        self._roster.warn(self._card.node_id, f"has lost a GPU: {cause}")
+        self._card.release()
+        raise CardLostError(f"{self._roster.nodes[self._card.node_id].name}: {cause}") from None

@@ -1,0 +1,66 @@
+"""Where kernels are built and timed: on this machine, or on a cluster."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from autogemm.compiler.builder import Builder
+from autogemm.errors import InputError, ToolchainError
+from autogemm.hardware import device as devices
+from autogemm.hardware.device import Device
+from autogemm.tuning import client
+from autogemm.tuning.search import Judge
+
+
+@dataclass
+class Node:
+    """One machine of a cluster, and what it has done so far."""
+
+    name: str
+    cores: int  # that build
+    gpus: list[str] = field(default_factory=list)  # the names of those that time
+    built: int = 0
+    timed: int = 0
+    left_out: str | None = None  # why it takes no more work
+
+
+class Machines:
+    """This machine alone."""
+
+    nodes: Sequence[Node] = ()
+
+    def targets(self, arch: str | None = None) -> list[Device]:
+        """One GPU of each model to tune for; or else a typical card, which has no index."""
+        return [devices.target(arch)]
+
+    def cards(self, device: Device) -> list[Device]:
+        """The GPUs of its model."""
+        return [device, *(gpu for gpu in devices.gpus() if gpu.model == device.model and gpu != device)]
+
+    def builder(self, device: Device) -> Builder:
+        return Builder(device)
+
+    def judge(self, device: Device, interrupt: Callable[[], None]) -> AbstractContextManager[Judge]:
+        """It calls `interrupt` while it waits. On a cluster it may raise CardLostError."""
+        return client.borrow(device, interrupt)
+
+
+HERE = Machines()
+
+
+@contextlib.contextmanager
+def at(ray: str | None, arch: str | None = None, *, times: bool = True) -> Iterator[Machines]:
+    """This machine, or the Ray cluster that `ray` names. If `times`, that keeps its GPUs of `arch` for us."""
+    if ray is None:
+        yield HERE
+        return
+    if not isinstance(ray, str) or not ray.strip():
+        raise InputError(f"ray must be auto, local or HOST:PORT, not {ray!r}")
+    if importlib.util.find_spec("ray") is None:
+        raise ToolchainError("Ray is not installed; pip install 'autogemm[ray]'")
+    from autogemm.integrations.ray import open_cluster
+
+    with open_cluster(ray.strip(), arch, times) as cluster:
+        yield cluster
