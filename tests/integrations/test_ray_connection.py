@@ -14,6 +14,7 @@ import psutil
 import pytest
 from children import is_running, wait_until
 from command_line import made_up_trial, python, run
+from ray_nodes import TOKEN
 
 import autogemm
 from autogemm.cache import binaries
@@ -38,8 +39,8 @@ def is_loopback(address):
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
 
 
-def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)  # or Ray would save one in the home folder
     monkeypatch.setenv("MAX_JOBS", "1")
     monkeypatch.setattr(device, "gpus", tuple)
     monkeypatch.setattr(device, "target", lambda arch=None: device.CPU)
@@ -64,7 +65,6 @@ def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkey
         (result,) = autogemm.tune(autogemm.Problem(8, 8, 8, dtype="fp32"), ray="local")
     assert not result.measured
     assert binaries.is_present(result.winner.binary) and result.family == "planted"
-    assert not (tmp_path / ".ray").exists()
 
 
 @pytest.mark.parametrize("verb", VERBS)

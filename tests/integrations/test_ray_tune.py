@@ -10,7 +10,7 @@ import pytest
 from children import WatchedNvcc, wait_until
 from command_line import python
 from cutlass_copies import relabelled_copy
-from fake_cuda import fake_nvcc
+from fake_cuda import fake_driver, fake_nvcc
 
 import autogemm
 from autogemm import Problem
@@ -220,6 +220,7 @@ def test_nodes_that_do_not_fit_are_named_and_left_out(cluster, tmp_path):
         ),
     }
     cluster.add("builder", gpu="Card Z", PYTHONPATH=torch.parent)
+    cluster.add("driver", cores=0, gpu="Card W", **fake_driver(tmp_path, version=11080))
     cluster.add("timer", gpu="Card X", AUTOGEMM_NVCC=tmp_path / "absent")
     ran = tune(cluster, SHAPES[0], "--json")
     nodes = by_name(ran.json)
@@ -228,6 +229,7 @@ def test_nodes_that_do_not_fit_are_named_and_left_out(cluster, tmp_path):
         assert nodes[node.name]["left_out"].startswith(words)
         assert not node.kernels
     assert "the node builder times nothing: it has torch 1.0" in ran.err
+    assert "the node driver times nothing: its driver, for CUDA 11.8, cannot run" in ran.err
     assert "the node timer builds nothing: it lacks nvcc" in ran.err
     assert [(each["gpu"], each["measured"]) for each in ran.json["results"]] == [("Card X", True)]
     assert (nodes["builder"]["built"], nodes["timer"]["timed"]) == (1, 1)

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-import secrets
 import signal
 import socket
 import threading
@@ -16,7 +15,6 @@ import psutil
 import ray
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
-from ray._raylet import AuthenticationTokenLoader
 
 from autogemm import settings
 from autogemm.errors import ClusterError, InputError
@@ -41,7 +39,6 @@ def connected(where: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if where == "local":
             stack.enter_context(loopback_only())
-            stack.enter_context(_own_token())
             options = _local_options()
         else:
             address = _found() if where == "auto" else where
@@ -79,18 +76,6 @@ def loopback_only() -> Iterator[None]:
         mock.patch.object(Node, "start_api_server", lambda node, **_: setattr(node, "_webui_url", "")),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _own_token() -> Iterator[None]:
-    """Keeps the machine's other users out. Ray would otherwise save a token in the home folder."""
-    forget = AuthenticationTokenLoader.instance().reset_cache
-    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
-        forget()
-        try:
-            yield
-        finally:
-            forget()
 
 
 def _local_options() -> dict[str, Any]:

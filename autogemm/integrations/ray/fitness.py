@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autogemm import families, settings
+from autogemm.hardware import driver
 from autogemm.hardware.device import Device
 from autogemm.templates import headers
 from autogemm.tuning import toolchain
@@ -13,6 +14,7 @@ from autogemm.version import VERSION
 Tools = Mapping[str, str | None]  # None for one that is missing
 
 _COMPILERS = ("nvcc", "triton")
+_ONLY_TO_TIME = ("torch", "driver")
 _FAMILY = "the family "
 
 
@@ -27,14 +29,17 @@ def tools(device: Mapping[str, Any]) -> Tools:
         "autogemm": f"{VERSION}+{code[:8]}",
         "processor": platform.machine(),
         **toolchain.current(Device(**device)),
+        "driver": ".".join(map(str, driver.cuda_version() or ())) or None,
         "nvcc flags": " ".join(settings.nvcc_flags()) or "none",
         **{_FAMILY + name: "installed" for name in libraries},
     }
 
 
 def conflict(ours: Tools, theirs: Tools) -> str | None:
-    """Why a node can do nothing for us. No build uses torch."""
-    return next(filter(None, (_other(tool, ours, theirs) for tool in ours if tool != "torch")), None)
+    """Why a node can do nothing for us."""
+    return next(
+        filter(None, (_other(tool, ours, theirs) for tool in ours if tool not in _ONLY_TO_TIME)), None
+    )
 
 
 def cannot_build(ours: Tools, theirs: Tools) -> str | None:
@@ -42,6 +47,9 @@ def cannot_build(ours: Tools, theirs: Tools) -> str | None:
 
 
 def cannot_time(ours: Tools, theirs: Tools) -> str | None:
+    nvcc, cuda = ours["nvcc"], theirs["driver"]
+    if nvcc and cuda and int(nvcc.partition(".")[0]) > int(cuda.partition(".")[0]):
+        return f"its driver, for CUDA {cuda}, cannot run the kernels of nvcc {nvcc}"
     needed = ("torch", *(tool for tool in ours if tool.startswith(_FAMILY)))
     return _other("torch", ours, theirs) or _lack(needed, ours, theirs)
 
