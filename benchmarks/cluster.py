@@ -91,7 +91,8 @@ def local(options: argparse.Namespace, folder: Path) -> None:
         f"and {within} more differ by less than the noise. "
         f"Ray's winners take {statistics.geometric_mean(ratios):.3f} of the time "
         f"({min(ratios):.3f} to {max(ratios):.3f}).\n"
-        f"plain {seconds['plain']:.1f} s, Ray {seconds['ray']:.1f} s: {seconds['ray'] / seconds['plain']:.3f}. "
+        f"plain {seconds['plain']:.1f} s, Ray {seconds['ray']:.1f} s: "
+        f"{seconds['ray'] / seconds['plain']:.3f}. "
         f"With nothing left to tune, the Ray command takes {fixed:.1f} s."
     )
 
@@ -101,7 +102,8 @@ def sleeping_nvcc(folder: Path, seconds: float) -> Path:
     path = folder / "nvcc"
     path.write_text(
         f'#!/bin/sh\ncase "$1" in --version | --list-gpu-code) exec "{nvcc.find().path}" "$@";; esac\n'
-        f"sleep {seconds}; head -c 1000000 /dev/urandom > kernels.so\n"
+        f"for kernel in $(grep '^#line' kernels.cu | cut -c1); do sleep {seconds}; done\n"
+        "head -c 1000000 /dev/urandom > kernels.so\n"
     )
     path.chmod(0o755)
     return path
@@ -179,9 +181,7 @@ def main() -> None:
     modes[local].add_argument("--dtype", default="bf16")
     modes[local].add_argument("--effort", default="quick")
     modes[builds].add_argument("--nodes", type=int, nargs="+", default=[1, 2])
-    modes[builds].add_argument(
-        "--sleep", type=float, help="seconds that a stand-in for nvcc takes for a file"
-    )
+    modes[builds].add_argument("--sleep", type=float, help="seconds that a stand-in for nvcc takes a kernel")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options.mode(options, Path(folder))

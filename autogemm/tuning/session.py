@@ -125,18 +125,21 @@ class Session:
         with self._open_builder(self._device) as builder:
             planner = Planner(self._device, self._families, builder)
             self._count(searches=len(problems))
-            for chunk in _chunks(problems):
+            every_plan = []
+            for chunk in _chunks(problems):  # all before any wait, so that many cores have work
                 requests = [(problem, effort) for problem in chunk]
                 plans = planner.plan(requests) if self._has_time() else [[] for _ in chunk]
                 self._watch(plans)
                 self._require_a_family(planner, plans)
-                for problem, plan in zip(chunk, plans, strict=True):
-                    self._await(plan)
-                    trials = tuple(planned.trial() for planned in plan if planned.is_ready)
-                    results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
-                    self._count(searched=1)
-            for span in spans:
-                self._await(self._pool(planner, span, effort).kernels)
+                every_plan += plans
+            pools = [self._pool(planner, span, effort) for span in spans]
+            for problem, plan in zip(problems, every_plan, strict=True):
+                self._await(plan)
+                trials = tuple(planned.trial() for planned in plan if planned.is_ready)
+                results.append(Result(problem, self._device.name, self._device.arch, trials=trials))
+                self._count(searched=1)
+            for pool in pools:
+                self._await(pool.kernels)
         return results
 
     def _await(self, plan: Sequence[PlannedTrial]) -> None:
