@@ -34,6 +34,15 @@ class Matrix:
         pitch = length if leading is None else leading
         return cls((batch, rows, cols), (lines * pitch, *((pitch, 1) if order == "r" else (1, pitch))))
 
+    @classmethod
+    def aligned(cls, shape: tuple[int, int, int], operand: Operand) -> "Matrix":
+        """With its lines as close as the operand's alignment lets them be."""
+        length, step = (
+            shape[2 if operand.order == "r" else 1],
+            operand.alignment // dtypes.size(operand.dtype),
+        )
+        return replace(cls.laid_out(operand.order, *shape, length + -length % step), dtype=operand.dtype)
+
     def layout(self, preferred: str) -> Layout:
         """A lone row is in both orders; a matrix with no unit stride, in neither."""
         (count, rows, cols), (batch, row, col), size = self.shape, self.strides, dtypes.size(self.dtype)
@@ -77,15 +86,22 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
 
     a, b, out = (
         stored("a", signature.a, "r"),
-        stored("b", signature.b, "c"),
+        stored("b", signature.b, "r" if signature.b.packing else "c"),
         stored("out", signature.out, "r"),
     )
+    if signature.b.packing:
+        if (b.dtype, b.order, b.alignment) != ("int32", "r", ALIGNED):
+            raise InputError("the packed weights are not as they were packed")
+        b = replace(signature.b, dtype=a.dtype)
+    if any(matrices[slot.name].dtype != a.dtype for slot in signature.having("norm")):
+        raise InputError("the norm's weights differ from A in dtype")
     if a.dtype != b.dtype and not {a.dtype, b.dtype} <= set(dtypes.FP8):
         raise InputError(f"{a.dtype} times {b.dtype} is not supported")
     if out.alignment == STRIDED:
         raise InputError("the output has no unit stride")
     settled = replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
-    (_, m, k), n, batch = matrices["a"].shape, matrices["out0"].shape[2], matrices["b0"].shape[0]
+    (outputs, m, n), k = matrices["out0"].shape, matrices["a"].shape[2]
+    batch = outputs if signature.along_k else matrices["b0"].shape[0]
     parts = [matrices[slot.name].shape[2] for slot in signature.having("b") if "parts" in signature.features]
     return Problem.of(settled, m, n, k, batch, parts)
 
