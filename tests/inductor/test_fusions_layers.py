@@ -75,7 +75,7 @@ def with_norms(module):
 
 NORMS = {
     "llama": (llama_norm, "rms"),
-    "rms_norm": (torch.func.functionalize(lambda x, w: F.rms_norm(x, (128,), w, 1e-5)), "rms"),
+    "rms_norm": (lambda x, w: F.rms_norm(x, (128,), w, 1e-5), "rms"),
     "layer_norm": (lambda x, w: F.layer_norm(x, (128,), w, w), "layer"),
     "over another axis": (lambda x, w: llama_norm(x, w, dim=1), None),
     "of something not in memory": (lambda x, w: llama_norm(x * 2, w), None),

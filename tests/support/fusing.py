@@ -27,6 +27,8 @@ def operands(dtype=torch.float32):
 def trace(function, *args, mode="fake"):
     module = make_fx(function, select_decomp_table(), tracing_mode=mode)(*args)
     view_to_reshape(module)
+    for node in module.graph.find_nodes(op="call_function", target=aten.add_.Scalar):
+        node.target = aten.add.Scalar  # as AOTAutograd would have made it
     module.graph.eliminate_dead_code()
     return module
 
