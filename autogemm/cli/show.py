@@ -15,10 +15,10 @@ from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
 from autogemm.errors import AutogemmError, InputError
-from autogemm.gemm.problem import Problem, parse_shape
+from autogemm.gemm.problem import OPTIONAL, Problem, parse_shape
 from autogemm.report import wording
 
-_KEY_COLUMNS = ("gpu", *(field.name for field in fields(Problem)))
+_KEY_COLUMNS = ("gpu", *(field.name for field in fields(Problem) if field.name not in OPTIONAL))
 _RESULT_COLUMNS = (
     *("measured", "stale", "family", "kernel"),
     *("time_us", "baseline_us", "speedup", "noise", "tflops", "gbps"),
@@ -121,7 +121,8 @@ def _print_csv(results: Sequence[Result], is_stale: IsStale, with_trials: bool) 
         }
         details = _trials(result) if with_trials else [_record(result, is_stale(result))]
         rows += [{"gpu": result.gpu, **problem, **detail} for detail in details]
-    output.as_csv((*_KEY_COLUMNS, *(_TRIAL_COLUMNS if with_trials else _RESULT_COLUMNS)), rows)
+    used = [name for name in OPTIONAL if any(name in row for row in rows)]
+    output.as_csv((*_KEY_COLUMNS, *(_TRIAL_COLUMNS if with_trials else _RESULT_COLUMNS), *used), rows)
 
 
 def _print_tables(results: Sequence[Result], is_stale: IsStale, with_trials: bool) -> None:

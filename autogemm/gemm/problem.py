@@ -26,7 +26,8 @@ _SIZES = ("m", "n", "k", "batch", "parts")
 _OF_PACKING = ("weights", "group_size", "zero_points")
 _LATER = ("norm", "norm_eps", "top", "along_k", "batch_invariant")
 _OF_SIGNATURE = ("op", "layout", "epilogue", "scaling", "fast_accum", *_LATER)
-_UNLESS_EMPTY = (*_OF_PACKING, *_LATER)  # in JSON, whose text is the key of what 0.1.0 stored
+# JSON has these only where they are set, since its text is the key of what 0.1.0 stored.
+OPTIONAL = (*_OF_PACKING, *_LATER)
 
 
 @dataclass(frozen=True)
@@ -297,7 +298,7 @@ class Problem:
         return {
             name: list(value) if isinstance(value, tuple) else value
             for name, value in values.items()
-            if value or name not in _UNLESS_EMPTY
+            if value or name not in OPTIONAL
         }
 
     @classmethod

@@ -35,6 +35,7 @@ KNOWN = (
     "norm_eps",
     "top",
     "along_k",
+    "batch_invariant",
     "count",
     "varies",
 )

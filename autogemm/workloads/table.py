@@ -150,7 +150,8 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
         for name in ("alignment", "parts")
         if name in given
     }
-    fields |= {name: cells.boolean(name, given[name]) for name in ("fast_accum", "along_k") if name in given}
+    flags = given.keys() & {"fast_accum", "along_k", "batch_invariant"}
+    fields |= {name: cells.boolean(name, given[name]) for name in flags}
     if "top" in given:
         fields["top"] = cells.whole_number("top", given["top"], delimiter)
     if "norm_eps" in given:

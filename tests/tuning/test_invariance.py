@@ -25,21 +25,23 @@ PROBLEM = Problem(LARGE, 12, 40, dtype="fp32")  # torch is the fastest at this M
 def mode(monkeypatch, planted):
     """The first planted kernel becomes the canonical one."""
     monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
-    family = families.registry()["planted"]
+    family = type(families.registry()["planted"])
     theirs = family.candidates
-    family.supports = [each | {"batch invariance"} for each in family.supports]
-    family.candidates = lambda *about: [replace(x, is_canonical=i == 0) for i, x in enumerate(theirs(*about))]
+    monkeypatch.setattr(family, "supports", [each | {"batch invariance"} for each in family.supports])
+    monkeypatch.setattr(
+        family, "candidates", lambda *x: [replace(c, is_canonical=not i) for i, c in enumerate(theirs(*x))]
+    )
 
 
 def test_a_kernel_that_sums_in_another_order_is_out_and_torch_never_wins(monkeypatch):
     monkeypatch.setenv("PLANTED_FLAWS", "none,sums_backwards,slow")
-    (result,) = autogemm.tune(PROBLEM)
+    (result,) = api.run([PROBLEM], device.CPU)
     assert [x.candidate.kernel.name for x in result.trials if x.failure] == ["sums_backwards"]
     assert result.family == "planted" and result.speedup < 1
 
     monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "0")
     assert store.serving(device.CPU.model, PROBLEM) is None
-    (usual,) = autogemm.tune(PROBLEM)
+    (usual,) = api.run([PROBLEM], device.CPU)
     assert (usual.family, usual.failures) == ("aten", {})
 
 
@@ -50,7 +52,7 @@ def test_a_table_has_a_kernel_at_every_size():
 
 def test_frozen_calls_take_a_kernel_from_any_size_or_fail_with_the_remedy(monkeypatch, launches):
     x, weight = tensors((1000, 40), (12, 40))
-    autogemm.tune(PROBLEM)
+    api.run([PROBLEM], device.CPU)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     assert torch.equal(autogemm.linear(x, weight)[7:8], autogemm.linear(x[7:8], weight))
     assert len(launches) == 2 and "invariant" in repr(autogemm.summary())

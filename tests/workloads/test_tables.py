@@ -6,6 +6,7 @@ import pytest
 from workload_files import counts, problems, read
 
 from autogemm import Problem, workloads
+from autogemm.cache import untuned
 from autogemm.errors import InputError
 from autogemm.workloads import cells, source
 
@@ -181,3 +182,15 @@ def test_reading_imports_no_torch():
 def test_the_epilogue_flag_reaches_grouped_rows():
     found = problems("m,n,k,op,batch\n64,32,16,grouped_mm,8", defaults={"epilogue": "bias"})
     assert found == [Problem(64, 32, 16, op="grouped_mm", batch=8, epilogue="bias")]
+
+
+def test_what_the_record_mode_notes_reads_back_whole(empty_cache):
+    groups = {"op": "grouped_mm", "batch": 4}
+    problems = [
+        Problem(8, 64, 128, weights="int4", group_size=-1, zero_points=True, norm="rms", norm_eps=1e-5),
+        Problem(8, 64, 128, **groups, top=2, epilogue="silu(acc) * up", batch_invariant=True),
+        Problem(8, 64, 128, **groups, along_k=True, layout="crr"),
+        Problem(8, 64, 128, **groups, dtype="e4m3", scaling="block"),
+    ]
+    untuned.add(problems)
+    assert [row.problem for row in workloads.rows(untuned.path())] == problems

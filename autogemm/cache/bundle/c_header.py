@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
+from autogemm.gemm.problem import Problem
 from autogemm.gemm.span import SIZES
 
 _TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
@@ -27,9 +28,17 @@ def render(bundle: Bundle) -> str:
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
-    environment.filters["literal"] = _literal
+    environment.filters.update(literal=_literal, operation=_operation)
     symbols = sorted({binary.symbol for _, binary, _ in kernels})
     return environment.from_string(_TEMPLATE.read_text()).render(kernels=kernels, symbols=symbols)
+
+
+def _operation(problem: Problem) -> str:
+    """A program that looks for a plain GEMM must never take one of these for it."""
+    grouping = f"top={problem.top}" if problem.top else "along_k" * problem.along_k
+    return " ".join(
+        filter(None, (problem.op, grouping, problem.norm and f"{problem.norm}_norm {problem.norm_eps!r}"))
+    )
 
 
 def _order(result: Result) -> tuple[str, int, int, int]:

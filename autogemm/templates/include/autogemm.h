@@ -52,7 +52,11 @@ typedef struct {
 /* `inputs` holds the epilogue's tensors, each seen as m x n. After them come scale_a and scale_b of a
  * scaled GEMM (m x n too, or m x k/128 and k/128 x n/128 for block scales), or the int32 row at which
  * each group of a grouped GEMM ends (1 x batch). A grouped GEMM has a row vector for each group, as it
- * has a B. */
+ * has a B.
+ *
+ * A quantized b is its packed words, a row for each 64 of N. Its fp32 row scales take the place of scale_a,
+ * with a second vector if it is gated. A routed GEMM has an int32 index for each row (m x 1) in place of the
+ * groups' ends. A norm's weight, and then its bias, come last (1 x k). */
 typedef struct {
   void* stream;    /* a cudaStream_t */
   void* workspace; /* workspace_bytes of device memory, aligned to 256 bytes, for this call alone */
