@@ -33,4 +33,8 @@ Weights = Annotated[
     str | None, option("--weights FORMAT", "Quantize 16-bit weights: int4, int8, e4m3, mxfp4 or nvfp4.")
 ]
 GroupSize = Annotated[int | None, option("--group-size N", "Weights that share a scale; -1 for a whole row.")]
+Ray = Annotated[
+    str | None,
+    option("--ray ADDRESS|auto|local", "Build and time on a Ray cluster. local starts one on this machine."),
+]
 Json = Annotated[bool, option("--json", "Print JSON.")]
