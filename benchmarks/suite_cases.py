@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, QuantizedWeight
+from autogemm.ops.quantized.encoding import Encoded
 from autogemm.runtime.operands import Operands
 
 Function = Callable[..., Tensor]
@@ -38,8 +40,24 @@ def _scaled(problem: Problem) -> Case:
     return Case(autogemm.scaled_mm, lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), arguments)
 
 
+def _quantized(problem: Problem) -> Case:
+    """Its peer is the plain weight that the quantized one stands for."""
+
+    def arguments(operands: Operands) -> tuple[Any, ...]:
+        weight = QuantizedWeight(
+            Encoded(
+                operands["b0"][0], operands["scale0"][0, 0], problem.packing, problem.k, operands["a"].dtype
+            )
+        )
+        return operands["a"][0], weight, weight.dequantize()
+
+    return Case(lambda x, w, _: autogemm.linear(x, w), lambda x, _, plain: F.linear(x, plain), arguments)
+
+
 def case_for(problem: Problem) -> Case:
     match problem.op, problem.epilogue:
+        case "matmul", "" if problem.weights:
+            return _quantized(problem)
         case "matmul", "":
             return Case(
                 autogemm.matmul, torch._int_mm if problem.dtype == "int8" else torch.matmul, _matrices

@@ -36,7 +36,9 @@ def schedule(
     elif plan.splits > 1 and "reduce" in helpers:
         rows, cols = helpers["reduce"]["tile"]
         grids["reduce"] = plan.batch * math.ceil(plan.m / rows) * math.ceil(plan.n / cols), 1
-        words = plan.splits * (1 + signature.gated) * plan.batch * plan.m * math.ceil(plan.n / _PITCH) * _PITCH
+        words = (
+            plan.splits * (1 + signature.gated) * plan.batch * plan.m * math.ceil(plan.n / _PITCH) * _PITCH
+        )
     if (
         max(tiles, *(count for count, _ in grids.values())) > _MOST_BLOCKS
         or not 1 <= plan.splits <= (_MOST_SPLITS if "reduce" in helpers else 1)

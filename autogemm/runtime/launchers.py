@@ -133,8 +133,9 @@ def _function(path: Path, offset: int, name: str, shared_bytes: int, _device_ind
 
 
 def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
-    """The parameters start with the call's tensors, its scalars and any workspace; fields of the plan follow."""
-    spec, device, index = {"function": binary.symbol, **binary.launch}, operands["a"].device, operands["a"].get_device()
+    """The parameters are the call's tensors, its scalars and any workspace, then fields of the plan."""
+    spec = {"function": binary.symbol, **binary.launch}
+    device, index = operands["a"].device, operands["a"].get_device()
     grids, size = cubins.schedule(spec, plan, operands.signature, gpus()[index].sm_count)
     driver.use_device(index)
     launches = []
@@ -147,7 +148,11 @@ def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
     # One 8-byte slot a parameter; a narrower one reads the low bytes.
     per_call = struct.Struct(f"={len(operands.tensors)}Q" + "f4x" * len(operands.scalars))
     given = per_call.size // 8
-    values = [*[0] * given, *cubins.fields(plan, spec["parameters"][given:]), *[0] * spec["hidden_parameters"]]
+    values = [
+        *[0] * given,
+        *cubins.fields(plan, spec["parameters"][given:]),
+        *[0] * spec["hidden_parameters"],
+    ]
     slots, filling = (ctypes.c_int64 * len(values))(*values), threading.Lock()
     table = (ctypes.c_void_p * len(values))(
         *range(ctypes.addressof(slots), ctypes.addressof(slots) + 8 * len(values), 8)

@@ -155,9 +155,7 @@ def test_one_binary_serves_many_shapes_and_a_stored_config_renders_alike():
 def test_what_it_cannot_do_has_no_candidates():
     for problem, arch in (
         (Problem(64, 64, 64, dtype="e4m3"), "sm_80"),
-        (Problem(128, 128, 128, dtype="e4m3", scaling="block"), "sm_90a"),
-        (Problem(64, 64, 64, op="grouped_mm", batch=2), "sm_90a"),
-        (Problem(64, 64, 64, parts=(32, 32)), "sm_90a"),
+        (Problem(64, 64, 64, norm="rms"), "sm_90a"),
     ):
         assert not list(FAMILY.offers(problem, REFERENCE[arch]))
 
@@ -184,7 +182,7 @@ def build(problem, tile, arch):
 )
 def test_aligned_kernels_build_without_nvcc_and_load_wide_and_ahead(arch, dtype, multiply, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_NVCC", "/no/nvcc")
-    sass = build(Problem(512, 512, 512, dtype=dtype), "128x128", arch)
+    sass = build(Problem(512, 512, 512, dtype=dtype), "128x64", arch)
     assert re.search(multiply, sass)
     assert set(re.findall(r"LDGSTS\S*?(\.128)?\s", sass)) == {".128"}
     assert "STG.E.128" in sass

@@ -99,7 +99,9 @@ def test_offsets_that_fall_or_pass_the_end_are_clamped(along_k, bind):
     problem = Problem(40, 16, 40, **GROUPS, along_k=along_k, layout="crr" if along_k else "rcr")
     operands = samples.sample(problem, CPU)
     operands["offsets"][0, 0] = torch.tensor([-3, 20, 7, 2**31 - 1, 30])
-    clamped = replace(operands, tensors={**operands.tensors, "offsets": torch.tensor([[[0, 20, 20, 40, 40]]])})
+    clamped = replace(
+        operands, tensors={**operands.tensors, "offsets": torch.tensor([[[0, 20, 20, 40, 40]]])}
+    )
     assert Verifier(problem, clamped).fault(bind(problem, operands)) is None
 
 
@@ -138,7 +140,9 @@ def test_a_step_of_two_records_may_pass_the_end_of_k(fault):
 
 
 @pytest.mark.parametrize(
-    "words", [{}, {"dtype": "fp32"}, {"weights": "int4"}, {"dtype": "e4m3", "scaling": "block"}, GROUPS], ids=str
+    "words",
+    [{}, {"dtype": "fp32"}, {"weights": "int4"}, {"dtype": "e4m3", "scaling": "block"}, GROUPS],
+    ids=str,
 )
 def test_a_batch_invariant_problem_has_one_canonical_kernel_and_no_split(words):
     canonical = set()

@@ -1,6 +1,7 @@
 """Seeded random cases that force kernels of each family, not only the winners, against float64.
 
 DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit compute-sanitizer.
+DIFFERENTIAL_FAMILIES=triton leaves out the hopper family.
 """
 
 import contextlib
@@ -104,11 +105,20 @@ KINDS = {
         "epilogue": "bias",
     },
 }
-KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2, "triton": 1}
+KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2}
+FAMILIES = os.environ.get("DIFFERENTIAL_FAMILIES", "hopper,triton")
 
 
 def nominal(kind):
     return Problem(1024, 1024, 1024, **KINDS[kind])
+
+
+def triton_sort(candidate):
+    """Without the hopper family's builds, there is time for one of each form."""
+    if "hopper" in FAMILIES and device.target().arch == "sm_90a":
+        return "triton"
+    config = candidate.kernel.config
+    return "persistent" if "persistent" in config else "short" if config["tile"][0] < 64 else "tall"
 
 
 def choose_kernels(kind, gpu):
@@ -116,12 +126,14 @@ def choose_kernels(kind, gpu):
     rng, problem, sorts = random.Random(kind), nominal(kind), {}
     b_alignment = 16 if problem.weights else dtypes.size(problem.b_dtype)
     loose = replace(problem, alignment=(0, b_alignment, dtypes.size(problem.out_dtype)))
-    for name, family in families.select("hopper,triton").items():
+    for name, family in families.select(FAMILIES).items():
         for candidate in family.offers(rng.choice((problem, loose)), gpu):
-            sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else name
+            sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else triton_sort(candidate)
             sorts.setdefault(sort, {})[candidate.kernel] = None
     return [
-        k for sort, kernels in sorts.items() for k in rng.sample(list(kernels), KERNELS_OF_EACH_SORT[sort])
+        k
+        for sort, kernels in sorts.items()
+        for k in rng.sample(list(kernels), KERNELS_OF_EACH_SORT.get(sort, 1))
     ]
 
 
@@ -156,7 +168,7 @@ def suited(kernels, problem, gpu):
 
 def choose_case(kind, rng, kernels, gpu, needs_all):
     """A problem, and those of the kernels that suit it."""
-    for _ in range(200 if needs_all else 1):
+    for _ in range(2000 if needs_all else 1):
         problem = choose_problem(kind, rng)
         if len(chosen := suited(kernels, problem, gpu)) == len(kernels):
             break
@@ -183,15 +195,15 @@ def builds(request, shared_cache):
 def test_kernels_agree_with_the_reference(kind, builds, record_property):
     rng, gpu, faults, cases = random.Random(kind), device.target(), [], 0
     binaries = {kernel: future.result() for kernel, future in builds[kind].items()}
-    if not binaries and gpu.arch != "sm_90a":
-        pytest.skip(f"no family takes this on {gpu.arch}")
+    if not binaries and (gpu.arch != "sm_90a" or "hopper" not in FAMILIES):
+        pytest.skip(f"{FAMILIES} has no kernel for this on {gpu.arch}")
     assert all(isinstance(binary, Binary) for binary in binaries.values()), binaries
     for seed in range(SHAPES):
         problem, kernels = choose_case(kind, rng, binaries, gpu, needs_all=seed % 4 == 0)
         operands = samples.sample(problem, torch.device("cuda"), seed)
         verifier, pointers = Verifier(problem, operands), operands.addresses
         for kernel in kernels:
-            splits = rng.choice((1, 1, 2, 3, 5, 8)) if kernel.family == "hopper" else 1
+            splits = rng.choice((1, 1, 2, 3, 5, 8))
             for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
                     launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands)

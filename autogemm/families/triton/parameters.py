@@ -35,4 +35,6 @@ class Tensor:
         return f"{count} * {self.name}_{axis}" if axis in self.strides else count
 
     def at(self, rows: str, cols: str) -> str:
-        return f"{self.start} + {self.step('row', rows + '[:, None]')} + {self.step('col', cols + '[None, :]')}"
+        return (
+            f"{self.start} + {self.step('row', rows + '[:, None]')} + {self.step('col', cols + '[None, :]')}"
+        )

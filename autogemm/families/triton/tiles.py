@@ -48,7 +48,7 @@ _PACKED_TILES = (
     (16, 128, 256, 4),
     (32, 64, 256, 4),
     (32, 128, 256, 4),
-    (64, 128, 256, 8),
+    (64, 128, 256, 4),
     (128, 128, 256, 8),
 )
 _FORMS = ("splits", "persistent", "interleaves")
@@ -60,6 +60,7 @@ _REGISTERS = 1 << 16  # of an SM
 _ASYNC_COPY_BYTES = 4  # the least that cp.async moves; Triton pipelines no narrower load
 _PROMOTED_EVERY = SCALE_BLOCK  # fp8 products, as in cuBLAS
 _PLAIN_LAUNCH_US = 1.0  # which a dependent launch hides
+_TOO_TALL_US = 1.5  # for each halving that a tile could take: its zeros fill shared memory too
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class Space:
         self._problem, self._device, self._instructions = problem, device, instructions
         self._size, self._products = dtypes.size(problem.dtype), 1 + problem.signature.gated
         self._promotes = problem.scaling == "block" or bool(problem.scaling and not problem.fast_accum)
-        loaded = zip(problem.alignment, problem.contiguous_extents[: 1 if problem.packing else 2], strict=False)
+        loaded = zip(
+            problem.alignment, problem.contiguous_extents[: 1 if problem.packing else 2], strict=False
+        )
         self._load_bytes = min(math.gcd(step or self._size, extent * self._size) for step, extent in loaded)
 
     def tiles(self) -> Iterator[Tile]:
@@ -128,6 +131,8 @@ class Space:
     def tiling(self, tile: Tile) -> Tiling:
         is_swapped = bool(self._problem.packing)
         sides = (tile.n * self._products, tile.m) if is_swapped else (tile.m, tile.n * self._products)
+        rows = self._problem.m / (self._problem.busy_groups if self._problem.top else 1)
+        excess = max(0, int(math.log2(tile.m / max(rows, 16))))
         return Tiling(
             tile.m,
             tile.n,
@@ -137,7 +142,7 @@ class Space:
             swapped=is_swapped,
             trims_loads=True,
             residents=1 if tile.persistent else self._residents(tile),
-            extra_us=_PLAIN_LAUNCH_US,
+            extra_us=_PLAIN_LAUNCH_US + _TOO_TALL_US * excess,
             efficiency=self._efficiency(tile),
             warpgroups=max(1, tile.warps // 4),
         )
@@ -148,7 +153,9 @@ class Space:
         interleaves = bool(problem.packing) and self._instructions.mma == "mma.sync"
         for m, columns, depth, warps in _PACKED_TILES if problem.packing else shapes:
             n, k = columns // self._products, self._depth(depth)
-            if n >= (SLAB_ROWS if problem.packing else 16) and self._has_registers(m, columns, warps):
+            # With two products, Triton lays all warps along the longer side, and each would decode the same.
+            least = 16 if not problem.packing else max(SLAB_ROWS, m * problem.signature.gated)
+            if n >= least and self._has_registers(m, columns, warps):
                 yield Tile(m, n, k, warps, stages=2, interleaves=interleaves)
 
     def _depth(self, wanted_bytes: int) -> int:
@@ -190,7 +197,9 @@ class Space:
         if packing:
             records = columns // SLAB_ROWS * tile.k // RECORD_DEPTH
             return tile.m * tile.k * self._size + records * packing.record_bytes
-        return (tile.m + columns) * tile.k * self._size + 4 * (tile.m + 4) * (self._problem.scaling == "block")
+        return (tile.m + columns) * tile.k * self._size + 4 * (tile.m + 4) * (
+            self._problem.scaling == "block"
+        )
 
     def _most_stages(self, tile: Tile, set_aside: int = 0) -> int:
         buffers = (self._device.shared_memory - _RESERVED_BYTES - set_aside) // self._stage_bytes(tile)
