@@ -17,7 +17,7 @@ def argument(metavar: str, help: str) -> Any:
 
 Arch = Annotated[
     str | None,
-    option("--arch ARCH", "sm_80, sm_86, sm_89, sm_90a or sm_100a. Default: the GPU's, or else sm_90a."),
+    option("--arch ARCH", "From sm_75 to sm_121a, such as sm_89. Default: the GPU's, or else sm_90a."),
 ]
 Dtype = Annotated[str | None, option("--dtype TYPE", "bf16 (default), fp16, fp32, tf32, e4m3, e5m2 or int8.")]
 Layout = Annotated[

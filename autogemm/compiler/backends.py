@@ -17,6 +17,7 @@ from autogemm.compiler import diagnostics, nvcc
 from autogemm.compiler.processes import python_module
 from autogemm.errors import ToolchainError
 from autogemm.gemm.kernel import ABI_VERSION, Source, digest
+from autogemm.hardware.arch import Arch
 from autogemm.hardware.device import Device
 from autogemm.templates import headers
 
@@ -67,7 +68,7 @@ class Backend(Protocol):
 
 def for_compiler(compiler: str, device: Device) -> Backend:
     """Raises ToolchainError where it is missing, or does not suit the device."""
-    return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.capability)
+    return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.facts)
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -126,18 +127,18 @@ class NvccBackend:
 class TritonBackend:
     largest_batch = 1
 
-    def __init__(self, capability: int) -> None:
-        self._capability, self._version = capability, package_version("triton")
+    def __init__(self, arch: Arch) -> None:
+        self._capabilities, self._version = (arch.capability, arch.portable.capability), package_version("triton")
         if self._version is None:
             raise ToolchainError("Triton is not installed; pip install triton")
         self._program = headers.tree_digest(Path(__file__).parent, "triton_aot.py")
 
     def key(self, source: Source) -> str:
-        return digest(source.text, self._capability, self._version, self._program)
+        return digest(source.text, self._capabilities, self._version, self._program)
 
     def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
         (folder / "kernel.py").write_text(sources[0].text)
-        return python_module("autogemm.compiler.triton_aot", str(self._capability))
+        return python_module("autogemm.compiler.triton_aot", *map(str, self._capabilities))
 
     def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
         file = binaries.add_file((folder / "kernel.cubin").read_bytes(), ".cubin", sources[0].text)

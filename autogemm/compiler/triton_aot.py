@@ -1,5 +1,6 @@
 """A program that compiles ./kernel.py to ./kernel.cubin and ./launch.json, with no GPU.
 
+Its arguments are two compute capabilities: the GPU's, and that whose instructions the kernels use.
 The module defines the jitted function `gemm`, and:
 
     PARAMETERS  for each parameter of `gemm`: its Triton type and the field of autogemm.h that it takes
@@ -28,18 +29,23 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_NEWEST_PORTABLE = 89  # for later GPUs, Triton writes PTX that runs on no other
+
 
 def main() -> None:
-    folder, capability = Path.cwd(), int(sys.argv[1])
+    folder = Path.cwd()
     os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
     os.environ.pop("TRITON_INTERPRET", None)
     sys.path.insert(0, str(folder))
 
     module = importlib.import_module("kernel")
-    images, launch = _build(module, "gemm", module.OPTIONS, capability)
+    capability, instructions = int(sys.argv[1]), getattr(module, "CAPABILITY", int(sys.argv[2]))
+    if capability > _NEWEST_PORTABLE and not _ptxas_knows(capability):
+        instructions = min(instructions, _NEWEST_PORTABLE)
+    images, launch = _build(module, "gemm", module.OPTIONS, capability, instructions)
     launch |= description(module)
     for name, helper in getattr(module, "HELPERS", {}).items():
-        image, own = _build(module, name, module.OPTIONS | helper["options"], capability)
+        image, own = _build(module, name, module.OPTIONS | helper["options"], capability, instructions)
         launch["helpers"][name] |= {**own, "offset": len(images)}
         images += image
     (folder / "kernel.cubin").write_bytes(images)
@@ -58,13 +64,13 @@ def description(module: ModuleType) -> dict[str, Any]:
 
 
 def _build(
-    module: ModuleType, function: str, options: dict[str, Any], capability: int
+    module: ModuleType, function: str, options: dict[str, Any], capability: int, instructions: int
 ) -> tuple[bytes, dict[str, Any]]:
     """The code of one function, and how it is launched. ptxas's account of it goes to the log."""
     import triton
     from triton.backends.compiler import GPUTarget
 
-    names, instructions = module.gemm.arg_names, getattr(module, "CAPABILITY", capability)
+    names = module.gemm.arg_names
     divisors = [
         module.ALIGNED.get(name) or module.MULTIPLES.get(module.PARAMETERS[name][1]) for name in names
     ]
@@ -97,11 +103,21 @@ def _build(
 
 
 def _assembled(ptx: str, capability: int, options: dict[str, Any]) -> bytes:
-    """An older architecture's PTX, for this one."""
-    from triton.backends.nvidia.compiler import get_ptxas
-
+    """An older architecture's PTX, for this one. Where ptxas does not know it, the driver will assemble it."""
+    if not _ptxas_knows(capability):
+        return ptx.encode() + b"\0"
     Path("older.ptx").write_text(ptx)
     contracts = str(options.get("enable_fp_fusion", True)).lower()
     flags = ["-v", f"--gpu-name=sm_{capability}", f"--fmad={contracts}"]
-    subprocess.run([get_ptxas(capability).path, *flags, "older.ptx", "-o", "older.cubin"], check=True)
+    subprocess.run([_ptxas(capability), *flags, "older.ptx", "-o", "older.cubin"], check=True)
     return Path("older.cubin").read_bytes()
+
+
+def _ptxas(capability: int) -> str:
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    return str(get_ptxas(capability).path)
+
+
+def _ptxas_knows(capability: int) -> bool:
+    return f"'sm_{capability}'" in subprocess.check_output([_ptxas(capability), "--help"], text=True)

@@ -14,13 +14,15 @@ from autogemm.cutlass_bridge.installation import Installation
 from autogemm.gemm.kernel import digest
 from autogemm.hardware.arch import Arch
 
-# Main loops are plain, or scale fp8 block by block, or walk a list of groups.
-Variety = Literal["plain", "block", "grouped"]
-_KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x"}
+# Main loops are plain, or scale fp8 block by block, or walk a list of groups, or do both.
+Variety = Literal["plain", "block", "grouped", "grouped block"]
+_KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x", "grouped block": "GroupedBlockwiseUniversal3x"}
 
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
+    (75, "half"): ["GenerateSM75_TensorOp_1688"],
+    (75, "int8"): ["GenerateSM75_TensorOp_8816_TN"],
     (80, "half"): ["GenerateSM80_TensorOp_16816"],
     (80, "tf32"): ["GenerateSM80_TensorOp_1688_fast_math"],
     (80, "int8"): ["GenerateSM80_TensorOp_16832_TN"],
@@ -34,6 +36,8 @@ _FUNCTIONS = {
     (100, "tf32"): ["GenerateSM100_TensorOp_32b_UMMA_gemm"],
     (100, "int8"): ["GenerateSM100_TensorOp_int8_UMMA_gemm"],
     (100, "fp8"): ["GenerateSM100_TensorOp_fp8_UMMA_gemm"],
+    (100, "block"): ["GenerateSM100_TensorOp_fp8_UMMA_gemm_with_blockwise"],
+    (120, "block"): ["GenerateSM120_TensorOp_fp8_UMMA_gemm_with_blockwise"],
 }
 _CLASSES = {"fp16": "half", "bf16": "half", "e4m3": "fp8", "e5m2": "fp8", "tf32": "tf32", "int8": "int8"}
 
@@ -79,17 +83,18 @@ def mainloops(
 ) -> list[Operation]:
     """The main loops for A and B of these dtypes and this layout, far past the generator's default level.
 
-    generation: the compute capability that they were written for: 80, 89, 90 or 100.
+    generation: the compute capability that they were written for: 75, 80, 89, 90, 100 or 120.
     cuda:       the toolkit's version, such as "13.0".
     """
-    functions = _FUNCTIONS.get((generation, "block" if variety == "block" else _CLASSES.get(a, "")))
+    is_blockwise = variety.endswith("block")
+    functions = _FUNCTIONS.get((generation, "block" if is_blockwise else _CLASSES.get(a, "")))
     if functions is None:
         return []
     a, b = (dtype.replace("tf32", "fp32") for dtype in (a, b))  # as they lie in memory
     request = {
         "capability": generation,
         "cuda": cuda,
-        "level": _BLOCKWISE_LEVEL if variety == "block" else _LEVELS.get(generation, 0),
+        "level": _BLOCKWISE_LEVEL if is_blockwise and generation == 90 else _LEVELS.get(generation, 0),
         "kernels": "all",
         "functions": functions,
         "kind": _KINDS_3X[variety] if generation >= 90 else "Universal",
@@ -102,19 +107,18 @@ def mainloops(
 def survey(installation: Installation, arch: Arch, cuda: str) -> list[Operation]:
     """Every GEMM of CUTLASS's default library for an architecture, with its name.
 
-    Where the tuner has only sm_80's kernels, as on sm_120, it is those.
+    On sm_90a and sm_100a, for which 3.x has every type, 2.x is left out.
     The generator also emits a sample of them. Raises GeneratorError for whichever step fails.
     """
-    is_3x = max(arch.cutlass_generations) >= 90
-    generations = arch.cutlass_generations[-1:] if is_3x else arch.cutlass_generations
-    request = {
-        "capability": arch.capability,
-        "cuda": cuda,
-        "level": 0,
-        "kernels": "" if is_3x else "all",  # unfiltered, 2.x makes one tile alone
-        "functions": [f"GenerateSM{generation}" for generation in generations],
-    }
-    return _catalog(installation, request, None)
+
+    def library(generations: list[int], kernels: str) -> list[Operation]:
+        functions = [f"GenerateSM{generation}" for generation in generations]
+        request = {"capability": arch.capability, "cuda": cuda, "level": 0, "kernels": kernels}
+        return _catalog(installation, {**request, "functions": functions}, None) if functions else []
+
+    older = [each for each in arch.cutlass_generations if each < 90 and arch.capability not in (90, 100)]
+    newer = [each for each in arch.cutlass_generations if each >= 90]
+    return library(older, "all") + library(newer, "")  # unfiltered, 2.x makes one tile alone
 
 
 def _catalog(installation: Installation, request: Mapping[str, Any], group: str | None) -> list[Operation]:

@@ -49,7 +49,7 @@ def describe_mainloop(operation: Any) -> Row:
     tile, a, b = operation.tile_description, operation.A, operation.B
     math, shape = tile.math_instruction, tuple(tile.threadblock_shape)
     is_3x = operation.gemm_kind.name.endswith("3x")
-    if is_3x and operation.arch >= 100:  # there the generator's tile is that of the whole cluster
+    if is_3x and 100 <= operation.arch < 120:  # there the generator's tile is that of the whole cluster
         shape = (*math.instruction_shape[:2], shape[2])
     return (
         operation.gemm_kind.name,

@@ -86,10 +86,17 @@ def target(arch: str | None = None) -> Device:
 def gpus() -> tuple[Device, ...]:
     """The visible GPUs, in CUDA's order; none, with a warning, under a broken driver. Creates no context."""
     try:
-        return find_gpus()
+        found = find_gpus()
     except LaunchError as error:
         warn_once(f"no GPU can be used: {error}")
         return ()
+    for gpu in found:
+        if gpu.arch not in ARCHS and gpu.capability >= OLDEST:
+            warn_once(
+                f"this release of autogemm does not know {gpu.name} ({gpu.arch}). It gets cuBLASLt's kernels "
+                f"and portable ones with the instructions of {gpu.facts.portable.name}; upgrade for its own"
+            )
+    return found
 
 
 def find_gpus() -> tuple[Device, ...]:

@@ -95,7 +95,7 @@ def _device(targets: Sequence[Device], snapshots: list[Evidence], progress: Call
     if others := [f"{gpu.name} ({gpu.arch})" for gpu in targets if gpu != device]:
         progress(f"Checking on {device.name}, and not on {', '.join(others)}; --arch chooses")
     if not device.facts.cutlass_generations:
-        raise InputError(f"{device.name} is older than sm_80; choose an architecture with --arch")
+        raise InputError(f"{device.name} is older than sm_75; choose an architecture with --arch")
     return device
 
 

@@ -12,9 +12,11 @@ from autogemm.families.cutlass import rules, source, space
 from autogemm.gemm.kernel import Candidate, Kernel, Source
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.log import warn_once
 from autogemm.templates import headers
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
+_BLOCK_SCALES_SINCE = (4, 2)
 
 
 def cuda_version() -> str:
@@ -26,7 +28,7 @@ class CutlassFamily(Family):
     """Of one copy of CUTLASS: by default, the one that the settings name when it is first needed."""
 
     builds_slowly = True
-    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"}, HALF | {"grouped"})
+    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"}, HALF | {"grouped"}, BLOCK_SCALES | {"e4m3", "e5m2", "grouped"})
 
     def __init__(self, installation: Installation | None = None) -> None:
         self._given = installation
@@ -37,7 +39,7 @@ class CutlassFamily(Family):
         return self._given or cutlass_bridge.locate()
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
-        for query in space.queries(problem, device):
+        for query in space.queries(problem, device, self._generations(problem, device)):
             for option in self._options(query, device):
                 yield from space.candidates(problem, device, option)
 
@@ -50,6 +52,18 @@ class CutlassFamily(Family):
         except ToolchainError:
             identity = None
         return {"cutlass": identity, "cutlass templates": headers.version("cutlass")}
+
+    def _generations(self, problem: Problem, device: Device) -> tuple[int, ...]:
+        """An older copy's 3.x kernels would build for a later GPU, and do nothing on it."""
+        generations, is_blockwise = device.facts.cutlass_generations, problem.scaling == "block"
+        since = max(device.facts.cutlass_since, _BLOCK_SCALES_SINCE if is_blockwise else (0, 0))
+        if max(generations, default=0) < 90 or not self.installation.is_older_than(*since):
+            return generations
+        warn_once(
+            f"CUTLASS {self.installation.version} has no {'block-scaled' if is_blockwise else '3.x'} kernels "
+            f"for {device.arch}; {since[0]}.{since[1]} has: pip install --upgrade nvidia-cutlass"
+        )
+        return generations[:-1]
 
     def _list(self, query: space.Query, device: Device) -> list[space.Option]:
         options = space.options(query, device, self._mainloops)

@@ -37,9 +37,13 @@ def stages(spec: Spec, device: Device) -> int:
 def is_sound(spec: Spec, device: Device) -> bool:
     if not spec.is_3x:
         fits = spec.stages * stage_bytes(spec) <= device.shared_memory
-        return fits and _accumulators(spec) <= _MOST_ACCUMULATORS
+        return fits and _accumulators(spec) <= _MOST_ACCUMULATORS and (spec.generation > 75 or spec.warps[2] == 1)
     if spec.generation == 100:
-        return 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
+        # With block scales the sums leave tensor memory for one warp group's registers.
+        fits = spec.scaling != "block" or (_has_whole_blocks(spec) and _accumulators(spec) <= 128 and spec.tile[1] % 16 == 0)
+        return fits and 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
+    if spec.generation == 120:
+        return _has_whole_blocks(spec)
     is_deep = spec.tile[2] * dtypes.size(spec.dtype) > _LINE_BYTES
     return (
         _has_useful_shape(spec)
@@ -49,8 +53,9 @@ def is_sound(spec: Spec, device: Device) -> bool:
 
 
 def is_accepted(spec: Spec, installation: Installation) -> bool:
-    """From 4.3 on, the block-scaled main loop goes through its tile in one or two waves of 128 rows."""
-    return spec.scaling != "block" or spec.tile[0] in (128, 256) or installation.is_older_than(4, 3)
+    """From 4.3 on, Hopper's block-scaled main loop goes through its tile in one or two waves of 128 rows."""
+    has_waves = spec.scaling == "block" and spec.generation == 90
+    return not has_waves or spec.tile[0] in (128, 256) or installation.is_older_than(4, 3)
 
 
 def _has_useful_shape(spec: Spec) -> bool:
@@ -58,11 +63,16 @@ def _has_useful_shape(spec: Spec) -> bool:
     rows, width, _ = spec.tile
     if width % 16 and (width, spec.cluster) != (8, (1, 1)):
         return False
-    if spec.scaling == "block" and (rows if spec.swapped else width) % SCALE_BLOCK:
+    if spec.scaling == "block" and not _has_whole_blocks(spec):
         return False
     if width <= 32 and spec.cluster != (1, 1):  # there is next to nothing to share
         return False
     return SCHEDULES[spec.schedule].is_persistent or (rows == 64 and width <= 128)
+
+
+def _has_whole_blocks(spec: Spec) -> bool:
+    """Of the weights' scales."""
+    return spec.tile[0 if spec.swapped else 1] % SCALE_BLOCK == 0
 
 
 def _accumulators(spec: Spec) -> int:

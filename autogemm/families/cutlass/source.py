@@ -68,8 +68,12 @@ def source(kernel: Kernel, include: Path) -> Source:
 
 def _tag(schedule: str) -> str:
     """The C++ name of a 3.x kernel schedule, or of a 2.x math operation."""
-    if schedule.startswith("Blockwise"):
-        return f"Kernel{schedule.removeprefix('Blockwise')}FP8Blockwise"
+    if schedule.endswith("Sm120"):  # whose builder knows a grouped kernel by its layouts
+        schedule = schedule.removeprefix("PtrArray")
+    before, blockwise, after = schedule.partition("BlockwiseTmaWarpSpecialized")
+    if blockwise:
+        ending = f"Blockwise{after}" if "Sm1" in after else f"{after}FP8Blockwise"
+        return f"Kernel{before}TmaWarpSpecialized{ending}"
     return _MATH.get(schedule, f"Kernel{schedule}")
 
 

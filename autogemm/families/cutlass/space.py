@@ -35,27 +35,35 @@ class Option(NamedTuple):
     tiling: Tiling
 
 
-def queries(problem: Problem, device: Device) -> list[Query]:
-    """3.x where TMA can reach the operands, and else 2.x, which takes narrower alignments."""
-    generations = device.facts.cutlass_generations
+def queries(problem: Problem, device: Device, generations: Sequence[int]) -> list[Query]:
+    """3.x where it has the type and TMA can reach the operands, and else 2.x, which takes narrower loads."""
     if not generations:
         return []
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
-    if max(generations) >= 90 and _suits_tma(problem, alignment):
+    if _has_3x(problem, device, max(generations)) and _suits_tma(problem, alignment):
         generation = max(generations)
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
         is_short = _usual_rows(problem) <= min(_SMALL_M, problem.n)
+        is_short &= _variety(problem) != "grouped block"
         swaps = [True] if must_swap else [False, True] if is_short else [False]
-    elif problem.signature.grouped or (problem.dtype in dtypes.FP8 and 89 not in generations):
+    elif _variety(problem) != "plain" or (problem.dtype in dtypes.FP8 and 89 not in generations):
         return []
     else:
-        generation = 89 if problem.dtype in dtypes.FP8 else 80
+        generation = 89 if problem.dtype in dtypes.FP8 else min(generations)
         swaps = [problem.layout[2] == "c"]  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
     bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
     return [Query(base, _variety(problem), problem.fast_accum, alignment) for base in bases]
+
+
+def _has_3x(problem: Problem, device: Device, generation: int) -> bool:
+    if generation == 120:
+        return problem.scaling == "block"
+    if generation == 100 and _variety(problem) == "grouped block":
+        return False  # it loads four of A's scales at once, so groups would have to start on multiples of 4
+    return generation >= 90 and not (problem.dtype == "int8" and device.arch == "sm_103a")  # no such MMA
 
 
 def _usual_rows(problem: Problem) -> int:
@@ -63,7 +71,9 @@ def _usual_rows(problem: Problem) -> int:
 
 
 def _variety(problem: Problem) -> Variety:
-    return "grouped" if problem.signature.grouped else "block" if problem.scaling == "block" else "plain"
+    if problem.scaling == "block":
+        return "grouped block" if problem.signature.grouped else "block"
+    return "grouped" if problem.signature.grouped else "plain"
 
 
 def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
@@ -78,11 +88,14 @@ def options(query: Query, device: Device, catalog: Catalog) -> list[Option]:
     a, b = (base.b_dtype, base.dtype) if base.swapped else (base.dtype, base.b_dtype)
     layout = swap_layout(base.layout) if base.swapped else base.layout
     has_one_precision = base.generation == 100 or base.scaling == "block"
+    listed = catalog(base.generation, a, b, layout[:2], query.variety)
+    if base.generation == 120 and query.variety == "grouped block":
+        listed = [operation._replace(schedule=f"PtrArray{operation.schedule}") for operation in listed]
     operations = [
         operation
-        for operation in catalog(base.generation, a, b, layout[:2], query.variety)
+        for operation in listed
         if operation.schedule in SCHEDULES
-        and not (operation.stream_k and query.variety == "grouped")  # listed for sm_100, but has no scheduler
+        and not (operation.stream_k and "grouped" in query.variety)  # listed, but has no scheduler
         and (has_one_precision or is_fast_accum(operation.schedule) == query.fast_accum)
     ]
     specs = _specs_3x(query, operations) if base.generation >= 90 else _specs_2x(query, operations)
@@ -145,8 +158,9 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
 def _fits(problem: Problem, spec: Spec) -> bool:
     """Leaves out tiles and clusters that are mostly padding, and the narrowest unless it covers a side."""
     rows, cols = (problem.n, problem.m) if spec.swapped else (problem.m, problem.n)
-    if spec.scaling == "block" and problem.m % 4 and not (spec.swapped and spec.tile[1] < 32):
-        return False  # A's scales would come in by TMA, which needs 16 bytes
+    has_narrow_scales = spec.generation == 120 or spec.is_grouped or (spec.swapped and spec.tile[1] < 32 and spec.generation == 90)
+    if spec.scaling == "block" and problem.m % 4 and not has_narrow_scales:
+        return False  # A's scales would come in 16 bytes at a time
     (tall, wide, _), (down, across) = spec.block_tile, spec.cluster
     return (
         wide <= max(2 * cols, 32)

@@ -22,6 +22,7 @@ class Schedule:
     hides_epilogue: bool = False
 
 
+_AUTO = "collective::EpilogueScheduleAuto"
 _HOPPER = {
     "TmaWarpSpecialized": Schedule("plain", "TmaWarpSpecialized", is_persistent=False),
     "TmaWarpSpecializedPingpong": Schedule("pingpong", "TmaWarpSpecialized", hides_epilogue=True),
@@ -31,6 +32,10 @@ _BLACKWELL = {
     "TmaWarpSpecialized1SmSm100": Schedule("1sm", "TmaWarpSpecialized1Sm", hides_epilogue=True),
     "TmaWarpSpecialized2SmSm100": Schedule("2sm", "TmaWarpSpecialized2Sm", blocks=2, hides_epilogue=True),
 }
+_GEFORCE = {  # sm_120 and sm_121, which have no tensor memory
+    "BlockwiseTmaWarpSpecializedPingpongSm120": Schedule("pingpong", _AUTO, hides_epilogue=True),
+    "BlockwiseTmaWarpSpecializedCooperativeSm120": Schedule("cooperative", _AUTO, consumers=2),
+}
 _MULTISTAGE = Schedule("multistage", is_persistent=False)
 
 # Those of the generator's schedules that we build, by its names for them.
@@ -39,6 +44,12 @@ SCHEDULES = {
     **{f"{name}FP8FastAccum": schedule for name, schedule in _HOPPER.items()},
     **{f"Blockwise{name}": schedule for name, schedule in _HOPPER.items() if schedule.is_persistent},
     **_BLACKWELL,
+    **{f"Blockwise{name}": schedule for name, schedule in _BLACKWELL.items()},
+    **_GEFORCE,
+    **{f"PtrArray{name}": schedule for name, schedule in _GEFORCE.items()},  # the generator has one name for both
+    "PtrArrayBlockwiseTmaWarpSpecializedCooperative": Schedule(
+        "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
+    ),
     "PtrArrayTmaWarpSpecializedPingpong": Schedule(
         "pingpong", "PtrArrayTmaWarpSpecializedPingpong", hides_epilogue=True
     ),
@@ -62,7 +73,7 @@ class Spec(NamedTuple):
     epilogue: str
     scaling: str | None
     swapped: bool
-    generation: int  # 80 and 89 are CUTLASS 2.x; 90 and 100 are 3.x
+    generation: int  # 75, 80 and 89 are CUTLASS 2.x; 90, 100 and 120 are 3.x
     schedule: str = ""
     tile: tuple[int, ...] = ()
     cluster: tuple[int, ...] = (1, 1)

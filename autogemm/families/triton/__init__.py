@@ -42,7 +42,7 @@ class TritonFamily(Family):
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
         instructions = _instructions(device)
-        if device.capability < arch.OLDEST or (problem.dtype in dtypes.FP8 and not instructions.has_fp8):
+        if device.capability < arch.OLDEST or not _can_multiply(problem, instructions):
             return
         if problem.batch_invariant and _has_hoppers_bits(problem, device):
             return
@@ -85,7 +85,14 @@ class TritonFamily(Family):
 def _instructions(device: Device) -> arch.Arch:
     """The architecture whose instructions the kernels use."""
     name = settings.triton_arch()
-    return arch.ARCHS[name] if name and arch.ARCHS[name].capability < device.capability else device.facts
+    return arch.ARCHS[name] if name and arch.ARCHS[name].capability < device.capability else device.facts.portable
+
+
+def _can_multiply(problem: Problem, instructions: arch.Arch) -> bool:
+    """Without tensor cores Triton would add integers as floats, and spill a step of packed weights."""
+    if problem.dtype in dtypes.FP8:
+        return instructions.has_fp8
+    return instructions.has_async_copy or not (problem.dtype == "int8" or problem.packing)
 
 
 def _has_hoppers_bits(problem: Problem, device: Device) -> bool:

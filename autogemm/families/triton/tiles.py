@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,7 +40,7 @@ _TENSOR_CORE_TILES = (
     (128, 256, 128, 8),
     (256, 128, 128, 8),
 )
-# fp32 is multiplied by plain FMA instructions, with both operands in registers, so its tiles are smaller.
+# Plain FMA instructions, for fp32 and on sm_75, have both operands in registers, so their tiles are smaller.
 _FMA_TILES = ((16, 32, 128, 2), (32, 64, 128, 4), (64, 64, 64, 4), (128, 64, 64, 4), (128, 128, 64, 8))
 # Whole records. A warp decodes all of a step's weights for its rows before it multiplies.
 _PACKED_TILES = (
@@ -95,17 +96,19 @@ class Space:
         self._problem, self._device, self._instructions = problem, device, instructions
         self._size, self._products = dtypes.size(problem.dtype), 1 + problem.signature.gated
         self._promotes = problem.scaling == "block" or bool(problem.scaling and not problem.fast_accum)
+        self._has_tensor_cores = problem.dtype != "fp32" and instructions.has_async_copy
         loaded = zip(
             problem.alignment, problem.contiguous_extents[: 1 if problem.packing else 2], strict=False
         )
         self._load_bytes = min(math.gcd(step or self._size, extent * self._size) for step, extent in loaded)
+        self._is_pipelined = self._load_bytes >= _ASYNC_COPY_BYTES and instructions.has_async_copy
 
     def tiles(self) -> Iterator[Tile]:
         problem = self._problem
         for tile in dict.fromkeys(self._shapes()):
             accumulators = tile.m * tile.n * self._products
             splits = accumulators <= _LARGE and not (problem.signature.grouped or problem.batch_invariant)
-            depths = (2,) if self._load_bytes < _ASYNC_COPY_BYTES else (4, 6) if tile.m <= 64 else (3, 4)
+            depths = (2,) if not self._is_pipelined else (4, 6) if tile.m <= 64 else (3, 4)
             for stages in sorted({min(depth, self._most_stages(tile)) for depth in depths} - {0, 1}):
                 yield replace(tile, stages=stages, splits=splits)
             if accumulators == _LARGE and tile.warps == 8 and self._may_persist:
@@ -130,7 +133,6 @@ class Space:
 
     def tiling(self, tile: Tile) -> Tiling:
         is_swapped = bool(self._problem.packing)
-        sides = (tile.n * self._products, tile.m) if is_swapped else (tile.m, tile.n * self._products)
         rows = self._problem.m / (self._problem.busy_groups if self._problem.top else 1)
         excess = max(0, int(math.log2(tile.m / max(rows, 16))))
         return Tiling(
@@ -138,7 +140,7 @@ class Space:
             tile.n,
             tile.k,
             tile.stages,
-            instruction=(min(sides[0], 64), sides[1] if self._is_asynchronous(tile) else min(sides[1], 64)),
+            instruction=self._instruction(tile),
             swapped=is_swapped,
             trims_loads=True,
             residents=1 if tile.persistent else self._residents(tile),
@@ -147,9 +149,18 @@ class Space:
             warpgroups=max(1, tile.warps // 4),
         )
 
+    def _instruction(self, tile: Tile) -> tuple[int, int]:
+        """The share of the tile for which operands are read once from shared memory."""
+        tall, wide = (tile.m, tile.n * self._products)[:: -1 if self._problem.packing else 1]
+        if self._is_asynchronous(tile):
+            return 64, wide
+        for _ in range(tile.warps.bit_length() - 1):
+            tall, wide = (tall // 2, wide) if tall >= max(wide, 32) else (tall, wide // 2)
+        return tall, wide
+
     def _shapes(self) -> Iterator[Tile]:
         problem = self._problem
-        shapes = _FMA_TILES if problem.dtype == "fp32" else _TENSOR_CORE_TILES
+        shapes = _TENSOR_CORE_TILES if self._has_tensor_cores else _FMA_TILES
         interleaves = bool(problem.packing) and self._instructions.mma == "mma.sync"
         for m, columns, depth, warps in _PACKED_TILES if problem.packing else shapes:
             n, k = columns // self._products, self._depth(depth)
@@ -164,12 +175,16 @@ class Space:
             return wanted_bytes // self._size if self._load_bytes == ALIGNED else RECORD_DEPTH
         if problem.scaling == "block" or (self._promotes and problem.batch_invariant):
             return _PROMOTED_EVERY
+        if not self._has_tensor_cores:  # all is widened to fp32
+            wanted_bytes = wanted_bytes // 4 * self._size
         k = wanted_bytes if self._load_bytes == ALIGNED else min(wanted_bytes, 32 * self._load_bytes)
         return min(k, _PROMOTED_EVERY) if self._promotes else max(k // self._size, 16)
 
     def _has_registers(self, m: int, columns: int, warps: int) -> bool:
-        """Narrow loads and stores, TF32's rounding, fp8's promotion and a residual all need more of them."""
+        """Narrow loads and stores, TF32's rounding, fp8's promotion, a residual and erf all need more."""
         problem = self._problem
+        if not self._instructions.has_async_copy:  # the next step's operands wait in registers
+            return m * columns <= 64 * 64
         if problem.scaling == "block" and columns > SCALE_BLOCK:
             return False
         return m * columns // (32 * warps) <= 64 or not (
@@ -177,6 +192,7 @@ class Space:
             or problem.dtype == "tf32"
             or self._promotes
             or any(node.kind == "full" for node in problem.expression.inputs)
+            or (self._instructions.mma == "mma.sync" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue))
         )
 
     @property
@@ -185,12 +201,12 @@ class Space:
         problem = self._problem
         has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
         is_plain = not (problem.signature.grouped or problem.parts or problem.packing or has_full_input)
-        return is_plain and self._load_bytes == ALIGNED and problem.dtype != "fp32" and not self._promotes
+        return is_plain and self._load_bytes == ALIGNED and self._has_tensor_cores and not self._promotes
 
     def _is_asynchronous(self, tile: Tile) -> bool:
         """Whether its MMAs read shared memory while the next loads land, which takes one more buffer."""
         rows = tile.n if self._problem.packing else tile.m
-        return self._instructions.mma != "mma.sync" and rows >= 64 and self._problem.dtype != "fp32"
+        return self._instructions.mma != "mma.sync" and rows >= 64 and self._has_tensor_cores
 
     def _stage_bytes(self, tile: Tile) -> int:
         columns, packing = tile.n * self._products, self._problem.packing

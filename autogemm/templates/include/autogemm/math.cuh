@@ -38,10 +38,24 @@ __device__ __forceinline__ uint32_t pack(fp16, float low, float high) {
   return bits;
 }
 
+// sm_75 converts no pairs, and nothing to bf16.
+__device__ __forceinline__ fp16 narrow_on_turing(fp16 half, float x) {
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half.bits) : "f"(x));
+  return half;
+}
+__device__ __forceinline__ bf16 narrow_on_turing(bf16, float x) {
+  const uint32_t bits = __float_as_uint(x);
+  return {uint16_t(x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF)};
+}
+
 template <class T, class From>
 __device__ __forceinline__ T narrow(From x) {
   if constexpr (sizeof(T) == 2) {
+#if __CUDA_ARCH__ < 800
+    return narrow_on_turing(T{}, x);
+#else
     return T{static_cast<uint16_t>(pack(T{}, x, 0))};
+#endif
   } else {
     return x;
   }
@@ -67,6 +81,10 @@ __device__ __forceinline__ float div(float a, float b) {
   asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));  // `/` would call a subroutine
   return a;
 }
+#if __CUDA_ARCH__ < 800
+__device__ __forceinline__ float maximum(float a, float b) { return a > b || a != a ? a : b; }
+__device__ __forceinline__ float minimum(float a, float b) { return a < b || a != a ? a : b; }
+#else
 __device__ __forceinline__ float maximum(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -75,6 +93,7 @@ __device__ __forceinline__ float minimum(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 }
+#endif
 __device__ __forceinline__ float neg(float x) { return -x; }
 __device__ __forceinline__ float abs(float x) { return fabsf(x); }
 __device__ __forceinline__ float exp(float x) { return exp2(x * LOG2_E); }

@@ -1,4 +1,4 @@
-// The host side of a CUTLASS 2.x kernel, for sm_80 and later. Its output is row-major.
+// The host side of a CUTLASS 2.x kernel, for sm_75 and later. Its output is row-major.
 //
 // `Spec` gives the kernel and what CUTLASS's types do not tell: see cutlass/2x.cu.j2.
 #pragma once

@@ -1,4 +1,4 @@
-// The host side of a CUTLASS 3.x kernel, for sm_90a and sm_100a.
+// The host side of a CUTLASS 3.x kernel, for Hopper and Blackwell.
 //
 // `Spec` gives the kernel and what CUTLASS's types do not tell: see cutlass/3x.cu.j2.
 #pragma once
@@ -75,9 +75,8 @@ struct BlockScales {
     }
   }
 
- private:
   template <class OfA, class OfB>
-  void set_pitches(OfA& of_a, OfB& of_b) const {
+  __host__ __device__ void set_pitches(OfA& of_a, OfB& of_b) const {
     cute::get<1>(cute::get<1>(of_a.stride())) = int(a.col_stride);
     cute::get<1>(cute::get<0>(of_b.stride())) = int(b.col_stride);
   }

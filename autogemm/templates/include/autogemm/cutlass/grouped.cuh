@@ -45,6 +45,46 @@ struct Operand {
   }
 };
 
+struct NoScaleTables {
+  NoScaleTables(Arena&, const Gemm&) {}
+  static bool take(const Gemm&) { return true; }
+  __device__ void fill(int, int, GroupShape) const {}
+  template <class Mainloop>
+  void bind(Mainloop&) const {}
+};
+
+// The scales of A advance with a group's first row, and those of B with its index.
+template <class Config, int SLOT_A, int SLOT_B>
+struct BlockScaleTables {
+  v3::BlockScales scales;
+  int64_t per_group;
+  const float **a, **b;
+  typename Config::LayoutSFA* layouts_a;
+  typename Config::LayoutSFB* layouts_b;
+
+  BlockScaleTables(Arena& arena, const Gemm& gemm)
+      : scales(gemm, SLOT_A, SLOT_B), per_group(gemm.plan.inputs[SLOT_B].batch),
+        a(arena.take<const float*>(gemm.plan.batch)), b(arena.take<const float*>(gemm.plan.batch)),
+        layouts_a(arena.take<typename Config::LayoutSFA>(gemm.plan.batch)),
+        layouts_b(arena.take<typename Config::LayoutSFB>(gemm.plan.batch)) {}
+
+  static bool take(const Gemm& gemm) { return v3::BlockScales(gemm, SLOT_A, SLOT_B).are_column_major(); }
+
+  __device__ void fill(int group, int first_row, GroupShape shape) const {
+    a[group] = static_cast<const float*>(scales.a.pointer) + first_row;
+    b[group] = static_cast<const float*>(scales.b.pointer) + group * per_group;
+    layouts_a[group] = Config::tile_atom_to_shape_SFA(shape);
+    layouts_b[group] = Config::tile_atom_to_shape_SFB(shape);
+    scales.set_pitches(layouts_a[group], layouts_b[group]);
+  }
+
+  template <class Mainloop>
+  void bind(Mainloop& mainloop) const {
+    mainloop.ptr_SFA = a, mainloop.layout_SFA = layouts_a;
+    mainloop.ptr_SFB = b, mainloop.layout_SFB = layouts_b;
+  }
+};
+
 template <class Spec, class Kernel = typename Spec::Kernel>
 struct Tables {
   static constexpr bool SWAPPED = Spec::SWAPPED;
@@ -55,6 +95,7 @@ struct Tables {
   Operand<const typename Kernel::ElementA, typename Kernel::InternalStrideA> a;
   Operand<const typename Kernel::ElementB, typename Kernel::InternalStrideB> b;
   Operand<typename Kernel::ElementD, typename Kernel::InternalStrideD> out;
+  typename Spec::ScaleTables scales;
 
   Tables(Arena& arena, const Gemm& gemm, const autogemm_plan& plan)
       : groups(plan.batch), m(plan.m), n(plan.n), k(plan.k),
@@ -62,7 +103,7 @@ struct Tables {
         shapes(arena.take<GroupShape>(groups)),
         a(arena, groups, gemm.a(), SWAPPED ? 0 : plan.a.row, SWAPPED ? plan.b[0].batch : 0),
         b(arena, groups, gemm.b().transposed(), SWAPPED ? plan.a.row : 0, SWAPPED ? 0 : plan.b[0].batch),
-        out(arena, groups, gemm.out(), plan.out[0].row, 0) {}
+        out(arena, groups, gemm.out(), plan.out[0].row, 0), scales(arena, gemm) {}
 
   // Clamped, so that no offset can lead outside the tensors.
   __device__ int end_of(int group) const { return group < 0 ? 0 : max(0, min(ends[group * ends_stride], m)); }
@@ -79,6 +120,7 @@ __global__ void __launch_bounds__(FILL_THREADS) fill_tables(const Tables<Spec> t
   tables.a.fill(group, first_row);
   tables.b.fill(group, first_row);
   tables.out.fill(group, first_row);
+  tables.scales.fill(group, first_row, tables.shapes[group]);
 }
 
 template <class Spec, class Kernel = typename Spec::Kernel>
@@ -90,6 +132,7 @@ typename Kernel::Arguments arguments(const Tables<Spec>& tables, const autogemm_
   args.mainloop.ptr_B = tables.b.pointers;
   args.mainloop.dA = tables.a.strides;
   args.mainloop.dB = tables.b.strides;
+  tables.scales.bind(args.mainloop);
   args.epilogue.ptr_D = tables.out.pointers;
   args.epilogue.dD = tables.out.strides;
   args.hw_info.sm_count = plan.blocks;
@@ -101,7 +144,9 @@ template <class Spec>
 int prepare(autogemm_plan& plan, const autogemm_call& call) {
   using Kernel = typename Spec::Kernel;
   const Gemm gemm{plan, call, Spec::SWAPPED};
-  if (plan.splits != 1 || plan.swizzle != 1 || !Spec::takes(gemm)) return AUTOGEMM_UNSUPPORTED;
+  if (plan.splits != 1 || plan.swizzle != 1 || !Spec::takes(gemm) || !Spec::ScaleTables::take(gemm)) {
+    return AUTOGEMM_UNSUPPORTED;
+  }
   if (int status = set_up(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize, plan.blocks)) return status;
   Arena arena{nullptr};
   const auto args = arguments(Tables<Spec>(arena, gemm, plan), plan);
