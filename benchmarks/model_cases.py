@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, LlamaConfig
 
+from autogemm import QuantizedWeight
+
 DECODE_CONTEXT = 128
 
 
@@ -77,6 +79,22 @@ class LlamaDecode(Case):
         return self.model(self.ids, self.mask, position, **{self.keyword: self.cache}).logits
 
 
+class LlamaDecodeInt4(LlamaDecode):
+    """With torchao's int4 weights in all but the output projection."""
+
+    def __init__(self, layers: int, tiny: bool) -> None:
+        from torchao.quantization import Int4WeightOnlyConfig, quantize_
+
+        super().__init__(layers, tiny, batch=1)
+        quantize_(self.model.model, Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"))
+
+    def to_reference(self) -> Case:
+        for layer in self.model.model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.weight = nn.Parameter(QuantizedWeight.from_torchao(layer.weight).dequantize())
+        return self.float()
+
+
 class LlamaPrefill(Case):
     """Only the last token's logits are computed, as in generation."""
 
@@ -138,6 +156,7 @@ class Gpt2Training(Case):
 CASES: dict[str, Callable[[int, bool], Case]] = {
     "llama-decode-1": functools.partial(LlamaDecode, batch=1),
     "llama-decode-16": functools.partial(LlamaDecode, batch=16),
+    "llama-decode-int4": LlamaDecodeInt4,
     "llama-prefill": LlamaPrefill,
     "bert": Bert,
     "gpt2-train": Gpt2Training,

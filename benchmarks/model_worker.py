@@ -20,9 +20,9 @@ from model_cases import CASES, Case
 from model_tasks import Figures, Task
 from torch import Tensor
 from torch._dynamo.utils import compilation_time_metrics, counters
+from torch._inductor import list_mode_options
 from torch._inductor.runtime.benchmarking import benchmarker
 
-import autogemm
 from autogemm.cache import locks
 from autogemm.hardware import device
 from autogemm.runtime import host
@@ -30,12 +30,15 @@ from autogemm.tuning.timer import Timer
 
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
 MODE = "max-autotune-no-cudagraphs"
+AS_UNDER_GRAPHS = {"triton.enable_pdl": True}  # which the backend sets where it knows of a capture
 COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
-    "autogemm": lambda case: torch.compile(case, options=autogemm.options()),
-    "autogemm-max-autotune": lambda case: torch.compile(case, options=autogemm.options(MODE)),
+    "autogemm": lambda case: torch.compile(case, backend="autogemm", options=AS_UNDER_GRAPHS),
+    "autogemm-max-autotune": lambda case: torch.compile(
+        case, backend="autogemm", options=list_mode_options(MODE) | AS_UNDER_GRAPHS
+    ),
 }
 
 DESCENT = "CachingAutotuner.coordinate_descent_tuning"

@@ -21,7 +21,14 @@ from model_tasks import Figures, Task, Workers
 from autogemm.hardware import device
 
 # BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
-LAYERS = {"llama-decode-1": 4, "llama-decode-16": 4, "llama-prefill": 4, "bert": 12, "gpt2-train": 12}
+LAYERS = {
+    "llama-decode-1": 4,
+    "llama-decode-16": 4,
+    "llama-decode-int4": 4,
+    "llama-prefill": 4,
+    "bert": 12,
+    "gpt2-train": 12,
+}
 OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
 CONTENDERS = ("eager", "compile", "max-autotune", *OURS)
 

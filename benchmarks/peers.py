@@ -18,17 +18,26 @@ from autogemm.families import cublaslt
 from autogemm.hardware import device
 from autogemm.runtime import groups, launchers
 from autogemm.runtime.operands import Operands
+from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 
 
 def strongest(problem: Problem, copies: Sequence[Operands], timer: Timer) -> dict[str, Contender]:
     """By library: the fastest of its ways, in a race of their own."""
     found = {}
-    for name, ways_of in {"cuBLASLt": _cublaslt, "DeepGEMM": _deep_gemm, "Humming": _humming}.items():
+    for name, ways_of in LIBRARIES.items():
         if ways := ways_of(problem, copies):
             times = [timing.time_us for timing in timer.race(ways, 0.1)] if ways[1:] else [0]
             found[name] = ways[times.index(min(times))]
     return found
+
+
+def warm_up(problem: Problem) -> None:
+    """These build their kernels at a first call, and keep them on disk."""
+    if problem.scaling == "block" or problem.weights == "int4":
+        copies = [samples.sample(problem, torch.device("cuda"))]
+        for way in (*_deep_gemm(problem, copies), *_humming(problem, copies)):
+            way(0)
 
 
 @functools.cache
@@ -117,3 +126,6 @@ def _humming_layers(problem: Problem, count: int) -> list[torch.nn.Module]:
         layer.load_from_unquantized(weight)
         layer.transform()
     return layers
+
+
+LIBRARIES = {"cuBLASLt": _cublaslt, "DeepGEMM": _deep_gemm, "Humming": _humming}

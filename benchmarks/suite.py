@@ -1,6 +1,7 @@
-"""The shapes of suite.csv through autogemm's public functions, beside torch in the same run.
+"""The shapes of suite.csv through autogemm's public functions, beside torch and others in the same run.
 
-Prints a Markdown table of the shapes, and one of the geometric mean of each class.
+Prints a Markdown table of the shapes, and one of each class's geometric mean and worst shape, against torch
+and against each library of peers.py that is installed.
 """
 
 import argparse
@@ -11,10 +12,12 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import peers
 import torch
 from suite_cases import Function, case_for
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
@@ -25,7 +28,7 @@ from autogemm.cache import locks
 from autogemm.cache.results import Result
 from autogemm.gemm import dtypes
 from autogemm.hardware import device
-from autogemm.tuning import samples
+from autogemm.tuning import api, samples
 from autogemm.tuning.timer import Timer
 from autogemm.tuning.verify import Verifier
 
@@ -43,6 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--seconds", type=float, default=0.5, help="of timing for each shape")
     add("--peers", action="store_true", help="race fused shapes against torch.compile and max-autotune too")
     add("--precompile", type=int, metavar="JOBS", help="only build the kernels of --peers, in parallel")
+    add("--prebuild", action="store_true", help="only build our kernels, and those of the libraries")
     add("--json", type=Path, help="also write the figures here")
     if not device.gpus():
         parser.error("the suite needs an NVIDIA GPU")
@@ -89,15 +93,18 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     if skew is not None:
         operands["offsets"].copy_(samples.group_ends(problem.m, problem.batch, CUDA, skew))
     timer = Timer(device.target(), problem.bytes_moved, problem.flops)
-    copies = [case.arguments(samples.duplicate(operands)) for _ in range(timer.copies)]
+    duplicates = [samples.duplicate(operands) for _ in range(timer.copies)]
+    copies = list(map(case.arguments, duplicates))
     functions = {"autogemm": case.ours, "eager": case.eager}
     functions |= compiled(problem) if options.peers and problem.epilogue else {}
     verifier = Verifier(problem, operands)
     errors = {name: verifier.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
-        timings = dict(zip(functions, timer.race(contenders, options.seconds), strict=True))
-    peer = min(list(timings)[1:], key=lambda name: timings[name].time_us)
+        libraries = peers.strongest(replace(problem, batch_invariant=False), duplicates, timer)
+        raced = timer.race([*contenders, *libraries.values()], options.seconds)
+    timings = dict(zip([*functions, *libraries], raced, strict=True))
+    peer = min(list(functions)[1:], key=lambda name: timings[name].time_us)
     return {
         "problem": str(problem) + ("" if skew is None else " zipf" if skew else " even"),
         "family": result.family,
@@ -138,13 +145,22 @@ def main() -> None:
         return
 
     torch.set_grad_enabled(False)
+    if options.prebuild:
+        problems = [problem for _, problem in rows]
+        api.run(
+            problems, device.target(), effort=options.effort, families=options.families, compile_only=True
+        )
+        for problem in problems:
+            peers.warm_up(problem)
+        return
+
     with locks.gpu(device.target()):
         peaks = ceilings()
     report = {"gpu": device.target().name, "torch": torch.__version__, "effort": options.effort, **peaks}
     print("{gpu}, torch {torch}, effort {effort}: {gbps:.0f} GB/s, {tflops:.0f} TFLOP/s\n".format(**report))
     print(
-        "| Class | Problem | Kernel | µs | Peer µs | Speed-up | Roofline | Error / eager's |\n"
-        + "|---" * 8
+        "| Class | Problem | Kernel | µs | Peer µs | Speed-up | Library | Roofline | Error / eager's |\n"
+        + "|---" * 9
         + "|"
     )
     shapes: list[dict[str, Any]] = []
@@ -152,6 +168,7 @@ def main() -> None:
         shapes.append(shape)
         times, errors = shape["time_us"], shape["error"]
         peer = f"{times[shape['peer']]:.1f}" + ("" if shape["peer"] == "eager" else f" ({shape['peer']})")
+        library = ", ".join(f"{times[x] / times['autogemm']:.2f}× {x}" for x in peers.LIBRARIES if x in times)
         error = (
             f"{errors['autogemm'] / errors['eager']:.2f}"
             if errors["eager"]
@@ -159,18 +176,31 @@ def main() -> None:
         )
         print(
             f"| {shape['class']} | {shape['problem']} | {shape['kernel']} | {times['autogemm']:.1f} | {peer} "
-            f"| {shape['speedup']:.2f}× | {shape['roofline']:.0%} | {error} |",
+            f"| {shape['speedup']:.2f}× | {library} | {shape['roofline']:.0%} | {error} |",
             flush=True,
         )
         if options.json:
             options.json.write_text(json.dumps({**report, "shapes": shapes}, indent=1))
 
-    print("\n| Class | Geometric mean | Worst | Won by a generated kernel |\n" + "|---" * 4 + "|")
+    summarise(shapes)
+
+
+def summarise(shapes: list[dict[str, Any]]) -> None:
+    """Each cell is the geometric mean and the worst."""
+
+    def cell(speedups: list[float]) -> str:
+        return f"{statistics.geometric_mean(speedups):.3f}×, {min(speedups):.3f}×" if speedups else ""
+
+    libraries = [name for name in peers.LIBRARIES if any(name in shape["time_us"] for shape in shapes)]
+    titles = ["Class", "torch", *libraries, "Roofline", "Won by a generated kernel"]
+    print(f"\n| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     for label in dict.fromkeys(shape["class"] for shape in shapes):
-        speedups = [shape["speedup"] for shape in shapes if shape["class"] == label]
-        mean = statistics.geometric_mean(speedups)
-        won = sum(shape["family"] != "aten" for shape in shapes if shape["class"] == label)
-        print(f"| {label} | {mean:.3f}× | {min(speedups):.3f}× | {won} of {len(speedups)} |")
+        own = [shape for shape in shapes if shape["class"] == label]
+        times = [shape["time_us"] for shape in own]
+        cells = [cell([x[name] / x["autogemm"] for x in times if name in x]) for name in libraries]
+        share = statistics.geometric_mean(shape["roofline"] for shape in own)
+        won = f"{sum(shape['family'] not in ('aten', 'cublaslt') for shape in own)} of {len(own)}"
+        print(f"| {' | '.join([label, cell([x['speedup'] for x in own]), *cells, f'{share:.0%}', won])} |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor
 
 import autogemm
 from autogemm import Problem
+from autogemm.ops.quantized.encoding import Encoded
 from autogemm.runtime.operands import Operands
 
 Function = Callable[..., Tensor]
@@ -38,7 +40,45 @@ def _scaled(problem: Problem) -> Case:
     return Case(autogemm.scaled_mm, lambda *x: torch._scaled_mm(*x, out_dtype=torch.bfloat16), arguments)
 
 
+def _scaled_groups(problem: Problem) -> Case:
+    """torch has only row scales for groups, so beside block scales it does other work."""
+
+    def arguments(operands: Operands) -> tuple[Tensor, ...]:
+        (a, b), scale_a, scale_b = _matrices(operands), operands["scale_a"][0], operands["scale_b"]
+        rows = scale_a[:, 0].contiguous(), scale_b[:, 0, :1].expand(-1, problem.n).contiguous()
+        return (
+            a,
+            b,
+            (scale_a, scale_b) if problem.scaling == "block" else rows,
+            rows,
+            operands["offsets"].flatten(),
+        )
+
+    return Case(
+        lambda a, b, own, _, offs: autogemm.scaled_grouped_mm(a, b, *own, offs),
+        lambda a, b, _, rows, offs: torch._scaled_grouped_mm(a, b, *rows, offs, out_dtype=torch.bfloat16),
+        arguments,
+    )
+
+
+def _quantized(problem: Problem) -> Case:
+    """Beside torch on the same weight in 16 bits."""
+    plain = []
+
+    def arguments(operands: Operands) -> tuple[Any, ...]:
+        a, words, row_scales = operands["a"][0], operands["b0"][0], operands["scale0"][0, 0]
+        weight = autogemm.QuantizedWeight(Encoded(words, row_scales, problem.packing, problem.k, a.dtype))
+        plain.append(plain[0].clone() if plain else weight.dequantize())
+        return a, weight, plain[-1]
+
+    return Case(lambda x, weight, _: autogemm.linear(x, weight), lambda x, _, w: F.linear(x, w), arguments)
+
+
 def case_for(problem: Problem) -> Case:
+    if problem.weights:
+        return _quantized(problem)
+    if problem.op == "grouped_mm" and problem.scaling:
+        return _scaled_groups(problem)
     match problem.op, problem.epilogue:
         case "matmul", "":
             return Case(

@@ -1,0 +1,91 @@
+"""A row's bits, at any M and any place in the batch, in processes that each tune from an empty cache.
+
+As a program, it prints the digests of one row for a sort of GEMM.
+"""
+
+import hashlib
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import autogemm
+from autogemm.tuning import on_demand
+
+pytestmark = pytest.mark.gpu
+
+N, K, EXPERTS, SIZES = 256, 4096, 4, 50
+SORTS = ("plain", "fused", "gated", "scaled", "quantized", "experts", "compiled")
+
+
+def layer(sort):
+    """From rows to rows. Sums over the halves of K all but cancel, which lays their rounding bare."""
+    torch.manual_seed(0)
+    weights = torch.randn(2 * EXPERTS, N, K // 2, device="cuda").div_(40).bfloat16().repeat(1, 1, 2)
+    first, second, bias = weights[0], weights[1], weights[2, :, 0].contiguous()
+    packed, scales = autogemm.quantize(first, "int4"), torch.ones(K // 128, N // 128, device="cuda")
+    down = weights[:EXPERTS].mT.contiguous()
+
+    def scaled(x):
+        a, b = (each.to(torch.float8_e4m3fn) for each in (x / 256, first * 40))
+        return autogemm.scaled_mm(a, b.T, x[:, : K // 2].repeat(1, 2)[:, ::128].float().abs(), scales)
+
+    def experts(x):
+        chosen, indices = x[:, :EXPERTS].float().sort(stable=True)
+        return autogemm.experts(x, weights.view(EXPERTS, -1, K), down, indices[:, :2], chosen[:, :2])
+
+    return {
+        "plain": lambda x: autogemm.linear(x, first),
+        "fused": lambda x: autogemm.linear(x, first, bias / 99, activation="gelu", residual=x[:, :N] / 1e9),
+        "gated": lambda x: autogemm.gated_linear(x, first, second),
+        "scaled": scaled,
+        "quantized": lambda x: autogemm.linear(x, packed),
+        "experts": experts,
+        "compiled": torch.compile(lambda x: torch.relu(x @ first.T), options=autogemm.options()),
+    }[sort]
+
+
+def digests(sort, seed):
+    """Three sizes are tuned, each with a winner of its own, and then the process is frozen."""
+    function, rng = layer(sort), random.Random(seed)
+    half = torch.randn(8192, K // 2, device="cuda").mul_(4096).bfloat16()
+    rows, found = torch.cat([half, -half], 1), set()
+    sizes = [round(math.exp(rng.uniform(0, math.log(8192)))) for _ in range(SIZES - 3)]
+    for index, m in enumerate([1 + 6 * seed, 100 + 50 * seed, 8192, *sizes, 1]):
+        on_demand._met.clear()  # so that no table is made
+        os.environ["AUTOGEMM_MODE"] = "tune" if index < 3 or sort == "compiled" else "frozen"
+        x, place = rows[-m:].clone(), rng.randrange(m)
+        x[place] = rows[0]
+        found.add(hashlib.sha256(function(x)[place].view(torch.uint8).cpu().numpy()).hexdigest())
+    return sorted(found)
+
+
+def in_processes(sort, folder, *modes):
+    children = [
+        subprocess.Popen(
+            [sys.executable, __file__, sort, str(seed)],
+            env=os.environ
+            | {"AUTOGEMM_BATCH_INVARIANT": mode, "AUTOGEMM_CACHE_DIR": str(folder / str(seed))},
+            stdout=subprocess.PIPE,
+        )
+        for seed, mode in enumerate(modes)
+    ]
+    return [json.loads(child.communicate()[0]) for child in children]
+
+
+@pytest.mark.parametrize("sort", SORTS)
+def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MAX_M", "64")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    one, other, without = in_processes(sort, tmp_path, "1", "1", "0")
+    assert len(one) == 1 and one == other
+    assert len(without) > 1
+
+
+if __name__ == "__main__":
+    print(json.dumps(digests(sys.argv[1], int(sys.argv[2]))))
