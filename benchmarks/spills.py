@@ -57,7 +57,9 @@ def fault(built: Outcome, gpu: Device) -> str | None:
         return f"does not build: {built.detail}"
     if built.resources.spill_bytes:
         return f"spills {built.resources.spill_bytes} bytes"
-    return f"needs {need} bytes of shared memory" if (need := shared_bytes(built)) > gpu.shared_memory else None
+    return (
+        f"needs {need} bytes of shared memory" if (need := shared_bytes(built)) > gpu.shared_memory else None
+    )
 
 
 def survey(gpu: Device, options: argparse.Namespace) -> Iterator[tuple[str, Kernel, Outcome]]:

@@ -39,8 +39,8 @@ def shared_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def isolated_settings(monkeypatch, shared_cache):
-    """No test sees the user's cache or settings, other than where to find nvcc."""
-    for name in set(os.environ) - {"AUTOGEMM_NVCC", "AUTOGEMM_TEST_CACHE"}:
+    """No test sees the user's cache or settings, other than those that choose how to compile."""
+    for name in set(os.environ) - {"AUTOGEMM_NVCC", "AUTOGEMM_TEST_CACHE", "AUTOGEMM_TRITON_ARCH"}:
         if name.startswith("AUTOGEMM_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(shared_cache))

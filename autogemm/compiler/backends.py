@@ -128,7 +128,10 @@ class TritonBackend:
     largest_batch = 1
 
     def __init__(self, arch: Arch) -> None:
-        self._capabilities, self._version = (arch.capability, arch.portable.capability), package_version("triton")
+        self._capabilities, self._version = (
+            (arch.capability, arch.portable.capability),
+            package_version("triton"),
+        )
         if self._version is None:
             raise ToolchainError("Triton is not installed; pip install triton")
         self._program = headers.tree_digest(Path(__file__).parent, "triton_aot.py")

@@ -19,7 +19,9 @@ It may also define:
 The cubin is launched through the CUDA driver, so serving needs neither Triton nor a C compiler.
 """
 
+import contextlib
 import importlib
+import io
 import json
 import os
 import re
@@ -29,6 +31,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+_MOST_REGISTERS = 255
 _NEWEST_PORTABLE = 89  # for later GPUs, Triton writes PTX that runs on no other
 
 
@@ -66,7 +69,23 @@ def description(module: ModuleType) -> dict[str, Any]:
 def _build(
     module: ModuleType, function: str, options: dict[str, Any], capability: int, instructions: int
 ) -> tuple[bytes, dict[str, Any]]:
-    """The code of one function, and how it is launched. ptxas's account of it goes to the log."""
+    """The code of one function, and how it is launched. ptxas's account of it goes to the log.
+
+    Left to itself, ptxas may spill to fit one more block on an SM. It is then told not to.
+    """
+    for limit in ({}, {"maxnreg": _MOST_REGISTERS}):
+        with contextlib.redirect_stdout(io.StringIO()) as log:
+            built = _compile(module, function, options | limit, capability, instructions)
+        spills = re.search(r"[1-9]\d* bytes spill stores", log.getvalue())
+        if not spills or f"Used {_MOST_REGISTERS} registers" in log.getvalue():
+            break
+    print(log.getvalue())
+    return built
+
+
+def _compile(
+    module: ModuleType, function: str, options: dict[str, Any], capability: int, instructions: int
+) -> tuple[bytes, dict[str, Any]]:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -103,13 +122,14 @@ def _build(
 
 
 def _assembled(ptx: str, capability: int, options: dict[str, Any]) -> bytes:
-    """An older architecture's PTX, for this one. Where ptxas does not know it, the driver will assemble it."""
+    """An older architecture's PTX, for this one. Where ptxas does not know it, that is left to the driver."""
     if not _ptxas_knows(capability):
         return ptx.encode() + b"\0"
     Path("older.ptx").write_text(ptx)
     contracts = str(options.get("enable_fp_fusion", True)).lower()
     flags = ["-v", f"--gpu-name=sm_{capability}", f"--fmad={contracts}"]
-    subprocess.run([_ptxas(capability), *flags, "older.ptx", "-o", "older.cubin"], check=True)
+    command = [_ptxas(capability), *flags, "older.ptx", "-o", "older.cubin"]
+    print(subprocess.check_output(command, stderr=subprocess.STDOUT, text=True))
     return Path("older.cubin").read_bytes()
 
 

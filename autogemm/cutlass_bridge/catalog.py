@@ -16,7 +16,12 @@ from autogemm.hardware.arch import Arch
 
 # Main loops are plain, or scale fp8 block by block, or walk a list of groups, or do both.
 Variety = Literal["plain", "block", "grouped", "grouped block"]
-_KINDS_3X = {"plain": "Universal3x", "block": "BlockwiseUniversal3x", "grouped": "GroupedUniversal3x", "grouped block": "GroupedBlockwiseUniversal3x"}
+_KINDS_3X = {
+    "plain": "Universal3x",
+    "block": "BlockwiseUniversal3x",
+    "grouped": "GroupedUniversal3x",
+    "grouped block": "GroupedBlockwiseUniversal3x",
+}
 
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.

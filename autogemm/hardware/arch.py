@@ -46,7 +46,11 @@ class Arch:
     @property
     def portable(self) -> "Arch":
         """Itself; or for one that is not in the table, the row whose PTX is sure to run on it."""
-        return self if self.name in ARCHS else ARCHS["sm_89" if self.has_fp8 else "sm_80" if self.capability > 80 else "sm_75"]
+        return (
+            self
+            if self.name in ARCHS
+            else ARCHS["sm_89" if self.has_fp8 else "sm_80" if self.capability > 80 else "sm_75"]
+        )
 
 
 _T4, _RTX_5090 = Card("Tesla T4", 40, 4, 320, 1.59), Card("NVIDIA GeForce RTX 5090", 170, 96, 1792, 2.41)

@@ -16,7 +16,7 @@ from autogemm.errors import ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import Spec
 from autogemm.gemm.kernel import Kernel
-from autogemm.hardware.device import REFERENCE
+from autogemm.hardware.device import REFERENCE, target
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
@@ -24,7 +24,8 @@ FAMILY = CutlassFamily()
 EVERY_LEAF = "s0 * acc * one0 + s1 * full1 + full2_fp32 * col3 + gelu(row4)"
 
 # The hardware's limits for a block and for a thread, apart from what the package believes of them.
-SHARED_BYTES = {"sm_80": 166_912, "sm_86": 101_376, "sm_89": 101_376, "sm_90a": 232_448, "sm_100a": 232_448}
+SHARED_BYTES = {"sm_80": 166_912, "sm_90a": 232_448, "sm_100a": 232_448}
+SHARED_BYTES |= dict.fromkeys(("sm_86", "sm_89", "sm_120a"), 101_376)
 REGISTERS = 255
 
 
@@ -57,7 +58,7 @@ def test_few_tiles_and_a_long_k_get_k_split():
     assert {0, 1, 2} <= {c.knobs.splits for c in candidates(Problem(768, 768, 16384))}
 
 
-@pytest.mark.parametrize("arch", REFERENCE)
+@pytest.mark.parametrize("arch", SHARED_BYTES)
 @pytest.mark.parametrize("layout", ["rcr", "rrr", "crr", "ccc"])
 @pytest.mark.parametrize("dtype", ["bf16", "tf32"])
 def test_every_layout_has_kernels_that_fit_the_gpu(arch, layout, dtype):
@@ -103,6 +104,33 @@ def test_groups_get_kernels_of_their_own_and_short_groups_get_swapped_ones(arch)
     assert all(spec.is_grouped and not spec.stream_k for spec in short + tall)
     assert ({spec.swapped for spec in short}, {spec.swapped for spec in tall}) == ({False, True}, {False})
     assert not any(spec.is_grouped for spec in specs(Problem(512, 512, 512, batch=4), arch))
+
+
+@pytest.mark.parametrize(
+    ("arch", "generations"),
+    [
+        ("sm_75", (75, 75, None, None, None, None)),
+        ("sm_87", (80, 80, None, None, None, None)),
+        ("sm_89", (80, 80, 89, None, None, None)),
+        ("sm_90a", (90, 90, 90, 90, 90, 90)),
+        ("sm_103a", (100, 80, 100, 100, 100, None)),
+        ("sm_110a", (100, 100, 100, 100, 100, None)),
+        ("sm_121a", (80, 80, 89, 120, None, 120)),
+    ],
+)
+def test_each_architecture_gets_the_kernels_that_it_can_run(arch, generations):
+    block, groups = {"dtype": "e4m3", "scaling": "block"}, {"op": "grouped_mm", "batch": 4}
+    sorts = [{"dtype": dtype} for dtype in ("fp16", "int8", "e4m3")] + [block, groups, block | groups]
+    for words, generation in zip(sorts, generations, strict=True):
+        offered = FAMILY.offers(Problem(1024, 512, 512, **words), target(arch))
+        assert {c.kernel.config["generation"] for c in offered} == {generation} - {None}, words
+
+
+def test_a_copy_that_is_too_old_for_a_gpu_names_one_that_is_not(tmp_path, caplog):
+    family = CutlassFamily(Installation.at(relabelled_copy(tmp_path, 1)))
+    offered = family.offers(Problem(512, 512, 512), target("sm_103a"))
+    assert {candidate.kernel.config["generation"] for candidate in offered} == {80}
+    assert "CUTLASS 4.1.0 has no 3.x kernels for sm_103a; 4.2 has" in caplog.text
 
 
 def test_tf32_is_never_multiplied_in_16_bits():
@@ -174,6 +202,7 @@ BUILDS = {
     ],
     "sm_86": [Problem(2048, 2048, 2048, dtype="tf32")],
     "sm_89": [Problem(2048, 2048, 2048, dtype="e4m3", scaling="row")],
+    "sm_120a": [Problem(2048, 2048, 2048, dtype="e4m3", scaling="block", op="grouped_mm", batch=8)],
 }
 
 

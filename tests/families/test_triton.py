@@ -189,6 +189,20 @@ def test_aligned_kernels_build_without_nvcc_and_load_wide_and_ahead(arch, dtype,
     assert "STL" not in sass  # no spills
 
 
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_packed_weights_go_from_shared_memory_to_the_mma_in_registers(arch):
+    sass = build(Problem(16, 512, 512, weights="int4", zero_points=True), "16x64", arch)
+    loop = sass[sass.index("MMA.") : sass.rindex("MMA.")]
+    assert not re.search(r"\b(STS|STSM|SHFL|I2F|LDG)\b", loop)
+
+
+def test_kernels_can_keep_to_an_older_architecture(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_TRITON_ARCH", "sm_80")
+    sass = build(Problem(512, 512, 512), "128x64", "sm_90a")
+    assert "sm_90" in sass and "HMMA" in sass and "HGMMA" not in sass
+    assert not FAMILY.offers(Problem(64, 64, 64, dtype="e4m3"), H100)
+
+
 def test_fp32_uses_no_tensor_cores_and_a_strided_fused_kernel_builds():
     fused = "tanh(gelu(s0 * acc + row0)) + full1 * relu(one2) - bf16(col3), 2"
     sass = build(Problem(33, 35, 37, dtype="fp32", alignment=(0, 0, 4), epilogue=fused), "16x32", "sm_90a")

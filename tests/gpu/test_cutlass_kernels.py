@@ -68,6 +68,9 @@ CASES = {
         RASTERS,
     ),
     "grouped swapped": Case(short(200, op="grouped_mm", batch=130), "64x16x128 pingpong swapped", RASTERS),
+    "grouped block": Case(
+        ragged(op="grouped_mm", batch=7, dtype="e4m3", scaling="block"), "128x128x128 cooperative", RASTERS
+    ),
     # Operands that TMA cannot reach get 2.x kernels, on Hopper too.
     "2.x": Case(
         Problem(300, 517, 1102, batch=2, epilogue="s0 * acc + s1 * full0 + row1 + col2"),

@@ -167,7 +167,7 @@ def bad_inputs(tmp_path, monkeypatch):
         ("0.0.1 installed", "cannot download nvidia-cutlass 0.0.1"),
         ("broken installed", "cannot serve as a baseline"),
         ("installed installed --threshold=nan", "threshold must be"),
-        ("installed installed --arch=sm_75", "arch must be"),
+        ("installed installed --arch=sm_70", "arch must be"),
         ("installed installed --junit=nowhere/r.xml", "its folder does not exist"),
     ],
 )

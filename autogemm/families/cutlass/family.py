@@ -28,7 +28,11 @@ class CutlassFamily(Family):
     """Of one copy of CUTLASS: by default, the one that the settings name when it is first needed."""
 
     builds_slowly = True
-    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"}, HALF | {"grouped"}, BLOCK_SCALES | {"e4m3", "e5m2", "grouped"})
+    supports = (
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"},
+        HALF | {"grouped"},
+        BLOCK_SCALES | {"e4m3", "e5m2", "grouped"},
+    )
 
     def __init__(self, installation: Installation | None = None) -> None:
         self._given = installation

@@ -37,10 +37,16 @@ def stages(spec: Spec, device: Device) -> int:
 def is_sound(spec: Spec, device: Device) -> bool:
     if not spec.is_3x:
         fits = spec.stages * stage_bytes(spec) <= device.shared_memory
-        return fits and _accumulators(spec) <= _MOST_ACCUMULATORS and (spec.generation > 75 or spec.warps[2] == 1)
+        return (
+            fits
+            and _accumulators(spec) <= _MOST_ACCUMULATORS
+            and (spec.generation > 75 or spec.warps[2] == 1)
+        )
     if spec.generation == 100:
         # With block scales the sums leave tensor memory for one warp group's registers.
-        fits = spec.scaling != "block" or (_has_whole_blocks(spec) and _accumulators(spec) <= 128 and spec.tile[1] % 16 == 0)
+        fits = spec.scaling != "block" or (
+            _has_whole_blocks(spec) and _accumulators(spec) <= 128 and spec.tile[1] % 16 == 0
+        )
         return fits and 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
     if spec.generation == 120:
         return _has_whole_blocks(spec)

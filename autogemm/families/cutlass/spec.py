@@ -46,7 +46,9 @@ SCHEDULES = {
     **_BLACKWELL,
     **{f"Blockwise{name}": schedule for name, schedule in _BLACKWELL.items()},
     **_GEFORCE,
-    **{f"PtrArray{name}": schedule for name, schedule in _GEFORCE.items()},  # the generator has one name for both
+    **{
+        f"PtrArray{name}": schedule for name, schedule in _GEFORCE.items()
+    },  # the generator has one name for both
     "PtrArrayBlockwiseTmaWarpSpecializedCooperative": Schedule(
         "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
     ),

@@ -85,7 +85,11 @@ class TritonFamily(Family):
 def _instructions(device: Device) -> arch.Arch:
     """The architecture whose instructions the kernels use."""
     name = settings.triton_arch()
-    return arch.ARCHS[name] if name and arch.ARCHS[name].capability < device.capability else device.facts.portable
+    return (
+        arch.ARCHS[name]
+        if name and arch.ARCHS[name].capability < device.capability
+        else device.facts.portable
+    )
 
 
 def _can_multiply(problem: Problem, instructions: arch.Arch) -> bool:

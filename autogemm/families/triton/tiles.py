@@ -192,7 +192,9 @@ class Space:
             or problem.dtype == "tf32"
             or self._promotes
             or any(node.kind == "full" for node in problem.expression.inputs)
-            or (self._instructions.mma == "mma.sync" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue))
+            or (
+                self._instructions.mma == "mma.sync" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue)
+            )
         )
 
     @property
