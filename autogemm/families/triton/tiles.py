@@ -192,9 +192,7 @@ class Space:
             or problem.dtype == "tf32"
             or self._promotes
             or any(node.kind == "full" for node in problem.expression.inputs)
-            or (
-                self._instructions.mma == "mma.sync" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue)
-            )
+            or (self._instructions.mma != "wgmma" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue))
         )
 
     @property
@@ -215,9 +213,7 @@ class Space:
         if packing:
             records = columns // SLAB_ROWS * tile.k // RECORD_DEPTH
             return tile.m * tile.k * self._size + records * packing.record_bytes
-        return (tile.m + columns) * tile.k * self._size + 4 * (tile.m + 4) * (
-            self._problem.scaling == "block"
-        )
+        return (tile.m + columns) * (tile.k * self._size + 4 * (self._problem.scaling == "block"))
 
     def _most_stages(self, tile: Tile, set_aside: int = 0) -> int:
         buffers = (self._device.shared_memory - _RESERVED_BYTES - set_aside) // self._stage_bytes(tile)
