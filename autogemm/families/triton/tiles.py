@@ -97,9 +97,9 @@ class Space:
         self._size, self._products = dtypes.size(problem.dtype), 1 + problem.signature.gated
         self._promotes = problem.scaling == "block" or bool(problem.scaling and not problem.fast_accum)
         self._has_tensor_cores = problem.dtype != "fp32" and instructions.has_async_copy
-        loaded = zip(
-            problem.alignment, problem.contiguous_extents[: 1 if problem.packing else 2], strict=False
-        )
+        self._has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
+        extents = problem.contiguous_extents[: 1 if problem.packing else 2]
+        loaded = zip(problem.alignment, extents, strict=False)
         self._load_bytes = min(math.gcd(step or self._size, extent * self._size) for step, extent in loaded)
         self._is_pipelined = self._load_bytes >= _ASYNC_COPY_BYTES and instructions.has_async_copy
 
@@ -132,7 +132,6 @@ class Space:
                 yield [Knobs(splits, _SWIZZLES[0] if has_order else 1)]
 
     def tiling(self, tile: Tile) -> Tiling:
-        is_swapped = bool(self._problem.packing)
         rows = self._problem.m / (self._problem.busy_groups if self._problem.top else 1)
         excess = max(0, int(math.log2(tile.m / max(rows, 16))))
         return Tiling(
@@ -141,7 +140,7 @@ class Space:
             tile.k,
             tile.stages,
             instruction=self._instruction(tile),
-            swapped=is_swapped,
+            swapped=bool(self._problem.packing),
             trims_loads=True,
             residents=1 if tile.persistent else self._residents(tile),
             extra_us=_PLAIN_LAUNCH_US + _TOO_TALL_US * excess,
@@ -152,10 +151,10 @@ class Space:
     def _instruction(self, tile: Tile) -> tuple[int, int]:
         """The share of the tile for which operands are read once from shared memory."""
         tall, wide = (tile.m, tile.n * self._products)[:: -1 if self._problem.packing else 1]
-        if self._is_asynchronous(tile):
-            return 64, wide
+        if self._is_asynchronous(tile) or tile.m < 64:  # memory bounds a short tile, whatever its warps share
+            return min(tall, 64), wide
         for _ in range(tile.warps.bit_length() - 1):
-            tall, wide = (tall // 2, wide) if tall >= max(wide, 32) else (tall, wide // 2)
+            tall, wide = (tall // 2, wide) if tall >= wide else (tall, wide // 2)
         return tall, wide
 
     def _shapes(self) -> Iterator[Tile]:
@@ -191,7 +190,7 @@ class Space:
             min(self._load_bytes, problem.alignment[2]) < ALIGNED
             or problem.dtype == "tf32"
             or self._promotes
-            or any(node.kind == "full" for node in problem.expression.inputs)
+            or self._has_full_input
             or (self._instructions.mma != "wgmma" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue))
         )
 
@@ -199,8 +198,7 @@ class Space:
     def _may_persist(self) -> bool:
         """Triton joins the loops over tiles and over K only where nothing else branches."""
         problem = self._problem
-        has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
-        is_plain = not (problem.signature.grouped or problem.parts or problem.packing or has_full_input)
+        is_plain = not (problem.signature.grouped or problem.parts or problem.packing or self._has_full_input)
         return is_plain and self._load_bytes == ALIGNED and self._has_tensor_cores and not self._promotes
 
     def _is_asynchronous(self, tile: Tile) -> bool:
