@@ -2,7 +2,9 @@
 
 from autogemm.cache.files import (
     FORMAT,
+    entry_of,
     read_entry,
+    read_with_bytes,
     report_damage,
     require_private,
     root,
@@ -14,7 +16,9 @@ from autogemm.cache.files import (
 
 __all__ = [
     "FORMAT",
+    "entry_of",
     "read_entry",
+    "read_with_bytes",
     "report_damage",
     "require_private",
     "root",

@@ -82,14 +82,22 @@ def write_bytes(path: Path, content: bytes) -> None:
             Path(aside).unlink(missing_ok=True)
 
 
+def entry_of(data: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **data}, separators=(",", ":")).encode()
+
+
 def write_entry(path: Path, data: Mapping[str, Any]) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT, **data}, separators=(",", ":")).encode())
+    write_bytes(path, entry_of(data))
 
 
 def read_entry(path: Path) -> dict[str, Any] | None:
     """None where the entry is missing or damaged. One from a later release is left alone."""
+    return (read_with_bytes(path) or (None,))[0]
+
+
+def read_with_bytes(path: Path) -> tuple[dict[str, Any], bytes] | None:
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads(content := path.read_bytes())
         version = int(data.pop("format"))
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -100,7 +108,7 @@ def read_entry(path: Path) -> dict[str, Any] | None:
         return None
     if version > FORMAT:
         raise CacheError(f"{path} has format {version}, from a later autogemm; upgrade, or use another cache")
-    return dict(data)
+    return dict(data), content
 
 
 def report_damage(path: Path) -> None:

@@ -49,6 +49,8 @@ class Result:
     toolchain: Mapping[str, str | None] = field(default_factory=dict)
     earlier: tuple[Result, ...] = ()  # what other toolchains gave, oldest first
     is_vetted: bool = True  # False where a failure may be the machine's, as in the results of 0.1.0
+    # The entry that it was read from, which spares a bundle encoding it again. `replace` drops it.
+    entry: bytes = field(default=b"", init=False, compare=False, repr=False)
 
     @property
     def measured(self) -> bool:

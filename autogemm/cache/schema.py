@@ -98,11 +98,11 @@ def encode(result: Result) -> dict[str, Any]:
     }
 
 
-def read(file: Path, decoder: Callable[[object], T]) -> T | None:
+def read(file: Path, decoder: Callable[[object, bytes], T]) -> T | None:
     """None where the file is missing or damaged."""
     try:
-        entry = cache.read_entry(file)
-        return decoder(entry) if entry is not None else None
+        entry = cache.read_with_bytes(file)
+        return decoder(*entry) if entry else None
     except (TypeError, ValueError):
         cache.report_damage(file)
         return None
@@ -113,6 +113,12 @@ def without(problem: Problem, size: str) -> dict[str, Any]:
     return {name: value for name, value in problem.to_json().items() if value and name != size}
 
 
-def decode(data: object) -> Result:
+def decode(data: object, entry: bytes = b"") -> Result:
     """Raises ValueError or TypeError for one that is damaged."""
-    return msgspec.convert(data, _Result).decoded()
+    result = msgspec.convert(data, _Result).decoded()
+    object.__setattr__(result, "entry", entry)
+    return result
+
+
+def entry_of(result: Result) -> bytes:
+    return result.entry or cache.entry_of(encode(result))

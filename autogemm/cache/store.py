@@ -34,7 +34,7 @@ def lock_key(model: str, problem: Problem) -> str:
 
 
 def save(model: str, result: Result) -> None:
-    cache.write_entry(path(model, result.problem), schema.encode(result))
+    cache.write_bytes(path(model, result.problem), schema.entry_of(result))
 
 
 def load(model: str, problem: Problem) -> Result | None:

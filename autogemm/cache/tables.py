@@ -143,7 +143,7 @@ def encode(table: Table) -> dict[str, Any]:
     return {**table.to_json(), "ranges": ranges, **tools}
 
 
-def decode(data: object) -> Table:
+def decode(data: object, _entry: bytes = b"") -> Table:
     """Raises ValueError or TypeError for one that is damaged."""
     read = msgspec.convert(data, _Table)
     ranges = tuple(Range(schema.decode_trial(r.kernel) if r.kernel else None, r.probes) for r in read.ranges)

@@ -1,5 +1,6 @@
 """autogemm export"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +16,7 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
     """Write the results and winning binaries to a bundle."""
     from autogemm.cache import bundle
 
+    gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     with locks.adding():
         contents, left_out = bundle.collect()
     for result in left_out:

@@ -1,5 +1,6 @@
 """autogemm import"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -17,6 +18,7 @@ def import_(
     """Check a bundle, and merge it into the cache."""
     from autogemm.cache import bundle
 
+    gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     contents = bundle.unpack(file)
     merged = bundle.merge(contents, replace)
     fates = {"replaced": merged.replaced, "already there": merged.unchanged, "not taken": merged.declined}

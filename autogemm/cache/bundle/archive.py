@@ -47,14 +47,16 @@ def pack(bundle: Bundle) -> bytes:
         "include/autogemm.h": (INCLUDE / "autogemm.h").read_bytes(),
         "include/autogemm_kernels.h": c_header.render(bundle).encode(),
         **{f"binaries/{name}": content for name, content in bundle.files.items()},
-        **{f"binaries/{key}.json": _entry(asdict(binary)) for key, binary in bundle.binaries.items()},
-        **{name: _entry(race) for name, race in bundle.races.items()},
+        **{f"binaries/{key}.json": cache.entry_of(asdict(binary)) for key, binary in bundle.binaries.items()},
+        **{name: cache.entry_of(race) for name, race in bundle.races.items()},
     }
     for model, result in bundle.results:
         name = store.path(model, result.problem).relative_to(cache.root()).as_posix()
-        files[name] = _entry(schema.encode(result))
+        files[name] = schema.entry_of(result)
     for model, table in bundle.tables:
-        files[f"tables/{model}/{tables.key(table.problem, table.varies)}.json"] = _entry(tables.encode(table))
+        files[f"tables/{model}/{tables.key(table.problem, table.varies)}.json"] = cache.entry_of(
+            tables.encode(table)
+        )
     manifest = {
         "format": FORMAT,
         "autogemm": VERSION,
@@ -68,12 +70,8 @@ def pack(bundle: Bundle) -> bytes:
         for name in sorted(files):
             member = zipfile.ZipInfo(name)
             member.external_attr = (stat.S_IFREG | 0o644) << 16
-            archive.writestr(member, files[name], zipfile.ZIP_DEFLATED)
+            archive.writestr(member, files[name], zipfile.ZIP_DEFLATED, compresslevel=3)
     return packed.getvalue()
-
-
-def _entry(data: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format": cache.FORMAT, **data}, separators=(",", ":")).encode()
 
 
 def unpack(path: Path) -> Bundle:
@@ -164,7 +162,7 @@ def _decode(files: Mapping[str, bytes]) -> Bundle:
     results, entries, code, races, tabled = [], {}, {}, {}, []
     for name, content in files.items():
         if found := _RESULT.fullmatch(name):
-            results.append((found[1], schema.decode(_parse(name, content, cache.FORMAT))))
+            results.append((found[1], schema.decode(_parse(name, content, cache.FORMAT), content)))
         elif found := _ENTRY.fullmatch(name):
             entries[found[1]] = binaries.decode(found[1], _parse(name, content, cache.FORMAT))
         elif found := _CODE.fullmatch(name):

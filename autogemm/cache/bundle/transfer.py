@@ -25,7 +25,7 @@ def collect() -> tuple[Bundle, list[Result]]:
     results, left_out = [], []
     for model, result in store.everything():
         if _can_serve(result):
-            results.append((model, replace(result, earlier=())))
+            results.append((model, replace(result, earlier=()) if result.earlier else result))
         else:
             left_out.append(result)
     tabled = []
@@ -70,7 +70,7 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
                 else:
                     install(result)
                     earlier = local.reopened(None).earlier if local else ()
-                    store.save(model, replace(result, earlier=earlier))
+                    store.save(model, replace(result, earlier=earlier) if earlier else result)
                     merged.replaced += local is not None
                     merged.added += local is None
         for model, table in bundle.tables:
