@@ -24,6 +24,8 @@ class Layer:
     batch: int = 1  # weights that each take every token
     experts: int = 0  # weights that share the tokens
     rows_per_token: int = 1
+    top: int = 0  # in the form that `autogemm.experts` runs: the rows that each of its inputs makes
+    is_weighted: bool = False  # there, by the router
 
     @property
     def block(self) -> str:

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.gemm.layer import Layer
 from autogemm.workloads.roles import Role, role_of
 
 _MERGED = ((Role.Q, Role.KV, Role.KV), (Role.LATENT, Role.LATENT), (Role.GATE, Role.IN))
 
 
-def forms(block: Sequence[Layer]) -> Iterator[Layer]:
+def forms(block: Sequence[Layer], experts_activation: str) -> Iterator[Layer]:
     """Of sibling layers. A form with gating stands for a gate and an up projection, each of its size."""
     roles = [role_of(layer) for layer in block]
     for wanted in _MERGED:
@@ -22,6 +23,15 @@ def forms(block: Sequence[Layer]) -> Iterator[Layer]:
         yield _bare(layer, layer.n)
         if layer.experts and role is Role.GATE_UP:
             yield from 2 * [_bare(layer, layer.n // 2)]
+            is_fused = experts_activation and not layer.has_bias and layer.n % (2 * SLAB_ROWS) == 0
+            gated = replace(layer, n=layer.n // 2, activation=experts_activation, gating="halves")
+            yield replace(gated if is_fused else _bare(layer, layer.n), top=layer.rows_per_token)
+        elif layer.experts and role in (Role.IN, Role.OUT):
+            yield replace(
+                _bare(layer, layer.n),
+                top=1 if role is Role.OUT else layer.rows_per_token,
+                is_weighted=role is Role.OUT,
+            )
         if layer.activation and not (layer.gating and layer.has_bias):  # gated_linear takes no bias
             yield replace(layer, n=layer.n // 2) if layer.gating == "halves" else layer
 

@@ -17,6 +17,7 @@ from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row
 
 _HINT = "--dtype bf16 tunes the model unquantized"
+_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 
 
 def is_config(text: str) -> bool:
@@ -37,8 +38,11 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     blocks = defaultdict(list)
     for layer, scheme in zip(layers, quantization.schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
+    activation = _ACTIVATIONS.get(str(stored.get("hidden_act", "silu")), "")
     counts = Counter(
-        (replace(form, name=""), scheme) for (_, scheme), block in blocks.items() for form in forms(block)
+        (replace(form, name=""), scheme)
+        for (_, scheme), block in blocks.items()
+        for form in forms(block, activation)
     )
     for (form, scheme), count in counts.items():
         if scheme and scheme.packing and scheme.remark:
@@ -67,9 +71,20 @@ def _plain(form: Layer, dtype: str) -> Iterator[dict[str, Any]]:
         yield fields | {"op": op, "batch": form.batch, "epilogue": f"{bias},{form.activation}"}
     elif dtype not in dtypes.HALF:
         raise UnservedError("experts in fp32 are not supported; --dtype bf16 tunes the model in bf16")
+    elif form.top:
+        grouping = {"op": "grouped_mm", "batch": form.experts, "top": form.top}
+        yield from (fields | grouping | {"epilogue": epilogue} for epilogue in _routed_epilogues(form))
     else:
         for epilogue in dict.fromkeys(("", bias)):  # torch's grouped_mm leaves the bias to the model
             yield fields | {"op": "grouped_mm", "batch": form.experts, "epilogue": epilogue}
+
+
+def _routed_epilogues(form: Layer) -> list[str]:
+    """Some routers give their weights in fp32."""
+    if not form.is_weighted:
+        return [f"{form.activation}(acc) * up" if form.gating else ""]
+    weighted = "(acc + row0) * col1" if form.has_bias else "acc * col0"
+    return [weighted, f"{weighted}_fp32"]
 
 
 def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> Iterator[Problem]:
@@ -82,7 +97,7 @@ def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> It
         with _served(f"{scheme.packing} weights"):
             for fields in _plain(form, dtype):
                 yield packed.problem(calls.problem_for(*sizes, **fields), scheme.packing)
-    elif form.activation:  # such a model has no fused form
+    elif form.activation or form.top:  # such a model has no fused form
         return
     elif not scheme.dtype:
         cause = f" ({scheme.remark})" if scheme.remark else ""

@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import replace
 
 from autogemm.cache import store
 from autogemm.gemm.problem import Problem
 from autogemm.gemm.span import Span
 from autogemm.hardware.device import Device
-from autogemm.tuning.cost import tensor_rate
+from autogemm.tuning.cost import least_us
 from autogemm.workloads.values import CountedProblem
 
 FEW = 100  # so many problems tune in minutes, and each gets a search
@@ -25,7 +24,7 @@ def plan(entries: Iterable[CountedProblem], device: Device) -> tuple[list[Proble
         series[entry.problem if len(merged) <= FEW else store.series(entry.problem)].append(entry)
 
     def cost(entries: Iterable[CountedProblem]) -> float:
-        return sum(entry.count * _least_time_us(entry.problem, device) for entry in entries)
+        return sum(entry.count * (_LEAST_US + least_us(entry.problem, device)) for entry in entries)
 
     searched, tabled = [], []
     for members in series.values():
@@ -54,11 +53,3 @@ def _merge(entries: Iterable[CountedProblem]) -> list[CountedProblem]:
         if entry.exact:
             exact.add(entry.problem)
     return [CountedProblem(problem, count, problem in exact) for problem, count in counts.items()]
-
-
-def _least_time_us(problem: Problem, device: Device) -> float:
-    """By the roofline."""
-    if problem.op == "grouped_mm" and problem.m < problem.batch:  # an expert with no rows is not read
-        problem = replace(problem, batch=problem.m)
-    compute = problem.flops / (tensor_rate(problem, device) * device.sm_count * device.clock_ghz * 1e3)
-    return _LEAST_US + max(compute, problem.bytes_moved / (device.bandwidth_gbs * 1e3))

@@ -4,7 +4,6 @@ DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit c
 """
 
 import contextlib
-import functools
 import os
 import random
 from dataclasses import replace
@@ -219,8 +218,9 @@ def test_cublaslt_agrees_with_the_reference_at_sizes_near_its_own(kind):
         verifier = Verifier(problem, operands)
         for candidate in candidates:
             with contextlib.suppress(UnsupportedError):
-                launch = launchers.bind(Trial(candidate), problem, operands)
-                fault = verifier.fault(functools.partial(launch, operands.addresses, operands.scalars))
-                assert fault is None, f"{problem}: {candidate}"
+                operands["out0"].fill_(-1)
+                launchers.bind(Trial(candidate), problem, operands)(operands.addresses, operands.scalars)
+                # Some algorithms round before their epilogue, for which the tuner rejects them.
+                assert verifier.torch_fault(operands.having("out")) is None, f"{problem}: {candidate}"
                 cases += 1
     assert cases or not family.offers(nominal(kind), gpu)

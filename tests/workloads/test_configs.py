@@ -74,9 +74,16 @@ def test_gpt2_keeps_its_weights_transposed():
 
 def test_experts_are_grouped_and_replace_the_dense_mlp():
     found = counts(EXPERTS, tokens=[16])
-    assert {problem: count for problem, count in found.items() if problem.op == "grouped_mm"} == {
+    assert {
+        problem: count for problem, count in found.items() if problem.op == "grouped_mm" and not problem.top
+    } == {
         Problem(64, n, k, op="grouped_mm", batch=64): count
         for n, k, count in ((768, 4096, 64), (1536, 4096, 32), (4096, 768, 32))
+    }
+    assert {(x.n, x.top, x.epilogue) for x in found if x.top} == {
+        (768, 4, "silu(acc) * up"),
+        (4096, 1, "acc * col0"),
+        (4096, 1, "acc * col0_fp32"),
     }
     assert Problem(16, 64, 4096) in found
     assert Problem(16, 4096, 14336) not in found

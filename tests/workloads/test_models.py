@@ -100,7 +100,7 @@ def test_gemma_means_the_tanh_form_by_gelu(missing):
 
 def test_a_gate_that_is_clamped_is_not_fused():
     found = problems(SMALL | RUNNABLE["gpt_oss"] | {"model_type": "gpt_oss"}, tokens=[TOKENS])
-    assert {problem.epilogue for problem in found} == {"", "acc + row0"}
+    assert {problem.epilogue for problem in found if problem.top != 1} == {"", "acc + row0"}
     assert Problem(2 * TOKENS, 352, 64, op="grouped_mm", batch=6, layout="rrr", epilogue="bias") in found
 
 
