@@ -47,7 +47,7 @@ class TritonFamily(Family):
         if problem.batch_invariant and _has_hoppers_bits(problem, device):
             return
         space = Space(problem, device, instructions)
-        shared = {"signature": asdict(problem.signature), "multiples": _multiples(problem)}
+        shared: dict[str, object] = {"signature": asdict(problem.signature), "multiples": _multiples(problem)}
         shared |= {} if instructions == device.facts else {"capability": instructions.capability}
 
         def kernel(tile: Tile) -> Kernel:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,6 +55,7 @@ _FORMS = ("splits", "persistent", "interleaves")
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SWIZZLES = (8, 1, 4, 16)
 _LARGE = 128 * 128  # accumulators
+_NODES_OF_A_BIAS = 3  # as an epilogue
 _RESERVED_BYTES = 1024  # of shared memory: for barriers, and by the driver for each block
 _REGISTERS = 1 << 16  # of an SM
 _ASYNC_COPY_BYTES = 4  # the least that cp.async moves; Triton pipelines no narrower load
@@ -180,7 +180,7 @@ class Space:
         return min(k, _PROMOTED_EVERY) if self._promotes else max(k // self._size, 16)
 
     def _has_registers(self, m: int, columns: int, warps: int) -> bool:
-        """Narrow loads and stores, TF32's rounding, fp8's promotion, a residual and erf all need more."""
+        """Narrow loads and stores, rounding, promotion, activations and 8-bit fragments all need more."""
         problem = self._problem
         if not self._instructions.has_async_copy:  # the next step's operands wait in registers
             return m * columns <= 64 * 64
@@ -191,7 +191,8 @@ class Space:
             or problem.dtype == "tf32"
             or self._promotes
             or self._has_full_input
-            or (self._instructions.mma != "wgmma" and re.search(r"erf|cdf|gelu(?!_tanh)", problem.epilogue))
+            or (self._instructions.mma != "wgmma" and len(problem.expression.nodes) > _NODES_OF_A_BIAS)
+            or (self._instructions.mma == "mma.sync" and self._size == 1)
         )
 
     @property
