@@ -186,6 +186,8 @@ class Space:
             return m * columns <= 64 * 64
         if problem.scaling == "block" and columns > SCALE_BLOCK:
             return False
+        if problem.packing and problem.signature.gated and problem.packing.record_groups > 4:  # many scales
+            return m < 64
         return m * columns // (32 * warps) <= 64 or not (
             min(self._load_bytes, problem.alignment[2]) < ALIGNED
             or problem.dtype == "tf32"
