@@ -31,10 +31,10 @@ from autogemm.tuning import api
 from autogemm.tuning.timer import Timer
 
 LAYERS = {  # N and K
-    "Qwen2.5 7B, qkv": (4608, 3584),
-    "Llama 3.1 8B, down": (4096, 14336),
-    "Gemma 2 2B, up": (9216, 2304),
-    "BERT-large, up": (4096, 1024),
+    "Qwen2.5 14B, qkv": (7168, 5120),
+    "Phi-3 mini, down": (3072, 8192),
+    "Gemma 3 4B, up": (10240, 2560),
+    "Llama 3.2 1B, o": (2048, 2048),
 }
 BANDS = ((1, 64), (65, 256), (257, 1024), (1025, 8192))
 MOST = BANDS[-1][1]
