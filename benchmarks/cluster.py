@@ -18,6 +18,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 from autogemm import Problem, families
@@ -139,7 +140,7 @@ class Unbuilt(Builder):
 
 def costs(options: argparse.Namespace, folder: Path) -> None:
     os.environ["AUTOGEMM_CACHE_DIR"] = str(folder)
-    gpu, draw = device.REFERENCE["sm_90a"], random.Random(0)
+    gpu, draw = replace(device.REFERENCE["sm_90a"], index=0), random.Random(0)
     problems = [
         Problem(
             draw.choice(TOKENS),
@@ -155,7 +156,7 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
     print(
         f"Planning {len(problems)} problems: {seconds / len(problems) * 1e3:.0f} ms each, "
         f"{sum(map(len, plans)) / len(plans):.1f} candidates each, "
-        f"{len({each.build for plan in plans for each in plan})} kernels in all"
+        f"{len({each.build for plan in plans for each in plan} - {None})} kernels in all"
     )
     with Cluster() as cluster:
         cluster.add("node", gpu="stand-in")

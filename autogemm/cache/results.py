@@ -36,7 +36,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Result:
-    """`problem`, `measured`, `family`, `kernel`, `time_us`, `baseline_us`, `speedup`, `best_generated`
+    """`problem`, `gpu`, `measured`, `family`, `kernel`, `time_us`, `baseline_us`, `speedup`, `best_generated`
     and `to_json` are public. Times are None where nothing was measured."""
 
     problem: Problem

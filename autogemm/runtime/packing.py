@@ -109,7 +109,11 @@ def narrowed(scales: Tensor, format: Format, dtype: torch.dtype) -> Tensor:
     """As they are stored. e8m0 rounds up, so that no weight is clipped."""
     if format.scale == "e8m0":
         return ((scales.float().view(torch.int32) + (1 << 23) - 1) >> 23).byte()
-    return scales.to(dtype) if format.scale == "half" else (256 * scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    return (
+        scales.to(dtype)
+        if format.scale == "half"
+        else (256 * scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    )
 
 
 def _moved(codes: Tensor, moves: list[tuple[int, int]]) -> Tensor:

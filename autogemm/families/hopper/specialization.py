@@ -82,7 +82,11 @@ class Specialization:
 
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""
-        extra = 16 + (4 * rows + 8) * self.block_scaled + 2 * blocks * self.k_block * len(self.signature.having("norm"))
+        extra = (
+            16
+            + (4 * rows + 8) * self.block_scaled
+            + 2 * blocks * self.k_block * len(self.signature.having("norm"))
+        )
         if (packing := self.signature.b.packing) is None:
             return blocks * (rows + columns) * K_BLOCK_BYTES + extra
         weights = blocks * columns // MMA_ROWS * packing.record_bytes
@@ -114,7 +118,12 @@ class Specialization:
         if a in dtypes.HALF:
             immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides[self.is_packed :])
         sums = "s32" if a == "int8" else "f32"
-        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates, holds_left or self.is_packed)
+        return Mma(
+            f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}",
+            width,
+            immediates,
+            holds_left or self.is_packed,
+        )
 
     def oriented(self, tiling: Tiling) -> Tiling:
         """Along the M and N of the problem as it was posed."""
