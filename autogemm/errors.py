@@ -26,7 +26,7 @@ class CardLostError(ClusterError):
 
 
 class NotTunedError(AutogemmError):
-    """AUTOGEMM_MODE forbids the tuning that a call would need."""
+    """AUTOGEMM_MODE forbids the tuning that a call would need, or batch invariance the use of torch."""
 
 
 class LaunchError(AutogemmError):

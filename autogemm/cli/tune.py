@@ -27,7 +27,7 @@ def tune(
         list[str] | None,
         argument(
             "MxNxK|FILE",
-            f"Shapes, or workload files: a model's config, a trace or a table. Default: {DEFAULT_SHAPE}.",
+            f"Shapes, a model (config, folder or Hub id), a trace or a table. Default: {DEFAULT_SHAPE}.",
         ),
     ] = None,
     dtype: options.Dtype = None,
@@ -42,6 +42,8 @@ def tune(
         str | None, option("--scaling KIND", "For fp8: tensor (default), row or block.")
     ] = None,
     fast_accum: Annotated[bool, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = False,
+    weights: options.Weights = None,
+    group_size: options.GroupSize = None,
     tokens: options.Tokens = None,
     tp: options.Tp = None,
     effort: Annotated[str | None, option("--effort LEVEL", "quick, default or full.")] = None,
@@ -66,6 +68,8 @@ def tune(
         "epilogue": epilogue,
         "scaling": scaling,
         "fast_accum": fast_accum or None,
+        "weights": weights,
+        "group_size": group_size,
     }
     # Before any file is read, and in a dry run too.
     settings.check()
@@ -91,7 +95,9 @@ def tune(
             absence = _absence(targets[0]) if ray is None else _absence_in_cluster(arch)
             if require_gpu:
                 raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
-        work = {device: api.Work(*planned) for device, planned in _plan_each(given, targets).items()}
+        work = {
+            device: api.Work(*planned).in_mode() for device, planned in _plan_each(given, targets).items()
+        }
         if absent:
             instead = f"Compiling the best-ranked kernels for {targets[0].arch}."
             output.note(f"Nothing is measured: {absence}. {instead}")

@@ -22,6 +22,8 @@ _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 
 def run(operands: Operands) -> tuple[Tensor, ...]:
     """Gives the outputs. They are those of `operands` where torch writes in place, and else new tensors."""
+    if not operands["out0"].numel():
+        return tuple(operands.having("out"))
     if operands.signature.grouped:
         return _grouped(operands)
     signature, a, out = operands.signature, normalized(operands, operands["a"]), operands["out0"]
@@ -69,7 +71,8 @@ def _grouped(operands: Operands) -> tuple[Tensor, ...]:
         return total
 
     known: dict[Expr, Tensor] = {
-        name: product(b, i)[None] for i, (name, b) in enumerate(zip((ACC, UP), bs, strict=False))
+        name: product(b, i)[None].to(out.dtype)
+        for i, (name, b) in enumerate(zip((ACC, UP), bs, strict=False))
     }
     inputs = [
         groups.for_each_row(x[:, 0], indices)[None] if GROUPS in slot.axes else x
@@ -94,6 +97,7 @@ def _plain_bs(operands: Operands) -> list[Tensor]:
     a, bs, how = operands["a"], operands.having("b"), operands.signature.b.packing
     if how is None:
         return bs
+    bs = [torch.cat(bs, 1)] if "parts" in operands.signature.features else bs
     pairs = zip(bs, operands.having("scale"), strict=True)
     return [packing.dequantize(b, scales[:, 0], how, a.shape[2], a.dtype).mT for b, scales in pairs]
 

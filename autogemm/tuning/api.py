@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from typing import NamedTuple
 
 from autogemm import families as registry
@@ -26,6 +27,11 @@ class Work(NamedTuple):
 
     problems: Sequence[Problem]
     spans: Sequence[Span] = ()  # each gets a table, in the cache
+
+    def in_mode(self) -> "Work":
+        """As calls would pose them under the present settings."""
+        spans = [replace(span, problem=span.problem.in_mode()) for span in self.spans]
+        return Work([problem.in_mode() for problem in self.problems], spans)
 
 
 def tune(
@@ -109,7 +115,7 @@ def run_each(
     observer: Callable[[Device, Progress], None] = lambda *_: None,
 ) -> dict[Device, list[Result]]:
     """`tune`, for chosen devices, all at once. `every_gpu` shares each one's work among its model's cards."""
-    effort = _checked_effort(effort, budget)
+    effort, work = _checked_effort(effort, budget), {device: each.in_mode() for device, each in work.items()}
     sessions = {
         device: Session(
             where.cards(device) if every_gpu else [device],

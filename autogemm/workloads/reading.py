@@ -3,9 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
+from autogemm.gemm.formats import Packing
 
 _LINES_NAMED = 3
 
@@ -26,6 +28,9 @@ class Reading:
     tokens: tuple[int, ...] = ()
     tp: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
+    packing: Packing | None = None  # of --weights and --group-size
+    has_group_size: bool = False
+    file: Path = field(default_factory=Path)
     uses_tokens: bool = False
     notes: dict[str, None] = field(default_factory=dict)  # an ordered set
     _skips: dict[str, list[int | None]] = field(default_factory=dict)

@@ -6,6 +6,7 @@ import pytest
 from workload_files import counts, problems, read
 
 from autogemm import Problem, workloads
+from autogemm.cache import untuned
 from autogemm.errors import InputError
 from autogemm.workloads import cells, source
 
@@ -143,8 +144,8 @@ def test_a_bad_flag_is_not_blamed_on_the_file():
 
 
 def test_a_missing_file_and_a_folder_are_errors(tmp_path):
-    for path in (tmp_path / "absent", tmp_path):
-        with pytest.raises(InputError, match="cannot be read"):
+    for path, message in ((tmp_path / "absent", "cannot be read"), (tmp_path, "holds no config.json")):
+        with pytest.raises(InputError, match=message):
             workloads.read(path)
 
 
@@ -176,3 +177,20 @@ def test_rows_keep_their_order_repeats_and_labels(tmp_path):
 def test_reading_imports_no_torch():
     code = "import sys, autogemm.workloads; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_the_epilogue_flag_reaches_grouped_rows():
+    found = problems("m,n,k,op,batch\n64,32,16,grouped_mm,8", defaults={"epilogue": "bias"})
+    assert found == [Problem(64, 32, 16, op="grouped_mm", batch=8, epilogue="bias")]
+
+
+def test_what_the_record_mode_notes_reads_back_whole(empty_cache):
+    groups = {"op": "grouped_mm", "batch": 4}
+    problems = [
+        Problem(8, 64, 128, weights="int4", group_size=-1, zero_points=True, norm="rms", norm_eps=1e-5),
+        Problem(8, 64, 128, **groups, top=2, epilogue="silu(acc) * up", batch_invariant=True),
+        Problem(8, 64, 128, **groups, along_k=True, layout="crr"),
+        Problem(8, 64, 128, **groups, dtype="e4m3", scaling="block"),
+    ]
+    untuned.add(problems)
+    assert [row.problem for row in workloads.rows(untuned.path())] == problems
