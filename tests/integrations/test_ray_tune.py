@@ -1,5 +1,6 @@
 """`tune` on real Ray, with nodes that each have a cache of their own."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -13,8 +14,11 @@ from cutlass_copies import relabelled_copy
 from fake_cuda import fake_driver, fake_nvcc
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, families
 from autogemm.cache import binaries, store
+from autogemm.cache.results import Trial
+from autogemm.hardware.device import CPU
+from autogemm.tuning import client, machines
 
 SHAPES = ["33x40x16", "65x40x16", "97x40x16", "129x40x16"]
 FLAGS = ["--dtype=fp32", "--effort=quick"]
@@ -261,7 +265,6 @@ def test_a_cluster_with_nothing_to_offer_says_so(cluster):
 
 def test_a_gpu_that_another_job_holds_is_left_to_it(cluster, monkeypatch, caplog):
     from autogemm.integrations.ray import cards
-    from autogemm.tuning import machines
 
     cluster.add("a", gpu="Card X")
     with machines.at(cluster.address) as first:
@@ -269,3 +272,16 @@ def test_a_gpu_that_another_job_holds_is_left_to_it(cluster, monkeypatch, caplog
         with machines.at("auto") as second:
             assert (first.targets()[0].name, second.targets()[0].index) == ("Card X", None)
     assert "the node a has a GPU that is left out: another job has kept it" in caplog.text
+
+
+def test_a_node_tells_the_bits_that_batch_invariance_compares(cluster):
+    cluster.add("a", gpu="Card X")
+    family, problem = families.registry()["planted"], Problem(8, 8, 8, dtype="fp32", batch_invariant=True)
+    (candidate,) = family.candidates(problem, CPU)
+    with machines.at(cluster.address) as where:
+        (card,) = where.targets()
+        with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
+            (binary,) = builder.build([family.source(candidate.kernel)])
+            theirs = judge.trial(problem, Trial(candidate, binary.key))
+    with contextlib.closing(client.Worker(CPU)) as worker:
+        assert theirs.bits and theirs.bits == worker.trial(problem, Trial(candidate, binary.key)).bits

@@ -11,7 +11,6 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from autogemm.cache import binaries, locks
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
-from autogemm.cache.schema import decode_trial, encode_trial
 from autogemm.errors import CardLostError, ToolchainError
 from autogemm.gemm.kernel import Failure
 from autogemm.gemm.problem import Problem
@@ -52,18 +51,16 @@ class Keeper:
             binaries.save(key, binary)
 
     def judge(
-        self, problem: Problem, sent: Sequence[object], seconds: float | None
-    ) -> list[dict[str, Any]] | Failure | _Lacking:
+        self, problem: Problem, trials: Sequence[Trial], seconds: float | None
+    ) -> list[Trial] | Failure | _Lacking:
         """Races them for `seconds`; with None, verifies and screens the one."""
-        trials = list(map(decode_trial, sent))
         if keys := [
             trial.binary for trial in trials if trial.binary and not binaries.is_present(trial.binary)
         ]:
             return _Lacking(keys)
         if seconds is None:
-            return [encode_trial(self._worker.trial(problem, trials[0]))]
-        timed = self._worker.race(problem, trials, seconds)
-        return timed if isinstance(timed, Failure) else list(map(encode_trial, timed))
+            return [self._worker.trial(problem, trials[0])]
+        return self._worker.race(problem, trials, seconds)
 
 
 # It takes no core from the builds, which run at a lower priority.
@@ -129,7 +126,7 @@ class RemoteJudge:
     def _judge(
         self, problem: Problem, trials: Sequence[Trial], seconds: float | None
     ) -> list[Trial] | Failure:
-        request = (self._card.actor.judge, problem, list(map(encode_trial, trials)), seconds)
+        request = (self._card.actor.judge, problem, trials, seconds)
         if isinstance(reply := self._call(*request), _Lacking):
             wanted = [trial.binary for trial in trials if trial.binary and trial.binary in reply.keys]
             found = [each for each in map(binaries.load, wanted) if isinstance(each, Binary)]
@@ -140,8 +137,8 @@ class RemoteJudge:
         if isinstance(reply, Failure):
             return reply
         return [
-            replace(trial, time_us=theirs.time_us, noise=theirs.noise, failure=theirs.failure)
-            for trial, theirs in zip(trials, map(decode_trial, reply), strict=True)
+            replace(theirs, candidate=trial.candidate, binary=trial.binary)
+            for trial, theirs in zip(trials, reply, strict=True)
         ]
 
     def _call(self, method: Any, *arguments: object) -> Any:
