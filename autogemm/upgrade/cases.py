@@ -77,6 +77,7 @@ OTHER_PROBLEMS = (
     Problem(2050, 2048, 2048, dtype="fp16", layout="crc", epilogue=_EVERY_INPUT),
     Problem(2048, 2048, 2049, dtype="tf32"),
     Problem(2048, 2049, 2048, dtype="int8"),
+    Problem(2048, 2048, 2048, op="grouped_mm", batch=8, dtype="e4m3", scaling="block"),
 )
 
 

@@ -6,7 +6,7 @@ from autogemm.gemm.problem import Problem
 
 Feature = tuple[object, ...]
 
-MAIN_LOOPS = ("multistage", "dense", "fp8", "grouped", "block-scaled")
+MAIN_LOOPS = ("multistage", "dense", "fp8", "grouped", "block-scaled", "grouped block-scaled")
 
 
 def main_loop(spec: Spec) -> str:
@@ -14,7 +14,7 @@ def main_loop(spec: Spec) -> str:
     if not spec.is_3x:
         return "multistage"
     if spec.is_grouped:
-        return "grouped"
+        return "grouped block-scaled" if spec.scaling else "grouped"
     if spec.scaling == "block":
         return "block-scaled"
     return "fp8" if spec.dtype in dtypes.FP8 else "dense"

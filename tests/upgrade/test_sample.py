@@ -12,7 +12,7 @@ from autogemm.hardware import device
 from autogemm.upgrade import cases
 
 FAMILY = CutlassFamily()
-ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a"]
+ARCHS = ["sm_80", "sm_89", "sm_90a", "sm_100a", "sm_120a"]
 SHAPES = [(3, 1024, 4096), (48, 512, 8192), (200, 4096, 1024), (3072, 3072, 4096), (1024, 1022, 1028)]
 OPTIONS = [
     *({"layout": layout} for layout in ("rcr", "rrr", "crr", "ccc")),
@@ -24,6 +24,7 @@ OPTIONS = [
     {"dtype": "e5m2", "b_dtype": "e4m3", "fast_accum": True},
     {"dtype": "e4m3", "b_dtype": "e5m2"},
     {"op": "grouped_mm", "batch": 4},
+    {"op": "grouped_mm", "batch": 4, "dtype": "e4m3", "scaling": "block"},
 ]
 
 

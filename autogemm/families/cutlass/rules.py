@@ -120,6 +120,7 @@ def _efficiency(spec: Spec, device: Device) -> float:
     rows, width, depth = spec.tile
     handicaps = (
         (_promotes(spec), 0.85),
+        (spec.schedule == "BlockwiseTmaWarpSpecializedPingpongSm120", 0.5),  # it spills
         (spec.stream_k, 0.96),  # its scheduler takes registers and time from every tile
         (spec.has_rare_width, 0.9),  # no slower, but it has to be worth a build that takes half as long again
         (stages(spec, device) < 4, 0.94),

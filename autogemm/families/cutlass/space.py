@@ -46,7 +46,7 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
         is_short = _usual_rows(problem) <= min(_SMALL_M, problem.n)
-        is_short &= _variety(problem) != "grouped block"
+        is_short &= generation != 120 and _variety(problem) != "grouped block"  # these have no narrow tile
         swaps = [True] if must_swap else [False, True] if is_short else [False]
     elif _variety(problem) != "plain" or (problem.dtype in dtypes.FP8 and 89 not in generations):
         return []

@@ -193,8 +193,8 @@ class Space:
             or problem.dtype == "tf32"
             or self._promotes
             or self._has_full_input
-            or (self._instructions.mma != "wgmma" and len(problem.expression.nodes) > _NODES_OF_A_BIAS)
-            or (self._instructions.mma == "mma.sync" and self._size == 1)
+            or len(problem.expression.nodes) > _NODES_OF_A_BIAS
+            or (self._size == 1 and self._instructions.mma != "wgmma")
         )
 
     @property
