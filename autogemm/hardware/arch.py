@@ -46,11 +46,9 @@ class Arch:
     @property
     def portable(self) -> "Arch":
         """Itself; or for one that is not in the table, the row whose PTX is sure to run on it."""
-        return (
-            self
-            if self.name in ARCHS
-            else ARCHS["sm_89" if self.has_fp8 else "sm_80" if self.capability > 80 else "sm_75"]
-        )
+        if self.name in ARCHS:
+            return self
+        return ARCHS["sm_89" if self.has_fp8 else "sm_80" if self.has_async_copy else "sm_75"]
 
 
 _T4, _RTX_5090 = Card("Tesla T4", 40, 4, 320, 1.59), Card("NVIDIA GeForce RTX 5090", 170, 96, 1792, 2.41)
@@ -70,8 +68,8 @@ ARCHS = {
         Arch("sm_100a", 227, 8192, True, (80, 100), 0.6, 0.55, _B200, cutlass_since=(3, 8)),
         Arch("sm_103a", 227, 8192, True, (80, 100), 0.6, 0.55, relative="sm_100a", cutlass_since=(4, 2)),
         Arch("sm_110a", 227, 8192, True, (80, 100), 0.6, 0.55, relative="sm_100a", cutlass_since=(4, 2)),
-        Arch("sm_120a", 99, 1024, True, (80, 89, 120), 0.95, 0.9, _RTX_5090, cutlass_since=(4, 2)),
-        Arch("sm_121a", 99, 1024, True, (80, 89, 120), 0.95, 0.9, relative="sm_120a", cutlass_since=(4, 2)),
+        Arch("sm_120a", 99, 1024, True, (80, 89, 120), 0.95, 0.9, _RTX_5090),
+        Arch("sm_121a", 99, 1024, True, (80, 89, 120), 0.95, 0.9, relative="sm_120a"),
     )
 }
 DEFAULT_ARCH = "sm_90a"

@@ -37,19 +37,16 @@ def stages(spec: Spec, device: Device) -> int:
 def is_sound(spec: Spec, device: Device) -> bool:
     if not spec.is_3x:
         fits = spec.stages * stage_bytes(spec) <= device.shared_memory
-        return (
-            fits
-            and _accumulators(spec) <= _MOST_ACCUMULATORS
-            and (spec.generation > 75 or spec.warps[2] == 1)
-        )
+        is_sliced = spec.generation == 75 and spec.warps[2] > 1  # along K among its warps
+        return fits and not is_sliced and _accumulators(spec) <= _MOST_ACCUMULATORS
     if spec.generation == 100:
         # With block scales the sums leave tensor memory for one warp group's registers.
         fits = spec.scaling != "block" or (
             _has_whole_blocks(spec) and _accumulators(spec) <= 128 and spec.tile[1] % 16 == 0
         )
         return fits and 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
-    if spec.generation == 120:
-        return _has_whole_blocks(spec)
+    if spec.generation == 120:  # its dense ping-pong kernel spills
+        return _has_whole_blocks(spec) and (spec.is_grouped or SCHEDULES[spec.schedule].consumers == 2)
     is_deep = spec.tile[2] * dtypes.size(spec.dtype) > _LINE_BYTES
     return (
         _has_useful_shape(spec)
@@ -120,7 +117,6 @@ def _efficiency(spec: Spec, device: Device) -> float:
     rows, width, depth = spec.tile
     handicaps = (
         (_promotes(spec), 0.85),
-        (spec.schedule == "BlockwiseTmaWarpSpecializedPingpongSm120", 0.5),  # it spills
         (spec.stream_k, 0.96),  # its scheduler takes registers and time from every tile
         (spec.has_rare_width, 0.9),  # no slower, but it has to be worth a build that takes half as long again
         (stages(spec, device) < 4, 0.94),

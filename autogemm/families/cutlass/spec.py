@@ -46,9 +46,7 @@ SCHEDULES = {
     **_BLACKWELL,
     **{f"Blockwise{name}": schedule for name, schedule in _BLACKWELL.items()},
     **_GEFORCE,
-    **{
-        f"PtrArray{name}": schedule for name, schedule in _GEFORCE.items()
-    },  # the generator has one name for both
+    **{f"PtrArray{name}": s for name, s in _GEFORCE.items()},  # ours: the generator has one name for both
     "PtrArrayBlockwiseTmaWarpSpecializedCooperative": Schedule(
         "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
     ),
