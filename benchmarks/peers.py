@@ -7,6 +7,7 @@ not take a problem, gives none.
 import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Sequence
 from types import ModuleType
 
@@ -25,8 +26,8 @@ from autogemm.tuning.timer import Contender, Timer
 def strongest(problem: Problem, copies: Sequence[Operands], timer: Timer) -> dict[str, Contender]:
     """By library: the fastest of its ways, in a race of their own."""
     found = {}
-    for name, ways_of in LIBRARIES.items():
-        if ways := ways_of(problem, copies):
+    for name in LIBRARIES:
+        if ways := _working(name, problem, copies):
             times = [timing.time_us for timing in timer.race(ways, 0.1)] if ways[1:] else [0]
             found[name] = ways[times.index(min(times))]
     return found
@@ -36,8 +37,19 @@ def warm_up(problem: Problem) -> None:
     """These build their kernels at a first call, and keep them on disk."""
     if problem.scaling == "block" or problem.weights == "int4":
         copies = [samples.sample(problem, torch.device("cuda"))]
-        for way in (*_deep_gemm(problem, copies), *_humming(problem, copies)):
+        for name in LIBRARIES:
+            _working(name, problem, copies)
+
+
+def _working(name: str, problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
+    try:
+        ways = LIBRARIES[name](problem, copies)
+        for way in ways:
             way(0)
+    except Exception as error:
+        print(f"{name} fails on {problem}: {error!r:.300}", file=sys.stderr)
+        return []
+    return ways
 
 
 @functools.cache

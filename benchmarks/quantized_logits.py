@@ -32,7 +32,9 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", default=["int4", "int8", "e4m3", "mxfp4", "nvfp4"])
     options, where = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     model = AutoModelForSequenceClassification.from_pretrained(options.model, dtype=torch.float16).to(where)
-    tokens = AutoTokenizer.from_pretrained(options.model)(*pairs(), padding=True, return_tensors="pt").to(where)
+    tokens = AutoTokenizer.from_pretrained(options.model)(*pairs(), padding=True, return_tensors="pt").to(
+        where
+    )
     layers = [each for each in model.base_model.encoder.modules() if isinstance(each, torch.nn.Linear)]
     original = model(**tokens).logits
 
@@ -44,8 +46,13 @@ def main() -> None:
     print(f"The logits run from {original.min():.1f} to {original.max():.1f}. Their largest differences:")
     for name in options.formats:
         packed = [autogemm.quantize(layer.weight, name) for layer in layers]
-        ours, twin = logits(autogemm.linear, packed), logits(torch.nn.functional.linear, [w.dequantize() for w in packed])
-        print(f"{name}: {(ours - twin).abs().max():.3f} from the twin, which is {(twin - original).abs().max():.3f} from the original")
+        ours, twin = (
+            logits(autogemm.linear, packed),
+            logits(torch.nn.functional.linear, [w.dequantize() for w in packed]),
+        )
+        print(
+            f"{name}: {(ours - twin).abs().max():.3f} from the twin, which is {(twin - original).abs().max():.3f} from the original"
+        )
     print(autogemm.summary())
 
 

@@ -107,11 +107,13 @@ class _Grouped(torch.autograd.Function):
             if top > 1:
                 grad_a = grad_a.unflatten(0, (-1, top)).sum(1)
             elif not top:  # rows past the last offset are not written
-                grad_a = grad_a.where((torch.arange(a.shape[0], device=a.device) < chosen[-1])[:, None], 0)
+                grad_a = grad_a.where((torch.arange(a.shape[0], device=a.device) < chosen.max())[:, None], 0)
         if ctx.needs_input_grad[1]:
             if top:
                 order, chosen = groups.sort(chosen, b.shape[0])
                 a, grad = a[order // top], grad[order]
+            else:  # offsets that fall make empty groups, as they did on the way forward
+                chosen = chosen.cummax(0).values
             left, right = (grad, a.contiguous()) if b.stride(1) == 1 else (a.contiguous(), grad)
             product = run((left.mT, right, chosen), op="grouped_mm", along_k=True)
             grad_b = product.mT if b.stride(1) == 1 else product  # as b itself lies

@@ -64,4 +64,7 @@ def _tune(problem: Problem, device: Device) -> None:
 
 
 def kind_of(addend: Tensor) -> str:
-    return "row" if addend.dim() < 2 else addend_kind(addend.shape, addend.stride())
+    """One row of a matrix looks like a vector, so batch-invariant mode takes every matrix as a full one."""
+    if addend.dim() < 2:
+        return "row"
+    return "full" if settings.batch_invariant() else addend_kind(addend.shape, addend.stride())

@@ -127,8 +127,9 @@ def pool(
     merits: dict[Kernel, dict[int, float]] = {}
     for index, estimates in enumerate(cells):
         ranked = sorted(estimates, key=estimates.__getitem__)[:_POOLED_FROM]
+        best_us = min(filter(None, estimates.values()), default=0)
         for candidate in ranked:
-            share = estimates[ranked[0]] / estimates[candidate] if estimates[candidate] else 1
+            share = best_us / estimates[candidate] if estimates[candidate] else 1
             merits.setdefault(candidate.kernel, {}).setdefault(index, share**_MERIT_SHARPNESS)
     unranked = {
         candidate.kernel for estimates in cells for candidate in estimates if candidate.tiling is None

@@ -39,6 +39,11 @@ DEMANDING = [
     (cube(dtype="e4m3", scaling="block"), "skinny_64x64x128_12stages"),
     (cube(op="grouped_mm", batch=8), "cooperative_128x256x64_1x2"),
     (cube(op="grouped_mm", batch=8, epilogue="bias"), "cooperative_128x256x64_1x2"),
+    (cube(op="grouped_mm", batch=8, along_k=True, layout="crr"), "pingpong_128x192x64_2x1"),
+    (cube(op="grouped_mm", batch=8, top=2, epilogue="silu(acc) * up"), "swapped_pingpong_176x64x64_1x1"),
+    (cube(dtype="e4m3", scaling="block"), "cooperative_128x256x128_2x1"),
+    (cube(weights="int4", group_size=32, zero_points=True), "swapped_cooperative_128x256x128_1x2"),
+    (cube(weights="nvfp4", op="gated_linear", norm="layer"), "skinny_16x64x256_8stages"),
 ]
 
 
@@ -58,7 +63,7 @@ def test_a_stored_config_renders_the_same_source():
 
 
 def test_a_binary_serves_every_size_and_alignment():
-    assert set(kernels(Problem(7, 50257, 4099)).values()) == set(kernels(cube()).values())
+    assert set(kernels(Problem(7, 50257, 4099)).values()) == set(kernels(Problem(2048, 4096, 4096)).values())
 
 
 def test_names_tell_kernels_apart():

@@ -43,8 +43,9 @@ def test_a_weight_is_never_read_before_it_is_written():
 
     x, weights = randn(16, SIZE, where="cuda"), [randn(SIZE, SIZE, where="cuda") for _ in range(3)]
     flip, chain = compiled(flip), compiled(chain)
-    flip(x, weights[0])
-    before, (code, *_) = run_and_get_code(chain, x, *weights)
+    before, (*_, code) = run_and_get_code(chain, x, *weights)
+    for _ in range(2):
+        flip(x, weights[0])
     assert code.count('"fence"') == 1 and 0 < code.count('"steady"') <= 2 and "gdc_wait" in code
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -97,7 +97,7 @@ def made_up_result(problem, torch_us, *trials, gpu=GPU, effort="default", **tool
         gpu.arch,
         tuple(sorted(timed, key=lambda trial: trial.time_us)),
         trials,
-        dict.fromkeys(("hopper", "triton", "cutlass"), effort),
+        dict.fromkeys(families.select(), effort),
         toolchain.current() | tools,
     )
     store.save(gpu.model, result)

@@ -14,10 +14,11 @@ from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
 from autogemm.gemm.span import Span
 from autogemm.hardware import device
-from autogemm.tuning import api
+from autogemm.tuning import api, cost, shortlist
 
 pytestmark = pytest.mark.usefixtures("mode", "no_results", "fixed_times")
 
+FORWARDS = "int k = 0; k < plan.k; ++k"
 PROBLEM = Problem(LARGE, 12, 40, dtype="fp32")  # torch is the fastest at this M
 
 
@@ -34,6 +35,12 @@ def mode(monkeypatch, planted):
 
 
 def test_a_kernel_that_sums_in_another_order_is_out_and_torch_never_wins(monkeypatch):
+    def source(family, kernel):
+        loop = "int k = plan.k - 1; k >= 0; --k" if kernel.name == "sums_backwards" else FORWARDS
+        return replace(usual := rendered(family, kernel), text=usual.text.replace(FORWARDS, loop))
+
+    rendered = type(families.registry()["planted"]).source
+    monkeypatch.setattr(type(families.registry()["planted"]), "source", source)
     monkeypatch.setenv("PLANTED_FLAWS", "none,sums_backwards,slow")
     (result,) = api.run([PROBLEM], device.CPU)
     assert [x.candidate.kernel.name for x in result.trials if x.failure] == ["sums_backwards"]
@@ -78,6 +85,23 @@ def test_hopper_offers_one_canonical_kernel_at_every_size_and_no_split():
     ]
     (first,), (second,) = ([x for x in each if x.is_canonical] for each in offers)
     assert first == second and {x.knobs.splits for x in offers[0]} == {1}
+
+
+def test_a_tables_pool_has_more_than_the_canonical_kernel():
+    gpu, problems = device.REFERENCE["sm_90a"], [Problem(m, 4096, 4096).in_mode() for m in (8, 4096)]
+    cells = [
+        {x: cost.estimate_us(each, gpu, x) for x in HopperFamily().offers(each, gpu)} for each in problems
+    ]
+    assert {"skinny", "pingpong"} <= {
+        x.name.partition("_")[0] for x in shortlist.pool(cells, 8, lambda _: False)
+    }
+
+
+def test_one_row_of_an_addend_poses_the_same_gemm_as_many(monkeypatch, launches):
+    c, a, b = tensors((9, 12), (9, 40), (40, 12))
+    many = autogemm.addmm(c, a, b)
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    assert torch.equal(autogemm.addmm(c[:1], a[:1], b), many[:1])
 
 
 def test_a_wrong_value_is_refused(monkeypatch):

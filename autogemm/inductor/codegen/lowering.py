@@ -1,7 +1,7 @@
 """Our call in Inductor's IR: as a choice for a plain GEMM, and as the operation that a fusion leaves."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from autogemm.runtime.operands import arrange, new_outputs
 CALL_NAME = "extern_kernels.autogemm"
 
 _MOST_ROWS_TO_STREAM = 128
-_fenced: weakref.WeakSet[object] = weakref.WeakSet()  # wrappers
+_fenced: MutableMapping[object, set[object]] = weakref.WeakKeyDictionary()  # devices, by wrapper
 
 
 def realized(operand: Any) -> Any:
@@ -50,8 +50,9 @@ class ExternCall(ir.ExternKernelOut):
             outermost = outermost.parent_wrapper
         outermost.add_import_once("import autogemm")
         if self._may_load_early():  # the first such call makes sure that no earlier graph is still writing
-            self.kwargs["gemm"] = str(replace(self._call, order="steady" if wrapper in _fenced else "fence"))
-            _fenced.add(wrapper)
+            fenced, where = _fenced.setdefault(wrapper, set()), self.get_device()
+            self.kwargs["gemm"] = str(replace(self._call, order="steady" if where in fenced else "fence"))
+            fenced.add(where)
         super().codegen(wrapper)
 
     def _may_load_early(self) -> bool:

@@ -120,7 +120,7 @@ def _varying(site: Site) -> tuple[Size, Any] | Literal[False] | None:
     sums_tokens = same(a.stride(-2), 1) and same(b.stride(-1), 1) and not same(a.stride(-1), 1)
     if b.dim() == 2 and sums_tokens and not is_static(k):
         return "k", k
-    if all(map(is_static, b.shape)) or (b.dim() == 2 and not is_static(m)):
+    if all(map(is_static, b.shape)) or ((b.dim() == 2 or site.signature.grouped) and not is_static(m)):
         return None if is_static(m) else ("m", m)
     return ("batch", batch[0]) if batch and all(map(is_static, (m, n, k))) else False
 

@@ -19,6 +19,12 @@
 
 #define AUTOGEMM_ABI_VERSION 1
 
+#ifdef __GNUC__
+#define AUTOGEMM_UNNAMED __extension__ /* lets C99 have a union with no name */
+#else
+#define AUTOGEMM_UNNAMED
+#endif
+
 enum {
   AUTOGEMM_OK = 0,
   AUTOGEMM_UNSUPPORTED = -1, /* these sizes, strides or knobs; nothing has run */
@@ -41,7 +47,7 @@ typedef struct {
   int32_t splits, swizzle, raster;  /* as tuned */
   int32_t prefetch;                 /* as tuned */
   int32_t blocks;                   /* set by prepare, for run */
-  union {
+  AUTOGEMM_UNNAMED union {
     int32_t reserved; /* 0 */
     int32_t steady_b; /* or 1, to promise that no kernel still in flight writes b: it may then load early */
   };
