@@ -1,6 +1,6 @@
-"""A small trained model with quantized weights, beside its twin that holds them dequantized. Needs transformers.
+"""A small trained model with quantized weights, beside its twin that holds them dequantized.
 
-It is a reranker, which scores each of some questions against each answer.
+It is a reranker, which scores each of some questions against each answer. Needs transformers.
 """
 
 import argparse
@@ -51,7 +51,8 @@ def main() -> None:
             logits(torch.nn.functional.linear, [w.dequantize() for w in packed]),
         )
         print(
-            f"{name}: {(ours - twin).abs().max():.3f} from the twin, which is {(twin - original).abs().max():.3f} from the original"
+            f"{name}: {(ours - twin).abs().max():.3f} from the twin, "
+            f"which is {(twin - original).abs().max():.3f} from the original"
         )
     print(autogemm.summary())
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from autogemm import cli
+from autogemm import cli, families
 from autogemm.cache import binaries, store
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs, digest
