@@ -151,9 +151,8 @@ def _check_groups(a: Tensor, of_b: tuple[int, ...], offs: Tensor | None, bias: T
     if a.dim() != 2:
         raise InputError(f"a is {checks.shape_of(a)}, and must be (M, K)")
     if offs.dtype != torch.int32 or offs.shape != of_b[:1]:
-        raise InputError(
-            f"offs must hold {of_b[0]} int32, one for each group, not {checks.shape_of(offs)} of {offs.dtype}"
-        )
+        given = f"{checks.shape_of(offs)} of {offs.dtype}"
+        raise InputError(f"offs must hold {of_b[0]} int32, one for each group, not {given}")
     if bias is not None:
         checks.tensors(a=a, bias=bias)
         checks.same_dtype(a=a, bias=bias)
