@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import autogemm
+from autogemm.gemm.formats import Format
 
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -34,6 +35,7 @@ class Call:
     least_tolerance: float = 0
     out: tuple | None = None  # the shape and dtype of a tensor to pass as `out`
     autocast: bool = False
+    has_gradients: bool = True
 
     def arguments(self):
         """With a new `out` each time, so that no route can pass on another's result."""
@@ -62,12 +64,17 @@ class Caller:
 
     def call(self):
         makers = (self.matmul, self.addmm, self.linear, self.gated_linear, self.scaled_mm, self.grouped_mm)
-        call = self.rng.choices(makers, (3, 2, 3, 1, 4, 2))[0]()
+        makers += (self.quantized, self.scaled_grouped_mm, self.experts)
+        call = self.rng.choices(makers, (3, 2, 3, 1, 4, 2, 3, 1, 2))[0]()
         if self.rng.random() < 0.25:
             self.spoil(call)
         elif call.out is None and self.rng.random() < 0.15:
             for tensor in (*call.args, *call.kwargs.values()):
-                if isinstance(tensor, torch.Tensor) and tensor.dtype in (BF16, FP16, FP32):
+                if (
+                    isinstance(tensor, torch.Tensor)
+                    and tensor.dtype in (BF16, FP16, FP32)
+                    and call.has_gradients
+                ):
                     tensor.requires_grad_()
         return call
 
@@ -196,7 +203,7 @@ class Caller:
         m, n, k, groups = self.rows(), self.size(), self.size(), self.rng.choice((1, 3, 5))
         dtype = self.rng.choice((BF16, BF16, FP16, FP32))
         a, b = self.tensor((m, k), dtype), self.weight((groups, n, k), dtype, k).mT
-        ends = [*sorted(self.rng.randint(0, m) for _ in range(groups - 1)), m]
+        ends = self.ends(m, groups)
         bias = self.tensor((groups, n), dtype) if self.rng.random() < 0.4 else None
         parts = [
             a[start:end].double() @ b[group].double() + (0 if bias is None else bias[group].double())
@@ -205,11 +212,91 @@ class Caller:
         offs = torch.tensor(ends, dtype=torch.int32, device=self.device)
         return Call(autogemm.grouped_mm, [a, b.detach(), offs], {"bias": bias}, torch.cat(parts), dtype)
 
+    def ends(self, m, groups):
+        return [*sorted(self.rng.randint(0, m) for _ in range(groups - 1)), m]
+
+    def packed(self, shape, dtype, name):
+        """With the weight that it stands for."""
+        sizes = [size for size in Format.known[name].groups if shape[-1] % size == 0]
+        zero_points = name == "int4" and self.rng.random() < 0.5
+        weight = self.weight(shape, dtype, shape[-1])
+        weight = autogemm.quantize(weight, name, self.rng.choice(sizes), zero_points=zero_points)
+        return weight, weight.dequantize().double()
+
+    def quantized(self):
+        m, n, k = self.rows(), self.size() + (not self.is_tidy), self.rng.choice((32, 96, 256, 384))
+        dtype, name = self.rng.choice((BF16, FP16)), self.rng.choice(list(Format.known))
+        lead, activation = self.rng.choice(((m,), (2, m), ())), self.rng.choice(list(ACTIVATIONS))
+        x, (weight, plain) = self.tensor((*lead, k), dtype), self.packed((n, k), dtype, name)
+        if activation and self.rng.random() < 0.3:
+            up, other = self.packed((n, k), dtype, name)
+            expected = ACTIVATIONS[activation](x.double() @ plain.T) * (x.double() @ other.T)
+            return Call(autogemm.gated_linear, [x, weight, up], {"activation": activation}, expected, dtype)
+        bias, residual = (
+            self.tensor(shape, dtype) if self.rng.random() < 0.5 else None for shape in ((n,), (*lead, n))
+        )
+        y = ACTIVATIONS[activation](x.double() @ plain.T + (0 if bias is None else bias.double()))
+        options = {"activation": activation, "residual": residual}
+        return Call(
+            autogemm.linear, [x, weight, bias], options, y if residual is None else y + residual, dtype
+        )
+
+    def scaled_grouped_mm(self):
+        m, n, k, groups = (
+            self.rows(),
+            self.size(),
+            self.rng.choice((self.size() + 1, 384)),
+            self.rng.choice((1, 4)),
+        )
+        a, b = (self.tensor(shape, E4M3, layouts=("window", "shifted")) for shape in ((m, k), (groups, n, k)))
+        along_k, along_n = (torch.arange(count, device=self.device) // 128 for count in (k, n))
+        has_blocks, depth = self.rng.random() < 0.5, -(-k // 128)
+        shapes = ((m, depth), (groups, depth, -(-n // 128))) if has_blocks else ((m,), (groups, n))
+        scale_a, scale_b = (self.tensor(shape, FP32).sigmoid_().add_(0.5).mul_(k**-0.25) for shape in shapes)
+        wide_a = a.double() * (scale_a[:, along_k] if has_blocks else scale_a[:, None])
+        wide_b = b.mT.double() * (scale_b[:, along_k][..., along_n] if has_blocks else scale_b[:, None])
+        ends = self.ends(m, groups)
+        expected = torch.cat(
+            [wide_a[i:j] @ each for i, j, each in zip([0, *ends], ends, wide_b, strict=False)]
+        )
+        arguments = [a, b.mT, scale_a, scale_b, torch.tensor(ends, dtype=torch.int32, device=self.device)]
+        return Call(autogemm.scaled_grouped_mm, arguments, {}, expected, BF16, has_gradients=False)
+
+    def experts(self):
+        tokens, count, top, dtype = (
+            self.rows(),
+            self.rng.choice((1, 6)),
+            self.rng.choice((1, 2)),
+            self.rng.choice((BF16, FP16)),
+        )
+        name = self.rng.choice((None, self.rng.choice(list(Format.known))))
+        hidden, inner = (
+            self.rng.choice((64, 96, 128)) if name else self.size() + (not self.is_tidy) for _ in "hi"
+        )
+        (gate_up, first), (down, second) = (
+            self.packed(shape, dtype, name)
+            if name
+            else (w := self.weight(shape, dtype, shape[-1]), w.double())
+            for shape in ((count, 2 * inner, hidden), (count, hidden, inner))
+        )
+        x, weights = (
+            self.tensor((tokens, hidden), dtype),
+            self.tensor((tokens, top), self.rng.choice((dtype, FP32)), 0.5),
+        )
+        indices = torch.randint(-1, count + 1, (tokens, top), generator=self.generator).to(self.device)
+        gate, up = (x.double() @ first.mT).chunk(2, -1)
+        shares = (weights * (indices == torch.arange(count, device=self.device)[:, None, None])).sum(
+            2, keepdim=True
+        )
+        expected = (F.silu(gate) * up @ second.mT * shares).sum(0)
+        return Call(autogemm.experts, [x, gate_up, down, indices, weights], {}, expected, dtype)
+
     def spoil(self, call):
         """Makes one argument wrong."""
         name, args, options = call.function.__name__, call.args, call.kwargs
         first = int(name == "addmm")
         a, b = args[first : first + 2]
+        b = b.dequantize() if isinstance(b, autogemm.QuantizedWeight) else b
         other = FP16 if a.dtype != FP16 else FP32
         changes = [
             (args, first, a.new_zeros((*a.shape[:-1], a.shape[-1] + 1))),
@@ -239,6 +326,13 @@ class Caller:
                 (args, 2, wide[0].int()),
                 (args, 2, None),
                 (options, "bias", wide.to(a.dtype)),
+            ],
+            "scaled_grouped_mm": [(args, 2, wide), (args, 4, wide[0].int()), (options, "out_dtype", INT8)],
+            "experts": [
+                (args, 2, wide),
+                (args, 3, wide.long()),
+                (args, 4, wide),
+                (options, "activation", "swish"),
             ],
         }[name]
         where, key, value = self.rng.choice(changes)

@@ -21,10 +21,15 @@ def linear(
         checks.activation(activation)
     x, bias = autocast((x, bias))
     check(x, "weight", weight, 2)
+    shape = (*x.shape[:-1], weight.row_scales.shape[0])
     if bias is not None:
         checks.tensors(x=x, bias=bias)
         checks.same_dtype(x=x, bias=bias)
-        checks.addend("bias", bias, (*x.shape[:-1], weight.row_scales.shape[0]))
+        checks.addend("bias", bias, shape)
+    if residual is not None:
+        checks.tensors(x=x, residual=residual)
+        if checks.broadcast(shape, residual.shape) is None:
+            checks.addend("residual", residual, shape)
     x = x if weight.order is None else x.index_select(-1, weight.order)
     return packed_linear(x, weight.words, weight.row_scales, weight.how, bias, activation, residual)
 
@@ -70,13 +75,8 @@ def packed_linear(
     """A tracer sees the bare product, which the backend can then fuse with more than these."""
     scales, addends = row_scales.view(torch.float32), [each for each in (bias, residual) if each is not None]
     shape = (*x.shape[:-1], scales.shape[0])
-    fits = (bias is None or bias.shape == shape[-1:]) and (
-        residual is None
-        or (
-            isinstance(residual, Tensor)
-            and (residual.shape, residual.dtype, residual.device) == (shape, x.dtype, x.device)
-        )
-    )
+    fits = bias is None or bias.shape == shape[-1:]
+    fits = fits and (residual is None or (residual.shape, residual.dtype) == (shape, x.dtype))
     if is_ours((x, *addends)) and fits and not needs_grad((x, *addends)):
         epilogue = _epilogue(bias is not None, activation, residual is not None)
         return products.run((x, words, *addends, scales), epilogue=epilogue, how=how)
