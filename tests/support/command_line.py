@@ -8,7 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from autogemm import cli
+from autogemm import cli, families
 from autogemm.cache import binaries, store
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs, digest
@@ -97,7 +97,7 @@ def made_up_result(problem, torch_us, *trials, gpu=GPU, effort="default", **tool
         gpu.arch,
         tuple(sorted(timed, key=lambda trial: trial.time_us)),
         trials,
-        dict.fromkeys(("hopper", "triton", "cutlass"), effort),
+        dict.fromkeys(families.select(), effort),
         toolchain.current() | tools,
     )
     store.save(gpu.model, result)
