@@ -158,11 +158,8 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
 def _fits(problem: Problem, spec: Spec) -> bool:
     """Leaves out tiles and clusters that are mostly padding, and the narrowest unless it covers a side."""
     rows, cols = (problem.n, problem.m) if spec.swapped else (problem.m, problem.n)
-    has_narrow_scales = (
-        spec.generation == 120
-        or spec.is_grouped
-        or (spec.swapped and spec.tile[1] < 32 and spec.generation == 90)
-    )
+    is_narrow = spec.swapped and spec.tile[1] <= (16 if spec.generation == 90 else 32)
+    has_narrow_scales = is_narrow or spec.is_grouped or spec.generation == 120
     if spec.scaling == "block" and problem.m % 4 and not has_narrow_scales:
         return False  # A's scales would come in 16 bytes at a time
     (tall, wide, _), (down, across) = spec.block_tile, spec.cluster

@@ -192,6 +192,7 @@ class Space:
             min(self._load_bytes, problem.alignment[2]) < ALIGNED
             or problem.dtype == "tf32"
             or self._promotes
+            or (problem.signature.grouped and warps == 4)
             or self._has_full_input
             or len(problem.expression.nodes) > _NODES_OF_A_BIAS
             or (self._size == 1 and self._instructions.mma != "wgmma")
