@@ -155,9 +155,7 @@ def test_one_binary_serves_many_shapes_and_a_stored_config_renders_alike():
 def test_what_it_cannot_do_has_no_candidates():
     for problem, arch in (
         (Problem(64, 64, 64, dtype="e4m3"), "sm_80"),
-        (Problem(128, 128, 128, dtype="e4m3", scaling="block"), "sm_90a"),
-        (Problem(64, 64, 64, op="grouped_mm", batch=2), "sm_90a"),
-        (Problem(64, 64, 64, parts=(32, 32)), "sm_90a"),
+        (Problem(64, 64, 64, norm="rms"), "sm_90a"),
     ):
         assert not list(FAMILY.offers(problem, REFERENCE[arch]))
 
@@ -184,11 +182,25 @@ def build(problem, tile, arch):
 )
 def test_aligned_kernels_build_without_nvcc_and_load_wide_and_ahead(arch, dtype, multiply, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_NVCC", "/no/nvcc")
-    sass = build(Problem(512, 512, 512, dtype=dtype), "128x128", arch)
+    sass = build(Problem(512, 512, 512, dtype=dtype), "128x64", arch)
     assert re.search(multiply, sass)
     assert set(re.findall(r"LDGSTS\S*?(\.128)?\s", sass)) == {".128"}
     assert "STG.E.128" in sass
     assert "STL" not in sass  # no spills
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+def test_packed_weights_go_from_shared_memory_to_the_mma_in_registers(arch):
+    sass = build(Problem(16, 512, 512, weights="int4", zero_points=True), "16x64", arch)
+    loop = sass[sass.index("MMA.") : sass.rindex("MMA.")]
+    assert not re.search(r"\b(STS|STSM|SHFL|I2F|LDG)\b", loop)
+
+
+def test_kernels_can_keep_to_an_older_architecture(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_TRITON_ARCH", "sm_80")
+    sass = build(Problem(512, 512, 512), "128x64", "sm_90a")
+    assert "sm_90" in sass and "HMMA" in sass and "HGMMA" not in sass
+    assert not FAMILY.offers(Problem(64, 64, 64, dtype="e4m3"), H100)
 
 
 def test_fp32_uses_no_tensor_cores_and_a_strided_fused_kernel_builds():
