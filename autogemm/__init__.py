@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from autogemm.errors import AutogemmError
 from autogemm.gemm.problem import Problem
-from autogemm.imports import when_imported as _when_imported
 from autogemm.inductor.hooks import autoload as _autoload
-from autogemm.integrations import operators as _operators
+from autogemm.integrations import autoload as _integrations
 from autogemm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from autogemm.inductor.backend import options
+    from autogemm.integrations.accelerated import accelerate
     from autogemm.ops import (
         QuantizedWeight,
         addmm,
@@ -33,6 +33,7 @@ __all__ = [
     "Problem",
     "QuantizedWeight",
     "__version__",
+    "accelerate",
     "addmm",
     "check_upgrade",
     "experts",
@@ -50,6 +51,7 @@ __all__ = [
 
 # All others are in autogemm.ops.
 _HOMES = {
+    "accelerate": "autogemm.integrations.accelerated",
     "check_upgrade": "autogemm.upgrade",
     "options": "autogemm.inductor.backend",
     "summary": "autogemm.runtime.journal",
@@ -57,7 +59,7 @@ _HOMES = {
 }
 
 _autoload.install()
-_when_imported("torch", _operators.define)
+_integrations.install()
 
 if not TYPE_CHECKING:
 

@@ -1,5 +1,7 @@
 """The ways in: `backend="autogemm"` and `options=autogemm.options()`."""
 
+import functools
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,7 +64,12 @@ def compile_graph(
 
     with or_torch("tune"):
         tuning.expect(example_inputs)
-    return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
+    compiler = functools.partial(compile_fx, config_patches=_options(mode, **(options or {})))
+    if "torchao" in sys.modules:
+        from autogemm.inductor.hooks import torchao
+
+        return torchao.compile_with(compiler, graph, example_inputs)
+    return compiler(graph, example_inputs)
 
 
 _options = options

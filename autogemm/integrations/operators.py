@@ -23,6 +23,14 @@ SCHEMAS = {
     "gemm": "Tensor[] tensors, str signature",  # what quantized weights and experts leave in a graph
 }
 
+_KERNELS = {
+    "CompositeExplicitAutograd": "run",
+    "Meta": "fake",
+    "Autograd": "autograd",
+    "AutocastCPU": "autocast",
+    "AutocastCUDA": "autocast",
+}
+
 _libraries: list[object] = []  # one that is collected takes its operators with it
 
 
@@ -30,7 +38,7 @@ def define(torch: ModuleType) -> None:
     library = torch.library.Library("autogemm", "FRAGMENT")
     for name, arguments in SCHEMAS.items():
         library.define(f"{name}({arguments}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
-        for key, kernel in (("CompositeExplicitAutograd", "run"), ("Meta", "fake"), ("Autograd", "autograd")):
+        for key, kernel in _KERNELS.items():
             library.impl(name, functools.partial(_call, kernel, name), key)
     _libraries.append(library)
 

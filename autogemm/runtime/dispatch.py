@@ -71,6 +71,7 @@ class Gemm:
         self.signature, self.tuner, self._check, self._weights = signature, tuner, check, weights
         self._two_outputs = len(signature.having("out")) == 2
         self._routes: dict[Hashable, _Route] = {}
+        self.declined: set[Hashable] = set()  # a caller's own keys for calls that went to torch
         self._all.add(self)
 
     def run(
@@ -212,6 +213,7 @@ class Gemm:
         """Makes the next calls look at the store again."""
         for gemm in list(cls._all):
             gemm._routes.clear()
+            gemm.declined.clear()
         _retired.clear()
 
 

@@ -1,0 +1,126 @@
+"""`accelerate`: tuned kernels under a model's layers, with no compiler.
+
+layers      what the modules become
+gating      finds the gated MLPs
+quantizing  gives layers quantized weights, from plain ones or from a checkpoint's
+saving      `save_pretrained`, for a model with such weights
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from autogemm.errors import InputError
+from autogemm.gemm.formats import Packing
+from autogemm.integrations.accelerated import gating, layers, quantizing, saving
+from autogemm.log import logger
+
+
+@dataclass(frozen=True)
+class Report:
+    """By the modules' names. It prints as a table."""
+
+    changed: dict[str, str] = field(default_factory=dict)  # what each now is
+    left: dict[str, str] = field(default_factory=dict)  # why each is left alone, or left unquantized
+
+    def __repr__(self) -> str:
+        names = defaultdict(list)
+        for prefix, fates in (("", self.changed), ("left ", self.left)):
+            for name, fate in fates.items():
+                names[prefix + fate].append(name or "the model")
+        rows = [
+            f"{len(each):5}  {fate} ({each[0]}{', ...' * (len(each) > 1)})" for fate, each in names.items()
+        ]
+        return "\n".join(rows) or "the model has no linear layers"
+
+
+def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
+    """Puts tuned kernels under a model's linear layers, gated MLPs and experts, in place.
+
+    weights: a format of `quantize`, such as "int4", to quantize the layers too. Those that a checkpoint
+             has already quantized keep their own values.
+    """
+    if not isinstance(model, nn.Module):
+        raise InputError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
+    quantizer = quantizing.Quantizer(model, Packing.of(weights).format) if weights is not None else None
+    report, adapters = Report(), _adapters(model)
+    for name, module in list(model.named_modules()):
+        try:
+            if module in adapters:
+                raise InputError("it is an adapter's")
+            if not _take(module):
+                continue
+        except InputError as error:
+            report.left[name] = f"alone: {error}"
+            continue
+        try:
+            if quantizer:
+                quantizer.quantize(name, module)
+        except InputError as error:
+            report.left[name] = f"unquantized: {error}"
+        report.changed[name] = module.describe()  # type: ignore[operator]
+    for name, module in model.named_modules():
+        if plan := gating.find(module):
+            layers.become(module, layers.Gated)
+            vars(module)[layers.PLAN] = plan
+            report.changed[name] = f"gated MLP, {plan.activation}"
+    quantizing.settle(model)
+    saving.prepare(model)
+    logger().info("accelerate:\n%r", report)
+    return report
+
+
+def _take(module: nn.Module) -> bool:
+    """Whether it is now a layer of ours. For one that has a GEMM but cannot be, the error says why."""
+    if isinstance(module, layers.Linear | layers.Experts):
+        return True
+    if quantizing.adopt(module):
+        return True
+    mixin = _mixin_for(module)
+    if mixin is None:
+        if _has_matrix(module):
+            raise InputError(f"{type(module).__name__} uses its weights in its own way")
+        return False
+    if parametrize.is_parametrized(module):
+        raise InputError("its weight is parametrized")
+    if layers.has_replaced_forward(module):
+        raise InputError("its forward has been replaced")
+    for weight in module.parameters(recurse=False):
+        if not weight.is_floating_point() or weight.element_size() not in (2, 4):
+            raise InputError(f"no kernel takes a weight of {weight.dtype}")
+    layers.become(module, mixin)
+    return True
+
+
+def _mixin_for(module: nn.Module) -> type[nn.Module] | None:
+    forward = type(module).forward
+    if forward is nn.Linear.forward:
+        return layers.Linear
+    if (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward"):
+        return layers.Transposed
+    is_experts = all(
+        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
+    )
+    return layers.Experts if is_experts else None
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding | layers.QuantizedWeight):
+        return False
+    weights: list[Tensor] = list(module.parameters(recurse=False))
+    return any(sum(size > 1 for size in weight.shape) > 1 for weight in weights)
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """PEFT's matrices, which are too thin to gain, and are what is trained."""
+    return {
+        part
+        for module in model.modules()
+        for name in vars(module).get("adapter_layer_names")
+        or getattr(type(module), "adapter_layer_names", ())
+        if isinstance(holder := getattr(module, name, None), nn.Module)
+        for part in holder.modules()
+        if isinstance(part, nn.Linear)
+    }

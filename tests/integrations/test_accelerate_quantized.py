@@ -1,0 +1,216 @@
+"""`accelerate` with quantized weights. On a CPU, torch computes what the kernels would."""
+
+import copy
+import io
+
+import peft
+import pytest
+import torch
+import transformers
+from compressed_tensors import quantization
+from compressed_tensors.compressors import ModelCompressor
+from tiny_models import build, dequantize_into, error, gradients, logits, tokens
+from torch import nn
+from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
+
+import autogemm
+from autogemm.runtime.dispatch import Gemm
+
+BF16 = torch.bfloat16
+ROUNDING = 0.03
+load = transformers.AutoModelForCausalLM.from_pretrained
+
+
+@pytest.fixture
+def signatures(planted, monkeypatch):
+    """Those of the calls that reach `Gemm.launch` with a packed weight."""
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    seen, launch = [], Gemm.launch
+
+    def spy(gemm, *args):
+        if gemm.signature.b.packing:
+            seen.append(gemm.signature)
+        return launch(gemm, *args)
+
+    monkeypatch.setattr(Gemm, "launch", spy)
+    return seen
+
+
+def quantized(kind="llama", weights="int4", **changes):
+    model = build(kind, BF16, **changes)
+    return model, autogemm.accelerate(model, weights=weights)
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "calls"),
+    [
+        ("llama", "int4", 12),
+        ("llama", "nvfp4", 12),
+        ("phi3", "int8", 8),
+        ("gpt2", "e4m3", 8),
+        ("mixtral", "int4", 12),
+        ("gpt_oss", "mxfp4", 12),
+    ],
+)
+def test_it_agrees_with_its_dequantized_twin_and_is_saved_as_that(kind, weights, calls, signatures, tmp_path):
+    model, report = quantized(kind, weights, num_experts_per_tok=4)  # so that no rounding changes a route
+    twin = dequantize_into(build(kind, BF16, num_experts_per_tok=4), model)
+    before = logits(model)
+    assert error(before, logits(twin)) < ROUNDING
+    assert [each.b.packing.name for each in signatures] == [weights] * calls
+    assert report.left["lm_head"] == "unquantized: it is the output head"
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(load(tmp_path).state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert torch.equal(logits(model), before)
+    assert model.generate(tokens(), max_new_tokens=2).shape == (2, 10)
+
+
+def test_its_state_and_its_copies_keep_the_same_bits(signatures):
+    model, _ = quantized()
+    expected = logits(model)
+    other, _ = quantized(initializer_range=0.02)
+    assert not torch.equal(logits(other), expected)
+    torch.save(model.state_dict(), state := io.BytesIO())
+    torch.save(model, whole := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(state.getvalue())), assign=True)
+    for each in (other, copy.deepcopy(model), torch.load(io.BytesIO(whole.getvalue()), weights_only=False)):
+        assert torch.equal(logits(each), expected)
+    assert error(logits(model.half()), expected) < ROUNDING
+
+
+def test_lora_trains_on_it(signatures, tmp_path):
+    model, _ = quantized()
+    pair = []
+    for each in (model, dequantize_into(build(dtype=BF16), model)):
+        torch.manual_seed(2)
+        config = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        pair.append(peft.get_peft_model(each, config))
+    ours, theirs = map(gradients, pair)
+    assert len(ours) == 8
+    assert all(error(ours[name], theirs[name]) < 0.1 for name in theirs)
+    pair[0].save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def test_it_compiles_whole():
+    model, _ = quantized(num_hidden_layers=1)
+    torch._dynamo.reset()
+    assert error(logits(torch.compile(model, backend="aot_eager", fullgraph=True)), logits(model)) < ROUNDING
+
+
+def test_what_cannot_be_quantized_keeps_its_weight_and_says_why():
+    layers = {name: nn.Linear(128, 8, dtype=BF16) for name in ("good", "tied", "twin", "nan")}
+    layers |= {
+        "odd": nn.Linear(100, 8, dtype=BF16),
+        "wide": nn.Linear(128, 8),
+        "k96": nn.Linear(96, 8, dtype=BF16),
+    }
+    model = nn.ModuleDict(layers | {"attention": nn.MultiheadAttention(128, 2, dtype=BF16)})
+    model.twin.weight = model.tied.weight
+    model.nan.weight.data[0, 0] = torch.nan
+    report = autogemm.accelerate(model, weights="int4")
+    assert (model.good.weight.group_size, model.k96.weight.group_size) == (128, 32)
+    reasons = {
+        "tied": "tied",
+        "nan": "NaN",
+        "odd": "K = 100",
+        "wide": "float32",
+        "attention.out_proj": "reads",
+    }
+    for name, why in reasons.items():
+        assert why in report.left[name]
+        assert isinstance(model.get_submodule(name).weight, nn.Parameter)
+    with pytest.raises(autogemm.AutogemmError, match=r"must be \(\.\.\., K\)"):
+        model.k96(torch.ones(2, 100, dtype=BF16))
+
+
+def test_a_model_that_reads_a_weight_itself_still_runs():
+    model, report = quantized("mamba")
+    assert "MambaMixer reads the weight" in report.left["backbone.layers.0.mixer.dt_proj"]
+    assert error(logits(model), logits(dequantize_into(build("mamba", BF16), model))) < ROUNDING
+
+
+def compressed_checkpoint(folder, scheme):
+    model = build(dtype=BF16)
+    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for layer in model.modules():
+        if hasattr(layer, "weight_scale"):
+            groups = layer.weight.data.unflatten(1, (layer.weight_scale.shape[1], -1))
+            arguments = layer.quantization_scheme.weights
+            scales, zeros = quantization.utils.calculate_qparams(*groups.aminmax(dim=2), arguments)
+            layer.weight_scale.data.copy_(scales)
+            layer.weight_zero_point.data.copy_(zeros)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A16"])
+def test_a_checkpoint_of_compressed_tensors_gets_our_kernels(scheme, signatures, tmp_path):
+    compressed_checkpoint(tmp_path / "theirs", scheme)
+    model, expected = load(tmp_path / "theirs"), logits(load(tmp_path / "theirs"))
+    assert not autogemm.accelerate(model).left
+    assert error(logits(model), expected) < ROUNDING
+    assert len(signatures) == 12
+    model.save_pretrained(tmp_path / "ours")
+    assert error(logits(load(tmp_path / "ours")), expected) < ROUNDING
+
+
+def test_a_scheme_with_quantized_activations_stays_as_it_is(tmp_path):
+    compressed_checkpoint(tmp_path, "W8A8")
+    model = load(tmp_path)
+    assert "activations too" in autogemm.accelerate(model).left["model.layers.0.mlp.up_proj"]
+    assert torch.equal(logits(model), logits(load(tmp_path)))
+
+
+def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(signatures, tmp_path):
+    model = build(dtype=BF16)
+    quantize_(model.model.layers[0], Int8WeightOnlyConfig(version=2))
+    quantize_(model.model.layers[1], Int8DynamicActivationInt8WeightConfig(version=2))
+    expected, report = logits(model), autogemm.accelerate(model)
+    assert len(report.left) == 7
+    assert all("not weight-only" in why for why in report.left.values())
+    assert error(logits(model), expected) < ROUNDING
+    assert len(signatures) == 6
+    with pytest.raises(autogemm.AutogemmError, match="save the state_dict"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+class PackedLayer(nn.Module):
+    """Holds the tensors of a GPTQ or AWQ checkpoint, as those formats are written."""
+
+    def __init__(self, form):
+        super().__init__()
+        generator = torch.Generator().manual_seed(0)
+        codes, zeros = (torch.randint(1, 16, (rows, 64), generator=generator) for rows in (256, 2))
+        scales = (torch.rand(2, 64, generator=generator) + 1).half() / 64
+        self.plain = (codes - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(128, 0)
+        order = (
+            [0, 2, 4, 6, 1, 3, 5, 7]
+            if form == "awq"
+            else [*range(7, -1, -1)]
+            if form == "own"
+            else [*range(8)]
+        )
+
+        def words(x):
+            return (x.unflatten(1, (-1, 8))[..., order] << torch.arange(0, 32, 4)).sum(2).int()
+
+        self.register_buffer("qweight", words(codes) if form == "awq" else words(codes.mT).mT)
+        self.register_buffer("qzeros", words(zeros - int(form == "gptq")))
+        self.register_buffer("scales", scales)
+        self.register_buffer("bias", scales[0] * 64)
+
+    def forward(self, x):
+        return x @ self.plain + self.bias
+
+
+@pytest.mark.parametrize("form", ["gptq", "gptq_v2", "awq", "own"])
+def test_a_layer_of_gptq_or_awq_is_taken_only_if_it_agrees(form, signatures):
+    layer, x = PackedLayer(form), torch.randn(3, 256).half()
+    expected, report = layer(x), autogemm.accelerate(layer)
+    assert error(layer(x), expected) < 0.005
+    assert len(signatures) == len(report.changed) == (form != "own")
