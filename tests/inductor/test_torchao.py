@@ -5,7 +5,6 @@ import gc
 
 import pytest
 import torch
-from compile_fixtures import fresh_compiler  # noqa: F401
 from compiling import warnings
 from torch import nn
 from torch._inductor import compile_fx
@@ -16,6 +15,7 @@ from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.hooks import torchao
 from autogemm.runtime.dispatch import Gemm
 
+pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 BF16 = torch.bfloat16
