@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from autogemm import ops
+from autogemm.errors import InputError
 from autogemm.ops import checks, products, routing
+from autogemm.runtime import groups
 from autogemm.runtime.operands import new_outputs
 
 _AUTOCASTING = ("matmul", "addmm", "linear", "gated_linear", "experts")
@@ -32,6 +34,8 @@ def fake(name: str, *args: Any, **kwargs: Any) -> Tensor:
     if name == "experts":
         return first.new_empty(first.shape)
     if name in ("scaled_mm", "grouped_mm", "scaled_grouped_mm"):
+        if (first.dim(), second.dim()) != (2, 2 if name == "scaled_mm" else 3):
+            raise InputError(f"the operator {name} takes no {checks.shape_of(first)} by {checks.shape_of(second)}")
         dtype = first.dtype if name == "grouped_mm" else kwargs.get("out_dtype") or torch.bfloat16
         return first.new_empty(first.shape[0], second.shape[-1], dtype=dtype)
     if name == "matmul":
@@ -92,9 +96,15 @@ class _Opaque(torch.autograd.Function):
                 for x, other in zip(ctx.saved_tensors, others, strict=True)
             ]
             wanted = [x for x, is_needed in zip(args, needs, strict=True) if is_needed]
-            y = _function(name, *args, **kwargs)
+            y = _grouped(*args) if name == "grouped_mm" else _function(name, *args, **kwargs)
             grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=is_recorded, allow_unused=True))
         return None, None, *(next(grads) if is_needed else None for is_needed in needs)
+
+
+def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Under a tracer, the function itself would read the offsets on the host."""
+    y = products.grouped(a, b, None, offs, 0, None)
+    return y if bias is None else y + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
 
 
 @functools.cache

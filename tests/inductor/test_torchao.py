@@ -26,14 +26,14 @@ INT4 = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMM
 @pytest.fixture(autouse=True)
 def packed(planted, monkeypatch):
     """The format of each call with a packed weight."""
-    seen, launch = [], Gemm.launch
+    seen, run = [], Gemm.run
 
-    def spy(gemm, *args):
+    def spy(gemm, *args, **more):
         if packing := gemm.signature.b.packing:
             seen.append(packing.name)
-        return launch(gemm, *args)
+        return run(gemm, *args, **more)
 
-    monkeypatch.setattr(Gemm, "launch", spy)
+    monkeypatch.setattr(Gemm, "run", spy)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     return seen
 
@@ -99,7 +99,7 @@ def test_dynamic_sizes_and_inference_mode(packed):
 
 
 def test_the_gradient_of_the_input_under_autocast(packed):
-    model, x = block(), torch.randn(4, 128, requires_grad=True)
+    model, x = block(ao.Float8WeightOnlyConfig()), torch.randn(4, 128, requires_grad=True)
     with torch.autocast("cpu", BF16):
         y = torch.compile(model, backend=compile_graph)(x)
     expected = torch.autograd.grad(model(x.to(BF16)).sum(), x)

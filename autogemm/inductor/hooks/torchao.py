@@ -39,15 +39,16 @@ def compile_with(
     }
     if not taken:
         return compiler(graph, inputs)
-    unchanged = GraphModule(graph, copy.deepcopy(graph.graph))
+    changed = _copy(graph)
+    placeholders = changed.graph.find_nodes(op="placeholder")
     fake_mode, examples = detect_fake_mode(inputs), list(inputs)
     assert fake_mode
     for place, weight in reversed(taken.items()):
         fakes = [fake_mode.from_tensor(x, static_shapes=True) for x in (weight.words, weight.row_scales)]
         _substitute(placeholders[place], fakes, weight)
         examples[place : place + 1] = fakes
-    graph.recompile()
-    compiled = compiler(graph, examples)
+    changed.recompile()
+    compiled = compiler(changed, examples)
     expected = [(place, weight.how) for place, weight in reversed(taken.items())]
 
     def call(*args: Any) -> Any:
@@ -58,11 +59,22 @@ def compile_with(
                 warn_once(
                     "a graph runs uncompiled, for a weight of torchao's unlike the one it was built for"
                 )
-                return unchanged(*args)
+                return graph(*args)
             substituted[place : place + 1] = weight._buffers["words"], weight._buffers["row_scales"]
         return compiled(*substituted)
 
     return call
+
+
+def _copy(graph: GraphModule) -> GraphModule:
+    """Dynamo reads its own graph again afterwards. The attributes are how AOTAutograd knows it for Dynamo's."""
+    twin = GraphModule(graph, copy.deepcopy(graph.graph))
+    twin.meta.update(graph.meta)
+    for name, value in vars(graph).items():
+        vars(twin).setdefault(name, value)
+    for old, new in zip(*(each.graph.find_nodes(op="placeholder") for each in (graph, twin)), strict=True):
+        new._dynamo_source = getattr(old, "_dynamo_source", None)
+    return twin
 
 
 def _is_candidate(node: Node, value: object) -> bool:
