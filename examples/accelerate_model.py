@@ -1,6 +1,6 @@
 """Puts tuned kernels under a model of transformers', with no torch.compile, and generates text.
 
-    python examples/accelerate_model.py HuggingFaceTB/SmolLM2-135M-Instruct [int4]
+python examples/accelerate_model.py HuggingFaceTB/SmolLM2-135M-Instruct [int4]
 """
 
 import sys

@@ -1,7 +1,7 @@
 """Compiles a model ahead with AOTInductor, and serves it with no compiler.
 
-    python examples/export_model.py build model.pt2 && autogemm export tuned.zip
-    autogemm import tuned.zip && AUTOGEMM_MODE=frozen python examples/export_model.py serve model.pt2
+python examples/export_model.py build model.pt2 && autogemm export tuned.zip
+autogemm import tuned.zip && AUTOGEMM_MODE=frozen python examples/export_model.py serve model.pt2
 """
 
 import sys

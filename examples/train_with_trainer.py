@@ -12,13 +12,22 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 import autogemm
 
 torch.manual_seed(0)
-config = LlamaConfig(hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2, vocab_size=128)
+config = LlamaConfig(
+    hidden_size=128, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2, vocab_size=128
+)
 model = LlamaForCausalLM(config)
 model.compile(backend="autogemm")
 
 tokens = torch.arange(8)
 with tempfile.TemporaryDirectory() as folder:
-    arguments = TrainingArguments(folder, max_steps=4, per_device_train_batch_size=2, learning_rate=1e-3, logging_steps=1, report_to="none")
+    arguments = TrainingArguments(
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=2,
+        learning_rate=1e-3,
+        logging_steps=1,
+        report_to="none",
+    )
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 8)
     trainer.train()
     trainer.save_model()

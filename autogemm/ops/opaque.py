@@ -35,7 +35,9 @@ def fake(name: str, *args: Any, **kwargs: Any) -> Tensor:
         return first.new_empty(first.shape)
     if name in ("scaled_mm", "grouped_mm", "scaled_grouped_mm"):
         if (first.dim(), second.dim()) != (2, 2 if name == "scaled_mm" else 3):
-            raise InputError(f"the operator {name} takes no {checks.shape_of(first)} by {checks.shape_of(second)}")
+            raise InputError(
+                f"the operator {name} takes no {checks.shape_of(first)} by {checks.shape_of(second)}"
+            )
         dtype = first.dtype if name == "grouped_mm" else kwargs.get("out_dtype") or torch.bfloat16
         return first.new_empty(first.shape[0], second.shape[-1], dtype=dtype)
     if name == "matmul":

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -65,17 +66,18 @@ def test_the_layers_become_ours_and_the_model_is_unchanged(config, format, packe
 
 def test_one_graph_serves_other_layers_and_follows_a_change(packed):
     run = torch.compile(lambda model, x: model(x), backend=compile_graph, fullgraph=True)
-    first, second, known = block(), block(seed=1), len(torchao._packed)
+    first, second = block(), block(seed=1)
     check(lambda x: run(first, x), first)
     with torch.compiler.set_stance("fail_on_recompile"):
         check(lambda x: run(second, x), second)
         first.load_state_dict(block(seed=2).state_dict())
         check(lambda x: run(first, x), first)
     assert len(packed) == 6
-    assert len(torchao._packed) == known + 4
+    held = weakref.ref(torchao._pack(second[0].weight))
+    assert held()
     second.to("meta")
     gc.collect()
-    assert len(torchao._packed) == known + 2
+    assert held() is None
 
 
 def test_a_weight_that_packs_otherwise_still_gets_the_right_values(packed, caplog):

@@ -32,7 +32,9 @@ def number(text, after):
     return float(re.search(rf"{after}: ([0-9.]+)", text)[1])
 
 
-def test_the_trainer_trains_on_our_kernels_and_saves_a_plain_model(example, planted, fixed_times, fastest, launches):
+def test_the_trainer_trains_on_our_kernels_and_saves_a_plain_model(
+    example, planted, fixed_times, fastest, launches
+):
     fastest(contest.FUSED)
     out = example("train_with_trainer.py")
     assert number(out, "saved model") < number(out, "start") - 1

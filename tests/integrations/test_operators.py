@@ -130,7 +130,9 @@ def operators_in(program):
     ],
 )
 def test_an_accelerated_model_is_exported_with_our_operators(kind, weights, expected, is_strict, tmp_path):
-    model = build(kind, BF16, num_hidden_layers=1, num_experts_per_tok=4, use_cache=False).requires_grad_(False)
+    model = build(kind, BF16, num_hidden_layers=1, num_experts_per_tok=4, use_cache=False).requires_grad_(
+        False
+    )
     autogemm.accelerate(model, weights=weights)
     dynamic = [{1: torch.export.Dim("length", min=2, max=64)}]
     program = torch.export.export(model, (tokens(),), dynamic_shapes=dynamic, strict=is_strict)
@@ -158,7 +160,8 @@ class Block(nn.Module):
 
 SERVE = """
 x, *expected = torch.load(sys.argv[2])
-torch.testing.assert_close(list(torch._inductor.aoti_load_package(sys.argv[1])(x)), expected, rtol=1e-3, atol=1e-3)
+model = torch._inductor.aoti_load_package(sys.argv[1])
+torch.testing.assert_close(list(model(x)), expected, rtol=1e-3, atol=1e-3)
 print(*(entry.runs.split()[0] for entry in autogemm.summary()))
 """
 

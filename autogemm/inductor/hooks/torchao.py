@@ -29,7 +29,7 @@ _packed = WeakIdKeyDictionary()
 
 
 def compile_with(
-    compiler: Callable[[GraphModule, Sequence[Any]], Compiled], graph: GraphModule, inputs: Sequence[Any]
+    compiler: Callable[[GraphModule, Sequence[Any]], Any], graph: GraphModule, inputs: Sequence[Any]
 ) -> Compiled:
     placeholders = graph.graph.find_nodes(op="placeholder")
     taken = {
@@ -67,7 +67,7 @@ def compile_with(
 
 
 def _copy(graph: GraphModule) -> GraphModule:
-    """Dynamo reads its own graph again afterwards. The attributes are how AOTAutograd knows it for Dynamo's."""
+    """Dynamo reads its own graph again afterwards. AOTAutograd needs its attributes."""
     twin = GraphModule(graph, copy.deepcopy(graph.graph))
     twin.meta.update(graph.meta)
     for name, value in vars(graph).items():

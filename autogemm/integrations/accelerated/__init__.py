@@ -16,6 +16,7 @@ from autogemm.errors import InputError
 from autogemm.gemm.formats import Packing
 from autogemm.integrations.accelerated import gating, layers, quantizing, saving
 from autogemm.log import logger
+from autogemm.ops import QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
                 quantizer.quantize(name, module)
         except InputError as error:
             report.left[name] = f"unquantized: {error}"
-        report.changed[name] = module.describe()  # type: ignore[operator]
+        report.changed[name] = module.describe()
     for name, module in model.named_modules():
         if plan := gating.find(module):
             layers.become(module, layers.Gated)
@@ -107,7 +108,7 @@ def _mixin_for(module: nn.Module) -> type[nn.Module] | None:
 
 
 def _has_matrix(module: nn.Module) -> bool:
-    if isinstance(module, nn.Embedding | layers.QuantizedWeight):
+    if isinstance(module, nn.Embedding | QuantizedWeight):
         return False
     weights: list[Tensor] = list(module.parameters(recurse=False))
     return any(sum(size > 1 for size in weight.shape) > 1 for weight in weights)

@@ -56,8 +56,10 @@ class Linear(Mixin):
     def operands(self) -> tuple[Any, Tensor | None]:
         """The weight as (N, K), and the bias. A module's own attribute look-up costs a microsecond."""
         own = self._parameters
-        weight = own["weight"] if "weight" in own else self.weight
-        return weight, own["bias"] if "bias" in own else self.bias
+        weight = own.get("weight")
+        if weight is None:
+            weight = self._modules.get("weight") or self.weight
+        return weight, own["bias"] if "bias" in own else self.bias  # noqa: SIM401
 
     def describe(self) -> str:
         return _described("linear layer", self.weight)
@@ -113,9 +115,10 @@ class Experts(Mixin):
         return _described("experts", self.down_proj)
 
 
-def become(module: nn.Module, mixin: type[nn.Module], base: type[nn.Module] | None = None) -> None:
+def become(module: nn.Module, mixin: type, base: type | None = None) -> None:
     if not isinstance(module, mixin):
-        module.__class__ = _derived(mixin, base or type(module))
+        own: type = type(module)
+        module.__class__ = _derived(mixin, base or own)
         if "_old_forward" in vars(module):  # what the hooks of a `device_map` call
             vars(module)["_old_forward"] = type(module).forward.__get__(module)
 
@@ -127,11 +130,11 @@ def has_replaced_forward(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _derived(mixin: type[nn.Module], base: type[nn.Module]) -> type[nn.Module]:
+def _derived(mixin: type, base: type) -> type[nn.Module]:
     return type(base.__name__, (mixin, base), {"__module__": base.__module__})
 
 
-def _new(mixin: type[nn.Module], base: type[nn.Module]) -> nn.Module:
+def _new(mixin: type, base: type) -> nn.Module:
     """Pickled models name this function."""
     return object.__new__(_derived(mixin, base))
 
