@@ -82,6 +82,13 @@ def test_a_hook_inside_a_gated_mlp_still_runs(child, kernels):
     assert ops(kernels).count("gated_linear") == (2 if child in ("down_proj", "") else 1)
 
 
+def test_an_activation_that_is_replaced_afterwards_is_obeyed(kernels):
+    stock, model, _ = twins()
+    for each in (stock, model):
+        each.model.layers[0].mlp.act_fn = nn.Tanh()
+    torch.testing.assert_close(logits(model), logits(stock), **CLOSE)
+
+
 def test_the_hooks_of_a_device_map_call_our_kernels(kernels):
     layer, x = nn.Linear(128, 128, bias=False).requires_grad_(False), torch.randn(16, 128)
     expected = hooks.add_hook_to_module(layer, hooks.AlignDevicesHook("cpu", offload=True))(x)

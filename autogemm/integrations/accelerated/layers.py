@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling, is_exporting
 from torch.nn.modules import module as every_module
 
-from autogemm.integrations import direct
+from autogemm import settings
+from autogemm.integrations import activations, direct
 from autogemm.ops import QuantizedWeight, gated_linear, linear
-from autogemm.ops.routing import PLAIN, is_ours
+from autogemm.ops.routing import PLAIN, is_ours, needs_grad
 from autogemm.runtime.host import any_autocast
 
 PLAN = "_autogemm_plan"  # a Gated module's attribute
@@ -144,20 +145,21 @@ def _described(kind: str, weight: Tensor | QuantizedWeight) -> str:
 
 
 def _is_for_function(x: Tensor, weight: Tensor) -> bool:
-    """Training is. So is autocast, but for weights whose casts torch would keep from token to token."""
+    """Not so for inference on fp32 weights under autocast, whose casts torch keeps from token to token."""
     if not is_ours((x, weight)):
         return False
-    if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-        return True
-    return any_autocast() and weight.element_size() == 2
+    is_recast = any_autocast() and weight.dtype is torch.float32 and not needs_grad((x, weight))
+    return not is_recast or settings.batch_invariant()
 
 
 def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
     gate, up = children[plan.gate], children[plan.up]
     if not (isinstance(gate, Linear) and isinstance(up, Linear)) or _is_watched(gate) or _is_watched(up):
         return None
-    if plan.activator and _is_watched(children[plan.activator]):
-        return None
+    if plan.activator:
+        activator = children[plan.activator]
+        if _is_watched(activator) or activations.name_of(activator) != plan.activation:
+            return None
     (of_gate, bias), (of_up, other_bias) = gate.operands(), up.operands()
     is_packed = isinstance(of_gate, QuantizedWeight)
     if bias is not None or other_bias is not None or is_packed != isinstance(of_up, QuantizedWeight):
