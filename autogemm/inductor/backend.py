@@ -64,7 +64,7 @@ def compile_graph(
 
     with or_torch("tune"):
         tuning.expect(example_inputs)
-    compiler = functools.partial(compile_fx, config_patches=_options(mode, **(options or {})))
+    compiler: Any = functools.partial(compile_fx, config_patches=_options(mode, **(options or {})))
     if "torchao" in sys.modules:
         from autogemm.inductor.hooks import torchao
 

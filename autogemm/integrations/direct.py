@@ -36,7 +36,7 @@ class Calls:
         if type(weight) is QuantizedWeight:
             if not (_is_plain((x, *biases)) and _fits(x, weight)):
                 return None
-            tensors = (x, weight._buffers["words"], *biases, _scales(weight))
+            tensors: tuple[Any, ...] = (x, weight._buffers["words"], *biases, _scales(weight))
             return self._gemm(epilogue, 1, weight.how).run(tensors)[0]
         tensors = (x, weight, *biases)
         if not _is_plain(tensors):
@@ -49,7 +49,8 @@ class Calls:
         if type(gate) is QuantizedWeight:
             if not (_is_plain((x,)) and _fits(x, gate) and _fits(x, up) and gate.how == up.how):
                 return None
-            tensors = (x, gate._buffers["words"], up._buffers["words"], _scales(gate), _scales(up))
+            words: tuple[Any, Any] = gate._buffers["words"], up._buffers["words"]
+            tensors = (x, *words, _scales(gate), _scales(up))
             return self._gemm(epilogue, 2, gate.how).run(tensors)[0]
         if not _is_plain((x, gate, up)):
             return None

@@ -29,7 +29,7 @@ _packed = WeakIdKeyDictionary()
 
 
 def compile_with(
-    compiler: Callable[[GraphModule, Sequence[Any]], Any], graph: GraphModule, inputs: Sequence[Any]
+    compiler: Callable[[GraphModule, Sequence[Any]], Compiled], graph: GraphModule, inputs: Sequence[Any]
 ) -> Compiled:
     placeholders = graph.graph.find_nodes(op="placeholder")
     taken = {
@@ -121,7 +121,7 @@ def _substitute(old: Node, fakes: Sequence[Tensor], weight: QuantizedWeight) -> 
     for node, fake in zip(new, fakes, strict=True):
         # Static, so that CUDA graphs read it in place.
         node.meta.update(example_value=fake, tensor_dict={"_dynamo_static_input_type": "unguarded"})
-        node._dynamo_source = None  # type: ignore[attr-defined]
+        node._dynamo_source = None
     for user in list(old.users):
         x, _, bias = (*user.args, user.kwargs.get("bias"))[:3]
         user.target, user.args, user.kwargs = _linear, (x, *new, bias, weight.how, weight.dtype), {}

@@ -57,7 +57,7 @@ class Linear(Mixin):
     def operands(self) -> tuple[Any, Tensor | None]:
         """The weight as (N, K), and the bias. A module's own attribute look-up costs a microsecond."""
         own = self._parameters
-        weight = own.get("weight")
+        weight: Any = own.get("weight")
         if weight is None:
             weight = self._modules.get("weight") or self.weight
         return weight, own["bias"] if "bias" in own else self.bias  # noqa: SIM401
