@@ -95,9 +95,11 @@ def test_torchaos_layers_under_the_backend_and_cuda_graphs(format, torch_never_w
     counters.clear()
     with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):
         for _ in range(4):  # a warm-up, a capture and two replays
+            before = len(launches)
             x = torch.randn(16, 1024, device=DEVICE, dtype=BF16)
             assert error(compiled(x), model(x)) < ROUNDING
-    assert [problem.signature.b.packing.name for problem in launches] == [format] * 4
+    assert {problem.weights for problem in launches} == {format}
+    assert len(launches) == before
     assert not counters["inductor"]["cudagraph_skips"]
 
 
