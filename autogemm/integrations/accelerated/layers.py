@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.nn.modules import module as every_module
 
 from autogemm import settings
@@ -68,7 +68,7 @@ class Linear(Mixin):
     def _traced(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
         if isinstance(weight, QuantizedWeight):
             return linear(x, weight, bias)
-        if is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
+        if _is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
             y: Tensor = torch.ops.autogemm.linear(x, weight, bias)
             return y
         return self._as_before(x)
@@ -93,7 +93,7 @@ class Gated(Mixin):
     """One launch stands for the gate, the up and their product, unless something could tell."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and (is_exporting() or not is_compiling()):
+        if len(args) == 1 and not kwargs and (_is_exporting() or not is_compiling()):
             plan: Plan = getattr(self, PLAN)
             children: dict[str, Any] = self._modules
             hidden = _gate(args[0], plan, children)
@@ -138,6 +138,11 @@ def _derived(mixin: type, base: type) -> type[nn.Module]:
 def _new(mixin: type, base: type) -> nn.Module:
     """Pickled models name this function."""
     return object.__new__(_derived(mixin, base))
+
+
+def _is_exporting() -> bool:
+    """torch 2.11's Dynamo takes `torch.compiler.is_exporting()` for true in any compile."""
+    return torch.compiler._is_exporting_flag
 
 
 def _described(kind: str, weight: Tensor | QuantizedWeight) -> str:
