@@ -30,7 +30,7 @@ from autogemm.tuning.timer import Timer
 
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
 MODE = "max-autotune-no-cudagraphs"
-AS_UNDER_GRAPHS = {"triton.enable_pdl": True}  # which the backend sets where it knows of a capture
+AS_UNDER_GRAPHS = {"triton.enable_pdl": True}
 COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,

@@ -21,7 +21,6 @@ from autogemm.version import VERSION
 
 _SLOT = "post_grad_custom_post_pass"
 _DESCENT = "coordinate_descent_tuning"
-_PDL = "triton.enable_pdl"
 
 
 def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
@@ -46,7 +45,6 @@ def options(mode: str | None = None, **inductor_options: Any) -> dict[str, Any]:
         return theirs | {
             "max_autotune_gemm_backends": ",".join(dict.fromkeys(backends)),
             _DESCENT: False,  # see Pass
-            _PDL: config.triton.enable_pdl,  # so that it is restored
             _SLOT: _after(getattr(config, _SLOT), getattr(config, _DESCENT)),
         }
 

@@ -57,6 +57,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def overlaps(graph: Graph) -> bool:
+    """Whether its kernels start before the last has ended."""
+    return bool(graph.output_node().meta.get(OVERLAPS))
+
+
 def hint(size: Any) -> Any:
     """A size's value in the call that is being compiled; None if it depends on data. Adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -42,7 +42,7 @@ _DECODED_PAIRS_PER_CYCLE = 90  # over the instructions that one takes
 _DECODED_PAIRS_PER_WARPGROUP = 45
 _REGISTER_MMA = 16  # the least that one takes
 _SWAPPED_EPILOGUE = 1.3
-_GATHERED_ROWS_PER_CYCLE = 0.3
+_GATHERED_ROWS_PER_CYCLE = 0.14
 
 
 def tensor_rate(problem: Problem, device: Device) -> float:

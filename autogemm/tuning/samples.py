@@ -88,6 +88,8 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             rows if slot.varies[0] else 1,
             cols if slot.varies[1] else 1,
         )
+        if slot.role == "scale" and how:  # powers of two, so that torch's route rounds no weight again
+            return spread(*shape).square_().mul_(of_b).log2_().round_().exp2_()
         if slot.role == "scale":  # column-major, as cuBLAS wants those of blocks
             return spread(shape[0], shape[2], shape[1]).mul_(1 if slot.name == "scale_a" else of_b).mT
         vector = poisoned(shape, dtype, "c" if slot.kind == "col" else "r", ALIGNED, where)

@@ -1,7 +1,9 @@
 """The ways in, what is tuned and the caches, through the real Inductor on the CPU."""
 
+import json
 import logging
 import os
+import re
 import subprocess
 import sys
 
@@ -203,3 +205,19 @@ def test_importing_autogemm_imports_no_torch_and_still_joins_inductor():
         "from torch._inductor.select_algorithm import extern_kernels; extern_kernels.autogemm"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_only_a_weight_that_the_graph_never_writes_loads_early_and_only_after_a_fence(planted):
+    def chain(x, first, second, written):
+        written.mul_(2)
+        return (((x @ first.T).sin() @ second.T).sin() @ written.T).sin() @ (first + 1).T
+
+    def orders(**options):
+        torch._dynamo.reset()
+        compiled = torch.compile(chain, options=autogemm.options(epilogue_fusion=False, **options))
+        _, code = run_and_get_code(compiled, *tensors((M, K), *[(K, K)] * 3))
+        calls = re.findall(r"gemm='(.*?)'", code[-1])
+        return [json.loads(text).get("order") for text in calls]
+
+    assert orders(**{"triton.enable_pdl": True}) == ["fence", "steady", None, None]
+    assert orders() == [None] * 4

@@ -53,3 +53,10 @@ def test_two_runs_that_differ_are_caught(steps):
         value.view(torch.int32)[0, 0, 4:7] += torch.tensor(steps, dtype=torch.int32)
 
     assert verify.Verifier(problem, operands).fault(run) == "two runs gave different bits"
+
+
+@pytest.mark.parametrize("weights", ["int4", "int8", "nvfp4"])
+def test_torchs_route_passes_for_gated_quantized_weights(weights):
+    problem = Problem(256, 512, 128, op="gated_linear", weights=weights)
+    operands = samples.sample(problem, torch.device("cpu"))
+    assert verify.Verifier(problem, operands).torch_fault(aten.run(operands)) is None

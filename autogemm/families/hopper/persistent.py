@@ -82,7 +82,7 @@ class Persistent:
 
     def halves(self, gemm: Specialization) -> bool:
         """Whether a tile is so wide that fp8 is promoted half of it at a time."""
-        return gemm.promotes and not self.swapped and self._parts == 1 and self.width in (192, 224, 256)
+        return gemm.promotes and not self.swapped and self._parts == 1 and self.width > 192
 
     def _mma_width(self, gemm: Specialization) -> int:
         return self._sides[1] // (2 if self.halves(gemm) else 1)

@@ -49,7 +49,9 @@ class ExternCall(ir.ExternKernelOut):
         while hasattr(outermost, "parent_wrapper"):
             outermost = outermost.parent_wrapper
         outermost.add_import_once("import autogemm")
-        if self._may_load_early():  # the first such call makes sure that no earlier graph is still writing
+        module: Any = V.graph.module
+        if values.overlaps(module.graph) and self._may_load_early():
+            # The first such call makes sure that no earlier graph is still writing.
             fenced, where = _fenced.setdefault(wrapper, set()), self.get_device()
             self.kwargs["gemm"] = str(replace(self._call, order="steady" if where in fenced else "fence"))
             fenced.add(where)

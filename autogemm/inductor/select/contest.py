@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch._inductor import config
 from torch.fx import Node, map_arg
 
 from autogemm.hardware.device import Device
@@ -15,7 +14,7 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import race, report, standalone
-from autogemm.runtime.dispatch import stored_result
+from autogemm.runtime.dispatch import Order, stored_result
 from autogemm.runtime.operands import new_outputs
 from autogemm.tuning.cost import least_us
 from autogemm.tuning.timer import Contender
@@ -74,7 +73,7 @@ def norm_wins(fusion: Fusion, device: Device) -> bool:
     kernels = [report.kernel_of(result) for result in results if result]
     if plain is None or len(kernels) < 2 or kernels[0] == "torch":
         return False
-    key = kernels, config.triton.enable_pdl
+    key = kernels, _overlaps(fusion)
     times = race.race(fusion.call.problem, device, key, functools.partial(_enter_chains, fusion, plain))
     if not times:
         return False
@@ -91,7 +90,8 @@ def _enter_chains(fusion: Fusion, plain: Call, random: race.RandomTensors) -> di
     ]
     outs = random.like(new_outputs(site.signature, values.resolve(site.operands, values.meta_of)))
     norm = standalone.compiled(_replay(given, {}, [site.a]), [copies[0][x] for x in given], _overlaps(fusion))
-    fused, unfused = (Runner(replace(call, order="steady")) for call in (fusion.call, plain))
+    order: Order | None = "steady" if _overlaps(fusion) else None
+    fused, unfused = (Runner(replace(call, order=order)) for call in (fusion.call, plain))
 
     def run_fused(copy: int) -> None:
         fused(values.resolve(fusion.site.operands, copies[copy].__getitem__), outs[copy])
@@ -107,7 +107,7 @@ def _enter_chains(fusion: Fusion, plain: Call, random: race.RandomTensors) -> di
 
 
 def _overlaps(fusion: Fusion) -> bool:
-    return bool(fusion.site.node.graph.output_node().meta.get(values.OVERLAPS))
+    return values.overlaps(fusion.site.node.graph)
 
 
 def _enter(

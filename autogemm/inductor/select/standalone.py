@@ -36,7 +36,7 @@ def compiled(
         result = function(*tensors)
         return (result,) if isinstance(result, Tensor) else tuple(result)
 
-    settings = {**_PLAIN, "triton.enable_pdl": overlaps and config.triton.enable_pdl}
+    settings = {**_PLAIN, "triton.enable_pdl": overlaps}
     with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode), config.patch(settings):
         with fake_mode:
             module = make_fx(flat, select_decomp_table())(*fakes)

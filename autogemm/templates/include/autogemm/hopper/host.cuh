@@ -77,7 +77,8 @@ class Host {
       if constexpr (TileB::is_packed) {
         operands.b_batch_step[i] = describe_packed<TileB>(operands.b[i], b, width);
       } else {
-        operands.b_batch_step[i] = describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row, TileB::BOX_LINES);
+        operands.b_batch_step[i] =
+            describe<TileB>(operands.b[i], b, width, b.stride.col, b.stride.row, TileB::BOX_LINES);
       }
     }
   }

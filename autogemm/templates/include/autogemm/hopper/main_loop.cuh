@@ -81,24 +81,20 @@ class MainLoop {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       if (!is_full) ring.wait_until_full();
-#if X & 2
-      const auto scale = scales_of(ring.stage);
-      begin(0);
-#else
       begin(0);
       const auto scale = scales_of(ring.stage);
-#endif
 #pragma unroll
       for (int turn = 0; turn < Stage::BLOCKS * PARTS; ++turn) {
         if (turn > 0) begin(turn);
+        const int part = turn % PARTS;
         const bool is_last = turn == Stage::BLOCKS * PARTS - 1;
         const uint32_t empty = ring.empty();
-        if (is_last) ring.advance(), is_full = !(X & 4) && __all_sync(~0u, ring.is_full());
+        if (is_last) ring.advance(), is_full = __all_sync(~0u, ring.is_full());
         wait_for_mmas<0>();
         pin(partial);
         if (is_last) release(empty);
 #pragma unroll
-        for (int i = 0; i < N; ++i) acc[turn % PARTS][i] = fmaf(partial[i], scale(turn % PARTS, i), acc[turn % PARTS][i]);
+        for (int i = 0; i < N; ++i) acc[part][i] = fmaf(partial[i], scale(part, i), acc[part][i]);
       }
     }
     on_issued();
@@ -113,11 +109,10 @@ class MainLoop {
     float partial[HALF];
     uint32_t fragments[MMAS][4];
     const auto load = [&] {
+      const uint32_t tile = address_of(stages_ + ring.stage) + left_;
       ring.wait_until_full();
 #pragma unroll
-      for (int i = 0; i < MMAS; ++i) {
-        load_matrices(fragments[i], address_of(stages_) + ring.stage * sizeof(Stage) + left_ + Left::offset(row, 2 * i + lane_index() / 16));
-      }
+      for (int i = 0; i < MMAS; ++i) load_matrices(fragments[i], tile + Left::offset(row, 2 * i + lane_index() / 16));
     };
     const auto begin = [&](int half) {
       pin(partial);
@@ -140,10 +135,11 @@ class MainLoop {
           release(ring.empty());
           ring.advance();
           if (step + 1 < steps) load();
-          pin(partial);
         }
 #pragma unroll
-        for (int i = half * HALF; i < (half + 1) * HALF; ++i) acc[0][i] = fmaf(partial[i % HALF], scale(0, i), acc[0][i]);
+        for (int i = half * HALF; i < (half + 1) * HALF; ++i) {
+          acc[0][i] = fmaf(partial[i % HALF], scale(0, i), acc[0][i]);
+        }
       }
     }
     on_issued();
@@ -196,7 +192,9 @@ class MainLoop {
   AUTOGEMM_DEVICE uint64_t left(int mma, int part) const {
     return Left::descriptor(block(mma) + left_ / 16 + part * (PART_BYTES / 16), mma % MMAS);
   }
-  AUTOGEMM_DEVICE uint64_t right(int mma) const { return Right::descriptor(block(mma) + RIGHT_OFFSET / 16, mma % MMAS); }
+  AUTOGEMM_DEVICE uint64_t right(int mma) const {
+    return Right::descriptor(block(mma) + RIGHT_OFFSET / 16, mma % MMAS);
+  }
 
   // Each warp tells every block that fills the stage.
   AUTOGEMM_DEVICE static void release(uint32_t empty) {
@@ -219,13 +217,14 @@ struct Unscaled {
 
 // For a left tile that is A. `row` is the first of this warp's 16, within the tile. A tile of B that starts at
 // `col` passes into a second block of scales, if its width lets it.
-template <int PARTS, int COLS>
-AUTOGEMM_DEVICE auto combined(const float (&of_a)[2 * PARTS], const float (&of_b)[2], int col) {
+template <int PARTS, int COLS, int ROWS>
+AUTOGEMM_DEVICE auto scales_by_row(const BlockScales<ROWS>& scales, int row, int col) {
   constexpr int STEP = COLS & -COLS;  // tiles start at multiples of this
   Values<2 * PARTS> mine[2];
 #pragma unroll
   for (int i = 0; i < 2 * PARTS; ++i) {
-    mine[0].at[i] = of_a[i] * of_b[0], mine[1].at[i] = of_a[i] * of_b[1];
+    const float a = scales.a[row + i / 2 * MMA_ROWS + fragment_row(2 * i)];
+    mine[0].at[i] = a * scales.b[0], mine[1].at[i] = a * scales.b[1];
   }
   const int edge = STEP >= SCALE_BLOCK ? SCALE_BLOCK : SCALE_BLOCK - col % SCALE_BLOCK;
   return [=](int part, int i) {
@@ -234,53 +233,6 @@ AUTOGEMM_DEVICE auto combined(const float (&of_a)[2 * PARTS], const float (&of_b
     return is_past ? mine[1].at[which] : mine[0].at[which];
   };
 }
-
-template <int PARTS, int COLS, int ROWS>
-AUTOGEMM_DEVICE auto scales_by_row(const BlockScales<ROWS>& scales, int row, int col) {
-  float of_a[2 * PARTS];
-#pragma unroll
-  for (int i = 0; i < 2 * PARTS; ++i) of_a[i] = scales.a[row + i / 2 * MMA_ROWS + fragment_row(2 * i)];
-  return combined<PARTS, COLS>(of_a, scales.b, col);
-}
-
-// Each thread reads its own scales from global memory, a step ahead of their use.
-template <int PARTS, int COLS>
-class RowScales {
- public:
-  AUTOGEMM_DEVICE RowScales(const View (&scales)[2], int n, const Work& work, int row)
-      : scales_(scales), col_(work.col), rows_left_(work.row_end - work.row - row - fragment_row(0)),
-        steps_left_(work.steps.count), has_second_((work.col / SCALE_BLOCK + 1) * SCALE_BLOCK < n),
-        a_(scales[0].at<float>(0, work.row + row + fragment_row(0), work.steps.first)),
-        b_(scales[1].at<float>(work.b_batch, work.steps.first, min(work.col, n - 1) / SCALE_BLOCK)) {
-    b_ += rows_left_ == INT_MIN;  // never; but a value that is known to be uniform would be waited for at once
-    load();
-  }
-
-  AUTOGEMM_DEVICE auto operator()(int) {
-    const auto scale = combined<PARTS, COLS>(of_a_, of_b_, col_);
-    a_ += scales_[0].stride.col, b_ += scales_[1].stride.row;
-    load();
-    return scale;
-  }
-
- private:
-  AUTOGEMM_DEVICE void load() {
-    const bool is_needed = steps_left_-- > 0;
-#pragma unroll
-    for (int i = 0; i < 2 * PARTS; ++i) {
-      const int row = i / 2 * MMA_ROWS + i % 2 * 8;
-      load_if(is_needed && row < rows_left_, of_a_[i], a_ + row * scales_[0].stride.row);
-    }
-    load_if(is_needed, of_b_[0], b_);
-    if constexpr (SCALE_BLOCK % COLS != 0) load_if(is_needed && has_second_, of_b_[1], b_ + scales_[1].stride.col);
-  }
-
-  const View (&scales_)[2];
-  int col_, rows_left_, steps_left_;
-  bool has_second_;
-  const float *a_, *b_;
-  float of_a_[2 * PARTS] = {}, of_b_[2] = {};
-};
 
 // For a right tile that is A. The tile of B lies in one block.
 template <int ROWS>

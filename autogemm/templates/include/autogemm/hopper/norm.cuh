@@ -52,9 +52,11 @@ class Norm {
   AUTOGEMM_DEVICE static int factor_bytes(const NormArguments<IS_LAYER>& args, int step) {
     return (1 + IS_LAYER) * 16 * min(VECTORS, args.length - step * VECTORS);
   }
-  AUTOGEMM_DEVICE static void load_factors(const NormArguments<IS_LAYER>& args, Factors& to, int step, uint32_t barrier) {
+  AUTOGEMM_DEVICE static void load_factors(const NormArguments<IS_LAYER>& args, Factors& to, int step,
+                                           uint32_t barrier) {
+    const int bytes = factor_bytes(args, step) / (1 + IS_LAYER);
     for (int i = 0; i <= IS_LAYER; ++i) {
-      bulk_load(address_of(to[i]), args.factors[i] + step * VECTORS, factor_bytes(args, step) / (1 + IS_LAYER), barrier);
+      bulk_load(address_of(to[i]), args.factors[i] + step * VECTORS, bytes, barrier);
     }
   }
 

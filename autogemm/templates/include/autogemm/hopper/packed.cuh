@@ -38,7 +38,8 @@ struct PairOf {
   using SmallFloat = PairOf<T, BIAS + 1 - (1 << (E - 1))>;
 
   AUTOGEMM_DEVICE static SmallFloat<4> e4m3(uint32_t word, int pair) {
-    const uint32_t magnitudes = (pair ? word >> (11 - MANTISSA) : word << (MANTISSA - 3)) & (0x7F << (MANTISSA - 3)) * BOTH;
+    constexpr int SHIFT = MANTISSA - 3;
+    const uint32_t magnitudes = (pair ? word >> (8 - SHIFT) : word << SHIFT) & (0x7F << SHIFT) * BOTH;
     return {merged<SIGNS>(pair ? word : word << 8, magnitudes)};
   }
 
@@ -75,8 +76,8 @@ struct PairOf {
   // One half, twice. It is spelled so that the instruction that uses it can pick the half itself.
   AUTOGEMM_DEVICE PairOf spread(int half) const {
     uint32_t twice;
-    if (half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }" : "=r"(twice) : "r"(bits));
-    if (!half) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }" : "=r"(twice) : "r"(bits));
+    if (half) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(twice) : "r"(bits));
+    if (!half) asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(twice) : "r"(bits));
     return {twice};
   }
 
@@ -95,7 +96,8 @@ class Codes {
   using Pair = PairOf<T>;
   static constexpr int SCALE_BYTES = bytes_of(Format::SCALE);
   static constexpr int VECTORS = Format::BITS / 2, PAIRS_PER_WORD = 16 / Format::BITS;
-  static constexpr int SCALES_AT = VECTORS * WARPGROUP * 16, ZEROS_AT = SCALES_AT + MMA_ROWS * Format::GROUPS * SCALE_BYTES;
+  static constexpr int SCALES_AT = VECTORS * WARPGROUP * 16;
+  static constexpr int ZEROS_AT = SCALES_AT + MMA_ROWS * Format::GROUPS * SCALE_BYTES;
 
   template <int BYTES>
   struct Words {

@@ -4,9 +4,6 @@
 #include <cuda.h>
 #include <stdint.h>
 
-#ifndef X
-#define X 0
-#endif
 #define AUTOGEMM_DEVICE __device__ __forceinline__
 
 namespace autogemm::hopper {
@@ -122,11 +119,6 @@ AUTOGEMM_DEVICE uint2 load_pair_if(bool condition, const T* global) {
                  : "+r"(bits.x), "+r"(bits.y) : "r"(int(condition)), "l"(global));
   }
   return bits;
-}
-
-AUTOGEMM_DEVICE void load_if(bool condition, float& to, const float* global) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.f32 %0, [%2]; }"
-               : "+f"(to) : "r"(int(condition)), "l"(global));
 }
 
 AUTOGEMM_DEVICE void tma_load(uint32_t to, const CUtensorMap& map, Coordinate at, uint32_t barrier, Eviction eviction) {

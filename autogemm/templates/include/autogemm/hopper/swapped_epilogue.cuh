@@ -31,7 +31,8 @@ class SwappedEpilogue {
     for (int i = 0; i < ROWS_PER_THREAD; ++i) places_[i] = rows[work.row + min(thread() + i * WARPGROUP, rows_ - 1)];
     Inputs::for_each([&](auto input) {
       const auto at = [&](int row, int col) {
-        return input.at(args.inputs[input.index], input.kind == Kind::row ? work.b_batch : batch_, row, min(col, n - 1));
+        const int batch = input.kind == Kind::row ? work.b_batch : batch_;
+        return input.at(args.inputs[input.index], batch, row, min(col, n - 1));
       };
 #pragma unroll
       for (int i = 0; i < (input.kind == Kind::row ? 2 * SLABS : input.kind == Kind::one ? 1 : ROWS_PER_THREAD); ++i) {
@@ -67,7 +68,8 @@ class SwappedEpilogue {
  private:
   template <int TURN, int PARTS>
   AUTOGEMM_DEVICE void chunks(const float (&acc)[PARTS][ROWS / 2], Shared& shared, int warpgroup) const {
-    constexpr int FIRST = TURN / SLABS * CHUNK, SLAB = TURN % SLABS, COUNT = ROWS - FIRST < CHUNK ? ROWS - FIRST : CHUNK;
+    constexpr int FIRST = TURN / SLABS * CHUNK, SLAB = TURN % SLABS;
+    constexpr int COUNT = ROWS - FIRST < CHUNK ? ROWS - FIRST : CHUNK;
     if (FIRST >= rows_) return;
     float values[Fusion::OUTPUTS][COUNT / 2];
 #pragma unroll
@@ -90,7 +92,9 @@ class SwappedEpilogue {
   }
 
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
-  AUTOGEMM_DEVICE int column(int slab, int i) const { return col_ + slab * MMA_ROWS + thread() / WARP * 16 + fragment_row(i); }
+  AUTOGEMM_DEVICE int column(int slab, int i) const {
+    return col_ + slab * MMA_ROWS + thread() / WARP * 16 + fragment_row(i);
+  }
   AUTOGEMM_DEVICE static int offset(int row, int vector) { return row * LINE + (vector ^ row % 8) * 16; }
 
   template <class In>
@@ -98,7 +102,8 @@ class SwappedEpilogue {
     if constexpr (In::kind == Kind::col) {
       return shared.by_row[1 + Inputs::of_kind(Kind::col, In::index)][fragment_col(i)];
     } else if constexpr (In::kind == Kind::full) {
-      return widen(*In::at(args_.inputs[In::index], batch_, shared.place(fragment_col(i)), min(column(slab, i), n_ - 1)));
+      const int row = shared.place(fragment_col(i)), col = min(column(slab, i), n_ - 1);
+      return widen(*In::at(args_.inputs[In::index], batch_, row, col));
     } else {
       return from_bits<typename In::Type>(held_[In::index][In::kind == Kind::row ? 2 * slab + i / 2 % 2 : 0]);
     }
@@ -109,7 +114,8 @@ class SwappedEpilogue {
 #pragma unroll
     for (int i = 0; i < N; i += 8) {
       const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
-      const int row = 2 * i + lane_index() / 16 * 8 + lane_index() % 8, vector = thread() / WARP * 2 + lane_index() / 8 % 2;
+      const int row = 2 * i + lane_index() / 16 * 8 + lane_index() % 8;
+      const int vector = thread() / WARP * 2 + lane_index() / 8 % 2;
       store_transposed(address_of(chunk) + offset(row, vector), pair(0), pair(2), pair(4), pair(6));
     }
   }
