@@ -12,7 +12,7 @@ from torch import Tensor
 from autogemm.gemm.signature import Signature
 from autogemm.ops import checks, composite
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
-from autogemm.ops.overrides import defer
+from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import autocast, gemm, is_ours, kind_of, needs_grad
 from autogemm.runtime import stock
@@ -83,6 +83,8 @@ def linear(
     activation: "relu", "gelu", "gelu_tanh", "silu" or None.
     """
     if isinstance(weight, QuantizedWeight):
+        if is_proxy(x):
+            return hand_over(linear, x, weight, bias, activation=activation, residual=residual)
         return layers.linear(x, weight, bias, activation, residual)
     factors = (x, weight) if bias is None else (x, weight, bias)
     tensors = factors if residual is None else (*factors, residual)
@@ -113,6 +115,8 @@ def gated_linear(
 ) -> Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, in one kernel. The weights may be the halves of a merged one."""
     if isinstance(gate, QuantizedWeight) or isinstance(up, QuantizedWeight):
+        if is_proxy(x):
+            return hand_over(gated_linear, x, gate, up, activation=activation)
         return layers.gated_linear(x, gate, up, activation)
     if not is_ours((x, gate, up)):
         return defer(gated_linear, composite.gated_linear, x, gate, up, activation=activation)

@@ -8,7 +8,7 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.signature import SCALE_BLOCK, Signature
 from autogemm.ops import checks, products
-from autogemm.ops.overrides import defer
+from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import groups, stock
@@ -26,6 +26,8 @@ def grouped_mm(
     (groups, N, K). Other ranks go to torch.
     """
     if isinstance(b, QuantizedWeight):
+        if is_proxy(a):
+            return hand_over(grouped_mm, a, b, offs, bias=bias)
         layers.check(a, "b", b, 3)
         _check_groups(a, b.row_scales.shape, offs, bias)
         assert offs is not None
@@ -55,6 +57,8 @@ def scaled_grouped_mm(
 
     The scales are fp32: (M,) and (groups, N) for rows, or (M, K/128) and (groups, K/128, N/128) for blocks.
     """
+    if is_proxy(a):
+        return hand_over(scaled_grouped_mm, a, b, scale_a, scale_b, offs, out_dtype=out_dtype)
     checks.tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b)
     if a.dtype not in _FP8 or b.dtype not in _FP8 or b.dim() != 3:
         raise InputError(

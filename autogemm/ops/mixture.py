@@ -15,6 +15,7 @@ from autogemm.errors import InputError
 from autogemm.gemm.epilogue import ACC, ACTIVATIONS, UP, Epilogue, Input, call
 from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.ops import checks, products
+from autogemm.ops.overrides import hand_over, is_proxy
 from autogemm.ops.products import How
 from autogemm.ops.quantized import QuantizedWeight
 from autogemm.ops.routing import autocast, is_ours, needs_grad
@@ -65,6 +66,9 @@ def experts(
     The biases are (E, 2I) and (E, H). An index outside 0 to E - 1 chooses no expert, and adds nothing.
     activation: "silu", "gelu", "gelu_tanh", "relu", or "gpt_oss" for that model's clamped gating.
     """
+    if is_proxy(x):
+        options = {"activation": activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        return hand_over(experts, x, gate_up, down, indices, weights, **options)
     if activation not in GATINGS:
         raise InputError(f"activation must be one of {', '.join(GATINGS)}, not {activation!r}")
     x, gate_up, down, gate_up_bias, down_bias = autocast((x, gate_up, down, gate_up_bias, down_bias))

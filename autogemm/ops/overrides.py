@@ -14,6 +14,17 @@ from autogemm.runtime import invariance
 _thread = threading.local()
 
 
+def is_proxy(value: object) -> bool:
+    return not isinstance(value, Tensor) and hasattr(value, "__torch_function__")
+
+
+def hand_over(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """To the active mode, or to a proxy among the arguments."""
+    proxies = list(filter(is_proxy, (*args, *kwargs.values())))
+    handled: Tensor = handle_torch_function(function, proxies, *args, **kwargs)
+    return handled
+
+
 def defer(
     function: Callable[..., Tensor], composite: Callable[..., Tensor], *args: Any, **kwargs: Any
 ) -> Tensor:
@@ -24,14 +35,8 @@ def defer(
     """
     if is_compiling():
         return composite(*args, **kwargs)
-    claimants = [
-        value
-        for value in (*args, *kwargs.values())
-        if not isinstance(value, Tensor) and hasattr(value, "__torch_function__")
-    ]
-    if claimants or torch._C._is_torch_function_mode_enabled():
-        handled: Tensor = handle_torch_function(function, claimants, *args, **kwargs)
-        return handled
+    if any(map(is_proxy, (*args, *kwargs.values()))) or torch._C._is_torch_function_mode_enabled():
+        return hand_over(function, *args, **kwargs)
     invariance.forbid_torch(
         args[0], f"only torch takes this call of {function.__name__}", "pass plain tensors"
     )

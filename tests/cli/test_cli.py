@@ -143,7 +143,8 @@ def test_it_fails_where_nothing_can_be_built(on_cpu, empty_cache, monkeypatch):
 def test_only_the_budget_excuses_a_missing_measurement(stored, monkeypatch):
     status, _, err = run("tune", "8x8x8", "--budget", "0.001")
     assert status == 0 and "0 of 1 problem measured" in err
-    monkeypatch.setattr(api, "run", lambda problems, *_, **__: [Result(problems[0], GPU.name, GPU.arch)])
+    unmeasured = Result(Problem(8, 8, 8), GPU.name, GPU.arch)
+    monkeypatch.setattr(api, "run_each", lambda work, *_, **__: {device: [unmeasured] for device in work})
     status, _, err = run("tune", "8x8x8", "--budget", "600")
     assert status == 1 and "could not measure 8x8x8" in err
 

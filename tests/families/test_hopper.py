@@ -43,7 +43,7 @@ DEMANDING = [
     (cube(op="grouped_mm", batch=8, top=2, epilogue="silu(acc) * up"), "swapped_pingpong_176x64x64_1x1"),
     (cube(dtype="e4m3", scaling="block"), "cooperative_128x256x128_2x1"),
     (cube(weights="int4", group_size=32, zero_points=True), "swapped_cooperative_128x256x128_1x2"),
-    (cube(weights="nvfp4", op="gated_linear", norm="layer"), "skinny_16x64x256_8stages"),
+    (cube(weights="nvfp4", op="gated_linear", norm="layer"), "skinny_16x64x256_7stages"),
 ]
 
 

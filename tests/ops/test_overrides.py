@@ -27,15 +27,24 @@ def served(request, monkeypatch, no_results):
 
 
 def test_the_calls_cover_every_function():
-    assert len({call.function for call in CALLS}) == 6
+    assert len({call.function for call in CALLS}) == 8
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.call = call
+        self.weights = torch.nn.ModuleList(x for x in call.args if isinstance(x, autogemm.QuantizedWeight))
+
+    def forward(self, x):
+        return self.call.function(x, *self.call.args[1:], **self.call.kwargs)
 
 
 def test_torch_fx_records_each_as_one_node():
     for call in CALLS:
-        first, *rest = call.args
-        traced = torch.fx.symbolic_trace(lambda x: call.function(x, *rest, **call.kwargs))  # noqa: B023
+        traced = torch.fx.symbolic_trace(Calling(call))
         assert [node.target for node in traced.graph.nodes if node.op == "call_function"] == [call.function]
-        assert wrongness(call, traced(first), None) is None
+        assert wrongness(call, traced(call.args[0]), None) is None
 
 
 def test_a_mode_sees_the_function_and_may_replace_torchs_with_it(served, launches):

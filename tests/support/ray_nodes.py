@@ -114,6 +114,7 @@ def main():
 
     from autogemm.integrations.ray.connection import loopback_only
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a shell's background job
     options = {"num_gpus": 0, "resources": {"TPU": 0}, **json.loads(sys.argv[1])}
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0}
     absent = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import signal
 import threading
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -42,6 +43,8 @@ class _Reply:
 def build_here(device: Device, sources: Mapping[str, Source], *trees: bytes) -> _Reply:
     """On a node. `sources` are by key, and share one file. `trees` are their `include_dirs`, zipped."""
     node_id = ray.get_runtime_context().get_node_id()
+    # Ray cancels by this signal, which a node that was started as a background job ignores.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with cache.scratch() as folder, Builder(device, Admission(1, available_gigabytes())) as builder:
             includes = tuple(_unzipped(tree, folder / str(index)) for index, tree in enumerate(trees))
