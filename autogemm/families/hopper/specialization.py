@@ -84,7 +84,7 @@ class Specialization:
         """With its barriers and scales. `columns` are those of all products."""
         extra = (
             16
-            + (4 * rows + 8) * self.block_scaled
+            + (4 * rows + 32) * self.block_scaled
             + 2 * blocks * self.k_block * len(self.signature.having("norm"))
         )
         if (packing := self.signature.b.packing) is None:

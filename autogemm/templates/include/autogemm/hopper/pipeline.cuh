@@ -165,8 +165,8 @@ struct Stage {
 
 // The scales of one k-block: one for each row of A, and those of the two blocks that a tile of B can touch.
 template <int ROWS>
-struct alignas(8) BlockScales {
-  float a[ROWS], b[2];
+struct alignas(16) BlockScales {
+  float a[ROWS + 4], b[2];
 };
 
 // A whole warp fills each stage's scales, and adds its 32 arrivals to the producer's one. Rows past the
@@ -187,6 +187,33 @@ AUTOGEMM_DEVICE void load_scales(BlockScales<ROWS> (&stages)[STAGES], Cursor<STA
       copy_async_if(i < rows_left, stage.a + lane_index() + i, a + i * scales[0].stride.row);
     }
     copy_async_if(lane_index() < 2, stage.b + lane_index(), b);
+    arrive_after_copies(ring.full());
+    a += scales[0].stride.col, b += scales[1].stride.row;
+  }
+}
+
+// Whether A's scales lie in whole vectors of 16 bytes, down each column.
+AUTOGEMM_DEVICE bool are_vectors(const View& scales, int m) {
+  return scales.stride.row == 1 && (reinterpret_cast<uintptr_t>(scales.data) | 4 * (scales.stride.col | m)) % 16 == 0;
+}
+
+// For those, one thread with two arrivals does: large tiles leave shared memory no cycle to spare. A group may
+// start within a vector, and its tile's first scale then lies at `work.row % 4`.
+template <int ROWS, int STAGES>
+AUTOGEMM_DEVICE void load_scale_vectors(BlockScales<ROWS> (&stages)[STAGES], Cursor<STAGES>& ring,
+                                        const View (&scales)[2], int n, const Work& work) {
+  const int first = work.row & -4, bytes = max(min(work.row + ROWS, work.row_end) - first + 3, 0) / 4 * 16;
+  const float* a = scales[0].at<float>(0, first, work.steps.first);
+  const float* b = scales[1].at<float>(work.b_batch, work.steps.first, min(work.col, n - 1) / SCALE_BLOCK);
+  const bool has_second = work.col / SCALE_BLOCK < (n - 1) / SCALE_BLOCK;
+#pragma unroll 1
+  for (int step = 0; step < work.steps.count; ++step, ring.advance()) {
+    ring.wait_until_empty();
+    BlockScales<ROWS>& stage = stages[ring.stage];
+    arrive_expecting(ring.full(), bytes);
+    if (bytes) bulk_load(address_of(stage.a), a, bytes, ring.full());
+    copy_async_if(true, stage.b, b);
+    copy_async_if(has_second, stage.b + 1, b + scales[1].stride.col);
     arrive_after_copies(ring.full());
     a += scales[0].stride.col, b += scales[1].stride.row;
   }

@@ -20,6 +20,7 @@ struct alignas(4 * sizeof(T)) Quad {
 #pragma unroll
     for (int i = 0; i < 4; ++i) at[i] += other.at[i];
   }
+  AUTOGEMM_DEVICE Quad crossed() const { return {at[1], at[0], at[3], at[2]}; }
   AUTOGEMM_DEVICE uint4 bits() const { return *reinterpret_cast<const uint4*>(at); }
 
   // Neighbouring lanes trade halves: the even one gets a run of the upper row, the odd one of the lower.
