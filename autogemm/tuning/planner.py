@@ -1,7 +1,7 @@
 """Turns problems into shortlists whose kernels are being built."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
@@ -19,6 +19,7 @@ from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, pool, shortlist
 
 _PLAUSIBLE = 1.4  # times the best estimate in a cell
+_LONG_US = 200  # beyond, trials are dear, and the best few differ by less than a screening can tell
 
 
 class Builds(Protocol):
@@ -59,6 +60,7 @@ class Pool:
     families: Mapping[str, BaseFamily]
     builds: Mapping[Kernel, Future[Outcome] | None]
     effort: Effort
+    ranked: Mapping[Problem, Mapping[Candidate, float]]  # the sizes at which they have been estimated
 
     @property
     def kernels(self) -> list[PlannedTrial]:
@@ -66,8 +68,9 @@ class Pool:
 
     def plan(self, problem: Problem) -> list[PlannedTrial]:
         """Its best few for one size."""
-        offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
-        estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
+        if (estimates := self.ranked.get(problem)) is None:
+            offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
+            estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
         return [PlannedTrial(c, self.builds[c.kernel]) for c in _entrants(estimates, self.effort)]
 
 
@@ -75,7 +78,8 @@ def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Cand
     """The model errs most between families, so a wider search has the best of each."""
     ranked = sorted(estimates, key=estimates.__getitem__)
     unknown, known = ([c for c in ranked if bool(c.tiling) is has_tiling] for has_tiling in (False, True))
-    near = [c for c in known[: effort.entrants] if estimates[c] <= _PLAUSIBLE * estimates[known[0]]]
+    count = effort.entrants // (2 if known and estimates[known[0]] > _LONG_US else 1)
+    near = [c for c in known[:count] if estimates[c] <= _PLAUSIBLE * estimates[known[0]]]
     leaders = {c.kernel.family: c for c in reversed(known)}.values() if effort.least > 1 else ()
     return list(dict.fromkeys([*unknown, *near, *leaders]))
 
@@ -106,15 +110,17 @@ class Planner:
                 else (effort.pool, self._promised.__contains__)
             )
             kernels |= pool([cell.get(name, {}) for cell in cells], count, is_free)
-        wanted = dict.fromkeys(
-            candidate.kernel
-            for cell in cells
-            for candidate in _entrants(
-                {c: us for each in cell.values() for c, us in each.items() if c.kernel in kernels}, effort
-            )
-        )
+
+        def among(chosen: Container[Kernel]) -> list[dict[Candidate, float]]:
+            return [
+                {c: us for each in cell.values() for c, us in each.items() if c.kernel in chosen}
+                for cell in cells
+            ]
+
+        wanted = dict.fromkeys(c.kernel for cell in among(kernels) for c in _entrants(cell, effort))
         self._promised.update(wanted)
-        return Pool(self._device, families, wanted | self._submit(wanted), effort)
+        ranked = dict(zip(problems, among(wanted), strict=True))
+        return Pool(self._device, families, wanted | self._submit(wanted), effort, ranked)
 
     def _submit(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[Outcome]]:
         sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}

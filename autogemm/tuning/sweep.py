@@ -5,6 +5,7 @@ a range only if it beats torch at both of its ends, and just past each step betw
 """
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -114,7 +115,8 @@ class Sweep:
         if max(leads.values()) < _WORTH_A_CUT:
             return None
         # The best at the range's start may have a step where the leader has none.
-        for planned in (leader, *self._pool.plan(self._span.at(first))[:1]):
+        ranked = (each for each in self._pool.plan(self._span.at(first)) if each.candidate.tiling)
+        for planned in (leader, *itertools.islice(ranked, 1)):
             if steps := self._steps(planned, first, last):
                 return steps[0]
         # On one step a kernel's time is level and torch's rises, so the kernel wins the upper part.

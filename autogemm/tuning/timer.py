@@ -60,7 +60,7 @@ class Timer:
 
     def screen(self, contender: Contender) -> float:
         """A quick estimate, in microseconds."""
-        return min(self._sample([contender] * 3)[1:])
+        return min(self._sample([contender] * (2 if self._calls == 1 and self._is_cuda else 3))[1:])
 
     def race(self, contenders: Sequence[Contender], seconds: float = 0.25) -> list[Timing]:
         """Interleaved in shuffled order, because a card under load throttles: only ratios hold."""

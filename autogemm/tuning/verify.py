@@ -61,17 +61,23 @@ class Verifier:
         self._inputs = [operands[slot.name] for slot in operands.signature.arguments]
         self._input_checksum = checksum(self._inputs)
         self._held: list[_Piece] | None = None
+        self._passed: list[Tensor] = []  # the last outputs that matched the reference, as bytes
         self._by_group, self._order = _sorted_by_group(operands)
 
     def fault(self, run: Callable[[], object]) -> str | None:
-        """What is wrong with a kernel that `run` launches on the operands, or None."""
+        """What is wrong with a kernel that `run` launches on the operands, or None.
+
+        Most kernels give the same bits as the one before, and need no second look at the reference.
+        """
         outs = self._operands.having("out")
         self._poison_and(run)
-        if problem := _mismatch([out[:, self._order] for out in outs], self._reference()):
-            return problem
-        first = [raw_bytes(out).clone() for out in outs]
+        if not self._has_passed():
+            self._passed = []
+            if problem := _mismatch([out[:, self._order] for out in outs], self._reference()):
+                return problem
+            self._passed = [raw_bytes(out).clone() for out in outs]
         self._poison_and(run)
-        if not all(torch.equal(raw_bytes(out), before) for out, before in zip(outs, first, strict=True)):
+        if not self._has_passed():
             return "two runs gave different bits"
         for out in outs:
             out.view(torch.int16 if out.element_size() == 2 else torch.int32).fill_(-1)
@@ -100,6 +106,10 @@ class Verifier:
             if x.output == 0
         ]
         return math.hypot(*(error for error, _ in norms)) / math.hypot(*(size for _, size in norms))
+
+    def _has_passed(self) -> bool:
+        outs = map(raw_bytes, self._operands.having("out"))
+        return bool(self._passed) and all(map(torch.equal, outs, self._passed))
 
     def _reference(self) -> Iterable[_Piece]:
         outs = self._operands.having("out")

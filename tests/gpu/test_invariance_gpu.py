@@ -1,4 +1,4 @@
-"""A row's bits, at any M and any place in the batch, in processes that each tune from an empty cache.
+"""A row's bits, at any M and any place in the batch, in processes that each tune with nothing stored.
 
 As a program, it prints the digests of one row for a sort of GEMM.
 """
@@ -65,7 +65,12 @@ def digests(sort, seed):
     return sorted(found)
 
 
-def in_processes(sort, folder, *modes):
+def in_processes(sort, folder, built, *modes):
+    """They share only the kernels that are `built`."""
+    built.mkdir(exist_ok=True)
+    for seed in range(len(modes)):
+        (folder / str(seed)).mkdir()
+        (folder / str(seed) / "binaries").symlink_to(built)
     children = [
         subprocess.Popen(
             [sys.executable, __file__, sort, str(seed)],
@@ -79,10 +84,10 @@ def in_processes(sort, folder, *modes):
 
 
 @pytest.mark.parametrize("sort", SORTS)
-def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, monkeypatch):
+def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, shared_cache, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_MAX_M", "64")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    one, other, without = in_processes(sort, tmp_path, "1", "1", "0")
+    one, other, without = in_processes(sort, tmp_path, shared_cache / "binaries", "1", "1", "0")
     assert len(one) == 1 and one == other
     assert len(without) > 1
 

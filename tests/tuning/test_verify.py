@@ -60,3 +60,19 @@ def test_torchs_route_passes_for_gated_quantized_weights(weights):
     problem = Problem(256, 512, 128, op="gated_linear", weights=weights)
     operands = samples.sample(problem, torch.device("cpu"))
     assert verify.Verifier(problem, operands).torch_fault(aten.run(operands)) is None
+
+
+def test_bits_that_have_passed_are_not_checked_again_and_others_are(monkeypatch):
+    problem = Problem(50, 300, 272, dtype="fp32")
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier, value, checks, mismatch = (
+        verify.Verifier(problem, operands),
+        aten.run(operands)[0].clone(),
+        [],
+        verify._mismatch,
+    )
+    monkeypatch.setattr(verify, "_mismatch", lambda *given: (checks.append(1), mismatch(*given))[1])
+    verdicts = [
+        verifier.fault(lambda x=x: operands["out0"].copy_(x)) for x in (value, value, -value, -value, value)
+    ]
+    assert ([bool(each) for each in verdicts], len(checks)) == ([False, False, True, True, False], 4)

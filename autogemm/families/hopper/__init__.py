@@ -18,7 +18,7 @@ from autogemm.families.base import (
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
-from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Source
+from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Source, Tiling
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
 from autogemm.templates import headers
@@ -28,6 +28,7 @@ TileConfig = Persistent | Skinny
 
 _TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
 _ANY = FUSIONS | INVARIANCE | {"strided"}
+_HOST_LEVEL = "-O1"  # of the launcher alone, which at -O3 takes a fifth of the build
 _PREAMBLE = "".join(
     f'#include "autogemm/hopper/{name}.cuh"\n'
     for name in ("norm", "reduction", "routing", "schedule", "swapped_epilogue", "tile_epilogue")
@@ -54,13 +55,11 @@ class HopperFamily(Family):
                 Persistent.legal(gemm), key=lambda x: sum(abs(side - 64) for side in x.tile(gemm))
             )
             yield Candidate(_kernel("persistent", canonical, gemm), Knobs.of(canonical=1), is_canonical=True)
-        for template, kind in _TEMPLATES.items():
-            for config in kind.legal(gemm):
-                if all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
-                    kernel, tiling = _kernel(template, config, gemm), config.tiling(gemm)
-                    for knobs, variants in config.knobs(gemm, seen, device):
-                        if knobs.splits == 1 or not problem.batch_invariant:
-                            yield Candidate(kernel, knobs, tiling, variants)
+        for config, kernel, tiling in _kernels(gemm):
+            if not seen.parts or all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
+                for knobs, variants in config.knobs(gemm, seen, device):
+                    if knobs.splits == 1 or not problem.batch_invariant:
+                        yield Candidate(kernel, knobs, tiling, variants)
 
     def source(self, kernel: Kernel) -> Source:
         template, gemm = kernel.config["template"], msgspec.convert(kernel.config["gemm"], Specialization)
@@ -74,13 +73,21 @@ class HopperFamily(Family):
         )
         # Left free, the compiler could fuse a product into a sum in one kernel, and not in another.
         flags = ("--fmad=false",) * gemm.signature.batch_invariant
-        return Source(kernel.symbol, text, preamble=_PREAMBLE, flags=flags)
+        return Source(kernel.symbol, text, preamble=_PREAMBLE, flags=(_HOST_LEVEL, *flags))
 
     def toolchain(self) -> dict[str, str | None]:
         return {"hopper templates": headers.version("hopper")}
 
 
-@functools.lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=32)
+def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
+    return [
+        (config, _kernel(template, config, gemm), config.tiling(gemm))
+        for template, kind in _TEMPLATES.items()
+        for config in kind.legal(gemm)
+    ]
+
+
 def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:
     stored = {"template": template, "tile": dict(vars(config)), "gemm": _as_json(gemm)}
     return Kernel("hopper", config.name(gemm), stored)

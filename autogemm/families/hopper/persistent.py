@@ -180,19 +180,30 @@ class Persistent:
         if tiles > slots:
             # A wave reads least when it is square.
             band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
-            widths = (max(1, band // 2), 2 * band, across if raster else down)
-            yield Knobs(1, band, raster), (*(Knobs(1, w, raster) for w in widths), Knobs(1, band, 1 - raster))
+            yield _bands(band, across if raster else down, raster)
             return
         most = min(_MAX_SPLITS, problem.k // (self.blocks * gemm.k_block) // _LEAST_STEPS_PER_SPLIT)
         fitting = {
             min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and self.may_split(gemm)
         }
-        # In a single wave the order only decides which SMs are neighbours, and those that read the same
-        # lines are served together: up to 5%, mostly where they share the larger operand.
-        orders = ((1, 1 - raster), (1, raster), (2, raster), (2, 1 - raster))
-        for splits in sorted((fitting | {1}) - {0}):
-            first, *others = (Knobs(splits, *order, prefetch) for prefetch in (0, 1) for order in orders)
-            yield first, tuple(others)
+        yield from (_one_wave(splits, raster) for splits in sorted((fitting | {1}) - {0}))
+
+
+@functools.lru_cache(4096)
+def _bands(band: int, whole: int, raster: int) -> tuple[Knobs, tuple[Knobs, ...]]:
+    others = (Knobs(1, width, raster) for width in (max(1, band // 2), 2 * band, whole))
+    return Knobs(1, band, raster), (*others, Knobs(1, band, 1 - raster))
+
+
+@functools.cache
+def _one_wave(splits: int, raster: int) -> tuple[Knobs, tuple[Knobs, ...]]:
+    """The order only decides which SMs are neighbours. Those that read the same lines are served together.
+
+    That is worth up to 5%, mostly where they share the larger operand.
+    """
+    orders = ((1, 1 - raster), (1, raster), (2, raster), (2, 1 - raster))
+    first, *others = (Knobs(splits, *order, prefetch) for prefetch in (0, 1) for order in orders)
+    return first, tuple(others)
 
 
 def _sides(gemm: Specialization) -> list[bool]:
