@@ -10,6 +10,7 @@ from autogemm.gemm.signature import Signature
 from autogemm.runtime.operands import Operands
 
 UNSUPPORTED, WRONG_VERSION, FAILED = -1, -2, -3
+STARTS_EARLY, LOADS_EARLY = 1, 2
 MAX_B, MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 3, 2, 8, 4
 
 
@@ -23,7 +24,7 @@ class Plan(ctypes.Structure):
         ("b_widths", ctypes.c_int32 * MAX_B),
         *(
             (name, ctypes.c_int32)
-            for name in ("splits", "swizzle", "raster", "prefetch", "blocks", "steady_b")
+            for name in ("splits", "swizzle", "raster", "prefetch", "blocks", "overlap")
         ),
         ("workspace_bytes", ctypes.c_int64),
         ("a", Strides),
@@ -37,7 +38,7 @@ def make_plan(problem: Problem, knobs: Knobs, operands: Operands, version: int =
     """New fields are appended, so a library of an earlier `version` reads those that it knows."""
     plan = Plan(version, problem.m, problem.n, problem.k, problem.batch, problem.b_widths)
     plan.splits, plan.swizzle, plan.raster = knobs.splits, knobs.swizzle, knobs.raster
-    plan.prefetch, plan.steady_b = knobs.prefetch, operands.has_steady_b
+    plan.prefetch, plan.overlap = knobs.prefetch, operands.overlap
     for name, matrix in operands.matrices().items():
         slot = problem.signature.slots[name]
         strides = matrix.layout(slot.operand.order).strides

@@ -21,11 +21,11 @@ from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
-from autogemm.runtime import aten, host, invariance, journal, launchers
+from autogemm.runtime import abi, aten, host, invariance, journal, launchers
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
 Tuner = Callable[[Problem, Device], None]
-Order = Literal["fence", "steady"]
+Order = Literal["early", "fence", "steady"]
 
 _MAX_ROUTES = 1 << 14  # a server sees at most a few thousand values of M
 
@@ -53,8 +53,8 @@ class Gemm:
     `tuner` is offered each problem that no finished search serves, unless a capture is under way.
     `check` sees the tensors of each new combination first, and raises if they do not fit together.
     `weights` says that each B comes as (N, K), which spares the caller a view.
-    `order` is its place in a compiled graph. After a "fence", no kernel from before that call is in flight;
-    and "steady" promises that none since has written the B, which may then load early.
+    `order` is its place in a compiled graph, after a kernel that lets it start early. After a "fence", no
+    kernel from before that call is in flight; "steady" promises that none since has written the B.
     """
 
     _all: ClassVar[weakref.WeakSet[Gemm]] = weakref.WeakSet()
@@ -180,7 +180,10 @@ class Gemm:
                     "use dense tensors of a GEMM's usual dtypes",
                 )
             return _TORCH
-        operands = replace(operands, has_steady_b=self._order == "steady" and not any(copied))
+        if self._order and not any(copied):
+            operands = replace(
+                operands, overlap=abi.LOADS_EARLY if self._order == "steady" else abi.STARTS_EARLY
+            )
         index = tensors[0].get_device()
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
             result, is_capturing = stored_result(problem, device), host.is_capturing(device)

@@ -32,7 +32,7 @@ class Operands:
     signature: Signature
     tensors: Mapping[str, Tensor]
     scalars: tuple[float, ...] = ()
-    has_steady_b: bool = False  # no kernel that is in flight at a launch can write the B
+    overlap: int = 0  # with the kernel before a launch, as in autogemm.h
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]

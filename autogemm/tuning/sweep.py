@@ -21,6 +21,7 @@ from autogemm.tuning.search import Judge, Search
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
 _WORTH_A_CUT = 0.01  # a lead beyond the margin
+_HOPELESS = 0.005  # short of the margin
 _FINEST = 8
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
@@ -69,12 +70,17 @@ class Sweep:
         if self._span.problem.batch_invariant:
             yield self._invariant_range(first, races[last], rivals, plan)
             return
+        if all(_lead(races[last], each.candidate) < -_HOPELESS for each in rivals):
+            self._holder, rivals = (
+                rivals[0] if rivals else None,
+                [],
+            )  # a cell's end is where its tiles are full
         if first < last:
             races[first] = self._race(first, rivals)
         leader = max(
             rivals, key=lambda x: min(_lead(race, x.candidate) for race in races.values()), default=None
         )
-        candidate, self._holder = leader.candidate if leader else None, leader
+        candidate, self._holder = leader.candidate if leader else None, leader or self._holder
 
         def leads() -> list[bool]:
             return [candidate is not None and _lead(race, candidate) > 0 for race in races.values()]
@@ -112,7 +118,8 @@ class Sweep:
         """Where to cut a range of which the leader wins only a part, if that part is worth more races."""
         first, last = min(races), max(races)
         leads = {size: _lead(race, leader.candidate) for size, race in races.items()}
-        if max(leads.values()) < _WORTH_A_CUT:
+        is_erratic = leader.build is None and leader.candidate.tiling is None  # a library wins at lone sizes
+        if is_erratic or max(leads.values()) < _WORTH_A_CUT:
             return None
         # The best at the range's start may have a step where the leader has none.
         ranked = (each for each in self._pool.plan(self._span.at(first)) if each.candidate.tiling)

@@ -41,7 +41,7 @@ DEMANDING = [
     (cube(op="grouped_mm", batch=8, epilogue="bias"), "cooperative_128x256x64_1x2"),
     (cube(op="grouped_mm", batch=8, along_k=True, layout="crr"), "pingpong_128x192x64_2x1"),
     (cube(op="grouped_mm", batch=8, top=2, epilogue="silu(acc) * up"), "swapped_pingpong_176x64x64_1x1"),
-    (cube(dtype="e4m3", scaling="block"), "cooperative_128x256x128_2x1"),
+    (cube(op="grouped_mm", batch=8, dtype="e4m3", scaling="block"), "cooperative_256x128x128_1x2"),
     (cube(weights="int4", group_size=32, zero_points=True), "swapped_cooperative_128x256x128_1x2"),
     (cube(weights="nvfp4", op="gated_linear", norm="layer"), "skinny_16x64x256_7stages"),
 ]

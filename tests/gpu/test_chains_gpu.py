@@ -12,7 +12,7 @@ from autogemm.inductor.select import contest
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("torch_never_wins", "only_hopper")]
 
 SIZE, REPLAYS = 2048, 2000
-OVERLAPPED = {"triton.enable_pdl": True, "fx_graph_cache": False}
+OVERLAPPED = {"triton.enable_pdl": True, "fx_graph_cache": False, "max_autotune_gemm_backends": "ATEN"}
 
 
 @pytest.fixture
@@ -61,6 +61,9 @@ def test_a_weight_is_never_read_before_it_is_written():
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_a_block_with_its_norms_fused(monkeypatch, is_quantized, launches):
     monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
+    monkeypatch.setattr(
+        contest, "is_promising", lambda *_, **__: True
+    )  # a norm reads what the residual's fusion wrote
     monkeypatch.setattr(contest, "_MARGIN", 0)  # a norm's race is run, and won
     weights = [randn(512, 512, where="cuda", scale=0.05, seed=seed) for seed in range(3)]
     weights = [autogemm.quantize(w, "int4") if is_quantized else w for w in weights]

@@ -128,7 +128,7 @@ def test_inductors_templates_are_in_the_race(fastest, monkeypatch, shape, winner
     assert OURS not in code
 
 
-def test_a_training_step_under_autocast(fastest):
+def test_a_training_step_under_autocast(fastest, torch_never_wins):
     fastest(contest.FUSED)
 
     def forward(x, w, b, v):

@@ -80,16 +80,9 @@ class Persistent:
         """A consumer's accumulators."""
         return self._sides[0] // MMA_ROWS // (1 if self.pingpong else self.consumers)
 
-    def halves(self, gemm: Specialization) -> bool:
-        """Whether a tile is so wide that fp8 is promoted half of it at a time."""
-        return gemm.promotes and not self.swapped and self._parts == 1 and self.width > 192
-
-    def _mma_width(self, gemm: Specialization) -> int:
-        return self._sides[1] // (2 if self.halves(gemm) else 1)
-
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
-        each = self._mma_width(gemm) // 2
+        each = self._sides[1] // 2
         sums = (
             self._parts * self._sides[1] // 2 + (gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
         )
@@ -141,9 +134,9 @@ class Persistent:
         return self.swapped and gemm.groups_rows and not gemm.promotes
 
     def mmas(self, gemm: Specialization) -> list[Mma]:
-        wide, shares = self._mma_width(gemm), (1, 2, 3, 4) if self._narrows(gemm) else (4,)
+        wide, shares = self._sides[1], (1, 2, 3, 4) if self._narrows(gemm) else (4,)
         widths = {min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares}
-        return [gemm.mma(width, self.swapped, self.halves(gemm)) for width in sorted(widths)]
+        return [gemm.mma(width, self.swapped) for width in sorted(widths)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
         cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self._sides[1])

@@ -109,7 +109,7 @@ class Specialization:
         b_is_in_slabs = self.is_packed or not self.b_is_k_major
         return (self.a_is_k_major or rows % MMA_ROWS == 0) and not (b_is_in_slabs and columns % MMA_ROWS)
 
-    def mma(self, width: int, swapped: bool, holds_left: bool = False) -> Mma:
+    def mma(self, width: int, swapped: bool) -> Mma:
         """`swapped` puts B on the 64-row side."""
         a, b = self.signature.a.dtype, self.signature.b.dtype
         sides = [(a, self.a_is_k_major), (b, self.b_is_k_major)][:: -1 if swapped else 1]
@@ -122,7 +122,7 @@ class Specialization:
             f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}",
             width,
             immediates,
-            holds_left or self.is_packed,
+            self.is_packed,
         )
 
     def oriented(self, tiling: Tiling) -> Tiling:

@@ -108,7 +108,9 @@ class Space:
         for tile in dict.fromkeys(self._shapes()):
             accumulators = tile.m * tile.n * self._products
             splits = accumulators <= _LARGE and not (problem.signature.grouped or problem.batch_invariant)
-            depths = (2,) if not self._is_pipelined else (4, 6) if tile.m <= 64 else (3, 4)
+            depths = (
+                (2,) if not self._is_pipelined else (3, 4) if tile.m > 64 else (4, 6)[: 1 + (tile.n <= 32)]
+            )
             for stages in sorted({min(depth, self._most_stages(tile)) for depth in depths} - {0, 1}):
                 yield replace(tile, stages=stages, splits=splits)
             if accumulators == _LARGE and tile.warps == 8 and self._may_persist:

@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
+from autogemm.runtime.dispatch import Order
 from autogemm.runtime.operands import arrange, new_outputs
 
 CALL_NAME = "extern_kernels.autogemm"
@@ -49,13 +50,21 @@ class ExternCall(ir.ExternKernelOut):
         while hasattr(outermost, "parent_wrapper"):
             outermost = outermost.parent_wrapper
         outermost.add_import_once("import autogemm")
-        module: Any = V.graph.module
-        if values.overlaps(module.graph) and self._may_load_early():
-            # The first such call makes sure that no earlier graph is still writing.
-            fenced, where = _fenced.setdefault(wrapper, set()), self.get_device()
-            self.kwargs["gemm"] = str(replace(self._call, order="steady" if where in fenced else "fence"))
-            fenced.add(where)
+        self.kwargs["gemm"] = str(replace(self._call, order=self._order(wrapper)))
         super().codegen(wrapper)
+
+    def _order(self, wrapper: object) -> Order | None:
+        module: Any = V.graph.module
+        if not values.overlaps(module.graph):
+            follows_ours = isinstance(V.graph.try_get_buffer(self._operands[0].get_name()), ExternCall)
+            return "early" if follows_ours else None
+        if not self._may_load_early():
+            return "early"
+        # The first such call makes sure that no earlier graph is still writing.
+        fenced = _fenced.setdefault(wrapper, set())
+        is_first = self.get_device() not in fenced
+        fenced.add(self.get_device())
+        return "fence" if is_first else "steady"
 
     def _may_load_early(self) -> bool:
         """Whether it streams weights that come from outside the graph, and that the graph never writes."""

@@ -34,6 +34,12 @@ enum {
 
 enum { AUTOGEMM_MAX_B = 3, AUTOGEMM_MAX_OUTPUTS = 2, AUTOGEMM_MAX_INPUTS = 8, AUTOGEMM_MAX_SCALARS = 4 };
 
+/* With the kernel before it in the stream. It pays only after one that lets it start, as ours do. */
+enum {
+  AUTOGEMM_STARTS_EARLY = 1, /* sets itself up meanwhile */
+  AUTOGEMM_LOADS_EARLY = 2   /* and loads b, which no kernel still in flight may then write */
+};
+
 /* In elements. A broadcast dimension has stride 0. */
 typedef struct {
   int64_t batch, row, col;
@@ -49,7 +55,7 @@ typedef struct {
   int32_t blocks;                   /* set by prepare, for run */
   AUTOGEMM_UNNAMED union {
     int32_t reserved; /* 0 */
-    int32_t steady_b; /* or 1, to promise that no kernel still in flight writes b: it may then load early */
+    int32_t overlap;  /* or AUTOGEMM_STARTS_EARLY, or AUTOGEMM_LOADS_EARLY */
   };
   int64_t workspace_bytes;          /* set by prepare */
   autogemm_strides a, b[AUTOGEMM_MAX_B], out[AUTOGEMM_MAX_OUTPUTS], inputs[AUTOGEMM_MAX_INPUTS];

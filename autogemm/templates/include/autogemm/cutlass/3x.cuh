@@ -161,7 +161,8 @@ template <class Spec>
 int run(const autogemm_plan& plan, const autogemm_call& call) {
   const Gemm gemm{plan, call, Spec::SWAPPED};
   void* workspace = plan.workspace_bytes ? call.workspace : nullptr;
-  return launch<typename Spec::Kernel>(arguments<Spec>(gemm), workspace, gemm.stream(), WAITS_FOR_ITS_INPUTS);
+  const bool is_dependent = WAITS_FOR_ITS_INPUTS && plan.overlap;
+  return launch<typename Spec::Kernel>(arguments<Spec>(gemm), workspace, gemm.stream(), is_dependent);
 }
 
 }  // namespace autogemm::bridge::v3

@@ -163,13 +163,15 @@ class Host {
     return clusters * cluster;
   }
 
-  // As a dependent launch: the kernel sets itself up while the one before it ends.
+  // A dependent launch sets itself up while the kernel before it ends. After one that does not let it, that costs
+  // half a microsecond, so a call's first kernel is one only if the plan asks.
   template <class... Args>
   void launch(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes, int cluster, const Args&... args) {
     if (is_rehearsal_ || status != AUTOGEMM_OK) return;
     cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                         cluster_attribute(cluster)};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = plan_.overlap || has_launched_;
+    has_launched_ = true;
     const cudaLaunchConfig_t config{grid, dim3(threads), size_t(shared_bytes), cudaStream_t(call_.stream), attributes,
                                     cluster > 1 ? 2u : 1u};
     void* pointers[] = {const_cast<Args*>(&args)...};
@@ -228,7 +230,7 @@ class Host {
 
   const autogemm_plan& plan_;
   const autogemm_call& call_;
-  bool is_rehearsal_, is_transposed_, has_repacked_ = false;
+  bool is_rehearsal_, is_transposed_, has_repacked_ = false, has_launched_ = false;
   int64_t workspace_used_ = 0;
 };
 

@@ -100,51 +100,6 @@ class MainLoop {
     on_issued();
   }
 
-  // The same for one part that is too wide to be summed at once. Its halves share the left operand, which
-  // waits in registers, and so is read from shared memory only once.
-  template <class Mma, int N, class S, class F>
-  AUTOGEMM_DEVICE void multiply_halves(float (&acc)[1][N], int steps, S scales_of, F on_issued) {
-    constexpr int HALF = N / 2, HALF_UNITS = 2 * HALF * K_BLOCK_BYTES / 16;
-    const int row = threadIdx.x / WARP % 4 * 16 + lane_index() % 16;
-    float partial[HALF];
-    uint32_t fragments[MMAS][4];
-    const auto load = [&] {
-      const uint32_t tile = address_of(stages_ + ring.stage) + left_;
-      ring.wait_until_full();
-#pragma unroll
-      for (int i = 0; i < MMAS; ++i) load_matrices(fragments[i], tile + Left::offset(row, 2 * i + lane_index() / 16));
-    };
-    const auto begin = [&](int half) {
-      pin(partial);
-      begin_mmas();
-#pragma unroll
-      for (int i = 0; i < MMAS; ++i) Mma::issue(partial, fragments[i], right(i) + half * HALF_UNITS, i > 0);
-      commit_mmas();
-    };
-    load();
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      begin(0);
-      const auto scale = scales_of(ring.stage);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (half) begin(half);
-        wait_for_mmas<0>();
-        pin(partial);
-        if (half) {
-          release(ring.empty());
-          ring.advance();
-          if (step + 1 < steps) load();
-        }
-#pragma unroll
-        for (int i = half * HALF; i < (half + 1) * HALF; ++i) {
-          acc[0][i] = fmaf(partial[i % HALF], scale(0, i), acc[0][i]);
-        }
-      }
-    }
-    on_issued();
-  }
-
   // For a warpgroup whose rows all lie past the end: it leaves the tensor cores to the others.
   AUTOGEMM_DEVICE void sit_out(int steps) {
 #pragma unroll 1
