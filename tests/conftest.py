@@ -50,6 +50,17 @@ def isolated_settings(monkeypatch, shared_cache):
     log._warnings.clear()
 
 
+@pytest.fixture(autouse=True)
+def isolated_inductor():
+    """torchao's `quantize_`, for one, changes Inductor's settings for the whole process."""
+    config = sys.modules.get("torch._inductor.config")
+    before = config.get_config_copy() if config else {}
+    yield
+    for name, value in config.get_config_copy().items() if config else ():
+        if name in before and value != before[name]:
+            setattr(config, name, before[name])
+
+
 @pytest.fixture
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "cache"))
