@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from autogemm.inductor import tuning, values
 from autogemm.inductor.graph import sites
 from autogemm.inductor.hooks import support
-from autogemm.inductor.select.choices import choose
+from autogemm.inductor.select.choices import choose, may_race_templates
 from autogemm.log import or_torch
 
 # In the meta of each GEMM of our graphs: whether the user has max-autotune on.
@@ -64,8 +64,8 @@ def _guarded(theirs: Callable[..., Any]) -> Callable[..., Any]:
         if _asked() is None:
             return theirs(*args, **kwargs)
         with or_torch("lower a GEMM under max-autotune"), contextlib.suppress(_DeclinedError):
-            if _asked() or _is_ours(V.graph.current_node):
-                with config.patch(max_autotune_gemm=True):
+            if lent := {"max_autotune_gemm": True} if _asked() else _lent(V.graph.current_node):
+                with config.patch(lent):
                     return theirs(*args, **kwargs)
         with config.patch(max_autotune=False, max_autotune_gemm=False):
             return theirs(*args, **kwargs)
@@ -73,6 +73,13 @@ def _guarded(theirs: Callable[..., Any]) -> Callable[..., Any]:
     return lower
 
 
-def _is_ours(node: Node) -> bool:
+def _lent(node: Node) -> dict[str, object]:
+    """The settings for a GEMM that we take; none for another."""
     site = sites.read(node)
-    return bool(site and tuning.served_device(values.value(node).device) and site.call())
+    device = site and tuning.served_device(values.value(node).device)
+    if not (site and device and (call := site.call())):
+        return {}
+    backends = support.backends(config.max_autotune_gemm_backends)
+    if not may_race_templates(call, device) and "ATEN" in backends:
+        backends = [name for name in backends if name != "TRITON"]
+    return {"max_autotune_gemm": True, "max_autotune_gemm_backends": ",".join(backends)}

@@ -121,6 +121,12 @@ def choose(choices: list[Any]) -> list[Any] | None:
     return [ours if is_ours else torch_call, *others]
 
 
+def may_race_templates(call: Call, device: Device) -> bool:
+    """Inductor takes a second to write a GEMM's templates, so it is asked for them only then."""
+    result = stored_result(call.problem, device)
+    return not call.dynamic and (result is None or _leaves_room(result, device))
+
+
 def _is_torch_call(choice: Any, node: Node | None) -> bool:
     """Of the whole node: a lowering may also ask for the choices of a part, as the mm within an addmm."""
     if node is None or node.target not in sites.READERS or not isinstance(choice, ExternKernelCaller):
@@ -151,7 +157,7 @@ def _later_calls(first: Node) -> Iterator[Call]:
 
 def _leaves_room(result: Result, device: Device) -> bool:
     """Building twenty templates takes seconds. None of them beats a kernel that is near the card's limits."""
-    return (result.time_us or 0) > 1.4 * least_us(result.problem, device) + 2
+    return (result.time_us or 0) > 1.4 * least_us(result.problem, device) + 4
 
 
 def _can_time(choice: Any, call: Call) -> bool:
