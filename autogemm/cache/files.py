@@ -13,6 +13,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from autogemm import settings
 from autogemm.errors import CacheError
 from autogemm.log import warn_once
@@ -67,8 +69,11 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_bytes(path: Path, content: bytes) -> None:
-    """Readers see the old file or the new one, whole, even if this process is killed."""
+def write_bytes(path: Path, content: bytes, is_a_copy: bool = False) -> None:
+    """Readers see the old file or the new one, whole, even if this process is killed.
+
+    Only a copy may be lost to a power cut, which spares it the wait for the disk.
+    """
     with writing(path):
         descriptor, aside = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".tmp")
         try:
@@ -76,7 +81,8 @@ def write_bytes(path: Path, content: bytes) -> None:
                 file.write(content)
                 file.flush()
                 os.fchmod(descriptor, 0o644)
-                os.fsync(descriptor)
+                if not is_a_copy:
+                    os.fsync(descriptor)
             os.replace(aside, path)
         finally:
             Path(aside).unlink(missing_ok=True)
@@ -97,7 +103,7 @@ def read_entry(path: Path) -> dict[str, Any] | None:
 
 def read_with_bytes(path: Path) -> tuple[dict[str, Any], bytes] | None:
     try:
-        data = json.loads(content := path.read_bytes())
+        data = msgspec.json.decode(content := path.read_bytes())
         version = int(data.pop("format"))
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -33,8 +33,8 @@ def lock_key(model: str, problem: Problem) -> str:
     return digest(model, problem.to_json())
 
 
-def save(model: str, result: Result) -> None:
-    cache.write_bytes(path(model, result.problem), schema.entry_of(result))
+def save(model: str, result: Result, is_a_copy: bool = False) -> None:
+    cache.write_bytes(path(model, result.problem), schema.entry_of(result), is_a_copy)
 
 
 def load(model: str, problem: Problem) -> Result | None:

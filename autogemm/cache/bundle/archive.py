@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import ValidationError
 
 from autogemm import cache
@@ -149,7 +150,7 @@ def _require_at_most(size: int, limit: int, what: str) -> None:
 
 def _parse(name: str, content: bytes, latest: int) -> dict[str, Any]:
     try:
-        data = dict(json.loads(content))
+        data = dict(msgspec.json.decode(content))
         version = int(data.pop("format"))
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"its {name} is not autogemm's") from None

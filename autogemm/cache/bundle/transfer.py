@@ -70,7 +70,9 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
                 else:
                     install(result)
                     earlier = local.reopened(None).earlier if local else ()
-                    store.save(model, replace(result, earlier=earlier) if earlier else result)
+                    store.save(
+                        model, replace(result, earlier=earlier) if earlier else result, is_a_copy=not local
+                    )
                     merged.replaced += local is not None
                     merged.added += local is None
         for model, table in bundle.tables:
