@@ -12,13 +12,16 @@ from pathlib import Path
 import pytest
 from command_line import run
 
-from autogemm import Problem
-from autogemm.cache import binaries, store
+from autogemm import Problem, workloads
+from autogemm.cache import binaries, schema, store, tables
 from autogemm.upgrade.evidence import Evidence
 
 FORMATS = Path(__file__).parents[1] / "formats"
 RELEASED = FORMATS / "0.1.0"
 MODEL = "nvidia-h100-132sm"
+PROBLEMS = [
+    line for file in sorted(FORMATS.glob("*/problems.jsonl")) for line in file.read_text().splitlines()
+]
 
 
 def serving_result():
@@ -44,13 +47,36 @@ def test_a_bundle_of_format_1(empty_cache, monkeypatch):
     assert binaries.load(store.load(MODEL, Problem(128, 64, 64)).winner.binary).file.endswith(".so")
 
 
-@pytest.mark.parametrize("line", (RELEASED / "problems.jsonl").read_text().splitlines(), ids=lambda _: "")
+@pytest.mark.parametrize("line", PROBLEMS, ids=lambda _: "")
 def test_a_problem_keeps_its_text_its_json_and_its_key(line):
     then = json.loads(line)
     problem = Problem(**then["given"])
     assert (str(problem), store.series(problem)) == (then["str"], then["series"])
     assert json.loads(json.dumps(problem.to_json())) == then["json"]
     assert Problem.from_json(then["json"]) == problem
+
+
+@pytest.mark.parametrize("file", sorted(FORMATS.glob("0.2.0/cache/*/**/*.json")), ids=lambda file: file.name)
+def test_results_and_a_table_of_0_2_0_open_whole(file, empty_cache):
+    """They are from an H200, without their binaries."""
+    shutil.copytree(FORMATS / "0.2.0/cache", empty_cache)
+    empty_cache.chmod(0o755)
+    then, model = json.loads(file.read_bytes()), "nvidia-h200-132sm"
+    problem = Problem.from_json(then["problem"])
+    if "varies" in then:
+        now = tables.encode(tables.load(model, problem, then["varies"]))
+    else:
+        now = schema.encode(store.load(model, problem))
+    assert json.loads(json.dumps({"format": 1, **now})) == then
+
+
+def test_what_the_record_mode_of_0_2_0_noted():
+    lines = (FORMATS / "0.2.0/problems.jsonl").read_text().splitlines()
+    assert [(row.problem, row.varies) for row in workloads.rows(FORMATS / "0.2.0/untuned.csv")] == [
+        *((Problem(**json.loads(line)["given"]), None) for line in lines),
+        (Problem(96, 256, 512), "m"),
+        (Problem(256, 512, 64, layout="crr"), "k"),
+    ]
 
 
 def test_an_upgrade_snapshot_opens_whole():

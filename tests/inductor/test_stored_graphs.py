@@ -1,4 +1,4 @@
-"""Graphs that 0.1.0 left in Inductor's cache still run, and so do its races and its libraries."""
+"""Graphs that a release exported or left in Inductor's cache still run, and so do its races and libraries."""
 
 import json
 import platform
@@ -17,8 +17,9 @@ from autogemm.tuning import toolchain
 
 pytest_plugins = ["compile_fixtures"]
 
-RELEASED = Path(__file__).parents[1] / "formats/0.1.0"
-TEXTS = json.loads((RELEASED / "calls.json").read_text())
+FORMATS = Path(__file__).parents[1] / "formats"
+RELEASED = FORMATS / "0.1.0"
+TEXTS = {file.parent.name: json.loads(file.read_text()) for file in sorted(FORMATS.glob("*/calls.json"))}
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 
 
@@ -61,17 +62,33 @@ def cases():
     }
 
 
-@pytest.mark.parametrize("name", TEXTS)
-def test_the_text_of_a_call(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("release", "name"), [(release, name) for release in TEXTS for name in TEXTS[release]]
+)
+def test_the_text_of_a_call(release, name, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     arguments, *expected = cases()[name]
     outs = [torch.empty_like(each) for each in expected]
-    call.run(*arguments, *outs[1:], gemm=TEXTS[name], out=outs[0])
+    call.run(*arguments, *outs[1:], gemm=TEXTS[release][name], out=outs[0])
     torch.testing.assert_close(outs, expected, rtol=0.03, atol=0.05)
 
 
 def test_a_graph_with_a_dynamic_m_asks_for_a_table_over_what_it_had_tuned():
-    assert call.Call.parse(TEXTS["dynamic"]).dynamic == ("m", 1, 24)
+    assert call.Call.parse(TEXTS["0.1.0"]["dynamic"]).dynamic == ("m", 1, 24)
+    assert call.Call.parse(TEXTS["0.2.0"]["dynamic"]).dynamic == ("m", 1, 8192)
+
+
+def test_the_operators_take_the_calls_of_exported_programs():
+    for then in map(torch._C.parse_schema, json.loads((FORMATS / "0.2.0/operators.json").read_text())):
+        now = getattr(torch.ops.autogemm, then.name.removeprefix("autogemm::")).default._schema
+        assert now.is_backward_compatible_with(then), now
+
+
+def test_the_text_of_an_exported_product():
+    for text, (*arguments, expected) in torch.load(
+        FORMATS / "0.2.0/gemm_calls.pt", weights_only=True
+    ).items():
+        torch.testing.assert_close(torch.ops.autogemm.gemm(arguments, text), expected, rtol=0.02, atol=0.05)
 
 
 @pytest.fixture
