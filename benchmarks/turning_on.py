@@ -20,7 +20,6 @@ import torch.nn.functional as F
 
 import autogemm
 from autogemm import Problem
-from autogemm.cache.results import TORCH, Trial
 from autogemm.hardware import device
 from autogemm.tuning.worker import Bench
 
@@ -69,9 +68,12 @@ def training(backend: str) -> str:
 
 @torch.no_grad()
 def memory(_backend: str) -> str:
-    """Of the worker's own class, whose kernels add only a workspace to what torch's trial takes."""
+    """The worker's own class, in this process, checks and times the finalists of a search."""
     problem = Problem(16384, 14336, 4096, op="gated_linear")
-    Bench(problem, device.target()).trial(Trial(TORCH))
+    (result,) = autogemm.tune([problem], effort="quick")
+    bench = Bench(problem, device.target())
+    for trial in sorted(result.finalists, key=lambda trial: not trial.is_torch):
+        bench.trial(trial)
     return (
         f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB, for operands of {problem.bytes_moved / 1e9:.2f} GB"
     )

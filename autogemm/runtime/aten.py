@@ -32,7 +32,8 @@ def run(operands: Operands) -> tuple[Tensor, ...]:
     if signature.scaling:
         known = _scaled(operands)
     elif signature.gated:
-        known = {ACC: _product(a, bs[0], out.dtype), UP: _product(a, bs[1], out.dtype)}
+        spare = out if len(epilogue.outputs) == 1 and out.is_contiguous() else None  # until the last step
+        known = {ACC: _product(a, bs[0], out.dtype, spare), UP: _product(a, bs[1], out.dtype)}
     elif len(bs) > 1:
         known = {ACC: torch.cat([_product(a, b, out.dtype) for b in bs], dim=2)}
     elif (added := _added_by_gemm(epilogue, inputs, a.dtype)) and out.dtype == a.dtype:
@@ -122,7 +123,8 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None
     if dtype != a.dtype:
         return stock.bmm(a, b, out_dtype=dtype) if a.is_cuda else stock.bmm(a.to(dtype), b.to(dtype))
     if len(a) == 1:
-        return stock.mm(a[0], b[0], out=None if out is None else out[0])[None]
+        product = stock.mm(a[0], b[0], out=None if out is None else out[0])
+        return product[None] if out is None else out
     return stock.bmm(a, b, out=out)
 
 

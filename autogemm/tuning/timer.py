@@ -1,11 +1,12 @@
 """The one timer, for the tuner, torch.compile and the benchmarks. docs/performance.md gives its reasons."""
 
+import contextlib
 import itertools
 import math
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,7 @@ Contender = Callable[[int], object]
 _L2_MULTIPLE = 4
 _MAX_CALLS = 96
 _SAMPLE_US = 400
+_MUCH_BYTES = 1 << 28
 _HOPELESS = 10  # times the fastest. Such a contender is timed once, lest the race be all its own.
 
 
@@ -46,6 +48,7 @@ class Timer:
 
     def __init__(self, device: Device, bytes_moved: int, flops: int, least_copies: int = 1) -> None:
         self._is_cuda = device.kind == "cuda"
+        self._is_large = self._is_cuda and bytes_moved > _MUCH_BYTES // 2
         wanted = max(math.ceil(_L2_MULTIPLE * device.l2_bytes / bytes_moved), least_copies)
         self.copies = min(wanted, _MAX_CALLS) if self._is_cuda else 1
         least_us = 3 + max(bytes_moved / device.bandwidth_gbs / 1e3, flops / device.sm_count / 6e6)
@@ -72,6 +75,14 @@ class Timer:
         round_us = sum(first[each] * self._calls + 100 for each in rivals)
         raced = iter(self._interleave(rivals, round_us, seconds))
         return [timings.get(each) or next(raced) for each in contenders]
+
+    @contextlib.contextmanager
+    def giving_back(self) -> Iterator[None]:
+        """Frees what a call's large temporaries took. torch would keep it once for each stream and graph."""
+        before = torch.cuda.memory_reserved() if self._is_large else 0
+        yield
+        if self._is_large and torch.cuda.memory_reserved() > before + _MUCH_BYTES:
+            torch.cuda.empty_cache()
 
     def _interleave(self, contenders: Sequence[Contender], round_us: float, seconds: float) -> list[Timing]:
         rounds = max(7, min(int(seconds * 1e6 / round_us), int(seconds * 120)))
@@ -112,7 +123,8 @@ class Timer:
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            contender(0)  # libraries set themselves up on a first call, which a capture forbids
+            with self.giving_back():
+                contender(0)  # libraries set themselves up on a first call, which a capture forbids
             self._tiny.add_(1)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

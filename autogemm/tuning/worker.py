@@ -46,7 +46,10 @@ class Bench:
     def trial(self, trial: Trial) -> dict[str, Any]:
         contender = self._contender(trial)
         if trial.is_torch:
-            fault = self._verifier.torch_fault(aten.run(self._copies[0]))
+            with self._timer.giving_back():
+                outs = aten.run(self._copies[0])
+            fault = self._verifier.torch_fault(outs)
+            del outs
         else:
             fault = self._verifier.fault(lambda: contender(0))
         if fault:

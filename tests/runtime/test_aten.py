@@ -41,6 +41,11 @@ def integers(*shape):
         Problem(1, 8, 7, dtype="fp32", epilogue="relu(acc + row0), acc + row0"),
         Problem(9, 8, 7, dtype="fp32", epilogue="relu(acc + row0), acc"),
         Problem(9, 8, 7, dtype="fp32", epilogue="bias", parts=(3, 5)),
+        *(
+            Problem(m, 8, 7, dtype="fp32", op="gated_linear", epilogue=epilogue)
+            for m in (1, 9)
+            for epilogue in ("acc * up", "acc * silu(up)", "tanh(acc) - up", "silu(acc) * up, acc")
+        ),
         Problem(9, 8, 7, out_dtype="fp32"),
         Problem(9, 8, 7, dtype="int8", batch=2),
         Problem(9, 8, 7, op="grouped_mm", batch=3),
