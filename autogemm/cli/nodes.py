@@ -12,7 +12,7 @@ from autogemm.tuning.machines import Node
 
 
 def announce(nodes: Sequence[Node]) -> None:
-    if used := [node for node in nodes if not node.left_out and (node.cores or node.gpus)]:
+    if used := [node for node in nodes if node.is_working]:
         cores = wording.count(sum(node.cores for node in used), "core")
         gpus = _counted(name for node in used for name in node.gpus)
         output.note(f"Ray: {wording.count(len(used), 'node')}, with {cores}{gpus and ' and '}{gpus}.")

@@ -43,7 +43,7 @@ class _Status:
     def __str__(self) -> str:
         now = self.latest
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        working = sum(not node.left_out and bool(node.cores or node.gpus) for node in self._nodes)
+        working = sum(node.is_working for node in self._nodes)
         counts = (
             f"{now.searched}/{now.searches} searches" if now.searches else "starting",
             f"{now.built}/{now.kernels} kernels built" if now.kernels else "",

@@ -20,6 +20,7 @@ The cubin is launched through the CUDA driver, so serving needs neither Triton n
 """
 
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -139,5 +140,6 @@ def _ptxas(capability: int) -> str:
     return str(get_ptxas(capability).path)
 
 
+@functools.cache
 def _ptxas_knows(capability: int) -> bool:
     return f"'sm_{capability}'" in subprocess.check_output([_ptxas(capability), "--help"], text=True)

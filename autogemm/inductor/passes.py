@@ -23,19 +23,16 @@ from autogemm.runtime import invariance
 
 
 def optimize(graph: Graph) -> None:
-    guard = contextlib.nullcontext() if settings.batch_invariant() else or_torch("work on a graph")
+    is_invariant = settings.batch_invariant()
+    guard = contextlib.nullcontext() if is_invariant else or_torch("work on a graph")
     with guard, _disable_current_modes():
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
             if device := tuning.served_device(where):
                 _prepare(graph, [node for node in gemms if value(node).device == where], device)
                 with Rewriter(graph) as rewriter:
-                    (_make_invariant if settings.batch_invariant() else _optimize)(
-                        graph, where, device, rewriter
-                    )
-                if config.epilogue_fusion and not (
-                    config.emulate_precision_casts or settings.batch_invariant()
-                ):
+                    (_make_invariant if is_invariant else _optimize)(graph, where, device, rewriter)
+                if config.epilogue_fusion and not (config.emulate_precision_casts or is_invariant):
                     with Rewriter(graph) as rewriter:
                         _fuse_norms(graph, where, device, rewriter)
 

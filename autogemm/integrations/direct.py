@@ -20,7 +20,6 @@ from autogemm.runtime import groups, stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _BIASED = "acc + row0"
 _SCALES = "_float_scales"  # an attribute that a QuantizedWeight gains, and never saves
 
@@ -70,7 +69,7 @@ def _gemm(tunes: bool, epilogue: str, b_count: int, how: How | None) -> Gemm:
 def _is_plain(tensors: tuple[Tensor, ...]) -> bool:
     if not is_ours(tensors) or needs_grad(tensors) or any_autocast():
         return False
-    return tensors[0].dim() > 1 and tensors[0].dtype in _FLOATS
+    return tensors[0].dim() > 1 and tensors[0].dtype in checks.FLOATS
 
 
 def _launch(gemm: Gemm, tensors: tuple[Tensor, ...]) -> Tensor | None:

@@ -11,6 +11,9 @@ from autogemm.errors import InputError
 from autogemm.gemm.epilogue import ACTIVATIONS
 from autogemm.ops.routing import needs_grad
 
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+
 
 def shape_of(tensor: Any) -> str:
     return "×".join(map(str, tensor.shape)) or "a scalar"

@@ -19,7 +19,6 @@ from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _REAL = (int, float)
 _MATMUL = gemm(Signature(), checks.matmul)
 
@@ -35,7 +34,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
             return outs[0]
         if a.dtype != torch.int8:
             return stock.matmul(a, b)
-    if a.dtype not in (*_FLOATS, torch.int8):
+    if a.dtype not in (*checks.FLOATS, torch.int8):
         return defer(matmul, composite.matmul, a, b, out=out)
     checks.matmul(a, b)
     if out is not None:
@@ -56,7 +55,7 @@ def addmm(
         return defer(addmm, composite.addmm, c, a, b, alpha=alpha, beta=beta, out=out)
     if out is None and any_autocast():
         c, a, b = autocast((c, a, b))
-    if a.dtype not in _FLOATS:
+    if a.dtype not in checks.FLOATS:
         return defer(addmm, composite.addmm, c, a, b, alpha=alpha, beta=beta, out=out)
     if out is None and beta and not needs_grad((a, b, c)):
         scalars = () if alpha == beta == 1 else (alpha, beta)
@@ -97,7 +96,7 @@ def linear(
         tensors = tuple(each for each in (x, weight, bias, residual) if each is not None)
     if residual is not None and not _is_fusable(residual, x, weight):
         return composite.add_residual(linear(x, weight, bias, activation=activation), residual)
-    if weight.dim() != 2 or x.dtype not in _FLOATS:
+    if weight.dim() != 2 or x.dtype not in checks.FLOATS:
         return defer(linear, composite.linear, x, weight, bias, activation=activation, residual=residual)
     if needs_grad(tensors) or x.dim() < 2 or (bias is not None and bias.dim() != 1):
         checks.linear(x, weight, bias)

@@ -13,8 +13,6 @@ from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import groups, stock
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 
 def grouped_mm(
     a: Tensor, b: Tensor | QuantizedWeight, offs: Tensor | None, *, bias: Tensor | None = None
@@ -31,13 +29,13 @@ def grouped_mm(
         layers.check(a, "b", b, 3)
         _check_groups(a, b.row_scales.shape, offs, bias)
         assert offs is not None
-        return _product(a, b.words, b.row_scales, b.how, offs, bias)
+        return product(a, b.words, offs, bias, b.row_scales, b.how)
     tensors = (a, b) if bias is None else (a, b, bias)
     if offs is None or not is_ours((*tensors, offs)) or (a.dim(), b.dim()) != (2, 3):
         return defer(grouped_mm, _composite, a, b, offs, bias=bias)
     if needs_grad(tensors):
         _check_biased(a, b, bias, offs)
-        return _product(a, b, None, None, offs, bias)
+        return product(a, b, offs, bias)
     if bias is None:
         return run(a, b, offs)
     outs = _BIASED.launch((a, b, bias, offs))
@@ -60,7 +58,7 @@ def scaled_grouped_mm(
     if is_proxy(a):
         return hand_over(scaled_grouped_mm, a, b, scale_a, scale_b, offs, out_dtype=out_dtype)
     checks.tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b)
-    if a.dtype not in _FP8 or b.dtype not in _FP8 or b.dim() != 3:
+    if a.dtype not in checks.FP8 or b.dtype not in checks.FP8 or b.dim() != 3:
         raise InputError(
             f"a and b must be fp8, and b (groups, K, N), not {a.dtype} and {checks.shape_of(b)} of {b.dtype}"
         )
@@ -80,7 +78,7 @@ def scaled_grouped_mm(
             f"the scales are {shapes} of {scale_a.dtype}; they must be float32, "
             f"and {rows} for rows or {blocks} for blocks"
         )
-    if out_dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if out_dtype not in checks.FLOATS:
         raise InputError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype!r}")
     return _scaled_product(a, b, scale_a, scale_b, offs, out_dtype)
 
@@ -95,14 +93,15 @@ def _scaled_product(
 
 
 @products.whole
-def _product(
+def product(
     a: Tensor,
     b: Tensor,
-    row_scales: Tensor | None,
-    how: products.How | None,
     offs: Tensor,
-    bias: Tensor | None,
+    bias: Tensor | None = None,
+    row_scales: Tensor | None = None,
+    how: products.How | None = None,
 ) -> Tensor:
+    """With gradients, and no checks. A packed b is its words."""
     scales = None if row_scales is None else row_scales.view(torch.float32)
     if bias is not None and scales is not None and not needs_grad((a, bias)):
         return products.run((a, b, bias, scales, offs), op="grouped_mm", epilogue="acc + row0", how=how)
@@ -143,7 +142,7 @@ def _check_biased(a: Tensor, b: Tensor, bias: Tensor | None, offs: Tensor) -> No
     checks.tensors(a=a, b=b)
     checks.same_dtype(a=a, b=b)
     checks.product_shape(a, b)
-    if a.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+    if a.dtype not in checks.FLOATS:
         raise InputError(f"grouped_mm takes bfloat16, float16 and float32, not {a.dtype}")
     _check_groups(a, (b.shape[0], b.shape[2]), offs, bias)
 

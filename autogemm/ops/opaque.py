@@ -9,8 +9,7 @@ from torch import Tensor
 
 from autogemm import ops
 from autogemm.errors import InputError
-from autogemm.ops import checks, products, routing
-from autogemm.runtime import groups
+from autogemm.ops import checks, grouped, products, routing
 from autogemm.runtime.operands import new_outputs
 
 _AUTOCASTING = ("matmul", "addmm", "linear", "gated_linear", "experts")
@@ -98,15 +97,10 @@ class _Opaque(torch.autograd.Function):
                 for x, other in zip(ctx.saved_tensors, others, strict=True)
             ]
             wanted = [x for x, is_needed in zip(args, needs, strict=True) if is_needed]
-            y = _grouped(*args) if name == "grouped_mm" else _function(name, *args, **kwargs)
+            # Under a tracer, the function grouped_mm would read the offsets on the host.
+            y = grouped.product(*args) if name == "grouped_mm" else _function(name, *args, **kwargs)
             grads = iter(torch.autograd.grad(y, wanted, grad, create_graph=is_recorded, allow_unused=True))
         return None, None, *(next(grads) if is_needed else None for is_needed in needs)
-
-
-def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Under a tracer, the function itself would read the offsets on the host."""
-    y = products.grouped(a, b, None, offs, 0, None)
-    return y if bias is None else y + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
 
 
 @functools.cache

@@ -15,9 +15,8 @@ from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import aten, stock
 from autogemm.runtime.dispatch import Gemm
 
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_TORCHS_OUT_DTYPES = (*_FP8, None)
+_TORCHS_OUT_DTYPES = (*checks.FP8, None)
 
 
 def scaled_mm(
@@ -134,14 +133,14 @@ def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int
 
 def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
     """None for a recipe that no kernel takes."""
-    if not scale_a.dtype == scale_b.dtype == torch.float32 or a.dtype not in (*_FP8, torch.int8):
+    if not scale_a.dtype == scale_b.dtype == torch.float32 or a.dtype not in (*checks.FP8, torch.int8):
         return None
     if scale_a.numel() == scale_b.numel() == 1 and max(scale_a.dim(), scale_b.dim()) <= 2:
         return "tensor"
     shapes = (scale_a.shape, scale_b.shape)
     if shapes == ((a.shape[0], 1), (1, b.shape[1])):
         return "row"
-    return "block" if shapes == _block_shapes(a, b) and a.dtype in _FP8 else None
+    return "block" if shapes == _block_shapes(a, b) and a.dtype in checks.FP8 else None
 
 
 @functools.cache

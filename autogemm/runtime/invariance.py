@@ -16,12 +16,8 @@ def broken(cause: str, remedy: str) -> NotTunedError:
 
 def forbid_torch(operand: object, cause: str, remedy: str) -> None:
     """Where torch is about to multiply `operand`. A CPU has no such promise, and a fake tensor no bits."""
-    is_real = (
-        isinstance(operand, torch.Tensor)
-        and operand.is_cuda
-        and not torch._subclasses.fake_tensor.is_fake(operand)
-    )
-    if settings.batch_invariant() and is_real:
+    is_promised = settings.batch_invariant() and isinstance(operand, torch.Tensor) and operand.is_cuda
+    if is_promised and not torch._subclasses.fake_tensor.is_fake(operand):
         raise broken(cause, remedy)
 
 

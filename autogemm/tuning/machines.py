@@ -25,6 +25,10 @@ class Node:
     timed: int = 0
     left_out: str | None = None  # why it takes no more work
 
+    @property
+    def is_working(self) -> bool:
+        return not self.left_out and bool(self.cores or self.gpus)
+
 
 class Machines:
     """This machine alone."""

@@ -70,11 +70,9 @@ class Sweep:
         if self._span.problem.batch_invariant:
             yield self._invariant_range(first, races[last], rivals, plan)
             return
+        # A cell's end is where its tiles are full.
         if all(_lead(races[last], each.candidate) < -_HOPELESS for each in rivals):
-            self._holder, rivals = (
-                rivals[0] if rivals else None,
-                [],
-            )  # a cell's end is where its tiles are full
+            self._holder, rivals = rivals[0] if rivals else None, []
         if first < last:
             races[first] = self._race(first, rivals)
         leader = max(

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 import torch
+from closeness import error
 from command_line import python, run
 from shipping import NO_PROCESSES, crown, serving_settings
-from tiny_models import build, dequantize_into, error, gradients, logits, tokens
+from tiny_models import build, dequantize_into, gradients, logits, tokens
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils import cpp_extension

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 import transformers
 from accelerate import hooks
 from children import output_of, start
-from tiny_models import build, error, gradients, logits, tokens
+from closeness import error
+from tiny_models import build, gradients, logits, tokens
 from torch import nn
 
 import autogemm

@@ -7,9 +7,10 @@ import peft
 import pytest
 import torch
 import transformers
+from closeness import error
 from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
-from tiny_models import build, dequantize_into, error, gradients, logits, tokens
+from tiny_models import build, dequantize_into, gradients, logits, tokens
 from torch import nn
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 from children import output_of, start
-from tiny_models import build, error, gradients, logits, tokens
+from closeness import error
+from tiny_models import build, gradients, logits, tokens
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 

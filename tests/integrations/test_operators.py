@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 from children import output_of, start
+from closeness import error
 from command_line import run
 from shipping import NO_PROCESSES, crown, serving_settings
-from tiny_models import build, error, tokens
+from tiny_models import build, tokens
 from torch import nn
 
 import autogemm

@@ -51,10 +51,6 @@ def gradients(model):
     return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 
 
-def error(actual, expected):
-    return float((actual.float() - expected.float()).norm() / expected.float().norm())
-
-
 @torch.no_grad()
 def dequantize_into(twin, model):
     """Gives a plain twin the values of a model's quantized weights."""

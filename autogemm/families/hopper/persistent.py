@@ -83,9 +83,7 @@ class Persistent:
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
         each = self._sides[1] // 2
-        sums = (
-            self._parts * self._sides[1] // 2 + (gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
-        )
+        sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
         decoding = gemm.is_packed * (32 + 14 * self._parts)
         fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
         return sums + decoding + 32 + 8 * self.swapped <= self.registers(gemm) and fits_at_launch

@@ -24,7 +24,6 @@ class Mma:
     name: str
     width: int
     immediates: str
-    holds_left: bool  # in registers
 
 
 @dataclass(frozen=True)
@@ -118,12 +117,7 @@ class Specialization:
         if a in dtypes.HALF:
             immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides[self.is_packed :])
         sums = "s32" if a == "int8" else "f32"
-        return Mma(
-            f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}",
-            width,
-            immediates,
-            self.is_packed,
-        )
+        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates)
 
     def oriented(self, tiling: Tiling) -> Tiling:
         """Along the M and N of the problem as it was posed."""

@@ -61,7 +61,6 @@ def _version_obstacle() -> str | None:
 def _setting_obstacle() -> str | None:
     if V.aot_compilation is True:
         return "AOTInductor cannot call our kernels"
-    names = _OBSTACLES.keys() - {"deterministic"} if settings.batch_invariant() else _OBSTACLES.keys()
-    return next(
-        (why for name, why in _OBSTACLES.items() if name in names and getattr(config, name, False)), None
-    )
+    harmless = "deterministic" if settings.batch_invariant() else None
+    found = (why for name, why in _OBSTACLES.items() if name != harmless and getattr(config, name, False))
+    return next(found, None)

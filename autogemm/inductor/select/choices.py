@@ -123,8 +123,10 @@ def choose(choices: list[Any]) -> list[Any] | None:
 
 def may_race_templates(call: Call, device: Device) -> bool:
     """Inductor takes a second to write a GEMM's templates, so it is asked for them only then."""
+    if call.dynamic:
+        return False
     result = stored_result(call.problem, device)
-    return not call.dynamic and (result is None or _leaves_room(result, device))
+    return result is None or _leaves_room(result, device)
 
 
 def _is_torch_call(choice: Any, node: Node | None) -> bool:
