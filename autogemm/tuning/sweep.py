@@ -1,13 +1,15 @@
 """Finds the ranges of a table, a cell at a time.
 
 A kernel's time is a staircase, which rises at the edge of a tile and at the end of a wave. So a kernel gets
-a range only if it beats torch at both of its ends, and just past each step between them.
+a range only if it holds its own at both ends and just past each step between them, and leads on average.
 """
 
 import bisect
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from autogemm.cache.results import Result, Trial
 from autogemm.cache.tables import Probe, Range, Table
@@ -20,8 +22,8 @@ from autogemm.tuning.search import Judge, Search
 
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
-_WORTH_A_CUT = 0.01  # a lead beyond the margin
-_HOPELESS = 0.005  # short of the margin
+_TIE = 0.005
+_WORTH_A_CUT = 0.035  # a gain at one size
 _FINEST = 8
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
@@ -30,6 +32,14 @@ _MANY_WAVES = 25  # one more is no step to speak of
 
 class _Unfinished(Exception):
     """The time is up, or the machine is in trouble. What was found so far holds."""
+
+
+class _Screened(NamedTuple):
+    """The pool's best at one size."""
+
+    plan: Sequence[PlannedTrial]
+    race: Result
+    rivals: Sequence[PlannedTrial]  # its finalists, the fastest first
 
 
 class Sweep:
@@ -63,75 +73,76 @@ class Sweep:
             table = sound
             yield table, not waiting
 
-    def _ranges(self, first: int, last: int, splits: int) -> Iterator[Range]:
-        plan = self._plan(last)
-        races = {last: self._race(last, plan)}
-        rivals = [_as_planned(trial, plan) for trial in races[last].finalists if not trial.is_torch][:_RIVALS]
+    def _ranges(
+        self, first: int, last: int, splits: int, screened: _Screened | None = None
+    ) -> Iterator[Range]:
+        screened = screened or self._screen(last)
+        races, rivals = {last: screened.race}, screened.rivals
         if self._span.problem.batch_invariant:
-            yield self._invariant_range(first, races[last], rivals, plan)
+            yield self._invariant_range(first, screened)
             return
         # A cell's end is where its tiles are full.
-        if all(_lead(races[last], each.candidate) < -_HOPELESS for each in rivals):
-            self._holder, rivals = rivals[0] if rivals else None, []
+        hopeful = [each for each in rivals if _gain(screened.race, each.candidate) > -_TIE]
         if first < last:
-            races[first] = self._race(first, rivals)
-        leader = max(
-            rivals, key=lambda x: min(_lead(race, x.candidate) for race in races.values()), default=None
-        )
-        candidate, self._holder = leader.candidate if leader else None, leader or self._holder
-
-        def leads() -> list[bool]:
-            return [candidate is not None and _lead(race, candidate) > 0 for race in races.values()]
-
-        if leader and all(leads()):
+            races[first] = self._race(first, hopeful)
+        leader = max(hopeful, key=lambda each: _lead(races, each.candidate), default=None)
+        self._holder = leader or next(iter(rivals), None)
+        if leader and _lead(races, leader.candidate) > 0:
             races |= {size: self._race(size, [leader]) for size in self._steps(leader, first, last)}
-        if splits and leader and not all(leads()) and (cut := self._cut(leader, races)):
-            yield from self._ranges(first, cut - 1, splits - 1)
-            yield from self._ranges(cut, last, splits - 1)
-            return
-        if not all(leads()) and any(race.is_torch_wrong for race in races.values()):
-            raise _Unfinished  # nothing may serve this cell
-        probes = tuple(_probe(size, races[size], candidate) for size in sorted(races))
-        yield Range(leader.trial() if leader and all(leads()) else None, probes)
+            if _lead(races, leader.candidate) > 0:
+                yield _range(races, leader, serves=True)
+                return
+        # A library's kernel leads at lone sizes, which no cut would find.
+        regular = [each for each in hopeful if each.build or each.candidate.tiling]
+        best = max(regular, key=lambda each: _best_gain(races, each.candidate), default=None)
+        if splits and best and _best_gain(races, best.candidate) > _WORTH_A_CUT:
+            if step := self._first_step(best, first, last):
+                yield from self._ranges(first, step - 1, splits - 1)
+                yield from self._ranges(step, last, splits - 1, screened)
+                return
+            if parts := self._upper_part(best, races):
+                yield from parts
+                return
+        yield _range(races, leader, serves=False)
 
-    def _invariant_range(
-        self, first: int, at_last: Result, rivals: Sequence[PlannedTrial], plan: Sequence[PlannedTrial]
-    ) -> Range:
+    def _screen(self, size: int) -> _Screened:
+        plan = self._plan(size)
+        race = self._race(size, plan)
+        return _Screened(
+            plan, race, [_as_planned(each, plan) for each in race.finalists if not each.is_torch]
+        )
+
+    def _invariant_range(self, first: int, screened: _Screened) -> Range:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""
-        last, races = getattr(at_last.problem, self._span.varies), {}
-        if first < last:
-            races[first] = self._race(
-                first, [*rivals, *(each for each in plan if each.candidate.is_canonical)]
-            )
-        races[last] = at_last
-        for rival in rivals:
+        races = {getattr(screened.race.problem, self._span.varies): screened.race}
+        if first not in races:
+            canonical = (each for each in screened.plan if each.candidate.is_canonical)
+            races[first] = self._race(first, [*screened.rivals, *canonical])
+        for rival in screened.rivals:
             if all(_finalist(race, rival.candidate) for race in races.values()):
                 self._holder = rival
-                return Range(
-                    rival.trial(), tuple(_probe(size, race, rival.candidate) for size, race in races.items())
-                )
+                return _range(races, rival, serves=True)
         raise _Unfinished
 
-    def _cut(self, leader: PlannedTrial, races: Mapping[int, Result]) -> int | None:
-        """Where to cut a range of which the leader wins only a part, if that part is worth more races."""
-        first, last = min(races), max(races)
-        leads = {size: _lead(race, leader.candidate) for size, race in races.items()}
-        is_erratic = leader.build is None and leader.candidate.tiling is None  # a library wins at lone sizes
-        if is_erratic or max(leads.values()) < _WORTH_A_CUT:
-            return None
-        # The best at the range's start may have a step where the leader has none.
+    def _first_step(self, best: PlannedTrial, first: int, last: int) -> int | None:
+        """The kernel that ranks best at the range's start may have a step where `best` has none."""
         ranked = (each for each in self._pool.plan(self._span.at(first)) if each.candidate.tiling)
-        for planned in (leader, *itertools.islice(ranked, 1)):
-            if steps := self._steps(planned, first, last):
-                return steps[0]
-        # On one step a kernel's time is level and torch's rises, so the kernel wins the upper part.
-        share = (
-            (leads[last] - _WORTH_A_CUT / 2) / (leads[last] - leads[first])
-            if leads[first] < 0 < leads[last]
-            else 0
-        )
+        steps = (self._steps(planned, first, last) for planned in (best, *itertools.islice(ranked, 1)))
+        return next(itertools.chain.from_iterable(steps), None)
+
+    def _upper_part(self, best: PlannedTrial, races: Mapping[int, Result]) -> list[Range]:
+        """On one step a kernel's time is level and torch's rises, so the kernel wins from some size on."""
+        first, last = min(races), max(races)
+        low, high = (_gain(races[size], best.candidate) for size in (first, last))
+        share = (high - _TIE) / (high - low) if -1 < low < _TIE < high else 0
         cut = last + 1 - int(share * (last - first)) // _FINEST * _FINEST
-        return cut if first < cut < last else None
+        if not first < cut < last:
+            return []
+        upper = {cut: self._race(cut, [best]), last: races[last]}
+        if _lead(upper, best.candidate) <= 0:
+            return []
+        lower = {first: races[first], cut - 1: self._race(cut - 1, [best])}
+        return [_range(lower, best, serves=False), _range(upper, best, serves=True)]
 
     def _plan(self, size: int) -> list[PlannedTrial]:
         """A kernel's tile orders are tried when it first leads, and then kept."""
@@ -186,20 +197,37 @@ def _as_planned(trial: Trial, plan: Sequence[PlannedTrial]) -> PlannedTrial:
     return replace(planned, candidate=replace(planned.candidate, knobs=trial.candidate.knobs, variants=()))
 
 
-def _finalist(race: Result, candidate: Candidate | None) -> Trial | None:
+def _finalist(race: Result, candidate: Candidate) -> Trial | None:
     return next((trial for trial in race.finalists if trial.candidate == candidate), None)
 
 
-def _lead(race: Result, candidate: Candidate) -> float:
-    """Its speed-up over torch, less the margin that it needs. Over a wrong torch, the faster the greater."""
+def _gain(race: Result, candidate: Candidate) -> float:
+    """Its speed-up over torch, less 1. Over a wrong torch, the faster the greater."""
     ours, torch = _finalist(race, candidate), race.baseline
     if ours is None or not ours.time_us:
         return -1
-    if torch.time_us is None:
-        return 1 / ours.time_us
-    return torch.time_us / ours.time_us - 1 - max(MARGIN, 2 * max(ours.noise, torch.noise))
+    return 1 + 1 / ours.time_us if torch.time_us is None else torch.time_us / ours.time_us - 1
 
 
-def _probe(size: int, race: Result, candidate: Candidate | None) -> Probe:
-    ours = _finalist(race, candidate)
-    return Probe(size, ours.time_us if ours else None, race.baseline_us)
+def _best_gain(races: Mapping[int, Result], candidate: Candidate) -> float:
+    return max(_gain(race, candidate) for race in races.values())
+
+
+def _lead(races: Mapping[int, Result], candidate: Candidate) -> float:
+    """Above 0 if it loses no race, and its mean gain is more than the margin."""
+    gains = [_gain(race, candidate) for race in races.values()]
+    if min(gains) <= -_TIE:
+        return min(gains) - 1
+    trials = (x for race in races.values() for x in race.finalists if x.is_torch or x.candidate == candidate)
+    return statistics.fmean(gains) - max(MARGIN, 2 * statistics.median(x.noise for x in trials))
+
+
+def _range(races: Mapping[int, Result], kernel: PlannedTrial | None, *, serves: bool) -> Range:
+    """A kernel that does not serve is the one that came nearest."""
+    if not serves and any(race.is_torch_wrong for race in races.values()):
+        raise _Unfinished  # nothing may serve these sizes
+    probes = []
+    for size, race in sorted(races.items()):
+        ours = kernel and _finalist(race, kernel.candidate)
+        probes.append(Probe(size, ours.time_us if ours else None, race.baseline_us))
+    return Range(kernel.trial() if kernel and serves else None, tuple(probes))

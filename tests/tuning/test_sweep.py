@@ -96,7 +96,7 @@ def test_no_size_loses_and_many_gain():
         kernel = table.range_of(m).kernel
         name = kernel.candidate.kernel.name if kernel else "torch"
         gains.append(true_us(SPAN.at(m), "torch") / true_us(SPAN.at(m), name))
-    assert min(gains) == 1 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
+    assert min(gains) > 0.995 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
     assert len(winners(table)) > 3
 
 
@@ -116,6 +116,30 @@ def test_a_winner_is_verified_at_both_ends_of_its_range():
 
 def test_a_lead_within_the_noise_goes_to_torch():
     assert winners(sweep(judge=Judge(noise=0.4))) == {"torch"}
+
+
+class Skewed(Judge):
+    """Every kernel has this speed-up over torch, by M."""
+
+    def __init__(self, speedup):
+        super().__init__()
+        self.speedup = speedup
+
+    def race(self, problem, trials, seconds=0):
+        return [replace(x, time_us=10 if x.is_torch else 10 / self.speedup(problem.m)) for x in trials]
+
+
+@pytest.mark.parametrize(
+    ("at_first", "at_last", "is_taken"), [(1.3, 0.998, True), (1.01, 1.01, False), (1.3, 0.99, False)]
+)
+def test_a_kernel_must_lead_on_average_and_lose_nowhere(at_first, at_last, is_taken):
+    sweep(replace(SPAN, first=9, last=16), Skewed(lambda m: at_first if m == 9 else at_last))
+    assert store.serving(GPU.model, SPAN.at(12)).winner.is_torch is not is_taken
+
+
+def test_a_kernel_that_leads_only_late_in_a_cell_gets_that_part():
+    table = sweep(replace(SPAN, first=97, last=128), Skewed(lambda m: m / 112))
+    assert [(x.first, x.last, bool(x.kernel)) for x in table.ranges] == [(97, 120, False), (121, 128, True)]
 
 
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():
