@@ -1,5 +1,6 @@
 """Every environment variable that autogemm reads. Each is read when it is needed, never at import."""
 
+import functools
 import logging
 import os
 import re
@@ -27,7 +28,10 @@ def _text(name: str) -> str | None:
 
 def _path(name: str) -> Path | None:
     text = _text(name)
-    return Path(text).expanduser().absolute() if text else None
+    return _parsed(text).expanduser().absolute() if text else None
+
+
+_parsed = functools.cache(Path)  # each size that a program meets asks for the cache's folder
 
 
 def _choice(name: str, choices: Sequence[str]) -> str | None:

@@ -1,12 +1,14 @@
 """What it costs to turn autogemm on, from empty caches. Each figure comes from a process of its own.
 
 decoder:  the first call of a compiled 7B-class decoder of four layers, and the first at another batch size
-training: eager steps of an MLP whose sequence length changes at each one
+training: eager steps of 24 MLPs, as GPT-2 medium has them, whose sequence length changes at each one
+shallow:  the same with one MLP, whose steps wait for the host
 memory:   the tuner's peak on the GPU, for a gated GEMM
 tune:     `autogemm tune` of one shape, beside importing torch and making a first CUDA call
 """
 
 import argparse
+import functools
 import os
 import random
 import subprocess
@@ -49,21 +51,28 @@ def decoder(backend: str) -> str:
     return f"first call {first:.1f} s, at another batch size {second:.1f} s"
 
 
-def training(backend: str) -> str:
+def training(backend: str, depth: int = 24) -> str:
     linear, lengths = autogemm.linear if backend == "autogemm" else F.linear, random.Random(0)
-    up, down = (
-        torch.randn(shape, device="cuda", dtype=torch.bfloat16).div_(50).requires_grad_()
-        for shape in ((4096, 1024), (1024, 4096))
-    )
+    randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    layers = [
+        [randn(shape).div_(100).requires_grad_() for shape in ((4096, 1024), (1024, 4096))]
+        for _ in range(depth)
+    ]
 
     def step() -> None:
-        x = torch.randn(8 * lengths.randint(64, 1024), 1024, device="cuda", dtype=torch.bfloat16)
-        linear(F.gelu(linear(x, up)), down).square().mean().backward()
+        x = randn(8 * lengths.randint(64, 1024), 1024)
+        for up, down in layers:
+            x = x + linear(F.gelu(linear(x, up)), down)
+        x.square().mean().backward()
 
     times = [seconds(step) for _ in range(200)]
     early = ", ".join(f"{each:.1f}" for each in times[:3])
     later = f"{sum(times[3:]) / len(times[3:]) * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
     return f"first steps {early} s; later ones {later}"
+
+
+def shallow(backend: str) -> str:
+    return training(backend, depth=1)
 
 
 @torch.no_grad()
@@ -87,7 +96,7 @@ def tune(backend: str) -> str:
     return f"{time.perf_counter() - start:.1f} s"
 
 
-CASES = {case.__name__: case for case in (decoder, training, memory, tune)}
+CASES = {case.__name__: case for case in (decoder, training, shallow, memory, tune)}
 
 
 def main() -> None:

@@ -26,19 +26,19 @@ def root() -> Path:
     """The cache folder, which need not exist yet."""
     path = settings.cache_dir()
     try:
-        if not stat.S_ISDIR(path.stat().st_mode):
+        if not stat.S_ISDIR((status := path.stat()).st_mode):
             raise CacheError(f"the cache {path} is not a folder; move it, or set AUTOGEMM_CACHE_DIR")
     except FileNotFoundError:
         return path
     except OSError as error:
         raise CacheError(f"cannot open the cache {path}: {error.strerror}; set AUTOGEMM_CACHE_DIR") from None
-    require_private(path)
+    require_private(path, status)
     return path
 
 
-def require_private(path: Path) -> None:
+def require_private(path: Path, status: os.stat_result | None = None) -> None:
     """The cache holds code that we run, so whoever can write to it can act as this user."""
-    status = path.stat()
+    status = status or path.stat()
     if status.st_uid not in (0, os.geteuid()):
         raise CacheError(
             f"{path} belongs to another user, and holds code; set AUTOGEMM_CACHE_DIR to your own"
@@ -94,6 +94,15 @@ def entry_of(data: Mapping[str, Any]) -> bytes:
 
 def write_entry(path: Path, data: Mapping[str, Any]) -> None:
     write_bytes(path, entry_of(data))
+
+
+def version(path: Path) -> tuple[int, ...] | None:
+    """What changes whenever a file does. None where there is no such file."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 def read_entry(path: Path) -> dict[str, Any] | None:

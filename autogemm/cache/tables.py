@@ -88,7 +88,7 @@ class Table:
         kernel = (replace(of.kernel, time_us=probe.kernel_us),) if of.kernel else ()
         torch = (Trial(TORCH, time_us=probe.torch_us),) if probe.torch_us else ()
         failed = () if torch else (Trial(TORCH, failure=Failure("wrong", "it differs from the reference")),)
-        problem = self.span.at(probe.size)
+        problem = self.problem.resized(**{self.varies: probe.size})
         return Result(problem, self.gpu, self.arch, kernel + torch, failed, self.searched, self.toolchain)
 
     def results(self) -> list[Result]:
@@ -161,7 +161,7 @@ def key(problem: Problem, varies: Size) -> str:
 
 
 def path(model: str, problem: Problem, varies: Size) -> Path:
-    return cache.root() / "tables" / model / f"{key(problem, varies)}.json"
+    return cache.root() / f"tables/{model}/{key(problem, varies)}.json"
 
 
 def lock_key(model: str, problem: Problem, varies: Size) -> str:
@@ -175,10 +175,7 @@ def save(model: str, table: Table) -> None:
 def load(model: str, problem: Problem, varies: Size) -> Table | None:
     """Parsed once for each version of the file, since a server looks at it for every new size."""
     file = path(model, problem, varies)
-    if not file.is_file():
-        return None
-    status = file.stat()
-    return _read_version(file, status.st_ino, status.st_ctime_ns, status.st_size)
+    return _read_version(file, version) if (version := cache.version(file)) else None
 
 
 def everything() -> Iterator[tuple[str, Table]]:
@@ -189,5 +186,5 @@ def everything() -> Iterator[tuple[str, Table]]:
 
 
 @functools.lru_cache(256)
-def _read_version(file: Path, *_version: int) -> Table | None:
+def _read_version(file: Path, _version: object) -> Table | None:
     return schema.read(file, decode)

@@ -1,5 +1,6 @@
 """How a call's matrices lie in memory, and the Problem that they pose. It needs only sizes and strides."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,11 +80,7 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
         layouts = [matrix.layout(preferred) for matrix in group]
         order = layouts[0].order
         alignment = min(layout.alignment if layout.order == order else STRIDED for layout in layouts)
-        return replace(operand, dtype=group[0].dtype, order=order, alignment=alignment)
-
-    def typed(node: Expr) -> Expr:
-        x = isinstance(node, Input) and matrices.get(signature.having("input")[node.index].name)
-        return replace(node, dtype=x.dtype) if x and isinstance(node, Input) else node
+        return _stored_as(operand, group[0].dtype, order, alignment)
 
     a, b, out = (
         stored("a", signature.a, "r"),
@@ -100,12 +97,30 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
         raise InputError(f"{a.dtype} times {b.dtype} is not supported")
     if out.alignment == STRIDED:
         raise InputError("the output has no unit stride")
-    settled = replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
+    inputs = (matrices.get(slot.name) for slot in signature.having("input"))
+    settled = _settled(signature, a, b, out, tuple(x and x.dtype for x in inputs))
     (outputs, m, n), k = matrices["out0"].shape, matrices["a"].shape[2]
     batch = outputs if signature.along_k else matrices["b0"].shape[0]
     shapes = [matrices[slot.name].shape for slot in signature.having("b") if "parts" in signature.features]
     parts = [SLAB_ROWS * rows if b.packing else cols for _, rows, cols in shapes]
     return Problem.of(settled, m, n, k, batch, parts)
+
+
+@functools.cache
+def _stored_as(operand: Operand, dtype: str, order: str, alignment: int) -> Operand:
+    return replace(operand, dtype=dtype, order=order, alignment=alignment)
+
+
+@functools.lru_cache(1024)
+def _settled(
+    signature: Signature, a: Operand, b: Operand, out: Operand, input_dtypes: tuple[str | None, ...]
+) -> Signature:
+    def typed(node: Expr) -> Expr:
+        if isinstance(node, Input) and input_dtypes[node.index]:
+            return replace(node, dtype=input_dtypes[node.index])
+        return node
+
+    return replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
 
 
 def addend_kind(shape: Sequence[int], strides: Sequence[int]) -> str:

@@ -6,8 +6,8 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, astuple, dataclass, fields, replace
-from functools import cached_property
+from dataclasses import KW_ONLY, astuple, dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from autogemm import settings
@@ -193,13 +193,19 @@ class Problem:
     def of(
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
+        return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
+
+    @classmethod
+    @lru_cache(1024)
+    def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
+        """At any M, and at any K unless a weight's groups must divide it."""
         a, b, out = signature.a, signature.b, signature.out
         return cls(
-            m,
+            1,
             n,
-            k,
+            k or 1,
             batch=batch,
-            parts=tuple(parts),
+            parts=parts,
             dtype=a.dtype,
             b_dtype=b.dtype,
             out_dtype=out.dtype,
@@ -285,6 +291,16 @@ class Problem:
         """The same layer with another number of rows. Dense operands stay dense."""
         return replace(self, m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
 
+    def resized(self, **sizes: int) -> Problem:
+        """With another M, K or batch, and the same alignment. Cheap for the sizes that vary by the call."""
+        if "batch" in sizes or (self.weights and sizes.get("k", self.k) != self.k):
+            return replace(self, **dict[str, Any](sizes))
+        other = object.__new__(Problem)
+        checked = {name: _size(name, size) for name, size in sizes.items()}
+        vars(other).update(vars(self), signature=self.signature, **checked)
+        vars(other).pop("bytes_moved", None)
+        return other
+
     def in_mode(self) -> Problem:
         """As a call would pose it under the present settings."""
         return replace(self, batch_invariant=True) if settings.batch_invariant() else self
@@ -294,11 +310,10 @@ class Problem:
         return Problem.of(self.signature.transposed(), self.n, self.m, self.k, self.batch)
 
     def to_json(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
         return {
             name: list(value) if isinstance(value, tuple) else value
-            for name, value in values.items()
-            if value or name not in OPTIONAL
+            for name in self.__dataclass_fields__
+            if (value := getattr(self, name)) or name not in OPTIONAL
         }
 
     @classmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from autogemm.gemm.problem import MAX_SIZE, Problem
 
@@ -40,8 +40,7 @@ class Span:
 
     def at(self, size: int) -> Problem:
         """With the alignment that `problem` has."""
-        sizes: dict[str, Any] = {self.varies: size}
-        return replace(self.problem, **sizes)
+        return self.problem.resized(**{self.varies: size})
 
     def __str__(self) -> str:
         return f"{self.problem} at {self.varies.upper()} from {self.first} to {self.last}"

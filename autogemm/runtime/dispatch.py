@@ -21,7 +21,7 @@ from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
-from autogemm.runtime import abi, aten, host, invariance, journal, launchers
+from autogemm.runtime import abi, aten, host, invariance, journal, launchers, stock
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
 Tuner = Callable[[Problem, Device], None]
@@ -70,6 +70,7 @@ class Gemm:
         self._order = order
         self.signature, self.tuner, self._check, self._weights = signature, tuner, check, weights
         self._two_outputs = len(signature.having("out")) == 2
+        self._is_plain = signature == Signature()
         self._routes: dict[Hashable, _Route] = {}
         self.declined: set[Hashable] = set()  # a caller's own keys for calls that went to torch
         self._all.add(self)
@@ -81,6 +82,9 @@ class Gemm:
         if launched := self.launch(tensors, scalars, outs):
             return launched
         tensors = self._oriented(tensors)
+        if self._is_plain and not outs and tensors[0].is_floating_point() and not host.any_autocast():
+            with torch.no_grad():  # this spares the host a dozen views
+                return [stock.matmul(*tensors).contiguous()]
         operands, shape = arrange(self.signature, tensors, outs, scalars), out_shape(self.signature, tensors)
         with torch.no_grad(), torch.autocast(tensors[0].device.type, enabled=False):
             values = [value.reshape(shape) for value in aten.run(operands)]

@@ -6,6 +6,7 @@ a range only if it holds its own at both ends and just past each step between th
 
 import bisect
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -88,7 +89,10 @@ class Sweep:
         leader = max(hopeful, key=lambda each: _lead(races, each.candidate), default=None)
         self._holder = leader or next(iter(rivals), None)
         if leader and _lead(races, leader.candidate) > 0:
-            races |= {size: self._race(size, [leader]) for size in self._steps(leader, first, last)}
+            # A torch that is slower with fewer rows has a spike there, which may end at any edge.
+            has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
+            sizes = {*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())}
+            races |= {size: self._race(size, [leader]) for size in sorted(sizes)}
             if _lead(races, leader.candidate) > 0:
                 yield _range(races, leader, serves=True)
                 return
@@ -176,8 +180,7 @@ class Sweep:
     def _steps(self, planned: PlannedTrial, first: int, last: int) -> list[int]:
         """The sizes within a cell at which a kernel starts another wave. Without a tiling, any may."""
         if planned.candidate.tiling is None:
-            tile = max(64, 2 ** last.bit_length() // 32)
-            return [edge + 1 for edge in range(first + -first % tile, last - 1, tile)]
+            return _edges(first, last)
 
         def waves_at(size: int) -> int:
             return waves(self._span.at(size), self._pool.device, planned.candidate)
@@ -186,6 +189,12 @@ class Sweep:
         while len(steps) <= _TALL_STEPS and (now := waves_at(steps[-1])) < min(most, _MANY_WAVES):
             steps.append(bisect.bisect_right(range(last + 1), now, lo=steps[-1], key=waves_at))
         return [step for step in steps[1:] if step < last]
+
+
+def _edges(first: int, last: int) -> list[int]:
+    """One past each size at which a library's tiles may end."""
+    tile = max(64, 2 ** last.bit_length() // 32)
+    return [edge + 1 for edge in range(first + -first % tile, last - 1, tile)]
 
 
 def _unrefined(planned: PlannedTrial) -> PlannedTrial:

@@ -21,9 +21,10 @@ from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
 
 # These keep the verifier within about 1 GB.
-_CHUNK_ELEMENTS = 1 << 23  # of an output, in a dozen float64 temporaries
+_CHUNK_ELEMENTS = 1 << 22  # of an output, in a dozen float64 temporaries
 _SLAB_ELEMENTS = 1 << 25
 _HELD_ELEMENTS = 1 << 26
+_COMPARED_BYTES = 1 << 26
 
 _ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
 _FUNCTION_ERROR = 5e-5  # of an epilogue's approximations, for arguments of a few units
@@ -75,7 +76,7 @@ class Verifier:
             self._passed = []
             if problem := _mismatch([out[:, self._order] for out in outs], self._reference()):
                 return problem
-            self._passed = [raw_bytes(out).clone() for out in outs]
+            self._passed = [run.clone() for run in self._out_bytes()]
         self._poison_and(run)
         if not self._has_passed():
             return "two runs gave different bits"
@@ -108,8 +109,10 @@ class Verifier:
         return math.hypot(*(error for error, _ in norms)) / math.hypot(*(size for _, size in norms))
 
     def _has_passed(self) -> bool:
-        outs = map(raw_bytes, self._operands.having("out"))
-        return bool(self._passed) and all(map(torch.equal, outs, self._passed))
+        return bool(self._passed) and all(map(torch.equal, self._out_bytes(), self._passed))
+
+    def _out_bytes(self) -> list[Tensor]:
+        return [run for out in self._operands.having("out") for run in raw_bytes(out).split(_COMPARED_BYTES)]
 
     def _reference(self) -> Iterable[_Piece]:
         outs = self._operands.having("out")

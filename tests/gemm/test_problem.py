@@ -129,6 +129,16 @@ def test_a_result_survives_the_store(problem, tried):
     assert loaded.to_json() == result.to_json()
 
 
+@quick
+@given(problems(), st.integers(1, 5000), st.integers(1, 40))
+def test_a_resized_problem_is_one_that_was_made_at_that_size(problem, m, groups):
+    assert problem.bytes_moved
+    resized, made = problem.resized(m=m, k=128 * groups), replace(problem, m=m, k=128 * groups)
+    assert (resized, resized.bytes_moved, resized.signature) == (made, made.bytes_moved, made.signature)
+    with pytest.raises(InputError, match="m must be"):
+        problem.resized(m=0)
+
+
 def test_every_field_and_the_gpu_are_in_the_key():
     base, fp8 = Problem(64, 64, 64), Problem(64, 64, 64, dtype="e4m3")
     changes = [{"m": 65}, {"n": 72}, {"k": 72}, {"batch": 2}, {"layout": "rrr"}, {"out_dtype": "fp32"}]

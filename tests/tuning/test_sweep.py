@@ -126,7 +126,7 @@ class Skewed(Judge):
         self.speedup = speedup
 
     def race(self, problem, trials, seconds=0):
-        return [replace(x, time_us=10 if x.is_torch else 10 / self.speedup(problem.m)) for x in trials]
+        return [replace(x, time_us=10 * self.speedup(problem.m) if x.is_torch else 10) for x in trials]
 
 
 @pytest.mark.parametrize(
@@ -140,6 +140,13 @@ def test_a_kernel_must_lead_on_average_and_lose_nowhere(at_first, at_last, is_ta
 def test_a_kernel_that_leads_only_late_in_a_cell_gets_that_part():
     table = sweep(replace(SPAN, first=97, last=128), Skewed(lambda m: m / 112))
     assert [(x.first, x.last, bool(x.kernel)) for x in table.ranges] == [(97, 120, False), (121, 128, True)]
+
+
+def test_a_spike_in_torchs_time_wins_a_kernel_none_of_the_dip_after_it():
+    table = sweep(
+        replace(SPAN, first=1025, last=1280), Skewed(lambda m: 1.26 if m < 1060 else 0.95 + (m > 1200) / 8)
+    )
+    assert not table.range_of(1091).kernel
 
 
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():

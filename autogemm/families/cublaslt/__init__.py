@@ -8,7 +8,6 @@ import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_float, c_int8, c_int32, c_size_t, c_void_p
-from dataclasses import replace
 from typing import Any
 
 from autogemm.compiler.backends import package_version
@@ -60,9 +59,8 @@ class CublasLtFamily(LibraryFamily):
         config, own = candidate.kernel.config, dict[str, Any](candidate.knobs.own)
         if config["of"] != version():
             raise LoadError(f"some kernels were chosen among those of cuBLASLt {config['of']}; tune again")
-        found = algorithms(
-            replace(problem, **{name: own[f"at_{name}"] for name in _SIZES}), driver.current_device()
-        )
+        others = {name: size for name in _SIZES if (size := own[f"at_{name}"]) != getattr(problem, name)}
+        found = algorithms(problem.resized(**others), driver.current_device())
         if config["rank"] >= len(found):
             raise UnsupportedError(f"cuBLASLt offers {len(found)} algorithms")
         return bind(found[config["rank"]], problem, matrices)
