@@ -1,8 +1,8 @@
 """What it costs to turn autogemm on, from empty caches. Each figure comes from a process of its own.
 
 decoder:  the first call of a compiled 7B-class decoder of four layers, and the first at another batch size
-training: eager steps of 24 MLPs, as GPT-2 medium has them, whose sequence length changes at each one
-shallow:  the same with one MLP, whose steps wait for the host
+training: compiled steps of 24 MLPs, as GPT-2 medium has them, whose sequence length changes at each one
+eager:    the same steps through `autogemm.linear` and `F.linear`, with no compile
 memory:   the tuner's peak on the GPU, for a gated GEMM
 tune:     `autogemm tune` of one shape, beside importing torch and making a first CUDA call
 """
@@ -51,19 +51,23 @@ def decoder(backend: str) -> str:
     return f"first call {first:.1f} s, at another batch size {second:.1f} s"
 
 
-def training(backend: str, depth: int = 24) -> str:
-    linear, lengths = autogemm.linear if backend == "autogemm" else F.linear, random.Random(0)
+def training(backend: str, is_compiled: bool = True) -> str:
+    linear = F.linear if is_compiled or backend != "autogemm" else autogemm.linear
+    lengths = random.Random(0)
     randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     layers = [
-        [randn(shape).div_(100).requires_grad_() for shape in ((4096, 1024), (1024, 4096))]
-        for _ in range(depth)
+        [randn(shape).div_(100).requires_grad_() for shape in ((4096, 1024), (1024, 4096))] for _ in range(24)
     ]
 
-    def step() -> None:
-        x = randn(8 * lengths.randint(64, 1024), 1024)
+    def loss(x: torch.Tensor) -> torch.Tensor:
         for up, down in layers:
             x = x + linear(F.gelu(linear(x, up)), down)
-        x.square().mean().backward()
+        return x.square().mean()
+
+    model = torch.compile(loss, backend=backend) if is_compiled else loss
+
+    def step() -> None:
+        model(randn(8 * lengths.randint(64, 1024), 1024)).backward()
 
     times = [seconds(step) for _ in range(200)]
     early = ", ".join(f"{each:.1f}" for each in times[:3])
@@ -71,8 +75,8 @@ def training(backend: str, depth: int = 24) -> str:
     return f"first steps {early} s; later ones {later}"
 
 
-def shallow(backend: str) -> str:
-    return training(backend, depth=1)
+def eager(backend: str) -> str:
+    return training(backend, is_compiled=False)
 
 
 @torch.no_grad()
@@ -96,7 +100,7 @@ def tune(backend: str) -> str:
     return f"{time.perf_counter() - start:.1f} s"
 
 
-CASES = {case.__name__: case for case in (decoder, training, shallow, memory, tune)}
+CASES = {case.__name__: case for case in (decoder, training, eager, memory, tune)}
 
 
 def main() -> None:

@@ -64,14 +64,19 @@ def affine(
     return gemm.run([a, b, *inputs], scalars)[0]
 
 
+_PRODUCT = _gemm(None, False, None, None, False)
+
+
 def _product(a: Tensor, b: Tensor) -> Tensor:
     """A gradient may be wrapped by vmap, or by `is_grads_batched`, whose wrappers pass for plain tensors."""
-    is_ours = routing.is_ours((a, b)) and all(map(torch._C._has_storage, (a, b)))
-    return affine(a, b) if is_ours else stock.matmul(a, b)
+    if not (routing.is_ours((a, b)) and torch._C._has_storage(a) and torch._C._has_storage(b)):
+        return stock.matmul(a, b)
+    return affine(a, b) if torch.is_grad_enabled() else _PRODUCT.run((a, b))[0]
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])  # `is_grads_batched` cannot flatten
+    """`is_grads_batched` cannot flatten."""
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def _through(activation: str, grad: Tensor, argument: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from autogemm.gemm.problem import Problem
 from autogemm.gemm.signature import Signature
 from autogemm.hardware.device import Device
 from autogemm.log import logger, or_torch, warn_once
-from autogemm.runtime import abi, aten, host, invariance, journal, launchers, stock
+from autogemm.runtime import abi, aten, host, invariance, journal, launchers, ranges, stock
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 
 Tuner = Callable[[Problem, Device], None]
@@ -190,7 +190,7 @@ class Gemm:
             )
         index = tensors[0].get_device()
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
-            result, is_capturing = stored_result(problem, device), host.is_capturing(device)
+            result, is_capturing = _serving(problem, device), host.is_capturing(device)
             if self.tuner and not is_capturing and not (result and result.is_finished):
                 self.tuner(problem, device)
                 result = stored_result(problem, device)
@@ -222,6 +222,8 @@ class Gemm:
             gemm._routes.clear()
             gemm.declined.clear()
         _retired.clear()
+        ranges.forget()
+        launchers.forget()
 
 
 def stored_result(problem: Problem, device: Device) -> Result | None:
@@ -237,6 +239,16 @@ def stored_result(problem: Problem, device: Device) -> Result | None:
             result = result.among(allowed)
         if binaries.is_present(result.winner.binary):
             return result
+    return None
+
+
+def _serving(problem: Problem, device: Device) -> Result | None:
+    with or_torch("use the cache"):
+        if result := ranges.recall(problem, device):
+            return result
+        if result := stored_result(problem, device):
+            ranges.remember(problem, device, result)
+        return result
     return None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from autogemm import cache, families
+from autogemm import cache, families, settings
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
@@ -36,9 +36,17 @@ def bind(trial: Trial, problem: Problem, operands: Operands) -> Launch:
     """
     if trial.binary is None:
         return _bind_ready(trial.candidate, problem, operands)
-    if not isinstance(binary := binaries.load(trial.binary), Binary):
+    return bind_binary(_stored(trial.binary, settings.cache_dir()), problem, trial.candidate.knobs, operands)
+
+
+@functools.cache
+def _stored(key: str, _cache: Path) -> Binary:
+    if not isinstance(binary := binaries.load(key), Binary):
         raise MissingBinaryError("a kernel has left the cache")
-    return bind_binary(binary, problem, trial.candidate.knobs, operands)
+    return binary
+
+
+forget = _stored.cache_clear
 
 
 def bind_binary(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from compiling import LARGE, OURS, K, N, check, tensors
 
 import autogemm
 from autogemm import Problem
-from autogemm.cache import binaries, tables, untuned
+from autogemm.cache import binaries, store, tables, untuned
 from autogemm.gemm.span import Span
 from autogemm.hardware.device import CPU
 from autogemm.inductor.backend import compile_graph
@@ -48,6 +49,18 @@ def test_a_second_m_gets_a_table_and_no_later_one_tunes(tunings, launches, capsy
     assert fates[33] == ("planted none", 2, "")
     assert (fates[70], fates[500]) == (("torch", None, "no kernel beat it"), ("torch", None, "not tuned"))
     assert "1..48x12x8 fp32 rcr  planted none  2.00×" in str(autogemm.summary())
+
+
+def test_a_new_size_in_a_known_range_reads_no_table_and_its_own_result_goes_before(launches, monkeypatch):
+    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 32)], effort="quick")
+    (own,) = api.run([PROBLEM.with_m(30)], CPU, effort="quick")
+    store.save(CPU.model, replace(own, finalists=(own.baseline,)))
+    linear(17)
+    with monkeypatch.context() as patch:
+        patch.setattr(tables, "load", pytest.fail)
+        linear(20)
+    linear(30)
+    assert [problem.m for problem in launches] == [17, 20]
 
 
 def test_training_tunes_nothing_after_its_second_length(tunings, launches):
