@@ -10,14 +10,13 @@ from autogemm.errors import InputError
 from autogemm.gemm import dtypes
 from autogemm.gemm.layer import Layer
 from autogemm.gemm.problem import Problem
-from autogemm.workloads import calls, folders, jsontext, models, packed, parallel, quantization
+from autogemm.workloads import calls, folders, jsontext, keys, models, packed, parallel, quantization
 from autogemm.workloads.forms import forms
 from autogemm.workloads.methods import Scheme
 from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row
 
 _HINT = "--dtype bf16 tunes the model unquantized"
-_ACTIVATIONS = {"silu": "silu", "gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "relu": "relu"}
 
 
 def is_config(text: str) -> bool:
@@ -38,7 +37,7 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     blocks = defaultdict(list)
     for layer, scheme in zip(layers, quantization.schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
-    activation = _ACTIVATIONS.get(str(stored.get("hidden_act", "silu")), "")
+    activation = keys.activation_of(stored.get("hidden_act", "silu"))
     counts = Counter(
         (replace(form, name=""), scheme)
         for (_, scheme), block in blocks.items()

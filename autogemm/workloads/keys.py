@@ -23,6 +23,12 @@ _ACTIVATIONS = {
 }
 
 
+def activation_of(name: object, gelu: str = "gelu") -> str:
+    """Ours for a config's, or empty for one that no kernel fuses. `gelu` is what the model means by that."""
+    word = str(name).strip().lower()
+    return gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
+
+
 def read(config: Mapping[str, Any]) -> Model:
     architecture = ARCHITECTURES[config["model_type"]]
     if "num_local_experts" in config:  # as transformers 5 saves every such count
@@ -122,9 +128,7 @@ class _Reader:
 
     @property
     def activation(self) -> str:
-        """Empty for one that no kernel fuses."""
-        word = str(self._value(self.facts.activation)).strip().lower()
-        return self.facts.gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
+        return activation_of(self._value(self.facts.activation), self.facts.gelu)
 
     @property
     def _hidden(self) -> int:

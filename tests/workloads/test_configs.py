@@ -138,3 +138,10 @@ def test_a_flag_that_cannot_apply_is_noted():
     assert read(LLAMA, tokens=[16], defaults={"batch": 8}).notes == [
         "--batch does not apply to a file of this format"
     ]
+
+
+@pytest.mark.parametrize(("word", "ours"), [("swish", "silu"), ("gelu_new", "gelu_tanh")])
+def test_experts_are_gated_under_any_name_of_their_activation(word, ours):
+    config = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    found = problems(config | {"hidden_act": word}, tokens=[16])
+    assert f"{ours}(acc) * up" in {problem.epilogue for problem in found if problem.top}
