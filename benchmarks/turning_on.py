@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from statistics import mean
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,8 @@ def decoder(backend: str) -> str:
 
 def training(backend: str, is_compiled: bool = True) -> str:
     linear = F.linear if is_compiled or backend != "autogemm" else autogemm.linear
-    lengths = random.Random(0)
+    draw = random.Random(0)
+    lengths = [8 * draw.randint(64, 1024) for _ in range(200)]
     randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
     layers = [
         [randn(shape).div_(100).requires_grad_() for shape in ((4096, 1024), (1024, 4096))] for _ in range(24)
@@ -66,13 +68,13 @@ def training(backend: str, is_compiled: bool = True) -> str:
 
     model = torch.compile(loss, backend=backend) if is_compiled else loss
 
-    def step() -> None:
-        model(randn(8 * lengths.randint(64, 1024), 1024)).backward()
+    def step(length: int) -> None:
+        model(randn(length, 1024)).backward()
 
-    times = [seconds(step) for _ in range(200)]
+    times, again = ([seconds(functools.partial(step, length)) for length in lengths] for _ in range(2))
     early = ", ".join(f"{each:.1f}" for each in times[:3])
-    later = f"{sum(times[3:]) / len(times[3:]) * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
-    return f"first steps {early} s; later ones {later}"
+    later = f"{mean(times[3:]) * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
+    return f"first steps {early} s; later ones {later}; each length again {mean(again[3:]) * 1e3:.2f} ms"
 
 
 def eager(backend: str) -> str:

@@ -13,6 +13,8 @@ from safetensors.torch import load, load_file, save
 import autogemm
 from autogemm import QuantizedWeight, quantize
 from autogemm.errors import InputError
+from autogemm.gemm.formats import Format
+from autogemm.runtime import packing
 
 N, K = 200, 384
 # With the error of rounding a bell curve to each.
@@ -206,3 +208,14 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises(InputError, match=message):
         MISTAKES[message]()
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(torch.bfloat16, 2**-30), (torch.float16, (1 - 2**-11) / 1024)])
+def test_an_affine_weight_is_exact_in_fp32_so_that_every_kernel_rounds_it_alike(dtype, tiny):
+    scales = torch.linspace(1, 2, 1025).to(dtype).repeat(3)
+    offsets = torch.tensor([tiny, -tiny, 0.3]).to(dtype).repeat_interleave(1025)
+    stored = packing.narrowed(scales, Format.known["int4_affine"], dtype, offsets)
+    kept_scales, kept = stored[:, None].contiguous().view(dtype).double().T
+    weights = torch.arange(-8, 8)[:, None] * kept_scales + kept
+    assert torch.equal(weights.float().double(), weights) and torch.equal(kept_scales, scales.double())
+    assert (kept - offsets).abs().max() <= 2**-20 * 2 and torch.equal(kept[-1025:], offsets[-1025:].double())

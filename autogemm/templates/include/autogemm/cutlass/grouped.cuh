@@ -48,34 +48,49 @@ struct Operand {
 struct NoScaleTables {
   NoScaleTables(Arena&, const Gemm&) {}
   static bool take(const Gemm&) { return true; }
+  int slices() const { return 1; }
+  __device__ void pack(int, int, int) const {}
   __device__ void fill(int, int, GroupShape) const {}
   template <class Mainloop>
   void bind(Mainloop&) const {}
 };
 
-// The scales of A advance with a group's first row, and those of B with its index.
+// Hopper's main loop ignores the layouts that it is given, and takes each group's scales to be dense. Those of A
+// are therefore copied to the workspace, group by group.
 template <class Config, int SLOT_A, int SLOT_B>
 struct BlockScaleTables {
   v3::BlockScales scales;
   int64_t per_group;
+  float* packed;
   const float **a, **b;
   typename Config::LayoutSFA* layouts_a;
   typename Config::LayoutSFB* layouts_b;
 
   BlockScaleTables(Arena& arena, const Gemm& gemm)
       : scales(gemm, SLOT_A, SLOT_B), per_group(gemm.plan.inputs[SLOT_B].batch),
+        packed(arena.take<float>(int64_t{scales.a.rows} * scales.a.cols)),
         a(arena.take<const float*>(gemm.plan.batch)), b(arena.take<const float*>(gemm.plan.batch)),
         layouts_a(arena.take<typename Config::LayoutSFA>(gemm.plan.batch)),
         layouts_b(arena.take<typename Config::LayoutSFB>(gemm.plan.batch)) {}
 
-  static bool take(const Gemm& gemm) { return v3::BlockScales(gemm, SLOT_A, SLOT_B).are_column_major(); }
+  static bool take(const Gemm& gemm) {
+    const v3::BlockScales scales(gemm, SLOT_A, SLOT_B);
+    return scales.are_column_major() && scales.b.col_stride == scales.b.rows && scales.a.cols <= UINT16_MAX;
+  }
+
+  int slices() const { return scales.a.cols; }
+
+  __device__ void pack(int first_row, int rows, int slice) const {
+    const float* from = static_cast<const float*>(scales.a.pointer) + slice * scales.a.col_stride + first_row;
+    float* to = packed + int64_t{first_row} * scales.a.cols + int64_t{slice} * rows;
+    for (int row = threadIdx.x; row < rows; row += blockDim.x) to[row] = from[row];
+  }
 
   __device__ void fill(int group, int first_row, GroupShape shape) const {
-    a[group] = static_cast<const float*>(scales.a.pointer) + first_row;
+    a[group] = packed + int64_t{first_row} * scales.a.cols;
     b[group] = static_cast<const float*>(scales.b.pointer) + group * per_group;
     layouts_a[group] = Config::tile_atom_to_shape_SFA(shape);
     layouts_b[group] = Config::tile_atom_to_shape_SFB(shape);
-    scales.set_pitches(layouts_a[group], layouts_b[group]);
   }
 
   template <class Mainloop>
@@ -111,11 +126,13 @@ struct Tables {
 
 constexpr int FILL_THREADS = 128;
 
+// A block for each group and each slice of its scales.
 template <class Spec>
 __global__ void __launch_bounds__(FILL_THREADS) fill_tables(const Tables<Spec> tables) {
-  const int group = blockIdx.x * FILL_THREADS + threadIdx.x;
-  if (group >= tables.groups) return;
+  const int group = blockIdx.x;
   const int first_row = tables.end_of(group - 1), rows = max(0, tables.end_of(group) - first_row);
+  tables.scales.pack(first_row, rows, blockIdx.y);
+  if (threadIdx.x || blockIdx.y) return;
   tables.shapes[group] = Spec::SWAPPED ? GroupShape{tables.n, rows, tables.k} : GroupShape{rows, tables.n, tables.k};
   tables.a.fill(group, first_row);
   tables.b.fill(group, first_row);
@@ -160,7 +177,7 @@ int run(const autogemm_plan& plan, const autogemm_call& call) {
   const Gemm gemm{plan, call, Spec::SWAPPED};
   Arena arena{call.workspace};
   Tables<Spec> tables(arena, gemm, plan);
-  const Launch fill{dim3((plan.batch - 1) / FILL_THREADS + 1), dim3(FILL_THREADS), 0, gemm.stream()};
+  const Launch fill{dim3(plan.batch, tables.scales.slices()), dim3(FILL_THREADS), 0, gemm.stream()};
   if (int status = fill(fill_tables<Spec>, tables)) return status;
   return v3::launch<Kernel>(arguments(tables, plan), arena.take<char>(0), gemm.stream(), /*is_dependent=*/false);
 }
