@@ -112,14 +112,13 @@ def is_present(key: str | None) -> bool:
     return key is None or isinstance(load(key), Binary)
 
 
-_checked: set[tuple[Path, int, int, int]] = set()
+_checked: set[tuple[Path, object]] = set()
 
 
 def is_whole(path: Path) -> bool:
     """A truncated library would crash the loader, so each is checked before its first use."""
     try:
-        status = path.stat()
-        identity = (path, status.st_ino, status.st_size, status.st_ctime_ns)
+        identity = path, cache.version(path)
         if identity not in _checked and checksum(path.read_bytes()) == path.stem:
             _checked.add(identity)
     except OSError:

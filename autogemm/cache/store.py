@@ -26,7 +26,7 @@ def series(problem: Problem) -> str:
 
 
 def path(model: str, problem: Problem) -> Path:
-    return cache.root() / f"results/{model}/{series(problem)}/{problem.m}.json"
+    return folder() / f"{model}/{series(problem)}/{problem.m}.json"
 
 
 def lock_key(model: str, problem: Problem) -> str:

@@ -88,7 +88,7 @@ class Table:
         kernel = (replace(of.kernel, time_us=probe.kernel_us),) if of.kernel else ()
         torch = (Trial(TORCH, time_us=probe.torch_us),) if probe.torch_us else ()
         failed = () if torch else (Trial(TORCH, failure=Failure("wrong", "it differs from the reference")),)
-        problem = self.problem.resized(**{self.varies: probe.size})
+        problem = self.span.at(probe.size)
         return Result(problem, self.gpu, self.arch, kernel + torch, failed, self.searched, self.toolchain)
 
     def results(self) -> list[Result]:

@@ -293,7 +293,8 @@ class Problem:
 
     def resized(self, **sizes: int) -> Problem:
         """With another M, K or batch, and the same alignment. Cheap for the sizes that vary by the call."""
-        if "batch" in sizes or (self.weights and sizes.get("k", self.k) != self.k):
+        changed = {name for name, size in sizes.items() if size != getattr(self, name)}
+        if "batch" in changed or (self.weights and "k" in changed):
             return replace(self, **dict[str, Any](sizes))
         other = object.__new__(Problem)
         checked = {name: _size(name, size) for name, size in sizes.items()}

@@ -64,7 +64,7 @@ def affine(
     return gemm.run([a, b, *inputs], scalars)[0]
 
 
-_PRODUCT = _gemm(None, False, None, None, False)
+_PRODUCT = routing.gemm(Signature())
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -15,7 +15,6 @@ from autogemm.ops.routing import gemm, is_ours, needs_grad
 from autogemm.runtime import aten, stock
 from autogemm.runtime.dispatch import Gemm
 
-_OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _TORCHS_OUT_DTYPES = (*checks.FP8, None)
 
 
@@ -38,7 +37,7 @@ def scaled_mm(
     biases = () if bias is None else (bias,)
     tensors = (a, b, *biases, scale_a, scale_b)
     is_plain = is_ours(tensors) and not needs_grad(tensors) and a.dim() == b.dim() == 2
-    scaling = scaling_of(a, b, scale_a, scale_b) if is_plain and out_dtype in _OUT_DTYPES else None
+    scaling = scaling_of(a, b, scale_a, scale_b) if is_plain and out_dtype in checks.FLOATS else None
     if scaling is None:
         options = {"bias": bias, "out_dtype": out_dtype, "use_fast_accum": use_fast_accum}
         return defer(scaled_mm, _composite, a, b, scale_a, scale_b, **options)
@@ -75,7 +74,7 @@ def _composite(
     tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
     _check(*tensors)
     scaling, fast_accum = scaling_of(a, b, scale_a, scale_b), bool(use_fast_accum)
-    if scaling is None or out_dtype not in _OUT_DTYPES:
+    if scaling is None or out_dtype not in checks.FLOATS:
         return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
     if a.dtype == torch.int8:
         product = composite.int_matmul(a, b) * scale_a * scale_b
@@ -98,8 +97,8 @@ def _torchs_recipe(
     fast_accum: bool,
 ) -> Tensor:
     """For scales or an output that no kernel of ours takes: MX formats, other blocks, fp8."""
-    if out_dtype not in _OUT_DTYPES and (a.dtype == torch.int8 or out_dtype not in _TORCHS_OUT_DTYPES):
-        raise InputError(f"out_dtype must be one of {', '.join(map(str, _OUT_DTYPES))}, not {out_dtype!r}")
+    if out_dtype not in checks.FLOATS and (a.dtype == torch.int8 or out_dtype not in _TORCHS_OUT_DTYPES):
+        raise InputError(f"out_dtype must be one of {', '.join(map(str, checks.FLOATS))}, not {out_dtype!r}")
     (m, k_blocks), _ = _block_shapes(a, b)
     has_b_by_column = scale_b.shape == (k_blocks, b.shape[1])
     if (
@@ -179,7 +178,7 @@ def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
         raise InputError(f"{gpu.name} has no fp8; it takes fp16, bf16, fp32 and int8")
     n = b.shape[1]
     for bias in biases:
-        if bias.shape not in ((n,), (1, n)) or bias.dtype not in _OUT_DTYPES:
+        if bias.shape not in ((n,), (1, n)) or bias.dtype not in checks.FLOATS:
             raise InputError(f"bias must hold {n} floats, not {checks.shape_of(bias)} of {bias.dtype}")
 
 

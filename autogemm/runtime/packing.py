@@ -125,9 +125,9 @@ def widened(scales: Tensor, format: Format) -> Tensor:
 def narrowed(scales: Tensor, format: Format, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:
     """As they are stored. e8m0 rounds up, so that no weight is clipped."""
     if offsets is not None:
-        return torch.stack(_exactly_summable(scales.to(dtype), offsets.to(dtype)), -1).view(torch.int32)[
-            ..., 0
-        ]
+        scales = scales.to(dtype)
+        pairs = torch.stack([scales, _exactly_summable(offsets.to(dtype), scales)], -1)
+        return pairs.view(torch.int32)[..., 0]
     if format.scale == "e8m0":
         return ((scales.float().view(torch.int32) + (1 << 23) - 1) >> 23).byte()
     return (
@@ -137,13 +137,13 @@ def narrowed(scales: Tensor, format: Format, dtype: torch.dtype, offsets: Tensor
     )
 
 
-def _exactly_summable(scales: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+def _exactly_summable(offsets: Tensor, scales: Tensor) -> Tensor:
     """Less the bits of a tiny offset that fp32 would lose from `level * scale + offset`.
 
     They could break a tie in a kernel's one rounding to 16 bits, and not in a rounding by way of fp32.
     """
     unit = (scales.float().view(torch.int32) & 0x7F800000).view(torch.float32).double() / 2**19
-    return scales, ((offsets / unit).round() * unit).to(offsets.dtype).where(unit > 0, offsets)
+    return ((offsets / unit).round() * unit).to(offsets.dtype).where(unit > 0, offsets)
 
 
 def _moved(codes: Tensor, moves: list[tuple[int, int]]) -> Tensor:

@@ -96,7 +96,7 @@ def test_no_size_loses_and_many_gain():
         kernel = table.range_of(m).kernel
         name = kernel.candidate.kernel.name if kernel else "torch"
         gains.append(true_us(SPAN.at(m), "torch") / true_us(SPAN.at(m), name))
-    assert min(gains) > 0.995 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
+    assert min(gains) == 1 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
     assert len(winners(table)) > 3
 
 

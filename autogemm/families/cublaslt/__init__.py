@@ -59,8 +59,8 @@ class CublasLtFamily(LibraryFamily):
         config, own = candidate.kernel.config, dict[str, Any](candidate.knobs.own)
         if config["of"] != version():
             raise LoadError(f"some kernels were chosen among those of cuBLASLt {config['of']}; tune again")
-        others = {name: size for name in _SIZES if (size := own[f"at_{name}"]) != getattr(problem, name)}
-        found = algorithms(problem.resized(**others), driver.current_device())
+        asked = problem.resized(**{name: own[f"at_{name}"] for name in _SIZES})
+        found = algorithms(asked, driver.current_device())
         if config["rank"] >= len(found):
             raise UnsupportedError(f"cuBLASLt offers {len(found)} algorithms")
         return bind(found[config["rank"]], problem, matrices)
