@@ -162,12 +162,14 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
         cluster.add("node", gpu="stand-in")
         os.environ.update(cluster.environment)
         with machines.at(cluster.address) as where, where.judge(where.targets()[0], lambda: None) as judge:
-            trial = (Problem(8, 8, 8, dtype="fp32"), Trial(TORCH))
-            judge.trial(*trial)
-            start, calls = time.process_time(), 1000
-            for _ in range(calls):
-                judge.trial(*trial)
-            print(f"A trial on a node: {(time.process_time() - start) / calls * 1e3:.2f} ms of the caller's")
+            problem = Problem(8, 8, 8, dtype="fp32")
+            judge.trial(problem, Trial(TORCH))
+            for count in (1, 30):
+                start, calls = time.process_time(), 200
+                for _ in range(calls):
+                    list(judge.trials(problem, [Trial(TORCH)] * count))
+                spent_ms = (time.process_time() - start) / calls * 1e3
+                print(f"Trials on a node, {count} at once: {spent_ms:.2f} ms of the caller's")
 
 
 def main() -> None:

@@ -26,6 +26,7 @@ from autogemm.errors import CacheError, ToolchainError
 from autogemm.gemm.kernel import Failure
 from autogemm.gemm.problem import Problem
 from autogemm.hardware.device import Device
+from autogemm.tuning.search import Judge
 
 START_SECONDS = 300  # importing torch from a cold network disk
 HANG_SECONDS = 10  # and more for a large problem
@@ -40,7 +41,7 @@ _NOT_INHERITED = (
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Worker:
+class Worker(Judge):
     """`interrupt` is called while waiting, and may raise to give up."""
 
     def __init__(self, device: Device, interrupt: Callable[[], None] = lambda: None) -> None:

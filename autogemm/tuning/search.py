@@ -1,7 +1,7 @@
 """The search for one problem: screen candidates as they are built, refine the best, and race them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 from typing import Protocol
@@ -22,6 +22,10 @@ class Judge(Protocol):
     """What verifies and times: a worker, here or on another machine, or a replay of recorded timings."""
 
     def trial(self, problem: Problem, trial: Trial) -> Trial: ...
+
+    def trials(self, problem: Problem, trials: Sequence[Trial]) -> Iterator[Trial]:
+        """In order, as they are asked for. A judge that is far away may run a little ahead."""
+        return (self.trial(problem, trial) for trial in trials)
 
     def race(
         self, problem: Problem, trials: Sequence[Trial], seconds: float = ...
@@ -60,13 +64,15 @@ class Search:
             return
         if self._start.problem.batch_invariant and not self._learn_canonical_bits(plan):
             return
-        for trial in self._as_built(plan):
-            self._screen(trial)
+        for built in self._as_built(plan):
+            self._screen(built)
         variants = {planned.candidate: planned.candidate.variants for planned in plan}
         refinable = [trial for trial in self._fastest() if variants.get(trial.candidate)]
-        for best in refinable[: self._effort.refined]:
-            for knobs in variants[best.candidate]:
-                self._screen(Trial(Candidate(best.candidate.kernel, knobs), best.binary))
+        self._screen(
+            Trial(Candidate(best.candidate.kernel, knobs), best.binary)
+            for best in refinable[: self._effort.refined]
+            for knobs in variants[best.candidate]
+        )
         self._race()
         for trial in self._doubted():
             assert trial.failure
@@ -88,7 +94,7 @@ class Search:
 
     def _learn_canonical_bits(self, plan: Sequence[PlannedTrial]) -> bool:
         """Without them no kernel can be trusted to agree with those of other sizes, and none is tried."""
-        for trial in self._as_built([planned for planned in plan if planned.candidate.is_canonical][:1]):
+        for [trial] in self._as_built([planned for planned in plan if planned.candidate.is_canonical][:1]):
             judged = trial if trial.failure else self._judge.trial(self._start.problem, trial)
             self._canonical_bits = judged.bits
             self._note(judged)
@@ -110,28 +116,31 @@ class Search:
             and (failure.is_transient or (failure.cause in _WHILE_RUNNING and trial.family not in have_run))
         ]
 
-    def _as_built(self, plan: Sequence[PlannedTrial]) -> Iterator[Trial]:
+    def _as_built(self, plan: Sequence[PlannedTrial]) -> Iterator[list[Trial]]:
+        """Each time, all that have become ready."""
         waiting = list(plan)
         while waiting and self._in_time():
-            ready = next((planned for planned in waiting if planned.is_ready), None)
-            if ready is None:
-                wait(pending(waiting), timeout=0.1, return_when=FIRST_COMPLETED)
-                continue
-            waiting.remove(ready)
-            try:
-                trial = ready.trial()
-            except ToolchainError as error:  # another family's compiler may still work
-                trial = Trial(ready.candidate, failure=Failure("resources", str(error)))
-            yield trial
+            building = pending(waiting)
+            if ready := [_trial_of(planned) for planned in waiting if planned.build not in building]:
+                waiting = [planned for planned in waiting if planned.build in building]
+                yield ready
+            else:
+                wait(building, timeout=0.1, return_when=FIRST_COMPLETED)
 
-    def _screen(self, trial: Trial) -> None:
+    def _screen(self, trials: Iterable[Trial]) -> None:
+        new = {trial.candidate: trial for trial in trials if not self._knows(trial)}.values()
+        judged = self._judge.trials(self._start.problem, [trial for trial in new if not trial.failure])
+        for trial in new:
+            if not self._in_time():
+                return
+            self._note(trial if trial.failure else next(judged))
+            if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
+                self._save(self.result)
+                self._saved_at = time.monotonic()
+
+    def _knows(self, trial: Trial) -> bool:
         known = self._trials.get(trial.candidate)
-        if (known and known.binary == trial.binary) or not self._in_time():
-            return
-        self._note(trial if trial.failure else self._judge.trial(self._start.problem, trial))
-        if time.monotonic() - self._saved_at > _SAVE_EVERY_SECONDS:
-            self._save(self.result)
-            self._saved_at = time.monotonic()
+        return known is not None and known.binary == trial.binary
 
     def _note(self, trial: Trial) -> None:
         if trial.bits not in (None, self._canonical_bits):
@@ -183,3 +192,10 @@ class Search:
         self._finalists = tuple(
             sorted(timed, key=lambda x: (x.is_torch and problem.batch_invariant, x.time_us or 0))
         )
+
+
+def _trial_of(planned: PlannedTrial) -> Trial:
+    try:
+        return planned.trial()
+    except ToolchainError as error:  # another family's compiler may still work
+        return Trial(planned.candidate, failure=Failure("resources", str(error)))

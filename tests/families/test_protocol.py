@@ -19,6 +19,7 @@ from autogemm.hardware.device import CPU
 from autogemm.kernel import Candidate, Kernel, Knobs
 from autogemm.runtime import launchers
 from autogemm.tuning import samples
+from autogemm.tuning.search import Judge
 from autogemm.tuning.session import Session
 
 PROBLEM = Problem(6, 12, 8, dtype="fp32")
@@ -53,7 +54,7 @@ def tensor_at(address, matrix):
     return torch.frombuffer(memory, dtype=torch.float32).as_strided(matrix.shape, matrix.strides)
 
 
-class Judge:
+class Scripted(Judge):
     """Runs nothing. The higher a library's algorithm, the faster it is, and torch is the slowest."""
 
     def __init__(self):
@@ -86,7 +87,7 @@ def libraries(monkeypatch, empty_cache, launches):
 
 def tune(libraries):
     """The result, and the families whose kernels were tried for it."""
-    judge = Judge()
+    judge = Scripted()
     session = Session(
         [CPU],
         libraries,

@@ -5,6 +5,7 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import children
 import pytest
@@ -285,3 +286,22 @@ def test_a_node_tells_the_bits_that_batch_invariance_compares(cluster):
             theirs = judge.trial(problem, Trial(candidate, binary.key))
     with contextlib.closing(client.Worker(CPU)) as worker:
         assert theirs.bits and theirs.bits == worker.trial(problem, Trial(candidate, binary.key)).bits
+
+
+def test_short_trials_share_a_round_trip_and_a_crash_among_them_costs_no_other(cluster, monkeypatch):
+    monkeypatch.setenv("PLANTED_FLAWS", "none,faults,imprecise")
+    cluster.add("a", gpu="Card X")
+    family, problem = families.registry()["planted"], Problem(8, 8, 8, dtype="fp32")
+    candidates = list(family.candidates(problem, CPU))
+    with machines.at(cluster.address) as where:
+        (card,) = where.targets()
+        with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
+            built = builder.build(family.source(each.kernel) for each in candidates)
+            trials = [Trial(each, binary.key) for each, binary in zip(candidates, built, strict=True)]
+            judged = list(judge.trials(problem, [*trials, trials[0]]))
+            assert [each.failure and each.failure.cause for each in judged] == [None, "crash", "wrong", None]
+            assert [each.candidate for each in judged] == [*candidates, candidates[0]]
+
+            with mock.patch.object(judge, "_call", wraps=judge._call) as calls:
+                assert all(each.time_us for each in list(judge.trials(problem, trials[:1] * 40)))
+            assert calls.call_count < 40

@@ -15,7 +15,7 @@ from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.hardware.device import Device
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.planner import PlannedTrial
-from autogemm.tuning.search import Search
+from autogemm.tuning.search import Judge, Search
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
 BLANK = Result(Problem(64, 64, 64), "GPU", "sm_90a")
@@ -26,7 +26,7 @@ RECORDED = json.loads((Path(__file__).parent / "recorded/h200.json").read_text()
 H200 = Device("NVIDIA H200", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98)
 
 
-class Replay:
+class Replay(Judge):
     """Each table maps a candidate's name to its time or its Failure."""
 
     def __init__(self, screened, raced=None):

@@ -13,6 +13,7 @@ from autogemm.gemm.kernel import Candidate, Failure, Kernel, Tiling
 from autogemm.gemm.span import Span, cells
 from autogemm.hardware.device import Device
 from autogemm.tuning import toolchain
+from autogemm.tuning.search import Judge
 from autogemm.tuning.session import Session
 from autogemm.tuning.sweep import MARGIN
 
@@ -42,7 +43,7 @@ def true_us(problem, name):
     return (3 + waves * max(7, m * n * 0.00122)) * problem.k / 3584
 
 
-class Judge:
+class Scripted(Judge):
     def __init__(self, fault=lambda problem, name: None, noise=0.0):
         self.fault, self.noise, self.verified = fault, noise, set()
 
@@ -65,7 +66,7 @@ class NoBuilder:
 
 
 def sweep(span=SPAN, judge=None, effort="quick"):
-    opened = contextlib.nullcontext(judge or Judge())
+    opened = contextlib.nullcontext(judge or Scripted())
     builder = contextlib.nullcontext(NoBuilder())
     Session(
         [GPU],
@@ -108,17 +109,17 @@ def test_the_store_serves_from_it_and_not_past_it():
 
 
 def test_a_winner_is_verified_at_both_ends_of_its_range():
-    judge = Judge()
+    judge = Scripted()
     won = [each for each in sweep(judge=judge).ranges if each.kernel]
     ends = {(SPAN.at(m), each.kernel.candidate.kernel.name) for each in won for m in (each.first, each.last)}
     assert won and ends <= judge.verified
 
 
 def test_a_lead_within_the_noise_goes_to_torch():
-    assert winners(sweep(judge=Judge(noise=0.4))) == {"torch"}
+    assert winners(sweep(judge=Scripted(noise=0.4))) == {"torch"}
 
 
-class Skewed(Judge):
+class Skewed(Scripted):
     """Every kernel has this speed-up over torch, by M."""
 
     def __init__(self, speedup):
@@ -151,26 +152,28 @@ def test_a_spike_in_torchs_time_wins_a_kernel_none_of_the_dip_after_it():
 
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():
     assert "16x40" in winners(sweep(replace(SPAN, last=8)))
-    judge = Judge(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))
+    judge = Scripted(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))
     table = sweep(judge=judge)
     assert "16x40" not in winners(table) and not table.lacks(SPAN)
 
 
 def test_where_torch_is_wrong_a_kernel_needs_no_lead():
-    table = sweep(judge=Judge(lambda _, name: name == "torch" and Failure("wrong", "off")))
+    table = sweep(judge=Scripted(lambda _, name: name == "torch" and Failure("wrong", "off")))
     assert "torch" not in winners(table) and store.serving(GPU.model, SPAN.at(100)).is_torch_wrong
 
 
 def test_too_little_memory_ends_a_table_and_the_next_run_goes_on(caplog):
-    table = sweep(judge=Judge(lambda problem, _: problem.m > 300 and Failure("resources", "out of memory")))
+    table = sweep(
+        judge=Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "out of memory"))
+    )
     assert table.span.last == 256 and "out of memory" in caplog.text
-    judge = Judge()
+    judge = Scripted()
     assert sweep(judge=judge).span.last == 4096
     assert min(problem.m for problem, _ in judge.verified) == 257
 
 
 def test_a_finished_table_is_not_swept_again():
-    first, judge = sweep(), Judge()
+    first, judge = sweep(), Scripted()
     assert sweep(judge=judge) == first and not judge.verified
 
 
@@ -178,7 +181,7 @@ def test_a_stale_table_serves_until_its_renewal_is_whole(monkeypatch):
     old, tools = sweep(), toolchain.current()
     monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99"})
     short = replace(SPAN, last=16)
-    assert sweep(short, Judge(lambda problem, _: problem.m > 300 and Failure("resources", "full"))) == old
+    assert sweep(short, Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "full"))) == old
     new = sweep(short)
     assert (new.toolchain["torch"], new.span.last) == ("99", 4096)
 

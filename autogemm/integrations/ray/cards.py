@@ -1,6 +1,7 @@
 """An actor for each GPU, which has the card to itself, and keeps the worker that runs candidates."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -19,9 +20,11 @@ from autogemm.hardware.device import Device
 from autogemm.integrations.ray.parcel import Parcel
 from autogemm.integrations.ray.roster import Roster, among, reason
 from autogemm.tuning.client import Worker
+from autogemm.tuning.search import Judge
 
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
 _POLL_SECONDS = 0.1
+_SCREEN_SECONDS = 0.2  # for one call: a round trip takes as long as a short trial
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,19 @@ class Keeper:
     def judge(
         self, problem: Problem, trials: Sequence[Trial], seconds: float | None
     ) -> list[Trial] | Failure | _Lacking:
-        """Races them for `seconds`; with None, verifies and screens the one."""
+        """Races them for `seconds`; with None, screens the first, and those that then fit in a moment."""
         if keys := [
             trial.binary for trial in trials if trial.binary and not binaries.is_present(trial.binary)
         ]:
             return _Lacking(keys)
-        if seconds is None:
-            return [self._worker.trial(problem, trials[0])]
-        return self._worker.race(problem, trials, seconds)
+        if seconds is not None:
+            return self._worker.race(problem, trials, seconds)
+        judged, deadline = [], time.monotonic() + _SCREEN_SECONDS
+        for trial in self._worker.trials(problem, trials):
+            judged.append(trial)
+            if time.monotonic() > deadline:
+                break
+        return judged
 
 
 # It takes no core from the builds, which run at a lower priority.
@@ -108,7 +116,7 @@ def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
             card.release()
 
 
-class RemoteJudge:
+class RemoteJudge(Judge):
     """Each method raises CardLostError once the card, its actor or its node has failed."""
 
     def __init__(self, card: Card, roster: Roster, interrupt: Callable[[], None]) -> None:
@@ -116,9 +124,15 @@ class RemoteJudge:
         self._call(card.actor.start)
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
-        judged = self._judge(problem, [trial], None)
-        self._roster.count(self._card.node_id, timed=not trial.is_torch)
-        return replace(trial, failure=judged) if isinstance(judged, Failure) else judged[0]
+        return next(self.trials(problem, [trial]))
+
+    def trials(self, problem: Problem, trials: Sequence[Trial]) -> Iterator[Trial]:
+        while trials:
+            reply = self._judge(problem, trials, None)
+            judged = [replace(trials[0], failure=reply)] if isinstance(reply, Failure) else reply
+            self._roster.count(self._card.node_id, timed=sum(not trial.is_torch for trial in judged))
+            yield from judged
+            trials = trials[len(judged) :]
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         return self._judge(problem, trials, seconds)
@@ -138,7 +152,7 @@ class RemoteJudge:
             return reply
         return [
             replace(theirs, candidate=trial.candidate, binary=trial.binary)
-            for trial, theirs in zip(trials, reply, strict=True)
+            for trial, theirs in zip(trials, reply, strict=False)
         ]
 
     def _call(self, method: Any, *arguments: object) -> Any:
