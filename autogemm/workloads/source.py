@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import math
 import os
 import re
 import zlib
@@ -18,6 +19,7 @@ MAX_EXPANSION = 100
 ALWAYS_ALLOWED_BYTES = 128 << 20
 
 _CHUNK = 1 << 20
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
@@ -38,6 +40,7 @@ def load(path: Path) -> str:
         raise InputError(f"cannot be read: {error.strerror}") from None
     # Files that were joined end to end have a byte order mark in the middle.
     text = text.replace("\ufeff", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = _COLOUR.sub("", text)  # saved from a terminal
     return re.sub(r"(?m)^```\w*$", "", text) if text.startswith("```") else text  # pasted from Markdown
 
 
@@ -55,7 +58,7 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
 def _decode(data: bytearray) -> str:
     # A table of numbers looks nothing like prose, so no reading is ruled out for being untidy.
     readings = charset_normalizer.from_bytes(
-        data, threshold=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     )
     # Valid UTF-8 is no accident, though a lone minus sign may score better as three letters.
     utf_8 = (each for each in readings if "utf_8" in each.could_be_from_charset and b"\0" not in data)

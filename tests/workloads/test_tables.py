@@ -26,6 +26,8 @@ SAVED_AS = {
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "excel's encoding": ("Größen\n" + CLEAN).encode("cp1252"),
+    "coloured lines": "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in CLEAN.splitlines()),
+    "coloured by grep": CLEAN.replace("4096", "\x1b[01;31m\x1b[K4096\x1b[m\x1b[K"),
     "gzip": gzip.compress(CLEAN.encode()),
     "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "title": "Decode shapes,,,\n\n" + CLEAN,
