@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from autogemm.errors import AutogemmError
-from autogemm.gemm.problem import Problem
 from autogemm.inductor.hooks import autoload as _autoload
 from autogemm.integrations import autoload as _integrations
+from autogemm.problem import Problem
 from autogemm.version import VERSION as __version__
 
 if TYPE_CHECKING:

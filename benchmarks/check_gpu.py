@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autogemm import workloads
-from autogemm.hardware import device
-from autogemm.hardware.device import Device
+from autogemm import device, workloads
+from autogemm.device import Device
 
 ROOT = Path(__file__).resolve().parent.parent
 TABLES = ("portable.csv", "suite.csv")

@@ -21,14 +21,14 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
-from autogemm import Problem, families
+from autogemm import Problem, device, families
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc
 from autogemm.compiler.builder import Builder
-from autogemm.hardware import device
-from autogemm.tuning import client, machines
+from autogemm.tuning import client
 from autogemm.tuning.planner import Planner
+from autogemm.tuning.ray import machines_at
 from autogemm.tuning.shortlist import PRESETS
 
 sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
@@ -161,7 +161,7 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
     with Cluster() as cluster:
         cluster.add("node", gpu="stand-in")
         os.environ.update(cluster.environment)
-        with machines.at(cluster.address) as where, where.judge(where.targets()[0], lambda: None) as judge:
+        with machines_at(cluster.address) as where, where.judge(where.targets()[0], lambda: None) as judge:
             problem = Problem(8, 8, 8, dtype="fp32")
             judge.trial(problem, Trial(TORCH))
             for count in (1, 30):

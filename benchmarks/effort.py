@@ -12,10 +12,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
 from autogemm.cache.results import Trial
-from autogemm.hardware import device
 from autogemm.tuning import client
 
 PROBLEMS = (

@@ -14,9 +14,8 @@ from suite import CUDA, ceilings
 from torch import Tensor
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import locks
-from autogemm.hardware import device
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Timer
 

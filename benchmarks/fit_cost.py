@@ -10,11 +10,10 @@ from collections.abc import Iterator
 
 from scipy.optimize import least_squares
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
 from autogemm.families.hopper import HopperFamily
-from autogemm.gemm.kernel import Candidate
-from autogemm.hardware import device
+from autogemm.kernel import Candidate
 from autogemm.tuning import cost
 
 GPU = device.target()

@@ -13,11 +13,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from autogemm import Problem, families
+from autogemm import Problem, device, families
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
-from autogemm.gemm.kernel import digest
-from autogemm.hardware import device
+from autogemm.kernel import digest
 
 TRIALS = 60
 

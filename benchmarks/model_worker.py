@@ -23,8 +23,8 @@ from torch._dynamo.utils import compilation_time_metrics, counters
 from torch._inductor import list_mode_options
 from torch._inductor.runtime.benchmarking import benchmarker
 
+from autogemm import device
 from autogemm.cache import locks
-from autogemm.hardware import device
 from autogemm.runtime import host
 from autogemm.tuning.timer import Timer
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from model_tasks import Figures, Task, Workers
 
-from autogemm.hardware import device
+from autogemm import device
 
 # BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
 LAYERS = {

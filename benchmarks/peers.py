@@ -13,10 +13,9 @@ from types import ModuleType
 
 import torch
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.errors import UnsupportedError
 from autogemm.families import cublaslt
-from autogemm.hardware import device
 from autogemm.runtime import groups, launchers
 from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples

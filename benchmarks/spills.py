@@ -8,13 +8,12 @@ import ctypes
 import sys
 from collections.abc import Iterator
 
-from autogemm import Problem, families
+from autogemm import Problem, device, families
 from autogemm.cache.binaries import Binary
 from autogemm.compiler.builder import Builder, Outcome
-from autogemm.gemm.kernel import Kernel
-from autogemm.hardware import device
-from autogemm.hardware.arch import ARCHS
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.device.arch import ARCHS
+from autogemm.kernel import Kernel
 from autogemm.tuning.cost import estimate_us
 
 GROUPS = {"op": "grouped_mm", "batch": 8}

@@ -23,11 +23,9 @@ from suite_cases import Function, case_for
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
-from autogemm import Problem, workloads
+from autogemm import Problem, device, dtypes, workloads
 from autogemm.cache import locks
 from autogemm.cache.results import Result
-from autogemm.gemm import dtypes
-from autogemm.hardware import device
 from autogemm.tuning import api, samples
 from autogemm.tuning.timer import Timer
 from autogemm.tuning.verify import Verifier

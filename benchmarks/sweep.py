@@ -22,10 +22,9 @@ import torch
 import torch.nn.functional as F
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import bundle, locks, tables
-from autogemm.gemm.span import Span
-from autogemm.hardware import device
+from autogemm.problem.span import Span
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api
 from autogemm.tuning.timer import Timer

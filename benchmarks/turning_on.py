@@ -22,8 +22,7 @@ import torch
 import torch.nn.functional as F
 
 import autogemm
-from autogemm import Problem
-from autogemm.hardware import device
+from autogemm import Problem, device
 from autogemm.tuning.worker import Bench
 
 

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 from children import WatchedNvcc
 
-from autogemm import families, log
+from autogemm import device, families, log
 from autogemm.cache import store
-from autogemm.hardware import device
 
 PLANTED = Path(__file__).parent / "planted"
 

@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 
 from autogemm import cache
-from autogemm.gemm.kernel import Failure, digest
+from autogemm.kernel import Failure, digest
 
 _FILE = re.compile(r"[0-9a-f]{32}\.(so|cubin)")
 _SOURCE_SUFFIX = {".so": ".cu", ".cubin": ".py"}

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from autogemm.cache.files import root, writing
+from autogemm.device import Device
 from autogemm.errors import CacheError
-from autogemm.hardware.device import Device
 from autogemm.log import warn_once
 
 PATIENCE_SECONDS = 20

@@ -12,7 +12,7 @@ import msgspec
 
 from autogemm import cache
 from autogemm.cache.schema import KEY, MODEL, Amount
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
 
 Times = dict[str, float]  # microseconds, by the contender's name
 

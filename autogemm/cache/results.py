@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from autogemm.gemm.kernel import ATEN, Candidate, Failure, Kernel
-from autogemm.gemm.problem import Problem
+from autogemm.kernel import ATEN, Candidate, Failure, Kernel
+from autogemm.problem import Problem
 from autogemm.settings import EFFORTS
 
 TORCH = Candidate(Kernel(ATEN, "torch"))

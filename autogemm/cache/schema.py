@@ -12,8 +12,8 @@ from msgspec import Meta, Struct
 
 from autogemm import cache
 from autogemm.cache.results import Result, Trial
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
-from autogemm.gemm.problem import Problem
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs
+from autogemm.problem import Problem
 
 KEY = "[0-9a-f]{32}"
 MODEL = "[a-z0-9-]{1,200}"

@@ -8,9 +8,9 @@ from pathlib import Path
 from autogemm import cache
 from autogemm.cache import binaries, schema, tables
 from autogemm.cache.results import Result
-from autogemm.gemm.kernel import digest
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import SIZES, cells
+from autogemm.kernel import digest
+from autogemm.problem import Problem
+from autogemm.problem.span import SIZES, cells
 
 NEARBY = 2  # where no table has an M, a result within this factor of it says what runs it
 _ONE_TILE = 64  # up to here a call streams its weights, and takes the same time throughout a cell

@@ -18,9 +18,9 @@ from autogemm import cache
 from autogemm.cache import binaries, schema
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.cache.schema import KEY, MODEL
-from autogemm.gemm.kernel import Failure, digest
-from autogemm.gemm.problem import MAX_SIZE, Problem
-from autogemm.gemm.span import Size, Span, cells
+from autogemm.kernel import Failure, digest
+from autogemm.problem.problem import MAX_SIZE, Problem
+from autogemm.problem.span import Size, Span, cells
 
 TABLE = re.compile(rf"tables/({MODEL})/{KEY}\.json")
 

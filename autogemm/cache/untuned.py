@@ -7,9 +7,9 @@ from pathlib import Path
 
 from autogemm import cache
 from autogemm.cache import locks
-from autogemm.gemm.kernel import digest
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Span
+from autogemm.kernel import digest
+from autogemm.problem import Problem
+from autogemm.problem.span import Span
 
 _COLUMNS = (*(field.name for field in fields(Problem)), "varies")
 

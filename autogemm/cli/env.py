@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from autogemm import cache, families, settings
+from autogemm import cache, device, families, settings
 from autogemm.cli import options, output
 from autogemm.cli.output import Styled
+from autogemm.device import driver
 from autogemm.errors import AutogemmError, CacheError, InputError, ToolchainError
-from autogemm.hardware import device, driver
 from autogemm.version import VERSION
 
 _ONLY_TO_TUNE = {"triton", "nvcc", "c++", "cutlass", "nvcc kernel", "triton kernel"}

@@ -4,10 +4,9 @@ import gc
 from pathlib import Path
 from typing import Annotated
 
-from autogemm import cache
+from autogemm import cache, device
 from autogemm.cli import output
 from autogemm.cli.options import argument, option
-from autogemm.hardware import device
 from autogemm.report import wording
 
 

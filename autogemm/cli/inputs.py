@@ -11,8 +11,8 @@ from autogemm import workloads
 from autogemm.cache import store
 from autogemm.cli import output
 from autogemm.errors import InputError
-from autogemm.gemm.problem import MAX_SIZE, Problem, parse_shape
-from autogemm.gemm.span import Span
+from autogemm.problem.problem import MAX_SIZE, Problem, parse_shape
+from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.workloads.folders import is_hub_id
 

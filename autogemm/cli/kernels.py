@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
+from autogemm import device as devices
 from autogemm import families as registry
 from autogemm.cache import locks
 from autogemm.cli import options, output
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import Kernel
-from autogemm.gemm.problem import Problem
-from autogemm.hardware import device as devices
+from autogemm.kernel import Kernel
+from autogemm.problem import Problem
 from autogemm.report import wording
 
 _NOMINAL_SHAPES = ((4096, 4096, 4096), (16, 4096, 4096))  # some kernels are offered only for few rows

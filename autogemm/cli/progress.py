@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from autogemm.cli import output
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.problem import Problem
 from autogemm.report import wording
 from autogemm.tuning.machines import Node
 from autogemm.tuning.session import Progress

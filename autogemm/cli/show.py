@@ -15,7 +15,7 @@ from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
 from autogemm.errors import AutogemmError, InputError
-from autogemm.gemm.problem import OPTIONAL, Problem, parse_shape
+from autogemm.problem.problem import OPTIONAL, Problem, parse_shape
 from autogemm.report import wording
 
 _KEY_COLUMNS = ("gpu", *(field.name for field in fields(Problem) if field.name not in OPTIONAL))

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
+from autogemm import device as devices
 from autogemm import families as registry
 from autogemm import settings, workloads
 from autogemm.cache.results import Result
 from autogemm.cache.tables import load as load_table
 from autogemm.cli import inputs, options, output, tables
 from autogemm.cli.options import argument, option
+from autogemm.device import Device
 from autogemm.errors import AutogemmError, InputError, ToolchainError
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Span
-from autogemm.hardware import device as devices
-from autogemm.hardware.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.span import Span
 from autogemm.report import wording
 
 DEFAULT_SHAPE = "4096x4096x4096"
@@ -86,9 +86,10 @@ def tune(
         return
 
     from autogemm.cli import nodes, progress
-    from autogemm.tuning import api, machines
+    from autogemm.tuning import api
+    from autogemm.tuning.ray import machines_at
 
-    with machines.at(ray, arch, times=not compile_only) as where:
+    with machines_at(ray, arch, times=not compile_only) as where:
         nodes.announce(where.nodes)
         targets = where.targets(arch)
         if absent := targets[0].index is None:

@@ -15,10 +15,10 @@ from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import diagnostics, nvcc
 from autogemm.compiler.processes import python_module
+from autogemm.device import Device
+from autogemm.device.arch import Arch
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import ABI_VERSION, Source, digest
-from autogemm.hardware.arch import Arch
-from autogemm.hardware.device import Device
+from autogemm.kernel import ABI_VERSION, Source, digest
 from autogemm.templates import headers
 
 # The least that takes every stage of each compiler. If it fails to build, no kernel is to blame.

@@ -20,10 +20,10 @@ from autogemm.compiler import backends, diagnostics
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.backends import Backend
 from autogemm.compiler.processes import Child
+from autogemm.device import Device
+from autogemm.device.memory import available_gigabytes
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import Failure, Source
-from autogemm.hardware.device import Device
-from autogemm.hardware.memory import available_gigabytes
+from autogemm.kernel import Failure, Source
 from autogemm.log import logger
 
 Outcome = Binary | Failure

@@ -14,12 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autogemm import cache, settings
+from autogemm import device as devices
+from autogemm.device import Device, driver
+from autogemm.device.driver import OLDEST_CUDA
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.gemm.kernel import digest
-from autogemm.hardware import device as devices
-from autogemm.hardware import driver
-from autogemm.hardware.device import Device
-from autogemm.hardware.driver import OLDEST_CUDA
+from autogemm.kernel import digest
 
 TOOLKIT_PARENTS = (Path("/usr/local"), Path("/opt"))
 

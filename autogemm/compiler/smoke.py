@@ -10,10 +10,9 @@ from typing import Any
 
 from autogemm.compiler import backends, diagnostics
 from autogemm.compiler.processes import python_module
+from autogemm.device import Device, driver
 from autogemm.errors import LaunchError, ToolchainError
-from autogemm.gemm.kernel import Source
-from autogemm.hardware import driver
-from autogemm.hardware.device import Device
+from autogemm.kernel import Source
 
 _TIMEOUT_SECONDS = 300
 

@@ -11,8 +11,8 @@ from autogemm import cache
 from autogemm.cache import locks
 from autogemm.cutlass_bridge import process
 from autogemm.cutlass_bridge.installation import Installation
-from autogemm.gemm.kernel import digest
-from autogemm.hardware.arch import Arch
+from autogemm.device.arch import Arch
+from autogemm.kernel import digest
 
 # Main loops are plain, or scale fp8 block by block, or walk a list of groups, or do both.
 Variety = Literal["plain", "block", "grouped", "grouped block"]

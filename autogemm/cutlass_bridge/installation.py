@@ -13,7 +13,7 @@ from pathlib import Path
 
 from autogemm import cache, settings
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.gemm.kernel import digest
+from autogemm.kernel import digest
 from autogemm.templates.headers import tree_digest
 
 PACKAGE = "cutlass_library"

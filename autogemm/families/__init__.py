@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from autogemm import settings
 from autogemm.errors import InputError
 from autogemm.families.base import BaseFamily, Family, Launcher, LibraryFamily
-from autogemm.gemm.kernel import ATEN
+from autogemm.kernel import ATEN
 from autogemm.log import warn_once
 
 __all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_serves", "registry", "select"]

@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from autogemm.gemm.kernel import Candidate, Kernel, Source
-from autogemm.gemm.layout import Matrix
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.problem import Problem
+from autogemm.problem.layout import Matrix
 
 # Words of `Signature.features`, spelled out so that no family claims one that is added later.
 HALF = frozenset({"fp16", "bf16"})

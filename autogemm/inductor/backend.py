@@ -12,8 +12,8 @@ from torch._inductor import config, custom_graph_pass, list_mode_options
 from autogemm import cache, families, settings
 from autogemm.cache import store, tables
 from autogemm.errors import InputError
-from autogemm.gemm.kernel import digest
 from autogemm.inductor.hooks import support
+from autogemm.kernel import digest
 from autogemm.log import or_torch
 from autogemm.templates.headers import tree_digest
 from autogemm.tuning import toolchain

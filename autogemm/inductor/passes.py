@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.codegen.lowering import FUSED_GEMM
 from autogemm.inductor.graph import norms, sites

@@ -9,7 +9,7 @@ import torch
 from torch._guards import CompileContext
 
 from autogemm import cache, families, settings
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.log import warn_once
 from autogemm.runtime import host
 from autogemm.tuning import on_demand

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from autogemm import settings
 from autogemm.errors import InputError
-from autogemm.gemm.formats import Packing
-from autogemm.gemm.signature import Signature
 from autogemm.ops import QuantizedWeight, checks, composite, routing
 from autogemm.ops.products import How
 from autogemm.ops.routing import is_ours, needs_grad
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import Signature
 from autogemm.runtime import groups, stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from autogemm import families, settings
 from autogemm.errors import InputError
-from autogemm.gemm.signature import Signature
-from autogemm.gemm.span import Span
 from autogemm.imports import when_imported
 from autogemm.log import or_torch, warn_once
+from autogemm.problem.signature import Signature
+from autogemm.problem.span import Span
 
 _SLOT = "post_grad_custom_post_pass"
 _SHARED_OPTIONS = (_SLOT, "max_autotune_gemm_backends", "coordinate_descent_tuning")

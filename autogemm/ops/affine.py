@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.gemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
-from autogemm.gemm.signature import Signature
+from autogemm.epilogue import ACC, OPERATIONS, Epilogue, Expr, Input, Scalar, call
 from autogemm.ops import routing
+from autogemm.problem.signature import Signature
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
-from autogemm.gemm.epilogue import ACTIVATIONS
 from autogemm.ops.routing import needs_grad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)

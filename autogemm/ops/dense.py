@@ -9,12 +9,12 @@ import functools
 import torch
 from torch import Tensor
 
-from autogemm.gemm.signature import Signature
 from autogemm.ops import checks, composite
 from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
 from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import autocast, gemm, is_ours, kind_of, needs_grad
+from autogemm.problem.signature import Signature
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast

@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.signature import SCALE_BLOCK, Signature
 from autogemm.ops import checks, products
 from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import QuantizedWeight, layers
 from autogemm.ops.routing import gemm, is_ours, needs_grad
+from autogemm.problem.signature import SCALE_BLOCK, Signature
 from autogemm.runtime import groups, stock
 
 

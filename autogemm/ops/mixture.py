@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from autogemm import settings
+from autogemm.epilogue import ACC, ACTIVATIONS, UP, Epilogue, Input, call
 from autogemm.errors import InputError
-from autogemm.gemm.epilogue import ACC, ACTIVATIONS, UP, Epilogue, Input, call
-from autogemm.gemm.formats import SLAB_ROWS
 from autogemm.ops import checks, products
 from autogemm.ops.overrides import hand_over, is_proxy
 from autogemm.ops.products import How
 from autogemm.ops.quantized import QuantizedWeight
 from autogemm.ops.routing import autocast, is_ours, needs_grad
+from autogemm.problem.formats import SLAB_ROWS
 from autogemm.runtime import groups
 from autogemm.runtime.evaluate import evaluate
 

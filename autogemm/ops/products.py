@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from autogemm.gemm.formats import Packing
-from autogemm.gemm.signature import Signature
 from autogemm.ops import routing
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import Signature
 from autogemm.runtime import groups, packing, stock
 from autogemm.runtime.dispatch import Gemm
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from autogemm import families, settings
-from autogemm.gemm.layout import addend_kind
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Signature
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.layout import addend_kind
+from autogemm.problem.signature import Signature
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 

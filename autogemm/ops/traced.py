@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from autogemm.gemm.signature import ALIGNED
 from autogemm.ops import grouped, products, scaled
 from autogemm.ops.routing import needs_grad
+from autogemm.problem.signature import ALIGNED
 from autogemm.runtime import aten, groups, stock
 
 _MOST_GROUPS = 1023  # of torch's kernel

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from autogemm.gemm.kernel import ATEN
+from autogemm.kernel import ATEN
 from autogemm.report import curve, roofline, wording
 from autogemm.report.summary import Summary
 from autogemm.version import VERSION

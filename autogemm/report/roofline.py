@@ -7,10 +7,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from autogemm import device, dtypes
 from autogemm.cache.results import Result
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import ATEN
-from autogemm.hardware import device
+from autogemm.kernel import ATEN
 from autogemm.report import wording
 from autogemm.report.plots import INK, STYLE, as_svg, decorate
 from autogemm.report.summary import Summary

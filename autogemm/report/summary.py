@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from autogemm.cache import store, tables
 from autogemm.cache.results import Result
 from autogemm.cache.tables import Table
-from autogemm.gemm.kernel import ATEN
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import SIZES, Span
+from autogemm.kernel import ATEN
+from autogemm.problem import Problem
+from autogemm.problem.span import SIZES, Span
 from autogemm.report import wording
 from autogemm.tuning import toolchain
 

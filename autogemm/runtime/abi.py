@@ -4,9 +4,9 @@ import ctypes
 import struct
 from collections import Counter
 
-from autogemm.gemm.kernel import ABI_VERSION, Knobs
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Signature
+from autogemm.kernel import ABI_VERSION, Knobs
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
 from autogemm.runtime.operands import Operands
 
 UNSUPPORTED, WRONG_VERSION, FAILED = -1, -2, -3

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import GROUPS, SCALE_BLOCK
+from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr, Input, Scalar
+from autogemm.problem import Problem
+from autogemm.problem.signature import GROUPS, SCALE_BLOCK
 from autogemm.runtime import groups, packing, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.operands import Operands

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from autogemm.errors import UnsupportedError
-from autogemm.gemm.signature import Signature
+from autogemm.problem.signature import Signature
 from autogemm.runtime.abi import Plan
 
 _MOST_BLOCKS, _MOST_SPLITS = 2**31 - 1, 2**16 - 1  # along a grid's first and second axes

@@ -15,12 +15,12 @@ from torch import Tensor
 from autogemm import families, settings
 from autogemm.cache import binaries, store
 from autogemm.cache.results import Result
+from autogemm.device import Device
 from autogemm.errors import LaunchError, MissingBinaryError, NotTunedError, UnsupportedError
-from autogemm.gemm.kernel import Kernel
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Signature
-from autogemm.hardware.device import Device
+from autogemm.kernel import Kernel
 from autogemm.log import logger, or_torch, warn_once
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
 from autogemm.runtime import abi, aten, host, invariance, journal, launchers, ranges, stock
 from autogemm.runtime.operands import Operands, arrange, new_outputs, out_shape
 

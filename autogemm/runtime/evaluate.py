@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.gemm.epilogue import OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar
+from autogemm.epilogue import OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar
 
 # For operations that no function of torch matches by name and arguments.
 _SPELLED_OUT: dict[str, Callable[..., Tensor]] = {

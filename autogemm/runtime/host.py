@@ -8,9 +8,8 @@ from collections.abc import Callable
 import torch
 from torch.autograd import forward_ad
 
-from autogemm import settings
-from autogemm.gemm import dtypes
-from autogemm.hardware.device import CPU, Device, gpus
+from autogemm import dtypes, settings
+from autogemm.device import CPU, Device, gpus
 
 # CPU builds of torch lack these two, and never call them.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)

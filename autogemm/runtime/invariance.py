@@ -3,9 +3,9 @@
 import torch
 
 from autogemm import families, settings
+from autogemm.device import Device
 from autogemm.errors import NotTunedError
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.problem import Problem
 
 
 def broken(cause: str, remedy: str) -> NotTunedError:

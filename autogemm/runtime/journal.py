@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from autogemm.cache.results import Result
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from autogemm import cache, families, settings
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
+from autogemm.device import driver, gpus
 from autogemm.errors import LaunchError, LoadError, MissingBinaryError, UnsupportedError
-from autogemm.gemm.kernel import ABI_VERSION, Candidate, Knobs
-from autogemm.gemm.problem import Problem
-from autogemm.hardware import driver
-from autogemm.hardware.device import gpus
+from autogemm.kernel import ABI_VERSION, Candidate, Knobs
+from autogemm.problem import Problem
 from autogemm.runtime import abi, cubins, host
 from autogemm.runtime.operands import Operands
 

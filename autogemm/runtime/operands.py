@@ -17,11 +17,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.layout import Matrix, pose
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import GROUPS, Role, Signature, Slot
+from autogemm.problem import Problem
+from autogemm.problem.layout import Matrix, pose
+from autogemm.problem.signature import GROUPS, Role, Signature, Slot
 from autogemm.runtime import host
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS, E4m3, Format, Packing
+from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, E4m3, Format, Packing
 
 # A slab's row is (warp, half, line), and a place along a record's K is (step, side, lane, element). A thread
 # is (warp, line, lane), and holds its pairs in the order (step, side, half), as an MMA's left operand does.

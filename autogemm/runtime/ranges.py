@@ -5,9 +5,9 @@ from collections import defaultdict
 from autogemm import settings
 from autogemm.cache import store, tables
 from autogemm.cache.results import Result
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Size
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.span import Size
 
 _known: defaultdict[object, list[tuple[int, int, Result]]] = defaultdict(list)
 

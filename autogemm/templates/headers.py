@@ -5,7 +5,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from autogemm.gemm.kernel import digest
+from autogemm.kernel import digest
 
 TEMPLATES = Path(__file__).parent
 INCLUDE = TEMPLATES / "include"

@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from autogemm.gemm.epilogue import Const, Epilogue, Expr, Program, lower
+from autogemm.epilogue import Const, Epilogue, Expr, Program, lower
 from autogemm.templates.headers import TEMPLATES
 
 if TYPE_CHECKING:

@@ -8,17 +8,16 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
 from typing import NamedTuple
 
+from autogemm import dtypes, settings
 from autogemm import families as registry
-from autogemm import settings
 from autogemm.cache.results import Result
+from autogemm.device import Device
 from autogemm.errors import InputError, NotTunedError
-from autogemm.gemm import dtypes
-from autogemm.gemm.problem import Problem, parse_shape
-from autogemm.gemm.span import Span
-from autogemm.hardware.device import Device
 from autogemm.log import warn_once
-from autogemm.tuning import machines
+from autogemm.problem import Problem, parse_shape
+from autogemm.problem.span import Span
 from autogemm.tuning.machines import HERE, Machines
+from autogemm.tuning.ray import machines_at
 from autogemm.tuning.session import Progress, Session
 
 
@@ -61,7 +60,7 @@ def tune(
         families = list(families)
     _checked_effort(effort, budget)  # before a cluster is started
     registry.select(families)
-    with machines.at(ray) as where:
+    with machines_at(ray) as where:
         targets = where.targets()
         if ray and targets[0].index is None:
             warn_once("nothing is measured: the Ray cluster has no GPU that can be used")

@@ -22,10 +22,10 @@ from autogemm.cache.results import Trial
 from autogemm.cache.schema import encode_trial
 from autogemm.compiler.diagnostics import last_line
 from autogemm.compiler.processes import Child, python_module
+from autogemm.device import Device
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.gemm.kernel import Failure
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Failure
+from autogemm.problem import Problem
 from autogemm.tuning.search import Judge
 
 START_SECONDS = 300  # importing torch from a cold network disk

@@ -6,11 +6,11 @@ benchmarks/fit_cost.py makes one. Other GPUs scale them by their data sheets.
 
 import math
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS
-from autogemm.gemm.kernel import Candidate, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm import dtypes
+from autogemm.device import Device
+from autogemm.kernel import Candidate, Tiling
+from autogemm.problem import Problem
+from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
 
 _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128

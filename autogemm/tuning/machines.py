@@ -1,15 +1,12 @@
 """Where kernels are built and timed: on this machine, or on a cluster."""
 
-import contextlib
-import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from autogemm import device as devices
 from autogemm.compiler.builder import Builder
-from autogemm.errors import InputError, ToolchainError
-from autogemm.hardware import device as devices
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.tuning import client
 from autogemm.tuning.search import Judge
 
@@ -52,19 +49,3 @@ class Machines:
 
 
 HERE = Machines()
-
-
-@contextlib.contextmanager
-def at(ray: str | None, arch: str | None = None, *, times: bool = True) -> Iterator[Machines]:
-    """This machine, or the Ray cluster that `ray` names. If `times`, that keeps its GPUs of `arch` for us."""
-    if ray is None:
-        yield HERE
-        return
-    if not isinstance(ray, str) or not ray.strip():
-        raise InputError(f"ray must be auto, local or HOST:PORT, not {ray!r}")
-    if importlib.util.find_spec("ray") is None:
-        raise ToolchainError("Ray is not installed; pip install 'autogemm[ray]'")
-    from autogemm.integrations.ray import open_cluster
-
-    with open_cluster(ray.strip(), arch, times) as cluster:
-        yield cluster

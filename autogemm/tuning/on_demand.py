@@ -7,10 +7,10 @@ import torch
 
 from autogemm import families, settings
 from autogemm.cache import tables, untuned
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Size, Span
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.log import or_torch
+from autogemm.problem import Problem
+from autogemm.problem.span import Size, Span
 from autogemm.runtime.dispatch import stored_result
 from autogemm.tuning import notice
 from autogemm.tuning.cost import least_us

@@ -9,12 +9,12 @@ from typing import Protocol
 from autogemm.cache import binaries
 from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Outcome
+from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families import BaseFamily, Family
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Source
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Failure, Kernel, Source
 from autogemm.log import warn_once
+from autogemm.problem import Problem
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, pool, shortlist
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import Packing
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED, GROUPS, SCALE_BLOCK, STRIDED, Slot
+from autogemm import dtypes
+from autogemm.problem import Problem
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import ALIGNED, GROUPS, SCALE_BLOCK, STRIDED, Slot
 from autogemm.runtime import packing
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands

@@ -8,9 +8,9 @@ from typing import Protocol
 
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import Candidate, Failure
-from autogemm.gemm.problem import Problem
+from autogemm.kernel import Candidate, Failure
 from autogemm.log import logger, warn_once
+from autogemm.problem import Problem
 from autogemm.tuning.planner import PlannedTrial, pending
 from autogemm.tuning.shortlist import Effort
 

@@ -15,11 +15,11 @@ from autogemm.cache import binaries, locks, store, tables
 from autogemm.cache.results import Result
 from autogemm.cache.tables import Table
 from autogemm.compiler.builder import Outcome
+from autogemm.device import Device
 from autogemm.errors import CardLostError
 from autogemm.families import BaseFamily
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Span, cells
-from autogemm.hardware.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.span import Span, cells
 from autogemm.settings import EFFORTS
 from autogemm.tuning import toolchain
 from autogemm.tuning.planner import Builds, PlannedTrial, Planner, Pool, pending

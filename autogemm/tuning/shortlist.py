@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from autogemm.gemm.kernel import Candidate, Kernel
+from autogemm.kernel import Candidate, Kernel
 
 
 @dataclass(frozen=True)

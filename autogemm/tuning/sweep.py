@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from autogemm.cache.results import Result, Trial
 from autogemm.cache.tables import Probe, Range, Table
-from autogemm.gemm.kernel import Candidate, Kernel
-from autogemm.gemm.span import Span, cells
+from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
+from autogemm.problem.span import Span, cells
 from autogemm.tuning.cost import waves
 from autogemm.tuning.planner import PlannedTrial, Pool
 from autogemm.tuning.search import Judge, Search

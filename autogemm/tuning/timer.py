@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.runtime import host
 
 # Makes one call, on the copy of the operands that has this index.

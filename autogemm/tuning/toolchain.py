@@ -6,7 +6,7 @@ from collections.abc import Collection
 from autogemm import families
 from autogemm.compiler import nvcc
 from autogemm.compiler.backends import package_version
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.templates import headers
 
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue import ACC, UP
-from autogemm.gemm.formats import SLAB_ROWS
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
+from autogemm import dtypes
+from autogemm.epilogue import ACC, UP
+from autogemm.problem import Problem
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
 from autogemm.runtime import aten, groups, packing
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.host import torch_dtype

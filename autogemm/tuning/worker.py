@@ -16,10 +16,10 @@ import torch
 
 from autogemm.cache.results import TORCH, Trial
 from autogemm.cache.schema import decode_trial
+from autogemm.device import Device
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
-from autogemm.gemm.kernel import Candidate, Failure, digest
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Failure, digest
+from autogemm.problem import Problem
 from autogemm.runtime import aten, host, launchers
 from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples

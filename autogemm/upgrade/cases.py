@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autogemm.cache import store
+from autogemm.device import Device
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import FAMILY, SCHEDULES, Spec
-from autogemm.gemm.kernel import Candidate, digest
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, digest
+from autogemm.problem import Problem
 from autogemm.tuning.cost import estimate_us
 from autogemm.upgrade.features import MAIN_LOOPS, Feature, features, main_loop
 

@@ -5,16 +5,16 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from autogemm import device as devices
 from autogemm.cache import locks
 from autogemm.compiler.backends import package_version
 from autogemm.cutlass_bridge import GeneratorError, Installation
+from autogemm.device import Device
 from autogemm.errors import InputError
 from autogemm.families.cutlass import CutlassFamily, rules
-from autogemm.hardware import device as devices
-from autogemm.hardware.device import Device
 from autogemm.report.wording import count
-from autogemm.tuning import machines
 from autogemm.tuning.machines import Machines, Node
+from autogemm.tuning.ray import machines_at
 from autogemm.upgrade import cases, compare, gather, sides
 from autogemm.upgrade.evidence import Evidence
 from autogemm.upgrade.gather import Side
@@ -68,7 +68,7 @@ def run(
         found = [sides.resolve(old), sides.resolve(new)]
         snapshots = [side for side in found if isinstance(side, Evidence)]
         arch = _arch(arch, snapshots)
-        with machines.at(ray, arch, times=compile) as where:
+        with machines_at(ray, arch, times=compile) as where:
             joined(where.nodes)
             device = _device(where.targets(arch), snapshots, progress)
             if compile and where.nodes and device.index is None:

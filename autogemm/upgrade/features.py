@@ -1,8 +1,8 @@
 """The structural features of a kernel: what sends CUTLASS down another path as it compiles."""
 
+from autogemm import dtypes
 from autogemm.families.cutlass.spec import Spec
-from autogemm.gemm import dtypes
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
 
 Feature = tuple[object, ...]
 

@@ -13,12 +13,12 @@ from autogemm.cache.binaries import Binary
 from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc, smoke
 from autogemm.compiler.builder import Outcome
+from autogemm.device import Device
 from autogemm.errors import CardLostError, ClusterError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.family import cuda_version
-from autogemm.gemm.kernel import Failure, Kernel
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Failure, Kernel
+from autogemm.problem import Problem
 from autogemm.tuning.machines import Machines
 from autogemm.tuning.search import Judge
 from autogemm.upgrade.cases import Case

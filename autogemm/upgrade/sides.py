@@ -18,7 +18,7 @@ from autogemm.compiler.backends import package_version
 from autogemm.compiler.diagnostics import last_line
 from autogemm.cutlass_bridge import Installation, locate
 from autogemm.errors import InputError, ToolchainError
-from autogemm.gemm.kernel import digest
+from autogemm.kernel import digest
 from autogemm.upgrade.evidence import Evidence
 
 INSTALLED = "installed"

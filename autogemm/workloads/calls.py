@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from autogemm import dtypes, epilogue
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes, epilogue
-from autogemm.gemm.layout import Matrix, pose
-from autogemm.gemm.problem import OPS, Problem
-from autogemm.gemm.signature import NORMS, SCALINGS, Signature
+from autogemm.problem.layout import Matrix, pose
+from autogemm.problem.problem import OPS, Problem
+from autogemm.problem.signature import NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 

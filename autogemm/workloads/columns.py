@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import WHOLE_ROW, Format, Packing
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED
+from autogemm.problem import Problem
+from autogemm.problem.formats import WHOLE_ROW, Format, Packing
+from autogemm.problem.signature import ALIGNED
 from autogemm.settings import one_of
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import shown

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.layout import addend_kind
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
+from autogemm.problem.layout import addend_kind
 from autogemm.workloads import calls, cells, jsontext
 from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row

@@ -64,7 +64,7 @@ def quantization_beside(config: Path, reading: Reading) -> dict[str, Any] | None
 def _download(model_id: str) -> Path:
     if not importlib.util.find_spec("huggingface_hub"):
         raise InputError(f"is no file; to read a model on the Hub, {INSTALL}")
-    from autogemm.integrations import hub
+    from autogemm.workloads import hub
 
     beside = [config.replace("config.json", name) for config in _CONFIGS for name in _QUANTIZATIONS]
     return hub.download(model_id, [*_CONFIGS, *beside])

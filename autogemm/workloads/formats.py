@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import Packing
-from autogemm.gemm.problem import MAX_SIZE, Problem
-from autogemm.gemm.span import Span
+from autogemm.problem.formats import Packing
+from autogemm.problem.problem import MAX_SIZE, Problem
+from autogemm.problem.span import Span
 from autogemm.workloads import (
     calls,
     cells,

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from autogemm.gemm.formats import SLAB_ROWS
-from autogemm.gemm.layer import Layer
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.workloads.layer import Layer
 from autogemm.workloads.roles import Role, role_of
 
 _MERGED = ((Role.Q, Role.KV, Role.KV), (Role.LATENT, Role.LATENT), (Role.GATE, Role.IN))

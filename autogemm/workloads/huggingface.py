@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.layer import Layer
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
 from autogemm.workloads import calls, folders, jsontext, keys, models, packed, parallel, quantization
 from autogemm.workloads.forms import forms
+from autogemm.workloads.layer import Layer
 from autogemm.workloads.methods import Scheme
 from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Layer, Model
-from autogemm.gemm.problem import MAX_SIZE
+from autogemm.problem.problem import MAX_SIZE
 from autogemm.workloads import cells, jsontext
 from autogemm.workloads.architectures import ARCHITECTURES, Architecture
 from autogemm.workloads.folders import INSTALL
+from autogemm.workloads.layer import Layer, Model
 from autogemm.workloads.reading import shown
 
 MAX_LAYERS = 1024

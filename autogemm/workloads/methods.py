@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import WHOLE_ROW, Packing
-from autogemm.gemm.signature import SCALE_BLOCK
+from autogemm.problem.formats import WHOLE_ROW, Packing
+from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import cells, columns, jsontext
 
 _FP8_METHODS = {"fp8": "tensor", "fbgemm_fp8": "row", "fp8_per_channel_per_token": "row"}

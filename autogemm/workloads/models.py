@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Model
 from autogemm.workloads import keys
 from autogemm.workloads.architectures import ARCHITECTURES
 from autogemm.workloads.folders import INSTALL
+from autogemm.workloads.layer import Model
 from autogemm.workloads.reading import shown
 
 _NESTED = ("text_config", "llm_config", "language_config")
@@ -79,10 +79,10 @@ def _read(config: Mapping[str, Any]) -> Model:
 def _built(library: str, config: Mapping[str, Any], has_known_keys: bool) -> Model:
     try:
         if library == "diffusers":
-            from autogemm.integrations import diffusers
+            from autogemm.workloads.built import diffusers
 
             return diffusers.read(config)
-        from autogemm.integrations import transformers
+        from autogemm.workloads.built import transformers
 
         return transformers.read(config)
     except (InputError, ImportError) as error:

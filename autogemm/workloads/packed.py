@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import Packing
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED
+from autogemm.problem import Problem
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import ALIGNED
 from autogemm.workloads.reading import Reading
 from autogemm.workloads.values import Row
 

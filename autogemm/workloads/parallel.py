@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Layer
+from autogemm.workloads.layer import Layer
 from autogemm.workloads.reading import Reading
 from autogemm.workloads.roles import Role, role_of
 

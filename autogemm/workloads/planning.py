@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from autogemm.cache import store
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Span
-from autogemm.hardware.device import Device
+from autogemm.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.span import Span
 from autogemm.tuning.cost import least_us
 from autogemm.workloads.values import CountedProblem
 

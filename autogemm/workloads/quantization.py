@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import WHOLE_ROW, Packing
-from autogemm.gemm.layer import Layer
+from autogemm.problem.formats import WHOLE_ROW, Packing
 from autogemm.workloads import methods
+from autogemm.workloads.layer import Layer
 from autogemm.workloads.methods import Scheme, section
 from autogemm.workloads.reading import Reading, shown
 from autogemm.workloads.roles import Role, role_of

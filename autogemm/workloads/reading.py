@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm.formats import Packing
+from autogemm.problem.formats import Packing
 
 _LINES_NAMED = 3
 

@@ -3,7 +3,7 @@
 import enum
 import re
 
-from autogemm.gemm.layer import Layer
+from autogemm.workloads.layer import Layer
 
 
 class Role(enum.Enum):

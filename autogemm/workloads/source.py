@@ -10,8 +10,8 @@ from pathlib import Path
 
 import charset_normalizer
 
+from autogemm.device.memory import require_memory
 from autogemm.errors import InputError
-from autogemm.hardware.memory import require_memory
 
 MAX_BYTES = 1 << 30
 # Real traces shrink by 10 to 30 times, so a gzip need not be followed to MAX_BYTES to be refused.

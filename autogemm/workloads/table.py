@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from autogemm import dtypes, epilogue
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes, epilogue, span
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import SCALINGS
+from autogemm.problem import Problem, span
+from autogemm.problem.signature import SCALINGS
 from autogemm.settings import one_of
 from autogemm.workloads import calls, cells, columns
 from autogemm.workloads.columns import DTYPES, KNOWN, SIZES, WORDS

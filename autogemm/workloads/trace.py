@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.gemm.layout import Matrix, addend_kind
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import SCALE_BLOCK
+from autogemm.problem import Problem
+from autogemm.problem.layout import Matrix, addend_kind
+from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.reading import LineError, Reading, UnservedError
 from autogemm.workloads.values import Row

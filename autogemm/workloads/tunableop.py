@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 
 from autogemm.errors import InputError
-from autogemm.gemm.layout import Matrix
-from autogemm.gemm.problem import Problem
+from autogemm.problem import Problem
+from autogemm.problem.layout import Matrix
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import Reading, UnservedError, shown
 from autogemm.workloads.values import Row

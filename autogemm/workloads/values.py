@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Size, Span
+from autogemm.problem import Problem
+from autogemm.problem.span import Size, Span
 
 
 @dataclass(frozen=True)

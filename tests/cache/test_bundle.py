@@ -7,10 +7,10 @@ import zipfile
 import pytest
 from command_line import GPU, contents, failed_trial, made_up_result, made_up_trial, run
 
-from autogemm import Problem, cache
+from autogemm import Problem, cache, device
 from autogemm.cache import binaries, store
 from autogemm.cache.bundle import archive
-from autogemm.hardware import device, driver
+from autogemm.device import driver
 
 WON, BY_TRITON, LOST = (Problem(m, 64, 64) for m in (16, 128, 1024))
 AWKWARD_NAME = 'a"*/\n??/\\µ'

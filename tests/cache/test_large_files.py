@@ -8,8 +8,8 @@ from command_line import python, run
 
 from autogemm import workloads
 from autogemm.cache import store
+from autogemm.device import memory
 from autogemm.errors import InputError
-from autogemm.hardware import memory
 
 BUNDLE = Path(__file__).parents[1] / "formats/bundle-1.zip"
 CAPPED = """

@@ -11,7 +11,7 @@ from shipping import NO_PROCESSES, crown, run_example, serving_settings
 
 from autogemm import Problem
 from autogemm.cache.bundle import needs, unpack
-from autogemm.hardware.device import CPU
+from autogemm.device import CPU
 
 PLANTED = Path(__file__).parents[1] / "planted"
 PROBLEM = Problem(48, 32, 24, dtype="fp32")

@@ -9,7 +9,7 @@ from autogemm import Problem, cache
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import CacheError
-from autogemm.gemm.kernel import Candidate, Kernel
+from autogemm.kernel import Candidate, Kernel
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -13,11 +13,10 @@ import pytest
 from command_line import GPU, ON_CPU, failed_trial, made_up_result, made_up_trial, python, run
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.cli import progress
-from autogemm.hardware import device
 from autogemm.tuning import api
 from autogemm.tuning.session import Progress
 

@@ -5,9 +5,9 @@ import pytest
 from command_line import GPU, python, run
 from fake_cuda import fake_driver
 
+from autogemm import device
 from autogemm.cli import env
 from autogemm.compiler import smoke
-from autogemm.hardware import device
 
 
 def checks_of(ran):

@@ -19,9 +19,9 @@ from autogemm.compiler import diagnostics
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.backends import TRITON_CONTROL
 from autogemm.compiler.builder import Builder
+from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.gemm.kernel import BuildCost, Source
-from autogemm.hardware.device import CPU, REFERENCE
+from autogemm.kernel import BuildCost, Source
 from autogemm.templates import headers
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -29,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 BUILD = """
 import signal
 from autogemm.compiler.builder import Builder
-from autogemm.hardware.device import CPU
+from autogemm.device import CPU
 from autogemm.kernel import Source
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Builder(CPU) as builder:

@@ -10,11 +10,12 @@ import pytest
 from fake_cuda import fake_nvcc
 from packaging.requirements import Requirement
 
+from autogemm import device
 from autogemm.compiler import nvcc
 from autogemm.compiler.builder import Builder
+from autogemm.device import driver
 from autogemm.errors import ToolchainError
-from autogemm.gemm.kernel import Source
-from autogemm.hardware import device, driver
+from autogemm.kernel import Source
 
 H100, B200 = (replace(device.REFERENCE[arch], index=0) for arch in ("sm_90a", "sm_100a"))
 

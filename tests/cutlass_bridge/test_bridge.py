@@ -9,8 +9,8 @@ import pytest
 from cutlass_copies import planted_copy, release
 
 from autogemm.cutlass_bridge import GeneratorError, Installation, locate, mainloops, process, survey
+from autogemm.device.arch import ARCHS
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.hardware.arch import ARCHS
 from autogemm.upgrade import sides
 
 CHECKOUTS = [path for path in os.environ.get("CUTLASS_CHECKOUTS", "").split(os.pathsep) if path]

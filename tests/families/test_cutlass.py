@@ -12,11 +12,11 @@ from autogemm import Problem, settings
 from autogemm.cache.binaries import Binary
 from autogemm.compiler.builder import Builder
 from autogemm.cutlass_bridge import Installation
+from autogemm.device import REFERENCE, target
 from autogemm.errors import ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import Spec
-from autogemm.gemm.kernel import Kernel
-from autogemm.hardware.device import REFERENCE, target
+from autogemm.kernel import Kernel
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import PRESETS, shortlist
 

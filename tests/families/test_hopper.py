@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.compiler.builder import Builder
 from autogemm.families.hopper import HopperFamily
-from autogemm.gemm.kernel import Failure, Kernel
-from autogemm.hardware import device
+from autogemm.kernel import Failure, Kernel
 
 HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
 

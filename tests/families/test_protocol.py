@@ -12,10 +12,9 @@ import autogemm
 from autogemm import Problem, families
 from autogemm.cache import binaries, store
 from autogemm.compiler.builder import Builder
-from autogemm.device import Device
+from autogemm.device import CPU, Device
 from autogemm.errors import LoadError
 from autogemm.families import Launcher, LibraryFamily
-from autogemm.hardware.device import CPU
 from autogemm.kernel import Candidate, Kernel, Knobs
 from autogemm.runtime import launchers
 from autogemm.tuning import samples

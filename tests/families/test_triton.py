@@ -16,10 +16,10 @@ from random_epilogues import random_epilogue
 from autogemm import Problem
 from autogemm.cache.binaries import Binary
 from autogemm.compiler.builder import Builder
+from autogemm.device import REFERENCE
+from autogemm.epilogue import ACC, OPERATIONS
 from autogemm.families.triton import TritonFamily
-from autogemm.gemm.epilogue import ACC, OPERATIONS
-from autogemm.gemm.kernel import Kernel, Knobs
-from autogemm.hardware.device import REFERENCE
+from autogemm.kernel import Kernel, Knobs
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier

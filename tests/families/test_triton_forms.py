@@ -7,11 +7,11 @@ import torch
 import triton_interpreter
 
 from autogemm import Problem
+from autogemm.device import REFERENCE
 from autogemm.families.triton import TritonFamily
 from autogemm.families.triton.decoding import Decoding
-from autogemm.gemm.formats import Format
-from autogemm.gemm.kernel import Knobs
-from autogemm.hardware.device import REFERENCE
+from autogemm.kernel import Knobs
+from autogemm.problem.formats import Format
 from autogemm.runtime import groups, packing
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import pytest
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.compiler.builder import Builder
 from autogemm.errors import UnsupportedError
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.gemm.kernel import Failure, Knobs
-from autogemm.hardware import device
+from autogemm.kernel import Failure, Knobs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 

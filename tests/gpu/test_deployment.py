@@ -4,8 +4,7 @@ import pytest
 from command_line import python, run
 from shipping import NO_PROCESSES, crown, run_example, serving_settings
 
-from autogemm import Problem
-from autogemm.hardware import device
+from autogemm import Problem, device
 
 pytestmark = pytest.mark.gpu
 

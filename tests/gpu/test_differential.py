@@ -13,14 +13,12 @@ import pytest
 import torch
 from random_epilogues import random_epilogue
 
-from autogemm import Problem, families
+from autogemm import Problem, device, dtypes, families
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Builder
 from autogemm.errors import UnsupportedError
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import Knobs
-from autogemm.hardware import device
+from autogemm.kernel import Knobs
 from autogemm.runtime import launchers
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier

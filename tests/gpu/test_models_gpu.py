@@ -15,9 +15,8 @@ from torch._dynamo.utils import counters
 from torch.utils import cpp_extension
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.compiler import nvcc
-from autogemm.hardware import device
 from autogemm.tuning import shortlist
 
 pytestmark = pytest.mark.gpu

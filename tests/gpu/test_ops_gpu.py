@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
-from autogemm.hardware import device
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import client, shortlist
 

@@ -5,8 +5,8 @@ import torch
 from ray_nodes import TOKEN
 
 import autogemm
+from autogemm import device
 from autogemm.cache import binaries
-from autogemm.hardware import device
 
 pytestmark = pytest.mark.gpu
 

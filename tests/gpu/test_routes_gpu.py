@@ -8,9 +8,8 @@ import torch
 from routes import faults
 
 import autogemm
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
-from autogemm.hardware import device
 from autogemm.runtime import aten
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier

@@ -3,11 +3,11 @@
 import pytest
 from cutlass_copies import planted_copy, release
 
+from autogemm import device
 from autogemm.cache import store
 from autogemm.compiler.builder import Builder
 from autogemm.cutlass_bridge import locate
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.hardware import device
 from autogemm.upgrade import cases, check_upgrade, sides
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

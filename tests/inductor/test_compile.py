@@ -20,9 +20,9 @@ import autogemm
 from autogemm.cache import store
 from autogemm.cache.results import Result, Trial
 from autogemm.errors import InputError
-from autogemm.gemm.kernel import Candidate, Kernel
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import choices, contest
+from autogemm.kernel import Candidate, Kernel
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times")

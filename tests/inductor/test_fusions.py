@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from fusing import aten, epilogues, fuse_all, operands, products, randn, rewriter, trace
 
-from autogemm.gemm import epilogue
+from autogemm import epilogue
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.graph.activations import recognise
 

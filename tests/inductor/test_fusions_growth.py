@@ -14,7 +14,7 @@ from fusing import apply, aten, epilogues, find, fused, randn, trace
 from torch.fx import Graph, GraphModule
 
 import autogemm
-from autogemm.gemm.epilogue import ACC, UP, Const, Epilogue, call, lower
+from autogemm.epilogue import ACC, UP, Const, Epilogue, call, lower
 from autogemm.inductor.graph.activations import recognise
 
 PACKAGE = str(Path(autogemm.__file__).parent)

@@ -7,9 +7,9 @@ from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 
 from autogemm.cache.results import Result, Trial
-from autogemm.gemm.kernel import Candidate, Kernel
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import choices, contest
+from autogemm.kernel import Candidate, Kernel
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from autogemm.hardware import device
+from autogemm import device
 from autogemm.inductor import passes
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import choices, contest

@@ -14,9 +14,9 @@ from compiling import LARGE, OURS, K, N, check, tensors
 import autogemm
 from autogemm import Problem
 from autogemm.cache import binaries, store, tables, untuned
-from autogemm.gemm.span import Span
-from autogemm.hardware.device import CPU
+from autogemm.device import CPU
 from autogemm.inductor.backend import compile_graph
+from autogemm.problem.span import Span
 from autogemm.runtime import journal
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api

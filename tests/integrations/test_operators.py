@@ -14,7 +14,7 @@ from torch import nn
 import autogemm
 from autogemm import ops
 from autogemm.cache import store
-from autogemm.hardware.device import CPU
+from autogemm.device import CPU
 from autogemm.integrations.operators import SCHEMAS
 
 OPS = torch.ops.autogemm

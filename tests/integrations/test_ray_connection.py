@@ -17,12 +17,11 @@ from command_line import made_up_trial, python, run
 from ray_nodes import TOKEN
 
 import autogemm
+from autogemm import device
 from autogemm.cache import binaries
 from autogemm.errors import InputError
-from autogemm.hardware import device
-from autogemm.integrations.ray import connection
-from autogemm.integrations.ray.parcel import Parcel
-from autogemm.tuning import machines
+from autogemm.tuning.ray import connection, machines_at
+from autogemm.tuning.ray.parcel import Parcel
 
 VERBS = [("tune", "8x8x8"), ("check-upgrade", "installed", "installed")]
 
@@ -48,7 +47,7 @@ def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkey
         monkeypatch.setenv("RAY_TMPDIR", folder)
         before = set(psutil.Process().children(recursive=True))
         state = dict(os.environ), signal.getsignal(signal.SIGTERM)
-        with machines.at("local") as where:
+        with machines_at("local") as where:
             assert [node.cores for node in where.nodes] == [1]
             started = set(psutil.Process().children(recursive=True)) - before
             sockets, commands = [], []

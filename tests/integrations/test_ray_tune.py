@@ -18,8 +18,9 @@ import autogemm
 from autogemm import Problem, families
 from autogemm.cache import binaries, store
 from autogemm.cache.results import Trial
-from autogemm.hardware.device import CPU
-from autogemm.tuning import client, machines
+from autogemm.device import CPU
+from autogemm.tuning import client
+from autogemm.tuning.ray import machines_at
 
 SHAPES = ["33x40x16", "65x40x16", "97x40x16", "129x40x16"]
 FLAGS = ["--dtype=fp32", "--effort=quick"]
@@ -27,7 +28,7 @@ FLAGS = ["--dtype=fp32", "--effort=quick"]
 MAIN = """
 import signal, sys
 from autogemm import cli
-from autogemm.hardware import device
+from autogemm import device
 signal.signal(signal.SIGINT, signal.default_int_handler)
 device.target = lambda arch=None: device.CPU
 sys.exit(cli.main())
@@ -192,7 +193,7 @@ def test_ctrl_c_stops_the_nodes_and_a_rerun_resumes(cluster, tmp_path, models):
 def test_a_spent_budget_cancels_the_builds_of_a_program_that_stays_connected(cluster, tmp_path):
     import ray
 
-    from autogemm.integrations.ray.connection import connected
+    from autogemm.tuning.ray.connection import connected
 
     compiler = watched(tmp_path / "theirs")
     compiler.before_each("sleep 600")
@@ -212,8 +213,8 @@ def test_nodes_that_do_not_fit_are_named_and_left_out(cluster, tmp_path):
     copy = shutil.copytree(Path(autogemm.__file__).parent, tmp_path / "other/autogemm")
     (copy / "version.py").write_text('VERSION = "9.9"\n')
     old = shutil.copytree(copy, tmp_path / "old/autogemm")
-    (old / "integrations/ray/__init__.py").write_text("")
-    (old / "integrations/ray/fitness.py").unlink()
+    (old / "tuning/ray/__init__.py").write_text("")
+    (old / "tuning/ray/fitness.py").unlink()
     (torch := tmp_path / "torch/torch-1.0.dist-info").mkdir(parents=True)
     (torch / "METADATA").write_text("Name: torch\nVersion: 1.0\n")
     misfits = {
@@ -265,12 +266,12 @@ def test_a_cluster_with_nothing_to_offer_says_so(cluster):
 
 
 def test_a_gpu_that_another_job_holds_is_left_to_it(cluster, monkeypatch, caplog):
-    from autogemm.integrations.ray import cards
+    from autogemm.tuning.ray import cards
 
     cluster.add("a", gpu="Card X")
-    with machines.at(cluster.address) as first:
+    with machines_at(cluster.address) as first:
         monkeypatch.setattr(cards, "CLAIM_SECONDS", 1)
-        with machines.at("auto") as second:
+        with machines_at("auto") as second:
             assert (first.targets()[0].name, second.targets()[0].index) == ("Card X", None)
     assert "the node a has a GPU that is left out: another job has kept it" in caplog.text
 
@@ -279,7 +280,7 @@ def test_a_node_tells_the_bits_that_batch_invariance_compares(cluster):
     cluster.add("a", gpu="Card X")
     family, problem = families.registry()["planted"], Problem(8, 8, 8, dtype="fp32", batch_invariant=True)
     (candidate,) = family.candidates(problem, CPU)
-    with machines.at(cluster.address) as where:
+    with machines_at(cluster.address) as where:
         (card,) = where.targets()
         with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
             (binary,) = builder.build([family.source(candidate.kernel)])
@@ -293,7 +294,7 @@ def test_short_trials_share_a_round_trip_and_a_crash_among_them_costs_no_other(c
     cluster.add("a", gpu="Card X")
     family, problem = families.registry()["planted"], Problem(8, 8, 8, dtype="fp32")
     candidates = list(family.candidates(problem, CPU))
-    with machines.at(cluster.address) as where:
+    with machines_at(cluster.address) as where:
         (card,) = where.targets()
         with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
             built = builder.build(family.source(each.kernel) for each in candidates)

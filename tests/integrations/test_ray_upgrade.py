@@ -7,8 +7,8 @@ from cutlass_copies import relabelled_copy
 from autogemm import Problem, families
 from autogemm.errors import ClusterError
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.gemm.kernel import Source
-from autogemm.tuning import machines
+from autogemm.kernel import Source
+from autogemm.tuning.ray import machines_at
 from autogemm.upgrade import cases, gather
 from autogemm.upgrade.evidence import Evidence
 
@@ -46,7 +46,7 @@ def test_each_version_is_built_with_its_own_headers_which_no_node_has(cluster, m
 def test_cases_are_shared_among_the_cards_and_outlive_one(cluster, monkeypatch):
     nodes = {name: cluster.add(name, gpu="Card X") for name in ("doomed", "sound")}
     family, problems = families.registry()["planted"], [Problem(m, 8, 8, dtype="fp32") for m in range(1, 7)]
-    with machines.at(cluster.address) as where:
+    with machines_at(cluster.address) as where:
         (device,) = where.targets()
         (candidate,) = family.offers(problems[0], device)
         with where.builder(device) as builder:

@@ -13,7 +13,7 @@ from safetensors.torch import load, load_file, save
 import autogemm
 from autogemm import QuantizedWeight, quantize
 from autogemm.errors import InputError
-from autogemm.gemm.formats import Format
+from autogemm.problem.formats import Format
 from autogemm.runtime import packing
 
 N, K = 200, 384

@@ -5,9 +5,8 @@ from html.parser import HTMLParser
 import pytest
 from command_line import GPU, failed_trial, made_up_result, made_up_trial, run
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.cache import store
-from autogemm.hardware import device
 from autogemm.report import roofline
 from autogemm.report.summary import summarise
 

@@ -11,8 +11,8 @@ from random_epilogues import random_epilogue
 
 import autogemm
 from autogemm import Problem
+from autogemm.epilogue import ACC, parse
 from autogemm.errors import InputError
-from autogemm.gemm.epilogue import ACC, parse
 from autogemm.runtime import aten, groups, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import on_demand, samples

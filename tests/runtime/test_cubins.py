@@ -8,10 +8,9 @@ import torch
 
 from autogemm import Problem, families
 from autogemm.compiler.builder import Builder
+from autogemm.device import REFERENCE, driver
 from autogemm.errors import UnsupportedError
-from autogemm.gemm.kernel import Knobs
-from autogemm.hardware import driver
-from autogemm.hardware.device import REFERENCE
+from autogemm.kernel import Knobs
 from autogemm.runtime import host, launchers
 from autogemm.tuning import samples
 

@@ -8,18 +8,17 @@ import subprocess
 import sys
 from typing import NamedTuple
 
-from autogemm import cli, families
+from autogemm import cli, device, families
 from autogemm.cache import binaries, store
 from autogemm.cache.results import TORCH, Result, Trial
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs, digest
-from autogemm.hardware import device
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs, digest
 from autogemm.tuning import toolchain
 
 GPU = device.REFERENCE["sm_90a"]
 
 # The command, with the CPU standing in for a GPU, as the planted family needs.
 ON_CPU = (
-    "from autogemm import cli; from autogemm.hardware import device; "
+    "from autogemm import cli; from autogemm import device; "
     "device.target = lambda arch=None: device.CPU; status = cli.main()"
 )
 

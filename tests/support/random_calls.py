@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import autogemm
-from autogemm.gemm.formats import Format
+from autogemm.problem.formats import Format
 
 BF16, FP16, FP32, INT8 = torch.bfloat16, torch.float16, torch.float32, torch.int8
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

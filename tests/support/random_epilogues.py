@@ -2,8 +2,8 @@
 
 import random
 
-from autogemm.gemm import epilogue
-from autogemm.gemm.epilogue.expression import KINDS, MAX_INPUTS, MAX_SCALARS
+from autogemm import epilogue
+from autogemm.epilogue.expression import KINDS, MAX_INPUTS, MAX_SCALARS
 
 _UNARY = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "erf", "normal_cdf", "abs")
 _FORMS = (

@@ -112,7 +112,7 @@ def main():
     """Runs one node, until its standard input closes."""
     from ray._private import node, parameter
 
-    from autogemm.integrations.ray.connection import loopback_only
+    from autogemm.tuning.ray.connection import loopback_only
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a shell's background job
     options = {"num_gpus": 0, "resources": {"TPU": 0}, **json.loads(sys.argv[1])}

@@ -8,12 +8,11 @@ from compile_fixtures import fixed_times, fresh_compiler  # noqa: F401
 from compiling import LARGE, OURS, check, tensors
 
 import autogemm
-from autogemm import Problem, families
+from autogemm import Problem, device, families
 from autogemm.cache import store, tables
 from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
-from autogemm.gemm.span import Span
-from autogemm.hardware import device
+from autogemm.problem.span import Span
 from autogemm.tuning import api, cost, shortlist
 
 pytestmark = pytest.mark.usefixtures("mode", "no_results", "fixed_times")

@@ -10,9 +10,9 @@ import pytest
 from autogemm import Problem
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Result
+from autogemm.device import Device
 from autogemm.families.hopper import HopperFamily
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.planner import PlannedTrial
 from autogemm.tuning.search import Judge, Search

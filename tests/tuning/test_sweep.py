@@ -8,10 +8,10 @@ import pytest
 
 from autogemm import Problem
 from autogemm.cache import store, tables
+from autogemm.device import Device
 from autogemm.families import Launcher, LibraryFamily
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Tiling
-from autogemm.gemm.span import Span, cells
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Failure, Kernel, Tiling
+from autogemm.problem.span import Span, cells
 from autogemm.tuning import toolchain
 from autogemm.tuning.search import Judge
 from autogemm.tuning.session import Session

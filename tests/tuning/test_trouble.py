@@ -21,9 +21,9 @@ from autogemm import Problem, cli
 from autogemm.cache import binaries, locks, store
 from autogemm.cache.bundle import unpack
 from autogemm.cache.results import TORCH, Trial
+from autogemm.device import CPU
 from autogemm.errors import CacheError, LaunchError
-from autogemm.gemm.kernel import Failure
-from autogemm.hardware.device import CPU
+from autogemm.kernel import Failure
 from autogemm.runtime import launchers
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api, client, toolchain

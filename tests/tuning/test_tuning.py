@@ -15,8 +15,8 @@ import torch
 import autogemm
 from autogemm import Problem, families
 from autogemm.cache import binaries, locks, store
+from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, InputError, NotTunedError
-from autogemm.hardware.device import CPU, REFERENCE
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api, client, toolchain
 
@@ -24,7 +24,7 @@ PROBLEM = Problem(129, 136, 64, dtype="fp32")
 TUNE = """
 import json, signal
 from autogemm import Problem
-from autogemm.hardware import device
+from autogemm import device
 from autogemm.tuning import api, search
 signal.signal(signal.SIGINT, signal.default_int_handler)
 search._SAVE_EVERY_SECONDS, seen = 0, [None]

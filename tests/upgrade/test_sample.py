@@ -5,10 +5,9 @@ import itertools
 
 import pytest
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import Spec
-from autogemm.hardware import device
 from autogemm.upgrade import cases
 
 FAMILY = CutlassFamily()

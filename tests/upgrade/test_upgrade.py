@@ -11,13 +11,12 @@ from command_line import python
 from cutlass_copies import planted_copy, relabelled_copy, release
 
 import autogemm
-from autogemm import Problem, cli
+from autogemm import Problem, cli, device
 from autogemm.cache import store
 from autogemm.cache.results import Result, Trial
 from autogemm.errors import InputError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.gemm.kernel import Failure
-from autogemm.hardware import device
+from autogemm.kernel import Failure
 from autogemm.tuning import client
 from autogemm.upgrade import cases, check_upgrade, gather
 from autogemm.upgrade.evidence import Build, Evidence

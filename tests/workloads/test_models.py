@@ -15,8 +15,8 @@ from workload_files import LLAMA, counts, problems, read, without
 
 from autogemm import Problem
 from autogemm.errors import InputError
-from autogemm.integrations.transformers import build
 from autogemm.workloads.architectures import ARCHITECTURES
+from autogemm.workloads.built.transformers import build
 
 TOKENS = 5
 SMALL = {

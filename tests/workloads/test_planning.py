@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from workload_files import LLAMA, read
 
 from autogemm import Problem
-from autogemm.hardware.device import REFERENCE
+from autogemm.device import REFERENCE
 from autogemm.workloads import CountedProblem, plan, planning
 
 H100 = REFERENCE["sm_90a"]

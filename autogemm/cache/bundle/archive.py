@@ -22,8 +22,8 @@ from autogemm.cache.bundle import c_header
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.races import RACE
 from autogemm.cache.schema import KEY, MODEL
+from autogemm.device.memory import require_memory
 from autogemm.errors import InputError
-from autogemm.hardware.memory import require_memory
 from autogemm.templates.headers import INCLUDE
 from autogemm.version import VERSION
 

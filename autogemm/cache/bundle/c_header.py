@@ -5,8 +5,8 @@ from pathlib import Path
 
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import SIZES
+from autogemm.problem import Problem
+from autogemm.problem.span import SIZES
 
 _TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from autogemm.cache.bundle.contents import Bundle
-from autogemm.hardware import driver
+from autogemm.device import driver
 
 Version = tuple[int, ...]
 

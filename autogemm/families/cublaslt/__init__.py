@@ -11,16 +11,15 @@ from ctypes import byref, c_float, c_int8, c_int32, c_size_t, c_void_p
 from typing import Any
 
 from autogemm.compiler.backends import package_version
+from autogemm.device import Device, driver
 from autogemm.errors import LoadError, UnsupportedError
 from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, TENSOR_CORE_TYPES, Launcher, LibraryFamily
 from autogemm.families.cublaslt import library
 from autogemm.families.cublaslt.library import Algorithm, Matmul, Option, Storage
-from autogemm.gemm.kernel import Candidate, Kernel, Knobs
-from autogemm.gemm.layout import Matrix
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED
-from autogemm.hardware import driver
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Kernel, Knobs
+from autogemm.problem import Problem
+from autogemm.problem.layout import Matrix
+from autogemm.problem.signature import ALIGNED
 
 _PLAIN, _BIAS, _GELU = 1, 4, 32
 # Its ReLU is left out, since it turns NaN into 0.

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from autogemm import cutlass_bridge
 from autogemm.compiler import nvcc
 from autogemm.cutlass_bridge import Installation, Operation, Variety
+from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.cutlass import rules, source, space
-from autogemm.gemm.kernel import Candidate, Kernel, Source
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Kernel, Source
 from autogemm.log import warn_once
+from autogemm.problem import Problem
 from autogemm.templates import headers
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them

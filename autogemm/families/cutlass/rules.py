@@ -5,12 +5,12 @@ The generator lists tiles whose accumulators or stages do not fit, and would spi
 
 import math
 
+from autogemm import dtypes
 from autogemm.cutlass_bridge import Installation
+from autogemm.device import Device
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import Tiling
-from autogemm.gemm.signature import SCALE_BLOCK
-from autogemm.hardware.device import Device
+from autogemm.kernel import Tiling
+from autogemm.problem.signature import SCALE_BLOCK
 
 _WARP, _WARP_GROUP = 32, 128
 _STREAM_K_US = 4  # a memset, a plain launch and a reduction in turns

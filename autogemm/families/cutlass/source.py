@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from autogemm.epilogue import Epilogue
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, swap_layout
-from autogemm.gemm.epilogue import Epilogue
-from autogemm.gemm.kernel import BuildCost, Kernel, Source
+from autogemm.kernel import BuildCost, Kernel, Source
 from autogemm.templates.render import render
 
 _TYPES = {

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from autogemm import dtypes
 from autogemm.cutlass_bridge import Operation, Variety
+from autogemm.device import Device
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
+from autogemm.problem import Problem
+from autogemm.problem.signature import ALIGNED
 
 # The main loops of a generation, for the dtypes and the layout of A and B.
 Catalog = Callable[[int, str, str, str, Variety], Sequence[Operation]]

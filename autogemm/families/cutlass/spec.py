@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from autogemm.gemm.kernel import Kernel
-from autogemm.gemm.signature import Signature
+from autogemm.kernel import Kernel
+from autogemm.problem.signature import Signature
 
 FAMILY = "cutlass"
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import msgspec
 
+from autogemm.device import Device
 from autogemm.families.base import (
     BLOCK_SCALES,
     EPILOGUE_SCALES,
@@ -18,9 +19,8 @@ from autogemm.families.base import (
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
-from autogemm.gemm.kernel import Candidate, Kernel, Knobs, Source, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.kernel import Candidate, Kernel, Knobs, Source, Tiling
+from autogemm.problem import Problem
 from autogemm.templates import headers
 from autogemm.templates.render import render
 

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from autogemm import dtypes
+from autogemm.device import Device
 from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import Knobs, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import SCALE_BLOCK
-from autogemm.hardware.device import Device
+from autogemm.kernel import Knobs, Tiling
+from autogemm.problem import Problem
+from autogemm.problem.signature import SCALE_BLOCK
 
 _CHUNK_BYTES = 2048
 _BARRIER_BYTES = 32

@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from autogemm.device import Device
 from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
-from autogemm.gemm.kernel import Knobs, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import SCALE_BLOCK
-from autogemm.hardware.device import Device
+from autogemm.kernel import Knobs, Tiling
+from autogemm.problem import Problem
+from autogemm.problem.signature import SCALE_BLOCK
 
 _MAX_SPLITS = 8  # the largest portable cluster
 _MAX_STAGES = 24

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import LINE_BYTES, RECORD_DEPTH
-from autogemm.gemm.kernel import Tiling
-from autogemm.gemm.signature import ALIGNED, Signature
-from autogemm.hardware.arch import ARCHS
+from autogemm import dtypes
+from autogemm.device.arch import ARCHS
+from autogemm.kernel import Tiling
+from autogemm.problem.formats import LINE_BYTES, RECORD_DEPTH
+from autogemm.problem.signature import ALIGNED, Signature
 
 SHARED_BYTES = ARCHS["sm_90a"].shared_kilobytes << 10
 K_BLOCK_BYTES = 128

@@ -6,8 +6,9 @@ from dataclasses import asdict
 
 import msgspec
 
-from autogemm import settings
+from autogemm import dtypes, settings
 from autogemm.compiler.backends import package_version
+from autogemm.device import Device, arch
 from autogemm.families.base import (
     BLOCK_SCALES,
     EPILOGUE_SCALES,
@@ -21,12 +22,9 @@ from autogemm.families.hopper import HopperFamily
 from autogemm.families.triton.decoding import Decoding
 from autogemm.families.triton.parameters import Tensor
 from autogemm.families.triton.tiles import Space, Tile
-from autogemm.gemm import dtypes
-from autogemm.gemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Signature
-from autogemm.hardware import arch
-from autogemm.hardware.device import Device
+from autogemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
 from autogemm.templates import headers
 from autogemm.templates.render import render
 

@@ -9,7 +9,7 @@ import math
 import textwrap
 from dataclasses import dataclass
 
-from autogemm.gemm.formats import Packing
+from autogemm.problem.formats import Packing
 
 _BOTH = 0x10001  # halves of a word
 _FIELDS = {"fp16": (10, 15), "bf16": (7, 127)}  # the bits of the mantissa, and the exponent's bias

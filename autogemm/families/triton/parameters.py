@@ -2,8 +2,8 @@
 
 import itertools
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.signature import GROUPS, Signature, Slot
+from autogemm import dtypes
+from autogemm.problem.signature import GROUPS, Signature, Slot
 
 _TYPES = {"tf32": "fp32", "e4m3": "fp8e4nv", "e5m2": "fp8e5", "int8": "i8", "int32": "i32"}
 

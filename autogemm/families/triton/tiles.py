@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS
-from autogemm.gemm.kernel import Knobs, Tiling
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED, SCALE_BLOCK
-from autogemm.hardware.arch import Arch
-from autogemm.hardware.device import Device
+from autogemm import dtypes
+from autogemm.device import Device
+from autogemm.device.arch import Arch
+from autogemm.kernel import Knobs, Tiling
+from autogemm.problem import Problem
+from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
+from autogemm.problem.signature import ALIGNED, SCALE_BLOCK
 
 # Rows, accumulator columns, bytes of A along K, and warps.
 _TENSOR_CORE_TILES = (

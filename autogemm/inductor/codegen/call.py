@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from autogemm.errors import CacheError
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.span import Size, Span
 from autogemm.inductor import tuning
 from autogemm.inductor.codegen.fallback import fallback
+from autogemm.problem import Problem
+from autogemm.problem.span import Size, Span
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm, Order
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from autogemm.gemm.epilogue import ACTIVATIONS
-from autogemm.gemm.problem import Problem
+from autogemm.epilogue import ACTIVATIONS
 from autogemm.ops.affine import epilogue_of
+from autogemm.problem import Problem
 from autogemm.runtime import stock
 from autogemm.runtime.dispatch import Gemm
 

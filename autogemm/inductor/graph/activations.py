@@ -9,7 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from autogemm.gemm.epilogue import ACC, OPERATIONS, UP, Apply, Const, Expr, Scalar, call
+from autogemm.epilogue import ACC, OPERATIONS, UP, Apply, Const, Expr, Scalar, call
 
 
 def _sigmoid(x: float) -> float:

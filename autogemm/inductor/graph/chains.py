@@ -11,8 +11,8 @@ import torch
 from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
 
-from autogemm.gemm.epilogue import ACC, Epilogue, Expr, Input
-from autogemm.gemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
+from autogemm.epilogue import ACC, Epilogue, Expr, Input
+from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
 from autogemm.inductor.graph import pointwise, sites
 from autogemm.inductor.graph.activations import recognise
 from autogemm.inductor.graph.pointwise import NotExpressible

@@ -10,10 +10,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
-from autogemm.gemm.epilogue import ACC, UP, Apply, Epilogue, Expr
-from autogemm.gemm.formats import SLAB_ROWS
-from autogemm.gemm.problem import MAX_PARTS
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.graph.chains import Chain, Step, Tracer, Uses, is_view
 from autogemm.inductor.graph.sites import READERS, Site
@@ -31,6 +29,8 @@ from autogemm.inductor.values import (
     sources,
     value,
 )
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.problem import MAX_PARTS
 
 _MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
 

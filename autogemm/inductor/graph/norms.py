@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autogemm.gemm.signature import numbered
 from autogemm.inductor.codegen.lowering import FUSED_GEMM
 from autogemm.inductor.graph import sites
 from autogemm.inductor.graph.chains import is_view
 from autogemm.inductor.graph.fusions import Fusion, Placement, mutates
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.values import CAST, RESHAPES, Lazy, aten, is_static, same, value
+from autogemm.problem.signature import numbered
 
 _MOST_ROWS = 16  # every block measures and rewrites every row
 _CASTS = ({torch.bfloat16, torch.float32}, {torch.float16, torch.float32})

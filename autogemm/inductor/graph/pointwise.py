@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue import Apply, Const, Expr, call
+from autogemm import dtypes
+from autogemm.epilogue import Apply, Const, Expr, call
 from autogemm.inductor.values import CAST, aten, value
 
 _MOST = torch.finfo(torch.float32).max

@@ -10,19 +10,18 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn.functional import ScalingType
 
-from autogemm import settings
-from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue import Epilogue
-from autogemm.gemm.formats import SLAB_ROWS
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import Operand, Role, Signature, numbered
-from autogemm.gemm.span import Size, Span
+from autogemm import dtypes, settings
+from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
 from autogemm.ops import products
 from autogemm.ops.affine import epilogue_of
 from autogemm.ops.routing import kind_of
 from autogemm.ops.scaled import scaling_of
+from autogemm.problem import Problem
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.signature import Operand, Role, Signature, numbered
+from autogemm.problem.span import Size, Span
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import arrange
 

@@ -18,8 +18,8 @@ from torch.utils._ordered_set import OrderedSet
 from autogemm import settings
 from autogemm.cache import tables
 from autogemm.cache.results import Result
+from autogemm.device import Device
 from autogemm.errors import NotTunedError
-from autogemm.hardware.device import Device
 from autogemm.inductor import tuning, values
 from autogemm.inductor.codegen import lowering
 from autogemm.inductor.codegen.call import Call, Runner

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph.fusions import Fusion

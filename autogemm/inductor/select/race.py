@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autogemm import settings
 from autogemm.cache import locks, races
 from autogemm.cache.races import Times
-from autogemm.gemm.kernel import digest
-from autogemm.gemm.problem import Problem
-from autogemm.hardware.device import Device
+from autogemm.device import Device
 from autogemm.inductor import tuning
+from autogemm.kernel import digest
+from autogemm.problem import Problem
 from autogemm.runtime import host
 from autogemm.tuning import samples, toolchain
 from autogemm.tuning.timer import Contender, Timer

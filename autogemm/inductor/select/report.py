@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from torch.fx import Node
 
 from autogemm.cache.results import Result
-from autogemm.gemm.problem import Problem
 from autogemm.log import logger
+from autogemm.problem import Problem
 
 
 def kernel_of(result: Result) -> str:

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from autogemm.errors import InputError
-from autogemm.gemm.formats import Packing
 from autogemm.integrations.accelerated import gating, layers, quantizing, saving
 from autogemm.log import logger
 from autogemm.ops import QuantizedWeight
+from autogemm.problem.formats import Packing
 
 
 @dataclass(frozen=True)

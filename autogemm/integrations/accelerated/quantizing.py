@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from autogemm.errors import InputError
-from autogemm.gemm.formats import WHOLE_ROW, Format
 from autogemm.integrations.accelerated import layers
 from autogemm.ops import QuantizedWeight, quantize
 from autogemm.ops.quantized.encoding import HALF
 from autogemm.ops.routing import PLAIN
+from autogemm.problem.formats import WHOLE_ROW, Format
 
 _ROUTERS = ("gate", "router")
 _ALSO_OF_OURS = ("dtype", "device", "shape")  # attributes of a tensor that a QuantizedWeight has

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from autogemm.errors import InputError
-from autogemm.gemm.formats import WHOLE_ROW, Format, Packing
-from autogemm.gemm.signature import SCALE_BLOCK
 from autogemm.ops import checks
+from autogemm.problem.formats import WHOLE_ROW, Format, Packing
+from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import packing as bits
 
 HALF = (torch.bfloat16, torch.float16)

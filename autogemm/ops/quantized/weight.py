@@ -10,13 +10,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS, Packing
 from autogemm.ops import checks
 from autogemm.ops.products import How
 from autogemm.ops.quantized import checkpoints, encoding
 from autogemm.ops.quantized.encoding import Encoded
+from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
 from autogemm.runtime import packing as bits
 from autogemm.runtime.host import torch_dtype
 

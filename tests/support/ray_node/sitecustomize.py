@@ -3,7 +3,7 @@
 import os
 from dataclasses import replace
 
-from autogemm.hardware import device
+from autogemm import device
 
 
 def gpus():

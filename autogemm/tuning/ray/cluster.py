@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from autogemm import device as devices
 from autogemm.compiler.builder import Builder
+from autogemm.device import Device
 from autogemm.errors import ClusterError
-from autogemm.hardware import device as devices
-from autogemm.hardware.device import Device
-from autogemm.integrations.ray import cards, connection
-from autogemm.integrations.ray.builds import ClusterBuilder
-from autogemm.integrations.ray.cards import Card, RemoteJudge
-from autogemm.integrations.ray.roster import Roster
 from autogemm.tuning.machines import Machines
+from autogemm.tuning.ray import cards, connection
+from autogemm.tuning.ray.builds import ClusterBuilder
+from autogemm.tuning.ray.cards import Card, RemoteJudge
+from autogemm.tuning.ray.roster import Roster
 from autogemm.tuning.search import Judge
 
 

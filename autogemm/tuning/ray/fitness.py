@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from autogemm import families, settings
-from autogemm.hardware import driver
-from autogemm.hardware.device import Device
+from autogemm.device import Device, driver
 from autogemm.templates import headers
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION

@@ -10,12 +10,11 @@ from dataclasses import KW_ONLY, astuple, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from autogemm import settings
+from autogemm import dtypes, epilogue, settings
+from autogemm.epilogue import UP, Epilogue, Expr, Input
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes, epilogue
-from autogemm.gemm.epilogue import UP, Epilogue, Expr, Input
-from autogemm.gemm.formats import SLAB_ROWS, Packing
-from autogemm.gemm.signature import ALIGNED, GROUPS, NORMS, SCALINGS, STRIDED, Signature, Slot
+from autogemm.problem.formats import SLAB_ROWS, Packing
+from autogemm.problem.signature import ALIGNED, GROUPS, NORMS, SCALINGS, STRIDED, Signature, Slot
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")

@@ -1,8 +1,8 @@
 """What happens to the accumulator before it is stored: one definition for every code generator."""
 
-from autogemm.gemm.epilogue.expression import ACC, UP, Apply, Const, Epilogue, Expr, Input, Scalar, call
-from autogemm.gemm.epilogue.operations import ACTIVATIONS, OPERATIONS, Program, lower
-from autogemm.gemm.epilogue.parser import parse
+from autogemm.epilogue.expression import ACC, UP, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS, Program, lower
+from autogemm.epilogue.parser import parse
 
 __all__ = [
     "ACC",

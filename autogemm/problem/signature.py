@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeVar
 
-from autogemm.gemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
-from autogemm.gemm.formats import RECORD_DEPTH, SLAB_ROWS, Packing
+from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
+from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
 
 ALIGNED = 16  # bytes: what TMA and the widest loads need
 STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap

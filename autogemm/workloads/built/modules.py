@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Layer, Model
-from autogemm.integrations import probe
+from autogemm.workloads.built import probe
+from autogemm.workloads.layer import Layer, Model
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 # These two match "Class.parameter". The first is for what F.linear takes, the second for what no GEMM does.

@@ -6,9 +6,9 @@ import platform
 import re
 from dataclasses import dataclass, replace
 
+from autogemm.device import driver
+from autogemm.device.arch import ARCHS, DEFAULT_ARCH, OLDEST, Arch, name_of, named
 from autogemm.errors import InputError, LaunchError
-from autogemm.hardware import driver
-from autogemm.hardware.arch import ARCHS, DEFAULT_ARCH, OLDEST, Arch, name_of, named
 from autogemm.log import warn_once
 
 

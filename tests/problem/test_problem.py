@@ -9,14 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from random_epilogues import random_epilogue
 
-from autogemm import Problem
+from autogemm import Problem, epilogue
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
+from autogemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, Scalar, call
 from autogemm.errors import InputError
-from autogemm.gemm import epilogue
-from autogemm.gemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, Scalar, call
-from autogemm.gemm.kernel import Candidate, Failure, Kernel, Knobs
-from autogemm.gemm.problem import parse_shape
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs
+from autogemm.problem import parse_shape
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import samples
 

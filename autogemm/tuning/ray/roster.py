@@ -10,12 +10,12 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from autogemm import device as devices
 from autogemm.compiler.diagnostics import last_line
 from autogemm.errors import ClusterError
-from autogemm.hardware import device as devices
-from autogemm.integrations.ray import fitness
 from autogemm.log import logger
 from autogemm.tuning.machines import Node
+from autogemm.tuning.ray import fitness
 
 SURVEY_SECONDS = 60  # a node may import Ray from a cold network disk
 _RECOUNT_SECONDS = 1

@@ -9,17 +9,17 @@ from typing import Any, NoReturn
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
+from autogemm import device as devices
 from autogemm.cache import binaries, locks
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
+from autogemm.device import Device
 from autogemm.errors import CardLostError, ToolchainError
-from autogemm.gemm.kernel import Failure
-from autogemm.gemm.problem import Problem
-from autogemm.hardware import device as devices
-from autogemm.hardware.device import Device
-from autogemm.integrations.ray.parcel import Parcel
-from autogemm.integrations.ray.roster import Roster, among, reason
+from autogemm.kernel import Failure
+from autogemm.problem import Problem
 from autogemm.tuning.client import Worker
+from autogemm.tuning.ray.parcel import Parcel
+from autogemm.tuning.ray.roster import Roster, among, reason
 from autogemm.tuning.search import Judge
 
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autogemm.gemm.epilogue.expression import Apply, Epilogue, Expr, call
+from autogemm.epilogue.expression import Apply, Epilogue, Expr, call
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 import diffusers
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Model
-from autogemm.integrations import building, modules
+from autogemm.workloads.built import building, modules
+from autogemm.workloads.layer import Model
 
 
 def read(settings: Mapping[str, Any]) -> Model:

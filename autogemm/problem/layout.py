@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from autogemm import dtypes
+from autogemm.epilogue import Expr, Input
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue import Expr, Input
-from autogemm.gemm.formats import SLAB_ROWS
-from autogemm.gemm.problem import Problem
-from autogemm.gemm.signature import ALIGNED, STRIDED, Operand, Role, Signature
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.problem import Problem
+from autogemm.problem.signature import ALIGNED, STRIDED, Operand, Role, Signature
 
 
 class Layout(NamedTuple):

@@ -16,9 +16,9 @@ import ray
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 
+from autogemm import device as devices
 from autogemm import settings
 from autogemm.errors import ClusterError, InputError
-from autogemm.hardware import device as devices
 from autogemm.log import logger
 
 ANSWER_SECONDS = 5

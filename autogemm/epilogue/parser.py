@@ -4,10 +4,10 @@ import ast
 import functools
 import re
 
+from autogemm import dtypes
+from autogemm.epilogue.expression import ACC, KINDS, UP, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS
 from autogemm.errors import InputError
-from autogemm.gemm import dtypes
-from autogemm.gemm.epilogue.expression import ACC, KINDS, UP, Const, Epilogue, Expr, Input, Scalar, call
-from autogemm.gemm.epilogue.operations import ACTIVATIONS, OPERATIONS
 
 _MAX_LENGTH = 2000
 _MAX_DEPTH = 64  # reading, printing and evaluating an expression recurse

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from autogemm.gemm.problem import MAX_SIZE, Problem
+from autogemm.problem.problem import MAX_SIZE, Problem
 
 Size = Literal["m", "k", "batch"]
 SIZES: tuple[Size, ...] = get_args(Size)

@@ -7,10 +7,9 @@ import check_gpu
 import pytest
 import spills
 
-from autogemm import Problem, families
+from autogemm import Problem, device, families
 from autogemm.compiler.builder import Builder
-from autogemm.hardware import device
-from autogemm.hardware.arch import ARCHS
+from autogemm.device.arch import ARCHS
 
 FUTURE = replace(device.REFERENCE["sm_120a"], name="NVIDIA X1", arch="sm_190a", index=0)
 

@@ -9,8 +9,8 @@ import transformers
 from torch import nn
 
 from autogemm.errors import InputError
-from autogemm.gemm.layer import Model
-from autogemm.integrations import building, modules
+from autogemm.workloads.built import building, modules
+from autogemm.workloads.layer import Model
 
 # For a config that names no class. BART and BERT have causal forms too, but those are the rare ones.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM")

@@ -19,13 +19,13 @@ from autogemm.cache.binaries import Binary
 from autogemm.compiler import smoke
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.builder import Builder, Job, Outcome, gigabytes_for
+from autogemm.device import Device
+from autogemm.device.memory import available_gigabytes
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.gemm.kernel import Failure, Source, digest
-from autogemm.hardware.device import Device
-from autogemm.hardware.memory import available_gigabytes
-from autogemm.integrations.ray.parcel import Parcel
-from autogemm.integrations.ray.roster import Roster, among, reason
+from autogemm.kernel import Failure, Source, digest
 from autogemm.log import logger
+from autogemm.tuning.ray.parcel import Parcel
+from autogemm.tuning.ray.roster import Roster, among, reason
 
 _RETRIES = 5  # by Ray, of a task whose node or process has died
 _POLL_SECONDS = 0.5

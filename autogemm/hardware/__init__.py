@@ -1,1 +1,0 @@
-"""The machine: architectures, the devices that are here, their driver, and the host's memory."""
