@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
+from triton.language import core
 from triton.runtime import interpreter
 
 from autogemm.compiler import triton_aot
@@ -90,18 +91,21 @@ def bind(module, problem, knobs, operands, sm_count=3):
 
 
 def _run(kernel, *arguments):
-    patch_tensor = interpreter._patch_lang_tensor
+    """Puts the interpreter's builtins in place once. Triton would do so again at each call of a function.
 
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", _index)
-
-    with (
-        mock.patch.object(interpreter, "_convert_float", _convert),
-        mock.patch.object(interpreter, "_patch_lang_tensor", patch_index_too),
-        mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
-        mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op),
-        mock.patch.object(triton.JITFunction, "__call__", _call),
-        np.errstate(all="ignore"),
-    ):
-        kernel(*arguments)
+    It patches the modules that a function's globals name: here `tl`, and `core`, which `tl.cumsum` calls.
+    """
+    scope = interpreter._patch_lang(_run)
+    scope.set_attr(core.tensor, "__index__", _index)
+    try:
+        with (
+            mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()),
+            mock.patch.object(interpreter, "_convert_float", _convert),
+            mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
+            mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op),
+            mock.patch.object(triton.JITFunction, "__call__", _call),
+            np.errstate(all="ignore"),
+        ):
+            kernel(*arguments)
+    finally:
+        scope.restore()

@@ -188,6 +188,9 @@ class Space:
             return m * columns <= 64 * 64
         if problem.scaling == "block" and columns > SCALE_BLOCK:
             return False
+        is_synchronous = self._instructions.mma == "mma.sync"  # so a step's operands are in registers too
+        if problem.scaling == "block" and problem.signature.grouped and is_synchronous and warps == 4:
+            return m * columns <= 64 * 64  # beside two sets of accumulators, and the group's rows
         if problem.packing and problem.signature.gated and problem.packing.record_groups > 4:  # many scales
             return m < 64
         return m * columns // (32 * warps) <= 64 or not (
