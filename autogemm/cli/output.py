@@ -5,6 +5,8 @@ import csv
 import io
 import json
 import os
+import secrets
+import shutil
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -87,19 +89,45 @@ def _inert(value: object) -> object:
 
 
 def save(path: Path, content: bytes) -> None:
-    """A file that is already there stays whole until the new one is."""
+    """Writes a user's file. One that is there stays whole until the new one is, and keeps its permissions."""
     try:
         if path.exists() and not path.is_file():  # a pipe or a device must not be replaced
             path.write_bytes(content)
-            return
-        target = path.resolve()
-        aside = target.with_name(f".autogemm-{os.getpid()}.tmp")
-        try:
-            aside.write_bytes(content)
-            aside.replace(target)
-        finally:
-            aside.unlink(missing_ok=True)
+        else:
+            _replace(Path(os.path.realpath(path)), content)
     except OSError as cause:
         is_misnamed = isinstance(cause, FileNotFoundError | IsADirectoryError | NotADirectoryError)
         kind = InputError if is_misnamed else AutogemmError
         raise kind(f"cannot write {path}: {cause.strerror}") from None
+
+
+def _replace(target: Path, content: bytes) -> None:
+    try:
+        os.close(os.open(target, os.O_WRONLY))  # a rename alone would get round write protection
+        old = target.stat()
+    except FileNotFoundError:
+        old = None
+    aside = target.with_name(f".autogemm-{secrets.token_hex(8)}.tmp")
+    try:
+        with open(
+            os.open(aside, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666), "wb"
+        ) as file:
+            if old:
+                _copy_access(target, old, aside)
+            file.write(content)
+        aside.replace(target)
+    finally:
+        aside.unlink(missing_ok=True)
+
+
+def _copy_access(source: Path, status: os.stat_result, new: Path) -> None:
+    """Gives a new file the owner, group, mode and access list of another. Nobody gains access by it."""
+    with contextlib.suppress(OSError):
+        os.removexattr(new, "system.posix_acl_access")  # which it may have from its folder
+    with contextlib.suppress(OSError):  # only a member may set the group, and only root the owner
+        os.chown(new, -1, status.st_gid)
+        os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(PermissionError):  # a disk with no modes, such as FAT
+        shutil.copystat(source, new)
+        if new.stat().st_gid != status.st_gid:
+            new.chmod(status.st_mode & 0o707)
