@@ -306,3 +306,10 @@ def test_short_trials_share_a_round_trip_and_a_crash_among_them_costs_no_other(c
             with mock.patch.object(judge, "_call", wraps=judge._call) as calls:
                 assert all(each.time_us for each in list(judge.trials(problem, trials[:1] * 40)))
             assert calls.call_count < 40
+
+
+def test_each_actor_has_its_own_gpu_where_ray_is_told_not_to_say_which(cluster):
+    untold = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": 1, "CUDA_VISIBLE_DEVICES": "5,3"}
+    cluster.add("x", gpu="Card X", gpus=2, **untold)
+    with machines_at(cluster.address) as machines:
+        assert {gpu.uuid for gpu in machines.cards(machines.targets()[0])} == {"x-5", "x-3"}

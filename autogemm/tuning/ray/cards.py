@@ -1,6 +1,7 @@
 """An actor for each GPU, which has the card to itself, and keeps the worker that runs candidates."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -33,9 +34,11 @@ class _Lacking:
 
 
 class Keeper:
-    """On a node, where Ray shows it one GPU. Its worker cannot outlive it."""
+    """The actor that times on one GPU of a node. Its worker cannot outlive it."""
 
     def __init__(self) -> None:
+        # Ray may have been told not to set this, and every actor would then take its node's first GPU.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         self._held = contextlib.ExitStack()
 
     def device(self) -> Device:
