@@ -1,9 +1,11 @@
-"""A model by its folder or its Hub id. The Hub here is a folder."""
+"""A model by its folder or its Hub id. The Hub here is a folder, or a server on loopback."""
 
+import http.server
 import json
 import os
 import subprocess
 import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -38,7 +40,7 @@ def folder(tmp_path):
 def downloads(monkeypatch, tmp_path):
     asked = []
 
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, **_):
         asked.append((name, allow_patterns))
         if name != "owner/model":
             raise OSError("404")
@@ -72,13 +74,46 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(downloads, name, tokens):
     assert not downloads
 
 
-def test_a_fresh_process_reads_a_model_from_the_cache_of_the_hub(folder):
-    commit, model = "0" * 40, "models--owner--model"
-    cache = folder({f"{model}/refs/main": commit, f"{model}/snapshots/{commit}/config.json": SMALL})
-    command = [sys.executable, "-m", "autogemm", "tune", "owner/model", "--tokens", "16", "--dry-run"]
-    environment = os.environ | {"HF_HUB_CACHE": str(cache), "HF_HUB_OFFLINE": "1"}
-    output = subprocess.check_output([*command, "--weights", "int4"], env=environment, text=True)
-    assert "16x6144x4096 bf16*int4/128" in output
+class Hub(http.server.BaseHTTPRequestHandler):
+    """Has one model, with a config and weights."""
+
+    def do_HEAD(self):
+        config, commit = json.dumps(SMALL).encode(), "0" * 40
+        names = ("config.json", "model.safetensors")
+        answers = {
+            "/revision/": {"id": "owner/model", "sha": commit, "siblings": [{"rfilename": x} for x in names]},
+            "/tree/": [{"type": "file", "path": x, "size": len(config), "oid": "1" * 40} for x in names],
+            "/config.json": SMALL,
+        }
+        found = [json.dumps(answer).encode() for part, answer in answers.items() if part in self.path]
+        self.body = b"".join(found)
+        self.send_response(200 if found else 404)
+        for header in (("X-Repo-Commit", commit), ("ETag", "1" * 40), ("Content-Length", len(self.body))):
+            self.send_header(*header)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+
+@pytest.mark.parametrize("release", ["this one", "1.13"])
+def test_a_model_is_downloaded_with_no_progress_bar_and_then_read_offline(tmp_path, release):
+    script = "import sys, huggingface_hub.utils as utils; from autogemm import cli\n"
+    script += "sys.modules['transformers'] = None\n"  # which is slow to import
+    if release == "1.13":  # where this is no context manager
+        script += "utils.disable_progress_bars = lambda name=None: None\n"
+    command = [sys.executable, "-c", script + "sys.exit(cli.main())", "tune", "owner/model", "--tokens=16"]
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
+        hub |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1", "no_proxy": "127.0.0.1"}
+        for offline in "01":
+            environment = os.environ | hub | {"HF_HUB_OFFLINE": offline}
+            ran = subprocess.run([*command, "--dry-run"], env=environment, text=True, capture_output=True)
+            assert "16x6144x4096 bf16" in ran.stdout, ran.stderr
+            assert "%|" not in ran.stderr
+        server.shutdown()
 
 
 def test_a_hub_model_that_cannot_be_had(downloads):
