@@ -2,14 +2,12 @@
 
 import contextlib
 import logging
-import os
 import re
 import signal
 import socket
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
@@ -17,7 +15,7 @@ from ray._private import ray_constants, services, worker
 from ray._private.node import Node
 
 from autogemm import device as devices
-from autogemm import settings
+from autogemm import patching, settings
 from autogemm.errors import ClusterError, InputError
 from autogemm.log import logger
 
@@ -50,7 +48,7 @@ def connected(where: str) -> Iterator[None]:
             options = {"address": address}
         if threading.current_thread() is threading.main_thread():  # Ray installs a handler of its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
-        stack.enter_context(mock.patch.object(worker, "print_to_stdstream", _log))
+        stack.enter_context(patching.attribute(worker, "print_to_stdstream", _log))
         stack.callback(ray.shutdown)
         try:
             ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
@@ -69,11 +67,11 @@ def loopback_only() -> Iterator[None]:
     Its API server runs even with no dashboard, and asks the clouds' metadata services where it is, even
     with usage statistics off. If Ray renames one of these, the patch raises, and nothing starts.
     """
-    environment = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with (
-        mock.patch.dict(os.environ, environment),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(Node, "start_api_server", lambda node, **_: setattr(node, "_webui_url", "")),
+        patching.variable(ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, "0"),
+        patching.variable("RAY_USAGE_STATS_ENABLED", "0"),
+        patching.attribute(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patching.attribute(Node, "start_api_server", lambda node, **_: setattr(node, "_webui_url", "")),
     ):
         yield
 

@@ -3,23 +3,20 @@
 import contextlib
 import importlib.util
 import logging
-import os
-import pkgutil
 import textwrap
 import warnings
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
 import torch
 
+from autogemm import patching
 from autogemm.errors import InputError
-
-_LOADER = "kernels.get_kernel"
 
 
 @contextlib.contextmanager
 def on_meta(library: str) -> Iterator[None]:
-    """Any failure inside is taken for the config's."""
+    """Builds modules on the meta device. Any failure inside is blamed on the config."""
     try:
         with _no_hub_kernels(), _quiet(library), torch.device("meta"):
             yield
@@ -31,21 +28,29 @@ def on_meta(library: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _no_hub_kernels() -> Iterator[None]:
-    """Some models load one as they are built, and GPT-Neo does on import, whatever the variable says."""
+    """Refuses the Hub's kernels, which some models load on import or when built, despite the variable."""
+    is_refusing = True
+
+    def get_kernel(*args: Any, **kwargs: Any) -> Any:
+        if is_refusing:
+            raise ImportError("no Hub code")
+        return load(*args, **kwargs)  # for a module that imported this function meanwhile
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, USE_HUB_KERNELS="NO"))
+        stack.enter_context(patching.variable("USE_HUB_KERNELS", "NO"))
         if importlib.util.find_spec("kernels"):
-            refusal = mock.Mock(wraps=pkgutil.resolve_name(_LOADER), side_effect=ImportError("no Hub code"))
-            stack.enter_context(mock.patch(_LOADER, refusal))
-            stack.callback(
-                setattr, refusal, "side_effect", None
-            )  # for a module that has imported it meanwhile
-        yield
+            kernels = importlib.import_module("kernels")
+            load = kernels.get_kernel
+            stack.enter_context(patching.attribute(kernels, "get_kernel", get_kernel))
+        try:
+            yield
+        finally:
+            is_refusing = False
 
 
 @contextlib.contextmanager
 def _quiet(library: str) -> Iterator[None]:
-    """Its advice is for those who run the model."""
+    """Silences a library, whose advice is for those who run the model."""
     logger = logging.getLogger(library)
     level = logger.level
     logger.setLevel(logging.CRITICAL)
