@@ -9,10 +9,10 @@ from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.formats import WHOLE_ROW, Format, Packing
-from autogemm.problem.signature import ALIGNED
+from autogemm.problem.signature import ALIGNED, SCALINGS
 from autogemm.settings import one_of
 from autogemm.workloads import calls, cells
-from autogemm.workloads.reading import shown
+from autogemm.workloads.reading import Reading, shown
 
 SIZES = ("m", "n", "k")
 DTYPES = ("dtype", "b_dtype", "out_dtype")
@@ -28,6 +28,7 @@ KNOWN = (
     *_STEPS,
     *_BLAS,
     "shape",
+    "q_dtype_w",
     "batch",
     "fast_accum",
     "alignment",
@@ -92,6 +93,21 @@ def from_blas(given: dict[str, str]) -> dict[str, str]:
     swapped = {"dtype": "b_dtype", "b_dtype": "dtype"} if "b_dtype" in given else {}
     layout = _order("transB", given["transb"]) + _order("transA", given["transa"]) + "r"
     return {swapped.get(name, name): cell for name, cell in given.items()} | {"layout": layout}
+
+
+def from_aiter(given: dict[str, str], reading: Reading) -> dict[str, str]:
+    """In AITER's tables of 8-bit GEMMs, q_dtype_w is the type of both operands, which have row scales."""
+    if "q_dtype_w" not in given:
+        return given
+    dtype = calls.dtype_named(given["q_dtype_w"])
+    if dtypes.size(dtype) > 1 or any(calls.dtype_named(given.get(x, dtype)) != dtype for x in DTYPES[:2]):
+        raise InputError(
+            f"q_dtype_w is {shown(given['q_dtype_w'])}, but must be the 8-bit dtype of both operands; "
+            "for quantized weights alone, name the column weights"
+        )
+    reading.note("q_dtype_w is read as AITER's: both operands have that dtype, and row scales unless told")
+    has_scaling = "scaling" in reading.defaults or set(re.split(r"\W+", given.get("op", ""))) & set(SCALINGS)
+    return {"op": "scaled_mm", "dtype": dtype} | ({} if has_scaling else {"scaling": "row"}) | given
 
 
 def _order(name: str, cell: str) -> str:

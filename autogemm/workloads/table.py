@@ -133,7 +133,7 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
         given |= zip(order, sizes, strict=True)
     if missing := [name for name in SIZES if name not in given]:
         raise InputError(f"{missing[0]} is missing")
-    given = columns.from_blas(given)
+    given = columns.from_aiter(columns.from_blas(given), reading)
     numbers = {
         name: cells.whole_number(name, given[name], delimiter) for name in (*SIZES, "batch") if name in given
     }

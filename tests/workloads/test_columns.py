@@ -81,7 +81,10 @@ def test_a_blas_table_is_column_major(row, fields):
     [
         ("m,n,k,transposed\n16,96,40,yes\n", "line 2: transposed is 'yes', which may change the GEMM"),
         ("m,n,k,num_experts\n16,96,40,8\n", "num_experts is '8'"),
-        ("m,n,k,q_dtype_w\n16,96,40,int4\n", "q_dtype_w is 'int4'"),
+        ("m,n,k,q_dtype_w\n16,96,40,int4\n", "dtype 'int4' is not supported"),
+        ("m,n,k,q_dtype_w\n16,96,40,bf16\n", "q_dtype_w is 'bf16', but must be the 8-bit dtype"),
+        ("m,n,k,dtype,q_dtype_w\n16,96,40,bf16,int8\n", "name the column weights"),
+        ("m,n,k,q_dtype_a\n16,96,40,int8\n", "q_dtype_a is 'int8'"),
         ("m,n,k,lda\n16,96,40,40\n", "needs both transA and transB"),
         ("m,n,k,bias\n16,96,40,maybe\n", "bias must be true or false"),
         ("m,n,k,epilogue,bias\n16,96,40,gelu,1\n", "given twice"),
@@ -145,3 +148,13 @@ def test_every_field_of_a_problem_is_a_column(fields):
     workload = read(";".join(cells) + "\n" + ";".join(map(str, cells.values())))
     assert [entry.problem for entry in workload.entries] == [problem]
     assert not workload.notes
+
+
+@pytest.mark.parametrize(("flags", "scaling"), [({}, "row"), ({"scaling": "tensor"}, "tensor")])
+def test_aiters_column_quantizes_both_operands(flags, scaling):
+    theirs = (
+        "M,N,K,q_dtype_w,splitK\n16,96,128,torch.int8\t,0\n16,96,128,torch.float8_e4m3fn,0\n16,96,128,,0\n"
+    )
+    rows = [f"16,96,128,scaled_mm+{scaling},{dtype}\n" for dtype in ("int8", "e4m3")]
+    assert problems(theirs, defaults=flags)[:2] == problems("m,n,k,op,dtype\n" + "".join(rows))
+    assert problems(theirs)[2] == Problem(16, 96, 128)
