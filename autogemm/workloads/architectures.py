@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Architecture:
-    """A string is the config's key for a fact, and any other value is what the model's code fixes."""
+    """A model's facts. A string is the config's key for one, and any other value is fixed by its code."""
 
     hidden: str = "hidden_size"
     layers: str = "num_hidden_layers"
@@ -38,6 +38,14 @@ class Architecture:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     # Keys that add layers of another sort when they are on.
     unread: tuple[str, ...] = ()
+    # Each part of Llama's names that a checkpoint spells otherwise, replaced in this order.
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def stored_name(self, name: str) -> str:
+        """What a checkpoint calls the layer that Llama would call `name`."""
+        for usual, own in self.spellings.items():
+            name = name.replace(usual, own)
+        return name
 
     def but(self, defaults: Mapping[str, Any] | None = None, **facts: Any) -> "Architecture":
         return replace(self, defaults={**self.defaults, **(defaults or {})}, **facts)
@@ -76,16 +84,52 @@ _GPT = _CLASSIC.but(
     activation="activation_function",
 )
 
+_PHI_NAMES = {"o_proj": "dense", "up_proj": "fc1", "down_proj": "fc2"}
+_GPT_NAMES = {"model.layers": "transformer.h", "self_attn": "attn"}
+_GPT2_MLP_NAMES = {"up_proj": "c_fc", "down_proj": "c_proj"}
+_GPT2_NAMES = _GPT_NAMES | _GPT2_MLP_NAMES | {"qkv_proj": "c_attn", "o_proj": "c_proj"}
+_GPTJ_NAMES = _GPT_NAMES | {"o_proj": "out_proj", "up_proj": "fc_in", "down_proj": "fc_out"}
+_NEOX_NAMES = {
+    "model.": "gpt_neox.",
+    "self_attn.qkv_proj": "attention.query_key_value",
+    "self_attn.o_proj": "attention.dense",
+    "up_proj": "dense_h_to_4h",
+    "down_proj": "dense_4h_to_h",
+    "lm_head": "embed_out",
+}
+_MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_up_proj": "0.w1", "down_proj": "0.w2"}
+_GRANITE_NAMES = {
+    "mlp.gate": "block_sparse_moe.router.layer",
+    "mlp.experts.gate_up_proj": "block_sparse_moe.input_linear",
+    "mlp.experts.down_proj": "block_sparse_moe.output_linear",
+}
+_ROBERTA_NAMES = {
+    "model.layers": "roberta.encoder.layer",
+    **{f"self_attn.{word[0]}_proj": f"attention.self.{word}" for word in ("query", "key", "value")},
+    "self_attn.o_proj": "attention.output.dense",
+    "mlp.up_proj": "intermediate.dense",
+    "mlp.down_proj": "output.dense",
+    "lm_head": "lm_head.decoder",
+    "decoder.dense": "dense",
+}
+_BERT_NAMES = _ROBERTA_NAMES | {
+    "roberta": "bert",
+    "lm_head.dense": "cls.predictions.transform.dense",
+    "lm_head.": "cls.predictions.",
+}
+
 _QWEN3 = _BASE.but({"head_dim": 128})
 _QWEN3_MOE = _BASE.but(_EVERY_LAYER, **_QWEN_EXPERTS)
 _QWEN2_VL = _QWEN2.but(head_dim=None)
-_MIXTRAL = _UNBIASED.but(experts="num_local_experts", expert_inner="intermediate_size")
+_MIXTRAL = _UNBIASED.but(
+    experts="num_local_experts", expert_inner="intermediate_size", spellings=_MIXTRAL_NAMES
+)
 _OLMOE = _GROUPS_OPTIONAL.but(experts="num_experts", expert_inner="intermediate_size")
 _GLM = _BASE.but({"attention_bias": True, "head_dim": 128}, out_bias=False, has_fused_gate=True)
 
 ARCHITECTURES = {
     "arcee": _LLAMA.but({"hidden_act": "relu2"}, is_gated=False),
-    "bert": _BERT,
+    "bert": _BERT.but(spellings=_BERT_NAMES),
     "cohere": _GROUPS_OPTIONAL,
     "cohere2": _GROUPS_OPTIONAL,
     "deepseek_v2": _DEEPSEEK.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
@@ -100,13 +144,21 @@ ARCHITECTURES = {
     "gemma3_text": _GEMMA,
     "glm": _GLM,
     "glm4": _GLM,
-    "gpt2": _GPT.but(is_transposed=True, has_fused_qkv=True, unread=("add_cross_attention",)),
-    "gpt_neox": _CLASSIC.but(
-        {"attention_bias": True}, qkv_bias="attention_bias", out_bias="attention_bias", has_fused_qkv=True
+    "gpt2": _GPT.but(
+        is_transposed=True, has_fused_qkv=True, unread=("add_cross_attention",), spellings=_GPT2_NAMES
     ),
-    "gptj": _GPT.but(qkv_bias=False, out_bias=False, head_bias=True),
+    "gpt_neox": _CLASSIC.but(
+        {"attention_bias": True},
+        qkv_bias="attention_bias",
+        out_bias="attention_bias",
+        has_fused_qkv=True,
+        spellings=_NEOX_NAMES,
+    ),
+    "gptj": _GPT.but(qkv_bias=False, out_bias=False, head_bias=True, spellings=_GPTJ_NAMES),
     "granite": _LLAMA,
-    "granitemoe": _GROUPS_OPTIONAL.but(experts="num_local_experts", expert_inner="intermediate_size"),
+    "granitemoe": _GROUPS_OPTIONAL.but(
+        experts="num_local_experts", expert_inner="intermediate_size", spellings=_GRANITE_NAMES
+    ),
     "llama": _LLAMA,
     "minimax_m2": _MIXTRAL.but({"head_dim": 128}),
     "ministral3": _UNBIASED.but({"head_dim": 128}),
@@ -121,6 +173,7 @@ ARCHITECTURES = {
         kv_heads="num_key_value_heads",
         head_dim="head_dim",
         head_bias=True,
+        spellings=_PHI_NAMES,
     ),
     "phi3": _UNBIASED.but({"num_key_value_heads": None}, has_fused_qkv=True, has_fused_gate=True),
     "qwen2": _QWEN2,
@@ -136,7 +189,7 @@ ARCHITECTURES = {
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_vl_moe_text": _QWEN3_MOE,
     "qwen3_vl_text": _QWEN3,
-    "roberta": _BERT,
+    "roberta": _BERT.but(spellings=_ROBERTA_NAMES),
     "smollm3": _BASE.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
     "stablelm": _UNBIASED.but({"use_qkv_bias": False}, qkv_bias="use_qkv_bias", head_dim=None),
     "starcoder2": _BASE.but(
@@ -145,6 +198,7 @@ ARCHITECTURES = {
         out_bias="use_bias",
         mlp_bias="use_bias",
         is_gated=False,
+        spellings=_GPT2_MLP_NAMES,
     ),
-    "xlm-roberta": _BERT,
+    "xlm-roberta": _BERT.but(spellings=_ROBERTA_NAMES),
 }

@@ -11,8 +11,8 @@ from autogemm.workloads.roles import Role, role_of
 _MERGED = ((Role.Q, Role.KV, Role.KV), (Role.LATENT, Role.LATENT), (Role.GATE, Role.IN))
 
 
-def forms(block: Sequence[Layer], experts_activation: str) -> Iterator[Layer]:
-    """Of sibling layers. A form with gating stands for a gate and an up projection, each of its size."""
+def forms(block: Sequence[Layer]) -> Iterator[Layer]:
+    """The GEMMs that sibling layers may run as. One with gating is a gate and an up, each of its size."""
     roles = [role_of(layer) for layer in block]
     for wanted in _MERGED:
         members = [layer for layer, role in zip(block, roles, strict=True) if role in wanted]
@@ -23,8 +23,8 @@ def forms(block: Sequence[Layer], experts_activation: str) -> Iterator[Layer]:
         yield _bare(layer, layer.n)
         if layer.experts and role is Role.GATE_UP:
             yield from 2 * [_bare(layer, layer.n // 2)]
-            is_fused = experts_activation and not layer.has_bias and layer.n % (2 * SLAB_ROWS) == 0
-            gated = replace(layer, n=layer.n // 2, activation=experts_activation, gating="halves")
+            is_fused = layer.activation and not layer.has_bias and layer.n % (2 * SLAB_ROWS) == 0
+            gated = replace(layer, n=layer.n // 2)
             yield replace(gated if is_fused else _bare(layer, layer.n), top=layer.rows_per_token)
         elif layer.experts and role in (Role.IN, Role.OUT):
             yield replace(
@@ -32,7 +32,7 @@ def forms(block: Sequence[Layer], experts_activation: str) -> Iterator[Layer]:
                 top=1 if role is Role.OUT else layer.rows_per_token,
                 is_weighted=role is Role.OUT,
             )
-        if layer.activation and not (layer.gating and layer.has_bias):  # gated_linear takes no bias
+        elif layer.activation and not (layer.gating and layer.has_bias):  # gated_linear takes no bias
             yield replace(layer, n=layer.n // 2) if layer.gating == "halves" else layer
 
 

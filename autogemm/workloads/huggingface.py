@@ -9,7 +9,7 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
-from autogemm.workloads import calls, folders, jsontext, keys, models, packed, parallel, quantization
+from autogemm.workloads import calls, folders, jsontext, models, packed, parallel, quantization
 from autogemm.workloads.forms import forms
 from autogemm.workloads.layer import Layer
 from autogemm.workloads.methods import Scheme
@@ -33,15 +33,16 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     stored = config | {key: value for key, value in models.nested(config).items() if value is not None}
     dtype = _dtype(stored, reading)
     settings = stored.get("quantization_config") or folders.quantization_beside(reading.file, reading)
+    if settings and isinstance(settings, dict) and "expert_dtype" in stored:  # where DeepSeek-V4 has it
+        settings = {"expert_dtype": stored["expert_dtype"]} | settings
     layers = parallel.shards(model.layers, reading)
     blocks = defaultdict(list)
     for layer, scheme in zip(layers, quantization.schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
-    activation = keys.activation_of(stored.get("hidden_act", "silu"))
     counts = Counter(
-        (replace(form, name=""), scheme)
+        (replace(form, name="", stored_name=""), scheme)
         for (_, scheme), block in blocks.items()
-        for form in forms(block, activation)
+        for form in forms(block)
     )
     for (form, scheme), count in counts.items():
         if scheme and scheme.packing and scheme.remark:

@@ -23,12 +23,6 @@ _ACTIVATIONS = {
 }
 
 
-def activation_of(name: object, gelu: str = "gelu") -> str:
-    """Ours for a config's, or empty for one that no kernel fuses. `gelu` is what the model means by that."""
-    word = str(name).strip().lower()
-    return gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
-
-
 def read(config: Mapping[str, Any]) -> Model:
     architecture = ARCHITECTURES[config["model_type"]]
     if "num_local_experts" in config:  # as transformers 5 saves every such count
@@ -42,8 +36,12 @@ def read(config: Mapping[str, Any]) -> Model:
     if not reader.activation:
         notes.append(f"no kernel fuses the activation {shown(reader.config[architecture.activation])}")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_WITH_VOCABULARY):
-        return Model(layers, [*notes, f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}"])
-    return Model([*layers, *reader.head()], notes)
+        notes.append(f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}")
+    else:
+        layers += reader.head()
+    return Model(
+        [replace(layer, stored_name=architecture.stored_name(layer.name)) for layer in layers], notes
+    )
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,8 @@ class _Reader:
         count, inner = self._optional(self.facts.experts), self._size(self.facts.expert_inner)
         experts = partial(Layer, experts=count, rows_per_token=self._size("num_experts_per_tok"))
         yield Layer(f"{name}.gate", count, self._hidden)
-        yield experts(f"{name}.experts.gate_up_proj", 2 * inner, self._hidden)
+        gated = partial(experts, activation=self.activation, gating="halves")
+        yield gated(f"{name}.experts.gate_up_proj", 2 * inner, self._hidden)
         yield experts(f"{name}.experts.down_proj", self._hidden, inner)
         if shared := self._optional(self.facts.shared_experts, least=0):
             yield from self._mlp(f"{name}.shared_experts", shared * inner)
@@ -128,7 +127,9 @@ class _Reader:
 
     @property
     def activation(self) -> str:
-        return activation_of(self._value(self.facts.activation), self.facts.gelu)
+        """Our name for the config's, or empty for one that no kernel fuses."""
+        word = str(self._value(self.facts.activation)).strip().lower()
+        return self.facts.gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
 
     @property
     def _hidden(self) -> int:

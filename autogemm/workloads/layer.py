@@ -1,5 +1,6 @@
 """A model as the weights that it multiplies by."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -26,10 +27,16 @@ class Layer:
     rows_per_token: int = 1
     top: int = 0  # in the form that `autogemm.experts` runs: the rows that each of its inputs makes
     is_weighted: bool = False  # there, by the router
+    stored_name: str = ""  # in a checkpoint, where that differs; of experts, the first one's
 
     @property
     def block(self) -> str:
         return self.name.rpartition(".")[0]
+
+    @property
+    def is_expert(self) -> bool:
+        """Whether it is of routed experts, be they one stack or a layer each."""
+        return self.experts > 0 or re.search(r"experts\.(expert_)?[0-9]", self.name) is not None
 
     @property
     def leaf(self) -> str:
@@ -38,7 +45,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Model:
-    """`notes` say what was left out or assumed."""
+    """A model's layers, with notes on what was left out or assumed."""
 
     layers: list[Layer]
     notes: list[str] = field(default_factory=list)

@@ -9,8 +9,10 @@ from autogemm.errors import InputError
 from autogemm.problem.formats import WHOLE_ROW, Packing
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import cells, columns, jsontext
+from autogemm.workloads.reading import shown
 
 _FP8_METHODS = {"fp8": "tensor", "fbgemm_fp8": "row", "fp8_per_channel_per_token": "row"}
+_EXPERTS_FORMAT = ("moe_quant_algo", "expert_dtype", "store_dtype")  # ModelOpt's, DeepSeek's and MiMo's
 _STRATEGIES = {"tensor": "tensor", "channel": "row", "block": "block"}
 # The format, and whether the checkpoint would quantize the activations too.
 _FORMAT_METHODS = {
@@ -31,7 +33,7 @@ _TORCHAO = {
 
 @dataclass(frozen=True)
 class Scheme:
-    """Of both operands, in `dtype`; of the weights alone, by `packing`; or one that we have no kernel for."""
+    """How a layer is quantized: both operands by `dtype`, or its weights by `packing`. Neither: no kernel."""
 
     name: str
     dtype: str = ""
@@ -45,7 +47,7 @@ def method_of(settings: Mapping[str, Any]) -> str:
 
 
 def scheme_of(settings: Mapping[str, Any]) -> Scheme:
-    """For a method that has one scheme for every layer."""
+    """The scheme of a method that has one for every layer."""
     method = method_of(settings)
     if method in _FP8_METHODS:
         dtype = dtypes.lookup(settings.get("fmt", "e4m3"))
@@ -58,8 +60,21 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     return _torchao(settings) if method == "torchao" else Scheme(method)
 
 
+def experts_scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
+    """The scheme of routed experts, to which an fp8 checkpoint may give another format; None if plain."""
+    key = _first(settings, _EXPERTS_FORMAT)
+    name = str(settings[key]).lower() if key else "fp8"
+    if dtypes.lookup(name) in dtypes.FLOATS:
+        return None
+    if dtypes.lookup(name) == "e4m3":
+        return scheme_of(settings)
+    if name in ("fp4", "mxfp4", "nvfp4"):  # DeepSeek's "fp4" has a scale for each 32 values
+        return _packed(method_of(settings), "mxfp4" if name == "fp4" else name, None, has_inputs=True)
+    return Scheme(method_of(settings), remark=f"its {key} is {shown(settings[key])}")
+
+
 def compressed(group: Mapping[str, Any]) -> Scheme:
-    """For one of compressed-tensors' config_groups."""
+    """The scheme of one of compressed-tensors' config_groups."""
     method = "compressed-tensors"
     weights, inputs = section(group.get("weights")), section(group.get("input_activations"))
     bits, strategy = _integer_of(weights, "num_bits"), str(weights.get("strategy"))
@@ -95,7 +110,7 @@ def _torchao(settings: Mapping[str, Any]) -> Scheme:
         kind, data = config.get("_type"), section(config.get("_data"))
     name = str(kind).lower().replace("_", "").removesuffix("config")
     if name not in _TORCHAO:
-        return Scheme("torchao", remark=f"it is {str(kind)[:60]!r}")
+        return Scheme("torchao", remark=f"it is {shown(kind)}")
     format, size, has_zeros = _TORCHAO[name]
     if dtype := section(data.get("weight_dtype")).get("_data"):
         format = dtypes.lookup(dtype) or str(dtype)

@@ -1,30 +1,28 @@
 """Decides how each layer of a model is quantized."""
 
-import fnmatch
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem.formats import WHOLE_ROW, Packing
+from autogemm.problem.formats import Packing
 from autogemm.workloads import methods
 from autogemm.workloads.layer import Layer
 from autogemm.workloads.methods import Scheme, section
+from autogemm.workloads.names import LayerIndex
 from autogemm.workloads.reading import Reading, shown
 from autogemm.workloads.roles import Role, role_of
 
-Test = Callable[[Layer], bool]
-
-_SPARED = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules", "llm_int8_skip_modules")
-# Checkpoints and versions of transformers nest the language model in different ways.
-_NESTING = re.compile(r"^((model|language_model|thinker)(\.|$))+")
-_PREFIXES = ("", "model.", "model.language_model.", "language_model.model.")
+_SPARED_BY_MODELOPT = ("ignore", "exclude_modules")
+_SPARED = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", *_SPARED_BY_MODELOPT)
+_NAMES_SHOWN = 3
 
 
 def schemes(layers: Sequence[Layer], settings: object, reading: Reading) -> list[Scheme | None]:
-    """For each layer, by the config's `quantization_config`; None for a plain one.
+    """How each layer is quantized, by the config's `quantization_config`; None for a plain one.
 
     A config tells how the checkpoint is stored, not how it is run, so the flags come first.
     """
@@ -38,97 +36,110 @@ def schemes(layers: Sequence[Layer], settings: object, reading: Reading) -> list
         if settings:
             reading.note(f"with --dtype {flag} and no --weights, the model is tuned unquantized")
         return [None] * len(layers)
-    settings = section(settings)
-    groups = list(_groups(settings, layers))
-    stored = next((scheme for _, scheme in reversed(groups) if scheme), Scheme(""))
-    if reading.packing:
-        groups = [(_every, Scheme("", packing=_asked(reading.packing, stored.packing, reading)))]
-    elif flag or scaling:
-        dtype = flag or stored.dtype or "e4m3"
-        groups = [(_every, Scheme(dtype, dtype, scaling or stored.scaling))]
-    for is_target, scheme in groups:
-        if scheme and not any(map(is_target, layers)):
-            reading.note(f"a part of the {shown(scheme.name)} quantization is for no layer that was read")
-    is_spared = _matcher([name for key in _SPARED for name in _names(key, settings.get(key))])
-    # compressed-tensors takes the head as any layer, unless it is among those ignored.
-    has_head = settings.get("lm_head") is True or ("config_groups" in settings and "ignore" in settings)
+    settings, index = section(settings), LayerIndex(layers)
+    spared = _spared(settings, index)
+    stored = _stored(settings, layers, index)
+    if names := list(map(shown, index.unmatched)):
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        reading.note(
+            f"the quantization names what is no layer that was read: {', '.join(names[:_NAMES_SHOWN])}{more}"
+        )
+    if not (reading.packing or flag or scaling):
+        return [stored.get(layer) for layer in layers]
+    used = [scheme for scheme, _ in Counter(stored.values()).most_common()]
+    asked = _asked(used, reading)
 
     def decide(layer: Layer) -> Scheme | None:
-        role = role_of(layer)
-        if role is Role.ROUTER or (role is Role.HEAD and not has_head) or is_spared(layer):
+        if layer not in stored and (layer in spared or role_of(layer) in (Role.ROUTER, Role.HEAD)):
             return None
-        if reading.packing and (cause := _unpackable(layer, groups[0][1])):
+        if asked.packing and (cause := _unpackable(layer, asked.packing)):
             reading.note(f"--weights leaves {layer.leaf} as it is: {cause}")
             return None
-        return next((scheme for is_target, scheme in groups if is_target(layer)), None)
+        return asked
 
     return list(map(decide, layers))
 
 
-def _asked(flags: Packing, stored: Packing | None, reading: Reading) -> Packing:
-    """The checkpoint's own format keeps what the flags do not say."""
-    if not stored or stored.name != flags.name:
-        return flags
-    return replace(stored, group_size=flags.group_size) if reading.has_group_size else stored
+def _asked(used: Sequence[Scheme], reading: Reading) -> Scheme:
+    """The scheme that the flags ask for. What they do not say is as in the first of `used` that fits."""
+    if flags := reading.packing:
+        own = next((x.packing for x in used if x.packing and x.packing.name == flags.name), flags)
+        return Scheme(
+            "", packing=replace(own, group_size=flags.group_size) if reading.has_group_size else own
+        )
+    scaled = next((scheme for scheme in used if scheme.dtype), Scheme("", "e4m3"))
+    dtype = reading.defaults.get("dtype", scaled.dtype)
+    return Scheme(dtype, dtype, reading.defaults.get("scaling", scaled.scaling))
 
 
-def _unpackable(layer: Layer, scheme: Scheme | None) -> str:
-    size = scheme.packing.group_size if scheme and scheme.packing else WHOLE_ROW
-    if layer.k % size:
-        return f"the group size {size} does not divide K = {layer.k}"
+def _unpackable(layer: Layer, packing: Packing) -> str:
+    if layer.k % packing.group_size:
+        return f"the group size {packing.group_size} does not divide K = {layer.k}"
     return "it is a batch of weights" if layer.batch > 1 else ""
 
 
-def _groups(settings: Mapping[str, Any], layers: Sequence[Layer]) -> Iterator[tuple[Test, Scheme | None]]:
-    """Each scheme with a test of the layers that it is for, the narrower first."""
-    method = methods.method_of(settings)
+def _stored(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex) -> dict[Layer, Scheme]:
+    """The layers that the checkpoint quantizes, each with its scheme."""
+    if methods.method_of(settings) == "mixed_precision" and "quantized_layers" in settings:
+        return _mixed(settings, layers, index)
+    spared = _spared(settings, index)
+    # compressed-tensors takes the head as any layer, unless it is among those ignored.
+    has_head = settings.get("lm_head") is True or ("config_groups" in settings and "ignore" in settings)
+    plain = (Role.ROUTER,) if has_head else (Role.ROUTER, Role.HEAD)
+    groups = list(_groups(settings, layers, index))
+    found = {
+        layer: next((scheme for targets, scheme in groups if layer in targets), None)
+        for layer in layers
+        if layer not in spared and role_of(layer) not in plain
+    }
+    return {layer: scheme for layer, scheme in found.items() if scheme}
+
+
+def _mixed(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex) -> dict[Layer, Scheme]:
+    """ModelOpt's list of layers. The others are plain, or as another method had quantized them before."""
+    listed = settings["quantized_layers"]
+    if not isinstance(listed, dict) or not all(section(own).get("quant_algo") for own in listed.values()):
+        raise InputError("the quantization's quantized_layers must give a quant_algo for each name")
+    earlier = {
+        key: value for key, value in settings.items() if key not in ("quant_algo", *_SPARED_BY_MODELOPT)
+    }
+    is_first = str(settings.get("quant_method") or "modelopt").startswith("modelopt")
+    found = {} if is_first else _stored(earlier, layers, index)
+    for name in sorted(listed, key=len):  # so that a layer's own entry overrides its block's
+        named = (layer for layer in index.find([name]) if role_of(layer) is not Role.ROUTER)
+        found |= dict.fromkeys(named, methods.scheme_of(listed[name]))
+    return found
+
+
+def _groups(
+    settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex
+) -> Iterator[tuple[set[Layer], Scheme | None]]:
+    """Each scheme with the layers that it is for, the narrower first."""
+    method, experts = methods.method_of(settings), {layer for layer in layers if layer.is_expert}
     if method == "compressed-tensors":
         groups = [section(group) for group in section(settings.get("config_groups")).values()]
         targets = [_names("targets", group.get("targets")) or ["Linear"] for group in groups]
         for names, group in sorted(zip(targets, groups, strict=True), key=lambda pair: "Linear" in pair[0]):
-            yield _every if "Linear" in names else _matcher(names), methods.compressed(group)
-    elif method == "mxfp4" and any(layer.experts for layer in layers):
-        yield lambda layer: layer.experts > 0, methods.scheme_of(settings)
+            yield set(layers) if "Linear" in names else index.find(names), methods.compressed(group)
+    elif method == "mxfp4" and experts:
+        yield experts, methods.scheme_of(settings)
     elif settings:
         # GPTQModel's exceptions: "-:" spares what a pattern matches, and "+:" changes its settings.
         for pattern, changes in section(settings.get("dynamic")).items():
             scheme = None if pattern.startswith("-:") else methods.scheme_of({**settings, **section(changes)})
-            yield _matcher([f"re:{re.sub('^[-+]:', '', pattern)}"]), scheme
-        yield _gptq_targets(settings), methods.scheme_of(settings)
+            yield index.find([f"re:{re.sub('^[-+]:', '', pattern)}"]), scheme
+        if steps := settings.get(key := "modules_in_block_to_quantize"):
+            names = [
+                name for step in (steps if isinstance(steps, list) else [steps]) for name in _names(key, step)
+            ]
+            yield index.find(names), methods.scheme_of(settings)
+        else:
+            yield experts, methods.experts_scheme_of(settings)
+            yield set(layers), methods.scheme_of(settings)
 
 
-def _gptq_targets(settings: Mapping[str, Any]) -> Test:
-    key = "modules_in_block_to_quantize"
-    if not (steps := settings.get(key)):
-        return _every
-    return _matcher(
-        [name for step in (steps if isinstance(steps, list) else [steps]) for name in _names(key, step)]
-    )
-
-
-def _every(layer: Layer) -> bool:
-    return True
-
-
-def _matcher(names: Sequence[str]) -> Test:
-    """Each is a regular expression after "re:", or else a layer or block's name, perhaps with wildcards."""
-    globs = [_NESTING.sub("", name) or "*" for name in names if not name.startswith("re:")]
-    by_glob = re.compile("|".join(fnmatch.translate(f"*.{glob}.*") for glob in globs) or "(?!)")
-    try:
-        expressions = [re.compile(name[3:]) for name in names if name.startswith("re:")]
-    except re.error as error:
-        raise InputError(f"the quantization's pattern {shown(error.pattern)} is faulty: {error}") from None
-
-    def matches(layer: Layer) -> bool:
-        own = _NESTING.sub("", layer.name)
-        # A checkpoint names each expert, and its gate apart.
-        apart = own.replace(".experts.", ".experts.0.").replace("gate_up_proj", "gate_proj")
-        spellings = [prefix + name for name in {own, apart} for prefix in _PREFIXES]
-        return any(by_glob.match(f".{name}.") for name in {own, apart}) or any(
-            expression.match(name) for expression in expressions for name in spellings
-        )
-
-    return matches
+def _spared(settings: Mapping[str, Any], index: LayerIndex) -> set[Layer]:
+    return index.find(name for key in _SPARED for name in _names(key, settings.get(key)))
 
 
 def _names(key: str, value: object) -> list[str]:

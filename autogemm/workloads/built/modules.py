@@ -10,8 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from autogemm.errors import InputError
+from autogemm.integrations import activations
 from autogemm.workloads.built import probe
 from autogemm.workloads.layer import Layer, Model
+from autogemm.workloads.roles import Role, role_of
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 # These two match "Class.parameter". The first is for what F.linear takes, the second for what no GEMM does.
@@ -29,7 +31,7 @@ _CHOSEN = ("top_k", "num_experts_per_tok", "num_experts_per_token", "top_k_exper
 
 
 def read(model: nn.Module, roots: Sequence[str] = ("",), head: nn.Module | None = None) -> Model:
-    """Of the submodules named in `roots`. The model is of no use afterwards."""
+    """The layers of the submodules named in `roots`. The model is of no use afterwards."""
     parts = {
         name: part for root in roots for name, part in model.get_submodule(root).named_modules(prefix=root)
     }
@@ -42,7 +44,7 @@ def read(model: nn.Module, roots: Sequence[str] = ("",), head: nn.Module | None 
     notes = []
     if any(isinstance(part, _CONVOLUTIONS) for part in parts.values()):
         notes.append("convolutions are not read")
-    if any(re.search(r"experts\.(expert_)?[0-9]", layer.name) for layer in layers):
+    if any(layer.is_expert and not layer.experts for layer in layers):
         notes.append("each expert is a layer whose M depends on the routing; give --tokens a range")
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         notes.append("the encoder and the decoder are both read at each of --tokens")
@@ -81,7 +83,16 @@ def _experts(name: str, weight: Tensor, has_bias: bool, part: Any, parent: nn.Mo
         return replace(layer, batch=count)
     if not (chosen := _first(_CHOSEN, parent, *parent.children(), getattr(part, "config", None))):
         raise InputError(f"{type(parent).__name__} does not say how many experts a token goes to")
+    if role_of(layer) is Role.GATE_UP:
+        layer = replace(layer, activation=_experts_activation(part, parent), gating="halves")
     return replace(layer, experts=count, rows_per_token=chosen)
+
+
+def _experts_activation(experts: Any, parent: nn.Module) -> str:
+    """What gates the experts. Empty where no kernel fuses it, as when the model's own gate clamps."""
+    if hasattr(experts, "_apply_gate") and experts._apply_gate.__name__ != "_default_apply_gate":
+        return ""
+    return activations.name_of(getattr(experts, "act_fn", getattr(parent, "activation", None))) or ""
 
 
 def _heads(attention: nn.Module) -> dict[str, Any]:

@@ -2,7 +2,8 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -10,7 +11,7 @@ from torch import nn
 
 from autogemm.errors import InputError
 from autogemm.workloads.built import building, modules
-from autogemm.workloads.layer import Model
+from autogemm.workloads.layer import Layer, Model
 
 # For a config that names no class. BART and BERT have causal forms too, but those are the rare ones.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "MASKED_LM", "CAUSAL_LM")
@@ -21,7 +22,25 @@ _NAMING_CODE = ("auto_map", "custom_pipelines", "_implementation", "_implementat
 def read(settings: Mapping[str, Any]) -> Model:
     model = build(settings)
     found = _language_model(model)
-    return Model(found.layers, [*_assumptions(settings, model), *found.notes])
+    with building.on_meta("transformers"):
+        layers = list(_with_stored_names(model, found.layers))
+    return Model(layers, [*_assumptions(settings, model), *found.notes])
+
+
+def _with_stored_names(model: Any, layers: Iterable[Layer]) -> Iterator[Layer]:
+    """Names each layer as `save_pretrained` would, by undoing the renaming that loading does."""
+    from transformers import conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    loading = conversion_mapping.get_model_conversion_mapping(model, add_legacy=False)
+    saving = [transform.reverse_transform() for transform in reversed(loading)]
+    saving.sort(key=lambda transform: not isinstance(transform, WeightConverter))  # splits come first
+    parts = dict(model.named_modules())
+    for layer in layers:
+        key = f"{layer.name}.weight" if layer.name in parts else layer.name
+        for transform in saving:
+            key, _ = transform.rename_source_key(key)
+        yield replace(layer, stored_name=key.removesuffix(".weight").replace("*", "0"))
 
 
 def _assumptions(settings: Mapping[str, Any], model: Any) -> Iterator[str]:
