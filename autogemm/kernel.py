@@ -150,8 +150,3 @@ class Failure:
     def is_transient(self) -> bool:
         """The machine's trouble says nothing about the kernel, so it is never stored."""
         return self.cause == "resources"
-
-    @property
-    def is_verdict(self) -> bool:
-        """Whether only the kernel can be the cause. A broken machine makes sound ones fail in other ways."""
-        return self.cause in ("wrong", "unsupported")

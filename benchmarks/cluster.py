@@ -26,6 +26,7 @@ from autogemm.cache import store
 from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc
 from autogemm.compiler.builder import Builder
+from autogemm.problem.span import Span
 from autogemm.tuning import client
 from autogemm.tuning.planner import Planner
 from autogemm.tuning.ray import machines_at
@@ -151,7 +152,7 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
     ]
     planner = Planner(gpu, families.select(), Unbuilt(gpu))
     start = time.process_time()
-    plans = [planner.plan([(problem, PRESETS["quick"])])[0] for problem in problems]
+    plans = [planner.plan([[Span.exactly(problem)]], PRESETS["quick"])[0].at(problem) for problem in problems]
     seconds = time.process_time() - start
     print(
         f"Planning {len(problems)} problems: {seconds / len(problems) * 1e3:.0f} ms each, "
@@ -161,7 +162,10 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
     with Cluster() as cluster:
         cluster.add("node", gpu="stand-in")
         os.environ.update(cluster.environment)
-        with machines_at(cluster.address) as where, where.judge(where.targets()[0], lambda: None) as judge:
+        with (
+            machines_at(cluster.address) as where,
+            where.evaluator(where.targets()[0], lambda: None) as judge,
+        ):
             problem = Problem(8, 8, 8, dtype="fp32")
             judge.trial(problem, Trial(TORCH))
             for count in (1, 30):

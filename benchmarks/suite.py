@@ -26,6 +26,7 @@ import autogemm
 from autogemm import Problem, device, dtypes, workloads
 from autogemm.cache import locks
 from autogemm.cache.results import Result
+from autogemm.problem.span import Span
 from autogemm.tuning import api, samples
 from autogemm.tuning.timer import Timer
 from autogemm.tuning.verify import Verifier
@@ -146,7 +147,11 @@ def main() -> None:
     if options.prebuild:
         problems = [problem for _, problem in rows]
         api.run(
-            problems, device.target(), effort=options.effort, families=options.families, compile_only=True
+            list(map(Span.exactly, problems)),
+            device.target(),
+            effort=options.effort,
+            families=options.families,
+            compile_only=True,
         )
         for problem in problems:
             peers.warm_up(problem)

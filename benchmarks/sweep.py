@@ -23,7 +23,7 @@ import torch.nn.functional as F
 
 import autogemm
 from autogemm import Problem, device
-from autogemm.cache import bundle, locks, tables
+from autogemm.cache import bundle, locks, store
 from autogemm.problem.span import Span
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api
@@ -50,9 +50,8 @@ FORMS: dict[str, tuple[Layer, Layer]] = {  # by epilogue: torch's and ours
 
 def draw(span: Span, count: int, rng: random.Random) -> list[int]:
     """One row past each range, where tiles end too, and more at random, evenly on a log scale."""
-    table = tables.load(device.target().model, span.problem, "m")
-    assert table
-    sizes = {each.first for each in table.ranges}
+    sizes = {each.span.first for each in store.ranges(device.target().model, span)}
+    assert sizes
     wanted = max(count, len(sizes) + count // 2)
     while len(sizes) < wanted:
         sizes.add(round(math.exp(rng.uniform(0, math.log(MOST)))))
@@ -126,7 +125,7 @@ def main() -> None:
     for epilogue in FORMS:
         for name, (n, k) in LAYERS.items():
             span, start = Span(Problem(24, n, k, epilogue=epilogue), "m", 1, MOST), time.monotonic()
-            api.run([], gpu, spans=[span], effort="quick")
+            api.run([span], gpu, effort="quick")
             curve = {
                 "layer": name,
                 "n": n,

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from children import WatchedNvcc
 
-from autogemm import device, families, log
-from autogemm.cache import store
+from autogemm import cache, device, families, log
+from autogemm.cache import lookup, store
 
 PLANTED = Path(__file__).parent / "planted"
 
@@ -69,12 +69,10 @@ def empty_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def no_results(isolated_settings):
     """Nothing is tuned for the CPU before the test or after it. Binaries stay."""
-    folders = [store.folder().with_name(kind) / device.CPU.model for kind in ("results", "tables")]
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+    folder = cache.root() / "tables" / device.CPU.model
+    shutil.rmtree(folder, ignore_errors=True)
     yield
-    for folder in folders:
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture
@@ -90,13 +88,12 @@ def torch_never_wins(monkeypatch):
     """Drops torch from the finalists of each stored result as it is read, and lets it serve nearby M."""
     read = store.read
 
-    def without_torch(file):
-        result = read(file)
-        generated = result and tuple(trial for trial in result.finalists if not trial.is_torch)
-        return replace(result, finalists=generated) if generated else result
+    def without_torch(result):
+        generated = tuple(trial for trial in result.finalists if not trial.is_torch)
+        return replace(result, finalists=generated) if generated and result.span.exact else result
 
-    monkeypatch.setattr(store, "read", without_torch)
-    monkeypatch.setattr(store, "_stretches", lambda *_: True)
+    monkeypatch.setattr(store, "read", lambda file: tuple(map(without_torch, read(file))))
+    monkeypatch.setattr(lookup, "_stretches", lambda *_: True)
     forget()
 
 

@@ -1,10 +1,10 @@
-"""All that is kept on disk: binaries, results and races, and the bundles that carry them elsewhere."""
+"""All that is kept on disk: binaries, tables and races, and the bundles that carry them elsewhere."""
 
 from autogemm.cache.files import (
     FORMAT,
     entry_of,
     read_entry,
-    read_with_bytes,
+    read_versioned,
     report_damage,
     require_private,
     root,
@@ -19,7 +19,7 @@ __all__ = [
     "FORMAT",
     "entry_of",
     "read_entry",
-    "read_with_bytes",
+    "read_versioned",
     "report_damage",
     "require_private",
     "root",

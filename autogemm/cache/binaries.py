@@ -14,7 +14,9 @@ from typing import Any
 import msgspec
 
 from autogemm import cache
-from autogemm.kernel import Failure, digest
+from autogemm.cache import migrations
+from autogemm.cache.results import Result
+from autogemm.kernel import ABI_VERSION, Failure, digest
 
 _FILE = re.compile(r"[0-9a-f]{32}\.(so|cubin)")
 _SOURCE_SUFFIX = {".so": ".cu", ".cubin": ".py"}
@@ -37,7 +39,7 @@ class Binary:
     symbol: str
     resources: Resources = field(default_factory=Resources)
     launch: dict[str, Any] = field(default_factory=dict)  # for a cubin: its block, grid and parameters
-    abi: int = 1  # its version of the C interface; 0.1.0 recorded none
+    abi: int = ABI_VERSION  # its version of the C interface
 
     @property
     def path(self) -> Path:
@@ -70,14 +72,17 @@ def add_file(content: bytes, suffix: str, source: str) -> str:
 
 def save(key: str, outcome: Binary | Failure) -> None:
     """Save a failure only once a control source has built, which shows the kernel to be its cause."""
+    cache.write_entry(entry_path(key), encode(outcome))
+
+
+def encode(outcome: Binary | Failure) -> dict[str, Any]:
     if isinstance(outcome, Failure):
-        cache.write_entry(entry_path(key), {"failure": asdict(outcome), "control_built": True})
-    else:
-        cache.write_entry(entry_path(key), {**asdict(outcome), "checksum": _entry_checksum(outcome)})
+        return {"failure": asdict(outcome)}
+    return {**asdict(outcome), "checksum": _entry_checksum(outcome)}
 
 
 def _entry_checksum(binary: Binary) -> str:
-    """Of what a launch relies on. 0.1.0 recorded none."""
+    """Covers what a launch relies on."""
     return digest(binary.file, binary.symbol, binary.launch)
 
 
@@ -86,20 +91,19 @@ def decode(key: str, entry: Mapping[str, Any]) -> Binary:
     binary = msgspec.convert({**entry, "key": key}, Binary)
     if not _FILE.fullmatch(binary.file):
         raise ValueError(f"{binary.file!r} is not the name of a binary")
-    if entry.get("checksum") not in (None, _entry_checksum(binary)):
-        raise ValueError(f"the entry {key} does not match its checksum")
     return binary
 
 
 def load(key: str) -> Binary | Failure | None:
-    """None where the kernel was never built, its file is lost or damaged, or its failure is unproven."""
-    entry = cache.read_entry(entry_path(key))
-    if entry is None:
+    """None where the kernel was never built, or its file is lost or damaged."""
+    stored = cache.read_versioned(entry_path(key))
+    if stored is None or (entry := migrations.binary(*stored)) is None:
         return None
     try:
         if "failure" in entry:
-            return msgspec.convert(entry["failure"], Failure) if entry.get("control_built") else None
-        if is_whole((binary := decode(key, entry)).path):
+            return msgspec.convert(entry["failure"], Failure)
+        binary = decode(key, entry)
+        if entry.get("checksum") == _entry_checksum(binary) and is_whole(binary.path):
             return binary
     except ValueError:
         pass
@@ -110,6 +114,11 @@ def load(key: str) -> Binary | Failure | None:
 def is_present(key: str | None) -> bool:
     """A trial with no key needs no file."""
     return key is None or isinstance(load(key), Binary)
+
+
+def can_run(result: Result) -> bool:
+    """Whether the cache has what its winner needs."""
+    return is_present(result.winner.binary)
 
 
 _checked: set[tuple[Path, object]] = set()

@@ -19,7 +19,8 @@ from autogemm import settings
 from autogemm.errors import CacheError
 from autogemm.log import warn_once
 
-FORMAT = 1
+FORMAT = 2
+ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # the name of a file while it is written
 
 
 def root() -> Path:
@@ -92,8 +93,8 @@ def entry_of(data: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **data}, separators=(",", ":")).encode()
 
 
-def write_entry(path: Path, data: Mapping[str, Any]) -> None:
-    write_bytes(path, entry_of(data))
+def write_entry(path: Path, data: Mapping[str, Any], is_a_copy: bool = False) -> None:
+    write_bytes(path, entry_of(data), is_a_copy)
 
 
 def version(path: Path) -> tuple[int, ...] | None:
@@ -107,12 +108,13 @@ def version(path: Path) -> tuple[int, ...] | None:
 
 def read_entry(path: Path) -> dict[str, Any] | None:
     """None where the entry is missing or damaged. One from a later release is left alone."""
-    return (read_with_bytes(path) or (None,))[0]
+    return entry[1] if (entry := read_versioned(path)) else None
 
 
-def read_with_bytes(path: Path) -> tuple[dict[str, Any], bytes] | None:
+def read_versioned(path: Path) -> tuple[int, dict[str, Any]] | None:
+    """As `read_entry`, with the entry's format first."""
     try:
-        data = msgspec.json.decode(content := path.read_bytes())
+        data = msgspec.json.decode(path.read_bytes())
         version = int(data.pop("format"))
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -123,7 +125,7 @@ def read_with_bytes(path: Path) -> tuple[dict[str, Any], bytes] | None:
         return None
     if version > FORMAT:
         raise CacheError(f"{path} has format {version}, from a later autogemm; upgrade, or use another cache")
-    return dict(data), content
+    return version, dict(data)
 
 
 def report_damage(path: Path) -> None:

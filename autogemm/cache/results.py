@@ -1,4 +1,4 @@
-"""What tuning found out about one problem on one model of GPU."""
+"""What tuning found out about one range of a GEMM's sizes, on one model of GPU."""
 
 from __future__ import annotations
 
@@ -6,13 +6,19 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from autogemm.kernel import ATEN, Candidate, Failure, Kernel
-from autogemm.problem import Problem
+from autogemm.problem.problem import MAX_SIZE, Problem
+from autogemm.problem.span import Size, Span
 from autogemm.settings import EFFORTS
 
 TORCH = Candidate(Kernel(ATEN, "torch"))
+
+_Time = Annotated[float, Meta(gt=0, le=1e12)]
 
 
 @dataclass(frozen=True)
@@ -35,10 +41,25 @@ class Trial:
         return self.family == ATEN
 
 
+WRONG_TORCH = Trial(TORCH, failure=Failure("wrong", "it differs from the reference"))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A race at one size within a range."""
+
+    size: Annotated[int, Meta(ge=1, le=MAX_SIZE)]
+    kernel_us: _Time | None  # of the range's kernel, or of the one that came nearest; None where none ran
+    torch_us: _Time | None  # None where its call is wrong
+
+
 @dataclass(frozen=True)
 class Result:
-    """`problem`, `gpu`, `measured`, `family`, `kernel`, `time_us`, `baseline_us`, `speedup`, `best_generated`
-    and `to_json` are public. Times are None where nothing was measured."""
+    """A range of sizes, with its winner and the race at its end. A search at one size gives a range of one.
+
+    `problem`, `gpu`, `measured`, `family`, `kernel`, `time_us`, `baseline_us`, `speedup`, `best_generated`
+    and `to_json` are public. Times are None where nothing was measured.
+    """
 
     problem: Problem
     gpu: str
@@ -48,9 +69,14 @@ class Result:
     searched: Mapping[str, str] = field(default_factory=dict)  # the effort completed for each family
     toolchain: Mapping[str, str | None] = field(default_factory=dict)
     earlier: tuple[Result, ...] = ()  # what other toolchains gave, oldest first
-    is_vetted: bool = True  # False where a failure may be the machine's, as in the results of 0.1.0
-    # The entry that it was read from, which spares a bundle encoding it again. `replace` drops it.
-    entry: bytes = field(default=b"", init=False, compare=False, repr=False)
+    varies: Size | None = None  # None after a search at exact sizes
+    probes: tuple[Probe, ...] = ()  # along that size, from the range's first to its last
+
+    @cached_property
+    def span(self) -> Span:
+        if self.varies is None:
+            return Span.exactly(self.problem)
+        return Span(self.problem, self.varies, self.probes[0].size, self.probes[-1].size)
 
     @property
     def measured(self) -> bool:
@@ -122,20 +148,7 @@ class Result:
     @property
     def is_finished(self) -> bool:
         """Whether a search has run to its end, on a machine that was in order."""
-        return bool(self.searched) and self.vetted().searched == self.searched
-
-    def vetted(self) -> Result:
-        """Less the failures that may be the machine's, so that the next search tries those kernels again."""
-        if self.is_vetted:
-            return self
-        doubted = [trial for trial in self.trials if trial.failure and not trial.failure.is_verdict]
-        reopened = {trial.family for trial in doubted}
-        return replace(
-            self,
-            trials=tuple(trial for trial in self.trials if trial not in doubted),
-            searched={family: effort for family, effort in self.searched.items() if family not in reopened},
-            is_vetted=True,
-        )
+        return bool(self.searched)
 
     def covers(self, families: Collection[str], effort: str) -> bool:
         """Whether a search of `families` at `effort` would add nothing."""
@@ -163,7 +176,6 @@ class Result:
             trials=tuple(trial for trial in self.trials if holds(trial.family)),
             searched={family: effort for family, effort in self.searched.items() if holds(family)},
             earlier=(*self.earlier, replace(self, earlier=())),
-            is_vetted=self.is_vetted or families is None,
         )
 
     def among(self, families: Collection[str]) -> Result:

@@ -2,23 +2,21 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from autogemm import cache
-from autogemm.cache.results import Result, Trial
-from autogemm.kernel import Candidate, Failure, Kernel, Knobs
+from autogemm.cache.results import Probe, Result, Trial
+from autogemm.kernel import Candidate, Failure, Kernel, Knobs, digest
 from autogemm.problem import Problem
+from autogemm.problem.span import Size
 
 KEY = "[0-9a-f]{32}"
 MODEL = "[a-z0-9-]{1,200}"
 
-T = TypeVar("T")
 Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
 _knobs = functools.lru_cache(4096)(Knobs.of)  # a large cache has a million trials, and few distinct knobs
@@ -48,23 +46,14 @@ class _Result(Struct):
     searched: dict[str, Literal["quick", "default", "full"]]
     toolchain: dict[str, str | None]
     earlier: list["_Result"]
-    vetted: bool = False
+    varies: Size | None = None
+    probes: tuple[Probe, ...] = ()
 
     def decoded(self) -> Result:
         finalists, trials = (tuple(map(_Trial.decoded, each)) for each in (self.finalists, self.trials))
         earlier = tuple(map(_Result.decoded, self.earlier))
-        problem = Problem.from_json(self.problem)
-        return Result(
-            problem,
-            self.gpu,
-            self.arch,
-            finalists,
-            trials,
-            self.searched,
-            self.toolchain,
-            earlier,
-            self.vetted,
-        )
+        search = finalists, trials, self.searched, self.toolchain, earlier
+        return Result(Problem.from_json(self.problem), self.gpu, self.arch, *search, self.varies, self.probes)
 
 
 def encode_trial(trial: Trial) -> dict[str, Any]:
@@ -94,31 +83,25 @@ def encode(result: Result) -> dict[str, Any]:
         "searched": dict(result.searched),
         "toolchain": dict(result.toolchain),
         "earlier": list(map(encode, result.earlier)),
-        **({"vetted": True} if result.is_vetted else {}),
+        "varies": result.varies,
+        "probes": list(map(asdict, result.probes)),
     }
 
 
-def read(file: Path, decoder: Callable[[object, bytes], T]) -> T | None:
-    """None where the file is missing or damaged."""
-    try:
-        entry = cache.read_with_bytes(file)
-        return decoder(*entry) if entry else None
-    except (TypeError, ValueError):
-        cache.report_damage(file)
-        return None
-
-
-def without(problem: Problem, size: str) -> dict[str, Any]:
-    """What a key covers. Empty fields stay out, so that a release can add one."""
-    return {name: value for name, value in problem.to_json().items() if value and name != size}
-
-
-def decode(data: object, entry: bytes = b"") -> Result:
+def decode(data: object) -> Result:
     """Raises ValueError or TypeError for one that is damaged."""
     result = msgspec.convert(data, _Result).decoded()
-    object.__setattr__(result, "entry", entry)
+    sizes = [probe.size for probe in result.probes]
+    last = [getattr(result.problem, result.varies)] if result.varies else []
+    if sizes != sorted(set(sizes)) or sizes[-1:] != last:
+        raise ValueError("the probes of a range are out of order")
+    if not all(
+        result.measured and (x.torch_us if result.winner.is_torch else x.kernel_us) for x in result.probes
+    ):
+        raise ValueError("a range has no time for its winner")
     return result
 
 
-def entry_of(result: Result) -> bytes:
-    return result.entry or cache.entry_of(encode(result))
+def key(problem: Mapping[str, Any], without: Collection[str]) -> str:
+    """The key of a problem's JSON, less some sizes. Empty fields stay out, so that a release can add one."""
+    return digest({name: value for name, value in problem.items() if value and name not in without})

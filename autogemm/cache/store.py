@@ -1,110 +1,182 @@
-"""Results in the cache: results/<GPU model>/<the problem less M>/<M>.json."""
+"""The table of each GEMM on disk: tables/<GPU model>/<key>/ holds a file for each range of sizes.
 
-import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+A search adds its range by writing one file. The files' names give their sizes, so a look-up reads few.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from autogemm import cache
-from autogemm.cache import binaries, schema, tables
+from autogemm.cache import locks, migrations, schema
 from autogemm.cache.results import Result
 from autogemm.kernel import digest
 from autogemm.problem import Problem
-from autogemm.problem.span import SIZES, cells
+from autogemm.problem.span import SIZES, Ends, Size, Span
 
-NEARBY = 2  # where no table has an M, a result within this factor of it says what runs it
-_ONE_TILE = 64  # up to here a call streams its weights, and takes the same time throughout a cell
-
-
-def folder() -> Path:
-    return cache.root() / "results"
+NAME = r"\.".join(rf"{size}([0-9]+)(?:-([0-9]+))?" for size in SIZES) + r"\.json"
 
 
-def series(problem: Problem) -> str:
-    """The key of a problem at any M."""
-    return digest(schema.without(problem, "m"))
+class Extent(NamedTuple):
+    """The sizes of one range, as its file's name has them: m17-32.k4096.batch1.json."""
+
+    m: Ends
+    k: Ends
+    batch: Ends
+    varies: Size | None = None  # None for a search at exact sizes
+
+    @classmethod
+    def of(cls, span: Span) -> Extent:
+        ends = {size: (getattr(span.problem, size),) * 2 for size in SIZES}
+        m, k, batch = (ends | {span.varies: (span.first, span.last)}).values()
+        return cls(m, k, batch, None if span.exact else span.varies)
+
+    @classmethod
+    def parse(cls, name: str) -> Extent | None:
+        if not (found := re.fullmatch(NAME, name)):
+            return None
+        firsts, lasts = found.groups()[::2], found.groups()[1::2]
+        m, k, batch = ((int(first), int(last or first)) for first, last in zip(firsts, lasts, strict=True))
+        return cls(m, k, batch, next((size for size, last in zip(SIZES, lasts, strict=True) if last), None))
+
+    @property
+    def name(self) -> str:
+        lasts = {self.varies: f"-{self.along(self.varies)[1]}"} if self.varies else {}
+        return "".join(f"{size}{self.along(size)[0]}{lasts.get(size, '')}." for size in SIZES) + "json"
+
+    def along(self, size: Size) -> Ends:
+        return self[SIZES.index(size)]  # type: ignore[return-value]
+
+    def meets(self, other: Extent, ignoring: Size | None = None) -> bool:
+        """Whether the two have a problem in common, or would if the size `ignoring` were left aside."""
+        pairs = ((self.along(size), other.along(size)) for size in SIZES if size != ignoring)
+        return all(ours[0] <= theirs[1] and theirs[0] <= ours[1] for ours, theirs in pairs)
 
 
-def path(model: str, problem: Problem) -> Path:
-    return folder() / f"{model}/{series(problem)}/{problem.m}.json"
+class Table:
+    """The stored ranges of one GEMM, at any M, K and batch, on one model of GPU."""
+
+    def __init__(self, model: str, problem: Problem) -> None:
+        self._folder = path(model, Span.exactly(problem)).parent
+        # These first, since whoever moves one writes its new files before it deletes the old.
+        older = (result for file in migrations.older_files(model, problem) for result in read(file))
+        self._older = {Extent.of(result.span): result for result in older}
+        listed = filter(None, (Extent.parse(file.name) for file in self._folder.glob("*.json")))
+        self.extents = sorted({*self._older, *listed}, key=lambda x: ((None, *SIZES).index(x.varies), x[:3]))
+
+    def get(self, extent: Extent) -> Result | None:
+        """None where its file is missing or damaged."""
+        stored = (result for result in read(self._folder / extent.name) if Extent.of(result.span) == extent)
+        return next(stored, self._older.get(extent))
 
 
-def lock_key(model: str, problem: Problem) -> str:
-    return digest(model, problem.to_json())
+def path(model: str, span: Span) -> Path:
+    return cache.root() / "tables" / model / schema.key(span.problem.to_json(), SIZES) / Extent.of(span).name
 
 
-def save(model: str, result: Result, is_a_copy: bool = False) -> None:
-    cache.write_bytes(path(model, result.problem), schema.entry_of(result), is_a_copy)
+def series(problem: Problem, varies: Size = "m") -> str:
+    """A key that problems share if they differ only in this size."""
+    return schema.key(problem.to_json(), [varies])
+
+
+def lock_key(model: str, span: Span) -> str:
+    """A key that spans share if their searches would write the same ranges."""
+    return digest(model, span.varies, series(span.problem, span.varies), span.exact and span.last)
+
+
+def ranges(model: str, span: Span) -> list[Result]:
+    """What searches like that of `span` have stored, in order: its own result, or each range of its size."""
+    table, asked = Table(model, span.problem), Extent.of(span)
+    alike = (x for x in table.extents if x.varies == asked.varies and x.meets(asked, ignoring=asked.varies))
+    return list(filter(None, map(table.get, alike)))
 
 
 def load(model: str, problem: Problem) -> Result | None:
-    return read(path(model, problem))
+    """The result of a search at exactly these sizes."""
+    return next(iter(ranges(model, Span.exactly(problem))), None)
 
 
-def serving(model: str, problem: Problem) -> Result | None:
-    """The problem's own result, or else that of its range in a table, or else what a nearby M allows."""
-    own = load(model, problem)
-    if own and _has_verdict(own):
-        return own
-    for varies in SIZES:
-        if (table := tables.load(model, problem, varies)) and (
-            found := table.range_of(getattr(problem, varies))
-        ):
-            return table.result(found)
-    home = path(model, problem).parent
-    sizes = [int(file.stem) for file in home.glob("*.json") if file.stem.isdecimal()]
-    for m in _by_nearness(sizes, problem.m):
-        if (result := read(home / f"{m}.json")) and _has_verdict(result):
-            return result if _stretches(result, problem.m) else _left_to_torch(result)
-    return None
+def within(cell: Span, results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if cell.first <= result.span.first <= cell.last]
 
 
-def any_size(model: str, problem: Problem) -> Result | None:
-    """The nearest that has a kernel, however far. Batch-invariant kernels agree, and torch is no choice."""
-    found = [read(file) for file in path(model, problem).parent.glob("*.json")]
-    for varies in SIZES:
-        found += table.results() if (table := tables.load(model, problem, varies)) else ()
-    usable = [
-        x
-        for x in found
-        if x and x.measured and not x.winner.is_torch and binaries.is_present(x.winner.binary)
-    ]
-    return min(usable, key=lambda x: abs(math.log(x.problem.flops / problem.flops)), default=None)
+def lacking(span: Span, results: list[Result], is_fit: Callable[[Result], bool]) -> list[Span]:
+    """The cells of `span` that `results`, which are in order, do not fill with ranges that are fit."""
+
+    def is_filled(cell: Span) -> bool:
+        inside = within(cell, results)
+        starts = [cell.first, *(result.span.last + 1 for result in inside)]
+        return starts == [*(result.span.first for result in inside), cell.last + 1] and all(
+            map(is_fit, inside)
+        )
+
+    return [cell for cell in span.cells() if not is_filled(cell)]
 
 
-def _has_verdict(result: Result) -> bool:
-    return result.measured or result.is_torch_wrong
+def save(model: str, *results: Result, is_a_copy: bool = False) -> None:
+    """Adds the ranges of one cell to their table, in the place of those that they overlap."""
+    _move_older_files(model, problem := results[0].problem)
+    for result in results:
+        cache.write_entry(path(model, result.span), schema.encode(result), is_a_copy)
+    new = [Extent.of(result.span) for result in results]
+    for old in Table(model, problem).extents if results[0].varies else ():
+        if old not in new and any(old.varies == extent.varies and old.meets(extent) for extent in new):
+            _delete(path(model, results[0].span).with_name(old.name))
 
 
-def _by_nearness(sizes: Iterable[int], m: int) -> list[int]:
-    """In a tie the larger wins."""
-    nearby = [size for size in sizes if size <= NEARBY * m and m <= NEARBY * size]
-    return sorted(nearby, key=lambda size: (max(size, m) / min(size, m), -size))
+def remove(model: str, result: Result) -> None:
+    _move_older_files(model, result.problem)
+    _delete(path(model, result.span))
 
 
-def _stretches(result: Result, m: int) -> bool:
-    """Whether its winner cannot lose at another M.
-
-    With fewer rows a kernel takes no longer, and torch's time falls at most in proportion. One row more
-    may double a kernel's time, and leave torch's as it is.
-    """
-    tuned, speedup = result.problem.m, result.speedup or 1
-    if result.is_torch_wrong or speedup >= (NEARBY if m > tuned else tuned / m):
-        return True
-    return m < tuned <= _ONE_TILE and len(list(cells(m, tuned))) == 1
+def _delete(file: Path) -> None:
+    with cache.writing(file):
+        file.unlink(missing_ok=True)
 
 
-def _left_to_torch(result: Result) -> Result:
-    """No search stands behind this, so a process that may tune does."""
-    return replace(result, finalists=(result.baseline,), searched={})
+def _move_older_files(model: str, problem: Problem) -> None:
+    """Rewrites a table's older files before it changes. A kill leaves a range twice, and never loses one."""
+    for file in migrations.older_files(model, problem):
+        with locks.entry(digest(model, file.parts[-2:])):
+            for result in read(file):
+                if not read(new := path(model, result.span)):
+                    cache.write_entry(new, schema.encode(result))
+            _delete(file)
 
 
-def everything(m: int | None = None) -> Iterator[tuple[str, Result]]:
-    """Each stored result, or each for this M, with its GPU model."""
-    for file in sorted(folder().glob(f"*/*/{m or '*'}.json")):
-        if result := read(file):
-            yield file.parent.parent.name, result
+def files(model: str = "*") -> Iterator[tuple[str, Path]]:
+    """Each file of each table, with its GPU model. Of two that hold one range, the later counts."""
+    yield from migrations.all_older_files(model)
+    for file in sorted(cache.root().glob(f"tables/{model}/*/*.json")):
+        yield file.parts[-3], file
 
 
-def read(file: Path) -> Result | None:
-    return schema.read(file, schema.decode)
+def everything(is_wanted: Callable[[Extent], bool] = lambda _: True) -> list[tuple[str, Result]]:
+    """Each stored range with its GPU model. Files whose names show that they are not wanted stay unread."""
+    found = {
+        (model, schema.key(result.problem.to_json(), SIZES), extent[:3], extent.name): result
+        for model, file in files()
+        if not (named := Extent.parse(file.name)) or is_wanted(named)
+        for result in read(file)
+        if is_wanted(extent := Extent.of(result.span))
+    }
+    return [(key[0], found[key]) for key in sorted(found)]
+
+
+def read(file: Path) -> tuple[Result, ...]:
+    """The ranges in a file, parsed once for each version of it. It has none if it is missing or damaged."""
+    return _read_version(file, version) if (version := cache.version(file)) else ()
+
+
+@functools.lru_cache(1024)
+def _read_version(file: Path, _version: object) -> tuple[Result, ...]:
+    try:
+        entry = cache.read_versioned(file)
+        return tuple(map(schema.decode, migrations.ranges(*entry))) if entry else ()
+    except (TypeError, ValueError):
+        cache.report_damage(file)
+        return ()

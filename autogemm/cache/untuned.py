@@ -18,16 +18,16 @@ def path() -> Path:
     return cache.root() / "untuned.csv"
 
 
-def add(jobs: Iterable[Problem | Span]) -> None:
+def add(spans: Iterable[Span]) -> None:
     """Any number of processes may add to it."""
     with locks.entry(digest(path().name)), cache.writing(path()), path().open("a", newline="") as file:
         writer = csv.DictWriter(file, _COLUMNS)
         if not file.tell():
             writer.writeheader()
-        writer.writerows(map(_row, jobs))
+        writer.writerows(map(_row, spans))
 
 
-def _row(job: Problem | Span) -> dict[str, object]:
-    if isinstance(job, Span):
-        return {**_row(job.at(job.last)), "varies": job.varies}
-    return {name: " ".join(map(str, x)) if isinstance(x, list) else x for name, x in job.to_json().items()}
+def _row(span: Span) -> dict[str, object]:
+    problem = span.at(span.last).to_json()
+    cells = {name: " ".join(map(str, x)) if isinstance(x, list) else x for name, x in problem.items()}
+    return cells | {"varies": "" if span.exact else span.varies}

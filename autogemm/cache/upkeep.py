@@ -12,26 +12,25 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, store, tables
+from autogemm.cache import binaries, locks, migrations, store
+from autogemm.cache.files import ASIDE
 from autogemm.cache.results import Result
 from autogemm.cache.schema import KEY
 from autogemm.errors import CacheError
 
-_ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # left by a process that was killed while it wrote
-
 # Each subfolder, and the paths of our files within it.
-SECTIONS = {
-    "results": rf"[a-z0-9-]+/{KEY}/(\d+\.json|{_ASIDE})",
-    "tables": rf"[a-z0-9-]+/({KEY}\.json|{_ASIDE})",
-    "races": rf"[a-z0-9-]+/({KEY}\.json|{_ASIDE})",
-    "binaries": rf"{KEY}\.(json|so|cu|cubin|py)|{_ASIDE}",
-    "catalogs": rf"{KEY}\.json|{_ASIDE}",
-    "links": rf"{KEY}/(cutlass_library|{_ASIDE})",
+_OWN_FILES = {
+    "tables": rf"[a-z0-9-]+/{KEY}/({store.NAME}|{ASIDE})",
+    "races": rf"[a-z0-9-]+/({KEY}\.json|{ASIDE})",
+    "binaries": rf"{KEY}\.(json|so|cu|cubin|py)|{ASIDE}",
+    "catalogs": rf"{KEY}\.json|{ASIDE}",
+    "links": rf"{KEY}/(cutlass_library|{ASIDE})",
     "wheels": rf"{KEY}/.+",
-    "toolchains": rf"{KEY}\.json|{_ASIDE}",
+    "toolchains": rf"{KEY}\.json|{ASIDE}",
     "scratch": r"tmp\w{8}/.+",
     "locks": rf"{KEY}\.lock",
 }
+SECTIONS = migrations.with_older_files(_OWN_FILES)
 
 
 @dataclass(frozen=True)
@@ -97,9 +96,7 @@ def _remove_empty_folders(deleted: Iterable[Path]) -> None:
 
 
 def _unneeded() -> list[Path]:
-    results = [result for _, result in store.everything()]
-    results += [result for _, table in tables.everything() for result in table.results()]
-    serving = {key for result in results for key in _serving_keys(result)}
+    serving = {key for _, result in store.everything() for key in _serving_keys(result)}
     entries = [path for path in _files("binaries") if path.suffix == ".json"]
     built = [b for path in entries if isinstance(b := binaries.load(path.stem), binaries.Binary)]
     files = {binary.file for binary in built if binary.key in serving}
@@ -110,7 +107,7 @@ def _unneeded() -> list[Path]:
         if binary.file in files
         for path in (binary.path, binary.source_path, binaries.entry_path(binary.key))
     }
-    leftovers = [path for section in SECTIONS for path in _files(section) if re.fullmatch(_ASIDE, path.name)]
+    leftovers = [path for section in SECTIONS for path in _files(section) if re.fullmatch(ASIDE, path.name)]
     unused = [path for path in _files("binaries") if path not in kept]
     return list(dict.fromkeys([*unused, *leftovers, *_files("scratch"), *_files("locks")]))
 

@@ -20,12 +20,16 @@ def import_(
     gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     contents = bundle.unpack(file)
     merged = bundle.merge(contents, replace)
-    fates = {"replaced": merged.replaced, "already there": merged.unchanged, "not taken": merged.declined}
+    fates = {
+        "replaced": merged["replaced"],
+        "already there": merged["unchanged"],
+        "not taken": merged["declined"],
+    }
     others = "".join(f", {count:,} {fate}" for fate, count in fates.items() if count)
-    output.line(f"{cache.root()}: {wording.count(merged.added, 'result')} added{others}")
-    if merged.declined:
+    output.line(f"{cache.root()}: {wording.count(merged['added'], 'result')} added{others}")
+    if merged["declined"]:
         output.note("Where the cache had a result of its own, that stays; --replace takes the bundle's.")
-    theirs, ours = {model for model, _ in contents.served}, {gpu.model for gpu in device.gpus()}
+    theirs, ours = {model for model, _ in contents.results}, {gpu.model for gpu in device.gpus()}
     if ours and theirs and not ours & theirs:
         output.note(
             f"None of it will serve here: it is for {', '.join(sorted(theirs))}, "

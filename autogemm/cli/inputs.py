@@ -52,7 +52,7 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Ma
         else:
             problem = workloads.problem_for(*shape, **defaults)
             inputs.shapes[problem] += 1
-            inputs.spans += [Span(problem, "m", *ends) for ends in ranges]
+            inputs.spans += [Span(problem, "m", first, last) for first, last in ranges]
     if not files and (sizes or tp):
         raise InputError("--tokens and --tp apply to a model's config.json; name one, or leave them out")
     readings = [(sizes, False)] if sizes or not ranges else []

@@ -3,22 +3,24 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Annotated, Any
 
 from autogemm import cache
 from autogemm.cache import store
 from autogemm.cache.results import Result, Trial
-from autogemm.cache.tables import Table
-from autogemm.cache.tables import everything as every_table
+from autogemm.cache.series import Series, split
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
 from autogemm.errors import AutogemmError, InputError
-from autogemm.problem.problem import OPTIONAL, Problem, parse_shape
+from autogemm.problem.problem import parse_shape
 from autogemm.report import wording
 
-_KEY_COLUMNS = ("gpu", *(field.name for field in fields(Problem) if field.name not in OPTIONAL))
+_KEY_COLUMNS = (  # a problem's other keywords come last, where a row has them
+    *("gpu", "m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
+    *("scaling", "fast_accum", "alignment", "parts"),
+)
 _RESULT_COLUMNS = (
     *("measured", "stale", "family", "kernel"),
     *("time_us", "baseline_us", "speedup", "noise", "tflops", "gbps"),
@@ -61,30 +63,26 @@ def show(
         output.note(f"No results in {cache.root()} yet; autogemm tune makes them.")
 
 
-def _select(shapes: Sequence[str]) -> tuple[list[Result], list[Table]]:
-    """The results of these sizes, and the tables that hold them; or all."""
-    results, found, all_tables = [], [], [table for _, table in every_table()]
-    for sizes, shape in {parse_shape(shape): shape for shape in shapes}.items():
-        own = [result for _, result in store.everything(sizes[0]) if _sizes(result.problem) == sizes]
-        holding = [table for table in all_tables if _holds(table, sizes)]
-        if not own and not holding:
+def _select(shapes: Sequence[str]) -> tuple[list[Result], list[Series]]:
+    """The results at these sizes, and the series that hold them; or all."""
+    asked = {parse_shape(shape): shape for shape in shapes}
+    rows = {m for m, _, _ in asked}
+    stored = store.everything(lambda extent: not asked or bool(extent.varies) or extent.m[0] in rows)
+    results, found = split(result for _, result in stored)
+    for sizes, shape in asked.items():
+        if not any(_holds(result, *sizes) for _, result in stored):
             raise AutogemmError(f"no result is stored for {shape}; autogemm tune makes one")
-        results += own
-        found += [table for table in holding if table not in found]
-    if not shapes:
-        results, found = [result for _, result in store.everything()], all_tables
+    if asked:
+        results = [result for result in results if any(_holds(result, *sizes) for sizes in asked)]
+        found = [each for each in found if any(_holds(x, *sizes) for x in each.ranges for sizes in asked)]
     return sorted(
         results, key=lambda r: (r.gpu, r.problem.n, r.problem.k, r.problem.m, str(r.problem))
     ), found
 
 
-def _sizes(problem: Problem) -> tuple[int, int, int]:
-    return problem.m, problem.n, problem.k
-
-
-def _holds(table: Table, sizes: tuple[int, int, int]) -> bool:
-    size = {"m": sizes[0], "k": sizes[2], "batch": table.span.last}[table.varies]
-    return _sizes(table.span.at(size)) == sizes and table.range_of(size) is not None
+def _holds(result: Result, m: int, n: int, k: int) -> bool:
+    extent = store.Extent.of(result.span)
+    return n == result.problem.n and extent.meets(extent._replace(m=(m, m), k=(k, k)))
 
 
 def _trials(result: Result) -> Iterator[dict[str, Any]]:
@@ -121,7 +119,8 @@ def _print_csv(results: Sequence[Result], is_stale: IsStale, with_trials: bool) 
         }
         details = _trials(result) if with_trials else [_record(result, is_stale(result))]
         rows += [{"gpu": result.gpu, **problem, **detail} for detail in details]
-    used = [name for name in OPTIONAL if any(name in row for row in rows)]
+    keywords = dict.fromkeys(name for result in results for name, x in result.problem.to_json().items() if x)
+    used = [name for name in keywords if name not in _KEY_COLUMNS]
     output.as_csv((*_KEY_COLUMNS, *(_TRIAL_COLUMNS if with_trials else _RESULT_COLUMNS), *used), rows)
 
 

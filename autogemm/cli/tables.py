@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from autogemm.cache.results import Result
-from autogemm.cache.tables import Range, Table
+from autogemm.cache.series import Series
 from autogemm.cli import output
 from autogemm.cli.output import Cell, Styled
 from autogemm.report import wording
@@ -28,26 +28,27 @@ def _row(result: Result, is_stale: bool) -> list[Cell]:
     ]
 
 
-def ranges(tables: Sequence[Table]) -> None:
-    """Neighbours with one winner share a row."""
+def ranges(tables: Sequence[Series]) -> None:
+    """Prints the ranges of each. Neighbours with one winner share a row."""
     for table in tables:
         runs = [list(run) for _, run in itertools.groupby(table.ranges, _winner)]
-        rows = [(f"{run[0].first}-{run[-1].last}", _gains(run), _winner(run[0])) for run in runs]
+        rows = [(f"{run[0].span.first}-{run[-1].span.last}", _gains(run), _winner(run[0])) for run in runs]
         output.line()
         output.line(f"{table.span}, on {table.gpu}")
-        output.table((table.varies.upper(), "vs torch", "winner"), rows, right=(table.varies.upper(),))
+        size = table.span.varies.upper()
+        output.table((size, "vs torch", "winner"), rows, right=(size,))
 
 
-def as_json(tables: Sequence[Table]) -> dict[str, Any]:
+def as_json(tables: Sequence[Series]) -> dict[str, Any]:
     return {"tables": [table.to_json() for table in tables]} if tables else {}
 
 
-def _winner(of: Range) -> str:
-    return f"{of.kernel.family} {of.kernel.candidate}" if of.kernel else "torch"
+def _winner(of: Result) -> str:
+    return "torch" if of.winner.is_torch else f"{of.family} {of.kernel}"
 
 
-def _gains(run: Sequence[Range]) -> str:
-    probes = [probe for each in run if each.kernel for probe in each.probes]
+def _gains(run: Sequence[Result]) -> str:
+    probes = [probe for each in run if not each.winner.is_torch for probe in each.probes]
     gains = [probe.torch_us / probe.kernel_us for probe in probes if probe.torch_us and probe.kernel_us]
     return f"{min(gains):.2f}× to {max(gains):.2f}×" if gains else ""
 

@@ -8,13 +8,13 @@ from typing import Annotated
 from autogemm import device as devices
 from autogemm import families as registry
 from autogemm import settings, workloads
+from autogemm.cache import store
 from autogemm.cache.results import Result
-from autogemm.cache.tables import load as load_table
+from autogemm.cache.series import split
 from autogemm.cli import inputs, options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.device import Device
 from autogemm.errors import AutogemmError, InputError, ToolchainError
-from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.report import wording
 
@@ -96,9 +96,7 @@ def tune(
             absence = _absence(targets[0]) if ray is None else _absence_in_cluster(arch)
             if require_gpu:
                 raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
-        work = {
-            device: api.Work(*planned).in_mode() for device, planned in _plan_each(given, targets).items()
-        }
+        work = _plan_each(given, targets)
         if absent:
             instead = f"Compiling the best-ranked kernels for {targets[0].arch}."
             output.note(f"Nothing is measured: {absence}. {instead}")
@@ -115,16 +113,19 @@ def tune(
             )
         out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
     only_built = compile_only or absent
-    results = [result for each in by_model.values() for result in each]
-    spans = [(device, span) for device, each in work.items() for span in each.spans]
-    stored = [] if only_built else [(s, load_table(gpu.model, s.problem, s.varies)) for gpu, s in spans]
-    found = [table for _, table in stored if table]
-    unfinished = [span for span, table in stored if not table or table.lacks(span)]
+    results, found = split(result for each in by_model.values() for result in each)
+    spans = [(device, span) for device, each in work.items() for span in each if not span.exact]
+    unfinished = [
+        span
+        for gpu, span in spans
+        if not only_built and store.lacking(span, store.ranges(gpu.model, span), bool)
+    ]
     if as_json:
         listed = [result.to_json() for result in results]
         output.as_json({"results": listed, **tables.as_json(found), **nodes.as_json(where.nodes)})
     else:
-        for index, (device, own) in enumerate(by_model.items()):
+        for index, (device, each) in enumerate(by_model.items()):
+            own, _ = split(each)
             if index and own:
                 output.line()
             _print(own, device, only_built, out_of_time)
@@ -165,9 +166,7 @@ def _absence_in_cluster(arch: str | None) -> str:
     return f"the Ray cluster has no {arch or 'NVIDIA'} GPU that can be used"
 
 
-def _plan_each(
-    given: inputs.Inputs, targets: Sequence[Device]
-) -> dict[Device, tuple[list[Problem], list[Span]]]:
+def _plan_each(given: inputs.Inputs, targets: Sequence[Device]) -> dict[Device, list[Span]]:
     """A model of GPU that cannot run the problems is passed over, if another can."""
     plans, refusals = {}, []
     for device in targets:
@@ -182,7 +181,7 @@ def _plan_each(
     return plans
 
 
-def _plan(given: inputs.Inputs, device: Device) -> tuple[list[Problem], list[Span]]:
+def _plan(given: inputs.Inputs, device: Device) -> list[Span]:
     """Shapes first, at their exact M. Then the files' problems, the costliest first."""
     from autogemm.tuning.api import require_support
 
@@ -206,7 +205,8 @@ def _plan(given: inputs.Inputs, device: Device) -> tuple[list[Problem], list[Spa
     if spans:
         left = f"{wording.count(len(planned), 'problem')} and {wording.count(len(spans), 'table')}"
         output.note(f"Problems that differ only in M share a table, which leaves {left}.")
-    return list(dict.fromkeys([*given.shapes, *planned])), list(dict.fromkeys([*given.spans, *spans]))
+    every = dict.fromkeys([*map(Span.exactly, [*given.shapes, *planned]), *given.spans, *spans])
+    return [span.in_mode() for span in every]
 
 
 def _print(results: Sequence[Result], device: Device, only_built: bool, out_of_time: bool) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch._inductor import config, custom_graph_pass, list_mode_options
 
 from autogemm import cache, families, settings
-from autogemm.cache import store, tables
+from autogemm.cache import store
 from autogemm.errors import InputError
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
@@ -135,8 +135,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             state.append(sorted(families.registry()))
             state.append(toolchain.current())
             if settings.mode() != "tune":  # the graph is then only as good as what the store holds
-                held = [*store.folder().glob("*/*/*.json"), *cache.root().glob("races/*/*.json")]
+                held = [*(file for _, file in store.files()), *cache.root().glob("races/*/*.json")]
                 state.append(sorted(path.parts[-3:] for path in held))
-                state.append([(model, str(table.span)) for model, table in tables.everything()])
                 state.append(settings.mode() == "record")  # a cached graph would record nothing
         return "autogemm-" + digest(VERSION, source, self.descends, repr(theirs), state)

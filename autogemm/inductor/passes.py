@@ -19,6 +19,7 @@ from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
 from autogemm.log import or_torch
+from autogemm.problem.span import Span
 from autogemm.runtime import invariance
 
 
@@ -61,7 +62,9 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     if config.epilogue_fusion and not config.emulate_precision_casts:
         with or_torch("look for fusions"):
             fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
-    tuning.tune_missing([call.problem for call in (*calls.values(), *(x.call for x in fusions))], device)
+    tuning.tune_missing(
+        [Span.exactly(call.problem) for call in (*calls.values(), *(x.call for x in fusions))], device
+    )
 
     fused = {site.node for fusion in fusions for site in fusion.products}
     singles = [
@@ -117,7 +120,7 @@ def _fuse_norms(graph: Graph, where: torch.device, device: Device, rewriter: Rew
     fusions = [
         fusion for site in gemms if site and value(site.a).device == where and (fusion := norms.find(site))
     ]
-    tuning.tune_missing([fusion.call.problem for fusion in fusions], device)
+    tuning.tune_missing([Span.exactly(fusion.call.problem) for fusion in fusions], device)
     for fusion in fusions:
         with or_torch("race a fusion"):
             if contest.norm_wins(fusion, device):

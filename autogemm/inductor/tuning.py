@@ -8,9 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch._guards import CompileContext
 
-from autogemm import cache, families, settings
+from autogemm import families, settings
+from autogemm.cache import store
 from autogemm.device import Device
 from autogemm.log import warn_once
+from autogemm.problem.span import Span
 from autogemm.runtime import host
 from autogemm.tuning import on_demand
 
@@ -27,18 +29,17 @@ def served_device(where: torch.device) -> Device | None:
 
 def expect(inputs: Sequence[object]) -> None:
     """Starts the worker where this graph is sure to need it, so that it imports torch meanwhile."""
-    kind = "tables" if any(isinstance(x, torch.SymInt) for x in inputs) else "results"
     for where in {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
         device = host.device_of(where)
         may_tune = settings.mode() == "tune" and settings.budget() != 0
-        if device and may_tune and not (cache.root() / kind / device.model).exists():
+        if device and may_tune and not any(store.files(device.model)):
             from autogemm.tuning import client  # not at the top: serving never needs the tuner
 
             with client.borrow(device):
                 pass
 
 
-def tune_missing(jobs: Iterable[on_demand.Job], device: Device) -> None:
+def tune_missing(jobs: Iterable[Span], device: Device) -> None:
     with spending():
         on_demand.tune_missing(jobs, device, seconds_left())
 

@@ -1,4 +1,4 @@
-"""A problem of which one size varies, and the cells that such a size is cut into."""
+"""Which sizes of a problem vary, spans of such a size, and the cells that it is cut into."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from autogemm.problem.problem import MAX_SIZE, Problem
 
 Size = Literal["m", "k", "batch"]
 SIZES: tuple[Size, ...] = get_args(Size)
+Ends = tuple[int, int]  # the first and the last
 
 _FIRST_EDGES = (1, 8, 16, 32, 48, 64, 96, 128)
 _COARSE_FROM = 2048  # here a tile's edge is a small step, and the steps that matter are those of waves
@@ -18,14 +19,28 @@ _USUAL_MOST = 16384
 _USUAL_BYTES = 2 << 30
 
 
+def varying_sizes(problem: Problem) -> tuple[Size, ...]:
+    """The sizes that may change from call to call of one layer. The first counts its tokens.
+
+    A weight's gradient sums over the tokens, so there another M is another layer.
+    """
+    tokens: Size = "k" if problem.layout.startswith("cr") else "m"
+    return (tokens, "batch") if problem.batch > 1 and not problem.signature.grouped else (tokens,)
+
+
 @dataclass(frozen=True)
 class Span:
-    """`problem` at each value of the size `varies`, from `first` to `last`."""
+    """`problem` at each value of the size `varies`, from `first` to `last`: what a tune is asked for."""
 
     problem: Problem
     varies: Size
     first: int
     last: int
+    exact: bool = False  # it is one size, which gets a search of its own and is not widened to its cell
+
+    @classmethod
+    def exactly(cls, problem: Problem) -> Span:
+        return cls(problem, "m", problem.m, problem.m, exact=True)
 
     @classmethod
     def open_ended(cls, problem: Problem, varies: Size, most_tokens: int | None) -> Span:
@@ -42,11 +57,21 @@ class Span:
         """With the alignment that `problem` has."""
         return self.problem.resized(**{self.varies: size})
 
+    def in_mode(self) -> Span:
+        """As a call would pose it under the present settings."""
+        return replace(self, problem=self.problem.in_mode())
+
+    def cells(self) -> list[Span]:
+        """The parts that are searched one at a time."""
+        whole = cells(self.first, self.last)
+        return [self] if self.exact else [replace(self, first=first, last=last) for first, last in whole]
+
     def __str__(self) -> str:
-        return f"{self.problem} at {self.varies.upper()} from {self.first} to {self.last}"
+        sizes = "" if self.exact else f" at {self.varies.upper()} from {self.first} to {self.last}"
+        return f"{self.problem}{sizes}"
 
 
-def cells(first: int, last: int) -> Iterator[tuple[int, int]]:
+def cells(first: int, last: int) -> Iterator[Ends]:
     """The first and last size of each cell that these sizes touch. Every cell ends at the edge of a tile."""
     for before, edge in itertools.pairwise(itertools.chain([0], _edges())):
         if before >= min(last, MAX_SIZE):

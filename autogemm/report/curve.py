@@ -3,18 +3,21 @@
 import matplotlib
 from matplotlib.figure import Figure
 
-from autogemm.cache.tables import Table
+from autogemm.cache.series import Series
 from autogemm.report import plots
 
 
-def plot(table: Table, colour: str) -> str:
-    """Above, the time at each probe; below, the speed-up. Where torch runs the call, that is 1."""
-    probes = [(each, probe) for each in table.ranges for probe in each.probes]
+def plot(series: Series, colour: str) -> str:
+    """Plots the time at each probe, and below it the speed-up. Where torch runs the call, that is 1."""
+    probes = [(each, probe) for each in series.ranges for probe in each.probes]
     sizes, torch = (
         [probe.size for _, probe in probes],
         [probe.torch_us or float("nan") for _, probe in probes],
     )
-    ours = [(probe.kernel_us if each.kernel else probe.torch_us) or float("nan") for each, probe in probes]
+    ours = [
+        (probe.torch_us if each.winner.is_torch else probe.kernel_us) or float("nan")
+        for each, probe in probes
+    ]
     with matplotlib.rc_context(plots.STYLE):  # type: ignore[arg-type]
         figure = Figure(figsize=(6.2, 4), layout="constrained")
         times, gains = figure.subplots(2, sharex=True, height_ratios=(2, 1))
@@ -23,5 +26,5 @@ def plot(table: Table, colour: str) -> str:
         times.legend(frameon=False)
         gains.plot(sizes, [theirs / us for theirs, us in zip(torch, ours, strict=True)], color=colour)
         plots.decorate(times, "", "µs")
-        plots.decorate(gains, table.varies.upper(), "speed-up")
+        plots.decorate(gains, series.span.varies.upper(), "speed-up")
         return plots.as_svg(figure)

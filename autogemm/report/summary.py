@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from autogemm.cache import store, tables
+from autogemm.cache import store
+from autogemm.cache.lookup import lookup
 from autogemm.cache.results import Result
-from autogemm.cache.tables import Table
+from autogemm.cache.series import Series, split
 from autogemm.kernel import ATEN
 from autogemm.problem import Problem
-from autogemm.problem.span import SIZES, Span
+from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.tuning import toolchain
 
@@ -61,7 +62,7 @@ class Summary:
     rows: Sequence[Row]
     nearby: int = 0  # problems of the workload that are served by a table, or by the result for another M
     untuned: int = 0
-    tables: Sequence[Table] = ()
+    tables: Sequence[Series] = ()
 
     @property
     def mean_gain(self) -> float:
@@ -83,23 +84,18 @@ class Summary:
 def summarise(workload: Mapping[Problem, int] | None = None, spans: Sequence[Span] = ()) -> list[Summary]:
     """Of what serves `workload`, its problems with their counts, and `spans`; or else of all, once each."""
     results: dict[str, list[Result]] = defaultdict(list)
-    tabled: dict[str, list[Table]] = defaultdict(list)
     for model, result in store.everything():
         results[model].append(result)
-    for model, table in tables.everything():
-        tabled[model].append(table)
     summaries = []
-    for model in sorted({*results, *tabled}):
+    for model in sorted(results):
+        exact, shown = split(results[model])
         if workload is None:
-            served = [(result, 1, True) for result in results[model]]
-            shown = tabled[model]
+            served = [(result, 1, True) for result in exact]
         else:
             served = [
-                (r, count, r.problem == p) for p, count in workload.items() if (r := store.serving(model, p))
+                (r, count, r.problem == p) for p, count in workload.items() if (r := lookup(model, p).result)
             ]
-            problems = [*workload, *(span.problem for span in spans)]
-            keys = {tables.key(problem, varies) for problem in problems for varies in SIZES}
-            shown = [table for table in tabled[model] if tables.key(table.problem, table.varies) in keys]
+            shown = [each for each in shown if _concerns(each.span, [*workload, *(x.problem for x in spans)])]
         timed = [entry for entry in served if entry[0].speedup]
         nearby, untuned = (
             sum(not is_own for *_, is_own in timed),
@@ -107,6 +103,12 @@ def summarise(workload: Mapping[Problem, int] | None = None, spans: Sequence[Spa
         )
         summaries.append(Summary(model, _rows(timed), nearby, untuned, shown))
     return [summary for summary in summaries if summary.rows or summary.tables]
+
+
+def _concerns(span: Span, problems: Sequence[Problem]) -> bool:
+    """Whether one of the problems differs from the span's only in the size that varies."""
+    key = store.series(span.problem, span.varies)
+    return any(x.n == span.problem.n and store.series(x, span.varies) == key for x in problems)
 
 
 def _rows(served: Sequence[tuple[Result, int, bool]]) -> list[Row]:

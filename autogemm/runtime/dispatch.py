@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from autogemm import families, settings
-from autogemm.cache import binaries, store
+from autogemm.cache import binaries, lookup
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.errors import LaunchError, MissingBinaryError, NotTunedError, UnsupportedError
@@ -195,7 +195,7 @@ class Gemm:
                 self.tuner(problem, device)
                 result = stored_result(problem, device)
             if problem.batch_invariant and (result is None or result.winner.is_torch):
-                result = store.any_size(device.model, problem)
+                result = lookup.any_size(device.model, problem)
             bound = result and _bind_fastest(result, problem, operands)
         if bound:
             launch, kernel = bound
@@ -230,7 +230,7 @@ def stored_result(problem: Problem, device: Device) -> Result | None:
     """The result that would serve `problem` now, among the families that the settings allow."""
     allowed = families.select(device_kind=device.kind) if settings.families() else None
     with or_torch("use the cache"):
-        result = store.serving(device.model, problem)
+        result = lookup.lookup(device.model, problem).result
         if result is None:
             return None
         if allowed is not None:

@@ -3,32 +3,28 @@
 from collections import defaultdict
 
 from autogemm import settings
-from autogemm.cache import store, tables
+from autogemm.cache.lookup import lookup
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.problem import Problem
-from autogemm.problem.span import Size
+from autogemm.problem.span import Size, varying_sizes
 
 _known: defaultdict[object, list[tuple[int, int, Result]]] = defaultdict(list)
 
 
 def remember(problem: Problem, device: Device, result: Result) -> None:
     """If `result`, which serves `problem`, is a table's."""
-    for varies, key in _keys(problem, device).items():
-        table = tables.load(device.model, problem, varies)
-        found = table and table.range_of(getattr(problem, varies))
-        if table and found and table.result(found) == result:
-            _known[key].append((found.first, found.last, result))
-            return
+    found, keys = lookup(device.model, problem), _keys(problem, device)
+    if result.varies and found.result == result and found.varies in keys:
+        _known[keys[found.varies]].append((found.first, found.last, result))
 
 
 def recall(problem: Problem, device: Device) -> Result | None:
-    """A search at the problem's own sizes still goes before."""
     for varies, key in _keys(problem, device).items():
         size = getattr(problem, varies)
         for first, last, result in _known.get(key, ()):
             if first <= size <= last:
-                return None if store.path(device.model, problem).exists() else result
+                return result
     return None
 
 
@@ -38,5 +34,4 @@ def forget() -> None:
 
 def _keys(problem: Problem, device: Device) -> dict[Size, object]:
     scope = settings.cache_dir(), settings.families(), device.model
-    varying: tuple[Size, ...] = ("m",) if problem.weights else ("m", "k")
-    return {varies: (scope, varies, problem.resized(**{varies: 1})) for varies in varying}
+    return {varies: (scope, varies, problem.resized(**{varies: 1})) for varies in varying_sizes(problem)[:1]}

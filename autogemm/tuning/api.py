@@ -5,8 +5,6 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
-from typing import NamedTuple
 
 from autogemm import dtypes, settings
 from autogemm import families as registry
@@ -19,18 +17,6 @@ from autogemm.problem.span import Span
 from autogemm.tuning.machines import HERE, Machines
 from autogemm.tuning.ray import machines_at
 from autogemm.tuning.session import Progress, Session
-
-
-class Work(NamedTuple):
-    """For one model of GPU."""
-
-    problems: Sequence[Problem]
-    spans: Sequence[Span] = ()  # each gets a table, in the cache
-
-    def in_mode(self) -> "Work":
-        """As calls would pose them under the present settings."""
-        spans = [replace(span, problem=span.problem.in_mode()) for span in self.spans]
-        return Work([problem.in_mode() for problem in self.problems], spans)
 
 
 def tune(
@@ -64,24 +50,23 @@ def tune(
         targets = where.targets()
         if ray and targets[0].index is None:
             warn_once("nothing is measured: the Ray cluster has no GPU that can be used")
-        work = {device: Work(share) for device, share in _shares(parsed, targets).items()}
+        work = _shares(parsed, targets)
         results = run_each(work, where, effort=effort, budget=budget, families=families)
     return [result for each in results.values() for result in each]
 
 
-def _shares(problems: Sequence[Problem], targets: Sequence[Device]) -> dict[Device, list[Problem]]:
-    """A model passes over what it cannot run. What none can run is refused."""
+def _shares(problems: Sequence[Problem], targets: Sequence[Device]) -> dict[Device, list[Span]]:
+    """The work of each model of GPU. One passes over what it cannot run. What none can run is refused."""
     for problem in problems:
         if all(_refusal(problem, device) for device in targets):
             require_support(problem, targets[0])
-    return {device: [each for each in problems if not _refusal(each, device)] for device in targets}
+    return {device: [Span.exactly(x) for x in problems if not _refusal(x, device)] for device in targets}
 
 
 def run(
-    problems: Iterable[Problem],
+    spans: Sequence[Span],
     device: Device,
     *,
-    spans: Sequence[Span] = (),
     effort: str | None = None,
     budget: float | None = None,
     families: str | Iterable[str] | None = None,
@@ -91,7 +76,7 @@ def run(
 ) -> list[Result]:
     """`run_each`, for one device of this machine."""
     return run_each(
-        {device: Work(list(problems), spans)},
+        {device: spans},
         HERE,
         effort=effort,
         budget=budget,
@@ -103,7 +88,7 @@ def run(
 
 
 def run_each(
-    work: Mapping[Device, Work],
+    work: Mapping[Device, Sequence[Span]],
     where: Machines,
     *,
     effort: str | None = None,
@@ -114,7 +99,8 @@ def run_each(
     observer: Callable[[Device, Progress], None] = lambda *_: None,
 ) -> dict[Device, list[Result]]:
     """`tune`, for chosen devices, all at once. `every_gpu` shares each one's work among its model's cards."""
-    effort, work = _checked_effort(effort, budget), {device: each.in_mode() for device, each in work.items()}
+    effort = _checked_effort(effort, budget)
+    work = {device: [span.in_mode() for span in spans] for device, spans in work.items()}
     sessions = {
         device: Session(
             where.cards(device) if every_gpu else [device],
@@ -123,7 +109,7 @@ def run_each(
             budget,
             functools.partial(observer, device),
             builder=where.builder,
-            judge=where.judge,
+            evaluator=where.evaluator,
         )
         for device in work
     }
@@ -131,12 +117,8 @@ def run_each(
         _require_allowed(session, work[device], device)
 
     def finish(device: Device) -> list[Result]:
-        session, (problems, spans) = sessions[device], work[device]
-        distinct = list(dict.fromkeys(problems))
-        only_builds = compile_only or device.index is None
-        results = session.build(distinct, spans) if only_builds else session.tune(distinct, spans)
-        by_problem = dict(zip(distinct, results, strict=True))
-        return [by_problem[problem] for problem in problems]
+        session, only_builds = sessions[device], compile_only or device.index is None
+        return session.build(work[device]) if only_builds else session.tune(work[device])
 
     try:
         return {device: finish(device) for device in work} if len(work) < 2 else _together(finish, sessions)
@@ -166,15 +148,10 @@ def _checked_effort(effort: str | None, budget: float | None) -> str:
     return settings.one_of("effort", effort or settings.effort() or "default", settings.EFFORTS)
 
 
-def _require_allowed(session: Session, work: Work, device: Device) -> None:
-    for problem in (*work.problems, *(span.problem for span in work.spans)):
-        require_support(problem, device)
-    if (mode := settings.mode()) != "tune" and (
-        untuned := [
-            *(p for p in work.problems if not session.is_done(p)),
-            *filter(session.undone, work.spans),
-        ]
-    ):
+def _require_allowed(session: Session, spans: Sequence[Span], device: Device) -> None:
+    for span in spans:
+        require_support(span.problem, device)
+    if (mode := settings.mode()) != "tune" and (untuned := list(filter(session.goal.undone, spans))):
         raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
 
 

@@ -26,7 +26,7 @@ from autogemm.device import Device
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import Failure
 from autogemm.problem import Problem
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 
 START_SECONDS = 300  # importing torch from a cold network disk
 HANG_SECONDS = 10  # and more for a large problem
@@ -41,7 +41,7 @@ _NOT_INHERITED = (
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
-class Worker(Judge):
+class Worker(Evaluator):
     """`interrupt` is called while waiting, and may raise to give up."""
 
     def __init__(self, device: Device, interrupt: Callable[[], None] = lambda: None) -> None:

@@ -8,7 +8,7 @@ from autogemm import device as devices
 from autogemm.compiler.builder import Builder
 from autogemm.device import Device
 from autogemm.tuning import client
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Machines:
     def builder(self, device: Device) -> Builder:
         return Builder(device)
 
-    def judge(self, device: Device, interrupt: Callable[[], None]) -> AbstractContextManager[Judge]:
+    def evaluator(self, device: Device, interrupt: Callable[[], None]) -> AbstractContextManager[Evaluator]:
         """It calls `interrupt` while it waits. On a cluster it may raise CardLostError."""
         return client.borrow(device, interrupt)
 

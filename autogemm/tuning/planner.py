@@ -1,4 +1,4 @@
-"""Turns problems into shortlists whose kernels are being built."""
+"""Chooses the kernels for each span, and starts their builds."""
 
 import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -15,6 +15,7 @@ from autogemm.families import BaseFamily, Family
 from autogemm.kernel import Candidate, Failure, Kernel, Source
 from autogemm.log import warn_once
 from autogemm.problem import Problem
+from autogemm.problem.span import Span
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, pool, shortlist
 
@@ -53,25 +54,26 @@ def pending(plan: Iterable[PlannedTrial]) -> set[Future[Outcome]]:
 
 
 @dataclass(frozen=True)
-class Pool:
-    """The kernels that are built for a table."""
+class Plan:
+    """The kernels that are built for a span."""
 
     device: Device
     families: Mapping[str, BaseFamily]
     builds: Mapping[Kernel, Future[Outcome] | None]
     effort: Effort
-    ranked: Mapping[Problem, Mapping[Candidate, float]]  # the sizes at which they have been estimated
+    chosen: Mapping[Problem, Sequence[Candidate]]  # at the last size of each cell, best first
 
     @property
     def kernels(self) -> list[PlannedTrial]:
         return [PlannedTrial(Candidate(kernel), build) for kernel, build in self.builds.items()]
 
-    def plan(self, problem: Problem) -> list[PlannedTrial]:
-        """Its best few for one size."""
-        if (estimates := self.ranked.get(problem)) is None:
+    def at(self, problem: Problem) -> list[PlannedTrial]:
+        """The candidates to try at one size."""
+        if (chosen := self.chosen.get(problem)) is None:
             offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
             estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
-        return [PlannedTrial(c, self.builds[c.kernel]) for c in _entrants(estimates, self.effort)]
+            chosen = _entrants(estimates, self.effort)
+        return [PlannedTrial(c, self.builds[c.kernel]) for c in chosen]
 
 
 def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Candidate]:
@@ -93,14 +95,26 @@ class Planner:
         self._estimates = functools.lru_cache(64)(self._estimate)
         self.missing: dict[str, ToolchainError] = {}
 
-    def plan(self, requests: Sequence[tuple[Problem, Effort]]) -> list[list[PlannedTrial]]:
-        """Several at once, so that their kernels can share files. Each list is best first."""
-        shortlists = [self._shortlist(problem, effort) for problem, effort in requests]
-        builds = self._submit(c.kernel for chosen in shortlists for c in chosen)
-        return [[PlannedTrial(c, builds.get(c.kernel)) for c in chosen] for chosen in shortlists]
+    def plan(self, requests: Sequence[Sequence[Span]], effort: Effort) -> list[Plan]:
+        """A plan for each list of a span's cells. The kernels of plans that are made together share files."""
+        choices = [self._choose(cells, effort) for cells in requests]
+        kernels = [[c.kernel for chosen in choice.values() for c in chosen] for choice in choices]
+        builds = self._submit(kernel for each in kernels for kernel in each)
+        families = {name: family for name, family in self._families.items() if name not in self.missing}
+        return [
+            Plan(self._device, families, {kernel: builds.get(kernel) for kernel in own}, effort, choice)
+            for own, choice in zip(kernels, choices, strict=True)
+        ]
 
-    def pool(self, problems: Sequence[Problem], effort: Effort) -> Pool:
-        """For a table, from a problem in each of its cells. Starts the builds, in the order of the cells."""
+    def _choose(self, cells: Sequence[Span], effort: Effort) -> dict[Problem, list[Candidate]]:
+        """An exact size has a shortlist of its own. Cells share a pool, so that a table needs few builds."""
+        problems = [cell.at(cell.last) for cell in cells]
+        is_exact = any(cell.exact for cell in cells)
+        chosen = [self._shortlist(problems[0], effort)] if is_exact else self._pool(problems, effort)
+        self._promised.update(candidate.kernel for each in chosen for candidate in each)
+        return dict(zip(problems, chosen, strict=True))
+
+    def _pool(self, problems: Sequence[Problem], effort: Effort) -> list[list[Candidate]]:
         cells, kernels = [self._estimates(problem) for problem in problems], set()
         families = {name: self._families[name] for cell in cells for name in cell}
         for name, family in families.items():
@@ -117,10 +131,8 @@ class Planner:
                 for cell in cells
             ]
 
-        wanted = dict.fromkeys(c.kernel for cell in among(kernels) for c in _entrants(cell, effort))
-        self._promised.update(wanted)
-        ranked = dict(zip(problems, among(wanted), strict=True))
-        return Pool(self._device, families, wanted | self._submit(wanted), effort, ranked)
+        wanted = {c.kernel for cell in among(kernels) for c in _entrants(cell, effort)}
+        return [_entrants(cell, effort) for cell in among(wanted)]
 
     def _submit(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[Outcome]]:
         sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}
@@ -132,7 +144,6 @@ class Planner:
         chosen: list[Candidate] = []
         for name, family in estimates.items():
             chosen += shortlist(family, best_us, effort, self._families[name].builds_slowly, self._is_built)
-        self._promised.update(candidate.kernel for candidate in chosen)
         return sorted(chosen, key=lambda candidate: estimates[candidate.kernel.family][candidate])
 
     def _estimate(self, problem: Problem) -> dict[str, dict[Candidate, float]]:

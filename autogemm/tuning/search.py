@@ -18,13 +18,13 @@ _SAVE_EVERY_SECONDS = 2
 _WHILE_RUNNING = ("launch", "crash", "hang")
 
 
-class Judge(Protocol):
+class Evaluator(Protocol):
     """What verifies and times: a worker, here or on another machine, or a replay of recorded timings."""
 
     def trial(self, problem: Problem, trial: Trial) -> Trial: ...
 
     def trials(self, problem: Problem, trials: Sequence[Trial]) -> Iterator[Trial]:
-        """In order, as they are asked for. A judge that is far away may run a little ahead."""
+        """In order, as they are asked for. An evaluator that is far away may run a little ahead."""
         return (self.trial(problem, trial) for trial in trials)
 
     def race(
@@ -39,13 +39,13 @@ class Search:
         self,
         result: Result,
         effort: Effort,
-        judge: Judge,
+        evaluator: Evaluator,
         *,
         has_time: Callable[[], bool],
         save: Callable[[Result], None],
         on_trial: Callable[[Trial], None],
     ) -> None:
-        self._start, self._effort, self._judge = result, effort, judge
+        self._start, self._effort, self._evaluator = result, effort, evaluator
         self._has_time, self._save, self._on_trial = has_time, save, on_trial
         self._trials = {trial.candidate: trial for trial in result.trials}
         self._finalists = result.finalists
@@ -81,7 +81,7 @@ class Search:
 
     def _verify_torch(self) -> bool:
         """It is the control too: where it cannot even run, no kernel's failure would mean anything."""
-        failure = self._judge.trial(self._start.problem, Trial(TORCH)).failure
+        failure = self._evaluator.trial(self._start.problem, Trial(TORCH)).failure
         self._trials.pop(TORCH, None)
         if failure and failure.cause != "wrong":
             warn_once(f"{self._start.problem} is left for the next run: {failure.detail}")
@@ -95,7 +95,7 @@ class Search:
     def _learn_canonical_bits(self, plan: Sequence[PlannedTrial]) -> bool:
         """Without them no kernel can be trusted to agree with those of other sizes, and none is tried."""
         for [trial] in self._as_built([planned for planned in plan if planned.candidate.is_canonical][:1]):
-            judged = trial if trial.failure else self._judge.trial(self._start.problem, trial)
+            judged = trial if trial.failure else self._evaluator.trial(self._start.problem, trial)
             self._canonical_bits = judged.bits
             self._note(judged)
         self.is_complete &= self._canonical_bits is not None
@@ -129,7 +129,7 @@ class Search:
 
     def _screen(self, trials: Iterable[Trial]) -> None:
         new = {trial.candidate: trial for trial in trials if not self._knows(trial)}.values()
-        judged = self._judge.trials(self._start.problem, [trial for trial in new if not trial.failure])
+        judged = self._evaluator.trials(self._start.problem, [trial for trial in new if not trial.failure])
         for trial in new:
             if not self._in_time():
                 return
@@ -179,8 +179,12 @@ class Search:
         problem, entrants, seconds = self._start.problem, self._entrants(), self._effort.race_seconds
         if not self._fastest() and (self._doubted() or not self.is_complete):
             return
-        while isinstance(timed := self._judge.race(problem, entrants, seconds) if entrants else [], Failure):
-            alone = [(trial, self._judge.race(problem, [trial])) for trial in entrants if not trial.is_torch]
+        while isinstance(
+            timed := self._evaluator.race(problem, entrants, seconds) if entrants else [], Failure
+        ):
+            alone = [
+                (trial, self._evaluator.race(problem, [trial])) for trial in entrants if not trial.is_torch
+            ]
             culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
             if timed.is_transient or not culprits:
                 logger().warning("%s could not be timed: %s", problem, timed.detail)

@@ -1,10 +1,12 @@
-"""Finds the ranges of a table, a cell at a time.
+"""Adds the ranges of a span to its table, a cell at a time. An exact size is a cell and a range of one.
 
 A kernel's time is a staircase, which rises at the edge of a tile and at the end of a wave. So a kernel gets
 a range only if it holds its own at both ends and just past each step between them, and leads on average.
 """
 
 import bisect
+import contextlib
+import functools
 import itertools
 import math
 import statistics
@@ -12,14 +14,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from autogemm.cache.results import Result, Trial
-from autogemm.cache.tables import Probe, Range, Table
+from autogemm.cache import binaries, store
+from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
 from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
-from autogemm.problem.span import Span, cells
+from autogemm.problem.span import Span
+from autogemm.settings import EFFORTS
 from autogemm.tuning.cost import waves
-from autogemm.tuning.planner import PlannedTrial, Pool
-from autogemm.tuning.search import Judge, Search
+from autogemm.tuning.goal import Goal
+from autogemm.tuning.planner import Plan, PlannedTrial
+from autogemm.tuning.search import Evaluator, Search
 
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
@@ -44,39 +48,72 @@ class _Screened(NamedTuple):
 
 
 class Sweep:
+    """Searches what `goal` lacks of `span`. Its caller holds the span's lock."""
+
     def __init__(
         self,
         span: Span,
-        pool: Pool,
-        judge: Judge,
+        plan: Plan,
+        goal: Goal,
+        evaluator: Evaluator,
         *,
         has_time: Callable[[], bool],
         on_trial: Callable[[Trial], None],
     ) -> None:
-        self._span, self._pool, self._judge = span, pool, judge
-        self._has_time, self._on_trial = has_time, on_trial
+        self._span, self._plan, self._goal, self._model = span, plan, goal, goal.device.model
+        self._search = functools.partial(Search, evaluator=evaluator, has_time=has_time, on_trial=on_trial)
         self._holder: PlannedTrial | None = None  # the leader of the cell before, with its refined knobs
         self._barred: set[Kernel] = set()  # wrong at some size, and so trusted at none
 
-    def fill(self, table: Table, wanted: Sequence[tuple[int, int]]) -> Iterator[tuple[Table, bool]]:
-        """The table after each cell, and whether that was the last. Ends early if a race cannot be run."""
-        waiting, can_go_on = set(wanted), True
-        while waiting and can_go_on:
-            try:
-                splits = 2 + (self._pool.effort.least > 1)
-                table = table.with_ranges(list(self._ranges(*min(waiting), splits)))
-                waiting.remove(min(waiting))
-            except _Unfinished:
-                can_go_on = False
-            sound = table.less(lambda trial: trial.candidate.kernel in self._barred)
-            for lost in set(table.ranges) - set(sound.ranges):
-                waiting.update(cells(lost.first, lost.last))
-            table = sound
-            yield table, not waiting
+    def run(self) -> None:
+        """Stores each cell as it is found. Ends early if a race cannot be run."""
+        waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
+        with contextlib.suppress(_Unfinished):
+            while waiting:
+                waiting.remove(cell := min(waiting))
+                try:
+                    self._add(*cell)
+                finally:
+                    waiting.update(self._drop_barred())
+
+    def _add(self, first: int, last: int) -> None:
+        if self._span.exact:
+            self._resume()
+        else:
+            store.save(self._model, *self._ranges(first, last, splits=2 + (self._plan.effort.least > 1)))
+
+    def _drop_barred(self) -> Iterator[tuple[int, int]]:
+        """Removes the ranges of the barred kernels, and gives their cells."""
+        for result in store.ranges(self._model, self._span) if self._barred else ():
+            if result.winner.candidate.kernel in self._barred:
+                store.remove(self._model, result)
+                yield from ((cell.first, cell.last) for cell in result.span.cells())
+
+    def _resume(self) -> None:
+        """Goes on with the stored search at an exact size, whose every trial is kept."""
+
+        def save(result: Result) -> None:
+            # Until a new search has a winner, a stale result still serves.
+            if result.measured or (result.trials and not result.earlier):
+                store.save(self._model, result)
+
+        goal, start = self._goal, self._goal.start(self._span.problem)
+        usable = tuple(trial for trial in start.trials if trial.failure or binaries.is_present(trial.binary))
+        # A tool that is missing now is recorded so, and its return makes the result stale.
+        search = self._search(
+            replace(start, trials=usable, toolchain=goal.tools), self._plan.effort, save=save
+        )
+        searched = dict(start.searched)
+        try:
+            search.run(self._plan.at(start.problem))
+            for name in goal.families if search.is_complete else ():
+                searched[name] = max(goal.effort, searched.get(name, "quick"), key=EFFORTS.index)
+        finally:
+            save(replace(search.result, searched=searched))
 
     def _ranges(
         self, first: int, last: int, splits: int, screened: _Screened | None = None
-    ) -> Iterator[Range]:
+    ) -> Iterator[Result]:
         screened = screened or self._screen(last)
         races, rivals = {last: screened.race}, screened.rivals
         if self._span.problem.batch_invariant:
@@ -94,7 +131,7 @@ class Sweep:
             sizes = {*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())}
             races |= {size: self._race(size, [leader]) for size in sorted(sizes)}
             if _lead(races, leader.candidate) > 0:
-                yield _range(races, leader, serves=True)
+                yield self._range(races, leader, serves=True)
                 return
         # A library's kernel leads at lone sizes, which no cut would find.
         regular = [each for each in hopeful if each.build or each.candidate.tiling]
@@ -107,16 +144,16 @@ class Sweep:
             if parts := self._upper_part(best, races):
                 yield from parts
                 return
-        yield _range(races, leader, serves=False)
+        yield self._range(races, leader, serves=False)
 
     def _screen(self, size: int) -> _Screened:
-        plan = self._plan(size)
+        plan = self._entrants(size)
         race = self._race(size, plan)
         return _Screened(
             plan, race, [_as_planned(each, plan) for each in race.finalists if not each.is_torch]
         )
 
-    def _invariant_range(self, first: int, screened: _Screened) -> Range:
+    def _invariant_range(self, first: int, screened: _Screened) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""
         races = {getattr(screened.race.problem, self._span.varies): screened.race}
         if first not in races:
@@ -125,16 +162,16 @@ class Sweep:
         for rival in screened.rivals:
             if all(_finalist(race, rival.candidate) for race in races.values()):
                 self._holder = rival
-                return _range(races, rival, serves=True)
+                return self._range(races, rival, serves=True)
         raise _Unfinished
 
     def _first_step(self, best: PlannedTrial, first: int, last: int) -> int | None:
         """The kernel that ranks best at the range's start may have a step where `best` has none."""
-        ranked = (each for each in self._pool.plan(self._span.at(first)) if each.candidate.tiling)
+        ranked = (each for each in self._plan.at(self._span.at(first)) if each.candidate.tiling)
         steps = (self._steps(planned, first, last) for planned in (best, *itertools.islice(ranked, 1)))
         return next(itertools.chain.from_iterable(steps), None)
 
-    def _upper_part(self, best: PlannedTrial, races: Mapping[int, Result]) -> list[Range]:
+    def _upper_part(self, best: PlannedTrial, races: Mapping[int, Result]) -> list[Result]:
         """On one step a kernel's time is level and torch's rises, so the kernel wins from some size on."""
         first, last = min(races), max(races)
         low, high = (_gain(races[size], best.candidate) for size in (first, last))
@@ -146,27 +183,20 @@ class Sweep:
         if _lead(upper, best.candidate) <= 0:
             return []
         lower = {first: races[first], cut - 1: self._race(cut - 1, [best])}
-        return [_range(lower, best, serves=False), _range(upper, best, serves=True)]
+        return [self._range(lower, best, serves=False), self._range(upper, best, serves=True)]
 
-    def _plan(self, size: int) -> list[PlannedTrial]:
-        """A kernel's tile orders are tried when it first leads, and then kept."""
-        plan, holder = self._pool.plan(self._span.at(size)), self._holder
+    def _entrants(self, size: int) -> list[PlannedTrial]:
+        """The candidates at one size. A kernel's tile orders are tried when it first leads, and then kept."""
+        plan, holder = self._plan.at(self._span.at(size)), self._holder
         if holder is None:
             return plan
         own = holder.candidate.kernel
         return [holder, *(_unrefined(each) if each.candidate.kernel == own else each for each in plan)]
 
     def _race(self, size: int, plan: Sequence[PlannedTrial]) -> Result:
-        """Each kernel is verified at this size first."""
-        device = self._pool.device
-        search = Search(
-            Result(self._span.at(size), device.name, device.arch),
-            replace(self._pool.effort, refined=1, finalists=_RIVALS, race_seconds=_RACE_SECONDS),
-            self._judge,
-            has_time=self._has_time,
-            save=lambda _: None,
-            on_trial=self._on_trial,
-        )
+        """Verifies the kernels at this size, and races the fastest against torch."""
+        effort = replace(self._plan.effort, refined=1, finalists=_RIVALS, race_seconds=_RACE_SECONDS)
+        search = self._search(self._goal.blank(self._span.at(size)), effort, save=lambda _: None)
         search.run([each for each in plan if each.candidate.kernel not in self._barred])
         result = search.result
         for trial in result.trials:
@@ -177,13 +207,31 @@ class Sweep:
             raise _Unfinished
         return result
 
+    def _range(self, races: Mapping[int, Result], kernel: PlannedTrial | None, *, serves: bool) -> Result:
+        """The range that the races span. A kernel that does not serve is the one that came nearest."""
+        is_torch_wrong, last = any(race.is_torch_wrong for race in races.values()), races[max(races)]
+        if is_torch_wrong and not serves:
+            raise _Unfinished  # nothing may serve these sizes
+        ours = {size: kernel and _finalist(races[size], kernel.candidate) for size in sorted(races)}
+        finalists = ours[max(races)] if serves else None, last.baseline
+        return replace(
+            last,
+            finalists=tuple(trial for trial in finalists if trial and trial.time_us),
+            trials=(WRONG_TORCH,) if is_torch_wrong else (),
+            searched=dict.fromkeys(self._goal.families, self._goal.effort),
+            varies=self._span.varies,
+            probes=tuple(
+                Probe(size, x.time_us if x else None, races[size].baseline_us) for size, x in ours.items()
+            ),
+        )
+
     def _steps(self, planned: PlannedTrial, first: int, last: int) -> list[int]:
         """The sizes within a cell at which a kernel starts another wave. Without a tiling, any may."""
         if planned.candidate.tiling is None:
             return _edges(first, last)
 
         def waves_at(size: int) -> int:
-            return waves(self._span.at(size), self._pool.device, planned.candidate)
+            return waves(self._span.at(size), self._plan.device, planned.candidate)
 
         steps, most = [first], waves_at(last)
         while len(steps) <= _TALL_STEPS and (now := waves_at(steps[-1])) < min(most, _MANY_WAVES):
@@ -229,14 +277,3 @@ def _lead(races: Mapping[int, Result], candidate: Candidate) -> float:
         return min(gains) - 1
     trials = (x for race in races.values() for x in race.finalists if x.is_torch or x.candidate == candidate)
     return statistics.fmean(gains) - max(MARGIN, 2 * statistics.median(x.noise for x in trials))
-
-
-def _range(races: Mapping[int, Result], kernel: PlannedTrial | None, *, serves: bool) -> Range:
-    """A kernel that does not serve is the one that came nearest."""
-    if not serves and any(race.is_torch_wrong for race in races.values()):
-        raise _Unfinished  # nothing may serve these sizes
-    probes = []
-    for size, race in sorted(races.items()):
-        ours = kernel and _finalist(race, kernel.candidate)
-        probes.append(Probe(size, ours.time_us if ours else None, race.baseline_us))
-    return Range(kernel.trial() if kernel and serves else None, tuple(probes))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from autogemm.cache import store
+from autogemm.cache import migrations, store
 from autogemm.device import Device
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import FAMILY, SCHEDULES, Spec
@@ -22,7 +22,8 @@ class Case:
 
     @property
     def key(self) -> str:
-        return digest(self.problem.to_json(), self.candidate.kernel.symbol, self.candidate.knobs.to_json())
+        problem = migrations.key_fields(self.problem)
+        return digest(problem, self.candidate.kernel.symbol, self.candidate.knobs.to_json())
 
     @cached_property
     def spec(self) -> Spec:
@@ -123,7 +124,12 @@ def _cost(case: Case, device: Device) -> tuple[float, str]:
 
 
 def relied_on(device: Device) -> Iterator[Case]:
-    """Each stored result of this architecture whose winner is a CUTLASS kernel."""
-    for _, result in store.everything():
-        if result.arch == device.arch and result.measured and result.family == FAMILY:
-            yield Case(result.problem, result.winner.candidate)
+    """This architecture's stored winners that are CUTLASS kernels. One with many ranges runs at its last."""
+    cases = {
+        (store.lock_key(model, result.span), result.winner.candidate): Case(
+            result.problem, result.winner.candidate
+        )
+        for model, result in store.everything()
+        if result.arch == device.arch and result.measured and result.family == FAMILY
+    }
+    yield from cases.values()

@@ -20,7 +20,7 @@ from autogemm.families.cutlass.family import cuda_version
 from autogemm.kernel import Failure, Kernel
 from autogemm.problem import Problem
 from autogemm.tuning.machines import Machines
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
 
@@ -102,9 +102,9 @@ def run_all(
     def serve(card: Device) -> None:
         case = None
         try:
-            with where.judge(card, interrupt) as judge:
+            with where.evaluator(card, interrupt) as evaluator:
                 while case := take():
-                    run(sides, case, judge, seconds)
+                    run(sides, case, evaluator, seconds)
         except CardLostError:
             left.remove(card)
             waiting.extend(filter(None, [case]))
@@ -122,20 +122,20 @@ def run_all(
     return left
 
 
-def run(sides: Sequence[Side], case: Case, judge: Judge, seconds: float) -> None:
+def run(sides: Sequence[Side], case: Case, evaluator: Evaluator, seconds: float) -> None:
     """Verifies each side's binary, then races those that are right against each other and torch."""
     entrants: list[tuple[Side, Trial]] = []
     for side in sides:
         if binary := side.binaries.get(case.candidate.kernel):
-            trial = judge.trial(case.problem, Trial(case.candidate, binary))
+            trial = evaluator.trial(case.problem, Trial(case.candidate, binary))
             if trial.failure:
                 side.evidence.runs[case.key] = _failed(trial.failure, case)
             else:
                 entrants.append((side, trial))
     if entrants:
-        timed = judge.race(case.problem, [*(trial for _, trial in entrants), Trial(TORCH)], seconds)
+        timed = evaluator.race(case.problem, [*(trial for _, trial in entrants), Trial(TORCH)], seconds)
         if isinstance(timed, Failure):
-            _blame(entrants, case, judge, timed)
+            _blame(entrants, case, evaluator, timed)
             return
         torch = timed[-1]
         for (side, _), own in zip(entrants, timed, strict=False):
@@ -144,9 +144,11 @@ def run(sides: Sequence[Side], case: Case, judge: Judge, seconds: float) -> None
             )
 
 
-def _blame(entrants: Sequence[tuple[Side, Trial]], case: Case, judge: Judge, failure: Failure) -> None:
+def _blame(
+    entrants: Sequence[tuple[Side, Trial]], case: Case, evaluator: Evaluator, failure: Failure
+) -> None:
     """A race that fails is nobody's in particular, so each entrant runs alone."""
-    outcomes = [(side, judge.race(case.problem, [trial], 0.25)) for side, trial in entrants]
+    outcomes = [(side, evaluator.race(case.problem, [trial], 0.25)) for side, trial in entrants]
     if not any(isinstance(outcome, Failure) for _, outcome in outcomes):
         raise ToolchainError(f"{case} could not be timed: {failure.detail}; run the check again")
     for side, outcome in outcomes:

@@ -10,7 +10,9 @@ from command_line import GPU, contents, failed_trial, made_up_result, made_up_tr
 from autogemm import Problem, cache, device
 from autogemm.cache import binaries, store
 from autogemm.cache.bundle import archive
+from autogemm.cache.lookup import lookup
 from autogemm.device import driver
+from autogemm.problem.span import Span
 
 WON, BY_TRITON, LOST = (Problem(m, 64, 64) for m in (16, 128, 1024))
 AWKWARD_NAME = 'a"*/\n??/\\µ'
@@ -72,7 +74,7 @@ def test_only_winners_travel_and_arrive_as_they_were(bundle, tmp_path, monkeypat
 
 def test_an_unpacked_bundle_is_a_cache(bundle, tmp_path):
     zipfile.ZipFile(bundle).extractall(tmp_path / "cache")
-    assert binaries.load(store.serving(GPU.model, WON.with_m(12)).winner.binary).path.is_file()
+    assert binaries.load(lookup(GPU.model, WON.with_m(12)).result.winner.binary).path.is_file()
 
 
 def test_local_results_are_never_lost(bundle):
@@ -115,11 +117,11 @@ def test_an_import_mends_a_damaged_binary(bundle):
         (lambda files, _: files.update({"results/../1.json": b"{}"}), "does not belong"),
         (lambda files, _: files.update({named(files, ".so"): b"other"}), "not named by its checksum"),
         (lambda files, _: files.pop(named(files, ".cubin")), "is missing"),
-        (lambda files, _: files.update({named(files, "/16.json"): b"[1,"}), "is not autogemm's"),
-        (lambda _, manifest: manifest.update(format=2), "from a later autogemm"),
+        (lambda files, _: files.update({named(files, "/m16.k64.batch1.json"): b"[1,"}), "is not autogemm's"),
+        (lambda _, manifest: manifest.update(format=3), "from a later autogemm"),
         (lambda _, manifest: manifest.update(machine="riscv64"), "its libraries are for 'riscv64'"),
         (lambda _, manifest: manifest.pop("machine"), "malformed"),
-        (replacing(b'"format":1', b'"format":2'), "from a later autogemm"),
+        (replacing(b'"format":2', b'"format":3'), "from a later autogemm"),
         (replacing(b'"symbol":"', b'"symbol":"a; '), "bad symbol"),
         (replacing(b'"binary":"', b'"binary":"../'), "].binary`"),
         (replacing(b'"time_us":10.0', b'"time_us":NaN'), "is not autogemm's"),
@@ -140,7 +142,7 @@ def test_a_malformed_bundle_changes_nothing(bundle, change, cause, tmp_path):
     ("change", "cause"),
     [
         (replacing(b'"splits":2', b'"splits":3'), "does not match its checksum"),
-        (lambda files, _: files.pop(named(files, "/16.json")), "is missing from it"),
+        (lambda files, _: files.pop(named(files, "/m16.k64.batch1.json")), "is missing from it"),
     ],
 )
 def test_the_manifest_vouches_for_every_file(bundle, change, cause):
@@ -175,7 +177,7 @@ def test_what_is_no_bundle_is_named(bundle, tmp_path):
 
 def test_an_unreadable_local_entry_stops_the_import_at_its_start(bundle, tmp_path):
     made_up_result(WON, 5.0)
-    store.path(GPU.model, WON).write_text('{"format": 99}')
+    store.path(GPU.model, Span.exactly(WON)).write_text('{"format": 99}')
     before = contents(tmp_path / "cache")
     assert run("import", bundle).refused(1, "a later autogemm")
     assert contents(tmp_path / "cache") == before

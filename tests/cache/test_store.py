@@ -7,9 +7,11 @@ import pytest
 
 from autogemm import Problem, cache
 from autogemm.cache import store
+from autogemm.cache.lookup import lookup
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import CacheError
 from autogemm.kernel import Candidate, Kernel
+from autogemm.problem.span import Span
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -26,9 +28,9 @@ def saved(m, time_us=1.0):
 )
 def test_the_nearest_measured_m_serves_within_a_factor_of_two(m, serving):
     saved(16), saved(64), saved(100, time_us=None)
-    result = store.serving("gpu", Problem(m, 64, 64))
+    result = lookup("gpu", Problem(m, 64, 64)).result
     assert (result and result.problem.m) == serving
-    assert store.serving("another-gpu", Problem(m, 64, 64)) is None
+    assert lookup("another-gpu", Problem(m, 64, 64)).result is None
 
 
 @pytest.mark.parametrize(
@@ -47,7 +49,7 @@ def test_the_nearest_measured_m_serves_within_a_factor_of_two(m, serving):
 def test_a_result_is_not_stretched_to_where_it_may_lose(tuned, speedup, m, runs):
     finalists = Trial(Candidate(Kernel("ours", "kernel")), time_us=10), Trial(TORCH, time_us=10 * speedup)
     store.save("gpu", Result(Problem(tuned, 64, 64), "GPU", "sm_90a", finalists, searched={"ours": "quick"}))
-    result = store.serving("gpu", Problem(m, 64, 64))
+    result = lookup("gpu", Problem(m, 64, 64)).result
     assert (result.kernel, result.is_finished) == (runs, runs == "kernel")
 
 
@@ -58,22 +60,22 @@ def test_a_result_is_not_stretched_to_where_it_may_lose(tuned, speedup, m, runs)
         lambda text: "",
         lambda text: "[]",
         lambda text: "\0" * len(text),
-        lambda text: text.replace('"format":1', '"format":Infinity'),
+        lambda text: text.replace('"format":2', '"format":Infinity'),
         lambda text: text.replace('"finalists"', '"finalistz"'),
         lambda text: text.replace("quick", "quack"),
     ],
 )
 def test_a_damaged_result_is_a_miss_and_its_neighbours_survive(damage, caplog):
     good, bad = saved(16), saved(20)
-    path = store.path("gpu", bad.problem)
+    path = store.path("gpu", Span.exactly(bad.problem))
     path.write_text(damage(path.read_text()))
-    assert store.serving("gpu", bad.problem).problem == good.problem
+    assert lookup("gpu", bad.problem).result.problem == good.problem
     assert list(store.everything()) == [("gpu", good)]
     assert caplog.text.count("is damaged") == 1
 
 
 def test_an_entry_from_a_later_release_is_refused_and_kept():
-    path = store.path("gpu", saved(16).problem)
+    path = store.path("gpu", Span.exactly(saved(16).problem))
     path.write_text(json.dumps({"format": cache.FORMAT + 1}))
     with pytest.raises(CacheError, match="later autogemm"):
         store.load("gpu", Problem(16, 64, 64))
@@ -84,12 +86,12 @@ def test_a_write_that_runs_out_of_room_leaves_the_old_entry():
     old, limits = saved(16), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        with pytest.raises(CacheError, match=r"cannot write .*16\.json.*AUTOGEMM_CACHE_DIR"):
+        with pytest.raises(CacheError, match=r"cannot write .*m16\.k64\.batch1\.json.*AUTOGEMM_CACHE_DIR"):
             saved(16, time_us=2.0)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert store.load("gpu", old.problem) == old
-    assert os.listdir(store.path("gpu", old.problem).parent) == ["16.json"]
+    assert os.listdir(store.path("gpu", Span.exactly(old.problem)).parent) == ["m16.k64.batch1.json"]
 
 
 def test_a_cache_can_move(empty_cache, tmp_path, monkeypatch):

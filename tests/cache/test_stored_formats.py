@@ -13,7 +13,9 @@ import pytest
 from command_line import run
 
 from autogemm import Problem, workloads
-from autogemm.cache import binaries, schema, store, tables
+from autogemm.cache import binaries, migrations, schema, store
+from autogemm.kernel import digest
+from autogemm.problem.span import Span
 from autogemm.upgrade.evidence import Evidence
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -28,7 +30,7 @@ def serving_result():
     """Found by its problem, so that a change to the keys fails too."""
     result = store.load(MODEL, Problem(16, 4096, 4096, epilogue="bias,gelu"))
     assert (result.kernel, result.time_us, result.baseline_us) == ("sample splits=2", 10.0, 12.0)
-    assert result.failures == {"compile": 1} and result.covers(["triton"], "default")
+    assert result.failures == {"compile": 1} and not result.is_finished  # that may have been the machine's
     binary = binaries.load(result.winner.binary)
     assert (binary.path.read_bytes(), binary.launch["threads"]) == (b"code of sample", 128)
     return result
@@ -54,6 +56,7 @@ def test_a_problem_keeps_its_text_its_json_and_its_key(line):
     assert (str(problem), store.series(problem)) == (then["str"], then["series"])
     assert json.loads(json.dumps(problem.to_json())) == then["json"]
     assert Problem.from_json(then["json"]) == problem
+    assert digest(migrations.key_fields(problem)) == digest(then["json"])
 
 
 @pytest.mark.parametrize("file", sorted(FORMATS.glob("0.2.0/cache/*/**/*.json")), ids=lambda file: file.name)
@@ -64,10 +67,18 @@ def test_results_and_a_table_of_0_2_0_open_whole(file, empty_cache):
     then, model = json.loads(file.read_bytes()), "nvidia-h200-132sm"
     problem = Problem.from_json(then["problem"])
     if "varies" in then:
-        now = tables.encode(tables.load(model, problem, then["varies"]))
+        ranges = list(map(schema.encode, store.ranges(model, Span(problem, then["varies"], 1, 1))))
+        for now, old in zip(ranges, then.pop("ranges"), strict=True):
+            assert now["probes"] == old["probes"] and now["varies"] == then["varies"]
+            assert (
+                now["finalists"][0] | {"time_us": None} == old["kernel"]
+                if old["kernel"]
+                else len(now["finalists"]) == 1
+            )
+            assert all(now[name] == then[name] for name in ("gpu", "arch", "searched", "toolchain"))
     else:
-        now = schema.encode(store.load(model, problem))
-    assert json.loads(json.dumps({"format": 1, **now})) == then
+        now = json.loads(json.dumps(schema.encode(store.load(model, problem))))
+        assert now | {"format": 1, "vetted": True} == then | {"varies": None, "probes": []}
 
 
 def test_what_the_record_mode_of_0_2_0_noted():

@@ -5,6 +5,7 @@ from autogemm import Problem
 from autogemm.cache import binaries, store
 from autogemm.cache.results import Result
 from autogemm.compiler.builder import Builder
+from autogemm.problem.span import Span
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -28,7 +29,7 @@ def test_prune_keeps_what_results_serve_with(empty_cache):
     result = made_up_result(PROBLEM, 10.0, winner, second, loser, neighbour)
     store.save(GPU.model, Result(PROBLEM.with_m(1), GPU.name, GPU.arch, trials=(resumable,)))
     plant(empty_cache / "scratch/tmpabcd1234/deep/kernels.cu")
-    aside = plant(store.path(GPU.model, PROBLEM).with_name(".abcd1234.tmp"))
+    aside = plant(store.path(GPU.model, Span.exactly(PROBLEM)).with_name(".abcd1234.tmp"))
 
     before = contents(empty_cache)
     assert run("cache", "prune", "--dry-run").out.startswith("Would delete 8 files")
@@ -74,7 +75,7 @@ def test_nothing_is_deleted_under_a_running_tune(verb):
 def test_prune_stops_at_a_result_that_it_cannot_read():
     winner = made_up_trial("a", 8.0)
     made_up_result(PROBLEM, 10.0, winner)
-    store.path(GPU.model, PROBLEM).write_text('{"format": 99}')
+    store.path(GPU.model, Span.exactly(PROBLEM)).write_text('{"format": 99}')
     assert run("cache", "prune").refused(1, "a later autogemm")
     assert present(winner) == [True]
 

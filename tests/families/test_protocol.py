@@ -16,9 +16,10 @@ from autogemm.device import CPU, Device
 from autogemm.errors import LoadError
 from autogemm.families import Launcher, LibraryFamily
 from autogemm.kernel import Candidate, Kernel, Knobs
+from autogemm.problem.span import Span
 from autogemm.runtime import launchers
 from autogemm.tuning import samples
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 from autogemm.tuning.session import Session
 
 PROBLEM = Problem(6, 12, 8, dtype="fp32")
@@ -53,7 +54,7 @@ def tensor_at(address, matrix):
     return torch.frombuffer(memory, dtype=torch.float32).as_strided(matrix.shape, matrix.strides)
 
 
-class Scripted(Judge):
+class Scripted(Evaluator):
     """Runs nothing. The higher a library's algorithm, the faster it is, and torch is the slowest."""
 
     def __init__(self):
@@ -86,7 +87,7 @@ def libraries(monkeypatch, empty_cache, launches):
 
 def tune(libraries):
     """The result, and the families whose kernels were tried for it."""
-    judge = Scripted()
+    evaluator = Scripted()
     session = Session(
         [CPU],
         libraries,
@@ -94,10 +95,10 @@ def tune(libraries):
         None,
         lambda _: None,
         builder=lambda _: contextlib.nullcontext(NoBuilder()),
-        judge=lambda *_: contextlib.nullcontext(judge),
+        evaluator=lambda *_: contextlib.nullcontext(evaluator),
     )
-    (result,) = session.tune([PROBLEM])
-    return result, set(judge.tried) - {"aten"}
+    (result,) = session.tune([Span.exactly(PROBLEM)])
+    return result, set(evaluator.tried) - {"aten"}
 
 
 def test_a_librarys_kernel_is_tuned_stored_and_launched_with_its_own_knob(libraries):

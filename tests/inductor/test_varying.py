@@ -13,7 +13,8 @@ from compiling import LARGE, OURS, K, N, check, tensors
 
 import autogemm
 from autogemm import Problem
-from autogemm.cache import binaries, store, tables, untuned
+from autogemm.cache import binaries, store, untuned
+from autogemm.cache.series import Series, split
 from autogemm.device import CPU
 from autogemm.inductor.backend import compile_graph
 from autogemm.problem.span import Span
@@ -52,12 +53,12 @@ def test_a_second_m_gets_a_table_and_no_later_one_tunes(tunings, launches, capsy
 
 
 def test_a_new_size_in_a_known_range_reads_no_table_and_its_own_result_goes_before(launches, monkeypatch):
-    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 32)], effort="quick")
-    (own,) = api.run([PROBLEM.with_m(30)], CPU, effort="quick")
+    api.run([Span(PROBLEM, "m", 1, 32)], CPU, effort="quick")
+    (own,) = api.run([Span.exactly(PROBLEM.with_m(30))], CPU, effort="quick")
     store.save(CPU.model, replace(own, finalists=(own.baseline,)))
     linear(17)
     with monkeypatch.context() as patch:
-        patch.setattr(tables, "load", pytest.fail)
+        patch.setattr(store, "read", pytest.fail)
         linear(20)
     linear(30)
     assert [problem.m for problem in launches] == [17, 20]
@@ -73,7 +74,7 @@ def test_training_tunes_nothing_after_its_second_length(tunings, launches):
         )
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
         assert (len(launches), bool(tunings)) == (3, step < 2)
-    assert sorted(table.varies for _, table in tables.everything()) == ["k", "m", "m"]
+    assert sorted(each.span.varies for each in split(x for _, x in store.everything())[1]) == ["k", "m", "m"]
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_one_graph_serves_every_k_or_batch(varies, function, shapes, tunings, la
 
 
 def test_a_static_graph_takes_a_tables_kernel(tunings):
-    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 16)], effort="quick")
+    api.run([Span(PROBLEM, "m", 1, 16)], CPU, effort="quick")
     tunings.clear()
     assert OURS in check(F.linear, *tensors((11, K), (N, K))) and not tunings
 
@@ -111,12 +112,12 @@ def test_with_no_budget_torch_runs_everything(tunings, monkeypatch):
 def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     asked = []
     monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
-    monkeypatch.setattr(api, "run", lambda problems, _, budget, **__: asked.append((problems, budget)))
+    monkeypatch.setattr(api, "run", lambda spans, _, budget, **__: asked.append((spans, budget)))
     x, small, large = tensors((6, K), (N, K), (4 * N, K))
     torch._dynamo.mark_dynamic(x, 0)
     check(lambda *all: (all[0] @ all[1].T, (all[0] + 1) @ all[2].T), x, small, large)
-    (problems, first), (_, second) = asked
-    assert [problem.n for problem in problems] == [4 * N, N] and second < first <= 50
+    (spans, first), (_, second) = asked
+    assert [span.problem.n for span in spans] == [4 * N, N] and second < first <= 50
 
 
 @pytest.mark.parametrize(
@@ -142,10 +143,13 @@ def test_what_is_recorded_is_what_tune_takes(tunings, monkeypatch):
     assert not tunings
 
 
+def stored():
+    return Series(tuple(store.ranges(CPU.model, Span(PROBLEM, "m", 1, 96))))
+
+
 @pytest.fixture
 def tabled():
-    api.run([], CPU, spans=[Span(PROBLEM, "m", 1, 96)], effort="quick")
-    return tables.load(CPU.model, PROBLEM, "m")
+    return Series(tuple(api.run([Span(PROBLEM, "m", 1, 96)], CPU, effort="quick")))
 
 
 def test_a_bundle_carries_a_table_to_a_strict_server(tabled, launches, tmp_path, monkeypatch):
@@ -157,17 +161,18 @@ def test_a_bundle_carries_a_table_to_a_strict_server(tabled, launches, tmp_path,
     run("cache", "prune")
     Gemm.forget_routes()
     linear(17), linear(LARGE + 1)
-    assert [problem.m for problem in launches] == [17] and tables.load(CPU.model, PROBLEM, "m") == tabled
+    assert [problem.m for problem in launches] == [17] and stored() == tabled
     with pytest.raises(autogemm.AutogemmError, match="not tuned"):
         linear(97)
 
 
 def test_an_import_fills_the_cells_that_a_local_table_lacks(tabled, tmp_path):
     run("export", tmp_path / "tuned.zip")
-    tables.save(CPU.model, tabled.less(lambda _: True))
+    for each in tabled.ranges[:3]:
+        store.remove(CPU.model, each)
     assert "1 replaced" in run("import", tmp_path / "tuned.zip").out
-    assert tables.load(CPU.model, PROBLEM, "m") == tabled
-    assert binaries.is_present(tabled.ranges[0].kernel.binary)
+    assert stored() == tabled
+    assert binaries.is_present(tabled.ranges[0].winner.binary)
 
 
 def test_c_chooses_from_the_table(tabled, tmp_path):

@@ -171,8 +171,8 @@ def test_a_package_runs_our_kernels_from_a_bundle_with_no_compiler(planted, empt
     model, x = Block(), torch.randn(6, 128)
     with torch.no_grad():
         torch.save([x, *model(x)], tmp_path / "expected.pt")
-    for file in empty_cache.glob("results/*/*/*.json"):
-        if (problem := store.read(file).problem).dtype == "fp32":
+    for _, result in store.everything():
+        if (problem := result.problem).dtype == "fp32" and result.span.exact:
             crown(CPU.model, problem, "planted")
     assert run("export", tmp_path / "tuned.zip").status == 0
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])

@@ -282,7 +282,7 @@ def test_a_node_tells_the_bits_that_batch_invariance_compares(cluster):
     (candidate,) = family.candidates(problem, CPU)
     with machines_at(cluster.address) as where:
         (card,) = where.targets()
-        with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
+        with where.builder(card) as builder, where.evaluator(card, lambda: None) as judge:
             (binary,) = builder.build([family.source(candidate.kernel)])
             theirs = judge.trial(problem, Trial(candidate, binary.key))
     with contextlib.closing(client.Worker(CPU)) as worker:
@@ -296,7 +296,7 @@ def test_short_trials_share_a_round_trip_and_a_crash_among_them_costs_no_other(c
     candidates = list(family.candidates(problem, CPU))
     with machines_at(cluster.address) as where:
         (card,) = where.targets()
-        with where.builder(card) as builder, where.judge(card, lambda: None) as judge:
+        with where.builder(card) as builder, where.evaluator(card, lambda: None) as judge:
             built = builder.build(family.source(each.kernel) for each in candidates)
             trials = [Trial(each, binary.key) for each, binary in zip(candidates, built, strict=True)]
             judged = list(judge.trials(problem, [*trials, trials[0]]))

@@ -16,6 +16,7 @@ from autogemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, Scala
 from autogemm.errors import InputError
 from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.problem import parse_shape
+from autogemm.problem.span import Span
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import samples
 
@@ -123,7 +124,7 @@ def test_a_result_survives_the_store(problem, tried):
     result = replace(first, earlier=(first,))
     store.save("any-gpu", result)
     loaded = store.load("any-gpu", problem)
-    store.path("any-gpu", problem).unlink()
+    store.path("any-gpu", Span.exactly(problem)).unlink()
     assert loaded == result
     assert loaded.to_json() == result.to_json()
 
@@ -147,16 +148,14 @@ def test_every_field_and_the_gpu_are_in_the_key():
         replace(fp8, **change) for change in ({"scaling": "row"}, {"fast_accum": True}, {"b_dtype": "e5m2"})
     ]
     distinct += [Problem(64, 64, 64, dtype=dtype) for dtype in ("fp16", "fp32", "tf32")]
-    assert len({store.path(gpu, problem) for gpu in ("h100", "h200") for problem in distinct}) == 2 * len(
-        distinct
-    )
+    assert len(
+        {store.path(gpu, Span.exactly(problem)) for gpu in ("h100", "h200") for problem in distinct}
+    ) == 2 * len(distinct)
 
 
 def test_keys_are_the_same_in_every_release():
-    assert (
-        store.path("gpu", Problem(16, 4096, 4096, epilogue="bias,gelu")).parent.name
-        == "a1eaaca253fc52736c838b380b6f028e"
-    )
+    path = store.path("gpu", Span.exactly(Problem(16, 4096, 4096, epilogue="bias,gelu")))
+    assert path.parts[-2:] == ("12ba6e9a2e67bb02b9e683159d1f3eaa", "m16.k4096.batch1.json")
 
 
 def test_spellings_of_one_problem_are_equal():

@@ -6,7 +6,7 @@ import pytest
 from command_line import GPU, failed_trial, made_up_result, made_up_trial, run
 
 from autogemm import Problem, device
-from autogemm.cache import store
+from autogemm.cache.lookup import lookup
 from autogemm.report import roofline
 from autogemm.report.summary import summarise
 
@@ -51,7 +51,7 @@ def test_the_totals_follow_the_workload(results, tmp_path):
 def test_problems_are_matched_as_calls_are(results):
     for m in (1, 7, 8, 31, 32, 33, 128, 129, 2048, 8193):
         served = [row.result for summary in summarise({SMALL.with_m(m): 1}) for row in summary.rows]
-        assert served == list(filter(None, [store.serving(GPU.model, SMALL.with_m(m))]))
+        assert served == list(filter(None, [lookup(GPU.model, SMALL.with_m(m)).result]))
 
 
 def test_the_spread_is_relative_to_the_winner(results):

@@ -22,7 +22,7 @@ from autogemm.tuning import api, client
 def fresh_compiler(monkeypatch, tmp_path_factory):
     """Kernels are kept between tests, and results and graphs are not."""
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor-store"))
-    for folder in ("results", "races", "tables"):
+    for folder in ("races", "tables"):
         shutil.rmtree(cache.root() / folder, ignore_errors=True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     torch._dynamo.reset()
@@ -53,15 +53,14 @@ def fixed_times(monkeypatch):
 
 @pytest.fixture
 def tunings(monkeypatch, planted):
-    """The problems and spans of each call of the tuner."""
+    """The spans of each call of the tuner, with each exact one as its problem."""
     calls, run = [], api.run
-    monkeypatch.setattr(
-        api,
-        "run",
-        lambda problems, *args, **more: (
-            calls.append([*problems, *more.get("spans", ())]) or run(problems, *args, **more)
-        ),
-    )
+
+    def noting(spans, *args, **more):
+        calls.append([span.problem if span.exact else span for span in spans])
+        return run(spans, *args, **more)
+
+    monkeypatch.setattr(api, "run", noting)
     return calls
 
 

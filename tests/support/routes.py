@@ -8,7 +8,7 @@ import torch
 from random_calls import TOLERANCES, Caller
 
 from autogemm import families
-from autogemm.cache import store
+from autogemm.cache import lookup, store
 from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError
@@ -19,7 +19,7 @@ from autogemm.tuning import on_demand
 def choose_without_timing(jobs, device, _budget=None):
     """Stands in for the tuner. The first kernel that a fast family offers wins, at the size that was met."""
     fast = {name: f for name, f in families.select(device_kind=device.kind).items() if not f.builds_slowly}
-    for problem in (getattr(job, "problem", job) for job in jobs):
+    for problem in (job.problem for job in jobs):
         offers = ((f, candidate) for f in fast.values() for candidate in f.offers(problem, device))
         finalists = [Trial(TORCH, None, 1e6)]
         if offer := next(offers, None):
@@ -34,7 +34,8 @@ def choose_without_timing(jobs, device, _budget=None):
 
 
 def torch_has_won(_model, problem):
-    return Result(problem, "", "", (Trial(TORCH, None, 1.0),), searched={"any": "quick"})
+    result = Result(problem, "", "", (Trial(TORCH, None, 1.0),), searched={"any": "quick"})
+    return lookup.Range("m", problem.m, problem.m, result)
 
 
 def eagerly(function, args, kwargs):
@@ -68,7 +69,7 @@ def compiled(**options):
 def routes(call, seed, device, backend):
     """Each with its name and its circumstances. The frozen one is first, so that it often has no result."""
     frozen = mock.patch.dict(os.environ, AUTOGEMM_MODE="frozen")
-    torch_wins = mock.patch.object(store, "serving", torch_has_won)
+    torch_wins = mock.patch.object(lookup, "lookup", torch_has_won)
     tuning = mock.patch.object(on_demand, "_tune", choose_without_timing)
     yield "frozen", frozen, eagerly
     yield "eager", tuning, eagerly

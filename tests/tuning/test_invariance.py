@@ -9,7 +9,7 @@ from compiling import LARGE, OURS, check, tensors
 
 import autogemm
 from autogemm import Problem, device, families
-from autogemm.cache import store, tables
+from autogemm.cache.lookup import lookup
 from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
 from autogemm.problem.span import Span
@@ -41,24 +41,24 @@ def test_a_kernel_that_sums_in_another_order_is_out_and_torch_never_wins(monkeyp
     rendered = type(families.registry()["planted"]).source
     monkeypatch.setattr(type(families.registry()["planted"]), "source", source)
     monkeypatch.setenv("PLANTED_FLAWS", "none,sums_backwards,slow")
-    (result,) = api.run([PROBLEM], device.CPU)
+    (result,) = api.run([Span.exactly(PROBLEM)], device.CPU)
     assert [x.candidate.kernel.name for x in result.trials if x.failure] == ["sums_backwards"]
     assert result.family == "planted" and result.speedup < 1
 
     monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "0")
-    assert store.serving(device.CPU.model, PROBLEM) is None
-    (usual,) = api.run([PROBLEM], device.CPU)
+    assert lookup(device.CPU.model, PROBLEM).result is None
+    (usual,) = api.run([Span.exactly(PROBLEM)], device.CPU)
     assert (usual.family, usual.failures) == ("aten", {})
 
 
 def test_a_table_has_a_kernel_at_every_size():
-    api.run([], device.CPU, spans=[Span(PROBLEM, "m", 40, 100)])
-    assert all(each.kernel for each in tables.load(device.CPU.model, PROBLEM.in_mode(), "m").ranges)
+    ranges = api.run([Span(PROBLEM, "m", 40, 100)], device.CPU)
+    assert {each.family for each in ranges} == {"planted"} and ranges[-1].span.last == 128
 
 
 def test_frozen_calls_take_a_kernel_from_any_size_or_fail_with_the_remedy(monkeypatch, launches):
     x, weight = tensors((1000, 40), (12, 40))
-    api.run([PROBLEM], device.CPU)
+    api.run([Span.exactly(PROBLEM)], device.CPU)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     assert torch.equal(autogemm.linear(x, weight)[7:8], autogemm.linear(x[7:8], weight))
     assert len(launches) == 2 and "invariant" in repr(autogemm.summary())

@@ -15,7 +15,7 @@ from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.planner import PlannedTrial
-from autogemm.tuning.search import Judge, Search
+from autogemm.tuning.search import Evaluator, Search
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
 BLANK = Result(Problem(64, 64, 64), "GPU", "sm_90a")
@@ -26,7 +26,7 @@ RECORDED = json.loads((Path(__file__).parent / "recorded/h200.json").read_text()
 H200 = Device("NVIDIA H200", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98)
 
 
-class Replay(Judge):
+class Replay(Evaluator):
     """Each table maps a candidate's name to its time or its Failure."""
 
     def __init__(self, screened, raced=None):
@@ -50,9 +50,9 @@ def entry(name, variants=(), key=None):
     return PlannedTrial(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
 
 
-def search(entries, judge, start=BLANK, has_time=lambda: True, effort=EFFORT):
+def search(entries, evaluator, start=BLANK, has_time=lambda: True, effort=EFFORT):
     entries = [entry(item) if isinstance(item, str) else item for item in entries]
-    run = Search(start, effort, judge, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
+    run = Search(start, effort, evaluator, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
     run.run(entries)
     return run
 
@@ -64,15 +64,15 @@ def test_the_race_decides_and_torch_is_in_it():
 
 
 def test_only_the_fastest_have_their_variants_tried():
-    judge, variants = Replay({"a": 6, "b": 5, "b swizzle=4": 4}), (Knobs(swizzle=4),)
-    assert search([entry("a", variants), entry("b", variants)], judge).result.kernel == "b swizzle=4"
+    evaluator, variants = Replay({"a": 6, "b": 5, "b swizzle=4": 4}), (Knobs(swizzle=4),)
+    assert search([entry("a", variants), entry("b", variants)], evaluator).result.kernel == "b swizzle=4"
 
 
 def test_a_wider_search_repeats_nothing_and_must_beat_the_holder_in_a_race():
     first = search("ab", Replay({"a": 8, "b": Failure("wrong", "")})).result
-    judge = Replay({"c": 6, "d": 7}, raced={"a": 5})  # the card has cooled since a was screened
-    assert search("abcd", judge, first).result.kernel == "a"
-    assert judge.tried == ["c", "d"]
+    evaluator = Replay({"c": 6, "d": 7}, raced={"a": 5})  # the card has cooled since a was screened
+    assert search("abcd", evaluator, first).result.kernel == "a"
+    assert evaluator.tried == ["c", "d"]
 
 
 def test_a_candidate_with_a_new_binary_is_verified_again():
@@ -101,9 +101,9 @@ def test_where_torch_is_wrong_it_cannot_win(caplog):
 
 
 def test_where_torch_cannot_run_no_kernel_is_tried():
-    judge = Replay({"a": 5, "torch": Failure("crash", "")})
-    run = search("a", judge)
-    assert (judge.tried, run.result.trials, run.is_complete) == ([], (), False)
+    evaluator = Replay({"a": 5, "torch": Failure("crash", "")})
+    run = search("a", evaluator)
+    assert (evaluator.tried, run.result.trials, run.is_complete) == ([], (), False)
 
 
 @pytest.mark.parametrize("cause", ["launch", "crash", "hang"])
@@ -117,8 +117,8 @@ def test_a_failure_counts_only_once_a_kernel_of_its_family_has_run(cause, caplog
 
 
 def test_when_time_runs_out_what_was_screened_still_races():
-    judge = Replay({"a": 6, "b": 5})
-    run = search("ab", judge, has_time=lambda: not judge.tried)
+    evaluator = Replay({"a": 6, "b": 5})
+    run = search("ab", evaluator, has_time=lambda: not evaluator.tried)
     assert (run.result.kernel, run.is_complete) == ("a", False)
 
 
@@ -128,8 +128,8 @@ def test_a_quick_search_comes_near_the_best_of_a_recorded_full_one(record):
     estimates = {c: estimate_us(problem, H200, c) for c in HopperFamily().candidates(problem, H200)}
     chosen = shortlist(estimates, min(estimates.values()), quick, False, lambda _: False)
     names = {str(Candidate(c.kernel, knobs)) for c in chosen for knobs in (c.knobs, *c.variants)}
-    judge = Replay(dict.fromkeys(names, Failure("unsupported", "not recorded")) | times)
+    evaluator = Replay(dict.fromkeys(names, Failure("unsupported", "not recorded")) | times)
     entries = [replace(entry(str(candidate)), candidate=candidate) for candidate in chosen]
-    result = search(entries, judge, replace(BLANK, problem=problem), effort=quick).result
+    result = search(entries, evaluator, replace(BLANK, problem=problem), effort=quick).result
     assert result.best_generated["time_us"] <= 1.02 * min(us for name, us in times.items() if name != "torch")
-    assert len(judge.tried) < len(times)
+    assert len(evaluator.tried) < len(times)

@@ -7,13 +7,15 @@ from dataclasses import replace
 import pytest
 
 from autogemm import Problem
-from autogemm.cache import store, tables
+from autogemm.cache import store
+from autogemm.cache.lookup import lookup
+from autogemm.cache.series import Series
 from autogemm.device import Device
 from autogemm.families import Launcher, LibraryFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Tiling
 from autogemm.problem.span import Span, cells
 from autogemm.tuning import toolchain
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 from autogemm.tuning.session import Session
 from autogemm.tuning.sweep import MARGIN
 
@@ -43,7 +45,7 @@ def true_us(problem, name):
     return (3 + waves * max(7, m * n * 0.00122)) * problem.k / 3584
 
 
-class Scripted(Judge):
+class Scripted(Evaluator):
     def __init__(self, fault=lambda problem, name: None, noise=0.0):
         self.fault, self.noise, self.verified = fault, noise, set()
 
@@ -65,23 +67,27 @@ class NoBuilder:
         return list(sources)
 
 
-def sweep(span=SPAN, judge=None, effort="quick"):
-    opened = contextlib.nullcontext(judge or Scripted())
+def sweep(span=SPAN, evaluator=None, effort="quick"):
+    opened = contextlib.nullcontext(evaluator or Scripted())
     builder = contextlib.nullcontext(NoBuilder())
-    Session(
+    session = Session(
         [GPU],
         {"tiles": Tiles()},
         effort,
         None,
         lambda _: None,
         builder=lambda _: builder,
-        judge=lambda *_: opened,
-    ).tune([], [span])
-    return tables.load(GPU.model, span.problem, span.varies)
+        evaluator=lambda *_: opened,
+    )
+    return Series(tuple(session.tune([span])))
 
 
 def winners(table):
-    return {each.kernel.candidate.kernel.name if each.kernel else "torch" for each in table.ranges}
+    return {each.kernel for each in table.ranges}
+
+
+def lacks(table, span):
+    return store.lacking(span, list(table.ranges), bool)
 
 
 def test_cells_tile_the_sizes_and_end_at_edges_of_tiles():
@@ -94,8 +100,7 @@ def test_cells_tile_the_sizes_and_end_at_edges_of_tiles():
 def test_no_size_loses_and_many_gain():
     table, gains = sweep(), []
     for m in range(1, 4097):
-        kernel = table.range_of(m).kernel
-        name = kernel.candidate.kernel.name if kernel else "torch"
+        name = next(each.kernel for each in table.ranges if m <= each.span.last)
         gains.append(true_us(SPAN.at(m), "torch") / true_us(SPAN.at(m), name))
     assert min(gains) == 1 and sum(gain > 1 + MARGIN for gain in gains) > len(gains) / 4
     assert len(winners(table)) > 3
@@ -103,20 +108,20 @@ def test_no_size_loses_and_many_gain():
 
 def test_the_store_serves_from_it_and_not_past_it():
     sweep()
-    assert store.serving(GPU.model, SPAN.at(1)).kernel == "16x40"
-    assert store.serving(GPU.model, SPAN.at(4096)).is_finished
-    assert store.serving(GPU.model, SPAN.at(4097)) is None
+    assert lookup(GPU.model, SPAN.at(1)).result.kernel == "16x40"
+    assert lookup(GPU.model, SPAN.at(4096)).result.is_finished
+    assert lookup(GPU.model, SPAN.at(4097)).result is None
 
 
 def test_a_winner_is_verified_at_both_ends_of_its_range():
-    judge = Scripted()
-    won = [each for each in sweep(judge=judge).ranges if each.kernel]
-    ends = {(SPAN.at(m), each.kernel.candidate.kernel.name) for each in won for m in (each.first, each.last)}
-    assert won and ends <= judge.verified
+    evaluator = Scripted()
+    won = [each for each in sweep(evaluator=evaluator).ranges if not each.winner.is_torch]
+    ends = {(SPAN.at(m), each.kernel) for each in won for m in (each.span.first, each.span.last)}
+    assert won and ends <= evaluator.verified
 
 
 def test_a_lead_within_the_noise_goes_to_torch():
-    assert winners(sweep(judge=Scripted(noise=0.4))) == {"torch"}
+    assert winners(sweep(evaluator=Scripted(noise=0.4))) == {"torch"}
 
 
 class Skewed(Scripted):
@@ -135,55 +140,65 @@ class Skewed(Scripted):
 )
 def test_a_kernel_must_lead_on_average_and_lose_nowhere(at_first, at_last, is_taken):
     sweep(replace(SPAN, first=9, last=16), Skewed(lambda m: at_first if m == 9 else at_last))
-    assert store.serving(GPU.model, SPAN.at(12)).winner.is_torch is not is_taken
+    assert lookup(GPU.model, SPAN.at(12)).result.winner.is_torch is not is_taken
 
 
 def test_a_kernel_that_leads_only_late_in_a_cell_gets_that_part():
     table = sweep(replace(SPAN, first=97, last=128), Skewed(lambda m: m / 112))
-    assert [(x.first, x.last, bool(x.kernel)) for x in table.ranges] == [(97, 120, False), (121, 128, True)]
+    assert [(x.span.first, x.span.last, not x.winner.is_torch) for x in table.ranges] == [
+        (97, 120, False),
+        (121, 128, True),
+    ]
 
 
 def test_a_spike_in_torchs_time_wins_a_kernel_none_of_the_dip_after_it():
-    table = sweep(
-        replace(SPAN, first=1025, last=1280), Skewed(lambda m: 1.26 if m < 1060 else 0.95 + (m > 1200) / 8)
-    )
-    assert not table.range_of(1091).kernel
+    sweep(replace(SPAN, first=1025, last=1280), Skewed(lambda m: 1.26 if m < 1060 else 0.95 + (m > 1200) / 8))
+    assert lookup(GPU.model, SPAN.at(1091)).result.winner.is_torch
 
 
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():
     assert "16x40" in winners(sweep(replace(SPAN, last=8)))
-    judge = Scripted(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))
-    table = sweep(judge=judge)
-    assert "16x40" not in winners(table) and not table.lacks(SPAN)
+    evaluator = Scripted(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))
+    table = sweep(evaluator=evaluator)
+    assert "16x40" not in winners(table) and not lacks(table, SPAN)
 
 
 def test_where_torch_is_wrong_a_kernel_needs_no_lead():
-    table = sweep(judge=Scripted(lambda _, name: name == "torch" and Failure("wrong", "off")))
-    assert "torch" not in winners(table) and store.serving(GPU.model, SPAN.at(100)).is_torch_wrong
+    table = sweep(evaluator=Scripted(lambda _, name: name == "torch" and Failure("wrong", "off")))
+    assert "torch" not in winners(table) and lookup(GPU.model, SPAN.at(100)).result.is_torch_wrong
 
 
 def test_too_little_memory_ends_a_table_and_the_next_run_goes_on(caplog):
     table = sweep(
-        judge=Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "out of memory"))
+        evaluator=Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "out of memory"))
     )
     assert table.span.last == 256 and "out of memory" in caplog.text
-    judge = Scripted()
-    assert sweep(judge=judge).span.last == 4096
-    assert min(problem.m for problem, _ in judge.verified) == 257
+    evaluator = Scripted()
+    assert sweep(evaluator=evaluator).span.last == 4096
+    assert min(problem.m for problem, _ in evaluator.verified) == 257
 
 
 def test_a_finished_table_is_not_swept_again():
-    first, judge = sweep(), Scripted()
-    assert sweep(judge=judge) == first and not judge.verified
+    first, evaluator = sweep(), Scripted()
+    assert sweep(evaluator=evaluator) == first and not evaluator.verified
 
 
-def test_a_stale_table_serves_until_its_renewal_is_whole(monkeypatch):
+def test_a_stale_range_serves_until_it_is_renewed_and_a_renewal_resumes(monkeypatch):
     old, tools = sweep(), toolchain.current()
     monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99"})
-    short = replace(SPAN, last=16)
-    assert sweep(short, Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "full"))) == old
-    new = sweep(short)
-    assert (new.toolchain["torch"], new.span.last) == ("99", 4096)
+    part = sweep(SPAN, Scripted(lambda problem, _: problem.m > 300 and Failure("resources", "full")))
+    assert all(x.toolchain["torch"] == "99" if x.span.last <= 256 else x in old.ranges for x in part.ranges)
+    assert not lacks(part, SPAN)
+    evaluator = Scripted()
+    assert {each.toolchain["torch"] for each in sweep(SPAN, evaluator).ranges} == {"99"}
+    assert min(problem.m for problem, _ in evaluator.verified) == 257
+
+
+def test_a_search_at_one_size_and_the_range_around_it_are_both_kept():
+    (own,) = sweep(Span.exactly(SPAN.at(1))).ranges
+    table = sweep(replace(SPAN, last=8))
+    assert [(x.span.first, x.span.last) for x in table.ranges] == [(1, 1), (2, 8)]
+    assert lookup(GPU.model, SPAN.at(1)).result == own and len(own.trials) > 1
 
 
 @pytest.mark.parametrize(
@@ -195,17 +210,17 @@ def test_a_stale_table_serves_until_its_renewal_is_whole(monkeypatch):
     ids=str,
 )
 def test_other_sizes_vary_too(span):
-    assert not sweep(span).lacks(span)
+    assert not lacks(sweep(span), span)
     problem = span.at(span.last - 1)
-    assert store.serving(GPU.model, problem).problem == span.at(span.last)
-    assert store.serving(GPU.model, replace(problem, n=4096)) is None
+    assert lookup(GPU.model, problem).result.problem == span.at(span.last)
+    assert lookup(GPU.model, replace(problem, n=4096)).result is None
 
 
 @pytest.mark.parametrize(
     "damage", [('"size":8,', '"size":99,'), ('"varies":"m"', '"varies":"n"'), ("{", "[")]
 )
-def test_a_damaged_table_is_said_and_made_again(damage, caplog):
-    whole, path = sweep(), tables.path(GPU.model, SPAN.problem, "m")
+def test_a_damaged_range_is_said_and_made_again(damage, caplog):
+    whole, path = sweep(), store.path(GPU.model, replace(SPAN, first=2, last=8))
     path.write_text(path.read_text().replace(*damage, 1))
-    assert store.serving(GPU.model, SPAN.at(5)) is None and "is damaged" in caplog.text
+    assert lookup(GPU.model, SPAN.at(5)).result is None and "is damaged" in caplog.text
     assert sweep() == whole

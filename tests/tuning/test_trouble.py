@@ -17,13 +17,14 @@ import torch
 from routes import choose_without_timing
 
 import autogemm
-from autogemm import Problem, cli
-from autogemm.cache import binaries, locks, store
+from autogemm import Problem, cache, cli
+from autogemm.cache import binaries, locks, schema, store
 from autogemm.cache.bundle import unpack
 from autogemm.cache.results import TORCH, Trial
 from autogemm.device import CPU
 from autogemm.errors import CacheError, LaunchError
 from autogemm.kernel import Failure
+from autogemm.problem.span import Span
 from autogemm.runtime import launchers
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api, client, toolchain
@@ -86,19 +87,19 @@ def test_what_stops_every_kernel_is_not_stored_and_not_tried_again(workers, capl
     assert len(warnings(caplog)) == 1 and store.load(CPU.model, PROBLEM) is None
     assert len(workers) == 2  # for a search, and for a table
     workers.code = ""
-    (result,) = api.run([PROBLEM], CPU, effort="quick")
+    (result,) = api.run([Span.exactly(PROBLEM)], CPU, effort="quick")
     assert result.best_generated and not result.failures
 
 
 def test_the_worker_can_capture_whatever_the_callers_allocator(workers, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     workers.code = "import os; assert 'PYTORCH_NO_CUDA_MEMORY_CACHING' not in os.environ"
-    assert api.run([PROBLEM], CPU, effort="quick")[0].best_generated
+    assert api.run([Span.exactly(PROBLEM)], CPU, effort="quick")[0].best_generated
 
 
 @pytest.mark.parametrize("cause", ["compile", "launch", "crash", "hang"])
 def test_a_failure_that_the_first_release_stored_is_tried_again(cause, torch_never_wins, launches):
-    choose_without_timing([PROBLEM], CPU)
+    choose_without_timing([Span.exactly(PROBLEM)], CPU)
     sound = store.load(CPU.model, PROBLEM)
     blamed = replace(sound.winner, time_us=None, failure=Failure(cause, "the machine's doing"))
     tools = toolchain.current()
@@ -106,7 +107,10 @@ def test_a_failure_that_the_first_release_stored_is_tried_again(cause, torch_nev
     store.save(CPU.model, old)
     call()
     assert launches == []  # this release stores a failure only with proof
-    store.save(CPU.model, replace(old, is_vetted=False))
+    store.remove(CPU.model, old)
+    entry = {name: x for name, x in schema.encode(old).items() if name not in ("varies", "probes")}
+    file = cache.root() / f"results/{CPU.model}/{store.series(PROBLEM)}/{PROBLEM.m}.json"
+    cache.write_bytes(file, json.dumps({"format": 1, **entry}).encode())
     Gemm.forget_routes()
     call()
     assert launches == [PROBLEM] and not store.load(CPU.model, PROBLEM).failures
@@ -154,7 +158,7 @@ def test_locks_work_on_nfs_which_locks_only_files_that_are_open_for_writing(monk
         real(descriptor, how)
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    assert api.run([PROBLEM], CPU, effort="quick")[0].measured
+    assert api.run([Span.exactly(PROBLEM)], CPU, effort="quick")[0].measured
 
 
 def test_a_disk_with_no_locks_is_named(monkeypatch, caplog):
@@ -188,7 +192,7 @@ def old_driver(*_):
 
 @pytest.mark.parametrize("step", ["load", "bind", "launch"])
 def test_a_winner_that_cannot_run_here_gives_way_to_torch(step, monkeypatch, caplog):
-    choose_without_timing([PROBLEM], CPU)
+    choose_without_timing([Span.exactly(PROBLEM)], CPU)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     if step == "load":
         load = binaries.load
@@ -204,7 +208,7 @@ def test_a_winner_that_cannot_run_here_gives_way_to_torch(step, monkeypatch, cap
 
 
 def test_a_binary_with_a_damaged_symbol_is_built_again(empty_cache, torch_never_wins, launches):
-    choose_without_timing([PROBLEM], CPU)
+    choose_without_timing([Span.exactly(PROBLEM)], CPU)
     path = binaries.entry_path(store.load(CPU.model, PROBLEM).winner.binary)
     entry = json.loads(path.read_text())
     path.write_text(json.dumps(entry | {"symbol": "c" + entry["symbol"][1:]}))

@@ -15,8 +15,10 @@ import torch
 import autogemm
 from autogemm import Problem, families
 from autogemm.cache import binaries, locks, store
+from autogemm.cache.lookup import lookup
 from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, InputError, NotTunedError
+from autogemm.problem.span import Span
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api, client, toolchain
 
@@ -25,10 +27,12 @@ TUNE = """
 import json, signal
 from autogemm import Problem
 from autogemm import device
+from autogemm.problem.span import Span
 from autogemm.tuning import api, search
 signal.signal(signal.SIGINT, signal.default_int_handler)
 search._SAVE_EVERY_SECONDS, seen = 0, [None]
-(result,) = api.run([Problem(129, 136, 64, dtype="fp32")], device.CPU, effort="quick", observer=seen.append)
+span = Span.exactly(Problem(129, 136, 64, dtype="fp32"))
+(result,) = api.run([span], device.CPU, effort="quick", observer=seen.append)
 print(json.dumps([seen[-1].timed if seen[-1] else 0, result.to_json()]))
 """
 
@@ -47,7 +51,7 @@ def tune(monkeypatch):
     def run(flaws="none", problem=PROBLEM, effort="quick", **options):
         monkeypatch.setenv("PLANTED_FLAWS", flaws)
         seen = []
-        (result,) = api.run([problem], CPU, effort=effort, observer=seen.append, **options)
+        (result,) = api.run([Span.exactly(problem)], CPU, effort=effort, observer=seen.append, **options)
         return result, seen[-1].timed if seen else 0
 
     return run
@@ -102,7 +106,7 @@ def test_a_new_toolchain_tunes_again_and_loses_nothing(tune, monkeypatch):
     tools = toolchain.current()
     monkeypatch.setattr(toolchain, "current", lambda _: {**tools, "torch": "99.0"})
     assert not tune(budget=0.01)[0].measured
-    assert store.serving(CPU.model, PROBLEM) == old
+    assert lookup(CPU.model, PROBLEM).result == old
     new, tried = tune()
     assert (tried, new.earlier, new.toolchain["torch"]) == (1, (old,), "99.0")
 
@@ -177,7 +181,7 @@ def test_of_four_ranks_one_tunes_and_all_use_its_choice():
 def test_a_killed_tune_leaves_no_orphan_and_the_next_resumes(number, tune):
     prebuild(tune, "none,spins")
     process = children.start(TUNE, PLANTED_FLAWS="none,spins")
-    children.wait_until(store.path(CPU.model, PROBLEM).exists)
+    children.wait_until(store.path(CPU.model, Span.exactly(PROBLEM)).exists)
     time.sleep(0.3)  # the worker is now inside the kernel, where it would not see its socket close
     children.stop_leaving_no_orphans(process, number)
     result, tried = tune("none,slow")
@@ -235,7 +239,7 @@ def test_a_read_only_cache_still_serves_and_says_why_it_cannot_tune(tune, shared
         pytest.skip("needs setpriv, or a user other than root")
     result, _ = tune()
     copy = tmp_path / "read-only"
-    shutil.copytree(store.folder() / CPU.model, copy / "results" / CPU.model)
+    shutil.copytree(shared_cache / "tables" / CPU.model, copy / "tables" / CPU.model)
     (copy / "binaries").mkdir(mode=0o755)
     binary = binaries.load(result.trials[0].binary)
     for file in (binary.path, binaries.entry_path(binary.key)):
@@ -252,7 +256,7 @@ def test_a_read_only_cache_still_serves_and_says_why_it_cannot_tune(tune, shared
 
 def test_with_no_gpu_the_best_few_are_built_and_nothing_is_stored():
     gpu = REFERENCE["sm_80"]
-    (result,) = api.run([Problem(16, 64, 64)], gpu, families="triton")
+    (result,) = api.run([Span.exactly(Problem(16, 64, 64))], gpu, families="triton")
     assert (result.measured, result.family, result.time_us) == (False, "triton", None)
     assert all(binaries.load(trial.binary) for trial in result.trials)
     assert store.load(gpu.model, result.problem) is None
@@ -264,7 +268,9 @@ def test_with_no_gpu_a_quick_effort_builds_no_slow_family(monkeypatch, empty_cac
     monkeypatch.setattr(slow, "builds_slowly", True)
 
     def built(effort):
-        (result,) = api.run([PROBLEM], REFERENCE["sm_80"], effort=effort, families="triton,planted")
+        (result,) = api.run(
+            [Span.exactly(PROBLEM)], REFERENCE["sm_80"], effort=effort, families="triton,planted"
+        )
         return {trial.candidate.kernel.family for trial in result.trials if trial.binary}
 
     assert built("quick") == {"triton"}

@@ -8,6 +8,7 @@ from workload_files import counts, problems, read
 from autogemm import Problem, workloads
 from autogemm.cache import untuned
 from autogemm.errors import InputError
+from autogemm.problem.span import Span
 from autogemm.workloads import cells, source
 
 CLEAN = "m,n,k,dtype\n16,4096,1024,fp16\n512,768,3072,bf16\n"
@@ -194,5 +195,5 @@ def test_what_the_record_mode_notes_reads_back_whole(empty_cache):
         Problem(8, 64, 128, **groups, along_k=True, layout="crr"),
         Problem(8, 64, 128, **groups, dtype="e4m3", scaling="block"),
     ]
-    untuned.add(problems)
+    untuned.add(map(Span.exactly, problems))
     assert [row.problem for row in workloads.rows(untuned.path())] == problems

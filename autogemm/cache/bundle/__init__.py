@@ -3,6 +3,6 @@
 from autogemm.cache.bundle.archive import pack, unpack
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.bundle.requirements import Needs, needs
-from autogemm.cache.bundle.transfer import Merged, collect, merge
+from autogemm.cache.bundle.transfer import collect, merge
 
-__all__ = ["Bundle", "Merged", "Needs", "collect", "merge", "needs", "pack", "unpack"]
+__all__ = ["Bundle", "Needs", "collect", "merge", "needs", "pack", "unpack"]

@@ -9,7 +9,6 @@ import stat
 import zipfile
 import zlib
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import msgspec
 from msgspec import ValidationError
 
 from autogemm import cache
-from autogemm.cache import binaries, schema, store, tables
+from autogemm.cache import binaries, migrations, schema, store
 from autogemm.cache.bundle import c_header
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.races import RACE
@@ -27,7 +26,6 @@ from autogemm.errors import InputError
 from autogemm.templates.headers import INCLUDE
 from autogemm.version import VERSION
 
-FORMAT = 1
 MANIFEST = "manifest.json"
 
 MAX_FILES = 100_000
@@ -35,11 +33,11 @@ MAX_BYTES = 2_000_000_000  # of all files, unpacked
 MAX_FILE_BYTES = 256_000_000
 MAX_JSON_BYTES = 32_000_000
 
-_RESULT = re.compile(rf"results/({MODEL})/{KEY}/[0-9]+\.json")
+_RANGE = re.compile(rf"tables/({MODEL})/{KEY}/{store.NAME}")
 _ENTRY = re.compile(rf"binaries/({KEY})\.json")
 _CODE = re.compile(rf"binaries/({KEY}\.(?:so|cubin))")
 _HEADER = re.compile(r"include/autogemm(_kernels)?\.h")
-_NAMES = (_RESULT, _ENTRY, _CODE, _HEADER, RACE, tables.TABLE)
+_NAMES = (_RANGE, migrations.OLDER_TABLE, _ENTRY, _CODE, _HEADER, RACE)
 
 
 def pack(bundle: Bundle) -> bytes:
@@ -48,18 +46,16 @@ def pack(bundle: Bundle) -> bytes:
         "include/autogemm.h": (INCLUDE / "autogemm.h").read_bytes(),
         "include/autogemm_kernels.h": c_header.render(bundle).encode(),
         **{f"binaries/{name}": content for name, content in bundle.files.items()},
-        **{f"binaries/{key}.json": cache.entry_of(asdict(binary)) for key, binary in bundle.binaries.items()},
+        **{f"binaries/{key}.json": cache.entry_of(binaries.encode(x)) for key, x in bundle.binaries.items()},
         **{name: cache.entry_of(race) for name, race in bundle.races.items()},
     }
+    root = cache.root()
     for model, result in bundle.results:
-        name = store.path(model, result.problem).relative_to(cache.root()).as_posix()
-        files[name] = schema.entry_of(result)
-    for model, table in bundle.tables:
-        files[f"tables/{model}/{tables.key(table.problem, table.varies)}.json"] = cache.entry_of(
-            tables.encode(table)
+        files[store.path(model, result.span).relative_to(root).as_posix()] = cache.entry_of(
+            schema.encode(result)
         )
     manifest = {
-        "format": FORMAT,
+        "format": cache.FORMAT,
         "autogemm": VERSION,
         "machine": platform.machine(),
         "files": {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)},
@@ -113,7 +109,7 @@ def _read_checked(archive: zipfile.ZipFile) -> dict[str, bytes]:
     _require_at_most(unpacked, MAX_BYTES, "unpacked, it")
     require_memory(unpacked)
 
-    manifest = _parse(MANIFEST, _read(archive, members.pop(MANIFEST)), FORMAT)
+    _, manifest = _parse(MANIFEST, _read(archive, members.pop(MANIFEST)))
     members = {name: member for name, member in members.items() if not member.is_dir()}
     for name in members:
         if name not in manifest["files"] or not any(p.fullmatch(name) for p in _NAMES):
@@ -148,28 +144,27 @@ def _require_at_most(size: int, limit: int, what: str) -> None:
         raise ValueError(f"{what} takes {size / 1e6:,.1f} MB, and the limit is {limit / 1e6:,.1f} MB")
 
 
-def _parse(name: str, content: bytes, latest: int) -> dict[str, Any]:
+def _parse(name: str, content: bytes) -> tuple[int, dict[str, Any]]:
+    """The format of a JSON file, and its other fields."""
     try:
         data = dict(msgspec.json.decode(content))
         version = int(data.pop("format"))
     except (ValueError, KeyError, TypeError):
         raise ValueError(f"its {name} is not autogemm's") from None
-    if version > latest:
+    if version > cache.FORMAT:
         raise ValueError(f"its {name} has format {version}, from a later autogemm; upgrade")
-    return data
+    return version, data
 
 
 def _decode(files: Mapping[str, bytes]) -> Bundle:
-    results, entries, code, races, tabled = [], {}, {}, {}, []
+    results, entries, code, races = [], {}, {}, {}
     for name, content in files.items():
-        if found := _RESULT.fullmatch(name):
-            results.append((found[1], schema.decode(_parse(name, content, cache.FORMAT), content)))
+        if found := _RANGE.fullmatch(name) or migrations.OLDER_TABLE.fullmatch(name):
+            results += [(found[1], schema.decode(each)) for each in migrations.ranges(*_parse(name, content))]
         elif found := _ENTRY.fullmatch(name):
-            entries[found[1]] = binaries.decode(found[1], _parse(name, content, cache.FORMAT))
+            entries[found[1]] = binaries.decode(found[1], migrations.binary(*_parse(name, content)) or {})
         elif found := _CODE.fullmatch(name):
             code[found[1]] = content
         elif RACE.fullmatch(name):
-            races[name] = _parse(name, content, cache.FORMAT)
-        elif found := tables.TABLE.fullmatch(name):
-            tabled.append((found[1], tables.decode(_parse(name, content, cache.FORMAT))))
-    return Bundle(results, entries, code, races, tabled)
+            _, races[name] = _parse(name, content)
+    return Bundle(results, entries, code, races)

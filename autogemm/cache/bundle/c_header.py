@@ -5,6 +5,7 @@ from pathlib import Path
 
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
+from autogemm.cache.store import Extent
 from autogemm.problem import Problem
 from autogemm.problem.span import SIZES
 
@@ -14,15 +15,9 @@ _TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
 def render(bundle: Bundle) -> str:
     import jinja2
 
-    # A problem's own result comes before a table's range, so that it is found first.
-    served: list[tuple[Result, dict[str, int]]] = [
-        (result, {}) for _, result in sorted(bundle.results, key=lambda pair: _order(pair[1]))
-    ]
-    for _, table in bundle.tables:
-        served += [(table.result(each), {str(table.varies): each.first}) for each in table.ranges]
     kernels = [
-        (result, binary, [least.get(size, getattr(result.problem, size)) for size in SIZES])
-        for result, least in served
+        (result, binary, [Extent.of(result.span).along(size)[0] for size in SIZES])
+        for result in sorted((result for _, result in bundle.results), key=_order)
         if (binary := bundle.binary(result)) and binary.file.endswith(".so")
     ]
     environment = jinja2.Environment(
@@ -41,8 +36,10 @@ def _operation(problem: Problem) -> str:
     )
 
 
-def _order(result: Result) -> tuple[str, int, int, int]:
-    return result.gpu, result.problem.n, result.problem.k, result.problem.m
+def _order(result: Result) -> tuple[object, ...]:
+    """autogemm_choose takes the first that fits, so searches at exact sizes go before wider ranges."""
+    problem = result.problem
+    return (None, *SIZES).index(result.varies), result.gpu, problem.n, problem.k, problem.m, problem.batch
 
 
 def _literal(text: str | None) -> str:

@@ -3,26 +3,18 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from autogemm.cache.binaries import Binary, checksum
 from autogemm.cache.results import Result
-from autogemm.cache.tables import Table
 
 
 @dataclass(frozen=True)
 class Bundle:
-    results: Sequence[tuple[str, Result]]  # each with its GPU model
+    results: Sequence[tuple[str, Result]]  # the ranges of the tables, each with its GPU model
     binaries: Mapping[str, Binary]  # by key
     files: Mapping[str, bytes]  # libraries and cubins, by name
     races: Mapping[str, Mapping[str, Any]]  # torch.compile's verdicts, by their path in a cache
-    tables: Sequence[tuple[str, Table]] = ()
-
-    @cached_property
-    def served(self) -> list[tuple[str, Result]]:
-        """The results, and one for each range of the tables."""
-        return [*self.results, *((model, each) for model, table in self.tables for each in table.results())]
 
     def binary(self, result: Result) -> Binary | None:
         """None where torch or a library won."""
@@ -37,7 +29,7 @@ class Bundle:
             _require(re.fullmatch(r"[A-Za-z_]\w*", binary.symbol, re.A), f"the binary {key} has a bad symbol")
             is_cubin = binary.file.endswith(".cubin")
             _require(bool(binary.launch) == is_cubin, f"the binary {key} has bad launch parameters")
-        for _, result in self.served:
+        for _, result in self.results:
             _require(_is_sound(result), f"the result for {result.problem} is not valid")
             _require(
                 result.winner.binary is None or result.winner.binary in self.binaries,

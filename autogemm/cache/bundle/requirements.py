@@ -53,7 +53,7 @@ class Needs:
 
 
 def needs(bundle: Bundle) -> Needs:
-    on_gpu = [bundle.binary(result) for _, result in bundle.served if result.arch != "cpu"]
+    on_gpu = [bundle.binary(result) for _, result in bundle.results if result.arch != "cpu"]
     device_code = [bundle.files[name] for name in {binary.file for binary in on_gpu if binary}]
     cuda = max(_newest(_CUDA, device_code), driver.OLDEST_CUDA)[0] if device_code else 0
     return replace(library_needs(bundle.files.values()), cuda=cuda)

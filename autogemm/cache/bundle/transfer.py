@@ -1,23 +1,17 @@
 """From a cache into a bundle, and from a bundle into a cache."""
 
-from dataclasses import dataclass, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, races, store, tables
+from autogemm.cache import binaries, locks, races, store
 from autogemm.cache.binaries import Binary
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
-from autogemm.cache.tables import Table
 
-
-@dataclass
-class Merged:
-    """How many of a bundle's results and tables met each fate."""
-
-    added: int = 0
-    replaced: int = 0
-    unchanged: int = 0
-    declined: int = 0  # the cache has another result for the problem, which stays
+Fate = Literal["added", "replaced", "unchanged", "declined"]  # declined: the cache has its own, which stays
 
 
 def collect() -> tuple[Bundle, list[Result]]:
@@ -25,79 +19,61 @@ def collect() -> tuple[Bundle, list[Result]]:
     results, left_out = [], []
     for model, result in store.everything():
         if _can_serve(result):
-            results.append((model, replace(result, earlier=()) if result.earlier else result))
+            results.append((model, replace(result, earlier=())))
         else:
             left_out.append(result)
-    tabled = []
-    for model, table in tables.everything():
-        whole = table.usable()
-        left_out += [table.result(each) for each in table.ranges if each not in whole.ranges]
-        tabled += [(model, whole)] * bool(whole.ranges)
-    bundle = Bundle(results, {}, {}, races.everything(), tabled)
-    keys = {result.winner.binary for _, result in bundle.served}
+    keys = {result.winner.binary for _, result in results}
     winners = {binary.key: binary for key in keys if key and (binary := _binary(key))}
     files = {path.name: path.read_bytes() for path in {binary.path for binary in winners.values()}}
-    return replace(bundle, binaries=winners, files=files), left_out
+    return Bundle(results, winners, files, races.everything()), left_out
 
 
-def merge(bundle: Bundle, replace_local: bool = False) -> Merged:
-    """A local result that gives way stays in its record, as an earlier one."""
-    for model, result in bundle.results:  # an entry that cannot be read stops us before any change
-        store.load(model, result.problem)
-    for model, table in bundle.tables:
-        tables.load(model, table.problem, table.varies)
+def merge(bundle: Bundle, replace_local: bool = False) -> Counter[Fate]:
+    """Adds a bundle to the cache. Counts the fates of its results, where the ranges over a size are one."""
+    alike: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for model, result in sorted(bundle.results, key=lambda pair: pair[1].span.first):
+        alike[model, store.lock_key(model, result.span)].append(result)
+    for (model, _), results in alike.items():  # an entry that cannot be read stops us before any change
+        store.ranges(model, results[0].span)
 
     def install(result: Result) -> None:
-        """Before its result is stored, so that none ever lacks its binary."""
         if (binary := bundle.binary(result)) and binary.key in absent:
             _install(binary, bundle.files[binary.file])
             absent.remove(binary.key)
 
-    local_races, merged = races.everything(), Merged()
+    local_races, fates = races.everything(), Counter[Fate]()
     with locks.adding():
         absent = {key for key in bundle.binaries if not _binary(key)}  # no prune can add to these now
         for name, race in bundle.races.items():
             if replace_local or name not in local_races:
                 cache.write_entry(cache.root() / name, race)
-        for model, result in bundle.results:
-            with locks.entry(store.lock_key(model, result.problem)):
-                local = store.load(model, result.problem)
-                if local and local.finalists == result.finalists:
-                    install(result)
-                    merged.unchanged += 1
-                elif local and _can_serve(local) and not replace_local:
-                    merged.declined += 1
-                else:
-                    install(result)
-                    earlier = local.reopened(None).earlier if local else ()
-                    store.save(
-                        model, replace(result, earlier=earlier) if earlier else result, is_a_copy=not local
-                    )
-                    merged.replaced += local is not None
-                    merged.added += local is None
-        for model, table in bundle.tables:
-            with locks.entry(tables.lock_key(model, table.problem, table.varies)):
-                ours = tables.load(model, table.problem, table.varies)
-                joined = _joined(ours, table, replace_local) if ours else table
-                for each in set(joined.ranges) & set(table.ranges):
-                    install(table.result(each))
-                if joined != ours:
-                    tables.save(model, joined)
-                merged.added += ours is None
-                merged.replaced += ours is not None and joined != ours
-                merged.unchanged += joined == ours and set(table.ranges) <= set(joined.ranges)
-                merged.declined += joined == ours and not set(table.ranges) <= set(joined.ranges)
-    return merged
+        for (model, key), results in alike.items():
+            with locks.entry(key):
+                fates[_merge_ranges(model, results, replace_local, install)] += 1
+    return fates
 
 
-def _joined(ours: Table, theirs: Table, prefers_theirs: bool) -> Table:
-    """One of the two, with the other's ranges in the cells that it lacks."""
-    ours = ours.usable()
-    table, other = (theirs, ours) if prefers_theirs or not ours.ranges else (ours, theirs)
-    for first, last in table.lacks(other.span) if other.ranges else ():
-        if (first, last) not in other.lacks(other.span):
-            table = table.with_ranges([each for each in other.ranges if first <= each.first <= last])
-    return table
+def _merge_ranges(
+    model: str, theirs: list[Result], replace_local: bool, install: Callable[[Result], None]
+) -> Fate:
+    """Takes each cell that the cache lacks. A local search that gives way is kept as an earlier one."""
+    span = replace(theirs[0].span, last=theirs[-1].span.last)
+    ours = store.ranges(model, span)
+    fate: Fate = "unchanged"
+    for cell in span.cells():
+        new, old = store.within(cell, theirs), store.within(cell, ours)
+        is_known = all((x.finalists, x.probes) in [(y.finalists, y.probes) for y in old] for x in new)
+        is_preferred = replace_local and not store.lacking(cell, new, bool)
+        if not (is_known or is_preferred or store.lacking(cell, old, _can_serve)):
+            fate = fate if fate == "replaced" else "declined"
+            continue
+        for result in new:
+            install(result)  # first, so that no stored range ever lacks its binary
+        if not is_known:
+            earlier = old[0].reopened(None).earlier if old and span.exact else ()
+            store.save(model, *(replace(x, earlier=earlier) for x in new), is_a_copy=not old)
+            fate = "replaced"
+    return fate if ours else "added"
 
 
 def _binary(key: str) -> Binary | None:
@@ -106,7 +82,7 @@ def _binary(key: str) -> Binary | None:
 
 
 def _can_serve(result: Result) -> bool:
-    return result.measured and binaries.is_present(result.winner.binary)
+    return result.measured and binaries.can_run(result)
 
 
 def _install(binary: Binary, content: bytes) -> None:

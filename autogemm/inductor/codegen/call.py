@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from autogemm.cache import migrations
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
 from autogemm.inductor.codegen.fallback import fallback
@@ -30,9 +31,9 @@ class Call:
     order: Order | None = None
 
     @property
-    def job(self) -> Problem | Span:
+    def job(self) -> Span:
         """What has to be tuned for every call to be served."""
-        return Span(self.problem, *self.dynamic) if self.dynamic else self.problem
+        return Span(self.problem, *self.dynamic) if self.dynamic else Span.exactly(self.problem)
 
     def __str__(self) -> str:
         fields = {
@@ -48,9 +49,8 @@ class Call:
         fields = json.loads(text)
         if fields.pop("format") > FORMAT:
             raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
+        fields = migrations.graph_call(fields)
         dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
-        if rows := fields.pop("other_rows", None):  # 0.1.0 listed the M that it tuned
-            dynamic = "m", 1, max(fields["m"], *rows)
         order = fields.pop("order", None)
         return cls(Problem.from_json(fields), dynamic or None, scalars, order)
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 from torch.utils._ordered_set import OrderedSet
 
 from autogemm import settings
-from autogemm.cache import tables
+from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.errors import NotTunedError
@@ -90,10 +90,10 @@ def choose(choices: list[Any]) -> list[Any] | None:
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
     if aten.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
-    table = tables.load(device.model, call.problem, call.dynamic[0]) if call.dynamic else None
+    ranges = store.ranges(device.model, call.job) if call.dynamic else []
     if result is None:
         journal.note(journal.Entry(call.problem, "inductor", reason=journal.why_torch(None)))
-        return [ours] if table else None
+        return [ours] if ranges else None
     if not result.measured:
         return [ours]
 
@@ -112,7 +112,7 @@ def choose(choices: list[Any]) -> list[Any] | None:
                     setattr(templates[rival], inputs, OrderedSet())
                 return [templates[rival]]
     report.log(node, call.problem, winner, times)
-    is_ours = not result.winner.is_torch or bool(table and any(each.kernel for each in table.ranges))
+    is_ours = not all(each.winner.is_torch for each in (result, *ranges))
     if not is_ours:
         journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
-from autogemm.cache import locks, races
+from autogemm.cache import locks, migrations, races
 from autogemm.cache.races import Times
 from autogemm.device import Device
 from autogemm.inductor import tuning
@@ -57,7 +57,7 @@ def race(
 
     `enter` gives the contenders, with ours first. It is always among the finalists.
     """
-    name = digest(problem.to_json(), key)
+    name = digest(migrations.key_fields(problem), key)
     tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
     times = races.load(device.model, name, tools)
     if times or settings.mode() != "tune" or host.is_capturing(device) or tuning.seconds_left() == 0:

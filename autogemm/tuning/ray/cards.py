@@ -21,7 +21,7 @@ from autogemm.problem import Problem
 from autogemm.tuning.client import Worker
 from autogemm.tuning.ray.parcel import Parcel
 from autogemm.tuning.ray.roster import Roster, among, reason
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
 _POLL_SECONDS = 0.1
@@ -119,7 +119,7 @@ def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
             card.release()
 
 
-class RemoteJudge(Judge):
+class RemoteJudge(Evaluator):
     """Each method raises CardLostError once the card, its actor or its node has failed."""
 
     def __init__(self, card: Card, roster: Roster, interrupt: Callable[[], None]) -> None:

@@ -14,7 +14,7 @@ from autogemm.tuning.ray import cards, connection
 from autogemm.tuning.ray.builds import ClusterBuilder
 from autogemm.tuning.ray.cards import Card, RemoteJudge
 from autogemm.tuning.ray.roster import Roster
-from autogemm.tuning.search import Judge
+from autogemm.tuning.search import Evaluator
 
 
 class Cluster(Machines):
@@ -37,7 +37,7 @@ class Cluster(Machines):
         return ClusterBuilder(device, self._roster)
 
     @contextlib.contextmanager
-    def judge(self, device: Device, interrupt: Callable[[], None]) -> Iterator[Judge]:
+    def evaluator(self, device: Device, interrupt: Callable[[], None]) -> Iterator[Evaluator]:
         yield RemoteJudge(self._cards[device], self._roster, interrupt)
 
 

@@ -1,0 +1,154 @@
+"""Turns what earlier releases stored into the present format. No other module knows those formats.
+
+Format 1 is that of 0.1.0 and 0.2.0. Every function here only reads, so a read-only cache serves as it is.
+"""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from autogemm import cache
+from autogemm.cache import schema
+from autogemm.cache.files import ASIDE
+from autogemm.cache.results import TORCH, WRONG_TORCH, Trial
+from autogemm.cache.schema import KEY, MODEL
+from autogemm.kernel import Failure, digest
+from autogemm.problem import Problem
+from autogemm.problem.span import SIZES, Size
+
+Entry = dict[str, Any]
+
+# Format 1 has a file for each search at exact sizes, and one for all the ranges over a size.
+OLDER_TABLE = re.compile(rf"(?:results|tables)/({MODEL})/{KEY}(?:/[0-9]+)?\.json")
+_OLDER_FILES = {
+    "results": rf"{MODEL}/{KEY}/([0-9]+\.json|{ASIDE})",
+    "tables": rf"{MODEL}/({KEY}\.json|{ASIDE})",
+}
+
+_FIRST_KEYWORDS = (
+    *("m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
+    *("scaling", "fast_accum", "alignment", "parts"),
+)
+
+
+def key_fields(problem: Problem) -> Entry:
+    """What the keys of races and snapshots cover: 0.1.0's keywords, and later ones where they are set."""
+    later = {name: value for name, value in problem.to_json().items() if value}
+    return later | {name: getattr(problem, name) for name in _FIRST_KEYWORDS}
+
+
+def graph_call(fields: Entry) -> Entry:
+    """The fields of a call in a compiled graph. 0.1.0 listed the values of a dynamic M that it had tuned."""
+    rows = fields.pop("other_rows", None)
+    return fields | {"dynamic": ["m", 1, max(fields["m"], *rows)]} if rows else fields
+
+
+def binary(version: int, entry: Entry) -> Entry | None:
+    """A binary's entry. None for a failed build of 0.1.0, which did not rule out the machine as the cause."""
+    if version > 1:
+        return entry
+    if "failure" in entry:
+        return entry if entry.get("control_built") else None
+    checksum = digest(entry.get("file"), entry.get("symbol"), entry.get("launch", {}))
+    return {"abi": 1, "checksum": checksum} | entry
+
+
+def ranges(version: int, entry: Entry) -> list[Entry]:
+    """The ranges in a file of a table. Raises ValueError or TypeError for one that is damaged."""
+    if version > 1:
+        return [entry]
+    if "ranges" in entry:
+        table = msgspec.convert(entry, _Table)
+        return [entry | _range(table, each) for each in table.ranges]
+    return [entry if entry.get("vetted") else _reopened(entry)]
+
+
+class _Range(Struct):
+    kernel: Entry | None
+    probes: Annotated[list[Entry], Meta(min_length=1)]
+
+
+class _Table(Struct):
+    problem: Entry
+    varies: Size
+    ranges: Annotated[list[_Range], Meta(min_length=1)]
+
+
+def _range(table: _Table, of: _Range) -> Entry:
+    """The race at the range's last size, with what serves the range as its winner."""
+    last = of.probes[-1]
+    kernel = [of.kernel | {"time_us": last.get("kernel_us")}] if of.kernel else []
+    torch = schema.encode_trial(Trial(TORCH)) | {"time_us": last.get("torch_us")}
+    return {
+        "problem": table.problem | {table.varies: last.get("size")},
+        "finalists": [*kernel, torch] if torch["time_us"] else kernel,
+        "trials": [] if torch["time_us"] else [schema.encode_trial(WRONG_TORCH)],
+        "earlier": [],
+        "probes": of.probes,
+    }
+
+
+def _reopened(result: Entry) -> Entry:
+    """0.1.0 stored failures that a broken machine may have caused, so its searches are left unfinished.
+
+    The next search tries such a kernel again, since its trial no longer names the binary that failed.
+    """
+
+    def is_doubted(trial: Entry) -> bool:
+        failure = msgspec.convert(trial.get("failure"), Failure | None)
+        return failure is not None and failure.cause not in ("wrong", "unsupported")
+
+    trials = msgspec.convert(result.get("trials"), list[Entry])
+    if not any(map(is_doubted, trials)):
+        return result
+    return result | {"trials": [x | {"binary": None} if is_doubted(x) else x for x in trials], "searched": {}}
+
+
+def with_older_files(sections: Mapping[str, str]) -> dict[str, str]:
+    """Adds the paths of format 1 to these patterns of the files in each of a cache's folders."""
+    joined = {name: f"{own}|{sections[name]}" for name, own in _OLDER_FILES.items() if name in sections}
+    return {**_OLDER_FILES, **sections, **joined}
+
+
+def all_older_files(model: str) -> Iterator[tuple[str, Path]]:
+    """The tables' files of format 1, each with its GPU model. `model` may be a wildcard."""
+    root = cache.root()
+    for file in (*root.glob(f"results/{model}/*/*.json"), *root.glob(f"tables/{model}/*.json")):
+        if found := OLDER_TABLE.fullmatch(file.relative_to(root).as_posix()):
+            yield found[1], file
+
+
+def older_files(model: str, problem: Problem) -> list[Path]:
+    """The files of format 1 that belong to the table of `problem`."""
+    root, wanted, found = cache.root(), schema.key(problem.to_json(), SIZES), []
+    for folder in (root / "results" / model, root / "tables" / model):
+        for name in os.listdir(folder) if folder.is_dir() else ():
+            is_older = name.endswith(".json") != (folder.parent.name == "results")
+            if is_older and (_tables.get(name) or _learn_table(folder / name)) == wanted:
+                found += _files_at(folder / name)
+    return found
+
+
+class _Head(Struct):
+    problem: Entry
+
+
+_tables: dict[str, str] = {}  # for each key of format 1, the present one: it covers less
+
+
+def _learn_table(path: Path) -> str | None:
+    for file in _files_at(path):
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            _tables[path.name] = schema.key(msgspec.json.decode(file.read_bytes(), type=_Head).problem, SIZES)
+            return _tables[path.name]
+    return None
+
+
+def _files_at(path: Path) -> list[Path]:
+    return [path] if path.suffix == ".json" else list(path.glob("*.json"))
