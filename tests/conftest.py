@@ -1,16 +1,21 @@
+import gc
 import os
 import shutil
 import sys
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from children import WatchedNvcc
+from startup import fork_server
 
 from autogemm import cache, device, families, log
 from autogemm.cache import lookup, store
 
 PLANTED = Path(__file__).parent / "planted"
+
+gc.set_threshold(100_000)  # importing torch and transformers makes millions of objects, and no garbage
 
 
 def pytest_collection_modifyitems(items):
@@ -18,6 +23,20 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_children():
+    """Child processes start by way of tests/support/startup. With a GPU, workers start as a user's do."""
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        patch.setenv("PYTHONPATH", str(Path(fork_server.__file__).parent), prepend=os.pathsep)
+        with fork_server.serving(address := f"{folder}/forks"):  # a socket's path must be short
+            patch.setenv("FORK_SERVER", "" if device.gpus() else address)
+            yield
 
 
 def forget():

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 from children import is_running, wait_until
 
-SITE = Path(__file__).with_name("ray_node")
+STARTUP = Path(__file__).with_name("startup")
 TOKEN = secrets.token_hex(32)  # a process reads it once, so all its clusters share one
 
 
@@ -103,7 +103,7 @@ class Cluster:
     def _start(self, name, options, environment):
         own = {"NODE_NAME": name, "AUTOGEMM_CACHE_DIR": self.folder / name, "TMPDIR": self.folder}
         merged = {**os.environ, **self.environment, **own, **environment}
-        merged["PYTHONPATH"] = os.pathsep.join(filter(None, [str(merged.get("PYTHONPATH", "")), str(SITE)]))
+        merged["PYTHONPATH"] = f"{merged['PYTHONPATH']}{os.pathsep}{STARTUP}"
         self.nodes.append(Node(name, self.folder, options, {key: str(text) for key, text in merged.items()}))
         return self.nodes[-1]
 
