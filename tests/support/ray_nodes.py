@@ -5,11 +5,13 @@ import json
 import os
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import psutil
 from children import is_running, wait_until
@@ -108,6 +110,31 @@ class Cluster:
         return self.nodes[-1]
 
 
+@contextlib.contextmanager
+def idle_agents():
+    """Within, a shell that waits stands in for each of a node's two agents, which take a second to start.
+
+    They serve metrics and runtime environments. The node waits to be told their ports: -1 means unused.
+    """
+    from ray import NodeID, _raylet
+    from ray._private import services
+
+    node_id = os.environ["RAY_OVERRIDE_NODE_ID_FOR_TESTING"] = NodeID.from_random().hex()
+
+    def command(_agent, session):
+        unused = dict.fromkeys(("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"), -1)
+        for name, port in {**unused, "RUNTIME_ENV_AGENT": refusing.getsockname()[1]}.items():
+            _raylet.persist_port(session, node_id, getattr(_raylet, f"{name}_PORT_NAME"), port)
+        return ["sh", "-c", "read _"]
+
+    with (
+        socket.socket() as refusing,
+        mock.patch.object(services, "_build_python_executable_command_memory_profileable", command),
+    ):
+        refusing.bind(("127.0.0.1", 0))
+        yield
+
+
 def main():
     """Runs one node, until its standard input closes."""
     from ray._private import node, parameter
@@ -118,7 +145,7 @@ def main():
     options = {"num_gpus": 0, "resources": {"TPU": 0}, **json.loads(sys.argv[1])}
     ports = {"min_worker_port": 0, "max_worker_port": 0, "node_manager_port": 0}
     absent = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
-    with loopback_only():
+    with loopback_only(), idle_agents():
         given = parameter.RayParams(**options, **ports, **absent, object_store_memory=100 << 20)
         print(node.Node(given, head="gcs_address" not in options).gcs_address, flush=True)
         sys.stdin.read()
