@@ -33,7 +33,7 @@ class Inputs:
 
 
 def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Mapping[str, Any]) -> Inputs:
-    """`flags` are keywords of Problem, for what a shape or a file leaves unsaid; None where not given."""
+    """Reads shapes and files. `flags` are Problem's keywords for what they leave unsaid, or None."""
     defaults = {name: value for name, value in flags.items() if value is not None}
     sizes, ranges = _token_counts(tokens) if tokens is not None else ((), ())
     if tp is not None and tp < 1:
@@ -67,7 +67,7 @@ def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Ma
 
 
 def _as_spans(workload: workloads.Workload) -> workloads.Workload:
-    """Of one that was read at the two ends of a range. A file with sizes of its own keeps them."""
+    """Joins what was read at the two ends of a range into spans. A file with sizes of its own keeps them."""
     series = defaultdict(list)
     for entry in workload.entries:
         if entry.exact:

@@ -51,7 +51,7 @@ def line(message: str = "") -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[str] = ()) -> None:
-    """A row is never cut or folded, so that it can be searched and copied. Put the widest column last."""
+    """Prints rows uncut and unfolded, so that they can be searched and copied. Put the widest column last."""
     titles = [Styled(title, "bold") for title in header]
     styled = [[Styled(cell) if isinstance(cell, str) else cell for cell in row] for row in (titles, *rows)]
     texts = [[printable(cell.text) for cell in row] for row in styled]
@@ -81,7 +81,7 @@ def as_csv(header: Sequence[str], rows: Iterable[Mapping[str, object]]) -> None:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe goes before."""
+    """A cell that no spreadsheet runs: an apostrophe goes before what starts like a formula."""
     if not isinstance(value, str):
         return value
     text = printable(value)

@@ -25,7 +25,7 @@ BLAS_ORDERS = {"n": "r", "t": "c", "c": "c"}
 
 
 def dtype_named(spelling: object) -> str:
-    """Tells a type that we lack, which skips the row, from a misspelling, which is an error."""
+    """Our name for a dtype. A type that we lack skips the row, and a misspelling is an error."""
     word = str(spelling).strip().lower().removeprefix("torch.").removeprefix("c10::")
     if name := dtypes.lookup(_C_NAMES.get(word, word.replace("-", "_"))):
         return name
@@ -35,13 +35,13 @@ def dtype_named(spelling: object) -> str:
 
 
 def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | None = None) -> list[Matrix]:
-    """A, B and the output."""
+    """A, B and the output, as dense matrices."""
     shapes = ((batch, m, k), (batch if groups is None else groups, k, n), (batch, m, n))
     return [Matrix.laid_out(order, *shape) for order, shape in zip(layout, shapes, strict=True)]
 
 
 def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, **fields: Any) -> Problem:
-    """For A, B and the output as a program had them. What Problem refuses is not the file's fault."""
+    """The problem of A, B and the output as a program had them. One that is refused skips the row."""
     typed = [replace(x, dtype=name) for x, name in zip(matrices, (dtype, b_dtype, out_dtype), strict=True)]
     try:
         return pose(Signature.of(**fields), dict(zip(("a", "b0", "out0"), typed, strict=True)))

@@ -1,7 +1,9 @@
 """Lines, cells and numbers, as people and spreadsheets write them."""
 
+import contextlib
 import csv
 import itertools
+import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
@@ -38,7 +40,7 @@ def head(text: str) -> Iterator[tuple[int, str]]:
 
 
 def tidy(cell: str) -> str:
-    """Without padding, invisible characters, or the marks by which a spreadsheet keeps a cell as text."""
+    """A cell without padding, invisible characters, or a spreadsheet's marks for text."""
     if not cell.isascii():
         cell = "".join(c for c in unicodedata.normalize("NFKC", cell) if unicodedata.category(c) != "Cf")
     return cell.strip().removeprefix("=").strip("\"'\u2018\u2019\u201c\u201d").strip()
@@ -78,7 +80,7 @@ def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """The line of each row below the header, and those of its cells that are not empty, by column."""
     below = ("\n" if _COMMENT.match(line) else line for number, line in lines(text) if number > header.line)
     if header.delimiter == " ":
-        below = (_less_index(line, header) for line in below)
+        below = (_without_index(line, header) for line in below)
     number = header.line + 1
     try:
         for taken, raw in _split(itertools.chain(below, [_END]), header.delimiter):
@@ -93,7 +95,7 @@ def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
                     f"has {len(cells)} cells under {len(header.names)} columns; "
                     f"put quotes round a cell that holds {header.delimiter!r}",
                 )
-            if not _is_furniture(cells, header):
+            if not _holds_no_data(cells, header):
                 yield number, {name: cell for name, cell in zip(header.names, cells, strict=False) if cell}
             number = header.line + taken + 1
     except csv.Error:  # a cell has outgrown the module's limit
@@ -101,8 +103,8 @@ def records(text: str, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     raise LineError(number, "a quote is not closed")
 
 
-def _less_index(line: str, header: Header) -> str:
-    """pandas prints an index to the left of the first column, and no name above it."""
+def _without_index(line: str, header: Header) -> str:
+    """A line without the index that pandas prints left of the first column, under no name."""
     name, found = re.search(r"\S+", header.text), re.match(r"\s*(\S+)\s+(\S+)", line)
     is_index = name and found and found.end(1) <= name.start() and found.start(2) < name.end()
     return line[found.end(1) :] if found and is_index else line
@@ -116,15 +118,15 @@ def _split(source: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[st
     return ((reader.line_num, row) for row in reader)
 
 
-def _is_furniture(cells: list[str], header: Header) -> bool:
-    """An empty row, the rule under a Markdown header, or the header again where files were joined."""
+def _holds_no_data(cells: list[str], header: Header) -> bool:
+    """Whether a row is empty, a Markdown rule, or the header again where files were joined."""
     if not "".join(cells).strip("-:=+ "):
         return True
     return not any(map(str.isdecimal, cells)) and list(map(column_name, cells)) == header.names
 
 
 def whole_number(name: str, cell: str, delimiter: str = ",") -> int:
-    """From 4096, 4096.0, 4,096, 4 096 or 4.096e3. Semicolons between cells suggest a decimal comma."""
+    """Reads 4096, 4096.0, 4,096, 4 096 or 4.096e3. Semicolons between cells suggest a decimal comma."""
     cell = cell.strip().removeprefix("+")
     if found := re.fullmatch(r"([0-9]{1,3})([.,])000", cell):
         if found[2] == "." or delimiter == ";":
@@ -153,3 +155,11 @@ def boolean(name: str, value: object) -> bool:
     if word not in ("true", "yes", "1", "false", "no", "0"):
         raise InputError(f"{name} must be true or false, not {shown(value)}")
     return word in ("true", "yes", "1")
+
+
+def real_number(name: str, value: object) -> float:
+    """Reads 0.5, 0,5 or 1e-6, but not 1,000, which could be two numbers."""
+    with contextlib.suppress(ValueError):
+        if not math.isnan(number := float(re.sub(",(?![0-9]{3}$)", ".", str(value)))):
+            return number
+    raise InputError(f"{name} must be a number, not {shown(value)}")

@@ -71,7 +71,7 @@ def meaning(name: str) -> str:
 
 
 def order_of_sizes(texts: Iterable[str]) -> tuple[str, ...]:
-    """As the first of `texts` that spells one out has it, such as "Shape (MxKxN)"."""
+    """The order of M, N and K in the first of `texts` that spells one out, such as "Shape (MxKxN)"."""
     return next((found.groups() for text in texts if (found := _ORDER.search(text.lower()))), SIZES)
 
 
@@ -85,7 +85,7 @@ def refuse_doubtful(labels: dict[str, str]) -> None:
 
 
 def from_blas(given: dict[str, str]) -> dict[str, str]:
-    """Column-major BLAS computes out' = b' @ a': its first operand is our B. The sizes stay as written."""
+    """Turns BLAS's transposes and dtypes into ours: it computes out' = b' @ a'. The sizes stay."""
     if not given.keys() & set(_BLAS):
         return given
     if not {"transa", "transb"} <= given.keys() or "layout" in given:
@@ -96,7 +96,7 @@ def from_blas(given: dict[str, str]) -> dict[str, str]:
 
 
 def from_aiter(given: dict[str, str], reading: Reading) -> dict[str, str]:
-    """In AITER's tables of 8-bit GEMMs, q_dtype_w is the type of both operands, which have row scales."""
+    """Turns AITER's q_dtype_w into our columns: it is the type of both operands, which have row scales."""
     if "q_dtype_w" not in given:
         return given
     dtype = calls.dtype_named(given["q_dtype_w"])
@@ -115,7 +115,7 @@ def _order(name: str, cell: str) -> str:
 
 
 def alignment(problem: Problem, given: dict[str, str], delimiter: str) -> tuple[int, ...]:
-    """From BLAS's leading dimensions, where a row has them."""
+    """The alignment of A, B and the output, from BLAS's leading dimensions where a row has them."""
     names = ("ldb", "lda", "ldd" if "ldd" in given else "ldc")
     sizes = map(dtypes.size, (problem.dtype, problem.b_dtype, problem.out_dtype))
     return tuple(
@@ -126,7 +126,9 @@ def alignment(problem: Problem, given: dict[str, str], delimiter: str) -> tuple[
 
 def epilogue(given: dict[str, str]) -> str:
     """What the columns alpha, beta, bias and activation ask for together."""
-    alpha, beta = (number(name, given.get(name, usual)) for name, usual in (("alpha", "1"), ("beta", "0")))
+    alpha, beta = (
+        cells.real_number(name, given.get(name, usual)) for name, usual in (("alpha", "1"), ("beta", "0"))
+    )
     text = calls.affine("full0", alpha, beta)
     if cells.boolean("bias", given.get("bias", "no")):
         text = f"{text or 'acc'} + row{int(bool(beta))}"
@@ -156,10 +158,3 @@ def packing(given: dict[str, str], flags: Packing | None) -> dict[str, Any]:
 def group_size(cell: str) -> int:
     is_whole_row = re.fullmatch(r"[-−–]1([.,]0*)?", cell)
     return WHOLE_ROW if is_whole_row else cells.whole_number("group_size", cell)
-
-
-def number(name: str, cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        raise InputError(f"{name} must be a number, not {shown(cell)}") from None

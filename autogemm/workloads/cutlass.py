@@ -1,6 +1,5 @@
 """CUTLASS's two lists of problems: the profiler's CSV, and the JSON that its heuristics take."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from autogemm.problem import Problem
 from autogemm.problem.layout import addend_kind
 from autogemm.workloads import calls, cells, jsontext
 from autogemm.workloads.reading import Reading, UnservedError, shown
-from autogemm.workloads.values import Row
+from autogemm.workloads.workload import Row
 
 _ORDERS = {"row": "r", "t": "r", "column": "c", "col": "c", "n": "c"}
 _SIZES = ("m", "n", "k", "batch_count")
@@ -22,7 +21,7 @@ def is_profile(text: str) -> bool:
 
 
 def read_profile(text: str, reading: Reading) -> Iterator[Row]:
-    """A problem has a row for each kernel that ran it, and counts once."""
+    """Reads the profiler's CSV. A problem has a row for each kernel that ran it, and counts once."""
     header = _header(text)
     assert header
     seen: set[Problem] = set()
@@ -104,7 +103,7 @@ def _problem(
     is_fast: bool,
     reading: Reading,
 ) -> Problem:
-    """`types` are those of A, B, D and C."""
+    """The problem of one CUTLASS GEMM. `types` are those of A, B, D and C."""
     m, n, k, batch = sizes
     a, b = (reading.operand_dtype(calls.dtype_named(name)) for name in types[:2])
     out = calls.dtype_named(types[2]).replace("tf32", "fp32")
@@ -114,19 +113,9 @@ def _problem(
         if layout == "rcc":
             reading.note("fp8 with a column-major output is read transposed, as torch runs it: M and N swap")
             m, n, a, b, layout = n, m, b, a, "rcr"
-    alpha, beta = _real("alpha", scalars.get("alpha", 1)), _real("beta", scalars.get("beta", 0))
+    alpha, beta = (cells.real_number(name, scalars.get(name, x)) for name, x in (("alpha", 1), ("beta", 0)))
     kind = addend_kind((m, n), (n, 1))
     c = calls.addend(kind, calls.dtype_named(types[3])) if beta and types[3] != "void" else None
     return calls.posed(
         calls.dense(layout, m, n, k, batch), a, b, out, epilogue=calls.affine(c, alpha, beta), **fields
     )
-
-
-def _real(name: str, value: object) -> float:
-    try:
-        number = float(str(value).replace(",", "."))
-    except ValueError:
-        number = math.nan
-    if math.isnan(number):
-        raise InputError(f"{name} must be a number, not {shown(value)}")
-    return number

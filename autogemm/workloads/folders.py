@@ -26,7 +26,7 @@ _FILE_SUFFIXES = (".json", ".csv", ".tsv", ".txt", ".log", ".md", ".gz")
 
 
 def is_hub_id(name: str) -> bool:
-    """A mistyped path is not sent to the Hub."""
+    """Whether a name is a model's on the Hub. A mistyped path is not, so it is never sent there."""
     is_path = name.lower().endswith(_FILE_SUFFIXES) or os.path.exists(name.partition("/")[0])
     return _HUB_ID.fullmatch(name) is not None and not is_path
 

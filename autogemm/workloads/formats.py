@@ -25,7 +25,7 @@ from autogemm.workloads import (
     tunableop,
 )
 from autogemm.workloads.reading import LineError, Reading, shown
-from autogemm.workloads.values import CountedProblem, Row, Workload
+from autogemm.workloads.workload import CountedProblem, Row, Workload
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = N
 
 
 def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Reading:
-    """Checks the flags first, so that no line of the file is blamed for them."""
+    """Checks the flags before the file is opened, so that none of its lines is blamed for them."""
     tokens = tuple(dict.fromkeys(tokens))
     for flag, value in (("--tp", tp), *(("--tokens", m) for m in tokens)):
         if not isinstance(value, int) or not 1 <= value <= MAX_SIZE:

@@ -12,9 +12,9 @@ from autogemm.problem import Problem
 from autogemm.workloads import calls, folders, jsontext, models, packed, parallel, quantization
 from autogemm.workloads.forms import forms
 from autogemm.workloads.layer import Layer
-from autogemm.workloads.methods import Scheme
 from autogemm.workloads.reading import Reading, UnservedError, shown
-from autogemm.workloads.values import Row
+from autogemm.workloads.schemes import Scheme
+from autogemm.workloads.workload import Row
 
 _HINT = "--dtype bf16 tunes the model unquantized"
 
@@ -37,7 +37,7 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
         settings = {"expert_dtype": stored["expert_dtype"]} | settings
     layers = parallel.shards(model.layers, reading)
     blocks = defaultdict(list)
-    for layer, scheme in zip(layers, quantization.schemes(layers, settings, reading), strict=True):
+    for layer, scheme in zip(layers, quantization.layer_schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
     counts = Counter(
         (replace(form, name="", stored_name=""), scheme)
@@ -63,7 +63,7 @@ def _dtype(config: Mapping[str, Any], reading: Reading) -> str:
 
 
 def _plain(form: Layer, dtype: str) -> Iterator[dict[str, Any]]:
-    """Problem's keywords."""
+    """Problem's keywords for each unquantized GEMM of a form."""
     bias = "bias" if form.has_bias else ""
     fields = {"dtype": dtype, "layout": "rrr" if form.is_transposed else "rcr"}
     if not form.experts:
@@ -80,7 +80,7 @@ def _plain(form: Layer, dtype: str) -> Iterator[dict[str, Any]]:
 
 
 def _routed_epilogues(form: Layer) -> list[str]:
-    """Some routers give their weights in fp32."""
+    """The epilogues of a routed GEMM. Some routers give their weights in fp32."""
     if not form.is_weighted:
         return [f"{form.activation}(acc) * up" if form.gating else ""]
     weighted = "(acc + row0) * col1" if form.has_bias else "acc * col0"
@@ -122,7 +122,7 @@ def _scaled(form: Layer, dtype: str, scheme: Scheme) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _served(what: str) -> Iterator[None]:
-    """What Problem refuses is not the config's fault."""
+    """Skips a problem that Problem refuses, since that is not the config's fault."""
     try:
         yield
     except InputError as error:

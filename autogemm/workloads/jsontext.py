@@ -37,7 +37,7 @@ def items(text: str, start: int, is_last: bool = False) -> Iterator[tuple[int, A
 
 
 def integer(name: str, value: object) -> int:
-    """Also from 4096.0 and "4096"."""
+    """Reads a JSON value as a whole number, also from 4096.0 and "4096"."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         raise InputError(f"{name} must be a whole number, not {shown(value)}")
     return whole_number(name, str(value))

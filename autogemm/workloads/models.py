@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autogemm.errors import InputError
-from autogemm.workloads import keys
+from autogemm.workloads import config_keys
 from autogemm.workloads.architectures import ARCHITECTURES
 from autogemm.workloads.folders import INSTALL
 from autogemm.workloads.layer import Model
@@ -20,7 +20,7 @@ _TRACE = "record a profiler trace of the model and tune that"
 
 
 def nested(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's, in a multimodal config."""
+    """The language model's config within a multimodal one; empty if there is none."""
     return next((config[key] for key in _NESTED if isinstance(config.get(key), dict)), {})
 
 
@@ -37,8 +37,8 @@ def check(config: Mapping[str, Any]) -> None:
             "this is the index of a pipeline; name its folder, or the config of one of its models"
         )
     for key, value in (*config.items(), *inner.items()):
-        if _DEPTH.fullmatch(key) and isinstance(value, int) and value > keys.MAX_LAYERS:
-            raise InputError(f"{key} must be at most {keys.MAX_LAYERS}, not {value}")
+        if _DEPTH.fullmatch(key) and isinstance(value, int) and value > config_keys.MAX_LAYERS:
+            raise InputError(f"{key} must be at most {config_keys.MAX_LAYERS}, not {value}")
 
 
 def read(config: Mapping[str, Any]) -> Model:
@@ -71,7 +71,7 @@ def _read(config: Mapping[str, Any]) -> Model:
             return _built(library, config, name in ARCHITECTURES)
         if name not in ARCHITECTURES:
             raise InputError(f"reading it needs {library}; {INSTALL}")
-        return keys.read(config)
+        return config_keys.read(config)
     except InputError as error:
         raise InputError(f"the architecture {shown(name)}: {error}") from None
 
@@ -89,5 +89,5 @@ def _built(library: str, config: Mapping[str, Any], has_known_keys: bool) -> Mod
         cause = str(error).partition("\n")[0]
         if not has_known_keys:
             raise InputError(f"{cause}; try a newer {library}, or {_TRACE}") from None
-    model = keys.read(config)
+    model = config_keys.read(config)
     return Model(model.layers, [f"{cause}, so the layers are read from the config's keys", *model.notes])

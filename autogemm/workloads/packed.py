@@ -8,11 +8,11 @@ from autogemm.problem import Problem
 from autogemm.problem.formats import Packing
 from autogemm.problem.signature import ALIGNED
 from autogemm.workloads.reading import Reading
-from autogemm.workloads.values import Row
+from autogemm.workloads.workload import Row
 
 
 def problem(plain: Problem, packing: Packing) -> Problem:
-    """Packing sets the order and the alignment of B, whatever they were."""
+    """The problem with packed weights, which set the order and the alignment of B."""
     a, _, out = plain.alignment
     return replace(
         plain,
@@ -25,7 +25,7 @@ def problem(plain: Problem, packing: Packing) -> Problem:
 
 
 def row(plain: Row, reading: Reading) -> Row:
-    """As it was, with a note, if its B is no 16-bit weight or cannot be packed."""
+    """The row with --weights applied; or as it was, with a note, if its B cannot be packed."""
     own = plain.problem
     if not reading.packing or own.weights:
         return plain

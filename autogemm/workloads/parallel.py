@@ -31,7 +31,7 @@ def _shard(layer: Layer, tp: int) -> Layer:
         return total // tp
 
     def kv_share() -> int:
-        """With more GPUs than key-value heads, each holds a copy of one."""
+        """The key-value heads of one GPU. With more GPUs than heads, each holds a copy of one."""
         return 1 if tp % layer.kv_heads == 0 else share(layer.kv_heads, "key-value heads")
 
     match role_of(layer):

@@ -8,7 +8,7 @@ from autogemm.device import Device
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning.cost import least_us
-from autogemm.workloads.values import CountedProblem
+from autogemm.workloads.workload import CountedProblem
 
 FEW = 100  # so many problems tune in minutes, and each gets a search
 HOT_SHARE = 0.1  # an M with this share of its series' calls gets a search of its own
@@ -40,7 +40,7 @@ def plan(entries: Iterable[CountedProblem], device: Device) -> tuple[list[Proble
 
 
 def span_of(problems: Sequence[Problem]) -> Span:
-    """Of problems that differ only in M."""
+    """The span that covers problems that differ only in M."""
     rows = [problem.m for problem in problems]
     return Span(problems[0], "m", min(rows), max(rows))
 

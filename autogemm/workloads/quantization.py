@@ -9,19 +9,19 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem.formats import Packing
-from autogemm.workloads import methods
+from autogemm.workloads import schemes
 from autogemm.workloads.layer import Layer
-from autogemm.workloads.methods import Scheme, section
 from autogemm.workloads.names import LayerIndex
 from autogemm.workloads.reading import Reading, shown
 from autogemm.workloads.roles import Role, role_of
+from autogemm.workloads.schemes import Scheme, section
 
 _SPARED_BY_MODELOPT = ("ignore", "exclude_modules")
 _SPARED = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", *_SPARED_BY_MODELOPT)
 _NAMES_SHOWN = 3
 
 
-def schemes(layers: Sequence[Layer], settings: object, reading: Reading) -> list[Scheme | None]:
+def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -> list[Scheme | None]:
     """How each layer is quantized, by the config's `quantization_config`; None for a plain one.
 
     A config tells how the checkpoint is stored, not how it is run, so the flags come first.
@@ -80,7 +80,7 @@ def _unpackable(layer: Layer, packing: Packing) -> str:
 
 def _stored(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex) -> dict[Layer, Scheme]:
     """The layers that the checkpoint quantizes, each with its scheme."""
-    if methods.method_of(settings) == "mixed_precision" and "quantized_layers" in settings:
+    if schemes.method_of(settings) == "mixed_precision" and "quantized_layers" in settings:
         return _mixed(settings, layers, index)
     spared = _spared(settings, index)
     # compressed-tensors takes the head as any layer, unless it is among those ignored.
@@ -107,7 +107,7 @@ def _mixed(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerInd
     found = {} if is_first else _stored(earlier, layers, index)
     for name in sorted(listed, key=len):  # so that a layer's own entry overrides its block's
         named = (layer for layer in index.find([name]) if role_of(layer) is not Role.ROUTER)
-        found |= dict.fromkeys(named, methods.scheme_of(listed[name]))
+        found |= dict.fromkeys(named, schemes.scheme_of(listed[name]))
     return found
 
 
@@ -115,27 +115,27 @@ def _groups(
     settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex
 ) -> Iterator[tuple[set[Layer], Scheme | None]]:
     """Each scheme with the layers that it is for, the narrower first."""
-    method, experts = methods.method_of(settings), {layer for layer in layers if layer.is_expert}
+    method, experts = schemes.method_of(settings), {layer for layer in layers if layer.is_expert}
     if method == "compressed-tensors":
         groups = [section(group) for group in section(settings.get("config_groups")).values()]
         targets = [_names("targets", group.get("targets")) or ["Linear"] for group in groups]
         for names, group in sorted(zip(targets, groups, strict=True), key=lambda pair: "Linear" in pair[0]):
-            yield set(layers) if "Linear" in names else index.find(names), methods.compressed(group)
+            yield set(layers) if "Linear" in names else index.find(names), schemes.compressed(group)
     elif method == "mxfp4" and experts:
-        yield experts, methods.scheme_of(settings)
+        yield experts, schemes.scheme_of(settings)
     elif settings:
         # GPTQModel's exceptions: "-:" spares what a pattern matches, and "+:" changes its settings.
         for pattern, changes in section(settings.get("dynamic")).items():
-            scheme = None if pattern.startswith("-:") else methods.scheme_of({**settings, **section(changes)})
+            scheme = None if pattern.startswith("-:") else schemes.scheme_of({**settings, **section(changes)})
             yield index.find([f"re:{re.sub('^[-+]:', '', pattern)}"]), scheme
         if steps := settings.get(key := "modules_in_block_to_quantize"):
             names = [
                 name for step in (steps if isinstance(steps, list) else [steps]) for name in _names(key, step)
             ]
-            yield index.find(names), methods.scheme_of(settings)
+            yield index.find(names), schemes.scheme_of(settings)
         else:
-            yield experts, methods.experts_scheme_of(settings)
-            yield set(layers), methods.scheme_of(settings)
+            yield experts, schemes.experts_scheme_of(settings)
+            yield set(layers), schemes.scheme_of(settings)
 
 
 def _spared(settings: Mapping[str, Any], index: LayerIndex) -> set[Layer]:

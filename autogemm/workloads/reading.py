@@ -39,7 +39,7 @@ class Reading:
         self.notes[text] = None
 
     def title(self, number: int, line: str) -> None:
-        """For a line above the first row."""
+        """Notes that a line above the first row is passed over."""
         self.note(f"line {number} is taken for a title: {shown(line.strip())}")
 
     def take_tokens(self, why: str) -> tuple[int, ...]:
@@ -50,7 +50,7 @@ class Reading:
         return self.tokens
 
     def operand_dtype(self, name: str) -> str:
-        """A recording does not tell whether TF32 was allowed; the flag does."""
+        """The dtype to tune for a recorded one. Only the flag tells whether fp32 may be TF32."""
         if name != "fp32":
             return name
         if self.defaults.get("dtype") == "tf32":

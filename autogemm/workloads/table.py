@@ -14,7 +14,7 @@ from autogemm.settings import one_of
 from autogemm.workloads import calls, cells, columns
 from autogemm.workloads.columns import DTYPES, KNOWN, SIZES, WORDS
 from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
-from autogemm.workloads.values import Row
+from autogemm.workloads.workload import Row
 
 _SCALED = (*dtypes.FP8, "int8")
 _NOTHING = ("-", "–", "none", "null", "nan", "na", "n/a")
@@ -118,7 +118,7 @@ def _header(text: str) -> cells.Header | None:
 
 
 def _column(name: str, names: list[str]) -> str:
-    """An alias is only a label where the table has the real thing too."""
+    """The column that a name stands for. An alias is only a label if the table has that column too."""
     column = columns.meaning(name)
     if column == "shape" and {"n", "k"} <= set(names):
         return f"{name}_label"
@@ -155,7 +155,7 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
     if "top" in given:
         fields["top"] = cells.whole_number("top", given["top"], delimiter)
     if "norm_eps" in given:
-        fields["norm_eps"] = columns.number("norm_eps", given["norm_eps"])
+        fields["norm_eps"] = cells.real_number("norm_eps", given["norm_eps"])
     fields |= columns.packing(given, reading.packing)
     if "op" in fields:
         _split_op(fields)
@@ -173,7 +173,7 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
 
 
 def _split_op(fields: dict[str, Any]) -> None:
-    """`linear+bias+gelu` and `scaled_mm+row` say more than the operation."""
+    """Splits `linear+bias+gelu` or `scaled_mm+row` into an operation, an epilogue and a scaling."""
     op, *steps = (word.strip() for word in fields["op"].split("+"))
     fields["op"] = "matmul" if op in _PLAIN_OPS else re.sub(r"[\s-]+", "_", op)
     if fields["op"] == "linear":

@@ -13,7 +13,7 @@ from autogemm.problem.layout import Matrix, addend_kind
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.reading import LineError, Reading, UnservedError
-from autogemm.workloads.values import Row
+from autogemm.workloads.workload import Row
 
 _EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16"}  # c10::ScalarType
@@ -37,7 +37,7 @@ class _Call:
         return (self.values[index] if index < len(self.values) else "") or default
 
     def matrix(self, index: int) -> Matrix:
-        """A vector is one column."""
+        """An argument as a matrix. A vector is one column."""
         dims, strides = self.dims[index], self.strides[index]
         dims, strides = ((*dims, 1), (*strides, 1)) if len(dims) == 1 else (dims, strides)
         return Matrix((1, *dims)[-3:], (0, *strides)[-3:])
@@ -104,7 +104,7 @@ def _frozen(value: Any) -> Any:
 
 
 def _gemms_that_ran(events: list[_Event]) -> list[_Event]:
-    """Under autocast an mm holds the real mm. On a CPU, a bmm holds the addmm that it is made of."""
+    """One event for each GEMM. Under autocast an mm holds the real mm; on a CPU a bmm holds addmms."""
     kept: list[_Event] = []
     for event in sorted(events, key=lambda event: (event.start, -event.duration)):
         outer = kept[-1] if kept else event
@@ -131,7 +131,7 @@ def _problem(call: _Call, reading: Reading) -> Problem:
 
 
 def _pose(call: _Call, reading: Reading, first: int, out_dtype: str = "", **fields: Any) -> Problem:
-    """A and B are the arguments from `first`. An `out=` comes last, as a tensor with the output's shape."""
+    """The problem whose A and B are the arguments from `first`. Any `out=` comes last."""
     a_dims, b_dims = call.dims[first], call.dims[first + 1]
     (batch, m, k), (groups, depth, n) = (1, *a_dims)[-3:], (1, *b_dims, *[1] * (len(b_dims) == 1))[-3:]
     if k != depth:

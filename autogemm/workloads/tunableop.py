@@ -11,7 +11,7 @@ from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import Reading, UnservedError, shown
-from autogemm.workloads.values import Row
+from autogemm.workloads.workload import Row
 
 _START = re.compile(r"[\s\"']*(validator\W|\w+tunableop_)", re.IGNORECASE)
 _OPERATOR = re.compile(r"(\w+?)tunableop_(.+)_[nt]{2}")

@@ -214,7 +214,7 @@ def test_nodes_that_do_not_fit_are_named_and_left_out(cluster, tmp_path):
     (copy / "version.py").write_text('VERSION = "9.9"\n')
     old = shutil.copytree(copy, tmp_path / "old/autogemm")
     (old / "tuning/ray/__init__.py").write_text("")
-    (old / "tuning/ray/fitness.py").unlink()
+    (old / "tuning/ray/compatibility.py").unlink()
     (torch := tmp_path / "torch/torch-1.0.dist-info").mkdir(parents=True)
     (torch / "METADATA").write_text("Name: torch\nVersion: 1.0\n")
     misfits = {
@@ -266,11 +266,11 @@ def test_a_cluster_with_nothing_to_offer_says_so(cluster):
 
 
 def test_a_gpu_that_another_job_holds_is_left_to_it(cluster, monkeypatch, caplog):
-    from autogemm.tuning.ray import cards
+    from autogemm.tuning.ray import actors
 
     cluster.add("a", gpu="Card X")
     with machines_at(cluster.address) as first:
-        monkeypatch.setattr(cards, "CLAIM_SECONDS", 1)
+        monkeypatch.setattr(actors, "CLAIM_SECONDS", 1)
         with machines_at("auto") as second:
             assert (first.targets()[0].name, second.targets()[0].index) == ("Card X", None)
     assert "the node a has a GPU that is left out: another job has kept it" in caplog.text

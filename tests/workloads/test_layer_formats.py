@@ -10,7 +10,7 @@ from workload_files import EXPERTS, LLAMA, read, without
 
 from autogemm import workloads
 from autogemm.errors import InputError
-from autogemm.workloads import keys
+from autogemm.workloads import config_keys
 from autogemm.workloads.architectures import ARCHITECTURES
 from autogemm.workloads.built import transformers as built
 from autogemm.workloads.names import LayerIndex
@@ -64,7 +64,7 @@ def test_the_keys_name_layers_as_a_checkpoint_does(name):
     config = {key: value for key, value in usual.items() if not isinstance(value, list)}
     config |= {ARCHITECTURES[name].layers: 4, "num_experts_per_tok": 2}
 
-    index = LayerIndex(keys.read(config).layers)
+    index = LayerIndex(config_keys.read(config).layers)
     for layer in built.read(config).layers:
         assert (layer.n, layer.k) in {(x.n, x.k) for x in index.find([layer.stored_name])}, layer
 

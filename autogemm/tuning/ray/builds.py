@@ -24,8 +24,8 @@ from autogemm.device.memory import available_gigabytes
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import Failure, Source, digest
 from autogemm.log import logger
-from autogemm.tuning.ray.parcel import Parcel
-from autogemm.tuning.ray.roster import Roster, among, reason
+from autogemm.tuning.ray.nodes import NodePool, on_nodes, reason
+from autogemm.tuning.ray.transfer import PackedBinaries
 
 _RETRIES = 5  # by Ray, of a task whose node or process has died
 _POLL_SECONDS = 0.5
@@ -34,14 +34,14 @@ _POLL_SECONDS = 0.5
 @dataclass(frozen=True)
 class _Reply:
     node_id: str
-    parcel: Parcel = field(default_factory=lambda: Parcel({}, {}, {}))
+    packed: PackedBinaries = field(default_factory=lambda: PackedBinaries({}, {}, {}))
     failures: Mapping[str, Failure] = field(default_factory=dict)  # by key
     trouble: str | None = None  # of the node, which can then build nothing
     bad_headers: str | None = None  # they would fail on any node
 
 
 def build_here(device: Device, sources: Mapping[str, Source], *trees: bytes) -> _Reply:
-    """On a node. `sources` are by key, and share one file. `trees` are their `include_dirs`, zipped."""
+    """Builds one file's `sources`, by key, on a node. `trees` are their `include_dirs`, zipped."""
     node_id = ray.get_runtime_context().get_node_id()
     # Ray cancels by this signal, which a node that was started as a background job ignores.
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -60,17 +60,19 @@ def build_here(device: Device, sources: Mapping[str, Source], *trees: bytes) -> 
                 smoke.build(ours[0].compiler, device, folder)
                 return _Reply(node_id, bad_headers=str(error))
             failures = {key: each for key, each in outcomes.items() if isinstance(each, Failure)}
-            return _Reply(node_id, Parcel.of(b for b in outcomes.values() if isinstance(b, Binary)), failures)
+            return _Reply(
+                node_id, PackedBinaries.of(b for b in outcomes.values() if isinstance(b, Binary)), failures
+            )
     except (ToolchainError, CacheError) as error:
         return _Reply(node_id, trouble=str(error))
 
 
 def _zipped(folder: Path) -> bytes:
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    zipped = io.BytesIO()
+    with zipfile.ZipFile(zipped, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for path in filter(Path.is_file, folder.rglob("*")):
             archive.writestr(str(path.relative_to(folder)), path.read_bytes())
-    return packed.getvalue()
+    return zipped.getvalue()
 
 
 def _unzipped(tree: bytes, folder: Path) -> Path:
@@ -88,26 +90,26 @@ class ClusterBuilder(Builder):
     Leaving it cancels the tasks that still run. A future raises ClusterError once no node can build.
     """
 
-    def __init__(self, device: Device, roster: Roster) -> None:
-        cores = {node_id: node.cores for node_id, node in roster.nodes.items() if node.cores}
-        super().__init__(device, Admission(sum(cores.values()) or 1, sum(roster.gigabytes([*cores])) or 1))
-        self._roster = roster
+    def __init__(self, device: Device, pool: NodePool) -> None:
+        cores = {node_id: node.cores for node_id, node in pool.nodes.items() if node.cores}
+        super().__init__(device, Admission(sum(cores.values()) or 1, sum(pool.gigabytes([*cores])) or 1))
+        self._nodes = pool
         self._tree, self._zipping = functools.cache(lambda path: ray.put(_zipped(path))), threading.Lock()
 
     def _lock_key(self, job: Job) -> str:
-        """Not the key itself, which a node that shares this cache takes in order to build."""
+        """The lock on sending a job. A node that shares this cache locks the job's own key to build it."""
         return digest("sent", job.key)
 
     def _make(self, jobs: list[Job]) -> None:
         outcomes: Mapping[str, Outcome] | None = None
         while outcomes is None:
-            nodes = self._roster.builders()
+            nodes = self._nodes.builders()
             try:
                 reply = self._send(jobs, nodes)
             except RayError as error:
                 logger().debug("a build was lost: %r", error)
-                self._roster.recount()
-                if self._roster.builders() != nodes:
+                self._nodes.recount()
+                if self._nodes.builders() != nodes:
                     continue
                 lost = Failure("resources", f"the build was lost: {reason(error)}")
                 outcomes = dict.fromkeys((job.key for job in jobs), lost)
@@ -117,20 +119,20 @@ class ClusterBuilder(Builder):
             job.finish(outcomes[job.key])
 
     def _send(self, jobs: Sequence[Job], nodes: Sequence[str]) -> _Reply | None:
-        """None if every node that might take the task has gone, since Ray would wait for ever."""
+        """Runs a build on one of `nodes`. None if all have gone, since Ray would wait for ever."""
         self._stop_if_closed()
         sources = {job.key: job.source for job in jobs}
         with self._zipping:
             trees = list(map(self._tree, jobs[0].source.include_dirs))
-        gigabytes = min(gigabytes_for([*sources.values()]), max(self._roster.gigabytes(nodes)))
-        options = {"label_selector": among(*nodes), "memory": int(gigabytes * 2**30)}
+        gigabytes = min(gigabytes_for([*sources.values()]), max(self._nodes.gigabytes(nodes)))
+        options = {"label_selector": on_nodes(*nodes), "memory": int(gigabytes * 2**30)}
         task: Any = _task.options(**options).remote(self._device, sources, *trees)
         future = task.future()
         try:
             while wait([future], _POLL_SECONDS).not_done:
                 self._stop_if_closed()
                 if not any(
-                    self._roster.is_in(n) and self._roster.gigabytes([n])[0] >= gigabytes for n in nodes
+                    self._nodes.is_in(n) and self._nodes.gigabytes([n])[0] >= gigabytes for n in nodes
                 ):
                     return None
             reply: _Reply = future.result()
@@ -140,20 +142,20 @@ class ClusterBuilder(Builder):
                 ray.cancel(task)
 
     def _received(self, jobs: Sequence[Job], reply: _Reply) -> Mapping[str, Outcome] | None:
-        """None if the node is at fault, and another must build them."""
+        """Checks and stores what a node built. None if the node is at fault, and another must build them."""
         if reply.bad_headers:
             raise ToolchainError(reply.bad_headers)
         if reply.trouble:
-            self._roster.leave_out(reply.node_id, reply.trouble)
+            self._nodes.leave_out(reply.node_id, reply.trouble)
             return None
         try:
-            built = reply.parcel.checked()
+            built = reply.packed.checked()
             if sorted([*built, *reply.failures]) != sorted(job.key for job in jobs):
                 raise ValueError("they are not those that were asked for")
         except ValueError as error:
-            self._roster.leave_out(reply.node_id, f"its binaries are refused: {error}")
+            self._nodes.leave_out(reply.node_id, f"its binaries are refused: {error}")
             return None
         for binary in built.values():
-            reply.parcel.install(binary)
-        self._roster.count(reply.node_id, built=len(jobs))
+            reply.packed.install(binary)
+        self._nodes.count(reply.node_id, built=len(jobs))
         return {**built, **reply.failures}

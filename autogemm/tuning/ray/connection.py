@@ -28,7 +28,7 @@ _OBJECT_STORE_BYTES = 500 << 20  # only binaries pass through; Ray would take 30
 
 @contextlib.contextmanager
 def connected(where: str) -> Iterator[None]:
-    """`where` is "local", "auto" or an address. A connection that the program has made stays open."""
+    """Connects to "local", "auto" or an address. A connection that the program has made stays open."""
     if ray.is_initialized():
         if where != "auto":
             raise InputError(f"this process is already connected to Ray; pass ray='auto', not {where!r}")
@@ -89,7 +89,7 @@ def _local_options() -> dict[str, Any]:
 
 
 def _log(said: Mapping[str, Any], **_: object) -> None:
-    """Whatever it is told, Ray prints a node's death on stdout, where it would spoil the results."""
+    """Logs what Ray would print on stdout, such as a node's death, where it would spoil the results."""
     logger().debug("Ray says: %s", " ".join(said["lines"]))
 
 
@@ -115,7 +115,7 @@ def _parse(address: str) -> tuple[str, int]:
 
 
 def _require_answer(address: str, host: str, port: int) -> None:
-    """Ray itself would try for minutes. Its head speaks gRPC, whose first frame has the server's settings."""
+    """Raises unless a gRPC server, as Ray's head is, answers. Ray itself would try for minutes."""
     remedy = "give the address that ray start printed on the head"
     try:
         with socket.create_connection((host, port), ANSWER_SECONDS) as connection:
@@ -131,7 +131,7 @@ def _require_answer(address: str, host: str, port: int) -> None:
 
 
 def _require_node_here(address: str) -> None:
-    """Ray would wait a minute for one."""
+    """Raises unless a Ray node runs on this machine. Ray would wait a minute for one."""
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
         raise ClusterError(
             f"this machine is no node of the cluster at {address}; run on one, or join with: "

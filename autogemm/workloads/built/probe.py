@@ -27,7 +27,7 @@ _TOLERANCE = 5e-5  # the two forms of GELU differ by ten times this
 
 
 def with_activations(model: nn.Module, layers: Sequence[Layer]) -> list[Layer]:
-    """Spoils the model."""
+    """The layers, each with the activation and gate that follow it. The model is of no use afterwards."""
     parts = dict(model.named_modules())
     generator = torch.Generator().manual_seed(0)
     outputs: dict[Layer, Tensor] = {}
@@ -57,7 +57,7 @@ def with_activations(model: nn.Module, layers: Sequence[Layer]) -> list[Layer]:
 
 
 def _run(block: nn.Module, x: Tensor) -> list[Tensor]:
-    """Its result, if it gets that far. One that needs more than `x` fails, having shown what it could."""
+    """Runs a block, and gives any result. One that needs more than `x` fails, having shown what it could."""
     if all(weight.dim() < 2 for weight in block.parameters()):
         state = {name: torch.ones(weight.shape) for name, weight in block.named_parameters()}
         needed = [p for p in inspect.signature(block.forward).parameters.values() if _is_required(p)]

@@ -84,7 +84,7 @@ def build(settings: Mapping[str, Any]) -> Any:
 
 
 def _inert(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Less the keys that can name code on the Hub, and the quantization, which changes no shape."""
+    """The config without the keys that can name code on the Hub, or the quantization."""
     return {
         key: _inert(value) if isinstance(value, dict) else value
         for key, value in settings.items()

@@ -63,11 +63,10 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
 def experts_scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
     """The scheme of routed experts, to which an fp8 checkpoint may give another format; None if plain."""
     key = _first(settings, _EXPERTS_FORMAT)
-    name = str(settings[key]).lower() if key else "fp8"
+    if not key or dtypes.lookup(name := str(settings[key]).lower()) == "e4m3":
+        return scheme_of(settings)
     if dtypes.lookup(name) in dtypes.FLOATS:
         return None
-    if dtypes.lookup(name) == "e4m3":
-        return scheme_of(settings)
     if name in ("fp4", "mxfp4", "nvfp4"):  # DeepSeek's "fp4" has a scale for each 32 values
         return _packed(method_of(settings), "mxfp4" if name == "fp4" else name, None, has_inputs=True)
     return Scheme(method_of(settings), remark=f"its {key} is {shown(settings[key])}")

@@ -16,7 +16,7 @@ _COMPILERS = ("nvcc", "triton")
 
 
 def tools(device: Mapping[str, Any]) -> Tools:
-    """Of this machine. Plain data comes in and goes out, so that any other release can answer."""
+    """This machine's tool versions. Plain data comes in and goes out, so that any release can answer."""
     code = headers.tree_digest(headers.TEMPLATES.parent, "*.py")
     return {
         "autogemm": f"{VERSION}+{code[:8]}",
@@ -29,7 +29,7 @@ def tools(device: Mapping[str, Any]) -> Tools:
 
 
 def _libraries() -> Tools:
-    """Their launchers run beside the GPU. A family that gives source is needed only by the caller."""
+    """The library families and their versions. Unlike those that give source, a timing node needs them."""
     found: dict[str, str | None] = {}
     for name, family in families.registry().items():
         if isinstance(family, families.LibraryFamily):

@@ -19,8 +19,8 @@ from autogemm.errors import CardLostError, ToolchainError
 from autogemm.kernel import Failure
 from autogemm.problem import Problem
 from autogemm.tuning.client import Worker
-from autogemm.tuning.ray.parcel import Parcel
-from autogemm.tuning.ray.roster import Roster, among, reason
+from autogemm.tuning.ray.nodes import NodePool, on_nodes, reason
+from autogemm.tuning.ray.transfer import PackedBinaries
 from autogemm.tuning.search import Evaluator
 
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
@@ -33,7 +33,7 @@ class _Lacking:
     keys: Sequence[str]  # of binaries that the node's cache must be sent first
 
 
-class Keeper:
+class TimingActor:
     """The actor that times on one GPU of a node. Its worker cannot outlive it."""
 
     def __init__(self) -> None:
@@ -51,9 +51,9 @@ class Keeper:
     def start(self) -> None:
         self._worker.start()
 
-    def receive(self, parcel: Parcel) -> None:
-        for key, binary in parcel.checked().items():
-            parcel.install(binary)
+    def receive(self, packed: PackedBinaries) -> None:
+        for key, binary in packed.checked().items():
+            packed.install(binary)
             binaries.save(key, binary)
 
     def judge(
@@ -75,7 +75,7 @@ class Keeper:
 
 
 # It takes no core from the builds, which run at a lower priority.
-_actor: Any = ray.remote(num_cpus=0, num_gpus=1)(Keeper)
+_actor: Any = ray.remote(num_cpus=0, num_gpus=1)(TimingActor)
 
 
 @dataclass(frozen=True)
@@ -88,11 +88,11 @@ class Card:
 
 
 @contextlib.contextmanager
-def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
-    """Every GPU of the nodes that may time. Those that are busy or broken are named, and left alone."""
+def claim(pool: NodePool) -> Iterator[dict[Device, Card]]:
+    """Starts an actor on each GPU that may time. Those that are busy or broken are named, and left alone."""
     asked = [
-        Card(node_id, _actor.options(label_selector=among(node_id)).remote())
-        for node_id, count in roster.gpu_counts.items()
+        Card(node_id, _actor.options(label_selector=on_nodes(node_id)).remote())
+        for node_id, count in pool.gpu_counts.items()
         for _ in range(count)
     ]
     try:
@@ -111,7 +111,7 @@ def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
                 if cards.setdefault(device, card) is card:
                     continue
                 cause = "Ray lists it twice"
-            roster.warn(card.node_id, f"has a GPU that is left out: {cause}")
+            pool.warn(card.node_id, f"has a GPU that is left out: {cause}")
             card.release()
         yield cards
     finally:
@@ -120,10 +120,10 @@ def claim(roster: Roster) -> Iterator[dict[Device, Card]]:
 
 
 class RemoteJudge(Evaluator):
-    """Each method raises CardLostError once the card, its actor or its node has failed."""
+    """Verifies and times through a GPU's actor. Raises CardLostError once that or its node has failed."""
 
-    def __init__(self, card: Card, roster: Roster, interrupt: Callable[[], None]) -> None:
-        self._card, self._roster, self._interrupt = card, roster, interrupt
+    def __init__(self, card: Card, pool: NodePool, interrupt: Callable[[], None]) -> None:
+        self._card, self._pool, self._interrupt = card, pool, interrupt
         self._call(card.actor.start)
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
@@ -133,7 +133,7 @@ class RemoteJudge(Evaluator):
         while trials:
             reply = self._judge(problem, trials, None)
             judged = [replace(trials[0], failure=reply)] if isinstance(reply, Failure) else reply
-            self._roster.count(self._card.node_id, timed=sum(not trial.is_torch for trial in judged))
+            self._pool.count(self._card.node_id, timed=sum(not trial.is_torch for trial in judged))
             yield from judged
             trials = trials[len(judged) :]
 
@@ -147,7 +147,7 @@ class RemoteJudge(Evaluator):
         if isinstance(reply := self._call(*request), _Lacking):
             wanted = [trial.binary for trial in trials if trial.binary and trial.binary in reply.keys]
             found = [each for each in map(binaries.load, wanted) if isinstance(each, Binary)]
-            self._call(self._card.actor.receive, Parcel.of(found))
+            self._call(self._card.actor.receive, PackedBinaries.of(found))
             reply = self._call(*request)
         if isinstance(reply, _Lacking):
             return Failure("resources", "its binary has gone from the cache")
@@ -169,6 +169,6 @@ class RemoteJudge(Evaluator):
             self._lose(reason(error) if isinstance(error, RayTaskError) else "its actor or its node has died")
 
     def _lose(self, cause: str) -> NoReturn:
-        self._roster.warn(self._card.node_id, f"has lost a GPU: {cause}")
+        self._pool.warn(self._card.node_id, f"has lost a GPU: {cause}")
         self._card.release()
-        raise CardLostError(f"{self._roster.nodes[self._card.node_id].name}: {cause}") from None
+        raise CardLostError(f"{self._pool.nodes[self._card.node_id].name}: {cause}") from None

@@ -15,15 +15,15 @@ from autogemm.compiler.diagnostics import last_line
 from autogemm.errors import ClusterError
 from autogemm.log import logger
 from autogemm.tuning.machines import Node
-from autogemm.tuning.ray import fitness
+from autogemm.tuning.ray import compatibility
 
 SURVEY_SECONDS = 60  # a node may import Ray from a cold network disk
 _RECOUNT_SECONDS = 1
 
-_survey = ray.remote(num_cpus=0, max_retries=0)(fitness.tools)
+_survey = ray.remote(num_cpus=0, max_retries=0)(compatibility.tools)
 
 
-def among(*node_ids: str) -> dict[str, str]:
+def on_nodes(*node_ids: str) -> dict[str, str]:
     """A label selector, which leaves the choice among these nodes to Ray."""
     return {"ray.io/node-id": f"in({','.join(node_ids)})"}
 
@@ -35,8 +35,8 @@ def reason(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-class Roster:
-    """Of the nodes that were there at the start, by Ray's ids. Any thread may use it."""
+class NodePool:
+    """The nodes that were there at the start, by Ray's ids. Any thread may use it."""
 
     def __init__(self) -> None:
         listed = _alive()
@@ -46,12 +46,12 @@ class Roster:
         self._lock, self._counted_at = threading.RLock(), time.monotonic()
         device = asdict(devices.target())
         answers = {
-            node_id: _survey.options(label_selector=among(node_id)).remote(device)
+            node_id: _survey.options(label_selector=on_nodes(node_id)).remote(device)
             for node_id in self.nodes
             if self._has(node_id, "CPU") or self._has(node_id, "GPU")
         }
-        ours = fitness.tools(device)
-        answered = self.wait(answers, SURVEY_SECONDS)
+        ours = compatibility.tools(device)
+        answered = self._wait(answers, SURVEY_SECONDS)
         for node_id, answer in answers.items():
             if node_id not in answered:
                 ray.cancel(answer)
@@ -65,21 +65,21 @@ class Roster:
     def _has(self, node_id: str, resource: str) -> int:
         return int(self._resources[node_id].get(resource, 0))
 
-    def _admit(self, node_id: str, ours: fitness.Tools, theirs: fitness.Tools) -> None:
-        if conflict := fitness.conflict(ours, theirs):
+    def _admit(self, node_id: str, ours: compatibility.Tools, theirs: compatibility.Tools) -> None:
+        if conflict := compatibility.conflict(ours, theirs):
             self.leave_out(node_id, conflict)
             return
         cores, gpus = self._has(node_id, "CPU"), self._has(node_id, "GPU")
-        if cores and (lack := fitness.cannot_build(ours, theirs)):
+        if cores and (lack := compatibility.cannot_build(ours, theirs)):
             self.warn(node_id, f"builds nothing: {lack}")
         else:
             self.nodes[node_id].cores = cores
-        if gpus and (lack := fitness.cannot_time(ours, theirs)):
+        if gpus and (lack := compatibility.cannot_time(ours, theirs)):
             self.warn(node_id, f"times nothing: {lack}")
         else:
             self.gpu_counts[node_id] = gpus
 
-    def wait(self, answers: Mapping[str, Any], seconds: float) -> set[str]:
+    def _wait(self, answers: Mapping[str, Any], seconds: float) -> set[str]:
         """The nodes whose answer is ready in time. One that dies is not waited for."""
         deadline, waiting = time.monotonic() + seconds, dict(answers)
         while any(map(self.is_in, waiting)) and time.monotonic() < deadline:
@@ -107,12 +107,16 @@ class Roster:
                     self.leave_out(node_id, "it has died")
                 self._counted_at = time.monotonic()
 
+    @property
+    def first_trouble(self) -> str | None:
+        """The first node that is left out, and why."""
+        return next((f"{node.name}: {node.left_out}" for node in self.nodes.values() if node.left_out), None)
+
     def builders(self) -> list[str]:
-        """Raises ClusterError if there is none."""
+        """The nodes that can build. Raises ClusterError if there is none."""
         if found := [node_id for node_id, node in self.nodes.items() if node.cores and self.is_in(node_id)]:
             return found
-        causes = (f"{node.name}: {node.left_out}" for node in self.nodes.values() if node.left_out)
-        cause = next(causes, "none has both a CPU and this machine's compilers")
+        cause = self.first_trouble or "none has both a CPU and this machine's compilers"
         raise ClusterError(f"no node of the Ray cluster can build ({cause}); mend or add one, and run again")
 
     def gigabytes(self, node_ids: Sequence[str]) -> list[float]:

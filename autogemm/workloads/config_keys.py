@@ -158,7 +158,7 @@ class _Reader:
         return size
 
     def _optional(self, key: str | None, least: int = 1) -> int:
-        """0 for null, or for a fact that the architecture lacks."""
+        """A size, or 0 where it is null or the architecture has none."""
         return 0 if key is None or self._value(key) is None else self._size(key, least)
 
     def _flag(self, fact: str | bool) -> bool:

@@ -15,13 +15,13 @@ from autogemm.cache.bundle.requirements import library_needs
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedBinaries:
     entries: Mapping[str, Mapping[str, Any]]  # by key, as the cache has them
     files: Mapping[str, bytes]  # by name
     sources: Mapping[str, str]  # of those files; one that came in a bundle has none
 
     @classmethod
-    def of(cls, sent: Iterable[Binary]) -> Parcel:
+    def of(cls, sent: Iterable[Binary]) -> PackedBinaries:
         entries, files, sources = {}, {}, {}
         for binary in sent:
             entries[binary.key] = asdict(binary)
@@ -32,7 +32,7 @@ class Parcel:
         return cls(entries, files, sources)
 
     def checked(self) -> dict[str, Binary]:
-        """As a bundle is checked. Raises ValueError, with the reason."""
+        """The binaries by key, checked as a bundle is. Raises ValueError, with the reason."""
         found = {key: binaries.decode(key, entry) for key, entry in self.entries.items()}
         Bundle((), found, self.files, {}).check()
         for lack in library_needs(self.files.values()).unmet():
