@@ -44,7 +44,7 @@ def lookup(model: str, problem: Problem, along: Size | None = None) -> Range:
         varies = along or extent.varies or varying_sizes(problem)[0]
         return Range(varies, *_cut(table, here, varies, extent.along(varies), preferred), result)
 
-    claims = [(extent, extent) for extent in table.extents]  # searches at exact sizes are first
+    claims = [(extent, extent) for extent in table.extents]
     for rank, extent in enumerate(table.extents):
         if extent.meets(here) and (result := _verdict(table, extent)):
             return answer(result, extent, claims[:rank])

@@ -126,13 +126,15 @@ def all_older_files(model: str) -> Iterator[tuple[str, Path]]:
 
 def older_files(model: str, problem: Problem) -> list[Path]:
     """The files of format 1 that belong to the table of `problem`."""
-    root, wanted, found = cache.root(), schema.key(problem.to_json(), SIZES), []
-    for folder in (root / "results" / model, root / "tables" / model):
-        for name in os.listdir(folder) if folder.is_dir() else ():
-            is_older = name.endswith(".json") != (folder.parent.name == "results")
-            if is_older and (_tables.get(name) or _learn_table(folder / name)) == wanted:
-                found += _files_at(folder / name)
-    return found
+    root, wanted = cache.root(), schema.key(problem.to_json(), SIZES)
+    return [
+        file
+        for folder, suffix in ((root / "results" / model, ""), (root / "tables" / model, ".json"))
+        for name in (os.listdir(folder) if folder.is_dir() else ())
+        if os.path.splitext(name)[1] == suffix
+        and (_tables.get(name) or _learn_table(folder / name)) == wanted
+        for file in _files_at(folder / name)
+    ]
 
 
 class _Head(Struct):
@@ -143,6 +145,7 @@ _tables: dict[str, str] = {}  # for each key of format 1, the present one: it co
 
 
 def _learn_table(path: Path) -> str | None:
+    """The present key of an older file or folder, which only its contents can tell."""
     for file in _files_at(path):
         with contextlib.suppress(OSError, ValueError, RecursionError):
             _tables[path.name] = schema.key(msgspec.json.decode(file.read_bytes(), type=_Head).problem, SIZES)

@@ -5,6 +5,7 @@ A search adds its range by writing one file. The files' names give their sizes, 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -65,8 +66,12 @@ class Table:
         # These first, since whoever moves one writes its new files before it deletes the old.
         older = (result for file in migrations.older_files(model, problem) for result in read(file))
         self._older = {Extent.of(result.span): result for result in older}
+
+    @functools.cached_property
+    def extents(self) -> list[Extent]:
+        """In the order in which they serve: exact sizes, and then ranges over M, K and the batch."""
         listed = filter(None, (Extent.parse(file.name) for file in self._folder.glob("*.json")))
-        self.extents = sorted({*self._older, *listed}, key=lambda x: ((None, *SIZES).index(x.varies), x[:3]))
+        return sorted({*self._older, *listed}, key=lambda x: ((None, *SIZES).index(x.varies), x[:3]))
 
     def get(self, extent: Extent) -> Result | None:
         """None where its file is missing or damaged."""
@@ -75,7 +80,7 @@ class Table:
 
 
 def path(model: str, span: Span) -> Path:
-    return cache.root() / "tables" / model / schema.key(span.problem.to_json(), SIZES) / Extent.of(span).name
+    return cache.root() / f"tables/{model}/{schema.key(span.problem.to_json(), SIZES)}/{Extent.of(span).name}"
 
 
 def series(problem: Problem, varies: Size = "m") -> str:
@@ -91,7 +96,9 @@ def lock_key(model: str, span: Span) -> str:
 def ranges(model: str, span: Span) -> list[Result]:
     """What searches like that of `span` have stored, in order: its own result, or each range of its size."""
     table, asked = Table(model, span.problem), Extent.of(span)
-    alike = (x for x in table.extents if x.varies == asked.varies and x.meets(asked, ignoring=asked.varies))
+    if span.exact:
+        return list(filter(None, [table.get(asked)]))
+    alike = (x for x in table.extents if x.varies == span.varies and x.meets(asked, ignoring=span.varies))
     return list(filter(None, map(table.get, alike)))
 
 
@@ -109,10 +116,9 @@ def lacking(span: Span, results: list[Result], is_fit: Callable[[Result], bool])
 
     def is_filled(cell: Span) -> bool:
         inside = within(cell, results)
-        starts = [cell.first, *(result.span.last + 1 for result in inside)]
-        return starts == [*(result.span.first for result in inside), cell.last + 1] and all(
-            map(is_fit, inside)
-        )
+        ends = [cell.first - 1, *(result.span.last for result in inside)]
+        starts = [*(result.span.first for result in inside), cell.last + 1]
+        return starts == [end + 1 for end in ends] and all(map(is_fit, inside))
 
     return [cell for cell in span.cells() if not is_filled(cell)]
 
@@ -146,6 +152,8 @@ def _move_older_files(model: str, problem: Problem) -> None:
                 if not read(new := path(model, result.span)):
                     cache.write_entry(new, schema.encode(result))
             _delete(file)
+        with contextlib.suppress(OSError):  # the folder holds more
+            file.parent.rmdir()
 
 
 def files(model: str = "*") -> Iterator[tuple[str, Path]]:
