@@ -97,7 +97,7 @@ def decode(key: str, entry: Mapping[str, Any]) -> Binary:
 def load(key: str) -> Binary | Failure | None:
     """None where the kernel was never built, or its file is lost or damaged."""
     stored = cache.read_versioned(entry_path(key))
-    if stored is None or (entry := migrations.binary(*stored)) is None:
+    if stored is None or (entry := migrations.binary(*stored[:2])) is None:
         return None
     try:
         if "failure" in entry:

@@ -93,8 +93,8 @@ def entry_of(data: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **data}, separators=(",", ":")).encode()
 
 
-def write_entry(path: Path, data: Mapping[str, Any], is_a_copy: bool = False) -> None:
-    write_bytes(path, entry_of(data), is_a_copy)
+def write_entry(path: Path, data: Mapping[str, Any]) -> None:
+    write_bytes(path, entry_of(data))
 
 
 def version(path: Path) -> tuple[int, ...] | None:
@@ -111,10 +111,10 @@ def read_entry(path: Path) -> dict[str, Any] | None:
     return entry[1] if (entry := read_versioned(path)) else None
 
 
-def read_versioned(path: Path) -> tuple[int, dict[str, Any]] | None:
-    """As `read_entry`, with the entry's format first."""
+def read_versioned(path: Path) -> tuple[int, dict[str, Any], bytes] | None:
+    """As `read_entry`, with the entry's format before its fields, and its bytes after."""
     try:
-        data = msgspec.json.decode(path.read_bytes())
+        data = msgspec.json.decode(content := path.read_bytes())
         version = int(data.pop("format"))
     except (FileNotFoundError, NotADirectoryError):
         return None
@@ -125,7 +125,7 @@ def read_versioned(path: Path) -> tuple[int, dict[str, Any]] | None:
         return None
     if version > FORMAT:
         raise CacheError(f"{path} has format {version}, from a later autogemm; upgrade, or use another cache")
-    return version, dict(data)
+    return version, dict(data), content
 
 
 def report_damage(path: Path) -> None:

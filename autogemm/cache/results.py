@@ -71,6 +71,8 @@ class Result:
     earlier: tuple[Result, ...] = ()  # what other toolchains gave, oldest first
     varies: Size | None = None  # None after a search at exact sizes
     probes: tuple[Probe, ...] = ()  # along that size, from the range's first to its last
+    # The file that it was read from, which spares a bundle encoding it again. `replace` drops it.
+    entry: bytes = field(default=b"", init=False, compare=False, repr=False)
 
     @cached_property
     def span(self) -> Span:

@@ -10,7 +10,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autogemm import cache
 from autogemm.cache import locks, migrations, schema
@@ -127,7 +127,7 @@ def save(model: str, *results: Result, is_a_copy: bool = False) -> None:
     """Adds the ranges of one cell to their table, in the place of those that they overlap."""
     _move_older_files(model, problem := results[0].problem)
     for result in results:
-        cache.write_entry(path(model, result.span), schema.encode(result), is_a_copy)
+        cache.write_bytes(path(model, result.span), encode(result), is_a_copy)
     new = [Extent.of(result.span) for result in results]
     for old in Table(model, problem).extents if results[0].varies else ():
         if old not in new and any(old.varies == extent.varies and old.meets(extent) for extent in new):
@@ -150,7 +150,7 @@ def _move_older_files(model: str, problem: Problem) -> None:
         with locks.entry(digest(model, file.parts[-2:])):
             for result in read(file):
                 if not read(new := path(model, result.span)):
-                    cache.write_entry(new, schema.encode(result))
+                    cache.write_bytes(new, encode(result))
             _delete(file)
         with contextlib.suppress(OSError):  # the folder holds more
             file.parent.rmdir()
@@ -175,6 +175,18 @@ def everything(is_wanted: Callable[[Extent], bool] = lambda _: True) -> list[tup
     return [(key[0], found[key]) for key in sorted(found)]
 
 
+def encode(result: Result) -> bytes:
+    return result.entry or cache.entry_of(schema.encode(result))
+
+
+def decode(version: int, fields: dict[str, Any], content: bytes) -> tuple[Result, ...]:
+    """The ranges in a file of any format. Raises ValueError or TypeError for one that is damaged."""
+    results = tuple(map(schema.decode, migrations.ranges(version, fields)))
+    if version == cache.FORMAT:
+        object.__setattr__(results[0], "entry", content)
+    return results
+
+
 def read(file: Path) -> tuple[Result, ...]:
     """The ranges in a file, parsed once for each version of it. It has none if it is missing or damaged."""
     return _read_version(file, version) if (version := cache.version(file)) else ()
@@ -184,7 +196,7 @@ def read(file: Path) -> tuple[Result, ...]:
 def _read_version(file: Path, _version: object) -> tuple[Result, ...]:
     try:
         entry = cache.read_versioned(file)
-        return tuple(map(schema.decode, migrations.ranges(*entry))) if entry else ()
+        return decode(*entry) if entry else ()
     except (TypeError, ValueError):
         cache.report_damage(file)
         return ()

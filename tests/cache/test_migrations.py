@@ -27,13 +27,13 @@ import os, sys
 from autogemm import Problem, cache
 from autogemm.cache import store
 from autogemm.cache.results import Result
-write, left = cache.write_entry, [int(os.environ["WRITES"])]
+write, left = cache.write_bytes, [int(os.environ["WRITES"])]
 def write_or_die(*args):
     write(*args)
     left[0] -= 1
     if not left[0]:
         os.kill(os.getpid(), 9)
-cache.write_entry = write_or_die
+cache.write_bytes = write_or_die
 store.save("nvidia-h100-132sm", Result(Problem(int(os.environ["M"]), 64, 64), "GPU", "sm_90a"))
 """
 

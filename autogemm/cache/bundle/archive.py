@@ -16,7 +16,7 @@ import msgspec
 from msgspec import ValidationError
 
 from autogemm import cache
-from autogemm.cache import binaries, migrations, schema, store
+from autogemm.cache import binaries, migrations, store
 from autogemm.cache.bundle import c_header
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.races import RACE
@@ -51,9 +51,7 @@ def pack(bundle: Bundle) -> bytes:
     }
     root = cache.root()
     for model, result in bundle.results:
-        files[store.path(model, result.span).relative_to(root).as_posix()] = cache.entry_of(
-            schema.encode(result)
-        )
+        files[store.path(model, result.span).relative_to(root).as_posix()] = store.encode(result)
     manifest = {
         "format": cache.FORMAT,
         "autogemm": VERSION,
@@ -160,7 +158,7 @@ def _decode(files: Mapping[str, bytes]) -> Bundle:
     results, entries, code, races = [], {}, {}, {}
     for name, content in files.items():
         if found := _RANGE.fullmatch(name) or migrations.OLDER_TABLE.fullmatch(name):
-            results += [(found[1], schema.decode(each)) for each in migrations.ranges(*_parse(name, content))]
+            results += [(found[1], each) for each in store.decode(*_parse(name, content), content)]
         elif found := _ENTRY.fullmatch(name):
             entries[found[1]] = binaries.decode(found[1], migrations.binary(*_parse(name, content)) or {})
         elif found := _CODE.fullmatch(name):

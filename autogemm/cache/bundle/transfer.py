@@ -19,7 +19,7 @@ def collect() -> tuple[Bundle, list[Result]]:
     results, left_out = [], []
     for model, result in store.everything():
         if _can_serve(result):
-            results.append((model, replace(result, earlier=())))
+            results.append((model, replace(result, earlier=()) if result.earlier else result))
         else:
             left_out.append(result)
     keys = {result.winner.binary for _, result in results}
@@ -71,7 +71,9 @@ def _merge_ranges(
             install(result)  # first, so that no stored range ever lacks its binary
         if not is_known:
             earlier = old[0].reopened(None).earlier if old and span.exact else ()
-            store.save(model, *(replace(x, earlier=earlier) for x in new), is_a_copy=not old)
+            store.save(
+                model, *(replace(x, earlier=earlier) if earlier else x for x in new), is_a_copy=not old
+            )
             fate = "replaced"
     return fate if ours else "added"
 
