@@ -119,7 +119,7 @@ def claim(pool: NodePool) -> Iterator[dict[Device, Card]]:
             card.release()
 
 
-class RemoteJudge(Evaluator):
+class RemoteEvaluator(Evaluator):
     """Verifies and times through a GPU's actor. Raises CardLostError once that or its node has failed."""
 
     def __init__(self, card: Card, pool: NodePool, interrupt: Callable[[], None]) -> None:

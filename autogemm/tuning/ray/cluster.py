@@ -11,7 +11,7 @@ from autogemm.device import Device
 from autogemm.errors import ClusterError
 from autogemm.tuning.machines import Machines
 from autogemm.tuning.ray import actors, connection
-from autogemm.tuning.ray.actors import Card, RemoteJudge
+from autogemm.tuning.ray.actors import Card, RemoteEvaluator
 from autogemm.tuning.ray.builds import ClusterBuilder
 from autogemm.tuning.ray.nodes import NodePool
 from autogemm.tuning.search import Evaluator
@@ -38,7 +38,7 @@ class Cluster(Machines):
 
     @contextlib.contextmanager
     def evaluator(self, device: Device, interrupt: Callable[[], None]) -> Iterator[Evaluator]:
-        yield RemoteJudge(self._cards[device], self._pool, interrupt)
+        yield RemoteEvaluator(self._cards[device], self._pool, interrupt)
 
 
 @contextlib.contextmanager
