@@ -12,7 +12,9 @@ from autogemm.version import VERSION as __version__
 if TYPE_CHECKING:
     from autogemm.inductor.backend import options
     from autogemm.integrations.accelerated import accelerate
+    from autogemm.integrations.accelerated.saving import packed_state_dict
     from autogemm.ops import (
+        PackedTensor,
         QuantizedWeight,
         addmm,
         experts,
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AutogemmError",
+    "PackedTensor",
     "Problem",
     "QuantizedWeight",
     "__version__",
@@ -42,6 +45,7 @@ __all__ = [
     "linear",
     "matmul",
     "options",
+    "packed_state_dict",
     "quantize",
     "scaled_grouped_mm",
     "scaled_mm",
@@ -54,6 +58,7 @@ _HOMES = {
     "accelerate": "autogemm.integrations.accelerated",
     "check_upgrade": "autogemm.upgrade",
     "options": "autogemm.inductor.backend",
+    "packed_state_dict": "autogemm.integrations.accelerated.saving",
     "summary": "autogemm.runtime.journal",
     "tune": "autogemm.tuning.api",
 }

@@ -1,6 +1,5 @@
 """Every environment variable that autogemm reads. Each is read when it is needed, never at import."""
 
-import functools
 import logging
 import os
 import re
@@ -28,10 +27,7 @@ def _text(name: str) -> str | None:
 
 def _path(name: str) -> Path | None:
     text = _text(name)
-    return _parsed(text).expanduser().absolute() if text else None
-
-
-_parsed = functools.cache(Path)  # each size that a program meets asks for the cache's folder
+    return Path(text).expanduser().absolute() if text else None
 
 
 def _choice(name: str, choices: Sequence[str]) -> str | None:
@@ -115,9 +111,9 @@ def budget() -> float | None:
 
 
 def batch_invariant() -> bool:
-    """Read at every call, so it is spelled for speed."""
-    text = os.environ.get("AUTOGEMM_BATCH_INVARIANT", "").strip()
-    return bool(text) and one_of("AUTOGEMM_BATCH_INVARIANT", text, ("0", "1")) == "1"
+    """Read at every call. `os.environ` takes a microsecond to miss a name, so its own dict is asked first."""
+    is_set = b"AUTOGEMM_BATCH_INVARIANT" in os.environ._data  # type: ignore[attr-defined]
+    return is_set and _choice("AUTOGEMM_BATCH_INVARIANT", ("0", "1")) == "1"
 
 
 def max_m() -> int | None:

@@ -1,5 +1,6 @@
 """The models of models.py: transformers' own code, built from a config with random weights."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, LlamaConfig
 
-from autogemm import QuantizedWeight
+from autogemm import QuantizedWeight, accelerate
 
 DECODE_CONTEXT = 128
 
@@ -20,6 +21,9 @@ class Case(nn.Module):
 
     def to_reference(self) -> "Case":
         return self.float()
+
+    def for_autogemm(self) -> "Case":
+        return self
 
 
 def tokens(vocabulary: int, batch: int, length: int) -> Tensor:
@@ -87,6 +91,11 @@ class LlamaDecodeInt4(LlamaDecode):
 
         super().__init__(layers, tiny, batch=1)
         quantize_(self.model.model, Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d"))
+
+    def for_autogemm(self) -> Case:
+        """Our kernels need those weights repacked."""
+        accelerate((twin := copy.deepcopy(self)).model.model)
+        return twin
 
     def to_reference(self) -> Case:
         for layer in self.model.model.modules():

@@ -35,9 +35,9 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
-    "autogemm": lambda case: torch.compile(case, backend="autogemm", options=AS_UNDER_GRAPHS),
+    "autogemm": lambda case: torch.compile(case.for_autogemm(), backend="autogemm", options=AS_UNDER_GRAPHS),
     "autogemm-max-autotune": lambda case: torch.compile(
-        case, backend="autogemm", options=list_mode_options(MODE) | AS_UNDER_GRAPHS
+        case.for_autogemm(), backend="autogemm", options=list_mode_options(MODE) | AS_UNDER_GRAPHS
     ),
 }
 

@@ -67,7 +67,7 @@ def _cublaslt(problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
     with contextlib.suppress(UnsupportedError):
         for algorithm in cublaslt.algorithms(problem, 0, cublaslt.library.ANY_REDUCTION):
             launch = launchers.bind_launcher(
-                cublaslt.bind(algorithm, problem, copies[0].matrices()), copies[0]
+                cublaslt.bind(algorithm, problem, copies[0].matrices()), copies[0].placement()
             )
             ways.append(lambda copy, launch=launch: launch(addresses[copy], scalars))
     return ways

@@ -12,7 +12,6 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -100,7 +99,7 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     errors = {name: verifier.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
-        libraries = peers.strongest(replace(problem, batch_invariant=False), duplicates, timer)
+        libraries = peers.strongest(problem.replace(batch_invariant=False), duplicates, timer)
         raced = timer.race([*contenders, *libraries.values()], options.seconds)
     timings = dict(zip([*functions, *libraries], raced, strict=True))
     peer = min(list(functions)[1:], key=lambda name: timings[name].time_us)

@@ -1,4 +1,4 @@
-"""Compiles layers that torchao has quantized. On a GPU, the backend gives them our kernels."""
+"""Repacks layers that torchao has quantized, and compiles them. On a GPU they run on our kernels."""
 
 import torch
 from torch import nn
@@ -12,6 +12,8 @@ quantize_(model, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
 x = torch.randn(16, 1024, device=device, dtype=torch.bfloat16)
 
 with torch.no_grad():
-    difference = (torch.compile(model, backend="autogemm")(x) - model(x)).abs().max()
+    theirs = model(x)
+    autogemm.accelerate(model)
+    difference = (torch.compile(model, backend="autogemm")(x) - theirs).abs().max()
 print(f"largest difference from torchao's own: {difference:.4f}")
 print(autogemm.summary())

@@ -6,7 +6,7 @@ Format 1 is that of 0.1.0 and 0.2.0. Every function here only reads, so a read-o
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,22 +31,22 @@ _OLDER_FILES = {
     "tables": rf"{MODEL}/({KEY}\.json|{ASIDE})",
 }
 
-_FIRST_KEYWORDS = (
-    *("m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
-    *("scaling", "fast_accum", "alignment", "parts"),
-)
-
-
-def key_fields(problem: Problem) -> Entry:
-    """What the keys of races and snapshots cover: 0.1.0's keywords, and later ones where they are set."""
-    later = {name: value for name, value in problem.to_json().items() if value}
-    return later | {name: getattr(problem, name) for name in _FIRST_KEYWORDS}
-
 
 def graph_call(fields: Entry) -> Entry:
     """The fields of a call in a compiled graph. 0.1.0 listed the values of a dynamic M that it had tuned."""
     rows = fields.pop("other_rows", None)
     return fields | {"dynamic": ["m", 1, max(fields["m"], *rows)]} if rows else fields
+
+
+def signature_keywords(fields: Entry) -> Entry:
+    """The keywords in the text of `autogemm::gemm`. 0.2.0 gave a packed weight's three as a list."""
+    packing = dict(zip(("weights", "group_size", "zero_points"), fields.pop("how", ()), strict=False))
+    return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()} | packing
+
+
+def packed_children(children: dict[str, Any], names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Takes the weights out of an unpickled layer's children. 0.2.0 held a packed one there, as a module."""
+    return ((name, children.pop(name)) for name in names if name in children)
 
 
 def binary(version: int, entry: Entry) -> Entry | None:

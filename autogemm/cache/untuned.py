@@ -2,16 +2,15 @@
 
 import csv
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 
 from autogemm import cache
 from autogemm.cache import locks
 from autogemm.kernel import digest
-from autogemm.problem import Problem
+from autogemm.problem.problem import KEYWORDS
 from autogemm.problem.span import Span
 
-_COLUMNS = (*(field.name for field in fields(Problem)), "varies")
+_COLUMNS = (*KEYWORDS, "varies")
 
 
 def path() -> Path:

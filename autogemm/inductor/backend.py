@@ -1,7 +1,5 @@
 """The ways in: `backend="autogemm"` and `options=autogemm.options()`."""
 
-import functools
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from autogemm.errors import InputError
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
+from autogemm.runtime import host
 from autogemm.templates.headers import tree_digest
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
@@ -62,12 +61,7 @@ def compile_graph(
 
     with or_torch("tune"):
         tuning.expect(example_inputs)
-    compiler: Any = functools.partial(compile_fx, config_patches=_options(mode, **(options or {})))
-    if "torchao" in sys.modules:
-        from autogemm.inductor.hooks import torchao
-
-        return torchao.compile_with(compiler, graph, example_inputs)
-    return compiler(graph, example_inputs)
+    return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
 
 
 _options = options
@@ -130,6 +124,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             settings.max_m(),
             settings.budget(),
             settings.batch_invariant(),
+            host.restriction(),
         ]
         with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))

@@ -12,20 +12,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autogemm import settings
 from autogemm.device import Device
 from autogemm.inductor import tuning
-from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.caching import or_stock
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import norms, sites
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
-from autogemm.log import or_torch
 from autogemm.problem.span import Span
 from autogemm.runtime import invariance
 
 
 def optimize(graph: Graph) -> None:
     is_invariant = settings.batch_invariant()
-    guard = contextlib.nullcontext() if is_invariant else or_torch("work on a graph")
+    guard = contextlib.nullcontext() if is_invariant else or_stock("work on a graph")
     with guard, _disable_current_modes():
         gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
         for where in dict.fromkeys(value(node).device for node in gemms):
@@ -60,7 +60,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     products = [site for site in products if site.node in calls]
     fusions = []
     if config.epilogue_fusion and not config.emulate_precision_casts:
-        with or_torch("look for fusions"):
+        with or_stock("look for fusions"):
             fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
     tuning.tune_missing(
         [Span.exactly(call.problem) for call in (*calls.values(), *(x.call for x in fusions))], device
@@ -75,7 +75,7 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     # All are raced before any is applied, while each still refers to the graph that it was found in.
     verdicts = []
     for fusion in (*fusions, *singles):
-        with or_torch("race a fusion"):
+        with or_stock("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
             verdicts.append((fusion, contest.winner(fusion, device, may_reduce)))
     for fusion, verdict in verdicts:
@@ -105,7 +105,9 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter:
         if node.target in sites.READERS and value(node).device == where:
             if (site := sites.read(node)) and (call := site.call()):
                 fusions.append(Fusion.alone(site, call))
-            elif not any(same(size, 0) for x in (node, *node.all_input_nodes) for size in value(x).shape):
+            elif node.target is not sites.OWN and not any(
+                same(size, 0) for x in (node, *node.all_input_nodes) for size in value(x).shape
+            ):
                 raise invariance.broken(
                     f"no kernel takes {node.target} with these dtypes, or with so many dynamic sizes",
                     "compile with static sizes",
@@ -116,13 +118,15 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter:
 
 
 def _fuse_norms(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
-    gemms = [sites.of_fused(node) if node.target is FUSED_GEMM else sites.read(node) for node in graph.nodes]
+    gemms = [
+        sites.of_fused(node) if node.target is planned_gemm else sites.read(node) for node in graph.nodes
+    ]
     fusions = [
         fusion for site in gemms if site and value(site.a).device == where and (fusion := norms.find(site))
     ]
     tuning.tune_missing([Span.exactly(fusion.call.problem) for fusion in fusions], device)
     for fusion in fusions:
-        with or_torch("race a fusion"):
+        with or_stock("race a fusion"):
             if contest.norm_wins(fusion, device):
                 rewriter.fuse(fusion)
 

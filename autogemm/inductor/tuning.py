@@ -11,6 +11,7 @@ from torch._guards import CompileContext
 from autogemm import families, settings
 from autogemm.cache import store
 from autogemm.device import Device
+from autogemm.inductor import caching
 from autogemm.log import warn_once
 from autogemm.problem.span import Span
 from autogemm.runtime import host
@@ -41,7 +42,9 @@ def expect(inputs: Sequence[object]) -> None:
 
 def tune_missing(jobs: Iterable[Span], device: Device) -> None:
     with spending():
-        on_demand.tune_missing(jobs, device, seconds_left())
+        is_done = on_demand.tune_missing(jobs, device, seconds_left())
+    if not is_done and settings.mode() == "tune":
+        caching.leave_uncached()
 
 
 def seconds_left() -> float | None:

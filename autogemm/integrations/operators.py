@@ -1,4 +1,4 @@
-"""`torch.ops.autogemm`: the tensor functions as opaque operators, which torch.export keeps whole.
+"""`torch.ops.autogemm`: the one operator `gemm`, and for torch.export a name for each tensor function.
 
 They are defined once both torch and autogemm are imported. The first call imports what runs them.
 """
@@ -20,28 +20,23 @@ SCHEMAS = {
     "ScalarType? out_dtype=None",
     "experts": "Tensor x, Tensor gate_up, Tensor down, Tensor indices, Tensor weights, "
     "Tensor? gate_up_bias=None, Tensor? down_bias=None, *, str activation='silu'",
-    "gemm": "Tensor[] tensors, str signature",  # what quantized weights and experts leave in a graph
 }
 
-_KERNELS = {
-    "CompositeExplicitAutograd": "run",
-    "Meta": "fake",
-    "Autograd": "autograd",
-    "AutocastCPU": "autocast",
-    "AutocastCUDA": "autocast",
-}
+_GEMM_KERNELS = {"CompositeExplicitAutograd": "run", "Meta": "fake", "Autograd": "autograd"}
 
 _libraries: list[object] = []  # one that is collected takes its operators with it
 
 
 def define(torch: ModuleType) -> None:
-    library = torch.library.Library("autogemm", "FRAGMENT")
+    library, tags = torch.library.Library("autogemm", "FRAGMENT"), (torch.Tag.needs_exact_strides,)
+    library.define("gemm(Tensor[] tensors, str signature, float[] scalars=[]) -> Tensor", tags=tags)
+    for key, kernel in _GEMM_KERNELS.items():
+        library.impl("gemm", functools.partial(_call, "operator", kernel), key)
     for name, arguments in SCHEMAS.items():
-        library.define(f"{name}({arguments}) -> Tensor", tags=(torch.Tag.needs_exact_strides,))
-        for key, kernel in _KERNELS.items():
-            library.impl(name, functools.partial(_call, kernel, name), key)
+        library.define(f"{name}({arguments}) -> Tensor", tags=tags)
+        library.impl(name, functools.partial(_call, "documented", name), "CompositeImplicitAutograd")
     _libraries.append(library)
 
 
-def _call(kernel: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(importlib.import_module("autogemm.ops.opaque"), kernel)(name, *args, **kwargs)
+def _call(module: str, function: str, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(importlib.import_module(f"autogemm.ops.{module}"), function)(*args, **kwargs).contiguous()

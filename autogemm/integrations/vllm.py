@@ -124,14 +124,20 @@ def _span(layer: Any, most: int) -> Span | None:
 @functools.cache
 def _method(base: Any) -> type:
     """In a graph, a plain GEMM for our pass to find. Outside one, a kernel; a request never tunes."""
-    from autogemm.integrations.direct import Calls
+    from autogemm.ops import checks
+    from autogemm.ops.eligibility import is_ours
+    from autogemm.runtime.dispatch import Gemm
 
-    calls = Calls(tunes=False)
+    plain, biased = (
+        Gemm(Signature(epilogue=x), None, checks.linear, weights=True) for x in ("", "acc + row0")
+    )
 
     def apply(self: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Any:
         if torch.compiler.is_compiling():
             return torch.nn.functional.linear(x, layer.weight, bias)
-        y = calls.linear(x, layer.weight.data, bias if bias is None else bias.data)
-        return base.apply(self, layer, x, bias) if y is None else y
+        tensors = (x, layer.weight.data) if bias is None else (x, layer.weight.data, bias.data)
+        if is_ours(tensors) and x.dim() > 1:
+            return (plain if bias is None else biased).run(tensors)[0]
+        return base.apply(self, layer, x, bias)
 
     return type(f"Autogemm{base.__name__}", (base,), {"apply": apply})

@@ -2,11 +2,12 @@
 
 from autogemm.ops.dense import addmm, gated_linear, linear, matmul
 from autogemm.ops.grouped import grouped_mm, scaled_grouped_mm
-from autogemm.ops.mixture import experts
-from autogemm.ops.quantized import QuantizedWeight, quantize
+from autogemm.ops.moe import experts
+from autogemm.ops.quantized import PackedTensor, QuantizedWeight, quantize
 from autogemm.ops.scaled import scaled_mm
 
 __all__ = [
+    "PackedTensor",
     "QuantizedWeight",
     "addmm",
     "experts",

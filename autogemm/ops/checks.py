@@ -2,14 +2,14 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from autogemm.epilogue import ACTIVATIONS
 from autogemm.errors import InputError
-from autogemm.ops.routing import needs_grad
+from autogemm.runtime.host import needs_grad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -158,3 +158,15 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> None:
     if gate.shape != up.shape or gate.dim() != 2:
         raise InputError(f"gate is {shape_of(gate)} and up is {shape_of(up)}; both must be (N, K)")
     linear(x, gate)
+
+
+def both_quantized() -> NoReturn:
+    raise InputError("gate and up must both be quantized or neither")
+
+
+def stack_of_weights(x: Tensor, name: str, weight: Tensor) -> None:
+    tensors(x=x, **{name: weight})
+    if not x.dim() or weight.dim() != 3 or x.shape[-1] != weight.shape[-1]:
+        raise InputError(
+            f"x is {shape_of(x)} and {name} is {shape_of(weight)}; they must be (..., K) and (groups, N, K)"
+        )

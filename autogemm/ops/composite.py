@@ -1,4 +1,4 @@
-"""The dense tensor functions in torch's own operations, with the same checks.
+"""The dense tensor functions in torch's own operations, with the same checks, for calls that are not ours.
 
 torch.compile traces these, and the backend then finds the GEMMs in the graph.
 """
@@ -9,12 +9,12 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from autogemm.ops import checks
-from autogemm.ops.routing import autocast
-from autogemm.runtime import aten, stock
+from autogemm.ops.eligibility import autocast
+from autogemm.ops.operator import opaque_to_dynamo
+from autogemm.runtime import eight_bit, stock
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
+_int_matmul = opaque_to_dynamo(eight_bit.int_matmul)  # Dynamo cannot read a storage offset
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
@@ -32,20 +33,11 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         checks.out(out, torch.int32 if is_int8 else a.dtype, a, b)
     if is_int8:
-        product = int_matmul(a, b)
+        product = _int_matmul(a, b)
         return product if out is None else torch.add(product, 0, out=out)  # unlike copy_, it resizes
     # A traced matmul is decomposed in Python, by way of torch.mm, which may be this very function.
     is_mm = a.dim() == b.dim() == 2 and not (a.is_nested or has_torch_function_variadic(a, b))
     return (stock.mm if is_mm else stock.matmul)(a, b, out=out)
-
-
-def int_matmul(a: Tensor, b: Tensor) -> Tensor:
-    if not is_compiling():
-        return aten.traceable_int_matmul(a, b)
-    from autogemm.ops import traced  # not at the top: it imports Dynamo
-
-    product: Tensor = traced.int_matmul(a, b)
-    return product
 
 
 def addmm(

@@ -1,77 +1,85 @@
 """matmul, addmm, linear and gated_linear.
 
-Each takes its commonest form straight to `Gemm.launch`, which checks the tensors only when it has not
-seen their like.
+Each hands a call that is not ours to torch's operations. The functions that end in `_by` are the rest, which
+`torch.ops.autogemm` calls too. A Gemm checks the tensors only when it has not seen their layout.
 """
 
 import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from autogemm.ops import checks, composite
-from autogemm.ops.affine import Terms, affine, epilogue_of, prepare
+from autogemm.ops.affine import epilogue_of, kind_of
+from autogemm.ops.eligibility import PLAIN, autocast, is_ours
+from autogemm.ops.operator import call_eagerly, gemm_for
 from autogemm.ops.overrides import defer, hand_over, is_proxy
-from autogemm.ops.quantized import QuantizedWeight, layers
-from autogemm.ops.routing import autocast, gemm, is_ours, kind_of, needs_grad
-from autogemm.problem.signature import Signature
-from autogemm.runtime import stock
+from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import Operand, Signature
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.host import any_autocast
 
+Call = Callable[[Gemm, Sequence[Tensor], Sequence[float]], Tensor]  # `operator.call`, or `call_eagerly`
+
 _REAL = (int, float)
-_MATMUL = gemm(Signature(), checks.matmul)
+_PACKED = (QuantizedWeight, PackedTensor)
+_MATMUL = gemm_for(Signature(), checks.matmul)
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As torch.matmul. int8 operands give the exact product in int32."""
-    if not is_ours((a, b) if out is None else (a, b, out)):
+    if not (is_ours((a, b) if out is None else (a, b, out)) and a.dtype in (*checks.FLOATS, torch.int8)):
         return defer(matmul, composite.matmul, a, b, out=out)
-    if out is None and any_autocast():
-        a, b = autocast((a, b))
-    if out is None and a.dim() > 1 and b.dim() > 1 and not needs_grad((a, b)):
-        if outs := _MATMUL.launch((a, b)):
-            return outs[0]
-        if a.dtype != torch.int8:
-            return stock.matmul(a, b)
-    if a.dtype not in (*checks.FLOATS, torch.int8):
-        return defer(matmul, composite.matmul, a, b, out=out)
+    if out is None:
+        return matmul_by(call_eagerly, a, b)
     checks.matmul(a, b)
-    if out is not None:
-        _fit(out, torch.int32 if a.dtype == torch.int8 else a.dtype, a, b)
+    _fit(out, torch.int32 if a.dtype == torch.int8 else a.dtype, a, b)
     if a.dim() > 1 and b.dim() > 1:
-        return affine(a, b) if out is None else _into(out, a, b, None, Terms())
+        return _into(out, _MATMUL, (a, b), ())
+    with torch._C._DisableAutocast():
+        return out.copy_(matmul_by(call_eagerly, a, b))
+
+
+def matmul_by(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    if any_autocast():
+        a, b = autocast((a, b))
+    if a.dim() > 1 and b.dim() > 1:
+        return call(_MATMUL, (a, b), ())
+    checks.matmul(a, b)
     matrices = a[None] if a.dim() == 1 else a, b[:, None] if b.dim() == 1 else b
-    product = affine(*matrices).view(checks.product_shape(a, b))
-    return product if out is None else out.copy_(product)
+    return call(_MATMUL, matrices, ()).view(checks.product_shape(a, b))
 
 
 def addmm(
     c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1, out: Tensor | None = None
 ) -> Tensor:
     """`beta * c + alpha * a @ b`, as torch.addmm; or as torch.baddbmm, for 3-D a and b."""
-    are_real = isinstance(alpha, _REAL) and isinstance(beta, _REAL)
-    if not (is_ours((a, b, c) if out is None else (a, b, c, out)) and are_real and alpha != 0):
+    are_real = isinstance(alpha, _REAL) and isinstance(beta, _REAL) and alpha != 0
+    if not (is_ours((a, b, c) if out is None else (a, b, c, out)) and are_real and a.dtype in checks.FLOATS):
         return defer(addmm, composite.addmm, c, a, b, alpha=alpha, beta=beta, out=out)
-    if out is None and any_autocast():
-        c, a, b = autocast((c, a, b))
-    if a.dtype not in checks.FLOATS:
-        return defer(addmm, composite.addmm, c, a, b, alpha=alpha, beta=beta, out=out)
-    if out is None and beta and not needs_grad((a, b, c)):
-        scalars = () if alpha == beta == 1 else (alpha, beta)
-        if outs := _addmm(kind_of(c), bool(scalars)).launch((a, b, c), scalars):
-            return outs[0]
-        return (stock.addmm if a.dim() == 2 else stock.baddbmm)(c, a, b, alpha=alpha, beta=beta)
-    checks.addmm(a, b, c)
     if out is None:
-        return affine(a, b, c, None, Terms(alpha, beta))
+        c, a, b = autocast((c, a, b)) if any_autocast() else (c, a, b)
+        return addmm_by(call_eagerly, c, a, b, alpha, beta)
+    checks.addmm(a, b, c)
     _fit(out, a.dtype, a, b, c)
-    return _into(out, a, b, c, Terms(alpha, beta))
+    return addmm_by(functools.partial(_into, out), c, a, b, alpha, beta)
+
+
+def addmm_by(call: Call, c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float) -> Tensor:
+    """As in BLAS, a beta of 0 hides a NaN in c."""
+    if not beta:
+        checks.addmm(a, b, c)
+        return call(_addmm(None, alpha != 1), (a, b), () if alpha == 1 else (alpha,))
+    scalars = () if alpha == beta == 1 else (alpha, beta)
+    return call(_addmm(kind_of(c), bool(scalars)), (a, b, c), scalars)
 
 
 def linear(
     x: Tensor,
-    weight: Tensor | QuantizedWeight,
+    weight: Weight,
     bias: Tensor | None = None,
     *,
     activation: str | None = None,
@@ -81,82 +89,149 @@ def linear(
 
     activation: "relu", "gelu", "gelu_tanh", "silu" or None.
     """
-    if isinstance(weight, QuantizedWeight):
+    others: tuple[Tensor, ...] = (x,) if bias is None else (x, bias)
+    others = others if residual is None else (*others, residual)
+    if type(weight) not in PLAIN and isinstance(weight, _PACKED):
         if is_proxy(x):
             return hand_over(linear, x, weight, bias, activation=activation, residual=residual)
-        return layers.linear(x, weight, bias, activation, residual)
-    factors = (x, weight) if bias is None else (x, weight, bias)
-    tensors = factors if residual is None else (*factors, residual)
-    if not is_ours(tensors):
-        return defer(linear, composite.linear, x, weight, bias, activation=activation, residual=residual)
-    if activation is not None:
-        checks.activation(activation)
+        weight = as_tensor(x, "weight", weight)
+        if is_ours(others) and (y := packed_linear(x, weight, bias, activation, residual)) is not None:
+            return y
+        x = x.contiguous()  # or torch would multiply by a batch of copies of the weight
+    elif is_ours((*others, weight)) and weight.dim() == 2 and x.dtype in checks.FLOATS:  # type: ignore[arg-type, operator]
+        return linear_by(call_eagerly, x, weight, bias, activation, residual)  # type: ignore[arg-type]
+    return defer(linear, composite.linear, x, weight, bias, activation=activation, residual=residual)
+
+
+def linear_by(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | Encoded,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> Tensor:
     if any_autocast():
         x, weight, bias = autocast((x, weight, bias))
-        tensors = tuple(each for each in (x, weight, bias, residual) if each is not None)
-    if residual is not None and not _is_fusable(residual, x, weight):
-        return composite.add_residual(linear(x, weight, bias, activation=activation), residual)
-    if weight.dim() != 2 or x.dtype not in checks.FLOATS:
-        return defer(linear, composite.linear, x, weight, bias, activation=activation, residual=residual)
-    if needs_grad(tensors) or x.dim() < 2 or (bias is not None and bias.dim() != 1):
-        checks.linear(x, weight, bias)
-        y = affine(x if x.dim() > 1 else x[None], weight.mT, bias, residual, Terms(activation=activation))
-        return y if x.dim() > 1 else y[0]
-    if outs := _linear(bias is not None, activation, residual is not None).launch(tensors):
-        return outs[0]
-    y = stock.linear(x, weight, bias)
-    y = composite.ACTIVATIONS[activation](y) if activation else y
-    return y if residual is None else y + residual
+    if activation is not None:
+        checks.activation(activation)
+    is_odd = x.dim() < 2 or (bias is not None and bias.dim() != 1)
+    if is_odd or (residual is not None and not _is_fusable(residual, x, weight)):
+        return _linear_in_steps(call, x, weight, bias, activation, residual)
+    addends: tuple[Tensor, ...] = () if bias is None else (bias,)
+    addends = addends if residual is None else (*addends, residual)
+    if isinstance(weight, Encoded):
+        gemm = _linear(bias is not None, activation, residual is not None, weight.packing)
+        return call(gemm, (weight.gathered(x), weight.words, *addends, weight.row_scales), ())
+    return call(_linear(bias is not None, activation, residual is not None, None), (x, weight, *addends), ())
 
 
-def gated_linear(
-    x: Tensor, gate: Tensor | QuantizedWeight, up: Tensor | QuantizedWeight, *, activation: str = "silu"
-) -> Tensor:
+def packed_linear(
+    x: Tensor,
+    weight: PackedTensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    is_transposed: bool = False,
+) -> Tensor | None:
+    """`linear` for tensors that are ours, and a weight that may be (K, N). None if no kernel takes it."""
+    if any_autocast():
+        x, weight, bias = autocast((x, weight, bias))
+    encoded = weight.for_kernels(x, is_transposed)
+    if encoded is None or encoded.words.dim() != 2:
+        return None
+    return linear_by(call_eagerly, x, encoded, bias, activation, residual)
+
+
+def gated_linear(x: Tensor, gate: Weight, up: Weight, *, activation: str = "silu") -> Tensor:
     """`activation(x @ gate.T) * (x @ up.T)`, in one kernel. The weights may be the halves of a merged one."""
-    if isinstance(gate, QuantizedWeight) or isinstance(up, QuantizedWeight):
-        if is_proxy(x):
-            return hand_over(gated_linear, x, gate, up, activation=activation)
-        return layers.gated_linear(x, gate, up, activation)
-    if not is_ours((x, gate, up)):
+    if type(gate) in PLAIN or not isinstance(gate, _PACKED):
+        if isinstance(up, _PACKED):
+            checks.both_quantized()
+        if is_ours((x, gate, up)) and x.dtype in checks.FLOATS:  # type: ignore[arg-type]
+            return gated_linear_by(call_eagerly, x, gate, up, activation)  # type: ignore[arg-type]
         return defer(gated_linear, composite.gated_linear, x, gate, up, activation=activation)
-    checks.activation(activation)
+    if is_proxy(x):
+        return hand_over(gated_linear, x, gate, up, activation=activation)
+    if not isinstance(up, _PACKED):
+        checks.both_quantized()
+    gate, up = as_tensor(x, "gate", gate), as_tensor(x, "up", up)
+    if is_ours((x,)):
+        x, gate, up = autocast((x, gate, up)) if any_autocast() else (x, gate, up)
+        first, second = gate.for_kernels(x), up.for_kernels(x)
+        if first and second and first.can_pair(second) and x.dim() > 1:
+            tensors = x, first.words, second.words, first.row_scales, second.row_scales
+            return call_eagerly(_gated_linear(activation, first.packing), tensors)
+    return defer(gated_linear, composite.gated_linear, x.contiguous(), gate, up, activation=activation)
+
+
+def gated_linear_by(call: Call, x: Tensor, gate: Tensor, up: Tensor, activation: str) -> Tensor:
     if any_autocast():
         x, gate, up = autocast((x, gate, up))
-    if needs_grad((x, gate, up)):
-        # The backward pass needs both products, so there is nothing to save by fusing them.
-        checks.gated_linear(x, gate, up)
-        return linear(x, gate, activation=activation) * linear(x, up)
-    if outs := _gated_linear(activation).launch((x, gate, up)):
-        return outs[0]
-    return composite.ACTIVATIONS[activation](stock.linear(x, gate)) * stock.linear(x, up)
+    if x.dim() > 1:
+        return call(_gated_linear(activation, None), (x, gate, up), ())
+    checks.gated_linear(x, gate, up)
+    return gated_linear_by(call, x[None], gate, up, activation)[0]
 
 
 @functools.cache
-def _addmm(c_kind: str, is_scaled: bool) -> Gemm:
-    return gemm(Signature(epilogue=epilogue_of(c_kind, is_scaled, None, None, False)), checks.addmm)
+def _addmm(c_kind: str | None, is_scaled: bool) -> Gemm:
+    return gemm_for(Signature(epilogue=epilogue_of(c_kind, is_scaled)), checks.addmm if c_kind else None)
 
 
 @functools.cache
-def _linear(has_bias: bool, activation: str | None, has_residual: bool) -> Gemm:
-    bias, residual = "row" if has_bias else None, "full" if has_residual else None
-    fused = epilogue_of(bias, False, activation, residual, False)
-    return gemm(
-        Signature(epilogue=fused), lambda *tensors: checks.linear(*tensors[: 2 + has_bias]), weights=True
+def _linear(has_bias: bool, activation: str | None, has_residual: bool, packing: Packing | None) -> Gemm:
+    def check(x: Tensor, weight: Tensor, *rest: Tensor) -> None:
+        checks.linear(x, _like(x, weight, rest[-1]) if packing else weight, *rest[:has_bias])
+
+    epilogue = epilogue_of("row" if has_bias else None, False, activation, has_residual)
+    return gemm_for(Signature(b=Operand(order="c", packing=packing), epilogue=epilogue), check, weights=True)
+
+
+def _gated_linear(activation: str, packing: Packing | None) -> Gemm:
+    checks.activation(activation)
+    return _gated(activation, packing)
+
+
+@functools.cache
+def _gated(activation: str, packing: Packing | None) -> Gemm:
+    signature = Signature(epilogue=f"{activation}(acc) * up", b_count=2)
+    if packing:
+        return gemm_for(replace(signature, b=replace(signature.b, packing=packing)))
+    return gemm_for(signature, checks.gated_linear, weights=True)
+
+
+def _like(x: Tensor, words: Tensor, row_scales: Tensor) -> Tensor:
+    """Stands for a packed weight in a check. `for_kernels` has seen to its K and its dtype."""
+    return words.new_empty((), dtype=x.dtype).expand(row_scales.shape[0], x.shape[-1])
+
+
+def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor | Encoded) -> bool:
+    """Whether a residual is just like the output. Any other would promote or broadcast it."""
+    n = (weight.row_scales if isinstance(weight, Encoded) else weight).shape[0]
+    return residual.dtype is x.dtype and residual.device == x.device and residual.shape == (*x.shape[:-1], n)
+
+
+def _linear_in_steps(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | Encoded,
+    bias: Tensor | None,
+    activation: str | None,
+    residual: Tensor | None,
+) -> Tensor:
+    """For a vector x, a bias that is no vector, or a residual that is unlike the output."""
+    checks.linear(
+        x, _like(x, weight.words, weight.row_scales) if isinstance(weight, Encoded) else weight, bias
     )
-
-
-@functools.cache
-def _gated_linear(activation: str) -> Gemm:
-    return gemm(Signature(epilogue=f"{activation}(acc) * up", b_count=2), checks.gated_linear, weights=True)
-
-
-def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor) -> bool:
-    """One of another dtype or shape would promote or broadcast the output."""
-    return (
-        residual.dtype is x.dtype
-        and residual.device == x.device
-        and residual.shape == (*x.shape[:-1], *weight.shape[:-1])
-    )
+    if bias is not None and bias.dim() != 1:
+        y = linear_by(call, x, weight, None, None, None) + bias
+        y = composite.ACTIVATIONS[activation](y) if activation else y
+    elif x.dim() == 1:
+        y = linear_by(call, x[None], weight, bias, activation, None)[0]
+    else:
+        y = linear_by(call, x, weight, bias, activation, None)
+    return y if residual is None else composite.add_residual(y, residual)
 
 
 def _fit(out: Tensor, dtype: torch.dtype, a: Tensor, b: Tensor, *addends: Tensor) -> None:
@@ -165,12 +240,10 @@ def _fit(out: Tensor, dtype: torch.dtype, a: Tensor, b: Tensor, *addends: Tensor
         out.resize_(shape)
 
 
-def _into(out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, terms: Terms) -> Tensor:
-    kernel, inputs, scalars = prepare(c, None, terms)
-    tensors = (a, b, *inputs)
+def _into(out: Tensor, gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -> Tensor:
     if any(x.untyped_storage().data_ptr() == out.untyped_storage().data_ptr() for x in tensors):
         # A kernel would read what it has already overwritten.
-        return out.copy_(kernel.run(tensors, scalars)[0])
-    kernel.run(tensors, scalars, (out,))
+        return out.copy_(gemm.run(tensors, scalars)[0])
+    gemm.run(tensors, scalars, (out,))
     torch.autograd.graph.increment_version(out)
     return out

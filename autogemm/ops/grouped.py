@@ -2,44 +2,55 @@
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.ops import checks, products
-from autogemm.ops.overrides import defer, hand_over, is_proxy
-from autogemm.ops.quantized import QuantizedWeight, layers
-from autogemm.ops.routing import gemm, is_ours, needs_grad
-from autogemm.problem.signature import SCALE_BLOCK, Signature
-from autogemm.runtime import groups, stock
+from autogemm.ops import checks
+from autogemm.ops.operator import call, gemm_of, opaque_to_dynamo
+from autogemm.ops.overrides import hand_over, is_claimed
+from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor, stacked
+from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.runtime import stock
 
 
-def grouped_mm(
-    a: Tensor, b: Tensor | QuantizedWeight, offs: Tensor | None, *, bias: Tensor | None = None
-) -> Tensor:
+def grouped_mm(a: Tensor, b: Weight, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
     """Multiplies rows `offs[g - 1]` to `offs[g]` of a (M, K) by `b[g]` (K, N), as torch._grouped_mm.
 
     `bias[g]` (N,) is added to the same rows. The int32 offsets are read on the device, so a captured call
     can be replayed with others. Rows past the last offset are left unspecified. A QuantizedWeight is
     (groups, N, K). Other ranks go to torch.
     """
+    if is_claimed(a, b, offs, bias):
+        return hand_over(grouped_mm, a, b, offs, bias=bias)
     if isinstance(b, QuantizedWeight):
-        if is_proxy(a):
-            return hand_over(grouped_mm, a, b, offs, bias=bias)
-        layers.check(a, "b", b, 3)
-        _check_groups(a, b.row_scales.shape, offs, bias)
+        b = as_tensor(a, "b", b)
+        checks.stack_of_weights(a, "b", b)
+        _check_groups(a, b.shape[:2], offs, bias)
         assert offs is not None
-        return product(a, b.words, offs, bias, b.row_scales, b.how)
-    tensors = (a, b) if bias is None else (a, b, bias)
-    if offs is None or not is_ours((*tensors, offs)) or (a.dim(), b.dim()) != (2, 3):
-        return defer(grouped_mm, _composite, a, b, offs, bias=bias)
-    if needs_grad(tensors):
-        _check_biased(a, b, bias, offs)
-        return product(a, b, offs, bias)
-    if bias is None:
-        return run(a, b, offs)
-    outs = _BIASED.launch((a, b, bias, offs))
-    return outs[0] if outs else _composite(a, b, offs, bias=bias)
+        return _grouped(a, b, offs, bias, True)
+    checks.tensors(a=a, b=b)
+    if (a.dim(), b.dim()) != (2, 3):
+        if bias is not None:
+            raise InputError("a bias needs a to be (M, K), and b to be (groups, K, N)")
+        return stock.grouped_mm(a, b, offs)
+    if offs is None:
+        raise InputError("rows by a stack of matrices need offs, the row at which each group ends")
+    checks.same_dtype(a=a, b=b)
+    checks.product_shape(a, b)
+    if a.dtype not in checks.FLOATS:
+        raise InputError(f"grouped_mm takes bfloat16, float16 and float32, not {a.dtype}")
+    _check_groups(a, (b.shape[0], b.shape[2]), offs, bias)
+    return _grouped(a, b, offs, bias, False)
+
+
+@opaque_to_dynamo
+def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None, is_weight: bool) -> Tensor:
+    """`is_weight` says that b is (groups, N, K)."""
+    matrices, row_scales, keywords = (
+        stacked(a, b, not is_weight) if isinstance(b, PackedTensor) else (b, (), {})
+    )
+    gemm = gemm_of(op="grouped_mm", epilogue="" if bias is None else "acc + row0", **keywords)
+    return call(gemm, (a, matrices, *(() if bias is None else (bias,)), *row_scales, offs))
 
 
 def scaled_grouped_mm(
@@ -55,7 +66,7 @@ def scaled_grouped_mm(
 
     The scales are fp32: (M,) and (groups, N) for rows, or (M, K/128) and (groups, K/128, N/128) for blocks.
     """
-    if is_proxy(a):
+    if is_claimed(a, b, scale_a, scale_b, offs):
         return hand_over(scaled_grouped_mm, a, b, scale_a, scale_b, offs, out_dtype=out_dtype)
     checks.tensors(a=a, b=b, scale_a=scale_a, scale_b=scale_b)
     if a.dtype not in checks.FP8 or b.dtype not in checks.FP8 or b.dim() != 3:
@@ -83,68 +94,13 @@ def scaled_grouped_mm(
     return _scaled_product(a, b, scale_a, scale_b, offs, out_dtype)
 
 
-@products.whole
+@opaque_to_dynamo
 def _scaled_product(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, out_dtype: torch.dtype
 ) -> Tensor:
     scaling, scale_a = ("row", scale_a[:, None]) if scale_a.dim() == 1 else ("block", scale_a)
-    tensors = a, b, scale_a, scale_b, offs
-    return products.run(tensors, op="grouped_mm", scaling=scaling, out_dtype=dtypes.parse(out_dtype))
-
-
-@products.whole
-def product(
-    a: Tensor,
-    b: Tensor,
-    offs: Tensor,
-    bias: Tensor | None = None,
-    row_scales: Tensor | None = None,
-    how: products.How | None = None,
-) -> Tensor:
-    """With gradients, and no checks. A packed b is its words."""
-    scales = None if row_scales is None else row_scales.view(torch.float32)
-    if bias is not None and scales is not None and not needs_grad((a, bias)):
-        return products.run((a, b, bias, scales, offs), op="grouped_mm", epilogue="acc + row0", how=how)
-    y = products.grouped(a, b, scales, offs, 0, how)
-    return y if bias is None else y + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
-
-
-def run(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
-    outs = _GROUPED.launch((a, b, offs))
-    return outs[0] if outs else groups.grouped_mm(a, b, offs)
-
-
-def _composite(a: Tensor, b: Tensor, offs: Tensor | None, *, bias: Tensor | None = None) -> Tensor:
-    checks.tensors(a=a, b=b)
-    if (a.dim(), b.dim()) != (2, 3):
-        if bias is not None:
-            raise InputError("a bias needs a to be (M, K), and b to be (groups, K, N)")
-        return stock.grouped_mm(a, b, offs)
-    if offs is None:
-        raise InputError("rows by a stack of matrices need offs, the row at which each group ends")
-    if bias is not None:
-        _check_biased(a, b, bias, offs)
-        return _composite(a, b, offs) + groups.for_each_row(bias, groups.indices_of(offs, a.shape[0]))
-    _check(a, b, offs)
-    if not is_compiling():
-        return groups.grouped_mm(a, b, offs)
-    from autogemm.ops import traced  # not at the top: it imports Dynamo
-
-    result: Tensor = traced.grouped_mm(a, b, offs)
-    return result
-
-
-def _check(a: Tensor, b: Tensor, offs: Tensor) -> None:
-    _check_biased(a, b, None, offs)
-
-
-def _check_biased(a: Tensor, b: Tensor, bias: Tensor | None, offs: Tensor) -> None:
-    checks.tensors(a=a, b=b)
-    checks.same_dtype(a=a, b=b)
-    checks.product_shape(a, b)
-    if a.dtype not in checks.FLOATS:
-        raise InputError(f"grouped_mm takes bfloat16, float16 and float32, not {a.dtype}")
-    _check_groups(a, (b.shape[0], b.shape[2]), offs, bias)
+    gemm = gemm_of(op="grouped_mm", scaling=scaling, out_dtype=dtypes.parse(out_dtype))
+    return call(gemm, (a, b, scale_a, scale_b, offs))
 
 
 def _check_groups(a: Tensor, of_b: tuple[int, ...], offs: Tensor | None, bias: Tensor | None) -> None:
@@ -163,7 +119,3 @@ def _check_groups(a: Tensor, of_b: tuple[int, ...], offs: Tensor | None, bias: T
             raise InputError(
                 f"bias is {checks.shape_of(bias)}, and must be {of_b[0]}×{of_b[1]}: a row for each group"
             )
-
-
-_GROUPED = gemm(Signature(grouped=True), _check)
-_BIASED = gemm(Signature(epilogue="acc + row0", grouped=True), _check_biased)

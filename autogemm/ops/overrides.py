@@ -18,6 +18,11 @@ def is_proxy(value: object) -> bool:
     return not isinstance(value, Tensor) and hasattr(value, "__torch_function__")
 
 
+def is_claimed(*values: object) -> bool:
+    """Whether a mode, or a proxy among these, has to be handed the function itself."""
+    return not is_compiling() and (torch._C._is_torch_function_mode_enabled() or any(map(is_proxy, values)))
+
+
 def hand_over(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """To the active mode, or to a proxy among the arguments."""
     proxies = list(filter(is_proxy, (*args, *kwargs.values())))
@@ -35,7 +40,7 @@ def defer(
     """
     if is_compiling():
         return composite(*args, **kwargs)
-    if any(map(is_proxy, (*args, *kwargs.values()))) or torch._C._is_torch_function_mode_enabled():
+    if is_claimed(*args, *kwargs.values()):
         return hand_over(function, *args, **kwargs)
     invariance.forbid_torch(
         args[0], f"only torch takes this call of {function.__name__}", "pass plain tensors"

@@ -4,15 +4,15 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.ops import checks, composite
-from autogemm.ops.overrides import defer
-from autogemm.ops.routing import gemm, is_ours, needs_grad
-from autogemm.problem.signature import SCALE_BLOCK, Signature
-from autogemm.runtime import aten, stock
+from autogemm.ops import checks
+from autogemm.ops.eligibility import is_ours
+from autogemm.ops.operator import call, gemm_of, opaque_to_dynamo
+from autogemm.ops.overrides import hand_over, is_claimed
+from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.runtime import eight_bit, invariance, stock
 from autogemm.runtime.dispatch import Gemm
 
 _TORCHS_OUT_DTYPES = (*checks.FP8, None)
@@ -34,57 +34,44 @@ def scaled_mm(
     (1, N); or, for fp8, (M, K/128) and (K/128, N/128). torch's other recipes, and calls that need
     gradients, go to torch.
     """
-    biases = () if bias is None else (bias,)
-    tensors = (a, b, *biases, scale_a, scale_b)
-    is_plain = is_ours(tensors) and not needs_grad(tensors) and a.dim() == b.dim() == 2
-    scaling = scaling_of(a, b, scale_a, scale_b) if is_plain and out_dtype in checks.FLOATS else None
-    if scaling is None:
+    if is_claimed(a, b, scale_a, scale_b, bias):
         options = {"bias": bias, "out_dtype": out_dtype, "use_fast_accum": use_fast_accum}
-        return defer(scaled_mm, _composite, a, b, scale_a, scale_b, **options)
-    if a.dtype is torch.int8:
-        return _int8_gemm(scaling, bool(biases), out_dtype).run((a, b, scale_a, scale_b, *biases))[0]
-    return run_fp8(a, b, scale_a, scale_b, scaling, bias, out_dtype, bool(use_fast_accum))
+        return hand_over(scaled_mm, a, b, scale_a, scale_b, **options)
+    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
+    if not is_ours(tensors) or a.dim() != 2 or b.dim() != 2:  # else a Gemm checks each new layout
+        _check(*tensors)
+    scaling = scaling_of(a, b, scale_a, scale_b)
+    if scaling is None or out_dtype not in checks.FLOATS:
+        _check(*tensors)
+        return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, bool(use_fast_accum))
+    return _scaled(a, b, scale_a, scale_b, bias, scaling, out_dtype, bool(use_fast_accum))
 
 
-def run_fp8(
+@opaque_to_dynamo
+def _scaled(
     a: Tensor,
     b: Tensor,
     scale_a: Tensor,
     scale_b: Tensor,
-    scaling: str,
     bias: Tensor | None,
+    scaling: str,
     out_dtype: torch.dtype,
     fast_accum: bool,
 ) -> Tensor:
-    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
-    outs = _fp8_gemm(scaling, bias is not None, out_dtype, fast_accum).launch(tensors)
-    return outs[0] if outs else aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
+    biases, is_int8 = () if bias is None else (bias,), a.dtype is torch.int8
+    gemm = _gemm(is_int8, scaling, bias is not None, out_dtype, fast_accum)
+    return call(gemm, (a, b, scale_a, scale_b, *biases) if is_int8 else (a, b, *biases, scale_a, scale_b))
 
 
-def _composite(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    *,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    use_fast_accum: bool,
-) -> Tensor:
-    tensors = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
-    _check(*tensors)
-    scaling, fast_accum = scaling_of(a, b, scale_a, scale_b), bool(use_fast_accum)
-    if scaling is None or out_dtype not in checks.FLOATS:
-        return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
-    if a.dtype == torch.int8:
-        product = composite.int_matmul(a, b) * scale_a * scale_b
-        return (product if bias is None else product + bias).to(out_dtype)
-    if not is_compiling():
-        return aten.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
-    from autogemm.ops import traced  # not at the top: it imports Dynamo
-
-    result: Tensor = traced.scaled_mm(a, b, scale_a, scale_b, scaling, bias, out_dtype, fast_accum)
-    return result
+@functools.cache
+def _gemm(is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
+    """The scales of int8 are inputs of its epilogue."""
+    output = dtypes.parse(out_dtype)
+    if is_int8:
+        scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
+        return gemm_of(_check_int8, epilogue=scaled + " + row2" * has_bias, out_dtype=output)
+    epilogue = "acc + row0" * has_bias
+    return gemm_of(_check, epilogue=epilogue, out_dtype=output, scaling=scaling, fast_accum=fast_accum)
 
 
 def _torchs_recipe(
@@ -104,7 +91,7 @@ def _torchs_recipe(
     if (
         has_b_by_column
         and scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
-        and k_blocks % aten.SCALE_PADDING
+        and k_blocks % eight_bit.SCALE_PADDING
     ):
         scale_a = scale_a.mT.repeat_interleave(SCALE_BLOCK, 1)[:, :m].contiguous().mT  # these need no padding
     is_known = scale_a.element_size() == 1 or (
@@ -117,6 +104,8 @@ def _torchs_recipe(
     )
     if a.dtype == torch.int8 or not is_known:
         raise InputError(_accepted(a, b, scale_a, scale_b))
+    if not torch.compiler.is_compiling():
+        invariance.forbid_torch(a, "only torch takes these scales", "use row or block scales")
     try:
         return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     except torch.OutOfMemoryError:
@@ -142,22 +131,8 @@ def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | 
     return "block" if shapes == _block_shapes(a, b) and a.dtype in checks.FP8 else None
 
 
-@functools.cache
-def _int8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype) -> Gemm:
-    scaled = "acc * one0 * one1" if scaling == "tensor" else "acc * col0 * row1"
-    signature = Signature.of(
-        epilogue=scaled + (" + row2" if has_bias else ""), out_dtype=dtypes.parse(out_dtype)
-    )
-    return gemm(signature, lambda a, b, scale_a, scale_b, *bias: _check(a, b, *bias, scale_a, scale_b))
-
-
-@functools.cache
-def _fp8_gemm(scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
-    fused, output = "acc + row0" if has_bias else "", dtypes.parse(out_dtype)
-    signature = Signature.of(
-        "scaled_mm", fused, out_dtype=output, scaling=scaling, fast_accum=bool(fast_accum)
-    )
-    return gemm(signature, _check)
+def _check_int8(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *bias: Tensor) -> None:
+    _check(a, b, *bias, scale_a, scale_b)
 
 
 def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:

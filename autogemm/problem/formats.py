@@ -122,6 +122,11 @@ class Packing:
             raise InputError(f"{known.name} has no zero points")
         return cls(known.name, int(group_size), bool(zero_points))
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """As a Problem and a Signature take them."""
+        return {"weights": self.name, "group_size": self.group_size, "zero_points": self.zero_points}
+
     def groups_in(self, k: int) -> int:
         if self.group_size != WHOLE_ROW and k % self.group_size:
             raise InputError(f"the group size {self.group_size} does not divide K = {k}")

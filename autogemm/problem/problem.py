@@ -6,30 +6,30 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, astuple, dataclass, replace
+from dataclasses import FrozenInstanceError, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from autogemm import dtypes, epilogue, settings
-from autogemm.epilogue import UP, Epilogue, Expr, Input
+from autogemm import dtypes, settings
+from autogemm.epilogue import Epilogue, Input
 from autogemm.errors import InputError
-from autogemm.problem.formats import SLAB_ROWS, Packing
-from autogemm.problem.signature import ALIGNED, GROUPS, NORMS, SCALINGS, STRIDED, Signature, Slot
-from autogemm.settings import one_of
+from autogemm.problem import rules
+from autogemm.problem.formats import Packing
+from autogemm.problem.signature import ALIGNED, GROUPS, Signature, Slot
 
-OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
 MAX_SIZE = 2**31 - 1
-MAX_PARTS = 3
 
-_SIZES = ("m", "n", "k", "batch", "parts")
-_OF_PACKING = ("weights", "group_size", "zero_points")
-_LATER = ("norm", "norm_eps", "top", "along_k", "batch_invariant")
-_OF_SIGNATURE = ("op", "layout", "epilogue", "scaling", "fast_accum", *_LATER)
-# JSON has these only where they are set, since its text is the key of what 0.1.0 stored.
-OPTIONAL = (*_OF_PACKING, *_LATER)
+# In the order of JSON. That has the others only where they are set, so a new one changes no stored key.
+USUAL_KEYWORDS = (
+    *("m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
+    *("scaling", "fast_accum", "alignment", "parts"),
+)
+KEYWORDS = (
+    *USUAL_KEYWORDS,
+    *("weights", "group_size", "zero_points", "norm", "norm_eps", "top", "along_k", "batch_invariant"),
+)
 
 
-@dataclass(frozen=True)
 class Problem:
     """`out[m, n] = epilogue(a[m, k] @ b[k, n])`, `batch` times.
 
@@ -52,171 +52,129 @@ class Problem:
                 an output. The layout is crr.
     batch_invariant: as AUTOGEMM_BATCH_INVARIANT=1 poses every problem.
 
-    Fields are normalised, so problems that mean the same are equal.
+    It is immutable, and each keyword is an attribute. Problems that mean the same are equal.
     """
 
+    signature: Signature
     m: int
     n: int
     k: int
-    _: KW_ONLY
-    op: str = "matmul"
-    dtype: str = "bf16"
-    layout: str = "rcr"
-    batch: int = 1
-    epilogue: str = ""
-    out_dtype: str = ""
-    b_dtype: str = ""
-    scaling: str | None = None
-    fast_accum: bool = False
-    alignment: tuple[int, ...] = ()
-    parts: tuple[int, ...] = ()
-    weights: str = ""
-    group_size: int | None = None
-    zero_points: bool = False
-    norm: str = ""
-    norm_eps: float = 0
-    top: int = 0
-    along_k: bool = False
-    batch_invariant: bool = False
+    batch: int
+    parts: tuple[int, ...]
 
-    def __post_init__(self) -> None:
-        def put(name: str, value: object) -> None:
-            object.__setattr__(self, name, value)
+    # `Signature.keywords`
+    op: str
+    dtype: str
+    layout: str
+    epilogue: str
+    out_dtype: str
+    b_dtype: str
+    scaling: str | None
+    fast_accum: bool
+    alignment: tuple[int, ...]
+    weights: str
+    group_size: int | None
+    zero_points: bool
+    norm: str
+    norm_eps: float
+    top: int
+    along_k: bool
+    batch_invariant: bool
 
-        for name in ("m", "n", "k", "batch"):
-            put(name, _size(name, getattr(self, name)))
-        put("dtype", dtypes.parse(self.dtype))
-        put("op", _op(self.op, self.dtype))
-        put("layout", _layout(self.layout))
-        put("b_dtype", dtypes.parse(self.b_dtype or self.dtype, self._b_dtypes, "b_dtype"))
-        scaling = self.scaling or (
-            {"scaled_mm": "tensor"}.get(self.op, "row") if self.dtype in dtypes.FP8 else None
+    def __init__(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        *,
+        op: str = "matmul",
+        dtype: object = "bf16",
+        layout: str = "rcr",
+        batch: int = 1,
+        epilogue: object = "",
+        out_dtype: object = "",
+        b_dtype: object = "",
+        scaling: str | None = None,
+        fast_accum: bool = False,
+        alignment: Sequence[int] = (),
+        parts: Sequence[int] = (),
+        weights: str = "",
+        group_size: int | None = None,
+        zero_points: bool = False,
+        norm: str = "",
+        norm_eps: float = 0,
+        top: int = 0,
+        along_k: bool = False,
+        batch_invariant: bool = False,
+    ) -> None:
+        m, n, k, batch = map(_size, ("m", "n", "k", "batch"), (m, n, k, batch))
+        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", parts))
+        parts = () if parts == (n,) else parts
+        signature = rules.spelled(
+            op=op,
+            dtype=dtype,
+            layout=layout,
+            epilogue=epilogue,
+            out_dtype=out_dtype,
+            b_dtype=b_dtype,
+            scaling=scaling,
+            fast_accum=bool(fast_accum),
+            b_count=len(parts) or 1,
+            weights=weights,
+            group_size=group_size,
+            zero_points=zero_points,
+            norm=norm,
+            norm_eps=norm_eps or 0,
+            top=_size("top", top) if top else 0,
+            along_k=bool(along_k),
+            batch_invariant=bool(batch_invariant),
         )
-        put("scaling", scaling and one_of("scaling", scaling, tuple(SCALINGS)))
-        for name in ("fast_accum", "along_k", "batch_invariant"):
-            put(name, bool(getattr(self, name)))
-        put("top", _size("top", self.top) if self.top else 0)
-        if not isinstance(self.epilogue, str | Epilogue | Expr | None):
-            raise InputError(f"epilogue must be text, such as 'bias,gelu', not {self.epilogue!r}")
-        fused = epilogue.parse(str(self.epilogue or ""), gated=self.op == "gated_linear")
-        outputs = dtypes.outputs(self.dtype, not fused.is_identity)
-        put("out_dtype", dtypes.parse(self.out_dtype or outputs[0], outputs, f"out_dtype for {self.dtype}"))
-        fused = fused.rewrite(self._drop_default_dtype)
-        put("epilogue", "" if fused.is_identity else str(fused))
-        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", self.parts))
-        put("parts", () if parts == (self.n,) else parts)
-        for name, value in zip(_OF_PACKING, astuple(self.packing) if self.packing else (), strict=False):
-            put(name, value)
-        put("norm", one_of("norm", self.norm, NORMS) if self.norm else "")
-        put("alignment", _whole_numbers("alignment", self.alignment) or self.dense_alignment)
-        self._check()
-        self._check_groups()
-        self._check_linear()
-
-    @cached_property
-    def packing(self) -> Packing | None:
-        return Packing.of(self.weights, self.group_size, self.zero_points) if self.weights else None
-
-    @property
-    def _b_dtypes(self) -> tuple[str, ...]:
-        return dtypes.FP8 if self.dtype in dtypes.FP8 else (self.dtype,)
-
-    def _drop_default_dtype(self, node: Expr) -> Expr:
-        return replace(node, dtype=None) if isinstance(node, Input) and node.dtype == self.out_dtype else node
-
-    def _check(self) -> None:
-        accepted = {
-            "scaled_mm": dtypes.FP8,
-            "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
-            "gated_linear": (*dtypes.FLOATS, "tf32"),
-        }
-        if self.op in accepted:
-            dtypes.parse(self.dtype, accepted[self.op], f"dtype for {self.op}")
-        if self.dtype not in dtypes.FP8 and (self.scaling or self.fast_accum):
-            raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
-        if self.op == "scaled_mm" and (self.layout != "rcr" or self.batch != 1):
-            raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
-        if self.op == "gated_linear" and self.layout[2] != "r":
-            raise InputError(f"gated_linear has a row-major output, so its layout cannot be {self.layout}")
-        if self._is_gated != (self.op == "gated_linear") and (self.op != "grouped_mm" or self.scaling):
-            raise InputError("the epilogue of gated_linear uses both acc and up, and no other has an up")
-        sizes = (self.dtype, self.b_dtype, self.out_dtype)
-        if len(self.alignment) != 3 or not all(
-            value in (STRIDED, 1, 2, 4, 8, 16) and value % dtypes.size(dtype) == 0
-            for value, dtype in zip(self.alignment, sizes, strict=True)
-        ):
-            raise InputError(
-                "alignment is 3 numbers of bytes, each 0 or a power of two from the element's size to 16, "
-                f"not {self.alignment}"
-            )
-        if self.parts and (
-            self.op != "matmul"
-            or self.layout[2] != "r"
-            or len(self.parts) > MAX_PARTS
-            or sum(self.parts) != self.n
-        ):
-            raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
-
-    def _check_groups(self) -> None:
-        if self.op != "grouped_mm":
-            if self.top or self.along_k:
-                raise InputError("top and along_k belong to grouped_mm")
-        elif self.along_k:
-            if self.layout != "crr" or self.epilogue or self.top or self.scaling:
-                raise InputError("groups along K take 16 bits, the layout crr, and no epilogue or top")
-        elif self.scaling and (self.scaling == "tensor" or self.layout != "rcr" or self.top):
-            raise InputError("grouped_mm in fp8 takes row or block scales, the layout rcr and no top")
-        elif self.layout not in ("rcr", "rrr"):
-            raise InputError("grouped_mm takes the layouts rcr and rrr")
-
-    @property
-    def _is_gated(self) -> bool:
-        return UP in self.expression.nodes
-
-    def _check_linear(self) -> None:
-        """What only a linear layer in 16 bits can have."""
-        if not self.weights and (self.group_size or self.zero_points):
-            raise InputError("group_size and zero_points belong to quantized weights; name their format")
-        if not (isinstance(self.norm_eps, int | float) and 0 <= self.norm_eps <= bool(self.norm)):
-            raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {self.norm_eps!r}")
-        if what := "quantized weights" if self.weights else "a norm" if self.norm else None:
-            dtypes.parse(self.dtype, dtypes.HALF, f"dtype with {what}")
-            if self.layout != "rcr" or self.out_batch != 1 or (self.norm and self.op == "grouped_mm"):
-                raise InputError(f"with {what}, the layout is rcr and there is no batch, as in F.linear")
-        if self.packing:
-            self.packing.groups_in(self.k)
-            if any(width % SLAB_ROWS for width in self.parts) or self.alignment[1] != ALIGNED:
-                raise InputError(f"quantized weights lie on 16 bytes, and have parts of {SLAB_ROWS}n rows")
+        vars(self).update(signature.keywords, signature=signature, m=m, n=n, k=k, batch=batch, parts=parts)
+        if len(alignment := _whole_numbers("alignment", alignment) or self.dense_alignment) != 3:
+            raise rules.bad_alignment(alignment)
+        a, b, out = (
+            replace(x, alignment=value) for x, value in zip(signature.operands, alignment, strict=True)
+        )
+        vars(self).update(signature=replace(signature, a=a, b=b, out=out), alignment=alignment)
+        rules.check(self.signature)
+        rules.check_sizes(self.signature, n, k, batch, parts)
 
     @classmethod
     def of(
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
+        """For a signature whose dtypes are all settled."""
         return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
 
     @classmethod
     @lru_cache(1024)
     def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
         """At any M, and at any K unless a weight's groups must divide it."""
-        a, b, out = signature.a, signature.b, signature.out
-        return cls(
-            1,
-            n,
-            k or 1,
-            batch=batch,
-            parts=parts,
-            dtype=a.dtype,
-            b_dtype=b.dtype,
-            out_dtype=out.dtype,
-            alignment=(a.alignment, b.alignment, out.alignment),
-            **{name: getattr(signature, name) for name in _OF_SIGNATURE},
-            **dict(zip(_OF_PACKING, astuple(b.packing) if b.packing else (), strict=False)),
-        )
+        keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
+        return cls(1, n, k or 1, batch=batch, parts=parts, **keywords)
 
-    @cached_property
-    def signature(self) -> Signature:
-        flat = {name: value for name, value in self.to_json().items() if name not in _SIZES + _OF_PACKING}
-        return Signature.of(**flat, b_count=len(self.b_widths), packing=self.packing)
+    def __setattr__(self, name: str, value: object) -> None:
+        raise FrozenInstanceError(f"a Problem cannot change; call replace({name}=...)")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[object, ...]:
+        return self.m, self.n, self.k, self.batch, self.parts, self.signature.text
+
+    def __repr__(self) -> str:
+        return f"Problem({', '.join(f'{name}={value!r}' for name, value in self.to_json().items())})"
+
+    def replace(self, **keywords: Any) -> Problem:
+        """With other values for these keywords."""
+        return Problem(**self.to_json() | keywords)
+
+    @property
+    def packing(self) -> Packing | None:
+        return self.signature.b.packing
 
     def shape(self, slot: Slot) -> tuple[int, int, int]:
         sizes = {
@@ -231,9 +189,9 @@ class Problem:
         matrices, rows, cols = (-(-sizes[axis.size] // axis.block) * axis.each for axis in slot.axes)
         return matrices, rows, cols
 
-    @cached_property
+    @property
     def expression(self) -> Epilogue:
-        return epilogue.parse(self.epilogue)
+        return self.signature.expression
 
     @property
     def scaled_expression(self) -> Epilogue:
@@ -242,7 +200,7 @@ class Problem:
     @property
     def b_widths(self) -> tuple[int, ...]:
         """The width of each B operand."""
-        return (self.n, self.n) if self._is_gated else self.parts or (self.n,)
+        return (self.n, self.n) if self.signature.gated else self.parts or (self.n,)
 
     @property
     def out_batch(self) -> int:
@@ -288,22 +246,20 @@ class Problem:
 
     def with_m(self, m: int) -> Problem:
         """The same layer with another number of rows. Dense operands stay dense."""
-        return replace(self, m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
+        return self.replace(m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
 
     def resized(self, **sizes: int) -> Problem:
         """With another M, K or batch, and the same alignment. Cheap for the sizes that vary by the call."""
-        changed = {name for name, size in sizes.items() if size != getattr(self, name)}
-        if "batch" in changed or (self.weights and "k" in changed):
-            return replace(self, **dict[str, Any](sizes))
         other = object.__new__(Problem)
-        checked = {name: _size(name, size) for name, size in sizes.items()}
-        vars(other).update(vars(self), signature=self.signature, **checked)
+        vars(other).update(vars(self), **{name: _size(name, size) for name, size in sizes.items()})
+        if other.k != self.k or other.batch != self.batch:
+            rules.check_sizes(self.signature, self.n, other.k, other.batch, self.parts)
         vars(other).pop("bytes_moved", None)
         return other
 
     def in_mode(self) -> Problem:
         """As a call would pose it under the present settings."""
-        return replace(self, batch_invariant=True) if settings.batch_invariant() else self
+        return self.replace(batch_invariant=True) if settings.batch_invariant() else self
 
     def transposed(self) -> Problem:
         """The same matmul, read as out' = b' @ a'."""
@@ -312,8 +268,8 @@ class Problem:
     def to_json(self) -> dict[str, Any]:
         return {
             name: list(value) if isinstance(value, tuple) else value
-            for name in self.__dataclass_fields__
-            if (value := getattr(self, name)) or name not in OPTIONAL
+            for name in KEYWORDS
+            if (value := getattr(self, name)) or name in USUAL_KEYWORDS
         }
 
     @classmethod
@@ -364,16 +320,3 @@ def _whole_numbers(name: str, values: Any) -> tuple[int, ...]:
         return tuple(map(operator.index, values or ()))
     except TypeError:
         raise InputError(f"{name} must be a tuple of whole numbers, not {values!r}") from None
-
-
-def _op(op: str, dtype: str) -> str:
-    if str(op).strip().lower() in ("matmul", "linear"):
-        return "scaled_mm" if dtype in dtypes.FP8 else "matmul"  # torch multiplies fp8 in no other way
-    return one_of("op", op, OPS)
-
-
-def _layout(layout: str) -> str:
-    word = str(layout).strip().lower()
-    if not re.fullmatch("[rc]{3}", word):
-        raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
-    return word

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
@@ -63,6 +64,7 @@ class Slot:
     operand: Operand
     axes: tuple[Axis, Axis, Axis]
     kind: str | None = None  # of one that the epilogue reads: along which of M and N it varies
+    scales: str = ""  # of a scale: the slot whose values it multiplies
 
     @property
     def array(self) -> str:
@@ -106,14 +108,17 @@ class Signature:
         scaling: str | None = None,
         fast_accum: bool = False,
         b_count: int = 1,
-        packing: Packing | None = None,
+        weights: str = "",
+        group_size: int | None = None,
+        zero_points: bool = False,
         norm: str = "",
         norm_eps: float = 0,
         top: int = 0,
         along_k: bool = False,
         batch_invariant: bool = False,
     ) -> Signature:
-        """From the flat words of a Problem."""
+        """Builds one from the keywords that a Problem takes. Those that are left out stay open."""
+        packing = Packing.of(weights, group_size, zero_points) if weights else None
         scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
         a, b, out = map(
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
@@ -134,6 +139,40 @@ class Signature:
             batch_invariant,
         )
 
+    def __hash__(self) -> int:
+        return hash(self.text)  # a string keeps its hash, and a launch at a new size asks for this one
+
+    @cached_property
+    def keywords(self) -> dict[str, Any]:
+        """The arguments of `of` that give this signature."""
+        a, b, out, packing = self.a, self.b, self.out, self.b.packing
+        return {
+            "op": self.op,
+            "dtype": a.dtype,
+            "layout": self.layout,
+            "epilogue": self.epilogue,
+            "out_dtype": out.dtype,
+            "b_dtype": b.dtype,
+            "scaling": self.scaling,
+            "fast_accum": self.fast_accum,
+            "alignment": (a.alignment, b.alignment, out.alignment),
+            "b_count": self.b_count,
+            "weights": packing.name if packing else "",
+            "group_size": packing and packing.group_size,
+            "zero_points": bool(packing and packing.zero_points),
+            "norm": self.norm,
+            "norm_eps": self.norm_eps,
+            "top": self.top,
+            "along_k": self.along_k,
+            "batch_invariant": self.batch_invariant,
+        }
+
+    @cached_property
+    def text(self) -> str:
+        """The keywords that differ from a plain GEMM's, in JSON. Graphs and exported programs hold it."""
+        plain = Signature().keywords
+        return json.dumps({name: x for name, x in self.keywords.items() if x != plain[name]})
+
     @cached_property
     def expression(self) -> Epilogue:
         return parse(self.epilogue)
@@ -153,6 +192,10 @@ class Signature:
         if self.grouped:
             return "grouped_mm"
         return "scaled_mm" if self.scaling else "gated_linear" if self.gated else "matmul"
+
+    @property
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        return self.a, self.b, self.out
 
     @property
     def layout(self) -> str:
@@ -207,25 +250,31 @@ class Signature:
     def _further_slots(self) -> Iterator[Slot]:
         """Those that share `inputs` in autogemm_call. How they lie in memory is no part of a signature."""
 
-        def slot(name: str, role: Role, dtype: str, axes: tuple[Axis, Axis, Axis], kind: str | None) -> Slot:
-            return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind)
+        def slot(
+            name: str,
+            role: Role,
+            dtype: str,
+            axes: tuple[Axis, Axis, Axis],
+            kind: str | None,
+            scales: str = "",
+        ) -> Slot:
+            return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind, scales)
 
         of_b = self._of_b
         for x in self.expression.inputs:
             matrices = of_b if x.kind == "row" else BATCH
             yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
-        for name, operand, lines in (("scale_a", self.a, M), ("scale_b", self.b, N)):
+        for name, scaled, operand, lines in (("scale_a", "a", self.a, M), ("scale_b", "b0", self.b, N)):
             if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
                 kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"
-                yield slot(name, "scale", "fp32", (of_b if kind == "row" else BATCH, M, N), kind)
+                yield slot(name, "scale", "fp32", (of_b if kind == "row" else BATCH, M, N), kind, scaled)
             elif operand.scaling:
                 depth = Axis("k", SCALE_BLOCK)
                 side = lines if operand.scaling == "group" else Axis(lines.size, SCALE_BLOCK)
-                yield slot(
-                    name, "scale", "fp32", (BATCH, side, depth) if lines == M else (of_b, depth, side), None
-                )
+                axes = (BATCH, side, depth) if lines == M else (of_b, depth, side)
+                yield slot(name, "scale", "fp32", axes, None, scaled)
         for index in range(1 + self.gated if self.b.packing else 0):  # parts share one vector, as for a bias
-            yield slot(f"scale{index}", "scale", "fp32", (of_b, M, N), "row")
+            yield slot(f"scale{index}", "scale", "fp32", (of_b, M, N), "row", f"b{index}")
         if self.top:
             yield slot("indices", "groups", "int32", (ONE, M, ONE), None)
         elif self.grouped:
@@ -235,6 +284,10 @@ class Signature:
 
     def having(self, role: Role) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.role == role]
+
+    def scale_of(self, name: str) -> Slot | None:
+        """The slot of the scales that multiply the slot `name`, if it has any."""
+        return next((slot for slot in self.slots.values() if slot.scales == name), None)
 
     @cached_property
     def arguments(self) -> list[Slot]:
@@ -250,9 +303,10 @@ class Signature:
     def scaled_expression(self) -> Epilogue:
         """The epilogue as a kernel runs it: after the scales that are constant along K."""
         scaled: dict[Expr, Expr] = {ACC: ACC, UP: UP}
-        for slot in self.having("scale"):
-            if slot.kind:
-                scaled[UP if slot.name == "scale1" else ACC] *= Input(slot.kind, slot.index, "fp32")
+        for product, b in ((ACC, "b0"), (UP, "b1")):
+            for slot in self.having("scale"):
+                if slot.kind and slot.scales in ("a", b):
+                    scaled[product] *= Input(slot.kind, slot.index, "fp32")
         return self.expression.rewrite(lambda node: scaled.get(node, node))
 
     def transposed(self) -> Signature:

@@ -1,13 +1,15 @@
 """The structures of templates/include/autogemm.h."""
 
 import ctypes
+import functools
+import itertools
 import struct
 from collections import Counter
 
 from autogemm.kernel import ABI_VERSION, Knobs
 from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
-from autogemm.runtime.operands import Operands
+from autogemm.runtime.operands import Placement
 
 UNSUPPORTED, WRONG_VERSION, FAILED = -1, -2, -3
 STARTS_EARLY, LOADS_EARLY = 1, 2
@@ -34,27 +36,32 @@ class Plan(ctypes.Structure):
     )
 
 
-def make_plan(problem: Problem, knobs: Knobs, operands: Operands, version: int = ABI_VERSION) -> Plan:
+def make_plan(problem: Problem, knobs: Knobs, placement: Placement, version: int = ABI_VERSION) -> Plan:
     """New fields are appended, so a library of an earlier `version` reads those that it knows."""
-    plan = Plan(version, problem.m, problem.n, problem.k, problem.batch, problem.b_widths)
-    plan.splits, plan.swizzle, plan.raster = knobs.splits, knobs.swizzle, knobs.raster
-    plan.prefetch, plan.overlap = knobs.prefetch, operands.overlap
-    for name, matrix in operands.matrices().items():
-        slot = problem.signature.slots[name]
-        strides = matrix.layout(slot.operand.order).strides
-        if slot.role == "a":
-            plan.a = strides
-        else:
-            getattr(plan, slot.array)[slot.index] = strides
-    return plan
+    sizes = problem.m, problem.n, problem.k, problem.batch, *(*problem.b_widths, 0, 0)[:MAX_B]
+    tuned = knobs.splits, knobs.swizzle, knobs.raster, knobs.prefetch
+    layout, order = _plan_layout(placement.signature)
+    strides = itertools.chain.from_iterable(map(placement.strides.__getitem__, order))
+    return Plan.from_buffer_copy(layout.pack(version, *sizes, *tuned, 0, placement.overlap, 0, *strides))
 
 
+@functools.cache
 def call_layout(signature: Signature) -> struct.Struct:
     """Packs an autogemm_call from the stream, the workspace, the address of each slot, and the scalars."""
-    used, scalars = (
-        Counter(slot.array for slot in signature.slots.values()),
-        signature.expression.scalar_count,
-    )
-    room = {"a": 1, "b": MAX_B, "inputs": MAX_INPUTS, "out": MAX_OUTPUTS}
-    pointers = "".join(f"{used[array]}Q{8 * (size - used[array])}x" for array, size in room.items())
+    scalars, pointers = signature.expression.scalar_count, _arrays(signature, ("a", "b", "inputs", "out"), 1)
     return struct.Struct(f"=2Q{pointers}{scalars}f{4 * (MAX_SCALARS - scalars)}x")
+
+
+@functools.cache
+def _plan_layout(signature: Signature) -> tuple[struct.Struct, list[int]]:
+    """Packs an autogemm_plan, which has the slots' strides in this order."""
+    arrays, slots = ("a", "b", "out", "inputs"), list(signature.slots.values())
+    order = sorted(range(len(slots)), key=lambda place: arrays.index(slots[place].array))
+    return struct.Struct(f"={Plan.workspace_bytes.offset // 4}iq{_arrays(signature, arrays, 3)}"), order
+
+
+def _arrays(signature: Signature, names: tuple[str, ...], words: int) -> str:
+    """The format of arrays with so many 8-byte words for each slot, and zeros in their unused room."""
+    used = Counter(slot.array for slot in signature.slots.values())
+    room = {"a": 1, "b": MAX_B, "inputs": MAX_INPUTS, "out": MAX_OUTPUTS}
+    return "".join(f"{words * used[name]}q{8 * words * (room[name] - used[name])}x" for name in names)

@@ -47,7 +47,8 @@ def evaluate(
         fit = all(isinstance(x, Tensor) and x.dtype == out.dtype for x in arguments)
         if fit and any(x.shape == out.shape for x in arguments):
             values[last] = _WRITING[last.op](*arguments, out=out)
-    return tuple(values.tensor(output).expand(values.like.shape) for output in epilogue.outputs)
+    results, shape = map(values.tensor, epilogue.outputs), values.like.shape
+    return tuple(x if x.shape == shape else x.expand(shape) for x in results)
 
 
 class _Values(dict[Expr, Any]):
@@ -76,6 +77,7 @@ class _Values(dict[Expr, Any]):
             return getattr(operator, node.op.replace("div", "truediv"))(*(self[arg] for arg in node.args))
         name = operation.torch_name
         if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
-            return function(*map(self.tensor, node.args))
+            tensors = list(map(self.tensor, node.args))  # torch's gradients of activations do not broadcast
+            return function(*torch.broadcast_tensors(*tensors) if node.op.endswith("_grad") else tensors)
         assert operation.definition
         return self[operation.definition(*node.args)]

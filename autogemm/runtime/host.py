@@ -3,9 +3,10 @@
 The public spellings of these take several microseconds together, as much as the launch itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from autogemm import dtypes, settings
@@ -28,6 +29,48 @@ def is_intercepted() -> bool:
         or torch._C._is_tracing()
         or forward_ad._current_level >= 0
     )
+
+
+def needs_grad(tensors: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad:
+                return True
+    return False
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be a pass of an activation checkpoint, which must give the same bits in both.
+
+    A reentrant checkpoint runs first within a Function's forward, which turns both modes of autograd off,
+    and then within the backward pass. The other sort runs under hooks for saved tensors.
+    """
+    return (
+        not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or torch._C._current_graph_task_id() != -1
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
+
+
+# Where torch cannot say which library it takes by default, that is cuBLAS.
+_USUAL_BLAS = getattr(torch._C, "_get_blas_default_backend", lambda: torch._C._BlasBackend.Cublas)()
+ABOUT_BITS = ("torch.use_deterministic_algorithms is on", "torch.backends.cuda.matmul forbids a split of K")
+
+
+def restriction() -> str | None:
+    """The setting of torch's, if any, that a kernel which was chosen by timing would not honour."""
+    if torch._C._get_deterministic_algorithms():
+        return ABOUT_BITS[0]
+    if not (
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction()[1]
+        and torch._C._get_cublas_allow_fp16_reduced_precision_reduction()[1]
+    ):
+        return ABOUT_BITS[1]
+    if torch._C._get_sm_carveout_experimental():
+        return "SMs are carved out for other work"
+    if torch._C._get_blas_preferred_backend() != _USUAL_BLAS:
+        return "torch.backends.cuda.preferred_blas_library is set"
+    return None
 
 
 def allows_tf32() -> bool:

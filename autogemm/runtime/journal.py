@@ -31,6 +31,7 @@ class Summary(tuple[Entry, ...]):
         return "\n".join(f"{problem:{first}}  {runs:{second}}  {gain}" for problem, runs, gain in rows)
 
 
+_MOST_ENTRIES = 1 << 12
 _entries: dict[Problem, Entry] = {}
 
 
@@ -40,7 +41,10 @@ def summary() -> Summary:
 
 
 def note(entry: Entry) -> None:
+    """A GEMM has an entry for each range of sizes that it has met. Past the limit, the oldest goes."""
     _entries[entry.problem] = entry
+    if len(_entries) > _MOST_ENTRIES:
+        _entries.pop(next(iter(_entries)), None)
 
 
 def why_torch(result: Result | None) -> str:

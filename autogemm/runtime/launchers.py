@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from autogemm import cache, families, settings
+from autogemm import cache, families
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
@@ -18,7 +18,7 @@ from autogemm.errors import LaunchError, LoadError, MissingBinaryError, Unsuppor
 from autogemm.kernel import ABI_VERSION, Candidate, Knobs
 from autogemm.problem import Problem
 from autogemm.runtime import abi, cubins, host
-from autogemm.runtime.operands import Operands
+from autogemm.runtime.operands import Placement
 
 # Takes the addresses of the slots, and the scalars. Their device must be the current one.
 Launch = Callable[[Sequence[int], Sequence[float]], None]
@@ -28,18 +28,15 @@ Launch = Callable[[Sequence[int], Sequence[float]], None]
 _DRIVER_TOO_OLD = (35, 36, 222, 803, 804)
 
 
-def bind(trial: Trial, problem: Problem, operands: Operands) -> Launch:
-    """Raises UnsupportedError where the kernel declines, and LoadError where it is not to be had here.
-
-    Keeps none of the tensors.
-    """
+def bind(trial: Trial, problem: Problem, placement: Placement) -> Launch:
+    """Raises UnsupportedError where the kernel declines, and LoadError where it is not to be had here."""
     if trial.binary is None:
-        return _bind_ready(trial.candidate, problem, operands)
-    return bind_binary(_stored(trial.binary, settings.cache_dir()), problem, trial.candidate.knobs, operands)
+        return _bind_ready(trial.candidate, problem, placement)
+    return bind_binary(_stored(trial.binary), problem, trial.candidate.knobs, placement)
 
 
 @functools.cache
-def _stored(key: str, _cache: Path) -> Binary:
+def _stored(key: str) -> Binary:
     if not isinstance(binary := binaries.load(key), Binary):
         raise MissingBinaryError("a kernel has left the cache")
     return binary
@@ -48,28 +45,31 @@ def _stored(key: str, _cache: Path) -> Binary:
 forget = _stored.cache_clear
 
 
-def bind_binary(binary: Binary, problem: Problem, knobs: Knobs, operands: Operands) -> Launch:
+def bind_binary(binary: Binary, problem: Problem, knobs: Knobs, placement: Placement) -> Launch:
     if binary.abi > ABI_VERSION:
         raise LoadError(f"a kernel has version {binary.abi} of the C interface; upgrade autogemm")
     binder = _bind_library if binary.file.endswith(".so") else _bind_cubin
-    return binder(binary, abi.make_plan(problem, knobs, operands, binary.abi), operands)
+    return binder(binary, abi.make_plan(problem, knobs, placement, binary.abi), placement)
 
 
-def _bind_ready(candidate: Candidate, problem: Problem, operands: Operands) -> Launch:
+def _bind_ready(candidate: Candidate, problem: Problem, placement: Placement) -> Launch:
     family = families.registry().get(candidate.kernel.family)
     if not isinstance(family, families.LibraryFamily):
         raise LoadError(f"the {candidate.kernel.family} family is not installed")
-    if operands["a"].is_cuda:
-        driver.use_device(operands["a"].get_device())
-    return bind_launcher(family.launcher(candidate, problem, operands.matrices()), operands)
+    if placement.device.type == "cuda":
+        driver.use_device(placement.device.index)
+    return bind_launcher(family.launcher(candidate, problem, placement.matrices_of(problem)), placement)
 
 
-def bind_launcher(launcher: families.Launcher, operands: Operands) -> Launch:
-    device, index, size = operands["a"].device, operands["a"].get_device(), launcher.workspace_bytes
+def bind_launcher(launcher: families.Launcher, placement: Placement) -> Launch:
+    device, index, size = placement.device, placement.device.index, launcher.workspace_bytes
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
         workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
-        stream = host.current_stream(index) if index >= 0 else 0
+        stream = 0
+        if index is not None:
+            driver.use_device(index)  # a library may need the context, and this may be a new thread
+            stream = host.current_stream(index)
         launcher.run(stream, 0 if workspace is None else workspace.data_ptr(), pointers, scalars)
 
     return launch
@@ -81,7 +81,9 @@ def _require_private(path: Path) -> None:
 
 
 @functools.cache
-def _entry_points(path: Path, symbol: str) -> list[Callable[..., int]]:
+def _entry_points(file: str, symbol: str) -> list[Callable[..., int]]:
+    """A file is named by its checksum, so one that is loaded serves whichever cache has it."""
+    path = binaries.folder() / file
     try:
         _require_private(path)
         library = ctypes.CDLL(str(path))
@@ -91,13 +93,15 @@ def _entry_points(path: Path, symbol: str) -> list[Callable[..., int]]:
         raise LoadError(f"{cause}; `autogemm env` checks this machine") from None
 
 
-def _bind_library(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
-    prepare, run = _entry_points(binary.path, binary.symbol)
-    pack, reference = abi.call_layout(operands.signature).pack, ctypes.byref(plan)
-    if status := prepare(reference, pack(0, 0, *operands.addresses, *operands.scalars)):
+def _bind_library(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
+    (prepare, run), signature = _entry_points(binary.file, binary.symbol), placement.signature
+    pack, reference = abi.call_layout(signature).pack, ctypes.byref(plan)
+    if status := prepare(
+        reference, pack(0, 0, *placement.addresses, *[1.0] * signature.expression.scalar_count)
+    ):
         raise _error(status)
-    device, index, size = operands["a"].device, operands["a"].get_device(), plan.workspace_bytes
-    current_stream = host.current_stream if index >= 0 else lambda _: 0
+    device, index, size = placement.device, placement.device.index, plan.workspace_bytes
+    current_stream = host.current_stream if index is not None else lambda _: 0
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
         # torch's allocator orders reuse by stream, so no two calls in flight share a workspace.
@@ -124,8 +128,8 @@ def _error(status: int) -> LaunchError:
 
 
 @functools.cache
-def _function(path: Path, offset: int, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
-    _require_private(path)
+def _function(file: str, offset: int, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
+    _require_private(path := binaries.folder() / file)
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     try:
         driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes()[offset:])
@@ -139,21 +143,23 @@ def _function(path: Path, offset: int, name: str, shared_bytes: int, _device_ind
     return function
 
 
-def _bind_cubin(binary: Binary, plan: abi.Plan, operands: Operands) -> Launch:
+def _bind_cubin(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
     """The parameters are the call's tensors, its scalars and any workspace, then fields of the plan."""
     spec = {"function": binary.symbol, **binary.launch}
-    device, index = operands["a"].device, operands["a"].get_device()
-    grids, size = cubins.schedule(spec, plan, operands.signature, gpus()[index].sm_count)
+    device, index = placement.device, placement.device.index or 0
+    grids, size = cubins.schedule(spec, plan, placement.signature, gpus()[index].sm_count)
     driver.use_device(index)
     launches = []
     for name, grid in grids.items():
         kernel = spec.get("helpers", {}).get(name, spec)
         shared = kernel["shared_bytes"]
-        function = _function(binary.path, kernel.get("offset", 0), kernel["function"], shared, index)
+        function = _function(binary.file, kernel.get("offset", 0), kernel["function"], shared, index)
         launches.append((function, *grid, 1, kernel["threads"], 1, 1, shared))
 
     # One 8-byte slot a parameter; a narrower one reads the low bytes.
-    per_call = struct.Struct(f"={len(operands.tensors)}Q" + "f4x" * len(operands.scalars))
+    per_call = struct.Struct(
+        f"={len(placement.matrices)}Q" + "f4x" * placement.signature.expression.scalar_count
+    )
     given = per_call.size // 8
     values = [
         *[0] * given,

@@ -13,6 +13,7 @@ A caller passes one tensor for each of `Signature.arguments`:
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,19 +27,59 @@ from autogemm.runtime import host
 
 
 @dataclass(frozen=True)
+class Placement:
+    """Where the tensors of a call lie, which is all that binding a kernel needs. It keeps none alive."""
+
+    signature: Signature
+    device: torch.device
+    matrices: Mapping[str, Matrix]  # by slot. Their shapes and addresses are those of one call.
+    overlap: int = 0  # with the kernel before a launch, as in autogemm.h
+
+    @cached_property
+    def strides(self) -> list[tuple[int, int, int]]:
+        """Of each slot, as a kernel takes them."""
+        slots = self.signature.slots
+        return [x.layout(slots[name].operand.order).strides for name, x in self.matrices.items()]
+
+    @cached_property
+    def addresses(self) -> list[int]:
+        return [x.address for x in self.matrices.values()]
+
+    def with_rows(self, m: int) -> "Placement":
+        """For another M. No strides follow it but those of A's block scales, where they lie by columns."""
+        scales = self.matrices.get("scale_a")
+        if scales is None or scales.strides[1:] != (1, scales.shape[1]) or scales.shape[1] in (1, m):
+            return self
+        resized = replace(scales, shape=(1, m, scales.shape[2]), strides=(0, 1, m))
+        return replace(self, matrices={**self.matrices, "scale_a": resized})
+
+    def matrices_of(self, problem: Problem) -> dict[str, Matrix]:
+        """With the shapes that they have in this problem."""
+        slots = self.signature.slots
+        return {
+            name: Matrix(problem.shape(slots[name]), strides, x.dtype, x.address)
+            for (name, x), strides in zip(self.matrices.items(), self.strides, strict=True)
+        }
+
+
+@dataclass(frozen=True)
 class Operands:
     """A 3-D view for each slot of `signature`, by the slot's name and in its order."""
 
     signature: Signature
     tensors: Mapping[str, Tensor]
     scalars: tuple[float, ...] = ()
-    overlap: int = 0  # with the kernel before a launch, as in autogemm.h
 
     def __getitem__(self, name: str) -> Tensor:
         return self.tensors[name]
 
     def having(self, role: Role) -> list[Tensor]:
         return [self.tensors[slot.name] for slot in self.signature.having(role)]
+
+    @cached_property
+    def arguments(self) -> list[Tensor]:
+        """The tensors as a caller would pass them, which undoes `arrange`."""
+        return [_as_passed(slot, self[slot.name]) for slot in self.signature.arguments]
 
     @property
     def addresses(self) -> list[int]:
@@ -53,6 +94,9 @@ class Operands:
 
         return {name: matrix(tensor) for name, tensor in self.tensors.items()}
 
+    def placement(self, overlap: int = 0) -> Placement:
+        return Placement(self.signature, self["a"].device, self.matrices(), overlap)
+
     def problem(self) -> Problem | None:
         """None for what only torch takes: an empty matrix, float64, and the like."""
         if any(tensor.is_neg() for tensor in self.tensors.values()):
@@ -66,6 +110,15 @@ class Operands:
             return pose(self.signature, matrices).in_mode()
         except InputError:
             return None
+
+
+def _as_passed(slot: Slot, x: Tensor) -> Tensor:
+    if slot.role in ("groups", "norm"):
+        return x.flatten()
+    x = x[:, *(slice(None if varies else 1) for varies in slot.varies)]
+    if GROUPS in slot.axes:
+        return x[:, 0] if slot.kind else x
+    return x if len(x) > 1 else x[0, 0] if slot.kind == "row" else x[0]
 
 
 def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, ...]:
@@ -84,11 +137,17 @@ def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, .
     return (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], n)
 
 
+def out_dtype(signature: Signature, of_a: torch.dtype) -> torch.dtype:
+    """The dtype that the signature names for its outputs, or else the usual one for such an A."""
+    name = signature.out.dtype
+    if not name and (known := dtypes.lookup(of_a)) in dtypes.OPERANDS:
+        name = dtypes.outputs(known, bool(signature.epilogue))[0]
+    return host.torch_dtype(name) if name else of_a
+
+
 def new_outputs(signature: Signature, arguments: Sequence[Tensor]) -> list[Tensor]:
-    a, name = arguments[0], signature.out.dtype
-    if not name and (known := dtypes.lookup(a.dtype)):
-        name = dtypes.outputs(known, bool(signature.epilogue))[0] if known in dtypes.OPERANDS else known
-    shape, dtype = out_shape(signature, arguments), host.torch_dtype(name) if name else a.dtype
+    a = arguments[0]
+    shape, dtype = out_shape(signature, arguments), out_dtype(signature, a.dtype)
     return [a.new_empty(shape, dtype=dtype) for _ in signature.having("out")]
 
 

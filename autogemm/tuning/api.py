@@ -51,7 +51,11 @@ def tune(
         if ray and targets[0].index is None:
             warn_once("nothing is measured: the Ray cluster has no GPU that can be used")
         work = _shares(parsed, targets)
-        results = run_each(work, where, effort=effort, budget=budget, families=families)
+        try:
+            results = run_each(work, where, effort=effort, budget=budget, families=families)
+        finally:  # only a tune that was asked for changes what runs a call
+            if dispatch := sys.modules.get("autogemm.runtime.dispatch"):  # importing it would import torch
+                dispatch.Gemm.forget_routes()
     return [result for each in results.values() for result in each]
 
 
@@ -120,11 +124,7 @@ def run_each(
         session, only_builds = sessions[device], compile_only or device.index is None
         return session.build(work[device]) if only_builds else session.tune(work[device])
 
-    try:
-        return {device: finish(device) for device in work} if len(work) < 2 else _together(finish, sessions)
-    finally:
-        if dispatch := sys.modules.get("autogemm.runtime.dispatch"):  # importing it would import torch
-            dispatch.Gemm.forget_routes()
+    return {device: finish(device) for device in work} if len(work) < 2 else _together(finish, sessions)
 
 
 def _together(

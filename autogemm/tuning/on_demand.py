@@ -12,7 +12,7 @@ from autogemm.device import Device
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Span, varying_sizes
-from autogemm.runtime.dispatch import stored_result
+from autogemm.runtime.routes import stored_result
 from autogemm.tuning import notice
 from autogemm.tuning.cost import least_us
 
@@ -37,17 +37,19 @@ def first_call(problem: Problem, device: Device) -> None:
         tune_missing([span], device, settings.budget())
 
 
-def tune_missing(jobs: Iterable[Span], device: Device, budget: float | None) -> None:
-    """Tunes or records those that nothing serves, as the mode says. One that is given often counts more."""
+def tune_missing(jobs: Iterable[Span], device: Device, budget: float | None) -> bool:
+    """Tunes or records those that nothing serves, as the mode says, and tells whether all are now served.
+
+    One that is given often counts more.
+    """
     if not settings.tunes_or_records():
-        return
+        return False
     with or_torch("tune"):
         scope, counts = _scope(device), Counter(jobs)
-        wanted = [
-            job for job in counts if _identity(scope, job) not in _unfinished and is_missing(job, device)
-        ]
+        missing = [job for job in counts if is_missing(job, device)]
+        wanted = [job for job in missing if _identity(scope, job) not in _unfinished]
         if scope in _troubled or not wanted:
-            return
+            return not missing
         wanted.sort(key=lambda job: -counts[job] * least_us(job.problem, device))
         try:
             if settings.mode() == "record":
@@ -57,7 +59,10 @@ def tune_missing(jobs: Iterable[Span], device: Device, budget: float | None) -> 
         except Exception:
             _troubled.add(scope)
             raise
-        _unfinished.update(_identity(scope, job) for job in wanted if is_missing(job, device))
+        left = [_identity(scope, job) for job in missing if is_missing(job, device)]
+        _unfinished.update(left)
+        return not left
+    return False
 
 
 def is_missing(job: Span, device: Device) -> bool:

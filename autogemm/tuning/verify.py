@@ -14,7 +14,7 @@ from autogemm.epilogue import ACC, UP
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
-from autogemm.runtime import aten, groups, packing
+from autogemm.runtime import fallback, groups, packing
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
@@ -170,7 +170,8 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
     for rows, part in _chunks(problem, operands):
-        a = aten.normalized(part, _dequantized(part, "a", part["a"], slice(None)))
+        a = _dequantized(part, "a", part["a"], slice(None))
+        a = fallback.normalized(part.signature, a, part.having("norm"))
         products = [_product(a, part, b) for b in part.having("b")]
         products = [torch.cat(products, dim=2)] if problem.parts else products
         if problem.out_dtype == "int32":

@@ -20,7 +20,7 @@ from autogemm.device import Device
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
 from autogemm.kernel import Candidate, Failure, digest
 from autogemm.problem import Problem
-from autogemm.runtime import aten, host, launchers
+from autogemm.runtime import fallback, host, launchers
 from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
@@ -47,7 +47,7 @@ class Bench:
         contender = self._contender(trial)
         if trial.is_torch:
             with self._timer.giving_back():
-                outs = aten.run(self._copies[0])
+                outs = fallback.run(self._copies[0])
             fault = self._verifier.torch_fault(outs)
             del outs
         else:
@@ -60,7 +60,7 @@ class Bench:
 
     def _bits(self, trial: Trial) -> str:
         """Of its outputs: on the usual sample, for the epilogue, and on one that shows any other order."""
-        outs, launch = [], launchers.bind(trial, self.problem, self._copies[0])
+        outs, launch = [], launchers.bind(trial, self.problem, self._copies[0].placement())
         for operands in (self._copies[0], self._cancelling):
             launch(operands.addresses, operands.scalars)
             outs += [out.contiguous() for out in operands.having("out")]
@@ -83,8 +83,9 @@ class Bench:
     def _bind(self, trial: Trial) -> Contender:
         copies = self._copies
         if trial.is_torch:
-            return lambda copy: aten.run(copies[copy])
-        launch, pointers = launchers.bind(trial, self.problem, copies[0]), [copy.addresses for copy in copies]
+            return lambda copy: fallback.run(copies[copy])
+        launch = launchers.bind(trial, self.problem, copies[0].placement())
+        pointers = [copy.addresses for copy in copies]
         return lambda copy: launch(pointers[copy], copies[0].scalars)
 
 

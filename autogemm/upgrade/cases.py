@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from autogemm.cache import migrations, store
+from autogemm.cache import store
 from autogemm.device import Device
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.spec import FAMILY, SCHEDULES, Spec
@@ -22,7 +22,7 @@ class Case:
 
     @property
     def key(self) -> str:
-        problem = migrations.key_fields(self.problem)
+        problem = self.problem.to_json()
         return digest(problem, self.candidate.kernel.symbol, self.candidate.knobs.to_json())
 
     @cached_property

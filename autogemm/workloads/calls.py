@@ -7,8 +7,9 @@ from typing import Any
 
 from autogemm import dtypes, epilogue
 from autogemm.errors import InputError
+from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix, pose
-from autogemm.problem.problem import OPS, Problem
+from autogemm.problem.rules import OPS
 from autogemm.problem.signature import NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
@@ -74,7 +75,7 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
         return problem
     matrices = zip(dense(problem.layout, m, n, k), _PREFERRED, strict=True)
     orders = (replace(matrix, dtype=problem.dtype).layout(preferred).order for matrix, preferred in matrices)
-    return replace(problem, layout="".join(orders), alignment=())
+    return problem.replace(layout="".join(orders), alignment=())
 
 
 def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from autogemm import dtypes, epilogue
@@ -169,7 +168,7 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
         problem = calls.problem_for(**_applicable(reading.defaults, fields) | fields)
     except InputError as error:  # each cell is sound, but no kernel takes them together
         raise UnservedError(str(error)) from None
-    return replace(problem, alignment=columns.alignment(problem, given, delimiter))
+    return problem.replace(alignment=columns.alignment(problem, given, delimiter))
 
 
 def _split_op(fields: dict[str, Any]) -> None:

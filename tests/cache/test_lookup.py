@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -37,7 +35,7 @@ def found(problem, along=None, **sizes):
 
 
 def test_which_sizes_vary():
-    batched, grouped = replace(LAYER, batch=4), replace(LAYER, batch=4, op="grouped_mm")
+    batched, grouped = LAYER.replace(batch=4), LAYER.replace(batch=4, op="grouped_mm")
     assert list(map(varying_sizes, (LAYER, GRADIENT, batched, grouped))) == [
         ("m",),
         ("k",),

@@ -7,7 +7,6 @@ import json
 import platform
 import signal
 import zipfile
-from dataclasses import replace
 from pathlib import Path
 
 import children
@@ -17,7 +16,7 @@ from command_line import GPU, contents, made_up_result, made_up_trial, run
 from autogemm import Problem
 from autogemm.cache import binaries, migrations, store
 from autogemm.cache.lookup import lookup
-from autogemm.kernel import Failure, digest
+from autogemm.kernel import Failure
 
 RELEASED = Path(__file__).parents[1] / "formats/0.2.0"
 SERVED = list(map(json.loads, (RELEASED / "served.jsonl").read_text().splitlines()))
@@ -81,7 +80,7 @@ def test_a_write_moves_its_own_table_and_loses_nothing(older):
     new = made_up_result(PROBLEM.with_m(5000), 10.0)
     assert [x for x in store.everything() if x != (GPU.model, new)] == before
     assert not migrations.older_files(GPU.model, PROBLEM)
-    assert migrations.older_files(GPU.model, replace(PROBLEM, layout="crr", alignment=(16, 16, 16)))
+    assert migrations.older_files(GPU.model, PROBLEM.replace(layout="crr", alignment=(16, 16, 16)))
     assert_serves_as_it_did()
 
 
@@ -133,10 +132,10 @@ def test_a_failed_build_counts_only_where_a_control_was_built(empty_cache):
 
 
 def test_a_keyword_that_a_later_release_adds_changes_no_key(monkeypatch):
-    problems = PROBLEM, replace(PROBLEM, norm="rms", norm_eps=1e-5)
+    problems = PROBLEM, PROBLEM.replace(norm="rms", norm_eps=1e-5)
 
     def keys():
-        return [(digest(migrations.key_fields(x)), store.series(x)) for x in problems]
+        return list(map(store.series, problems))
 
     before, to_json = keys(), Problem.to_json
     monkeypatch.setattr(Problem, "to_json", lambda self: to_json(self) | {"later": False})

@@ -13,7 +13,7 @@ import pytest
 from command_line import run
 
 from autogemm import Problem, workloads
-from autogemm.cache import binaries, migrations, schema, store
+from autogemm.cache import binaries, schema, store
 from autogemm.kernel import digest
 from autogemm.problem.span import Span
 from autogemm.upgrade.evidence import Evidence
@@ -56,7 +56,7 @@ def test_a_problem_keeps_its_text_its_json_and_its_key(line):
     assert (str(problem), store.series(problem)) == (then["str"], then["series"])
     assert json.loads(json.dumps(problem.to_json())) == then["json"]
     assert Problem.from_json(then["json"]) == problem
-    assert digest(migrations.key_fields(problem)) == digest(then["json"])
+    assert digest(problem.to_json()) == digest(then["json"])
 
 
 @pytest.mark.parametrize("file", sorted(FORMATS.glob("0.2.0/cache/*/**/*.json")), ids=lambda file: file.name)

@@ -120,13 +120,13 @@ def test_a_new_version_of_one_library_leaves_the_others_trials(libraries):
 def test_a_family_is_asked_only_for_what_it_supports():
     library = Library("one")
     assert len(library.offers(PROBLEM, CPU)) == 2
-    assert library.offers(replace(PROBLEM, epilogue="bias"), CPU) == []
+    assert library.offers(PROBLEM.replace(epilogue="bias"), CPU) == []
 
 
 def test_a_family_that_says_nothing_is_spared_what_is_newer_than_0_1_0():
     library, grouped = Library("one"), Problem(6, 16, 8, op="grouped_mm", batch=2)
     library.supports = LibraryFamily.supports
-    assert library.offers(grouped, CPU) and not library.offers(replace(grouped, epilogue="bias"), CPU)
+    assert library.offers(grouped, CPU) and not library.offers(grouped.replace(epilogue="bias"), CPU)
 
 
 def test_a_library_of_a_later_c_interface_is_never_called(planted):
@@ -135,4 +135,6 @@ def test_a_library_of_a_later_c_interface_is_never_called(planted):
         (binary,) = builder.build([family.source(family.offers(PROBLEM, CPU)[0].kernel)])
     later = replace(binaries.load(binary.key), abi=binary.abi + 1)
     with pytest.raises(LoadError, match="upgrade autogemm"):
-        launchers.bind_binary(later, PROBLEM, Knobs(), samples.sample(PROBLEM, torch.device("cpu")))
+        launchers.bind_binary(
+            later, PROBLEM, Knobs(), samples.sample(PROBLEM, torch.device("cpu")).placement()
+        )

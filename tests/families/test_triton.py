@@ -141,7 +141,7 @@ def test_a_kernel_serves_another_m_or_declines_it(interpret, fault):
     row_major = Problem(32, 32, 32)
     assert fault(row_major.with_m(21), candidate_of(row_major)) is None
     tuned = Problem(32, 32, 32, layout="crr")
-    padded = replace(tuned, m=21)
+    padded = tuned.replace(m=21)
     assert interpret(padded, samples.sample(padded, CPU), candidate_of(tuned)) is None
 
 

@@ -122,7 +122,7 @@ def fault(binary, problem, knobs, operands):
     from autogemm.tuning.verify import Verifier
 
     assert not isinstance(binary, Failure), binary
-    launch = launchers.bind_binary(binary, problem, knobs, operands)
+    launch = launchers.bind_binary(binary, problem, knobs, operands.placement())
     return Verifier(problem, operands).fault(lambda: launch(operands.addresses, operands.scalars))
 
 
@@ -146,7 +146,7 @@ def test_groups_may_be_empty_or_uneven(binaries, ends):
     problem = CASES["grouped"].problem
     operands = sample(problem)
     operands["offsets"].copy_(operands["offsets"].new_tensor(ends))
-    assert fault(binaries["grouped"], problem, Knobs(), operands) is None
+    assert fault(binaries["grouped"], problem, Knobs(), operands.placement()) is None
 
 
 def test_a_new_thread_can_launch(binaries):
@@ -163,7 +163,7 @@ def test_a_new_thread_can_launch(binaries):
 
 def test_padded_rows_and_one_b_for_the_whole_batch(binaries):
     problem = CASES["batch crr"].problem
-    wider = sample(replace(problem, m=problem.m + 24, n=problem.n + 8, alignment=()))
+    wider = sample(problem.replace(m=problem.m + 24, n=problem.n + 8, alignment=()))
     b = wider["b0"][:1, :, : problem.n].expand(problem.batch, -1, -1)
     operands = sample(problem)
     operands = replace(operands, tensors={**operands.tensors, "a": wider["a"][:, : problem.m], "b0": b})

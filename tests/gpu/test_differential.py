@@ -7,7 +7,6 @@ DIFFERENTIAL_FAMILIES=triton leaves out the hopper family.
 import contextlib
 import os
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -122,7 +121,7 @@ def choose_kernels(kind, gpu):
     """Triton's are built for one alignment, so one is the least aligned."""
     rng, problem, sorts = random.Random(kind), nominal(kind), {}
     b_alignment = 16 if problem.weights else dtypes.size(problem.b_dtype)
-    loose = replace(problem, alignment=(0, b_alignment, dtypes.size(problem.out_dtype)))
+    loose = problem.replace(alignment=(0, b_alignment, dtypes.size(problem.out_dtype)))
     for name, family in families.select(FAMILIES).items():
         for candidate in family.offers(rng.choice((problem, loose)), gpu):
             sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else triton_sort(candidate)
@@ -154,7 +153,7 @@ def choose_problem(kind, rng):
     ]
     alignment[1] = 16 if problem.weights else alignment[1]
     alignment = rng.choice(((), (16, 16, 16), tuple(alignment)))
-    return replace(problem, m=m, n=sum(parts) or n, k=k, batch=batch, parts=parts, alignment=alignment)
+    return problem.replace(m=m, n=sum(parts) or n, k=k, batch=batch, parts=parts, alignment=alignment)
 
 
 def suited(kernels, problem, gpu):
@@ -203,7 +202,7 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
             splits = rng.choice((1, 1, 2, 3, 5, 8))
             for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
-                    launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands)
+                    launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands.placement())
                 except UnsupportedError:
                     continue
                 cases += 1
@@ -221,7 +220,7 @@ def test_cublaslt_agrees_with_the_reference_at_sizes_near_its_own(kind):
     rng, gpu, family, cases = random.Random(kind), device.target(), families.registry()["cublaslt"], 0
     for seed in range(SHAPES // 4 + 1):
         asked = choose_problem(kind, rng) if seed else nominal(kind)
-        problem = replace(asked, m=max(1, asked.m - rng.choice((0, 4, 16))))
+        problem = asked.replace(m=max(1, asked.m - rng.choice((0, 4, 16))))
         if not (candidates := family.offers(asked, gpu)):
             continue
         operands = samples.sample(problem, torch.device("cuda"), seed)
@@ -229,7 +228,9 @@ def test_cublaslt_agrees_with_the_reference_at_sizes_near_its_own(kind):
         for candidate in candidates:
             with contextlib.suppress(UnsupportedError):
                 operands["out0"].fill_(-1)
-                launchers.bind(Trial(candidate), problem, operands)(operands.addresses, operands.scalars)
+                launchers.bind(Trial(candidate), problem, operands.placement())(
+                    operands.addresses, operands.scalars
+                )
                 # Some algorithms round before their epilogue, for which the tuner rejects them.
                 assert verifier.torch_fault(operands.having("out")) is None, f"{problem}: {candidate}"
                 cases += 1

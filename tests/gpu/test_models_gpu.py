@@ -80,7 +80,7 @@ def test_accelerate(weights, torch_never_wins, launches):
 
 
 @pytest.mark.parametrize("format", ["int8", "e4m3", "int4_affine"])
-def test_torchaos_layers_under_the_backend_and_cuda_graphs(format, torch_never_wins, launches):
+def test_torchaos_layers_accelerated_under_the_backend_and_cuda_graphs(format, torch_never_wins, launches):
     from torchao import quantization as ao
 
     config = {
@@ -91,13 +91,15 @@ def test_torchaos_layers_under_the_backend_and_cuda_graphs(format, torch_never_w
     config.set_inductor_config = False
     model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(2))).to(DEVICE, BF16)
     ao.quantize_(model, config)
+    theirs = copy.deepcopy(model)
+    autogemm.accelerate(model)
     compiled = torch.compile(model, backend="autogemm", mode="reduce-overhead", fullgraph=True)
     counters.clear()
     with torch.no_grad(), torch._inductor.config.patch(fx_graph_cache=False):
         for _ in range(4):  # a warm-up, a capture and two replays
             before = len(launches)
             x = torch.randn(16, 1024, device=DEVICE, dtype=BF16)
-            assert error(compiled(x), model(x)) < ROUNDING
+            assert error(compiled(x), theirs(x)) < ROUNDING
     assert {problem.weights for problem in launches} == {format}
     assert len(launches) == before
     assert not counters["inductor"]["cudagraph_skips"]

@@ -10,7 +10,7 @@ from routes import faults
 import autogemm
 from autogemm import Problem, device
 from autogemm.cache import store
-from autogemm.runtime import aten
+from autogemm.runtime import eight_bit, fallback
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
 
@@ -30,11 +30,12 @@ def test_every_route_gives_the_same_values_or_the_same_refusal(first, launches):
 
 @needs_hopper
 @pytest.mark.parametrize("k", [128, 768, 1024, 1408, 11008])
-def test_cublas_is_right_with_block_scales_at_any_k(k, monkeypatch):
-    monkeypatch.delattr(aten, "dequantized_mm")
-    problem = Problem(256, 512, k, dtype="e4m3", scaling="block")
+@pytest.mark.parametrize("m", [2, 9, 256])
+def test_cublas_is_right_with_block_scales_at_any_size(m, k, monkeypatch):
+    monkeypatch.delattr(eight_bit, "_unblocked")
+    problem = Problem(m, 512, k, dtype="e4m3", scaling="block")
     operands = samples.sample(problem, torch.device("cuda"))
-    assert Verifier(problem, operands).torch_fault(aten.run(operands)) is None
+    assert Verifier(problem, operands).torch_fault(fallback.run(operands)) is None
 
 
 @needs_hopper

@@ -1,5 +1,6 @@
 """The ways in, what is tuned and the caches, through the real Inductor on the CPU."""
 
+import errno
 import json
 import logging
 import os
@@ -23,6 +24,7 @@ from autogemm.errors import InputError
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import choices, contest
 from autogemm.kernel import Candidate, Kernel
+from autogemm.tuning import on_demand
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times")
@@ -197,6 +199,38 @@ def test_a_cached_graph_works_in_a_new_process_after_our_cache_is_cleared(plante
     assert run("first") == ("0", True)
     assert run("cleared") == ("1", True)
     assert len(list(store.everything())) == 1
+
+
+@pytest.mark.parametrize("trouble", ["a full disk", "no budget"])
+def test_a_compile_that_could_not_tune_is_not_cached(trouble, planted, fixed_times, monkeypatch, tmp_path):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def compile_anew():
+        torch._dynamo.reset()
+        on_demand._troubled.clear()
+        on_demand._unfinished.clear()
+        counters.clear()
+        code = check(lambda a, b: a @ b, *tensors((M, K), (K, N)))
+        return OURS in code, counters["inductor"]["fxgraph_cache_hit"]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with (
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        with monkeypatch.context() as broken:
+            broken.setattr(on_demand, "_tune", full if trouble == "a full disk" else lambda *_: None)
+            assert compile_anew() == (False, 0)
+        assert [compile_anew(), compile_anew()] == [(True, 0), (True, 1)]
+
+
+def test_a_setting_of_torchs_that_no_timed_choice_honours_leaves_the_graph_to_inductor(
+    planted, monkeypatch, caplog
+):
+    monkeypatch.setattr(torch._C, "_get_sm_carveout_experimental", lambda: 8)
+    assert OURS not in check(torch.mm, *tensors((M, K), (K, N)))
+    assert "SMs are carved out" in caplog.text
 
 
 def test_importing_autogemm_imports_no_torch_and_still_joins_inductor():

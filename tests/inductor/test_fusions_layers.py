@@ -7,9 +7,8 @@ from closeness import assert_close, randn
 from fusing import apply, find, trace
 
 import autogemm
-from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import norms, sites
-from autogemm.ops.quantized.layers import packed_linear
 
 X, WEIGHT, FACTORS = randn(2, 3, 128), randn(128, 128, scale=0.1), randn(128)
 
@@ -25,11 +24,12 @@ def problems(function, *args, finder=find):
 
 def packed(*widths):
     weights = [autogemm.quantize(randn(n, 128, scale=0.1, seed=i), "int4") for i, n in enumerate(widths)]
-    return [x for weight in weights for x in (weight.words, weight.row_scales)]
+    return [x for weight in weights for x in weight.packed.encoded.tensors]
 
 
 def linear(x, words, row_scales):
-    return packed_linear(x, words, row_scales, ("int4", 128, False), None, None, None)
+    rows = torch.ops.autogemm.gemm([x.flatten(0, -2), words, row_scales], '{"weights": "int4"}')
+    return rows.view(*x.shape[:-1], -1)
 
 
 def test_packed_weights_take_an_epilogue_a_gate_and_neighbours():
@@ -69,7 +69,7 @@ def llama_norm(x, factors, dim=-1):
 
 
 def with_norms(module):
-    read = [sites.of_fused(x) if x.target is FUSED_GEMM else sites.read(x) for x in module.graph.nodes]
+    read = [sites.of_fused(x) if x.target is planned_gemm else sites.read(x) for x in module.graph.nodes]
     return [fusion for site in read if site and (fusion := norms.find(site))]
 
 

@@ -112,3 +112,8 @@ def test_a_race_still_decides_a_fusion(fresh_compiler, imported, launches, monke
     code = check(lambda *args: F.gelu(F.linear(*args)), *tensors((6, 8), (12, 8), (12,)))
     assert code.count(OURS) == 1
     assert launches[-1].epilogue == "gelu(acc + row0)"
+
+
+def test_an_exported_program_with_a_packed_weight():
+    x, expected = torch.load(FORMATS / "0.2.0/program_call.pt")
+    torch.testing.assert_close(torch.export.load(FORMATS / "0.2.0/program.pt2").module()(x), expected)

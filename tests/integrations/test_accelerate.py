@@ -15,7 +15,6 @@ from tiny_models import build, gradients, logits, tokens
 from torch import nn
 
 import autogemm
-from autogemm.runtime.dispatch import Gemm
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 GATED = "gated MLP, silu"
@@ -163,18 +162,22 @@ def test_it_still_compiles_whole():
     assert [node.target for node in graphs[0].graph.nodes].count(F.linear) == 8
 
 
-class MLP(nn.Module):
-    def __init__(self, formula, bias=False):
-        super().__init__()
-        self.a, self.b, self.c = (nn.Linear(128, 128, bias=bias) for _ in range(3))
-        self.formula = formula
+SWITCH = False
 
-    def forward(self, x):
-        return self.formula(self, x)
+
+def mlp(forward):
+    """A module with three layers, whose class has this forward."""
+    model = type("MLP", (nn.Module,), {"forward": forward, "mask": None})()
+    model.a, model.b, model.c = (nn.Linear(128, 128, bias=False) for _ in range(3))
+    return model.requires_grad_(False)
+
+
+def switched(x):
+    return x * 2 if SWITCH else x
 
 
 @pytest.mark.parametrize(
-    ("formula", "is_fused"),
+    ("forward", "is_fused"),
     [
         (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)), True),
         (lambda m, x: m.a(m.b(x) * F.silu(m.c(x))), True),
@@ -183,16 +186,33 @@ class MLP(nn.Module):
         (lambda m, x: m.c(F.gelu(m.a(x), approximate="tanh") * m.b(x)), False),
         (lambda m, x: m.c(F.silu(m.a(x)) * m.a(x)), False),
         (lambda m, x: m.c(F.silu(m.a(x)) * 2), False),
-        (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x * 2 if m.training else x)), False),
         (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) if x.sum() > 0 else x, False),
+        # Each of these is a gated MLP until something is switched.
+        (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x if m.training else x * 2)), False),
+        (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) if m.mask is None else x, False),
+        (lambda m, x: x if SWITCH else m.c(F.silu(m.a(x)) * m.b(x)), False),
+        (lambda m, x: m.c(switched(F.silu(m.a(x)) * m.b(x))), False),
+        (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) if torch.is_grad_enabled() else x, False),
     ],
 )
-def test_only_an_exact_gated_mlp_is_fused(formula, is_fused, kernels):
-    model, x = MLP(formula).requires_grad_(False), torch.rand(16, 128)
-    expected = model(x)
+def test_only_an_exact_gated_mlp_is_fused(forward, is_fused, kernels, monkeypatch):
+    model, x = mlp(forward), torch.rand(16, 128)
+    stock = copy.deepcopy(model)
     assert (autogemm.accelerate(model).changed.get("") == GATED) == is_fused
-    torch.testing.assert_close(model(x), expected, **CLOSE)
+    monkeypatch.setitem(globals(), "SWITCH", True)
+    for each in (stock, model):
+        each.eval().mask = 1
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), stock(x), **CLOSE)
     assert ("gated_linear" in ops(kernels)) == is_fused
+
+
+def test_a_forward_that_is_patched_into_the_class_afterwards_is_obeyed(kernels):
+    model, x = mlp(lambda m, x: m.c(F.silu(m.a(x)) * m.b(x))), torch.rand(16, 128)
+    kind = type(model)
+    autogemm.accelerate(model)
+    kind.forward = lambda _, x: -x
+    assert torch.equal(model(x), -x)
 
 
 def test_the_report_says_what_is_left_and_why():
@@ -229,14 +249,9 @@ def test_odd_calls_give_what_torch_gives(kernels):
         layer(torch.randn(16, 127))
 
 
-def test_a_call_that_torch_runs_asks_only_once(planted, no_results, monkeypatch):
+def test_where_torch_wins_a_layer_is_torchs_own_call_with_its_own_autograd(planted, no_results, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
-    asked, launch = [], Gemm.launch
-    monkeypatch.setattr(Gemm, "launch", lambda *args: asked.append(1) or launch(*args))
-    layer, x = nn.Linear(8, 8).requires_grad_(False), torch.randn(3, 8)
-    autogemm.accelerate(layer)
-    assert torch.equal(layer(x), layer(x))
-    assert len(asked) == 1
-    Gemm.forget_routes()
-    layer(x)
-    assert len(asked) == 2
+    stock, x = nn.Linear(8, 8), torch.randn(3, 8)
+    autogemm.accelerate(layer := copy.deepcopy(stock))
+    assert torch.equal(layer(x), stock(x))
+    assert layer(x).grad_fn.name() == stock(x).grad_fn.name()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
 from tiny_models import build, dequantize_into, gradients, logits, tokens
 from torch import nn
+from torch.nn.utils import prune
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
 
 import autogemm
@@ -100,13 +102,14 @@ def test_it_compiles_whole():
 
 
 def test_what_cannot_be_quantized_keeps_its_weight_and_says_why():
-    layers = {name: nn.Linear(128, 8, dtype=BF16) for name in ("good", "tied", "twin", "nan")}
+    layers = {name: nn.Linear(128, 8, dtype=BF16) for name in ("good", "tied", "twin", "nan", "pruned")}
     layers |= {
         "odd": nn.Linear(100, 8, dtype=BF16),
         "wide": nn.Linear(128, 8),
         "k96": nn.Linear(96, 8, dtype=BF16),
     }
-    model = nn.ModuleDict(layers | {"attention": nn.MultiheadAttention(128, 2, dtype=BF16)})
+    model = nn.ModuleDict(layers)
+    prune.l1_unstructured(model.pruned, "weight", 0.5)
     model.twin.weight = model.tied.weight
     model.nan.weight.data[0, 0] = torch.nan
     report = autogemm.accelerate(model, weights="int4")
@@ -116,19 +119,22 @@ def test_what_cannot_be_quantized_keeps_its_weight_and_says_why():
         "nan": "NaN",
         "odd": "K = 100",
         "wide": "float32",
-        "attention.out_proj": "reads",
+        "pruned": "computed at each call",
     }
     for name, why in reasons.items():
         assert why in report.left[name]
-        assert isinstance(model.get_submodule(name).weight, nn.Parameter)
-    with pytest.raises(autogemm.AutogemmError, match=r"must be \(\.\.\., K\)"):
+        assert not isinstance(model.get_submodule(name).weight, autogemm.PackedTensor)
+    with pytest.raises(RuntimeError, match="2x100 and 96x8"):
         model.k96(torch.ones(2, 100, dtype=BF16))
 
 
 def test_a_model_that_reads_a_weight_itself_still_runs():
-    model, report = quantized("mamba")
-    assert "MambaMixer reads the weight" in report.left["backbone.layers.0.mixer.dt_proj"]
-    assert error(logits(model), logits(dequantize_into(build("mamba", BF16), model))) < ROUNDING
+    model, report = quantized("mamba", time_step_rank=32)
+    assert report.changed["backbone.layers.0.mixer.dt_proj"] == "linear layer, int4"
+    assert (
+        error(logits(model), logits(dequantize_into(build("mamba", BF16, time_step_rank=32), model)))
+        < ROUNDING
+    )
 
 
 def compressed_checkpoint(folder, scheme):
@@ -180,28 +186,48 @@ def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(signatu
     assert not list(tmp_path.glob("*.safetensors"))
 
 
+def test_a_part_of_a_quantized_checkpoint_is_left_for_the_whole_to_save(tmp_path):
+    compressed_checkpoint(tmp_path, "W4A16")
+    model = load(tmp_path)
+    report = autogemm.accelerate(model.model.layers[0])
+    assert len(report.left) == 7
+    assert all("accelerate the whole model" in why for why in report.left.values())
+
+
+def test_a_torchao_model_takes_newer_weights_of_torchaos_in_place(signatures):
+    model, newer = build(dtype=BF16), build(dtype=BF16, initializer_range=0.05)
+    for each in (model, newer):
+        quantize_(each.model, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+    autogemm.accelerate(model)
+    state = newer.state_dict()
+    with torch.inference_mode():
+        model.load_state_dict(state)
+    assert error(logits(model), logits(newer)) < ROUNDING
+    assert len(signatures) == 12
+
+
 class PackedLayer(nn.Module):
     """Holds the tensors of a GPTQ or AWQ checkpoint, as those formats are written."""
 
-    def __init__(self, form):
+    def __init__(self, form, bits):
         super().__init__()
-        generator = torch.Generator().manual_seed(0)
-        codes, zeros = (torch.randint(1, 16, (rows, 64), generator=generator) for rows in (256, 2))
+        generator, count = torch.Generator().manual_seed(0), 32 // bits
+        codes, zeros = (torch.randint(1 << bits, (rows, 64), generator=generator) for rows in (256, 2))
+        if bits == 8:  # symmetric, and with room for a zero point that is off by one
+            codes, zeros = codes.clamp(2, 253), torch.full_like(zeros, 128)
         scales = (torch.rand(2, 64, generator=generator) + 1).half() / 64
         self.plain = (codes - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(128, 0)
-        order = (
-            [0, 2, 4, 6, 1, 3, 5, 7]
-            if form == "awq"
-            else [*range(7, -1, -1)]
-            if form == "own"
-            else [*range(8)]
-        )
+        order = {"awq": [0, 2, 4, 6, 1, 3, 5, 7], "own": [*range(count)][::-1]}.get(form, [*range(count)])
 
         def words(x):
-            return (x.unflatten(1, (-1, 8))[..., order] << torch.arange(0, 32, 4)).sum(2).int()
+            return (x.unflatten(1, (-1, count))[..., order] << torch.arange(0, 32, bits)).sum(2)
 
-        self.register_buffer("qweight", words(codes) if form == "awq" else words(codes.mT).mT)
-        self.register_buffer("qzeros", words(zeros - int(form == "gptq")))
+        stored = {
+            "gptqmodel": words(zeros) - words(torch.ones_like(zeros)),
+            "autogptq": words(zeros - 1 & (1 << bits) - 1),
+        }
+        self.register_buffer("qweight", (words(codes) if form == "awq" else words(codes.mT).mT).int())
+        self.register_buffer("qzeros", stored.get(form, words(zeros)).int())
         self.register_buffer("scales", scales)
         self.register_buffer("bias", scales[0] * 64)
 
@@ -209,9 +235,12 @@ class PackedLayer(nn.Module):
         return x @ self.plain + self.bias
 
 
-@pytest.mark.parametrize("form", ["gptq", "gptq_v2", "awq", "own"])
-def test_a_layer_of_gptq_or_awq_is_taken_only_if_it_agrees(form, signatures):
-    layer, x = PackedLayer(form), torch.randn(3, 256).half()
+@pytest.mark.parametrize(
+    ("form", "bits"), [*itertools.product(["gptqmodel", "autogptq", "gptq_v2", "own"], [4, 8]), ("awq", 4)]
+)
+def test_a_layer_of_gptq_or_awq_is_taken_only_as_it_reads_itself(form, bits, signatures):
+    layer, x = PackedLayer(form, bits), torch.randn(3, 256).half()
     expected, report = layer(x), autogemm.accelerate(layer)
     assert error(layer(x), expected) < 0.005
     assert len(signatures) == len(report.changed) == (form != "own")
+    assert form == "own" or torch.equal(layer.weight.dequantize(), layer.plain.mT)

@@ -12,7 +12,9 @@ from tiny_models import build, gradients, logits, tokens
 from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
-from autogemm.ops import products
+import autogemm
+from autogemm.integrations import experts
+from autogemm.runtime.dispatch import Gemm
 
 EXPERTS, HIDDEN, INNER = 4, 16, 24
 
@@ -20,10 +22,8 @@ EXPERTS, HIDDEN, INNER = 4, 16, 24
 @pytest.fixture
 def epilogues(monkeypatch):
     """That of each product of ours."""
-    seen, run = [], products.run
-    monkeypatch.setattr(
-        products, "run", lambda x, **flat: seen.append(flat.get("epilogue")) or run(x, **flat)
-    )
+    seen, run = [], Gemm.run
+    monkeypatch.setattr(Gemm, "run", lambda gemm, *x: seen.append(gemm.signature.epilogue) or run(gemm, *x))
     return seen
 
 
@@ -100,3 +100,29 @@ import sys, {imports}
 print("autogemm" in transformers.integrations.moe.ALL_EXPERTS_FUNCTIONS, "autogemm.ops" in sys.modules)
 """
     assert output_of(start(code)) == "True False"
+
+
+def test_an_option_that_we_do_not_know_goes_to_transformers(monkeypatch):
+    """With a transformers that has no such option, it stands for one that a later release adds."""
+    monkeypatch.setattr(experts, "_UNKNOWN", (*experts._UNKNOWN, ("has_future", False)))
+    layer = layer_of(nn.SiLU(), has_gate=True, has_bias=False, is_transposed=False)
+    layer.has_future, layer.config._experts_implementation = True, "autogemm"
+    monkeypatch.setattr(experts.theirs, "grouped_mm_experts_forward", lambda *_: "theirs")
+    assert layer(torch.randn(1, HIDDEN), torch.tensor([[0]]), torch.ones(1, 1)) == "theirs"
+    assert "has_future" in autogemm.accelerate(layer).left[""]
+
+
+@pytest.mark.skipif("has_post_expert_norm" not in dict(experts._UNKNOWN), reason="needs transformers 5.27")
+def test_a_norm_after_each_expert_is_applied():
+    layer = layer_of(nn.SiLU(), has_gate=True, has_bias=False, is_transposed=False, has_post_expert_norm=True)
+    layer._apply_post_expert_norm = lambda rows, _: nn.functional.rms_norm(rows, (HIDDEN,))
+    arguments, results = (torch.randn(2, HIDDEN), torch.tensor([[0, 1], [3, 0]]), torch.rand(2, 2)), []
+    for layer.config._experts_implementation in ("autogemm", "batched_mm"):
+        results.append(layer(*arguments))
+    torch.testing.assert_close(*results)
+
+
+def test_experts_with_a_forward_of_their_own_are_left_alone():
+    layer = layer_of(nn.SiLU(), has_gate=True, has_bias=False, is_transposed=False)
+    layer.__class__ = type("Scaled", (type(layer),), {"forward": lambda *_: None})
+    assert "Scaled uses its weights in its own way" in autogemm.accelerate(layer).left[""]

@@ -59,7 +59,7 @@ CASES = [pytest.param(index, id=call[0]) for index, call in enumerate(calls(Fals
 
 
 def test_every_tensor_function_is_an_operator_with_a_case():
-    functions = set(ops.__all__) - {"QuantizedWeight", "quantize"}
+    functions = set(ops.__all__) - {"PackedTensor", "QuantizedWeight", "quantize"}
     assert functions == set(SCHEMAS) - {"gemm"} == {name for name, *_ in calls(False)}
 
 
@@ -101,7 +101,7 @@ def test_an_operator_gives_its_functions_values_and_gradients(index, is_autocast
 
 def test_the_operator_of_quantized_weights_passes_opcheck():
     weight = autogemm.quantize(torch.randn(64, 128), "int4")
-    tensors = [torch.randn(3, 128, dtype=BF16), weight.words, weight.row_scales.view(torch.float32)]
+    tensors = [torch.randn(3, 128, dtype=BF16), *weight.packed.encoded.tensors]
     results = torch.library.opcheck(OPS.gemm.default, (tensors, '{"how": ["int4", 128, false]}'))
     assert set(results.values()) == {"SUCCESS"}
 

@@ -31,9 +31,59 @@ def test_gptq(bits, version, is_reordered):
     groups = (torch.randperm(K) if is_reordered else torch.arange(K)) // GROUP
     stored = (zeros - int(version == "gptq")) % (1 << bits)
     tensors = words(values.T, bits).T, words(stored, bits), scales, groups.int()
-    weight = QuantizedWeight.from_gptq(*tensors, bits=bits, checkpoint_format=version)
+    weight = QuantizedWeight.from_gptq(*tensors, bits=bits, checkpoint_format=version, quantizer="auto-gptq")
     assert torch.equal(weight.dequantize().T, (values - zeros[groups]) * scales[groups])
-    assert (weight.order is not None) == is_reordered
+    assert (weight.packed.order is not None) == is_reordered
+
+
+@pytest.mark.parametrize("quantizer", ["gptqmodel:2.2.0", "autogptq"])
+def test_a_zero_point_of_0_is_read_as_its_writer_stored_it_or_refused(quantizer):
+    values, zeros, scales = drawn(4)
+    assert not zeros.all()
+    stored = words(zeros, 4) - 0x11111111 if "model" in quantizer else words((zeros - 1) % 16, 4)
+    tensors, groups = (words(values.T, 4).T, stored, scales), torch.arange(K) // GROUP
+    weight = QuantizedWeight.from_gptq(*tensors, quantizer=quantizer)
+    assert torch.equal(weight.dequantize().T, (values - zeros[groups]) * scales[groups])
+    with pytest.raises(InputError, match="name the checkpoint's quantizer"):
+        QuantizedWeight.from_gptq(*tensors)
+    plain = QuantizedWeight.from_gptq(tensors[0], words(zeros.clamp_min(1) - 1, 4), scales)
+    assert torch.equal(plain.dequantize().T, (values - zeros.clamp_min(1)[groups]) * scales[groups])
+
+
+@pytest.mark.parametrize(("k", "size"), [(192, 128), (384, 256), (160, 64), (192, 96)])
+def test_a_short_last_group_is_read_as_declared_and_never_guessed(k, size):
+    values, scales = randn(8, k, scale=9).char(), randn(8, -(-k // size))
+    tensors, expected = (
+        {"weight": values, "weight_scale": scales},
+        values * scales[:, torch.arange(k) // size],
+    )
+    for declared in ({"group_size": size}, {"block_structure": [1, size]}):
+        assert torch.equal(
+            QuantizedWeight.from_compressed_tensors(tensors, **declared).dequantize(), expected
+        )
+    with pytest.raises(InputError, match="name the group_size"):
+        QuantizedWeight.from_compressed_tensors(tensors)
+
+
+def test_blocks_have_the_rows_that_are_declared():
+    values, scales = randn(192, 128, scale=9).char(), randn(2, 1)
+    weight = QuantizedWeight.from_compressed_tensors(
+        {"weight": values, "weight_scale": scales}, block_structure=[96, 128]
+    )
+    assert torch.equal(weight.dequantize(), values * scales.repeat_interleave(96, 0))
+
+
+def test_one_zero_point_for_the_whole_tensor():
+    levels, scale = torch.randint(-8, 8, (N, K), generator=torch.manual_seed(0)), randn(1)
+    tensors = {
+        "weight_packed": words(levels + 8, 4),
+        "weight_shape": torch.tensor([N, K]),
+        "weight_scale": scale,
+    }
+    weight = QuantizedWeight.from_compressed_tensors(
+        tensors | {"weight_zero_point": torch.tensor([-3]).char()}
+    )
+    assert torch.equal(weight.dequantize(), (levels + 3) * scale)
 
 
 def test_awq():
@@ -129,7 +179,7 @@ def test_what_is_not_such_a_checkpoint_is_named():
     with pytest.raises(InputError, match="4 or 8 bits"):
         QuantizedWeight.from_gptq(*gptq, bits=3)
     with pytest.raises(InputError, match="groups of one size"):
-        QuantizedWeight.from_gptq(*gptq, torch.zeros(K).int())
+        QuantizedWeight.from_gptq(*gptq, torch.zeros(K).int(), checkpoint_format="gptq_v2")
     with pytest.raises(InputError, match="not AWQ's GEMM version"):
         QuantizedWeight.from_awq(*gptq)
     with pytest.raises(InputError, match="expected weight_scale"):

@@ -37,6 +37,8 @@ ROUTINGS = {
     "all on one expert": lambda indices: torch.full_like(indices, 3),
     "int32, with gaps": lambda indices: indices.int().repeat(1, 2)[:, :TOP],
     "out of range": lambda indices: indices * 4 - 3,
+    "past 32 bits": lambda indices: indices + (indices % 3 - 1) * 2**32,
+    "the least int64": lambda indices: indices.where(indices % 2 == 0, -(2**63)),
 }
 
 

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from closeness import assert_close, error, randn
 from safetensors.torch import load, load_file, save
+from torch.optim import swa_utils
 
 import autogemm
 from autogemm import QuantizedWeight, quantize
 from autogemm.errors import InputError
+from autogemm.ops.quantized import encoding
 from autogemm.problem.formats import Format
 from autogemm.runtime import packing
 
@@ -71,7 +73,9 @@ def test_pack_gives_exactly_what_it_was_told():
     wide = scales.repeat_interleave(128, 1)
     packed = QuantizedWeight.pack(values, scales, zeros, format="int4")
     assert torch.equal(packed.dequantize(), (values - zeros.repeat_interleave(128, 1)) * wide)
-    assert torch.equal(QuantizedWeight.pack(values - 8, scales, zeros - 8, format="int4").words, packed.words)
+    assert torch.equal(
+        QuantizedWeight.pack(values - 8, scales, zeros - 8, format="int4").packed.words, packed.packed.words
+    )
     assert torch.equal(
         QuantizedWeight.pack(values - 8, scales, format="int4").dequantize(), (values - 8) * wide
     )
@@ -140,7 +144,7 @@ def test_it_is_saved_and_loaded_in_every_usual_way():
     order = torch.randperm(K, generator=torch.manual_seed(0))
     weight = QuantizedWeight.pack(randn(N, K, scale=9).char(), randn(N), format="int8", order=order)
     state, other = load(save(Layer(weight).state_dict())), Layer(quantized("mxfp4"))
-    assert other.load_state_dict(state).unexpected_keys == []
+    assert other.load_state_dict(state, assign=True).unexpected_keys == []
     torch.save({"weight": weight}, file := io.BytesIO())
     pickled = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["weight"]
     for each in (
@@ -155,11 +159,43 @@ def test_it_is_saved_and_loaded_in_every_usual_way():
 
 def test_loading_the_same_format_keeps_its_memory():
     layer, new = Layer(quantized()), Layer(quantized(seed=1))
-    address = layer.weight.words.data_ptr()
+    address = layer.weight.packed.words.data_ptr()
     layer.load_state_dict(new.state_dict())
-    assert layer.weight.words.data_ptr() == address and torch.equal(layer.weight.words, new.weight.words)
-    with pytest.raises(RuntimeError, match=r"\(200, 384\), but \(8, 128\) is stored"):
+    assert layer.weight.packed.words.data_ptr() == address and torch.equal(
+        layer.weight.packed.words, new.weight.packed.words
+    )
+    with pytest.raises(RuntimeError, match=r"size mismatch.*\[8, 128\].*\[200, 384\]"):
         layer.load_state_dict(Layer(quantize(randn(8, 128), "int4")).state_dict())
+    with pytest.raises(RuntimeError, match=r"int4/128 cannot take int8/row in place; load with assign=True"):
+        layer.load_state_dict(Layer(quantized("int8")).state_dict())  # a captured graph reads that memory
+    assert torch.equal(layer.weight.dequantize(), new.weight.dequantize())
+
+
+def test_an_average_of_its_buffers_leaves_it_as_it_is():
+    layer, x = Layer(quantized()), randn(2, K)
+    average = swa_utils.AveragedModel(
+        layer, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.99), use_buffers=True
+    )
+    for _ in range(3):
+        average.update_parameters(layer)
+    assert torch.equal(average(x), layer(x))
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_rounding_in_pieces_changes_no_bit(form, monkeypatch):
+    whole = quantized(*form).state_dict()
+    monkeypatch.setattr(encoding, "_LEAST_PIECE", 1)
+    torch.testing.assert_close(quantized(*form).state_dict(), whole, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_quantizing_fits_in_three_times_the_weight(form):
+    weight = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    quantize(weight, *form[:2], zero_points=form[2])
+    assert torch.cuda.max_memory_allocated() - before < 3 * weight.nbytes
 
 
 def test_version_1_of_the_packed_form_still_means_the_same():

@@ -71,7 +71,7 @@ trials = st.builds(
 @quick
 @given(problems())
 def test_a_problem_survives_json_and_is_already_normal(problem):
-    assert Problem.from_json(json.loads(json.dumps(problem.to_json()))) == problem == replace(problem)
+    assert Problem.from_json(json.loads(json.dumps(problem.to_json()))) == problem == problem.replace()
 
 
 @quick
@@ -133,7 +133,7 @@ def test_a_result_survives_the_store(problem, tried):
 @given(problems(), st.integers(1, 5000), st.integers(1, 40))
 def test_a_resized_problem_is_one_that_was_made_at_that_size(problem, m, groups):
     assert problem.bytes_moved
-    resized, made = problem.resized(m=m, k=128 * groups), replace(problem, m=m, k=128 * groups)
+    resized, made = problem.resized(m=m, k=128 * groups), problem.replace(m=m, k=128 * groups)
     assert (resized, resized.bytes_moved, resized.signature) == (made, made.bytes_moved, made.signature)
     with pytest.raises(InputError, match="m must be"):
         problem.resized(m=0)
@@ -143,9 +143,9 @@ def test_every_field_and_the_gpu_are_in_the_key():
     base, fp8 = Problem(64, 64, 64), Problem(64, 64, 64, dtype="e4m3")
     changes = [{"m": 65}, {"n": 72}, {"k": 72}, {"batch": 2}, {"layout": "rrr"}, {"out_dtype": "fp32"}]
     changes += [{"epilogue": "bias"}, {"alignment": (2, 16, 16)}, {"parts": (32, 32)}, {"op": "grouped_mm"}]
-    distinct = [base, fp8, *(replace(base, **change) for change in changes)]
+    distinct = [base, fp8, *(base.replace(**change) for change in changes)]
     distinct += [
-        replace(fp8, **change) for change in ({"scaling": "row"}, {"fast_accum": True}, {"b_dtype": "e5m2"})
+        fp8.replace(**change) for change in ({"scaling": "row"}, {"fast_accum": True}, {"b_dtype": "e5m2"})
     ]
     distinct += [Problem(64, 64, 64, dtype=dtype) for dtype in ("fp16", "fp32", "tf32")]
     assert len(
@@ -163,7 +163,7 @@ def test_spellings_of_one_problem_are_equal():
     assert plain == Problem(
         8, 16, 32, op="linear", dtype=torch.bfloat16, layout="RCR", epilogue="gelu(acc+row0_bf16)"
     )
-    assert plain == replace(plain, scaling="", parts=[16], alignment=[16, 16, 16])
+    assert plain == plain.replace(scaling="", parts=[16], alignment=[16, 16, 16])
     assert Problem(8, 16, 32, op="gated_linear").epilogue == "silu(acc) * up"
     assert parse_shape(" 8×16X32 ") == (8, 16, 32)
 

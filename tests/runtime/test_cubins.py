@@ -47,7 +47,7 @@ def launches(monkeypatch):
 
     def run(binary, splits):
         operands = samples.sample(PROBLEM, torch.device("cpu"))
-        launchers.bind_binary(binary, PROBLEM, Knobs(splits), operands)([1, 2, 3], [0.0])
+        launchers.bind_binary(binary, PROBLEM, Knobs(splits), operands.placement())([1, 2, 3], [0.0])
         return [
             (name, grid, dict(zip(binary.launch["parameters"], x, strict=False))) for name, grid, x in seen
         ]

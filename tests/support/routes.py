@@ -33,9 +33,9 @@ def choose_without_timing(jobs, device, _budget=None):
     on_demand._met.clear()
 
 
-def torch_has_won(_model, problem):
+def torch_has_won(_model, problem, along=None):
     result = Result(problem, "", "", (Trial(TORCH, None, 1.0),), searched={"any": "quick"})
-    return lookup.Range("m", problem.m, problem.m, result)
+    return lookup.Range(along or "m", 1, 2**31 - 1, result)
 
 
 def eagerly(function, args, kwargs):

@@ -54,11 +54,9 @@ def gradients(model):
 @torch.no_grad()
 def dequantize_into(twin, model):
     """Gives a plain twin the values of a model's quantized weights."""
-    from autogemm import QuantizedWeight
+    from autogemm import PackedTensor
 
-    for name, weight in model.named_modules():
-        if isinstance(weight, QuantizedWeight):
-            owner = twin.get_submodule(name.rpartition(".")[0])
-            is_transposed = getattr(owner, "is_transposed", False) or type(owner).__name__ == "Conv1D"
-            twin.get_parameter(name).copy_(weight.dequantize().mT if is_transposed else weight.dequantize())
+    for name, weight in model.named_parameters():
+        if isinstance(weight, PackedTensor):
+            twin.get_parameter(name).copy_(weight.dequantize())
     return twin

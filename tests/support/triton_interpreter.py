@@ -69,7 +69,7 @@ def load(source, folder):
 
 def bind(module, problem, knobs, operands, sm_count=3):
     """A function that runs the kernels; None where the launcher would decline."""
-    plan, spec = abi.make_plan(problem, knobs, operands), triton_aot.description(module)
+    plan, spec = abi.make_plan(problem, knobs, operands.placement()), triton_aot.description(module)
     try:
         grids, size = cubins.schedule(spec, plan, problem.signature, sm_count)
     except UnsupportedError:

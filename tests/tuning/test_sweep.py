@@ -213,7 +213,7 @@ def test_other_sizes_vary_too(span):
     assert not lacks(sweep(span), span)
     problem = span.at(span.last - 1)
     assert lookup(GPU.model, problem).result.problem == span.at(span.last)
-    assert lookup(GPU.model, replace(problem, n=4096)).result is None
+    assert lookup(GPU.model, problem.replace(n=4096)).result is None
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ def test_where_torch_is_wrong_a_kernel_runs_or_the_call_is_refused(
     workers, launches, monkeypatch, caplog, tmp_path
 ):
     workers.code = (
-        "from autogemm.runtime import aten; run = aten.run; aten.run = lambda *x: [1.4 * run(*x)[0]]"
+        "from autogemm.runtime import fallback as f; run = f.run; f.run = lambda *x: [1.4 * run(*x)[0]]"
     )
     monkeypatch.setenv("PLANTED_FLAWS", "slow")
     call()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from autogemm import Problem
-from autogemm.runtime import aten
+from autogemm.runtime import fallback
 from autogemm.tuning import samples, verify
 
 
@@ -30,7 +30,7 @@ def small_pieces(request, monkeypatch):
 def test_one_wrong_element_is_found_in_the_last_piece(options):
     problem = Problem(50, 300, 272, **options)
     operands = samples.sample(problem, torch.device("cpu"))
-    verifier, values = verify.Verifier(problem, operands), [value.clone() for value in aten.run(operands)]
+    verifier, values = verify.Verifier(problem, operands), [value.clone() for value in fallback.run(operands)]
 
     def run():
         for out, value in zip(operands.having("out"), values, strict=True):
@@ -46,7 +46,7 @@ def test_one_wrong_element_is_found_in_the_last_piece(options):
 def test_two_runs_that_differ_are_caught(steps):
     problem = Problem(50, 300, 272, dtype="fp32")
     operands = samples.sample(problem, torch.device("cpu"))
-    value = aten.run(operands)[0].clone()
+    value = fallback.run(operands)[0].clone()
 
     def run():
         operands["out0"].copy_(value)
@@ -59,7 +59,7 @@ def test_two_runs_that_differ_are_caught(steps):
 def test_torchs_route_passes_for_gated_quantized_weights(weights):
     problem = Problem(256, 512, 128, op="gated_linear", weights=weights)
     operands = samples.sample(problem, torch.device("cpu"))
-    assert verify.Verifier(problem, operands).torch_fault(aten.run(operands)) is None
+    assert verify.Verifier(problem, operands).torch_fault(fallback.run(operands)) is None
 
 
 def test_bits_that_have_passed_are_not_checked_again_and_others_are(monkeypatch):
@@ -67,7 +67,7 @@ def test_bits_that_have_passed_are_not_checked_again_and_others_are(monkeypatch)
     operands = samples.sample(problem, torch.device("cpu"))
     verifier, value, checks, mismatch = (
         verify.Verifier(problem, operands),
-        aten.run(operands)[0].clone(),
+        fallback.run(operands)[0].clone(),
         [],
         verify._mismatch,
     )

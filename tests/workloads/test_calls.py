@@ -29,7 +29,7 @@ def posed(monkeypatch):
     seen = []
 
     def launch(self, tensors, scalars=(), outs=()):
-        seen.append(arrange(self.signature, self._oriented(tensors), outs, scalars).problem())
+        seen.append(arrange(self.signature, self.oriented(tensors), outs, scalars).problem())
         return outs
 
     def call(function, *args, **kwargs):
@@ -37,7 +37,7 @@ def posed(monkeypatch):
         return seen.pop()
 
     monkeypatch.setattr(Gemm, "launch", launch)
-    monkeypatch.setattr("autogemm.ops.routing._serves_cpu", lambda: True)
+    monkeypatch.setattr("autogemm.ops.eligibility._serves_cpu", lambda: True)
     return call
 
 

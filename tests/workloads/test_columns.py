@@ -7,6 +7,7 @@ from workload_files import problems, read
 
 from autogemm import Problem
 from autogemm.errors import InputError
+from autogemm.problem.problem import KEYWORDS
 
 UP = Problem(16, 96, 40)
 TUNED = "Validator,PT_VERSION,2.16.0\nGemmTunableOp_BFloat16_TN,tn_96_16_40_ld_40_40_96,Default,0.01\n"
@@ -146,7 +147,7 @@ def test_tunableop_rows_that_no_kernel_takes_are_skipped_by_name(row, reason):
 )
 def test_every_field_of_a_problem_is_a_column(fields):
     problem = Problem(16, 64, 128, **fields)
-    cells = {name: value for name, value in vars(problem).items() if name in Problem.__dataclass_fields__}
+    cells = {name: getattr(problem, name) for name in KEYWORDS}
     workload = read(";".join(cells) + "\n" + ";".join(map(str, cells.values())))
     assert [entry.problem for entry in workload.entries] == [problem]
     assert not workload.notes

@@ -10,12 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_float, c_int8, c_int32, c_size_t, c_void_p
 from typing import Any
 
-from autogemm.compiler.backends import package_version
 from autogemm.device import Device, driver
 from autogemm.errors import LoadError, UnsupportedError
 from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, TENSOR_CORE_TYPES, Launcher, LibraryFamily
 from autogemm.families.cublaslt import library
-from autogemm.families.cublaslt.library import Algorithm, Matmul, Option, Storage
+from autogemm.families.cublaslt.library import Algorithm, Matmul, Option, Storage, version
 from autogemm.kernel import Candidate, Kernel, Knobs
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
@@ -44,6 +43,7 @@ class CublasLtFamily(LibraryFamily):
         is_exact = problem.dtype != "int8" or problem.out_dtype == "int32"
         if (
             device.index is not None
+            and version()
             and problem.layout[2] == "r"
             and problem.epilogue in _EPILOGUES
             and is_exact
@@ -56,7 +56,7 @@ class CublasLtFamily(LibraryFamily):
 
     def launcher(self, candidate: Candidate, problem: Problem, matrices: Mapping[str, Matrix]) -> Launcher:
         config, own = candidate.kernel.config, dict[str, Any](candidate.knobs.own)
-        if config["of"] != version():
+        if not f"{config['of']}.".startswith(f"{version()}."):
             raise LoadError(f"some kernels were chosen among those of cuBLASLt {config['of']}; tune again")
         asked = problem.resized(**{name: own[f"at_{name}"] for name in _SIZES})
         found = algorithms(asked, driver.current_device())
@@ -66,13 +66,6 @@ class CublasLtFamily(LibraryFamily):
 
     def toolchain(self) -> dict[str, str | None]:
         return {"cublaslt": version()}
-
-
-@functools.cache
-def version() -> str:
-    """A torch from elsewhere than PyPI brings its own."""
-    wheel = package_version("nvidia-cublas") or package_version("nvidia-cublas-cu12")
-    return wheel or f"from torch {package_version('torch')}"
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,12 +1,17 @@
 """cuBLASLt, through ctypes. It is the copy that torch has loaded, and its matrices are column-major."""
 
+import contextlib
 import ctypes
 import enum
 import functools
+import importlib.util
 import os
+import re
+import subprocess
 import weakref
 from collections.abc import Mapping
 from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
@@ -123,10 +128,29 @@ def _set(kind: str, target: c_void_p, name: int, value: Any) -> None:
 
 
 @functools.cache
+def version() -> str | None:
+    """Of the copy that torch uses, as "13.1.0". None for a torch that has none."""
+    try:
+        number = _library().cublasLtGetVersion()
+    except LoadError:
+        return None
+    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+@functools.cache
 def _function(name: str) -> Any:
-    for major in (13, 12):
-        try:
-            return ctypes.CDLL(f"libcublasLt.so.{major}", os.RTLD_NOLOAD)[f"cublasLt{name}"]
-        except OSError:
-            continue
-    raise LoadError("this torch has not loaded cuBLASLt")
+    return _library()[f"cublasLt{name}"]
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The copy that is loaded under the name that torch links; or else the one that torch would load."""
+    torch = importlib.util.find_spec("torch")
+    linker = Path(torch.origin).with_name("lib") / "libtorch_cuda.so" if torch and torch.origin else None
+    if linker and linker.exists():
+        linked = subprocess.run(["ldd", linker], capture_output=True, text=True, check=False).stdout
+        if found := re.search(r"(libcublasLt\.so\S*) => (/.*) \(0x", linked):
+            with contextlib.suppress(OSError):
+                return ctypes.CDLL(found[1], os.RTLD_NOLOAD)
+            return ctypes.CDLL(found[2])
+    raise LoadError("this torch has no cuBLASLt")

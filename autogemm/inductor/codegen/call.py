@@ -11,14 +11,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from autogemm import settings
 from autogemm.cache import migrations
 from autogemm.errors import CacheError
-from autogemm.inductor import tuning
-from autogemm.inductor.codegen.fallback import fallback
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
 from autogemm.runtime import host
-from autogemm.runtime.dispatch import Gemm, Order
+from autogemm.runtime.dispatch import Gemm, LaunchOrder
+from autogemm.tuning import on_demand
 
 FORMAT = 1
 
@@ -28,7 +28,7 @@ class Call:
     problem: Problem  # at the sizes that the graph was compiled for
     dynamic: tuple[Size, int, int] | None = None  # the size that varies, with its least and its most
     scalars: tuple[float, ...] = ()
-    order: Order | None = None
+    order: LaunchOrder | None = None
 
     @property
     def job(self) -> Span:
@@ -60,12 +60,10 @@ class Runner:
 
     def __init__(self, call: Call) -> None:
         self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None, order=call.order), call.scalars
-        self._torch = fallback(call.problem, self._gemm)
         self.has_second_output = len(call.problem.expression.outputs) == 2
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        if not self._gemm.launch(tensors, self._scalars, outs):
-            self._torch(tensors, self._scalars, outs)
+        self._gemm.run(tensors, self._scalars, outs)
 
 
 _runners: dict[str, Runner] = {}
@@ -84,6 +82,6 @@ def _first_call(text: str, where: torch.device) -> Runner:
     """Tunes again what the store has lost since the graph was compiled."""
     call, device = Call.parse(text), host.device_of(where)
     if device and not host.is_capturing(device):
-        tuning.tune_missing([call.job], device)
+        on_demand.tune_missing([call.job], device, settings.budget())
     _runners[text] = Runner(call)
     return _runners[text]

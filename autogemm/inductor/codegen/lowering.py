@@ -5,16 +5,16 @@ from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._inductor import ir
-from torch._inductor.lowering import empty_strided, register_lowering
+from torch._inductor.lowering import empty_strided, lowerings
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
+from torch._subclasses.fake_tensor import is_fake
 
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
-from autogemm.runtime.dispatch import Order
+from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import arrange, new_outputs
 
 CALL_NAME = "extern_kernels.autogemm"
@@ -53,7 +53,7 @@ class ExternCall(ir.ExternKernelOut):
         self.kwargs["gemm"] = str(replace(self._call, order=self._order(wrapper)))
         super().codegen(wrapper)
 
-    def _order(self, wrapper: object) -> Order | None:
+    def _order(self, wrapper: object) -> LaunchOrder | None:
         module: Any = V.graph.module
         if not values.overlaps(module.graph):
             follows_ours = isinstance(V.graph.try_get_buffer(self._operands[0].get_name()), ExternCall)
@@ -83,23 +83,15 @@ class ExternCall(ir.ExternKernelOut):
         return is_small and not problem.signature.grouped and all(given) and written.isdisjoint(names)
 
 
-@torch.library.custom_op("autogemm::fused_gemm", mutates_args=())
-def _fused_gemm(tensors: list[Tensor], gemm: str) -> list[Tensor]:
+def planned_gemm(tensors: Sequence[Tensor], gemm: str) -> list[Tensor]:
+    """What our pass leaves in a graph for a GEMM that it has taken. `gemm` is the text of its Call."""
     call = Call.parse(gemm)
     outs = new_outputs(call.problem.signature, tensors)
-    Runner(call)(tensors, outs)
+    if not is_fake(outs[0]):
+        Runner(call)(tensors, outs)
     return outs
 
 
-@_fused_gemm.register_fake
-def _(tensors: list[Tensor], gemm: str) -> list[Tensor]:
-    return new_outputs(Call.parse(gemm).problem.signature, tensors)
-
-
-FUSED_GEMM = torch.ops.autogemm.fused_gemm.default
-
-
-@register_lowering(FUSED_GEMM, type_promotion_kind=None)
 def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     call, node = Call.parse(gemm), V.graph.current_node
     raced = values.resolve(node.args[0], values.meta_of)
@@ -118,6 +110,9 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     kernel = ExternCall(call, [*operands, second], layout)
     kernel.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=fake.device), second, kernel))
     return [ir.TensorBox.create(kernel), second]
+
+
+lowerings[planned_gemm] = _lower
 
 
 def _as_raced(operand: Any, meta: Tensor) -> Any:

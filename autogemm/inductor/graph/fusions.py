@@ -30,7 +30,7 @@ from autogemm.inductor.values import (
     value,
 )
 from autogemm.problem.formats import SLAB_ROWS
-from autogemm.problem.problem import MAX_PARTS
+from autogemm.problem.rules import MAX_PARTS
 
 _MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
 
@@ -213,9 +213,9 @@ def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion 
 def _can_fuse(site: Site) -> bool:
     """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
     holds_accumulator = site.out_dtype.itemsize > 1
-    takes_epilogue = not (
-        site.signature.top or site.signature.along_k
-    )  # a routed one's zeros would pass it by
+    signature = site.signature
+    # A routed GEMM's zeros would pass an epilogue by, and a chain knows no vector for each group.
+    takes_epilogue = not (signature.top or signature.along_k or (signature.grouped and signature.epilogue))
     return holds_accumulator and takes_epilogue and is_static(value(site.node).shape[-1])
 
 

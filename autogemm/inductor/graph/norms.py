@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import sites
 from autogemm.inductor.graph.chains import is_view
 from autogemm.inductor.graph.fusions import Fusion, Placement, mutates
@@ -57,7 +57,7 @@ def find(site: Site) -> Fusion | None:
     fused = replace(site, signature=signature, values=values)
     if (call := fused.call()) is None:
         return None
-    is_call = site.node.target is FUSED_GEMM
+    is_call = site.node.target is planned_gemm
     results = {x: Placement(x.args[1]) for x in site.node.users} if is_call else {site.node: Placement()}  # type: ignore[arg-type]
     return Fusion(fused, call, (site,), results, frozenset({*inner, site.node}))
 
@@ -134,7 +134,7 @@ def _is_in_memory(node: Node) -> bool:
     """Otherwise the norm's kernel computes it too, and would have to stay."""
     while is_view(node) or node.target is operator.getitem:
         node = node.all_input_nodes[0]
-    return node.op != "call_function" or node.target is FUSED_GEMM or node.target in sites.READERS
+    return node.op != "call_function" or node.target is planned_gemm or node.target in sites.READERS
 
 
 def _is_written_between(gemm: Node, inner: set[Node]) -> bool:

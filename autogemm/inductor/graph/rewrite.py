@@ -10,7 +10,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
-from autogemm.inductor.codegen.lowering import FUSED_GEMM
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
 
@@ -56,7 +56,7 @@ class Rewriter:
         """Takes any of those that one Finder found: together they make no cycle."""
         origin = fusion.site.node
         with self._graph.inserting_before(origin):
-            fused = self._add(Lazy(FUSED_GEMM, fusion.site.operands, str(fusion.call)), origin)
+            fused = self._add(Lazy(planned_gemm, fusion.site.operands, str(fusion.call)), origin)
             count = len(fusion.site.signature.having("out"))
             outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
             new = {}

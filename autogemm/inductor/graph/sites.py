@@ -14,9 +14,8 @@ from autogemm import dtypes, settings
 from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
-from autogemm.ops import products
-from autogemm.ops.affine import epilogue_of
-from autogemm.ops.routing import kind_of
+from autogemm.ops import operator
+from autogemm.ops.affine import epilogue_of, kind_of
 from autogemm.ops.scaled import scaling_of
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
@@ -25,7 +24,7 @@ from autogemm.problem.span import Size, Span
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import arrange
 
-_OWN = torch.ops.autogemm.gemm.default
+OWN = torch.ops.autogemm.gemm.default
 _MOST_BOUNDED = 1 << 17  # a higher bound on a size is as good as none
 
 
@@ -56,7 +55,7 @@ class Site:
     @property
     def is_direct(self) -> bool:
         """Whether our pass makes its call itself, since Inductor offers no choices for it."""
-        return self.node.target in (_OWN, aten._scaled_grouped_mm.default)
+        return self.node.target in (OWN, aten._scaled_grouped_mm.default)
 
     def beside(self, others: Sequence["Site"], is_gated: bool) -> "Site":
         """With the B of `others` too. Packed ones that lie side by side share one vector of row scales."""
@@ -149,7 +148,7 @@ def _affine(node: Node, c: Node, a: Node, b: Node, *, beta: Any = 1, alpha: Any 
     if not all(isinstance(x, int | float) and x and math.isfinite(x) for x in (alpha, beta)):
         return None
     scalars = () if alpha == beta == 1 else (float(alpha), float(beta))
-    epilogue = epilogue_of(kind_of(meta_of(c)), bool(scalars), None, None, False)
+    epilogue = epilogue_of(kind_of(meta_of(c)), bool(scalars))
     return _site(node, {"a": a, "b0": b, "input0": c}, scalars, epilogue=epilogue)
 
 
@@ -244,8 +243,12 @@ def _scaled_grouped(
     return site if value(scale_a).dtype == torch.float32 and meta_of(node).is_contiguous() else None
 
 
-def _own(node: Node, tensors: Sequence[Node], text: str) -> Site:
-    signature = products.from_text(text).signature
+def _own(node: Node, tensors: Sequence[Node], text: str, scalars: Sequence[Any] = ()) -> Site | None:
+    """A plain float GEMM gets here only by `torch.ops.autogemm.linear` and its like, which stay whole."""
+    signature, a = operator.parse(text).signature, value(tensors[0])
+    is_ours_alone = signature.b.packing or signature.grouped or a.element_size() == 1
+    if not is_ours_alone or a.dim() != 2 or scalars:
+        return None
     out = Operand(dtypes.parse(value(node).dtype, tuple(dtypes.DTYPES)))
     return Site(node, replace(signature, out=out), dict(zip(signature.slots, tensors, strict=False)))
 
@@ -274,5 +277,5 @@ READERS: dict[Any, Callable[..., Site | None]] = {
     aten._scaled_mm_v2.default: _scaled_v2,
     aten._grouped_mm.default: _grouped,
     aten._scaled_grouped_mm.default: _scaled_grouped,
-    _OWN: _own,
+    OWN: _own,
 }

@@ -9,6 +9,7 @@ _MODULES = ("passes", "hooks.stock", "select.choices")
 # What they look up only in the middle of a compile, below torch._inductor.
 NEEDS = (
     "autotune_process:TritonBenchmarkRequest.make_run_fn",
+    "codecache:FxGraphCache._save_graph",
     "config:coordinate_descent_tuning",
     "config:max_autotune_gemm",
     "config:max_autotune_gemm_backends",

@@ -15,7 +15,7 @@ from torch._inductor.lowering import lowerings
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
-from autogemm.inductor import tuning, values
+from autogemm.inductor import caching, tuning, values
 from autogemm.inductor.graph import sites
 from autogemm.inductor.hooks import support
 from autogemm.inductor.select.choices import choose, may_race_templates
@@ -39,7 +39,7 @@ def guard(graph: Graph) -> None:
 
 def offer(choices: list[Any]) -> list[Any]:
     """For the GEMM that is being lowered. Inductor tunes one that we decline only if the user asked."""
-    with or_torch("choose a GEMM's kernel"):
+    with caching.or_stock("choose a GEMM's kernel"):
         if chosen := choose(choices):
             return chosen
     if _asked() is False:

@@ -8,7 +8,7 @@ from autogemm import settings
 from autogemm.errors import InputError
 from autogemm.inductor.hooks import probe
 from autogemm.log import warn_once
-from autogemm.runtime import invariance
+from autogemm.runtime import host, invariance
 
 BACKEND = "AUTOGEMM"
 OLDEST, NEWEST = (2, 11), (2, 16)
@@ -63,4 +63,4 @@ def _setting_obstacle() -> str | None:
         return "AOTInductor cannot call our kernels"
     harmless = "deterministic" if settings.batch_invariant() else None
     found = (why for name, why in _OBSTACLES.items() if name != harmless and getattr(config, name, False))
-    return next(found, None)
+    return next(found, None if settings.batch_invariant() else host.restriction())

@@ -26,8 +26,8 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph import sites
 from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
-from autogemm.runtime import aten, journal
-from autogemm.runtime.dispatch import stored_result
+from autogemm.runtime import eight_bit, journal
+from autogemm.runtime.routes import stored_result
 from autogemm.tuning.cost import least_us
 from autogemm.tuning.on_demand import is_missing
 from autogemm.tuning.timer import Contender
@@ -88,7 +88,7 @@ def choose(choices: list[Any]) -> list[Any] | None:
     if call is None:
         return None
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
-    if aten.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
+    if eight_bit.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
     ranges = store.ranges(device.model, call.job) if call.dynamic else []
     if result is None:

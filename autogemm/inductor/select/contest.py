@@ -14,8 +14,9 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import race, report, standalone
-from autogemm.runtime.dispatch import Order, stored_result
+from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
+from autogemm.runtime.routes import stored_result
 from autogemm.tuning.cost import least_us
 from autogemm.tuning.timer import Contender
 
@@ -90,7 +91,7 @@ def _enter_chains(fusion: Fusion, plain: Call, random: race.RandomTensors) -> di
     ]
     outs = random.like(new_outputs(site.signature, values.resolve(site.operands, values.meta_of)))
     norm = standalone.compiled(_replay(given, {}, [site.a]), [copies[0][x] for x in given], _overlaps(fusion))
-    order: Order | None = "steady" if _overlaps(fusion) else None
+    order: LaunchOrder | None = "steady" if _overlaps(fusion) else None
     fused, unfused = (Runner(replace(call, order=order)) for call in (fusion.call, plain))
 
     def run_fused(copy: int) -> None:

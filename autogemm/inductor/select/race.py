@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
-from autogemm.cache import locks, migrations, races
+from autogemm.cache import locks, races
 from autogemm.cache.races import Times
 from autogemm.device import Device
-from autogemm.inductor import tuning
+from autogemm.inductor import caching, tuning
 from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.runtime import host
@@ -57,11 +57,14 @@ def race(
 
     `enter` gives the contenders, with ours first. It is always among the finalists.
     """
-    name = digest(migrations.key_fields(problem), key)
+    name = digest(problem.to_json(), key)
     tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
     times = races.load(device.model, name, tools)
-    if times or settings.mode() != "tune" or host.is_capturing(device) or tuning.seconds_left() == 0:
+    if times or settings.mode() != "tune":
         return times
+    if host.is_capturing(device) or tuning.seconds_left() == 0:
+        caching.leave_uncached()
+        return None
     with tuning.spending(), locks.entry(digest(device.model, name)):
         if not (times := races.load(device.model, name, tools)):
             with _really_running(device):

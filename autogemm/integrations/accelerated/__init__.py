@@ -2,8 +2,9 @@
 
 layers      what the modules become
 gating      finds the gated MLPs
-quantizing  gives layers quantized weights, from plain ones or from a checkpoint's
-saving      `save_pretrained`, for a model with such weights
+quantizing  rounds plain weights to a format
+adopting    repacks those that another library has quantized
+saving      what a model with packed weights needs to be saved
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from autogemm.errors import InputError
-from autogemm.integrations.accelerated import gating, layers, quantizing, saving
+from autogemm.integrations.accelerated import adopting, gating, layers, quantizing, saving
 from autogemm.log import logger
 from autogemm.ops import QuantizedWeight
 from autogemm.problem.formats import Packing
@@ -46,44 +47,54 @@ def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
     if not isinstance(model, nn.Module):
         raise InputError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
     quantizer = quantizing.Quantizer(model, Packing.of(weights).format) if weights is not None else None
-    report, adapters = Report(), _adapters(model)
-    for name, module in list(model.named_modules()):
-        try:
-            if module in adapters:
-                raise InputError("it is an adapter's")
-            if not _take(module):
+    report, adapters, unsaveable = Report(), _adapters(model), saving.prepare(model)
+    try:
+        for name, module in list(model.named_modules()):
+            try:
+                if module in adapters:
+                    raise InputError("it is an adapter's")
+                if module in unsaveable and adopting.is_quantized(module):
+                    raise InputError("it is part of a quantized checkpoint; accelerate the whole model")
+                _take(module)
+            except InputError as error:
+                report.left[name] = f"alone: {error}"
                 continue
-        except InputError as error:
-            report.left[name] = f"alone: {error}"
-            continue
-        try:
-            if quantizer:
-                quantizer.quantize(name, module)
-        except InputError as error:
-            report.left[name] = f"unquantized: {error}"
-        report.changed[name] = module.describe()
+            if isinstance(module, layers.Layer):
+                try:
+                    if quantizer:
+                        quantizer.quantize(name, module)
+                except InputError as error:
+                    report.left[name] = f"unquantized: {error}"
+                report.changed[name] = module.describe()
+    finally:
+        adopting.settle(model)
     for name, module in model.named_modules():
-        if plan := gating.find(module):
-            layers.become(module, layers.Gated)
-            vars(module)[layers.PLAN] = plan
+        if plan := _gate(module):
             report.changed[name] = f"gated MLP, {plan.activation}"
-    quantizing.settle(model)
-    saving.prepare(model)
     logger().info("accelerate:\n%r", report)
     return report
 
 
-def _take(module: nn.Module) -> bool:
-    """Whether it is now a layer of ours. For one that has a GEMM but cannot be, the error says why."""
-    if isinstance(module, layers.Linear | layers.Experts):
-        return True
-    if quantizing.adopt(module):
-        return True
+def _gate(module: nn.Module) -> gating.Plan | None:
+    """Fuses a module that is a gated MLP."""
+    is_open = not (isinstance(module, layers.Gated) or layers.has_replaced_forward(module))
+    if is_open and (plan := gating.find(module, type(module), layers.Linear)):
+        vars(module)[layers.PLAN] = plan
+        layers.become(module, layers.Gated)
+    return vars(module).get(layers.PLAN)
+
+
+def _take(module: nn.Module) -> None:
+    """Makes it a layer of ours, if it has a GEMM. For one that has but cannot be, the error says why."""
+    if adopting.is_quantized(module):
+        return adopting.adopt(module)
+    if isinstance(module, layers.Layer):
+        return None
     mixin = _mixin_for(module)
     if mixin is None:
         if _has_matrix(module):
             raise InputError(f"{type(module).__name__} uses its weights in its own way")
-        return False
+        return None
     if parametrize.is_parametrized(module):
         raise InputError("its weight is parametrized")
     if layers.has_replaced_forward(module):
@@ -91,8 +102,7 @@ def _take(module: nn.Module) -> bool:
     for weight in module.parameters(recurse=False):
         if not weight.is_floating_point() or weight.element_size() not in (2, 4):
             raise InputError(f"no kernel takes a weight of {weight.dtype}")
-    layers.become(module, mixin)
-    return True
+    return layers.become(module, mixin)
 
 
 def _mixin_for(module: nn.Module) -> type[nn.Module] | None:
@@ -101,10 +111,13 @@ def _mixin_for(module: nn.Module) -> type[nn.Module] | None:
         return layers.Linear
     if (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward"):
         return layers.Transposed
-    is_experts = all(
-        hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "_apply_gate")
-    )
-    return layers.Experts if is_experts else None
+    if getattr(forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
+        return None
+    from autogemm.integrations import experts  # not at the top: it imports transformers
+
+    if option := experts.unknown_option(module):
+        raise InputError(f"these experts declare {option}, which only transformers' own code knows")
+    return layers.Experts
 
 
 def _has_matrix(module: nn.Module) -> bool:

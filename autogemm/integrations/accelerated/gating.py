@@ -2,13 +2,24 @@
 
 import copy
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
 from autogemm.integrations import activations
-from autogemm.integrations.accelerated import layers
-from autogemm.integrations.accelerated.layers import Plan
+
+_OF_TORCH = {"chunk", "nn", "functional", "silu", "gelu", "relu"}
+
+
+class Plan(NamedTuple):
+    """The names of a gated MLP's children. Where gate and up are one layer, they are its halves."""
+
+    gate: str
+    up: str
+    down: str
+    activation: str
+    activator: str | None  # the child that applies the activation, if one does
 
 
 class _Tracer(fx.Tracer):
@@ -16,27 +27,43 @@ class _Tracer(fx.Tracer):
         return True
 
 
-def find(module: nn.Module) -> Plan | None:
-    """Of a module that is exactly `down(activation(gate(x)) * up(x))`, in training and in evaluation."""
-    if isinstance(module, layers.Gated):
-        plan: Plan = vars(module)[layers.PLAN]
-        return plan
-    count = sum(isinstance(child, layers.Linear) for child in module.children())
-    if not 1 <= count <= 3 or not 2 <= len(module._modules) <= 4 or layers.has_replaced_forward(module):
+def find(module: nn.Module, kind: Any, linear: type) -> Plan | None:
+    """The plan of a module whose class, `kind`, computes exactly `down(activation(gate(x)) * up(x))`.
+
+    The gate and the up are of the class `linear`.
+    """
+    count = sum(isinstance(child, linear) for child in module.children())
+    if not 1 <= count <= 3 or not 2 <= len(module._modules) <= 4:
         return None
-    first = _traced(module, False)
-    return first if first and first == _traced(module, True) else None
-
-
-def _traced(module: nn.Module, is_training: bool) -> Plan | None:
-    twin = object.__new__(type(module))  # a forward may set attributes
+    twin = object.__new__(kind)  # a forward may set attributes
     vars(twin).update({name: copy.copy(x) if isinstance(x, dict) else x for name, x in vars(module).items()})
-    twin.training = is_training
     try:
         graph = _Tracer(autowrap_modules=()).trace(twin)  # type: ignore[arg-type]
     except Exception:  # whatever the model's own code makes of a proxy
         return None
-    return _match(module, list(graph.nodes))
+    plan = _match(module, list(graph.nodes))
+    if plan is None or not _reads_only(kind.forward, {plan.gate, plan.up, plan.down, plan.activator}):
+        return None
+    layers: list[Any] = [module._modules[name] for name in (plan.gate, plan.up)]
+    return plan if all(isinstance(layer, linear) and layer.bias is None for layer in layers) else None  # type: ignore[attr-defined]
+
+
+def _reads_only(forward: Callable[..., Any], children: set[str | None]) -> bool:
+    """Whether it names nothing but these children and torch's functions.
+
+    A trace shows one way through a forward. One that reads anything else may take another at the next call.
+    """
+    code, known = forward.__code__, forward.__globals__
+
+    def is_torchs(name: str) -> bool:
+        if name not in known:
+            return name in _OF_TORCH
+        home = getattr(known[name], "__module__", None) or getattr(known[name], "__name__", "")
+        return str(home).partition(".")[0] == "torch"
+
+    has_inner_functions = any(isinstance(constant, type(code)) for constant in code.co_consts)
+    names = set(code.co_names) - children
+    return not (code.co_freevars or has_inner_functions) and all(map(is_torchs, names))
 
 
 def _match(module: nn.Module, nodes: list[fx.Node]) -> Plan | None:
@@ -57,7 +84,11 @@ def _match(module: nn.Module, nodes: list[fx.Node]) -> Plan | None:
             used.add(gate)
         elif gate.target == getattr(up, "target", None):
             continue
-        if activation and all(_is_bare_linear(module, each, x) for each in (gate, up)) and used == set(nodes):
+        if (
+            activation
+            and all(_calls_child(each) and _argument(each) is x for each in (gate, up))
+            and used == set(nodes)
+        ):
             return Plan(gate.target, up.target, str(down.target), activation, activator)  # type: ignore[union-attr]
     return None
 
@@ -83,8 +114,3 @@ def _are_halves(first: Any, second: Any) -> bool:
     split = first.args[0]
     is_split = _calls(split, "chunk") and (*split.args[1:], *split.kwargs.values()) == (2, -1)
     return is_split and (first.args, second.args) == ((split, 0), (split, 1))
-
-
-def _is_bare_linear(module: nn.Module, node: Any, x: fx.Node) -> bool:
-    layer = module._modules[node.target] if _calls_child(node) and _argument(node) is x else None
-    return isinstance(layer, layers.Linear) and layer.bias is None

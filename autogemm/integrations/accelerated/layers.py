@@ -1,11 +1,11 @@
 """What a model's modules become.
 
 Each changes its class to a subclass of the same name. So it keeps its parameters, hooks and place, and
-whatever finds it by its class or its name still does.
+whatever finds it by its class or its name still does. Pickled models name these classes.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,80 +13,109 @@ from torch.compiler import is_compiling
 from torch.nn.modules import module as every_module
 
 from autogemm import settings
-from autogemm.integrations import activations, direct
-from autogemm.ops import QuantizedWeight, gated_linear, linear
-from autogemm.ops.routing import PLAIN, is_ours, needs_grad
-from autogemm.runtime.host import any_autocast
+from autogemm.cache import migrations
+from autogemm.integrations import activations
+from autogemm.integrations.accelerated import gating
+from autogemm.integrations.accelerated.gating import Plan
+from autogemm.ops import PackedTensor, checks, dense
+from autogemm.ops.eligibility import is_ours
+from autogemm.ops.operator import call_eagerly, is_training
+from autogemm.ops.quantized import Encoded, stored
+from autogemm.runtime.host import any_autocast, needs_grad
 
 PLAN = "_autogemm_plan"  # a Gated module's attribute
 
-_DIRECT = direct.Calls(tunes=True)
-
-
-class Plan(NamedTuple):
-    """The names of a gated MLP's children. Where gate and up are one layer, they are its halves."""
-
-    gate: str
-    up: str
-    down: str
-    activation: str
-    activator: str | None  # the child that applies the activation, if one does
-
 
 class Mixin(nn.Module):
+    _their_forward: Any  # the forward that the module's own class had when it became this one
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """pickle cannot find a derived class by its name."""
         return _new, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-class Linear(Mixin):
-    weight: Tensor | QuantizedWeight
+class Layer(Mixin):
+    """A module with weights that may be packed."""
+
+    def weight_names(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    def holds_transposes(self) -> bool:
+        """Whether its weights are (K, N)."""
+        return False
+
+    def set_packed(self, name: str, encoded: Encoded) -> None:
+        self._parameters[name] = PackedTensor(PackedTensor.of(encoded, self.holds_transposes()))
+
+    def describe(self) -> str:
+        weight = getattr(self, self.weight_names()[-1])
+        kind = "experts" if isinstance(self, Experts) else "linear layer"
+        return f"{kind}, {weight.format}" if isinstance(weight, PackedTensor) else kind
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        for name, weight in migrations.packed_children(self._modules, self.weight_names()):
+            self.set_packed(name, weight.packed.encoded)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """It takes what `packed_state_dict` gives, too."""
+        for key in (prefix + name for name in self.weight_names()):
+            if f"{key}.header" in state:
+                state[key] = PackedTensor.of(stored.read(state, f"{key}."), self.holds_transposes())
+                for part in stored.PARTS:
+                    state.pop(f"{key}.{part}", None)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class Linear(Layer):
+    weight: Tensor
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.operands()
-        if is_compiling():
-            return self._traced(input, weight, bias)
-        y = _DIRECT.linear(input, weight, bias)
-        if y is not None:
-            return y
-        if isinstance(weight, QuantizedWeight) or _is_for_function(input, weight):
-            return linear(input, weight, bias)
-        return self._as_before(input)
+        is_transposed, y = self.holds_transposes(), None
+        if isinstance(weight, PackedTensor):
+            if is_ours((input,) if bias is None else (input, bias)):
+                y = dense.packed_linear(input, weight, bias, is_transposed=is_transposed)
+            input = input.contiguous() if y is None else input  # or torch multiplies by copies of the weight
+        elif is_ours((input, weight) if bias is None else (input, weight, bias)):
+            if _is_for_kernels(input, weight):
+                y = dense.linear_by(
+                    call_eagerly, input, weight.mT if is_transposed else weight, bias, None, None
+                )
+        elif _is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
+            y = torch.ops.autogemm.linear(input, weight.mT if is_transposed else weight, bias)
+        return super().forward(input) if y is None else y
 
-    def operands(self) -> tuple[Any, Tensor | None]:
-        """The weight as (N, K), and the bias. A module's own attribute look-up costs a microsecond."""
-        own = self._parameters
-        weight: Any = own.get("weight")
-        if weight is None:
-            weight = self._modules.get("weight") or self.weight
-        return weight, own["bias"] if "bias" in own else self.bias  # noqa: SIM401
-
-    def describe(self) -> str:
-        return _described("linear layer", self.weight)
-
-    def _traced(self, x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
-        if isinstance(weight, QuantizedWeight):
-            return linear(x, weight, bias)
-        if _is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
-            y: Tensor = torch.ops.autogemm.linear(x, weight, bias)
-            return y
-        return self._as_before(x)
-
-    def _as_before(self, x: Tensor) -> Tensor:
-        y: Tensor = super().forward(x)
-        return y
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias. A module's own attribute look-up costs a microsecond."""
+        own: dict[str, Any] = self._parameters
+        return own["weight"] if "weight" in own else self.weight, own["bias"] if "bias" in own else self.bias  # noqa: SIM401
 
 
 class Transposed(Linear):
-    """transformers' Conv1D, whose weight is (K, N)."""
+    """transformers' Conv1D."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x)
 
-    def operands(self) -> tuple[Any, Tensor | None]:
-        weight, bias = super().operands()
-        return weight if isinstance(weight, QuantizedWeight) else weight.mT, bias
+    def holds_transposes(self) -> bool:
+        return True
+
+
+class Experts(Layer):
+    """transformers' experts, whichever implementation their config names."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        from autogemm.integrations import experts  # not at the top: it imports transformers
+
+        return experts.forward(self, *args, **kwargs)
+
+    def weight_names(self) -> tuple[str, ...]:
+        return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
+
+    def holds_transposes(self) -> bool:
+        return bool(self.is_transposed)
 
 
 class Gated(Mixin):
@@ -94,26 +123,18 @@ class Gated(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs and (_is_exporting() or not is_compiling()):
-            plan: Plan = getattr(self, PLAN)
+            plan: Plan | None = getattr(self, PLAN)
             children: dict[str, Any] = self._modules
-            hidden = _gate(args[0], plan, children)
-            if hidden is not None:
+            is_unchanged = is_compiling() or super().forward.__func__ is type(self)._their_forward  # type: ignore[attr-defined]
+            hidden = _gate(args[0], plan, children) if plan and is_unchanged else None
+            if plan and hidden is not None:
                 return children[plan.down](hidden)
         return super().forward(*args, **kwargs)
 
-
-class Experts(Mixin):
-    """transformers' experts, whichever implementation their config names."""
-
-    down_proj: Tensor | QuantizedWeight
-
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        from autogemm.integrations import experts  # not at the top: it imports transformers
-
-        return experts.forward(self, *args, **kwargs)
-
-    def describe(self) -> str:
-        return _described("experts", self.down_proj)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Its class may have another forward by now."""
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        vars(self)[PLAN] = gating.find(self, type(self).__bases__[1], Linear)
 
 
 def become(module: nn.Module, mixin: type, base: type | None = None) -> None:
@@ -130,9 +151,13 @@ def has_replaced_forward(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
+def _derived(mixin: type, base: Any) -> type[nn.Module]:
+    return _subclass(mixin, base, base.forward)
+
+
 @functools.cache
-def _derived(mixin: type, base: type) -> type[nn.Module]:
-    return type(base.__name__, (mixin, base), {"__module__": base.__module__})
+def _subclass(mixin: type, base: type, forward: object) -> type[nn.Module]:
+    return type(base.__name__, (mixin, base), {"__module__": base.__module__, "_their_forward": forward})
 
 
 def _new(mixin: type, base: type) -> nn.Module:
@@ -145,40 +170,43 @@ def _is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
-def _described(kind: str, weight: Tensor | QuantizedWeight) -> str:
-    return f"{kind}, {weight.format}" if isinstance(weight, QuantizedWeight) else kind
-
-
-def _is_for_function(x: Tensor, weight: Tensor) -> bool:
-    """Not so for inference on fp32 weights under autocast, whose casts torch keeps from token to token."""
-    if not is_ours((x, weight)):
+def _is_for_kernels(x: Tensor, weight: Tensor) -> bool:
+    """Inference on fp32 weights under autocast is left to torch, which keeps their casts for later."""
+    if x.dtype not in checks.FLOATS or weight.dim() != 2:
         return False
-    is_recast = any_autocast() and weight.dtype is torch.float32 and not needs_grad((x, weight))
+    is_recast = any_autocast() and weight.dtype is torch.float32 and not is_training((x, weight))
     return not is_recast or settings.batch_invariant()
 
 
 def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
     gate, up = children[plan.gate], children[plan.up]
-    if not (isinstance(gate, Linear) and isinstance(up, Linear)) or _is_watched(gate) or _is_watched(up):
+    if not (_is_bare(gate) and _is_bare(up)):
         return None
     if plan.activator:
         activator = children[plan.activator]
         if _is_watched(activator) or activations.name_of(activator) != plan.activation:
             return None
-    (of_gate, bias), (of_up, other_bias) = gate.operands(), up.operands()
-    is_packed = isinstance(of_gate, QuantizedWeight)
-    if bias is not None or other_bias is not None or is_packed != isinstance(of_up, QuantizedWeight):
+    of_gate, of_up = gate.operands()[0], up.operands()[0]
+    is_packed = isinstance(of_gate, PackedTensor)
+    if is_packed != isinstance(of_up, PackedTensor) or (is_packed and (gate is up or is_compiling())):
         return None
-    if gate is up:
-        if is_packed or (type(of_gate) not in PLAIN and not is_compiling()):
-            return None
-        of_gate, of_up = of_gate.chunk(2)
-    if not is_compiling():
-        return _DIRECT.gated_linear(x, of_gate, of_up, plan.activation)
-    if is_packed:
-        return gated_linear(x, of_gate, of_up, activation=plan.activation)
-    y: Tensor = torch.ops.autogemm.gated_linear(x, of_gate, of_up, activation=plan.activation)
-    return y
+    if is_compiling():
+        halves = of_gate.chunk(2) if gate is up else (of_gate, of_up)
+        y: Tensor = torch.ops.autogemm.gated_linear(x, *halves, activation=plan.activation)
+        return y
+    if not is_ours((x,) if is_packed else (x, of_gate, of_up)) or any_autocast():
+        return None
+    if is_training((x,)) or needs_grad((of_gate, of_up)):
+        return None
+    return dense.gated_linear(
+        x, *(of_gate.chunk(2) if gate is up else (of_gate, of_up)), activation=plan.activation
+    )
+
+
+def _is_bare(layer: nn.Module) -> bool:
+    """Whether a call of it is one of our GEMMs by an (N, K) weight, and nothing else."""
+    is_linear = isinstance(layer, Linear) and not layer.holds_transposes() and not _is_watched(layer)
+    return is_linear and layer.operands()[1] is None  # type: ignore[operator]
 
 
 def _is_watched(module: nn.Module) -> bool:

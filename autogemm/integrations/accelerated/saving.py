@@ -1,46 +1,62 @@
-"""`save_pretrained` for a model with quantized weights of ours.
+"""Saving a model with packed weights.
 
-`from_pretrained` knows nothing of the packed form, and would start those layers at random. So it is given
-the plain weights that they stand for.
+Its state_dict has the plain model's keys, and a packed weight gives its plain values to whoever writes it.
+Only a model from a quantized checkpoint needs more, since its config describes that checkpoint's tensors.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from autogemm.errors import InputError
-from autogemm.integrations.accelerated import layers, quantizing
-from autogemm.ops import QuantizedWeight
+from autogemm.integrations.accelerated import adopting, layers
+from autogemm.ops import PackedTensor
+from autogemm.ops.quantized import stored
+
+
+def packed_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """A model's state_dict, with each packed weight as plain tensors that keep it packed, for safetensors.
+
+    `load_state_dict` takes it, on a model that was accelerated in the same way.
+    """
+    state: dict[str, Tensor] = {}
+    for key, value in model.state_dict().items():
+        state |= stored.write(value.encoded, f"{key}.") if isinstance(value, PackedTensor) else {key: value}
+    return state
 
 
 class Dequantizing(layers.Mixin):
-    def save_pretrained(
-        self: Any, *args: Any, state_dict: dict[str, Tensor] | None = None, **kwargs: Any
-    ) -> Any:
-        save = super().save_pretrained  # type: ignore[misc]
-        if getattr(self, "_hf_peft_config_loaded", False):  # only the adapters are saved
-            return save(*args, state_dict=state_dict, **kwargs)
-        if any(map(quantizing.is_foreign, self.modules())):
-            raise InputError(
-                "save_pretrained has no format for both our quantized weights and another library's; "
-                "save the state_dict instead"
-            )
-        state = dict(self.state_dict() if state_dict is None else state_dict)
-        for name, module in self.named_modules(remove_duplicate=False):
-            if isinstance(module, QuantizedWeight) and f"{name}.header" in state:
-                plain = QuantizedWeight.from_state_dict(state, f"{name}.").dequantize()
-                is_transposed = quantizing.is_transposed(self.get_submodule(name.rpartition(".")[0]))
-                state[name] = (plain.mT if is_transposed else plain).contiguous().cpu()
-                for part in module.state_dict():
-                    del state[f"{name}.{part}"]
-        # These describe a checkpoint's tensors, which the model no longer has.
-        vars(self).pop("hf_quantizer", None)
-        vars(self.config).pop("quantization_config", None)
-        return save(*args, state_dict=state, **kwargs)
+    """A model from a quantized checkpoint, whose layers we repack."""
+
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        saves_adapters = getattr(self, "_hf_peft_config_loaded", False)
+        if not saves_adapters and any(isinstance(x, PackedTensor) for x in self.parameters()):
+            if any(map(adopting.is_foreign, self.modules())):
+                raise InputError(
+                    "save_pretrained has no format for both our quantized weights and another library's; "
+                    "save the state_dict instead"
+                )
+            vars(self).pop("hf_quantizer", None)
+            if isinstance(config := self.config, Mapping):  # diffusers' is frozen
+                kept = {name: value for name, value in config.items() if name != "quantization_config"}
+                self._internal_dict = type(config)(kept)  # type: ignore[call-arg]
+            else:
+                vars(config).pop("quantization_config", None)
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
 
-def prepare(model: nn.Module) -> None:
+def prepare(model: nn.Module) -> set[nn.Module]:
+    """Readies each model of a quantized checkpoint for saving, before any of its layers changes.
+
+    Gives the modules whose checkpoint's own model is out of reach. That one would save them wrongly.
+    """
+    declaring = [
+        x for x in model.modules() if getattr(getattr(x, "config", None), "quantization_config", None)
+    ]
+    owned = {part for owner in model.modules() if "hf_quantizer" in vars(owner) for part in owner.modules()}
     for module in model.modules():
-        is_transformers = any(kind.__name__ == "PreTrainedModel" for kind in type(module).__mro__)
-        if is_transformers and any(isinstance(part, QuantizedWeight) for part in module.modules()):
+        is_saver = all(hasattr(type(module), name) for name in ("save_pretrained", "dtype"))  # PEFT's is none
+        if is_saver and any(map(adopting.is_quantized, module.modules())):
             layers.become(module, Dequantizing)
+    return {part for module in declaring if module not in owned for part in module.modules()}

@@ -1,5 +1,7 @@
-"""Quantized weights: the class, how values become one, others' checkpoints, and linear layers on them."""
+"""Quantized weights: their encoding, the tensor and the module that hold them, and others' checkpoints."""
 
-from autogemm.ops.quantized.weight import QuantizedWeight, quantize
+from autogemm.ops.quantized.encoding import Encoded
+from autogemm.ops.quantized.tensor import PackedTensor, stacked
+from autogemm.ops.quantized.weight import QuantizedWeight, Weight, as_tensor, quantize
 
-__all__ = ["QuantizedWeight", "quantize"]
+__all__ = ["Encoded", "PackedTensor", "QuantizedWeight", "Weight", "as_tensor", "quantize", "stacked"]

@@ -1,6 +1,7 @@
 """Other libraries' quantized weights, as the arguments of `QuantizedWeight.pack`."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from autogemm.errors import InputError
 from autogemm.ops import checks
 from autogemm.ops.quantized.encoding import nibbles
+from autogemm.settings import one_of
 
 Arguments = dict[str, Any]
 
@@ -17,20 +19,48 @@ _PROBED_AT_ONCE = 1024
 
 
 def gptq(
-    qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, bits: int, checkpoint_format: str
+    qweight: Tensor,
+    qzeros: Tensor,
+    scales: Tensor,
+    g_idx: Tensor | None = None,
+    *,
+    bits: int = 4,
+    checkpoint_format: str = "gptq",
+    group_size: int | None = None,
+    quantizer: str | None = None,
 ) -> Arguments:
-    """qweight is (K / codes in a word, N). The first format stores each zero point less one."""
+    """qweight is (K / codes in a word, N)."""
     if bits not in (4, 8) or checkpoint_format not in ("gptq", "gptq_v2"):
         raise InputError(
             f"GPTQ needs 4 or 8 bits and the format gptq or gptq_v2, not {bits} and {checkpoint_format!r}"
         )
     _require_words(qweight=qweight, qzeros=qzeros)
-    values, zeros = _fields(qweight.mT, bits), _fields(qzeros, bits).mT
-    zeros = zeros + (checkpoint_format == "gptq") & (1 << bits) - 1
-    return _in_order({"values": values, "scales": scales.mT, "zeros": zeros, "format": f"int{bits}"}, g_idx)
+    zeros = _fields(qzeros, bits) if checkpoint_format == "gptq_v2" else _first_zeros(qzeros, bits, quantizer)
+    tensors = {"values": _fields(qweight.mT, bits), "scales": scales.mT, "zeros": zeros.mT}
+    return _in_order(tensors | {"format": f"int{bits}", "group_size": group_size}, g_idx)
 
 
-def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Arguments:
+def _first_zeros(qzeros: Tensor, bits: int, quantizer: str | None) -> Tensor:
+    """The first format stores each zero point less one, which its writers do differently for a 0.
+
+    GPTQModel subtracts from the whole word, so a 0 borrows from its neighbour. In AutoGPTQ it wraps alone.
+    """
+    ones = sum(1 << shift for shift in range(0, 32, bits))
+    readings = {
+        "gptqmodel": _fields(qzeros + ones, bits),
+        "autogptq": _fields(qzeros, bits) + 1 & (1 << bits) - 1,
+    }
+    if quantizer is not None:
+        return readings[one_of("quantizer", re.sub("[-_]|:.*", "", str(quantizer)), tuple(readings))]
+    if not torch.equal(*readings.values()):
+        raise InputError(
+            "qzeros has a zero point of 0, which GPTQModel and AutoGPTQ store differently; "
+            "name the checkpoint's quantizer, which its config has in meta"
+        )
+    return readings["autogptq"]
+
+
+def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> Arguments:
     """The GEMM version, in which qweight is (K, N / 8)."""
     _require_words(qweight=qweight, qzeros=qzeros)
     if scales.shape[-1] != 8 * qweight.shape[-1]:
@@ -41,11 +71,16 @@ def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Arguments:
     values, zeros = (
         nibbles(x).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT for x in (qweight, qzeros)
     )
-    return {"values": values, "scales": scales.mT, "zeros": zeros, "format": "int4"}
+    return {"values": values, "scales": scales.mT, "zeros": zeros, "format": "int4", "group_size": group_size}
 
 
-def compressed_tensors(tensors: Mapping[str, Tensor]) -> Arguments:
-    """One layer's tensors tell its scheme by their names, dtypes and shapes."""
+def compressed_tensors(
+    tensors: Mapping[str, Tensor],
+    *,
+    group_size: int | None = None,
+    block_structure: Sequence[int] | None = None,
+) -> Arguments:
+    """One layer's tensors tell its format by their names, dtypes and shapes."""
     if "weight_scale" not in tensors or tensors.keys().isdisjoint(("weight", "weight_packed")):
         raise InputError(
             f"expected weight_scale, and weight or weight_packed, among {', '.join(tensors) or 'no tensors'}"
@@ -60,7 +95,12 @@ def compressed_tensors(tensors: Mapping[str, Tensor]) -> Arguments:
         if values.dtype not in (torch.int8, torch.float8_e4m3fn):
             raise InputError(f"a weight of {values.dtype} is not a compressed one that we take")
         is_int8 = values.dtype == torch.int8
+        if block_structure:
+            (rows, group_size), n = block_structure, values.shape[-2]
+            scales = scales.repeat_interleave(rows, -2)[..., :n, :]
+            zeros = None if zeros is None else zeros.repeat_interleave(rows, -2)[..., :n, :]
         return {
+            "group_size": group_size,
             "values": values,
             "scales": scales,
             "zeros": zeros if is_int8 else None,
@@ -78,16 +118,16 @@ def compressed_tensors(tensors: Mapping[str, Tensor]) -> Arguments:
         raise InputError(
             f"weight_packed has {32 * packed.shape[-1] / k:.3g} bits for each weight, not 4 or 8"
         )
-    zeros = (
-        _fields(zeros.mT, bits)[..., :n].mT
-        if zeros is not None
-        else torch.full_like(scales, 1 << bits - 1, dtype=torch.uint8)
-    )
+    if zeros is not None and zeros.dtype == torch.int32:
+        zeros = _fields(zeros.mT, bits)[..., :n].mT
+    else:  # a tensor's own is not packed, and is signed
+        zeros = (torch.zeros_like(scales) if zeros is None else zeros).int() + (1 << bits - 1)
     arguments = {
         "values": _fields(packed, bits)[..., :k],
         "scales": scales,
         "zeros": zeros,
         "format": f"int{bits}",
+        "group_size": group_size,
     }
     return _in_order(arguments, tensors.get("weight_g_idx"))
 
@@ -101,7 +141,9 @@ def torchao(tensor: Any) -> Arguments:
             raise InputError(f"this {kind} changes the activations too ({name}), so it is not weight-only")
     if getattr(tensor, "activation_dtype", torch.bfloat16) != torch.bfloat16 or tensor.qdata.stride(-1) != 1:
         raise InputError(f"this {kind} is transposed, or for activations in fp8")
-    return _TORCHAO[kind](tensor) | {"dtype": tensor.dtype}
+    block = getattr(tensor, "block_size", None)
+    size = block[-1] if isinstance(block, Sequence) and block[-1] < tensor.shape[-1] else None
+    return {"group_size": size, **_TORCHAO[kind](tensor), "dtype": tensor.dtype}
 
 
 def _integers(tensor: Any) -> Arguments:
@@ -185,6 +227,7 @@ def _in_order(arguments: Arguments, groups: Tensor | None) -> Arguments:
     places = torch.arange(values.shape[-1], device=groups.device)
     if len(places) % count or not torch.equal(ordered, places // (len(places) // count)):
         raise InputError(f"g_idx must put the {len(places)} inputs into {count} groups of one size")
+    arguments = arguments | {"group_size": len(places) // count if count > 1 else None}
     return (
         arguments
         if torch.equal(order, places)

@@ -1,74 +1,122 @@
-"""From a plain weight, or from values and scales, to what a QuantizedWeight holds."""
+"""From a plain weight, or from values and scales, to the parts of a packed one."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.problem.formats import WHOLE_ROW, Format, Packing
+from autogemm.problem.formats import SLAB_ROWS, WHOLE_ROW, Format, Packing
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import packing as bits
 
 HALF = (torch.bfloat16, torch.float16)
 
+_PIECES = 16  # that a weight is rounded in: a piece's temporaries take a dozen times its size
+_LEAST_PIECE = 1 << 16  # weights
+
 
 class Encoded(NamedTuple):
+    """A packed weight of (N, K) or (groups, N, K), for activations of `dtype`."""
+
     words: Tensor
     row_scales: Tensor
     packing: Packing
     k: int
     dtype: torch.dtype
+    order: Tensor | None = None  # the input that each column multiplies
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [x for x in (self.words, self.row_scales, self.order) if x is not None]
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Encoded:
+        words, row_scales, *order = map(function, self.tensors)
+        return Encoded(words, row_scales, self.packing, self.k, self.dtype, *order)
+
+    def gathered(self, x: Tensor) -> Tensor:
+        """With its last dimension in the order of the packed columns."""
+        return x if self.order is None else x.index_select(-1, self.order)
+
+    def can_pair(self, other: Encoded) -> bool:
+        """Whether one kernel can take both, as a gate and its up projection."""
+        is_alike = self.packing == other.packing and self.row_scales.shape == other.row_scales.shape
+        return is_alike and self.words.dim() == 2 and self.order is other.order is None
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        plain = bits.dequantize(self.words, self.row_scales, self.packing, self.k, self.dtype).to(dtype)
+        return plain if self.order is None else plain[..., self.order.argsort()]
+
+    def __str__(self) -> str:
+        return f"{self.packing}{'' if self.order is None else ' in activation order'}"
 
 
 def rounded(weight: Tensor, packing: Packing) -> Encoded:
-    """Each weight goes to its nearest level."""
+    """Each weight goes to its nearest level. It works in pieces, within about the weight's own memory."""
     _require_matrices("weight", weight)
     if not weight.is_floating_point():
         raise InputError(f"weight must hold floats, not {weight.dtype}; QuantizedWeight.pack takes integers")
     dtype, format = weight.dtype if weight.dtype in HALF else torch.bfloat16, packing.format
-    if weight.dim() == 3:  # one at a time, to spare memory
+    if weight.dim() == 3:
         words, of_rows, *_ = zip(*(rounded(each, packing) for each in weight), strict=True)
         return Encoded(torch.stack(words), torch.stack(of_rows), packing, weight.shape[2], dtype)
-    groups = weight.float().unflatten(1, (packing.groups_in(weight.shape[1]), -1))
-    _require_finite("weight", groups)
-    low, high = groups.aminmax(dim=2)
-    offsets = zeros = None
-    if format.scale == "affine":
-        scales, offsets = (high - low) / 15, (low + (high - low) * (8 / 15)).to(dtype)
-        groups = groups - offsets[..., None]
-    elif packing.zero_points:
-        scales = (high.clamp_min(0) - low.clamp_max(0)) / 15
-    else:
-        scales = torch.maximum(high, -low) / format.largest
-    stored, row_scales = _split(scales, packing, dtype, offsets)
-    used = scales.to(dtype) if offsets is not None else 1 if stored is None else bits.widened(stored, format)
-    steps = (used * row_scales[:, None]).clamp_min(torch.finfo().tiny)
-    levels = groups / steps[..., None]
-    if packing.zero_points:
-        zeros = (-low.clamp_max(0) / steps).round().clamp(0, 15).byte()
-        levels += zeros[..., None] - 8.0
-    codes = bits.nearest_codes(levels.flatten(1), format)
-    return Encoded(
-        bits.pack(bits.Unpacked(codes, stored, zeros), packing), row_scales, packing, weight.shape[1], dtype
-    )
+    (n, k), count = weight.shape, packing.groups_in(weight.shape[1])
+    step = SLAB_ROWS * math.ceil(max(n / _PIECES, _LEAST_PIECE / k) / SLAB_ROWS)
+    pieces = weight.split(step)
+    if flawed := sum(int((~piece.float().isfinite()).sum()) for piece in pieces):
+        raise InputError(f"weight must be finite, but {flawed} are NaN or infinite")
+    largest = torch.stack([piece.float().abs().amax() for piece in pieces]).amax() / format.largest
+
+    def round_piece(piece: Tensor) -> tuple[Tensor, Tensor]:
+        groups = piece.float().unflatten(1, (count, -1))
+        low, high = groups.aminmax(dim=2)
+        offsets = zeros = None
+        if format.scale == "affine":
+            scales, offsets = (high - low) / 15, (low + (high - low) * (8 / 15)).to(dtype)
+            groups = groups - offsets[..., None]
+        elif packing.zero_points:
+            scales = (high.clamp_min(0) - low.clamp_max(0)) / 15
+        else:
+            scales = torch.maximum(high, -low) / format.largest
+        stored, row_scales = _split(scales, packing, dtype, offsets, largest)
+        used = (
+            scales.to(dtype) if offsets is not None else 1 if stored is None else bits.widened(stored, format)
+        )
+        steps = (used * row_scales[:, None]).clamp_min(torch.finfo().tiny)
+        levels = groups / steps[..., None]
+        if packing.zero_points:
+            zeros = (-low.clamp_max(0) / steps).round().clamp(0, 15).byte()
+            levels += zeros[..., None] - 8.0
+        codes = bits.nearest_codes(levels.flatten(1), format)
+        return bits.pack(bits.Unpacked(codes, stored, zeros), packing), row_scales
+
+    words, of_rows = zip(*map(round_piece, pieces), strict=True)
+    return Encoded(torch.cat(words), torch.cat(of_rows), packing, k, dtype)
 
 
+@torch.no_grad()
 def given(
     values: Tensor,
     scales: Tensor,
-    zeros: Tensor | None,
-    name: str,
-    group_size: int | None,
-    dtype: torch.dtype | None,
-    tensor_scale: Tensor | float,
+    zeros: Tensor | None = None,
+    *,
+    format: str,
+    group_size: int | None = None,
+    dtype: torch.dtype | None = None,
+    tensor_scale: Tensor | float = 1,
+    order: Tensor | None = None,
 ) -> Encoded:
-    """As `QuantizedWeight.pack` describes."""
+    """Packs values as they are, as `QuantizedWeight.pack` describes."""
     _require_matrices("values", values)
     checks.tensors(values=values, scales=scales, **({} if zeros is None else {"zeros": zeros}))
-    format, dtype = (
-        Packing.of(name).format,
+    kind, dtype = (
+        Packing.of(format).format,
         dtype or (scales.dtype if scales.dtype in HALF else torch.bfloat16),
     )
     if dtype not in HALF:
@@ -76,62 +124,70 @@ def given(
     if values.dtype == torch.float4_e2m1fn_x2:
         values = nibbles(values.view(torch.uint8))
     group_size = _group_size(values, scales, group_size)
-    wide = _spread("scales", _as_floats(scales, format), values, group_size)
+    group_size, scales, zeros = _evened(values.shape[-1], group_size, scales, zeros)
+    wide = _spread("scales", _as_floats(scales, kind), values, group_size)
     _require_finite("scales", wide)
     zeros = None if zeros is None else _spread("zeros", zeros, values, group_size)
     offsets = None
     if zeros is not None and zeros.is_floating_point():
-        if not format.name.startswith("int4"):
-            raise InputError(f"only int4 takes zeros that are floats, not {format.name}")
+        if not kind.name.startswith("int4"):
+            raise InputError(f"only int4 takes zeros that are floats, not {kind.name}")
         _require_finite("zeros", zeros)
-        format, offsets, zeros = Format.known["int4_affine"], zeros, None
-    elif format.scale == "affine":
+        kind, offsets, zeros = Format.known["int4_affine"], zeros, None
+    elif kind.scale == "affine":
         raise InputError("int4_affine needs zeros that are floats, which are added after scaling")
     codes, zeros = (
-        _integer_codes(values, zeros, format)
-        if format.is_integer
-        else (_float_codes(values, zeros, format), None)
+        _integer_codes(values, zeros, kind) if kind.is_integer else (_float_codes(values, zeros, kind), None)
     )
 
     # A larger group is stored as several.
     size = values.shape[-1] // wide.shape[-1]
-    if group_size not in format.groups:
-        group_size = max((x for x in format.groups if x > 0 and size % x == 0), default=group_size)
+    if group_size not in kind.groups:
+        group_size = max((x for x in kind.groups if x > 0 and size % x == 0), default=group_size)
         wide = wide.repeat_interleave(size // group_size, -1)
         zeros, offsets = (
             x if x is None else x.repeat_interleave(size // group_size, -1) for x in (zeros, offsets)
         )
-    packing = Packing.of(format.name, group_size, zeros is not None)
+    packing = Packing.of(kind.name, group_size, zeros is not None)
     stored: Tensor | None
-    if format.scale == "e4m3":
+    if kind.scale == "e4m3":
         stored, row_scales = (
             wide.to(torch.float8_e4m3fn).view(torch.uint8),
             wide.new_full(wide.shape[:-1], 256),
         )
     else:
-        stored, row_scales = _split(wide, packing, dtype, offsets)
+        stored, row_scales = _split(wide, packing, dtype, offsets, wide.amax())
     each = torch.as_tensor(tensor_scale, dtype=torch.float32, device=values.device)
     if each.numel() not in (1, values.shape[:-2].numel()):
         raise InputError(f"tensor_scale is {checks.shape_of(each)}, and must have one number for each matrix")
     _require_finite("tensor_scale", each)
     row_scales = row_scales * each.reshape(-1, 1).squeeze(0)
-    return Encoded(
-        bits.pack(bits.Unpacked(codes, stored, zeros), packing), row_scales, packing, values.shape[-1], dtype
-    )
+    words = bits.pack(bits.Unpacked(codes, stored, zeros), packing)
+    encoded = Encoded(words, row_scales.contiguous(), packing, values.shape[-1], dtype)
+    return encoded._replace(order=checked_order(order, encoded))
 
 
-def converted(old: Encoded, dtype: torch.dtype) -> Tensor:
-    """The words, for activations of another dtype."""
-    if old.packing.scale_bytes < 2 or old.words.is_meta:
-        return old.words
-    codes, scales, zeros = bits.unpack(old.words, old.packing, old.row_scales.shape[-1], old.k, old.dtype)
-    assert scales is not None
-    halves = scales.contiguous().view(old.dtype).to(dtype)
-    _require_finite(f"scales in {dtype}", halves)
-    return bits.pack(
-        bits.Unpacked(codes, halves if old.packing.scale_bytes == 2 else halves.view(torch.int32), zeros),
-        old.packing,
-    )
+def checked_order(order: Tensor | None, encoded: Encoded) -> Tensor | None:
+    if order is None or order.is_meta:
+        return order
+    is_permutation = torch.equal(order.sort().values.cpu(), torch.arange(encoded.k, device="cpu"))
+    if encoded.words.dim() != 2 or not is_permutation:
+        raise InputError(f"order must be a permutation of the {encoded.k} inputs of a single matrix")
+    return order.to(encoded.words.device, torch.int32)
+
+
+def converted(old: Encoded, dtype: torch.dtype) -> Encoded:
+    """For activations of another dtype, to which its groups' scales are rounded."""
+    if dtype == old.dtype or old.packing.scale_bytes < 2 or old.words.is_meta:
+        return old._replace(dtype=dtype)
+    words, (start, length, _) = old.words.clone(), old.packing.sections
+    records = words.view(torch.int16).view(-1, old.packing.record_bytes // 2)
+    section = records[:, start // 2 : (start + length) // 2]
+    scales = section.view(old.dtype).to(dtype)
+    if dtype == torch.float16 and not is_fake(scales):
+        _require_finite(f"scales in {dtype}", scales)
+    section.copy_(scales.view(torch.int16))
+    return old._replace(words=words, dtype=dtype)
 
 
 def nibbles(packed: Tensor) -> Tensor:
@@ -141,9 +197,9 @@ def nibbles(packed: Tensor) -> Tensor:
 
 
 def _split(
-    scales: Tensor, packing: Packing, dtype: torch.dtype, offsets: Tensor | None
+    scales: Tensor, packing: Packing, dtype: torch.dtype, offsets: Tensor | None, largest: Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    """Into the groups' scales as they are stored, and the rows'."""
+    """Into the groups' scales as they are stored, and the rows'. `largest` is the whole matrix's."""
     format, most = packing.format, scales.abs().amax(-1).clamp_min(torch.finfo().tiny)
     if not packing.scale_bytes:
         return None, scales[..., 0].contiguous()
@@ -151,23 +207,41 @@ def _split(
         _require_finite(f"scales in {dtype}", most.to(dtype))
         rows = torch.ones_like(most)
     elif format.scale == "e4m3":  # the largest of the matrix becomes 448
-        rows = (most.amax() * (256 / 448)).expand_as(most).contiguous()
+        rows = (largest.clamp_min(torch.finfo().tiny) * (256 / 448)).expand_as(most).contiguous()
     else:
         rows = (most.view(torch.int32) >> 23 << 23).view(torch.float32)
     return bits.narrowed(scales / rows[..., None], format, dtype, offsets), rows
 
 
 def _group_size(values: Tensor, scales: Tensor, named: int | None) -> int:
+    """The one that is named; or else the only usual one that gives so many scales."""
     k, count = values.shape[-1], scales.shape[-1] if scales.dim() == values.dim() else 1
-    if named is None:
-        if k % count:
-            raise InputError(
-                f"scales are {checks.shape_of(scales)}, and {count} groups do not divide K = {k}"
-            )
-        return WHOLE_ROW if count == 1 else k // count
-    if not isinstance(named, int) or (named != WHOLE_ROW and (named < 1 or k % named)):
-        raise InputError(f"the group size {named!r} does not divide K = {k}")
-    return named
+    if named is not None:
+        if not isinstance(named, int) or (named != WHOLE_ROW and named < 1):
+            raise InputError(f"the group size must be a positive whole number or -1, not {named!r}")
+        return WHOLE_ROW if named > k else named
+    if count == 1:
+        return WHOLE_ROW
+    power_of_two = 1 << (math.ceil(k / count) - 1).bit_length()
+    if k % count or (power_of_two != k // count and math.ceil(k / power_of_two) == count):
+        raise InputError(
+            f"scales are {checks.shape_of(scales)}, which does not tell how {count} groups share K = {k}; "
+            "name the group_size"
+        )
+    return k // count
+
+
+def _evened(k: int, size: int, scales: Tensor, zeros: Tensor | None) -> tuple[int, Tensor, Tensor | None]:
+    """Where the last group is short, each is cut into smaller ones that divide K."""
+    if size == WHOLE_ROW or k % size == 0:
+        return size, scales, zeros
+    common = math.gcd(k, size)
+    if any(x is not None and x.shape[-1:] != (math.ceil(k / size),) for x in (scales, zeros)):
+        raise InputError(
+            f"scales are {checks.shape_of(scales)}, but K = {k} has {math.ceil(k / size)} groups of {size}"
+        )
+    groups = torch.arange(0, k, common, device=scales.device) // size
+    return common, scales[..., groups], None if zeros is None else zeros[..., groups]
 
 
 def _spread(name: str, tensor: Tensor, values: Tensor, group_size: int) -> Tensor:

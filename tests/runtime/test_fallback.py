@@ -13,7 +13,7 @@ import autogemm
 from autogemm import Problem
 from autogemm.epilogue import ACC, parse
 from autogemm.errors import InputError
-from autogemm.runtime import aten, groups, stock
+from autogemm.runtime import fallback, groups, stock
 from autogemm.runtime.evaluate import evaluate
 from autogemm.tuning import on_demand, samples
 from autogemm.tuning.verify import Verifier
@@ -68,7 +68,7 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
     operands = samples.sample(problem, torch.device("cpu"))
 
     def run():
-        for out, value in zip(operands.having("out"), aten.run(operands), strict=True):
+        for out, value in zip(operands.having("out"), fallback.run(operands), strict=True):
             out.copy_(value.clone())
 
     assert Verifier(problem, operands).fault(run) is None
@@ -87,7 +87,7 @@ def test_the_baseline_does_the_same_work_as_a_kernel(problem):
 def test_torchs_call_may_round_at_each_step_but_not_stray(options):
     problem = Problem(64, 128, 256, **options)
     operands = samples.sample(problem, torch.device("cpu"))
-    verifier, (out,) = Verifier(problem, operands), aten.run(operands)
+    verifier, (out,) = Verifier(problem, operands), fallback.run(operands)
     assert verifier.torch_fault([out]) is None
     assert "elements are wrong" in verifier.torch_fault([out * 1.3])
 
@@ -95,10 +95,12 @@ def test_torchs_call_may_round_at_each_step_but_not_stray(options):
 @pytest.mark.parametrize(("k", "padded"), [(512, 4), (768, 8), (1408, 12), (11008, 88)])
 def test_cublas_gets_block_scales_that_are_padded(k, padded, monkeypatch):
     given = []
-    monkeypatch.setattr(stock, "scaled_mm_v2", lambda *args: given.append(args[5][0]))
-    a, scale_a, scale_b = torch.ones(256, k).to(E4M3), torch.ones(256, k // 128), torch.rand(k // 128, 2)
-    autogemm.scaled_mm(a, a.T, scale_a, scale_b)
-    assert given[0].stride() == (1, padded) and torch.equal(given[0][: k // 128], scale_b)
+    monkeypatch.setattr(stock, "scaled_mm_v2", lambda *args: given.extend(args) or torch.ones(12, 256))
+    b, scale_a, scale_b = torch.ones(256, k).to(E4M3), torch.rand(9, k // 128), torch.rand(k // 128, 2)
+    assert autogemm.scaled_mm(b[:9], b.T, scale_a, scale_b).shape == (9, 256)
+    a, (of_a,), (of_b,) = given[0], given[2], given[5]
+    assert a.shape == (12, k) and of_a.stride() == (1, 12) and torch.equal(of_a[:9], scale_a)
+    assert of_b.stride() == (1, padded) and torch.equal(of_b[: k // 128], scale_b)
 
 
 def test_int8_products_are_exact(served_by_torch):
@@ -145,19 +147,28 @@ def test_scaled_mm_never_drops_a_gradient(served_by_torch):
     assert bias.grad.tolist() == [16] * 16
 
 
-@pytest.mark.parametrize("function", [autogemm.grouped_mm, groups.masked_grouped_mm])
-@pytest.mark.parametrize("ends", [[2, 2, 7], [0, 0, 7], [7, 7, 7], [1, 2, 4]])
-def test_grouped_mm(function, ends, served_by_torch):
-    a, b = torch.randn(7, 8), torch.randn(3, 4, 8).mT
+@pytest.mark.parametrize("is_captured", [False, True])
+@pytest.mark.parametrize(
+    ("offs", "ends"),
+    [
+        *((each, each) for each in ([2, 2, 7], [0, 0, 7], [7, 7, 7], [1, 2, 4])),
+        ([4, 2, 6], [4, 4, 6]),
+        ([-3, 9, 5], [0, 7, 7]),
+    ],
+)
+def test_grouped_mm(is_captured, offs, ends, served_by_torch, monkeypatch):
+    monkeypatch.setattr(groups, "_is_readable", lambda _: not is_captured)
+    a, b, offs = torch.randn(7, 8), torch.randn(3, 4, 8).mT, torch.tensor(offs, dtype=torch.int32)
     expected = torch.cat([a[start:end] @ w for start, end, w in zip([0, *ends], ends, b, strict=False)])
-    torch.testing.assert_close(function(a, b, torch.tensor(ends, dtype=torch.int32))[: ends[-1]], expected)
+    torch.testing.assert_close(autogemm.grouped_mm(a, b, offs)[: ends[-1]], expected)
+    assert groups.in_range(offs, len(a)).tolist() == ends
 
 
 @pytest.mark.parametrize("epilogue", ["bias,gelu", "gelu_tanh", "silu", "bias,relu", "relu,residual"])
 def test_torchs_last_step_writes_the_output_itself(epilogue):
     problem = Problem(9, 8, 7, dtype="fp32", epilogue=epilogue)
     operands = samples.sample(problem, torch.device("cpu"))
-    assert Verifier(problem, operands).fault(lambda: aten.run(operands)) is None
+    assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
 
 
 def test_an_epilogues_intermediates_are_freed_without_the_garbage_collector():

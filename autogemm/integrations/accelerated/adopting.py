@@ -1,0 +1,139 @@
+"""Repacks the layers that another library has quantized, with their values as they are."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autogemm.errors import InputError
+from autogemm.integrations.accelerated import layers
+from autogemm.ops import PackedTensor, QuantizedWeight
+from autogemm.ops.eligibility import PLAIN
+
+_PROBED_ROWS, _MOST_ERROR = 4, 0.03
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Whether it is a layer of a sort that `adopt` knows."""
+    return _converter(module) is not None
+
+
+def adopt(module: Any) -> None:
+    """Makes such a layer one of ours. An error says why it cannot be, and leaves it as it was."""
+    own = _tensors(module)
+    if any(x.is_meta for x in own.values()):
+        raise InputError("its weight is offloaded or not loaded")
+    try:
+        weight = _converter(module)(module, own)
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, LookupError, AttributeError, ValueError) as error:
+        raise InputError(f"its tensors are in a form that we do not know: {error!r}") from error
+    if "bias" in own and own["bias"].dtype != weight.dtype:
+        raise InputError(f"its bias is {own['bias'].dtype}; load the model in {weight.dtype}")
+    for name in own.keys() - {"bias"}:
+        delattr(module, name)
+    for name in ("quantization_scheme", "quantization_status", "extra_repr", "weight"):
+        vars(module).pop(name, None)
+    if "_hf_hook" not in vars(module):
+        vars(module).pop("forward", None)
+    layers.become(module, layers.Linear, nn.Linear)
+    module.set_packed("weight", weight.packed.encoded)
+    module.out_features, module.in_features = weight.shape
+    if not hasattr(module, "bias"):
+        module.bias = None
+
+
+def settle(model: nn.Module) -> None:
+    """Drops the hook that would decompress a model at its first call, once it has nothing to do."""
+    for owner in model.modules():
+        if "ct_decompress_hook" in vars(owner) and not any(map(is_foreign, owner.modules())):
+            vars(owner).pop("ct_decompress_hook").remove()
+
+
+def is_foreign(module: nn.Module) -> bool:
+    """Whether it still holds what another library has quantized."""
+    tensors = (x for x in _tensors(module).values() if not isinstance(x, PackedTensor))
+    return (
+        hasattr(module, "quantization_scheme")
+        or hasattr(module, "qweight")
+        or any(type(x) not in PLAIN or (x.element_size() == 1 and x.dtype != torch.bool) for x in tensors)
+    )
+
+
+def _tensors(module: nn.Module) -> dict[str, Tensor]:
+    return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
+
+
+def _converter(module: nn.Module) -> Any:
+    own = _tensors(module)
+    if own.keys() >= {"qweight", "qzeros", "scales"}:
+        return _gptq_or_awq
+    if hasattr(module, "quantization_scheme") and isinstance(module, nn.Linear):
+        return _compressed_tensors
+    is_torchaos = type(own.get("weight")).__module__.startswith("torchao.")
+    return (
+        _torchao
+        if is_torchaos and type(module).forward in (nn.Linear.forward, layers.Linear.forward)
+        else None
+    )
+
+
+def _torchao(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
+    return QuantizedWeight.from_torchao(own["weight"])
+
+
+def _compressed_tensors(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
+    scheme = module.quantization_scheme
+    if scheme.input_activations or scheme.output_activations:
+        raise InputError("its scheme quantizes the activations too")
+    if str(getattr(module.quantization_status, "value", None)) != "compressed":
+        raise InputError("compressed-tensors has decompressed it; call accelerate before the first forward")
+    if own["weight_scale"].dtype == torch.float32 and "weight_global_scale" not in own:
+        raise InputError("it is torch.float32; load the model in bfloat16 or float16")
+    declared = {name: getattr(scheme.weights, name) for name in ("group_size", "block_structure")}
+    return QuantizedWeight.from_compressed_tensors(own, **declared)
+
+
+@torch.no_grad()
+def _gptq_or_awq(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
+    """Loaders shift zero points and repack words, and say so nowhere. So the layer itself is asked.
+
+    A row with a single 1 reads out a column of its weight. One from each group shows every zero point.
+    """
+    for weight in _readings(own, getattr(module, "group_size", None)):
+        plain, scales = weight.dequantize().float(), own["scales"].float().abs()
+        (_, k), count = plain.shape, len(scales)
+        groups = own["g_idx"].long() if "g_idx" in own else torch.arange(k, device=plain.device)
+        columns = groups.argsort(stable=True)[torch.linspace(0, k - 1, 2 * count + 1)[1::2].long()]
+        noise = torch.randn(_PROBED_ROWS, k, generator=torch.Generator().manual_seed(0), device="cpu")
+        x = torch.cat([nn.functional.one_hot(columns, k), noise.to(plain.device)]).to(weight.dtype)
+        ours, bias = x.float() @ plain.mT, own.get("bias", plain.new_zeros(())).float()
+        theirs = module.forward(x).float() - bias
+        if theirs.shape != ours.shape:
+            continue
+        errors = (ours - theirs).abs()
+        rounding = torch.finfo(weight.dtype).eps * (ours[:count].abs() + bias.abs())
+        is_exact = (errors[:count] <= torch.maximum(scales / 2, rounding)).all()
+        if is_exact and errors[count:].norm() <= _MOST_ERROR * theirs[count:].norm():
+            return weight
+    raise InputError(f"{type(module).__name__} holds its weight in neither GPTQ's form nor AWQ's")
+
+
+def _readings(own: dict[str, Tensor], group_size: int | None) -> Iterator[QuantizedWeight]:
+    words, zeros, scales = own["qweight"], own["qzeros"], own["scales"]
+    if any(x.dim() != 2 or not x.numel() for x in (words, zeros, scales)):
+        return
+    if words.shape[1] != scales.shape[1]:
+        yield QuantizedWeight.from_awq(words, zeros, scales, group_size=group_size)
+        return
+    tensors, bits = (words, zeros, scales, own.get("g_idx")), 32 * zeros.shape[1] // scales.shape[1]
+    for version, quantizer in (("gptq_v2", None), ("gptq", "gptqmodel"), ("gptq", "autogptq")):
+        with contextlib.suppress(
+            InputError
+        ):  # under the wrong one, 8 bits need a zero point, which int8 lacks
+            yield QuantizedWeight.from_gptq(
+                *tensors, bits=bits, checkpoint_format=version, group_size=group_size, quantizer=quantizer
+            )

@@ -1,0 +1,160 @@
+"""The gradient of a GEMM, derived from its signature."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autogemm.epilogue import ACC, ACTIVATIONS, OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.problem.signature import Signature
+from autogemm.runtime import groups, packing
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.evaluate import evaluate
+
+# Runs a GEMM of the backward pass. It takes a signature, whether the B comes as (N, K), and the tensors.
+Product = Callable[[Signature, bool, Sequence[Tensor]], Tensor]
+
+_PLAIN, _ALONG_K = Signature(), Signature(grouped=True, along_k=True)
+
+
+def is_derivable(signature: Signature) -> bool:
+    """Whether its products have a gradient here. For all others, autograd follows torch's own operations."""
+    return signature.features.isdisjoint({"groups along K", "norm", "parts"}) and not signature.scaling
+
+
+@functools.cache
+def for_training(signature: Signature) -> Signature | None:
+    """The signature to run where a gradient is needed. With an activation, it keeps that one's argument too.
+
+    None for an epilogue that has to run as steps of its own, since its gradient needs more than that.
+    """
+    outputs = signature.expression.outputs
+    if not signature.epilogue:
+        return signature
+    activations = [node for node in outputs[0].walk() if isinstance(node, Apply) and not _is_linear(node)]
+    if signature.grouped or signature.gated or len(outputs) > 1 or activations[1:]:
+        return None
+    if not activations:
+        return signature
+    if activations[0].op not in ACTIVATIONS:
+        return None
+    return replace(signature, epilogue=str(Epilogue((outputs[0], activations[0].args[0]))))
+
+
+def _is_linear(node: Apply) -> bool:
+    return node.op == "add" or (node.op == "mul" and isinstance(node.args[0], Scalar))
+
+
+class Gradient(torch.autograd.Function):
+    """Joins outputs that have been computed to their tensors, for a signature that `for_training` gave.
+
+    The activation's argument is an output too, so that the backward pass can itself be differentiated.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, done: tuple[Gemm, Sequence[float], Sequence[Tensor], Product], *tensors: Tensor
+    ) -> Any:
+        gemm, scalars, outs, product = done
+        (a, b), (_, needs_a, needs_b) = tensors[:2], ctx.needs_input_grad[:3]
+        count = len(gemm.signature.expression.inputs)
+        ctx.save_for_backward(
+            a if needs_b else None, b if needs_a else None, *tensors[2 + count :], *outs[1:]
+        )
+        ctx.call = gemm, scalars, product, a.shape[-1], b.shape, bool(b.stride(-1) == 1)
+        if len(outs) > 1:
+            ctx.set_materialize_grads(False)
+        return outs[0] if len(outs) == 1 else tuple(outs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        """Autograd itself sums each gradient over the dimensions that were broadcast."""
+        (gemm, scalars, product, k, b_shape, is_b_row_major), (a, b, *rest) = ctx.call, ctx.saved_tensors
+        signature, needs = gemm.signature, ctx.needs_input_grad[1:]
+        found: list[Tensor | None] = [None] * len(needs)
+        grad = grads[0]
+        if signature.epilogue:
+            leaves = _through_epilogue(
+                signature.expression, grads, rest.pop() if grads[1:] else None, scalars
+            )
+            for node in signature.expression.inputs:
+                found[2 + node.index] = leaves.get(node) if needs[2 + node.index] else None
+            grad = leaves.get(ACC)
+        if grad is None:
+            return None, *found
+        grad = grad.contiguous()
+        if needs[0]:
+            weights = gemm.weights
+            if packed := signature.b.packing:
+                b, weights = packing.dequantize(b, rest[0], packed, k, grad.dtype), True
+            if signature.grouped:
+                found[0] = _of_grouped_a(signature, grad, b if weights else b.mT, rest[-1], product)
+            else:
+                found[0] = product(_PLAIN, not weights, (grad, b))
+        if needs[1]:
+            # It comes out laid as B itself is.
+            swaps = gemm.weights == is_b_row_major
+            if signature.grouped:
+                of_b = _of_grouped_b(signature, a, grad, rest[-1], b_shape[0], swaps, product)
+            else:
+                left, right = (_rows(a), _rows(grad)) if len(b_shape) == 2 else (a, grad)
+                of_b = product(_PLAIN, False, (right.mT, left) if swaps else (left.mT, right))
+            found[1] = of_b if is_b_row_major else of_b.mT
+        return None, *found
+
+
+def _through_epilogue(
+    epilogue: Epilogue, grads: Sequence[Tensor | None], kept: Tensor | None, scalars: Sequence[float]
+) -> dict[Expr, Tensor]:
+    """The gradient of each node, from those of the outputs. `kept` is the activation's argument."""
+    found = {node: grad for node, grad in zip(epilogue.outputs, grads, strict=True) if grad is not None}
+    for node in reversed(list(epilogue.outputs[0].nodes)):
+        if not isinstance(node, Apply) or (grad := found.get(node)) is None:
+            continue
+        if isinstance(factor := node.args[0], Scalar) and node.op == "mul":
+            grad = grad if scalars[factor.index] == 1 else grad * scalars[factor.index]
+        elif node.op != "add":
+            assert kept is not None
+            grad = _through_activation(node.op, grad, kept)
+        for arg in node.args:
+            if not isinstance(arg, Scalar | Const):
+                found[arg] = found[arg] + grad if arg in found else grad
+    return found
+
+
+def _through_activation(activation: str, grad: Tensor, argument: Tensor) -> Tensor:
+    name, operands = f"{activation}_grad", (ACC, Input("full", 0))
+    # torch's fused silu_backward has no derivative of its own, which a double backward needs.
+    definition = OPERATIONS[name].definition if activation == "silu" and torch.is_grad_enabled() else None
+    formula = definition(*operands) if definition else call(name, *operands)
+    return evaluate(Epilogue((formula,)), {ACC: grad}, [argument], ())[0]
+
+
+def _rows(x: Tensor) -> Tensor:
+    """As a matrix. `is_grads_batched` cannot flatten."""
+    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _of_grouped_a(signature: Signature, grad: Tensor, b: Tensor, chosen: Tensor, product: Product) -> Tensor:
+    """`b` is (groups, N, K)."""
+    top = signature.top
+    rows = product(Signature(grouped=True, top=min(top, 1)), False, (grad, b, chosen))
+    if top:
+        return rows if top == 1 else rows.unflatten(0, (-1, top)).sum(1)
+    is_written = torch.arange(rows.shape[0], device=rows.device) < chosen.max()
+    return rows.where(is_written[:, None], 0)
+
+
+def _of_grouped_b(
+    signature: Signature, a: Tensor, grad: Tensor, chosen: Tensor, count: int, swaps: bool, product: Product
+) -> Tensor:
+    """(groups, K, N); or if it `swaps` them, (groups, N, K)."""
+    if signature.top:
+        order, offs = groups.sort(chosen, count)
+        a, grad = a[order // signature.top], grad[order]
+    else:
+        a, offs = a.contiguous(), groups.in_range(chosen, a.shape[0])
+    return product(_ALONG_K, False, (grad.mT, a, offs) if swaps else (a.mT, grad, offs))

@@ -1,0 +1,154 @@
+"""`autogemm::gemm`: the one operator, of which every tensor function, layer and graph is a caller.
+
+An eager call on plain tensors skips torch's dispatcher, and goes the same way from there.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from autogemm.cache import migrations
+from autogemm.device import Device
+from autogemm.epilogue import ACC, UP, Expr
+from autogemm.imports import when_imported
+from autogemm.ops import gradient
+from autogemm.ops.eligibility import is_ours
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
+from autogemm.runtime import host
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.operands import new_outputs
+
+F = TypeVar("F", bound=Callable[..., Tensor])
+
+# Function.apply first looks for functorch's wrappers, which takes microseconds, and none gets this far.
+_join = super(torch.autograd.Function, gradient.Gradient).apply
+
+
+def opaque_to_dynamo(function: F) -> F:
+    """Keeps Dynamo out of a function of tensors and constants, which AOTAutograd then traces as it runs."""
+    when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(function))
+    return function
+
+
+@functools.cache
+def gemm_for(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
+    """The Gemm that all callers of this signature share. Its first calls tune."""
+    return Gemm(signature, _tune, check, weights)
+
+
+@functools.cache
+def gemm_of(check: Callable[..., None] | None = None, **keywords: Any) -> Gemm:
+    return gemm_for(Signature.of(**keywords), check)
+
+
+@functools.cache
+def parse(text: str) -> Gemm:
+    """From the text that a graph or an exported program holds."""
+    return gemm_of(**migrations.signature_keywords(json.loads(text)))
+
+
+def _tune(problem: Problem, device: Device) -> None:
+    from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
+
+    on_demand.first_call(problem, device)
+
+
+def call(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -> Tensor:
+    """The output, with its gradient, for any tensors. A tracer sees the operator."""
+    if is_ours(tensors):
+        return call_eagerly(gemm, tensors, scalars)
+    if gemm.check:
+        gemm.check(*tensors)
+    if torch._C._are_functorch_transforms_active() or any(map(is_traceable_wrapper_subclass, tensors)):
+        return gemm.fallback(tensors, scalars)[0]  # these know only torch's own operations
+    more = [list(scalars)] if scalars else []
+    result: Tensor = torch.ops.autogemm.gemm.default(gemm.oriented(tensors), gemm.signature.text, *more)
+    return result
+
+
+def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -> Tensor:
+    """`call`, for tensors that `is_ours` has passed."""
+    trained = _trained(gemm)
+    if not (host.needs_grad(tensors) or (trained is not gemm and host.may_be_recomputed())):
+        return gemm.run(tensors, scalars)[0]
+    signature = gemm.signature
+    if trained is None:
+        return _in_steps(gemm, tensors, scalars)
+    if signature.grouped or signature.b.packing:
+        outs = trained.run(tensors, scalars)
+    elif not (outs := trained.launch(tensors, scalars)):
+        return gemm.fallback(tensors, scalars)[0]  # torch has won, and its own autograd costs the host least
+    joined: Any = _join((trained, scalars, outs, _product), *tensors)
+    return joined if len(outs) == 1 else joined[0]  # type: ignore[no-any-return]
+
+
+def is_training(tensors: Sequence[Tensor]) -> bool:
+    """Whether a gradient may be asked of this call, or of a checkpoint's recompute of it."""
+    return host.needs_grad(tensors) or (is_ours(tensors) and host.may_be_recomputed())
+
+
+@functools.cache
+def _trained(gemm: Gemm) -> Gemm | None:
+    """What runs in its place where a gradient is needed; None if that is several steps."""
+    signature = gradient.for_training(gemm.signature) if gradient.is_derivable(gemm.signature) else None
+    if signature is None:
+        return None
+    return gemm if signature == gemm.signature else gemm_for(signature, gemm.check, gemm.weights)
+
+
+def _in_steps(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -> Tensor:
+    """Each product by itself, and then the epilogue in torch's operations, which autograd follows."""
+    signature = gemm.signature
+    if not gradient.is_derivable(signature) and not host.needs_grad(tensors):
+        return gemm.run(tensors, scalars)[0]
+    if gemm.check:
+        gemm.check(*tensors)
+    if not gradient.is_derivable(signature):
+        return gemm.fallback(tensors, scalars)[0]
+    given = dict(zip(signature.slots, tensors, strict=False))
+    bare = replace(signature, epilogue="", b_count=1, out=replace(signature.out, dtype=""))
+    products: dict[Expr, Tensor] = {}
+    for node, b in zip((ACC, UP), signature.having("b"), strict=False):
+        further = (signature.scale_of(b.name), *signature.having("groups"))
+        operands = [given["a"], *(given[slot.name] for slot in (b, *further) if slot)]
+        products[node] = call(gemm_for(bare, None, gemm.weights), operands)
+    with torch._C._DisableAutocast():
+        return gemm.fallback.finish(products, given, scalars)[0]
+
+
+def _product(signature: Signature, weights: bool, tensors: Sequence[Tensor]) -> Tensor:
+    """A GEMM of a backward pass. The wrappers of `is_grads_batched` look plain, but lack storage."""
+    gemm = gemm_for(signature, None, weights)
+    if torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1]):
+        return call(gemm, tensors)
+    return gemm.fallback(tensors)[0]
+
+
+# The operator's kernels, by the names that integrations/operators.py gives them.
+
+
+def run(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float] = ()) -> Tensor:
+    return parse(signature).run(tensors, scalars)[0]
+
+
+def fake(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float] = ()) -> Tensor:
+    return new_outputs(parse(signature).signature, tensors)[0]
+
+
+def autograd(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float] = ()) -> Tensor:
+    """In a trace, an activation is a step of its own: the compiler then decides what to keep of it."""
+    gemm = parse(signature)
+    if is_ours(tensors):
+        return call_eagerly(gemm, tensors, scalars).contiguous()
+    if (needs_grad := host.needs_grad(tensors)) and _trained(gemm) is not gemm:
+        return _in_steps(gemm, tensors, scalars)
+    with torch._C._AutoDispatchBelowAutograd():
+        result: Tensor = torch.ops.autogemm.gemm.default(tensors, signature, scalars)
+    return _join((gemm, scalars, [result], _product), *tensors) if needs_grad else result

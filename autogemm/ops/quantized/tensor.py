@@ -1,0 +1,338 @@
+"""PackedTensor: a quantized weight that acts as the parameter that it replaced.
+
+It has that parameter's shape, orientation and dtype. A product with it runs on our kernels, and it stays
+packed when it is moved, cast, cloned or transposed. Every other operation reads its plain values, and one
+that would change them is refused. So other libraries need know nothing of it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
+
+from autogemm.errors import InputError
+from autogemm.ops.operator import call, gemm_of
+from autogemm.ops.quantized import checkpoints, encoding, stored
+from autogemm.ops.quantized.encoding import HALF, Encoded
+from autogemm.problem.formats import Packing
+
+aten = torch.ops.aten
+
+_FROZEN = (
+    "a packed weight cannot be trained, merged into or changed in place, since rounding would lose most of "
+    "a small change; unpack it first, by `weight.data = weight.dequantize()`, or quantize afterwards"
+)
+
+
+class _Computed(Tensor):
+    """A tensor with no memory of its own, whose values `dequantize` gives."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def _shaped(cls, shape: Sequence[int], dtype: torch.dtype, like: Tensor, **more: Any) -> Self:
+        made: Self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=like.device, **more)
+        return made
+
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """The plain values. Whoever writes a tensor's bytes to a file asks for this first."""
+        return (self + 0 if self.requires_grad else self.dequantize()).contiguous(memory_format=memory_format)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> list[Any]:
+        return self.dequantize().tolist()
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        # In inference mode, composite operations come whole.
+        result = _RULES.get(func, func.decompose)(*args, **kwargs)
+        return _on_plain_values(func, args, kwargs) if result is NotImplemented else result
+
+
+class PackedTensor(_Computed):
+    """What `accelerate` puts in the place of a weight. It has `format`, `group_size` and `dequantize()`."""
+
+    words: Tensor
+    row_scales: Tensor
+    order: Tensor | None
+    _facts: tuple[
+        Packing, torch.dtype, bool
+    ]  # the activations' dtype that it is packed for, and if it is (K, N)
+
+    def __new__(cls, data: Tensor | Mapping[str, Any], requires_grad: bool = False) -> Any:
+        """Makes a parameter, since that is what other libraries ask of a parameter's class. Or unpickles."""
+        if isinstance(data, Tensor):
+            return nn.Parameter(data, requires_grad)
+        made = cls.of(stored.read(data), data["is_transposed"], data["dtype"])
+        return nn.Parameter(made, requires_grad) if data["is_parameter"] else made
+
+    @classmethod
+    def of(cls, encoded: Encoded, is_transposed: bool = False, dtype: torch.dtype | None = None) -> Self:
+        """With a `dtype` that kernels lack, it stays packed and torch multiplies by its plain values."""
+        *leading, n = encoded.row_scales.shape
+        k = encoded.k
+        matrix = ((k, n), (1, k)) if is_transposed else ((n, k), (k, 1))
+        strides = (*(n * k for _ in leading), *matrix[1])
+        made = cls._shaped((*leading, *matrix[0]), dtype or encoded.dtype, encoded.words, strides=strides)
+        made.words, made.row_scales, made.order = encoded.words, encoded.row_scales, encoded.order
+        made._facts = encoded.packing, encoded.dtype, is_transposed
+        return made
+
+    @property
+    def encoded(self) -> Encoded:
+        packing, dtype, is_transposed = self._facts
+        return Encoded(
+            self.words, self.row_scales, packing, self.shape[-1 - is_transposed], dtype, self.order
+        )
+
+    @property
+    def is_transposed(self) -> bool:
+        return self._facts[2]
+
+    @property
+    def format(self) -> str:
+        return self._facts[0].name
+
+    @property
+    def group_size(self) -> int:
+        return self._facts[0].group_size
+
+    def dequantize(self) -> Tensor:
+        """The plain weight that it stands for."""
+        plain = self.encoded.dequantize(self.dtype)
+        return plain.mT if self.is_transposed else plain
+
+    def for_kernels(self, x: Tensor, is_transposed: bool = False) -> Encoded | None:
+        """Its parts, if a kernel can multiply `x` by it as an (N, K) weight; or as a (K, N) one."""
+        encoded = self.encoded
+        fits = (
+            x.dtype is self.dtype is encoded.dtype
+            and x.shape[-1:] == (encoded.k,)
+            and x.device == self.device
+        )
+        is_trained = self.requires_grad and torch.is_grad_enabled()
+        return encoded if fits and self.is_transposed == is_transposed and not is_trained else None
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        """Takes on other values whole. Plain ones make it a plain parameter."""
+        new = new.dequantize() if isinstance(new, _ReadOnly) else new
+        is_parameter = isinstance(self, nn.Parameter)
+        torch.utils.swap_tensors(
+            self, nn.Parameter(new, self.requires_grad) if is_parameter else new.detach()
+        )
+
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        """Not so in a state_dict, whose writer has to ask for `contiguous()`: it has no bytes to write.
+
+        A parameter says what the one that it replaced said, which FSDP requires.
+        """
+        return isinstance(self, nn.Parameter)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """That of its words, by which the writers of checkpoints find the tensors that are shared."""
+        return self.words.untyped_storage()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return (
+            f"PackedTensor({'×'.join(map(str, self.shape))}, {self._facts[0]}, {self.dtype}, {self.device})"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        facts = {"is_transposed": self.is_transposed, "dtype": self.dtype}
+        state = stored.write(self.encoded) | facts | {"is_parameter": isinstance(self, nn.Parameter)}
+        return PackedTensor, (state, self.requires_grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        copy = self.detach().clone()
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = ["words", "row_scales", "order"][: 2 + (self.order is not None)]
+        return names, (*self._facts, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], facts: Any, shape: Any, _: Any) -> PackedTensor:
+        packing, packed_for, is_transposed, dtype = facts
+        k = shape[-1 - is_transposed]
+        encoded = Encoded(inner["words"], inner["row_scales"], packing, k, packed_for, inner.get("order"))
+        return PackedTensor.of(encoded, is_transposed, dtype)
+
+
+class _ReadOnly(_Computed):
+    """A view of a packed weight. It holds a copy of the values, so it refuses a write."""
+
+    values_: Tensor
+
+    def __new__(cls, values: Tensor) -> Self:
+        made = cls._shaped(values.shape, values.dtype, values, strides=values.stride())
+        made.values_ = values
+        return made
+
+    def dequantize(self) -> Tensor:
+        return self.values_
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.values_)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.values_.__reduce_ex__(protocol)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["values_"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: Any) -> _ReadOnly:
+        return _ReadOnly(inner["values_"])
+
+
+def stacked(
+    x: Tensor, weight: PackedTensor, is_transposed: bool
+) -> tuple[Tensor, tuple[Tensor, ...], dict[str, Any]]:
+    """Of (groups, N, K) or its transpose: a grouped GEMM's B, any row scales, and its keywords."""
+    if encoded := weight.for_kernels(x, is_transposed):
+        return encoded.words, (encoded.row_scales,), encoded.packing.keywords
+    plain = weight.contiguous()
+    return plain if is_transposed else plain.mT, (), {}
+
+
+def _on_plain_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an operation that has no rule. It may write to a packed weight only what is there already."""
+    if func._schema.is_mutable and func.__name__.startswith("_foreach_") and len(args[0]) > 1:
+        for index in range(len(args[0])):  # one by one, lest a whole model be unpacked at once
+            func(*([x[index]] if isinstance(x, list) else x for x in args), **kwargs)
+        return None
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(x.name) for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
+    targets = [x for x in pytree.tree_leaves(written) if isinstance(x, _Computed)]
+    copies = {id(x): x.dequantize().clone() for x in targets}
+    args, kwargs = pytree.tree_map_only(
+        _Computed, lambda x: copies[id(x)] if id(x) in copies else x.dequantize(), (args, kwargs)
+    )
+    result = func(*args, **kwargs)
+    if not all(_are_alike(copies[id(x)], x.dequantize()) for x in targets):
+        raise InputError(_FROZEN)
+    if func.is_view:
+        return pytree.tree_map_only(
+            Tensor, lambda view: _view_of(given["self"], lambda: _ReadOnly(view)), result
+        )
+    return next((x for x in targets if copies[id(x)] is result), result)
+
+
+def _are_alike(new: Tensor, old: Tensor) -> bool:
+    """Whether they differ by no more than their rounding, as an average of a weight and itself does."""
+    if new.is_meta or is_fake(new):
+        return new.is_meta
+    return new.shape == old.shape and torch.allclose(new, old, rtol=2 * torch.finfo(old.dtype).eps, atol=0)
+
+
+def _view_of(base: Tensor, make: Callable[[], Tensor]) -> Tensor:
+    """A view is an inference tensor only if its base is."""
+    if base.is_inference() == torch.is_inference_mode_enabled():
+        return make()
+    with torch.inference_mode(base.is_inference()):
+        return make()
+
+
+def _alias(x: _Computed, swaps: bool = False) -> Any:
+    if not isinstance(x, PackedTensor):
+        return NotImplemented
+    return _view_of(x, lambda: PackedTensor.of(x.encoded, x.is_transposed != swaps, x.dtype))
+
+
+def _permute(x: _Computed, dims: Sequence[int]) -> Any:
+    order, same = [dim % x.dim() for dim in dims], list(range(x.dim()))
+    return _alias(x, order != same) if order in (same, [*same[:-2], *same[:-3:-1]]) else NotImplemented
+
+
+def _transpose(x: _Computed, first: int, second: int) -> Any:
+    dims = list(range(x.dim()))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(x, dims) if isinstance(x, PackedTensor) else NotImplemented
+
+
+def _to_copy(x: _Computed, dtype: torch.dtype | None = None, device: Any = None, **rest: Any) -> Any:
+    dtype = dtype or x.dtype
+    if not isinstance(x, PackedTensor) or dtype not in (*HALF, torch.float32, torch.float64):
+        return NotImplemented
+    encoded = encoding.converted(x.encoded, dtype) if dtype in HALF else x.encoded
+    copy = encoded.map(lambda part: part.to(device, non_blocking=rest.get("non_blocking", False), copy=True))
+    return PackedTensor.of(copy, x.is_transposed, dtype)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """Writes into the memory that it has, which a captured graph may be reading."""
+    if not isinstance(target, PackedTensor):
+        return NotImplemented
+    if target.is_meta:
+        return target
+    old = target.encoded
+    if type(source).__module__.startswith("torchao.") and not target.is_transposed:
+        source = PackedTensor.of(encoding.given(**checkpoints.torchao(source)))
+    if isinstance(source, PackedTensor) and (source.shape, source.is_transposed) == (
+        target.shape,
+        target.is_transposed,
+    ):
+        new = encoding.converted(source.encoded, old.dtype)
+        if new.packing != old.packing or (new.order is None) != (old.order is None):
+            raise InputError(
+                f"a weight of {old} cannot take {new} in place; "
+                "load with assign=True, and capture any CUDA graph again"
+            )
+    else:
+        plain = (source.dequantize() if isinstance(source, _Computed) else source).to(
+            target.device, target.dtype
+        )
+        if _are_alike(plain := plain.expand(target.shape), target.dequantize()):
+            return target
+        plain = old.gathered(plain.mT if target.is_transposed else plain)
+        new = encoding.rounded(plain.to(old.dtype), old.packing)._replace(order=old.order)
+    for own, part in zip(old.tensors, new.tensors, strict=True):
+        own.copy_(part, non_blocking)
+    return target
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, is_transposed: bool = False) -> Any:
+    with torch.no_grad():  # autograd has seen this operation, and follows it by the plain values
+        is_packed = isinstance(weight, PackedTensor) and weight.dim() == 2 and not isinstance(x, _Computed)
+        if not (is_packed and (encoded := weight.for_kernels(x, is_transposed))):  # type: ignore[attr-defined]
+            return NotImplemented
+        rows = encoded.gathered(x).reshape(math.prod(x.shape[:-1]), encoded.k)
+        y = call(gemm_of(**encoded.packing.keywords), (rows, encoded.words, encoded.row_scales))
+        y = y.view(*x.shape[:-1], y.shape[1]) if x.dim() != 2 else y
+        return y if bias is None else y + bias
+
+
+def _addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return _linear(a, b, c, is_transposed=True) if alpha == beta == 1 else NotImplemented
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    aten.detach.default: _alias,
+    aten.alias.default: _alias,
+    aten.t.default: lambda x: _alias(x, True),
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+    aten.clone.default: _to_copy,
+    aten._to_copy.default: _to_copy,
+    aten.copy_.default: _copy,
+    aten.linear.default: _linear,
+    aten.mm.default: lambda a, b: _linear(a, b, is_transposed=True),
+    aten.addmm.default: _addmm,
+}
+
+PackedTensor.__module__ = "autogemm"  # as a pickle names it, wherever it comes to live
+torch.serialization.add_safe_globals([PackedTensor])

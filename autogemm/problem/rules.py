@@ -1,0 +1,133 @@
+"""Gives a signature its one spelling, and refuses one that means nothing. Families say which they have."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from autogemm import dtypes, epilogue
+from autogemm.epilogue import UP, Epilogue, Expr, Input
+from autogemm.errors import InputError
+from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signature
+from autogemm.settings import one_of
+
+OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
+MAX_PARTS = 3
+
+_DTYPES = {
+    "scaled_mm": dtypes.FP8,
+    "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
+    "gated_linear": (*dtypes.FLOATS, "tf32"),
+}
+
+
+def spelled(
+    *,
+    op: str,
+    dtype: object,
+    layout: str,
+    epilogue: object,
+    out_dtype: object,
+    b_dtype: object,
+    scaling: str | None,
+    norm: str,
+    b_count: int,
+    **others: Any,
+) -> Signature:
+    """The signature for a Problem's keywords as people write them, with every default filled in."""
+    a = dtypes.parse(dtype)
+    is_fp8 = a in dtypes.FP8
+    if str(op).strip().lower() in ("matmul", "linear"):
+        op = "scaled_mm" if is_fp8 else "matmul"  # torch multiplies fp8 in no other way
+    if (op := one_of("op", op, OPS)) in _DTYPES:
+        dtypes.parse(a, _DTYPES[op], f"dtype for {op}")
+    if not re.fullmatch("[rc]{3}", orders := str(layout).strip().lower()):
+        raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
+    scaling = scaling or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
+    text, out, is_gated = _epilogue(epilogue, op, a, out_dtype)
+    if not others["weights"] and (others["group_size"] or others["zero_points"]):
+        raise InputError("group_size and zero_points belong to quantized weights; name their format")
+    return Signature.of(
+        op,
+        text,
+        dtype=a,
+        b_dtype=dtypes.parse(b_dtype or a, dtypes.FP8 if is_fp8 else (a,), "b_dtype"),
+        out_dtype=out,
+        layout=orders,
+        scaling=scaling and one_of("scaling", scaling, tuple(SCALINGS)),
+        norm=one_of("norm", norm, NORMS) if norm else "",
+        b_count=2 if is_gated else b_count,
+        **others,
+    )
+
+
+def _epilogue(given: object, op: str, dtype: str, out_dtype: object) -> tuple[str, str, bool]:
+    """Its one text, the output's dtype, and whether it is gated."""
+    if not isinstance(given, str | Epilogue | Expr | None):
+        raise InputError(f"epilogue must be text, such as 'bias,gelu', not {given!r}")
+    fused = epilogue.parse(str(given or ""), gated=op == "gated_linear")
+    if (is_gated := UP in fused.nodes) != (op == "gated_linear") and op != "grouped_mm":
+        raise InputError("the epilogue of gated_linear uses both acc and up, and no other has an up")
+    outputs = dtypes.outputs(dtype, not fused.is_identity)
+    out = dtypes.parse(out_dtype or outputs[0], outputs, f"out_dtype for {dtype}")
+    fused = fused.rewrite(lambda x: replace(x, dtype=None) if isinstance(x, Input) and x.dtype == out else x)
+    return "" if fused.is_identity else str(fused), out, is_gated
+
+
+@functools.lru_cache(1024)
+def check(signature: Signature) -> None:
+    """Raises InputError for features that contradict each other."""
+    a, layout, features = signature.a, signature.layout, signature.features
+    if a.dtype not in dtypes.FP8 and (signature.scaling or signature.fast_accum):
+        raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
+    if signature.gated and layout[2] != "r" and not signature.grouped:
+        raise InputError(f"gated_linear has a row-major output, so its layout cannot be {layout}")
+    for operand in (a, signature.b, signature.out):
+        if operand.alignment not in (STRIDED, 1, 2, 4, 8, 16) or operand.alignment % dtypes.size(
+            operand.dtype
+        ):
+            raise bad_alignment(signature.keywords["alignment"])
+    if not signature.grouped and (signature.top or signature.along_k):
+        raise InputError("top and along_k belong to grouped_mm")
+    if signature.along_k:
+        if layout != "crr" or not features.isdisjoint({"epilogue", "routed"}) or signature.scaling:
+            raise InputError("groups along K take 16 bits, the layout crr, and no epilogue or top")
+    elif signature.grouped and signature.scaling and (signature.scaling == "tensor" or layout != "rcr"):
+        raise InputError("grouped_mm in fp8 takes row or block scales, and the layout rcr")
+    elif signature.grouped and layout not in ("rcr", "rrr"):
+        raise InputError("grouped_mm takes the layouts rcr and rrr")
+    if not (isinstance(signature.norm_eps, int | float) and 0 <= signature.norm_eps <= bool(signature.norm)):
+        raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {signature.norm_eps!r}")
+    if what := _of_a_layer(signature):
+        dtypes.parse(a.dtype, dtypes.HALF, f"dtype with {what}")
+
+
+def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequence[int]) -> None:
+    """Raises InputError for sizes that a signature cannot have. Any M will do."""
+    layout, is_batched = signature.layout, batch > 1 and not signature.grouped
+    if signature.scaling and not signature.grouped and (layout != "rcr" or is_batched):
+        raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
+    if parts and (signature.op != "matmul" or layout[2] != "r" or len(parts) > MAX_PARTS or sum(parts) != n):
+        raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
+    if (what := _of_a_layer(signature)) and (
+        layout != "rcr" or is_batched or (signature.norm and signature.grouped)
+    ):
+        raise InputError(f"with {what}, the layout is rcr and there is no batch, as in F.linear")
+    if packing := signature.b.packing:
+        packing.groups_in(k)
+        if any(width % SLAB_ROWS for width in parts) or signature.b.alignment != ALIGNED:
+            raise InputError(f"quantized weights lie on 16 bytes, and have parts of {SLAB_ROWS}n rows")
+
+
+def bad_alignment(alignment: object) -> InputError:
+    return InputError(
+        "alignment is 3 numbers of bytes, each 0 or a power of two from the element's size to 16, "
+        f"not {alignment}"
+    )
+
+
+def _of_a_layer(signature: Signature) -> str | None:
+    """What it has that only a linear layer in 16 bits can have."""
+    return "quantized weights" if signature.b.packing else "a norm" if signature.norm else None

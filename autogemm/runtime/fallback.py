@@ -1,0 +1,235 @@
+"""A GEMM in torch's own operations. It is the rival in every race, and what runs where no kernel does."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
+from autogemm.problem.signature import GROUPS, Signature
+from autogemm.runtime import eight_bit, groups, host, packing, stock
+from autogemm.runtime.evaluate import evaluate
+from autogemm.runtime.operands import Operands, out_dtype
+
+_UNPACKED_AT_ONCE = 1 << 28  # weights of experts
+_CANNOT_OVERFLOW = {"add", *ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)}
+
+Named = Mapping[str, Tensor]  # by slot
+
+
+class Fallback:
+    """Computes one signature, on tensors as runtime/operands.py describes. autograd can follow it.
+
+    `weights` says that each plain B comes as (N, K).
+    """
+
+    def __init__(self, signature: Signature, weights: bool = False) -> None:
+        self._signature, self._weights, epilogue = signature, weights, signature.expression
+        self._names = [slot.name for slot in signature.arguments]
+        self._inputs = signature.having("input")
+        self._widens = not _is_safe_in_16_bits(epilogue)
+        self._added = None if signature.b_count > 1 or signature.grouped else _added_by_gemm(epilogue)
+        self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
+        is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
+        self._one_call = stock.linear if is_layer else stock.matmul if signature == Signature() else None
+
+    def __call__(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float] = (), outs: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor]:
+        """The outputs. The first is `outs[0]` where torch can write there; the others are new tensors."""
+        a = tensors[0]
+        if host.any_autocast():
+            with torch._C._DisableAutocast():
+                return self(tensors, scalars, outs)
+        if (
+            self._one_call
+            and not outs
+            and a.dtype is not torch.int8
+            and (tensors[1].dim() == 2 or not self._weights)
+        ):
+            return (self._one_call(*tensors),)
+        given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
+        out = outs[0] if outs else None
+        known = self._products(given, scalars, _widened(dtype) if self._widens else dtype, out)
+        return self.finish(known, given, scalars, out)
+
+    def finish(
+        self, known: Mapping[Expr, Tensor], given: Named, scalars: Sequence[float], out: Tensor | None = None
+    ) -> list[Tensor]:
+        """Applies the epilogue to the products, which are `known`."""
+        signature, dtype = self._signature, self._out_dtype(given["a"].dtype)
+        inputs = [given[slot.name] for slot in self._inputs]
+        for index, slot in enumerate(self._inputs):
+            if GROUPS in slot.axes and inputs[index].dim() == 2:
+                vectors = inputs[index].expand(len(given["b0"]), -1)
+                inputs[index] = groups.for_each_row(vectors, _group_of_each_row(given))
+        if self._widens or (signature.epilogue and given["a"].dtype is torch.int8):
+            known = {node: x.to(_widened(dtype)) for node, x in known.items()}
+            inputs = [x.to(_widened(dtype)) for x in inputs]
+        values = evaluate(signature.expression, known, inputs, scalars, out)
+        if signature.top and signature.epilogue:
+            is_routed = groups.is_routed(given["indices"], given["b0"].shape[0])
+            values = tuple(value.where(is_routed, 0) for value in values)
+        return [value if value.dtype is dtype else value.to(dtype) for value in values]
+
+    def _products(
+        self, given: Named, scalars: Sequence[float], dtype: torch.dtype, out: Tensor | None
+    ) -> dict[Expr, Tensor]:
+        """acc and any up; or, where torch's GEMM can add a tensor itself, that sum."""
+        signature, outputs = self._signature, self._signature.expression.outputs
+        if signature.grouped:
+            products = (self._grouped(given, name, dtype) for name in ("b0", "b1")[: signature.b_count])
+            return dict(zip((ACC, UP), products, strict=False))
+        a = normalized(signature, given["a"], [given[slot.name] for slot in signature.having("norm")])
+        bs, added = self._matrices(given), self._added
+        c = given[f"input{added[1].index}"] if added else None
+        if added and c is not None and c.dtype is dtype:
+            node, is_scaled = added[0], added[0] != ACC + added[1]
+            if (
+                not signature.scaling
+                and a.dtype is dtype
+                and (bs[0].dim() == 2 or a.dim() == bs[0].dim() == 3)
+            ):
+                alpha, beta = scalars[:2] if is_scaled else (1, 1)
+                return {node: _addmm(c, a, bs[0], alpha, beta, out if outputs == (node,) else None)}
+            if signature.scaling and added[1].kind == "row" and not is_scaled and dtype.itemsize == 2:
+                return {node: self._scaled(given, "b0", c.flatten(), dtype)}
+        if signature.scaling:
+            products = (self._scaled(given, name, None, dtype) for name in ("b0", "b1")[: signature.b_count])
+            return dict(zip((ACC, UP), products, strict=False))
+        if signature.gated:  # the gate can lie in the output until the last step
+            spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
+            return {ACC: _matmul(a, bs[0], dtype, spare), UP: _matmul(a, bs[1], dtype)}
+        if len(bs) > 1:
+            return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
+        return {ACC: _matmul(a, bs[0], dtype, out if outputs == (ACC,) else None)}
+
+    def _matrices(self, given: Named) -> list[Tensor]:
+        """Each B as plain (K, N) values. Packed parts share their rows' scales, and so become one."""
+        signature, a = self._signature, given["a"]
+        bs = [given[slot.name] for slot in signature.having("b")]
+        if not (packed := signature.b.packing):
+            return [b.mT for b in bs] if self._weights else bs
+        bs = [torch.cat(bs)] if "parts" in signature.features else bs
+        scales = (given[slot.name] for slot in signature.having("scale"))
+        return [
+            packing.dequantize(b, of_rows, packed, a.shape[-1], a.dtype).mT
+            for b, of_rows in zip(bs, scales, strict=True)
+        ]
+
+    def _scales(self, given: Named, name: str) -> list[Tensor]:
+        return [given[slot.name] for x in ("a", name) if (slot := self._signature.scale_of(x))]
+
+    def _scaled(self, given: Named, name: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        signature, (scale_a, scale_b) = self._signature, self._scales(given, name)
+        return eight_bit.scaled_mm(
+            given["a"], given[name], scale_a, scale_b, signature.scaling, bias, dtype, signature.fast_accum
+        )
+
+    def _grouped(self, given: Named, name: str, dtype: torch.dtype) -> Tensor:
+        signature, a, b, scales = self._signature, given["a"], given[name], self._scales(given, name)
+        if signature.along_k:
+            return groups.grouped_along_k(a, b, given["offsets"])
+
+        def multiply(rows: Tensor, offs: Tensor, order: Tensor | slice = slice(None)) -> Tensor:
+            if signature.scaling:
+                scale_a, scale_b = scales[0][order], scales[1]
+                return eight_bit.scaled_grouped_mm(rows, b, scale_a, scale_b, offs, signature.scaling, dtype)
+            if not (packed := signature.b.packing):
+                return groups.grouped_mm(rows, b, offs)
+            (count, n), k = scales[0].shape, rows.shape[1]
+            total, step = rows.new_zeros(len(rows), n), max(1, _UNPACKED_AT_ONCE // (n * k))
+            indices = groups.indices_of(offs, len(rows))
+            for first in range(0, count, step):
+                some = slice(first, first + step)
+                plain = packing.dequantize(b[some], scales[0][some], packed, k, rows.dtype)
+                total = total + groups.routed_mm(rows, plain.mT, indices - first, 1)
+            return total
+
+        if not signature.top:
+            return multiply(a, given["offsets"])
+        return groups.routed(multiply, a, given["indices"], len(b), signature.top)
+
+
+@functools.cache
+def _for(signature: Signature) -> Fallback:
+    return Fallback(signature)
+
+
+def run(operands: Operands) -> list[Tensor]:
+    """The outputs for a kernel's operands, in their shape. They are theirs where torch writes in place."""
+    like = operands["out0"]
+    out = like[0] if len(like) == 1 and not operands.signature.along_k else like
+    values = _for(operands.signature)(operands.arguments, operands.scalars, [out])
+    return [value.reshape(like.shape) for value in values]
+
+
+def normalized(signature: Signature, a: Tensor, vectors: Sequence[Tensor]) -> Tensor:
+    """A after the signature's norm, if it has one, in the dtype of `a`."""
+    if not signature.norm:
+        return a
+    function = torch.nn.functional.rms_norm if signature.norm == "rms" else torch.nn.functional.layer_norm
+    flat = (vector.flatten().to(a.dtype) for vector in vectors)
+    return function(a, a.shape[-1:], *flat, eps=signature.norm_eps)  # type: ignore[misc, arg-type]
+
+
+def _is_safe_in_16_bits(epilogue: Epilogue) -> bool:
+    """Whether it may round after each step, as eager torch does.
+
+    A compiled chain has lost its casts, and the model may have widened a value so that it cannot overflow.
+    """
+
+    def is_safe(node: Expr) -> bool:
+        if isinstance(node, Apply) and node.op == "mul":
+            return node in epilogue.outputs or isinstance(node.args[0], Scalar)
+        return node.op in _CANNOT_OVERFLOW if isinstance(node, Apply) else not isinstance(node, Const)
+
+    return all(map(is_safe, epilogue.nodes))
+
+
+def _widened(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def _added_by_gemm(epilogue: Epilogue) -> tuple[Expr, Input] | None:
+    """The `acc + c` or `s0 * acc + s1 * c` that holds every use of acc, and its c."""
+    for c in epilogue.inputs:
+        for node in (ACC + c, Scalar(0) * ACC + Scalar(1) * c):
+            uses = [x for output in epilogue.outputs for x in output.walk() if x in (ACC, node)]
+            if uses.count(node) == uses.count(ACC):
+                return node, c
+    return None
+
+
+def _group_of_each_row(given: Named) -> Tensor:
+    return (
+        given["indices"] if "indices" in given else groups.indices_of(given["offsets"], given["a"].shape[0])
+    )
+
+
+def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    """int8 gives int32, whatever the `dtype`."""
+    if a.dtype is torch.int8:
+        return eight_bit.int_matmul(a, b)
+    if dtype is a.dtype:
+        return stock.matmul(a, b, out=out if _can_take(out, dtype) else None)
+    if not a.is_cuda or a.dim() != b.dim() or a.dim() > 3 or a.shape[:-2] != b.shape[:-2]:
+        return stock.matmul(a.to(dtype), b.to(dtype))
+    return (stock.mm if a.dim() == 2 else stock.bmm)(a, b, out_dtype=dtype)
+
+
+def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tensor | None) -> Tensor:
+    out = out if _can_take(out, a.dtype) and a.dim() == b.dim() else None
+    if b.dim() == 3:
+        a, b = (x.expand(max(len(a), len(b)), -1, -1) for x in (a, b))
+        return stock.baddbmm(c, a, b, alpha=alpha, beta=beta, out=out)
+    if a.dim() == 2:
+        return stock.addmm(c, a, b, alpha=alpha, beta=beta, out=out)
+    shape = (*a.shape[:-1], b.shape[1])
+    c = c if c.dim() < 2 else c.expand(shape).flatten(0, -2)
+    return stock.addmm(c, a.flatten(0, -2), b, alpha=alpha, beta=beta).view(shape)
+
+
+def _can_take(out: Tensor | None, dtype: torch.dtype) -> bool:
+    return out is not None and out.dtype is dtype and (out.dim() < 4 or out.is_contiguous())

@@ -1,0 +1,196 @@
+"""What must not change under a running program: a call's bits, torch's settings, the host's memory."""
+
+import contextlib
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from routes import choose_without_timing
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autogemm
+from autogemm.cache import lookup, store
+from autogemm.device import CPU
+from autogemm.runtime import dispatch, launchers, routes
+from autogemm.runtime.operands import arrange
+from autogemm.tuning import on_demand
+
+
+@pytest.fixture(autouse=True)
+def kernels(planted, no_results, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+
+
+@pytest.fixture
+def called(monkeypatch):
+    """The signature of each call that asks for a kernel."""
+    seen, launch = [], dispatch.Gemm.launch
+    monkeypatch.setattr(
+        dispatch.Gemm, "launch", lambda gemm, *x: seen.append(gemm.signature) or launch(gemm, *x)
+    )
+    return seen
+
+
+class Mlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = (nn.Linear(8, 8, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(x)) * self.up(x))
+
+
+def blocks():
+    autogemm.accelerate(mlp := Mlp())
+    w, frozen, stack = torch.randn(8, 8), torch.randn(4, 8), torch.randn(2, 16, 8)
+    routing = torch.tensor([[0], [1], [1], [0]]), torch.ones(4, 1)
+    return {
+        "a gated MLP": mlp,
+        "gated_linear": lambda x: autogemm.gated_linear(x, w, w),
+        "an activation": lambda x: autogemm.linear(x, w, activation="gelu"),
+        "a part with no gradient": lambda x: x * autogemm.gated_linear(frozen, w, w),
+        "experts": lambda x: autogemm.experts(x, stack, stack[:, :8], *routing),
+    }
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("name", blocks())
+def test_a_recompute_runs_the_gemms_of_its_forward_and_gets_their_bits(name, is_reentrant, called):
+    block, passes = blocks()[name], []
+
+    def recorded(x):
+        called.clear()
+        y = block(x)
+        passes.append((list(called), y.detach().clone()))
+        return y.sin()
+
+    checkpoint(recorded, torch.randn(4, 8, requires_grad=True), use_reentrant=is_reentrant).sum().backward()
+    (first, y), (second, again) = passes
+    assert first and first == second
+    assert torch.equal(y, again)
+
+
+def test_inference_is_still_fused(called):
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            blocks()["a gated MLP"](torch.randn(4, 8))
+    assert [each.gated for each in called] == [True, False] * 2
+
+
+def test_a_size_keeps_its_kernel_when_a_later_call_tunes(launches, monkeypatch):
+    x, weight = torch.randn(100, 8), torch.randn(8, 8)
+    for m in (64, 40):  # the second is served by the first one's search
+        autogemm.linear(x[:m], weight)
+
+    def torch_wins_everywhere(jobs, device, _budget):
+        choose_without_timing(jobs, device)
+        for m in (3, 40, 64):
+            result = store.load(CPU.model, jobs[0].at(3))
+            store.save(CPU.model, replace(result, problem=jobs[0].at(m), finalists=(result.baseline,)))
+
+    monkeypatch.setattr(on_demand, "_tune", torch_wins_everywhere)
+    for m in (3, 40, 64):
+        autogemm.linear(x[:m], weight)
+    assert lookup.lookup(CPU.model, launches[1]).result.winner.is_torch
+    assert [problem.m for problem in launches] == [64, 40, 40, 64]
+
+
+@contextlib.contextmanager
+def changed(read, write, value):
+    before = read()
+    write(value)
+    try:
+        yield
+    finally:
+        write(before)
+
+
+def split_k(name):
+    def write(value):
+        setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", value)
+
+    return changed(lambda: (True, True), write, (False, False))
+
+
+SETTINGS = {
+    "deterministic": lambda: changed(
+        torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms, True
+    ),
+    "split of K": lambda: split_k("bf16"),
+    "forbids a split": lambda: split_k("fp16"),
+    "carved out": lambda: changed(
+        torch._C._get_sm_carveout_experimental, torch._C._set_sm_carveout_experimental, 8
+    ),
+    "preferred_blas_library": lambda: changed(*[torch.backends.cuda.preferred_blas_library] * 2, "cublaslt"),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_of_torchs_leaves_the_call_to_torch_while_it_is_on(name, launches):
+    if name == "preferred_blas_library" and not torch.backends.cuda.is_built():
+        pytest.skip("this torch has no cuBLASLt to prefer")
+    x, weight = torch.randn(4, 8), torch.randn(8, 8)
+    autogemm.linear(x, weight)
+    with SETTINGS[name]():
+        assert torch.equal(autogemm.linear(x, weight), nn.functional.linear(x, weight))
+        assert any(name in entry.reason for entry in autogemm.summary())
+    autogemm.linear(x, weight)
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize("name", ["deterministic", "split of K"])
+def test_packed_weights_then_get_kernels_whose_bits_depend_on_no_timing(name, monkeypatch):
+    asked = []
+    monkeypatch.setattr(on_demand, "_tune", lambda jobs, *_: asked.extend(job.problem for job in jobs))
+    x, weight = torch.randn(4, 128).bfloat16(), autogemm.quantize(torch.randn(64, 128), "int4")
+    with SETTINGS[name]():
+        assert torch.equal(autogemm.linear(x, weight), nn.functional.linear(x, weight.dequantize()))
+    assert [problem.batch_invariant for problem in asked] == [True]
+
+
+def test_nothing_is_kept_for_each_size(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    x, weight, before = torch.randn(3000, 8), torch.randn(8, 8, requires_grad=True), len(autogemm.summary())
+    for m in range(2, len(x)):
+        autogemm.linear(x[:m], weight)
+        autogemm.matmul(x[:m].T, x[:m])
+    assert sum(len(gemm._paths) for gemm in dispatch.Gemm._all) == 2
+    assert len(autogemm.summary()) - before < 60
+
+
+def matrix(rng, rows, cols):
+    make = rng.choice(
+        (
+            lambda r, c: torch.randn(r, c),
+            lambda r, c: torch.randn(c, r).T,
+            lambda r, c: torch.randn(r, 40)[:, :c],
+            lambda r, c: torch.randn(c, 40)[:, :r].T,
+            lambda r, c: torch.randn(r * c + 1)[1:].view(r, c),
+            lambda r, c: torch.randn(c).expand(r, c),
+        )
+    )
+    return make(rows, cols)
+
+
+def test_a_route_binds_each_size_as_a_first_call_would(monkeypatch):
+    """Random sizes and layouts share routes. Each launch must see its own call's problem and strides."""
+    bound, bind, rng = [], launchers.bind, random.Random(0)
+    monkeypatch.setattr(launchers, "bind", lambda *x: bound.append(x[1:]) or bind(*x))
+    autogemm.addmm(*[torch.ones(2, 2)] * 3)
+    result = store.load(CPU.model, bound[0][0])
+    monkeypatch.setattr(routes, "stored_range", lambda _, __, along: lookup.Range(along, 1, 99, result))
+    for _ in range(3000):
+        m, n, k, batch = (rng.choice((1, 2, 4, 5)) for _ in range(4))
+        a, b, c = matrix(rng, m, k), matrix(rng, k, n), torch.randn(m + 1, n)[:m]
+        if rng.random() < 0.2:
+            a, b, c = (x.expand(batch, -1, -1).contiguous() for x in (a, b, c))
+        if m == 1 or n == 1:  # these make an addend a vector, and the kernel is for a full one
+            continue
+        bound.clear()
+        torch.testing.assert_close(autogemm.addmm(c, a, b), c + a @ b)
+        for problem, placement in bound:
+            operands = arrange(placement.signature, (a, b, c))
+            assert (problem, placement.strides) == (operands.problem(), operands.placement().strides)
