@@ -19,7 +19,7 @@ MAX_PARTS = 3
 _DTYPES = {
     "scaled_mm": dtypes.FP8,
     "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
-    "gated_linear": (*dtypes.FLOATS, "tf32"),
+    "gated_linear": (*dtypes.FLOATS, "tf32", *dtypes.FP8),
 }
 
 

@@ -191,7 +191,7 @@ class Signature:
         """The tensor function whose work this is."""
         if self.grouped:
             return "grouped_mm"
-        return "scaled_mm" if self.scaling else "gated_linear" if self.gated else "matmul"
+        return "gated_linear" if self.gated else "scaled_mm" if self.scaling else "matmul"
 
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:
@@ -208,6 +208,7 @@ class Signature:
             "epilogue": not self.expression.is_identity,
             "two outputs": len(self.expression.outputs) > 1,
             "gated": self.gated,
+            "scales of up": self.gated and self.scaling,
             "parts": self.b_count > 1 and not self.gated,
             "grouped": self.grouped,
             "routed": self.top,
@@ -264,7 +265,8 @@ class Signature:
         for x in self.expression.inputs:
             matrices = of_b if x.kind == "row" else BATCH
             yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
-        for name, scaled, operand, lines in (("scale_a", "a", self.a, M), ("scale_b", "b0", self.b, N)):
+        sides = ("scale_a", "a", self.a, M), ("scale_b", "b0", self.b, N), ("scale_up", "b1", self.b, N)
+        for name, scaled, operand, lines in sides[: 2 + self.gated]:
             if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
                 kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"
                 yield slot(name, "scale", "fp32", (of_b if kind == "row" else BATCH, M, N), kind, scaled)

@@ -13,7 +13,7 @@ from autogemm import dtypes
 from autogemm.epilogue import ACC, UP
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
-from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Role, Slot
+from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Slot
 from autogemm.runtime import fallback, groups, packing
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.host import torch_dtype
@@ -131,8 +131,8 @@ def _sorted_by_group(operands: Operands) -> tuple[Operands, Tensor | slice]:
     if not (top := operands.signature.top):
         return operands, slice(None)
     order, offsets = groups.sort(operands["indices"].flatten(), len(operands["b0"]))
-    inputs = [slot.name for slot in operands.signature.having("input") if slot.kind in ("col", "full")]
-    moved = {name: operands[name][:, order] for name in inputs}
+    by_row = (x for x in operands.signature.arguments if x.role in ("input", "scale") and x.axes[1] == M)
+    moved = {slot.name: operands[slot.name][:, order] for slot in by_row if slot.varies[0]}
     tensors = {
         **operands.tensors,
         **moved,
@@ -170,15 +170,15 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
     for rows, part in _chunks(problem, operands):
-        a = _dequantized(part, "a", part["a"], slice(None))
+        a = _dequantized(part, "a", slice(None))
         a = fallback.normalized(part.signature, a, part.having("norm"))
-        products = [_product(a, part, b) for b in part.having("b")]
+        products = [_product(a, part, slot.name) for slot in part.signature.having("b")]
         products = [torch.cat(products, dim=2)] if problem.parts else products
         if problem.out_dtype == "int32":
             exact = products[0].long().int()
             yield _Piece(0, rows, exact, exact.new_zeros(()).expand(exact.shape))
             continue
-        typical = _typical(a, _dequantized(part, "b", part["b0"], slice(0, 256)))
+        typical = _typical(a, _dequantized(part, "b0", slice(0, 256)))
         for index, (expected, allowed) in enumerate(_outputs(problem, part, products, typical)):
             yield _Piece(index, rows, expected.float(), allowed.float())
 
@@ -209,14 +209,15 @@ def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Opera
             yield cuts[M], replace(operands, tensors=part)
 
 
-def _product(a: Tensor, operands: Operands, b: Tensor) -> Tensor:
-    """By slabs of B, since all of it in float64 would be several times the operands."""
+def _product(a: Tensor, operands: Operands, name: str) -> Tensor:
+    """By slabs of the B of this name, since all of it in float64 would be several times the operands."""
+    b = operands[name]
     if operands.signature.along_k:
         return torch.cat([a[..., run] @ b[:, run].double() for run in groups.runs(operands["offsets"][0, 0])])
     width = max(1, _SLAB_ELEMENTS // (len(b) * a.shape[2] * SCALE_BLOCK)) * SCALE_BLOCK
     n = _width(operands, b)
     slabs = (slice(start, start + width) for start in range(0, n, width))
-    return torch.cat([a @ _dequantized(operands, "b", b, columns) for columns in slabs], dim=2)
+    return torch.cat([a @ _dequantized(operands, name, columns) for columns in slabs], dim=2)
 
 
 def _width(operands: Operands, b: Tensor) -> int:
@@ -225,13 +226,14 @@ def _width(operands: Operands, b: Tensor) -> int:
     )
 
 
-def _dequantized(operands: Operands, role: Role, matrix: Tensor, columns: slice) -> Tensor:
+def _dequantized(operands: Operands, name: str, columns: slice) -> Tensor:
     """In float64, with the scales that vary along K. The epilogue has the others."""
-    if role == "b" and (how := operands.signature.b.packing):
+    matrix = operands[name]
+    if name != "a" and (how := operands.signature.b.packing):
         a, slabs = operands["a"], matrix[:, columns.start // SLAB_ROWS : columns.stop // SLAB_ROWS]
         n = min(columns.stop, _width(operands, matrix)) - columns.start
         return packing.decode(slabs, how, n, a.shape[2], a.dtype).double().mT
-    wide, slot = matrix[..., columns].double(), operands.signature.slots.get(f"scale_{role}")
+    wide, slot = matrix[..., columns].double(), operands.signature.scale_of(name)
     if slot is None or slot.kind:
         return wide
     first = (columns.start or 0) // slot.axes[2].block

@@ -1,9 +1,11 @@
 """The reference is the same whether it is held or remade in pieces."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from autogemm import Problem
+from autogemm import Problem, device, families
 from autogemm.runtime import fallback
 from autogemm.tuning import samples, verify
 
@@ -76,3 +78,26 @@ def test_bits_that_have_passed_are_not_checked_again_and_others_are(monkeypatch)
         verifier.fault(lambda x=x: operands["out0"].copy_(x)) for x in (value, value, -value, -value, value)
     ]
     assert ([bool(each) for each in verdicts], len(checks)) == ([False, False, True, True, False], 4)
+
+
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize(
+    "features",
+    [
+        {"op": "gated_linear"},
+        {"op": "grouped_mm", "batch": 3, "top": 2},
+        {"op": "grouped_mm", "batch": 3, "top": 2, "epilogue": "silu(acc) * up"},
+    ],
+    ids=str,
+)
+def test_gated_and_routed_fp8_are_described_and_verified(features, scaling):
+    problem = Problem(24, 144, 272, dtype="e4m3", scaling=scaling, **features)
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier = verify.Verifier(problem, operands)
+    assert verifier.torch_fault(fallback.run(operands)) is None
+    for slot in problem.signature.having("scale"):  # each one counts
+        wrong = replace(operands, tensors={**operands.tensors, slot.name: 2 * operands[slot.name]})
+        assert "elements are wrong" in verifier.torch_fault(fallback.run(wrong))
+    assert not any(
+        family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values()
+    )
