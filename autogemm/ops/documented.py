@@ -54,7 +54,7 @@ def scaled_grouped_mm(*tensors: Tensor, **options: Any) -> Tensor:
 
 
 def experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any, activation: str = "silu") -> Tensor:
-    indices, weights, first, second = (*rest, None, None)[:4]
+    (indices, weights), (first, second) = rest[:2], (*rest[2:], None, None)[:2]
     return moe.experts(
         x, gate_up, down, indices, weights, activation=activation, gate_up_bias=first, down_bias=second
     )

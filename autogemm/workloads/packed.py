@@ -14,8 +14,7 @@ from autogemm.workloads.workload import Row
 def problem(plain: Problem, packing: Packing) -> Problem:
     """The problem with packed weights, which set the order and the alignment of B."""
     a, _, out = plain.alignment
-    return replace(
-        plain,
+    return plain.replace(
         layout=f"{plain.layout[0]}c{plain.layout[2]}",
         alignment=(a, ALIGNED, out),
         weights=packing.name,
