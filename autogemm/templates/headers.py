@@ -23,12 +23,20 @@ def tree_digest(folder: Path, pattern: str = "*") -> str:
 
 
 @functools.cache
-def version(family: str | None = None) -> str:
-    """Of one family's templates and headers, or of those that all families share."""
-    if family:
-        return digest(tree_digest(TEMPLATES / family), tree_digest(INCLUDE / "autogemm" / family))[:12]
+def version(*folders: str) -> str:
+    """A digest of the templates and headers in these folders, or else of those that all families share."""
+    if folders:
+        roots = TEMPLATES, INCLUDE / "autogemm"
+        return digest(*(tree_digest(root / folder) for folder in folders for root in roots))[:12]
     shared = (*TEMPLATES.glob("*.j2"), *INCLUDE.glob("*.h"), *INCLUDE.glob("autogemm/*.cuh"))
     return digest({path.name: path.read_text() for path in shared})[:12]
+
+
+@functools.cache
+def including(*folders: str) -> str:
+    """The lines that include every header in these folders."""
+    paths = (path for folder in folders for path in sorted(INCLUDE.glob(f"autogemm/{folder}/*.cuh")))
+    return "".join(f'#include "{path.relative_to(INCLUDE)}"\n' for path in paths)
 
 
 def own_headers(text: str) -> dict[str, str]:

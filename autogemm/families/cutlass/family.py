@@ -55,7 +55,7 @@ class CutlassFamily(Family):
             identity = self.installation.identity
         except ToolchainError:
             identity = None
-        return {"cutlass": identity, "cutlass templates": headers.version("cutlass")}
+        return {"cutlass": identity, "cutlass templates": headers.version("common", "cutlass")}
 
     def _generations(self, problem: Problem, device: Device) -> tuple[int, ...]:
         """An older copy's 3.x kernels would build for a later GPU, and do nothing on it."""

@@ -29,10 +29,7 @@ TileConfig = Persistent | Skinny
 _TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
 _ANY = FUSIONS | INVARIANCE | {"strided"}
 _HOST_LEVEL = "-O1"  # of the launcher alone, which at -O3 takes a fifth of the build
-_PREAMBLE = "".join(
-    f'#include "autogemm/hopper/{name}.cuh"\n'
-    for name in ("norm", "reduction", "routing", "schedule", "swapped_epilogue", "tile_epilogue")
-)
+_FOLDERS = ("common", "hopper")  # of templates and of headers
 
 
 class HopperFamily(Family):
@@ -67,16 +64,17 @@ class HopperFamily(Family):
         text = render(
             f"hopper/{template}.cu.j2",
             symbol=kernel.symbol,
+            name=f"{gemm.name}_{config.name(gemm)}",
             gemm=gemm,
             signature=gemm.signature,
             config=config,
         )
         # Left free, the compiler could fuse a product into a sum in one kernel, and not in another.
         flags = ("--fmad=false",) * gemm.signature.batch_invariant
-        return Source(kernel.symbol, text, preamble=_PREAMBLE, flags=(_HOST_LEVEL, *flags))
+        return Source(kernel.symbol, text, preamble=headers.including(*_FOLDERS), flags=(_HOST_LEVEL, *flags))
 
     def toolchain(self) -> dict[str, str | None]:
-        return {"hopper templates": headers.version("hopper")}
+        return {"hopper templates": headers.version(*_FOLDERS)}
 
 
 @functools.lru_cache(maxsize=32)

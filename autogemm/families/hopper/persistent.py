@@ -1,4 +1,4 @@
-"""The shapes that templates/hopper/persistent.cu.j2 can take."""
+"""The shapes that the persistent kernel can take."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from autogemm import dtypes
 from autogemm.device import Device
@@ -40,6 +41,8 @@ class Persistent:
     buffers: int  # of each warp, for its output
     blocks: int  # in a stage
     swapped: bool = False  # B takes the MMAs' 64-row side
+
+    gathering_warps: ClassVar[int] = 3  # of a routed GEMM: all that the producer's warpgroup has to spare
 
     @classmethod
     @functools.cache
@@ -76,9 +79,18 @@ class Persistent:
         return (self.width, self.rows) if self.swapped else (self.rows, self.width)
 
     @property
+    def cluster(self) -> tuple[int, int]:
+        return self.cluster_m, self.cluster_n
+
+    @property
+    def warpgroups(self) -> int:
+        """The consumers that share a tile."""
+        return 1 if self.pingpong else self.consumers
+
+    @property
     def _parts(self) -> int:
         """A consumer's accumulators."""
-        return self._sides[0] // MMA_ROWS // (1 if self.pingpong else self.consumers)
+        return self._sides[0] // MMA_ROWS // self.warpgroups
 
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
@@ -125,7 +137,7 @@ class Persistent:
     def name(self, gemm: Specialization) -> str:
         team = "swapped_" * self.swapped + ("pingpong" if self.pingpong else "cooperative")
         depth = self.blocks * gemm.k_block
-        return "{}_{}x{}x{}_{}x{}".format(team, *self.tile(gemm), depth, self.cluster_m, self.cluster_n)
+        return "{}_{}x{}x{}_{}x{}".format(team, *self.tile(gemm), depth, *self.cluster)
 
     def _narrows(self, gemm: Specialization) -> bool:
         """Whether narrower MMAs serve the last tile of a group."""
@@ -137,18 +149,17 @@ class Persistent:
         return [gemm.mma(width, self.swapped) for width in sorted(widths)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
-        cluster, instruction = (self.cluster_m, self.cluster_n), (MMA_ROWS, self._sides[1])
         return gemm.oriented(
             Tiling(
                 *self.tile(gemm),
                 self.blocks * gemm.k_block,
                 self.stages,
-                cluster,
-                instruction,
+                self.cluster,
+                (MMA_ROWS, self._sides[1]),
                 swapped=self.swapped,
                 hides_epilogue=self.pingpong,
                 trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
-                warpgroups=1 if self.pingpong else self.consumers,
+                warpgroups=self.warpgroups,
                 narrows=self._narrows(gemm),
             )
         )

@@ -1,4 +1,4 @@
-"""The shapes that templates/hopper/skinny.cu.j2 can take."""
+"""The shapes that the skinny kernel can take."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import ClassVar
 
 from autogemm.device import Device
 from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
@@ -32,6 +33,10 @@ class Skinny:
     stages: int
     residents: int  # thread blocks that fit an SM
 
+    swapped: ClassVar[bool] = True
+    cluster: ClassVar[tuple[int, int]] = (1, 1)  # its blocks share no loads
+    gathering_warps: ClassVar[int] = 1
+
     @classmethod
     @functools.cache
     def legal(cls, gemm: Specialization) -> tuple[Skinny, ...]:
@@ -55,10 +60,14 @@ class Skinny:
         blocks = next((n for n in stages if stages[n] >= _ENOUGH_STAGES), 1)
         return cls(rows, width, blocks, min(_MAX_STAGES, stages[blocks]), residents)
 
+    @property
+    def warpgroups(self) -> int:
+        return math.ceil(self.width / MMA_ROWS)
+
     def _is_legal(self, gemm: Specialization) -> bool:
         signature = gemm.signature
         helpers = gemm.block_scaled or signature.top > 0
-        warps = self.residents * (4 * math.ceil(self.width / MMA_ROWS) + 1 + helpers)
+        warps = self.residents * (4 * self.warpgroups + 1 + helpers)
         registers = min(255, 512 // math.ceil(warps / 4) // 8 * 8)
         sums = (gemm.products + gemm.promotes + gemm.block_scaled / 2) * self.rows / 2
         inputs = 4 * min(4, self.rows // 8) * gemm.inputs_of_kind("row", "col", "full")
@@ -88,13 +97,13 @@ class Skinny:
                 self.width,
                 depth,
                 self.stages,
-                (1, 1),
+                self.cluster,
                 instruction,
                 swapped=True,
                 cluster_reduction=True,
                 trims_loads=gemm.a_is_k_major and not gemm.transposed,
                 residents=self.residents,
-                warpgroups=math.ceil(self.width / MMA_ROWS),
+                warpgroups=self.warpgroups,
             )
         )
 

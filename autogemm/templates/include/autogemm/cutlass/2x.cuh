@@ -40,14 +40,13 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
   const Gemm gemm{plan, call, Spec::SWAPPED};
   const bool takes_knobs = Spec::STREAM_K ? plan.splits >= 0 && plan.splits != 1 && plan.batch == 1 : plan.splits == 1;
   if (!takes_knobs || !Spec::takes(gemm)) return AUTOGEMM_UNSUPPORTED;
-  if (int status = set_up(cutlass::Kernel2<Kernel>, SHARED_BYTES, plan.blocks)) return status;
-  int blocks;
-  if (auto error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, cutlass::Kernel2<Kernel>,
-                                                                 Kernel::kThreadCount, SHARED_BYTES)) {
-    return error;
+  if (int status = set_up<Kernel>(cutlass::Kernel2<Kernel>, SHARED_BYTES, plan.blocks)) return status;
+  if (int blocks = occupancy<Kernel>; blocks == 0) {
+    const auto error = cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, cutlass::Kernel2<Kernel>,
+                                                                     Kernel::kThreadCount, SHARED_BYTES);
+    if (error || blocks == 0) return error ? int(error) : AUTOGEMM_UNSUPPORTED;
+    occupancy<Kernel> = blocks;
   }
-  if (blocks == 0) return AUTOGEMM_UNSUPPORTED;
-  occupancy<Kernel> = blocks;
   const auto params = parameters<Spec>(gemm);
   plan.workspace_bytes = params.get_workspace_size();
   return can_launch(params.get_grid_dims()) ? AUTOGEMM_OK : AUTOGEMM_UNSUPPORTED;

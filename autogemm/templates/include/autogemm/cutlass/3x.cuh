@@ -127,7 +127,8 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
     const int width = cute::size<1>(typename Kernel::TileShape{});
     if (!can_launch(dim3(1, gemm.n() / width + 2, plan.batch))) return AUTOGEMM_UNSUPPORTED;
   }
-  if (int status = set_up(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize, plan.blocks)) return status;
+  const auto entry = cutlass::device_kernel<Kernel>;
+  if (int status = set_up<Kernel>(entry, Kernel::SharedStorageSize, plan.blocks)) return status;
   const auto args = arguments<Spec>(gemm);
   if (!Kernel::can_implement(args)) return AUTOGEMM_UNSUPPORTED;
   plan.workspace_bytes = Kernel::get_workspace_size(args);

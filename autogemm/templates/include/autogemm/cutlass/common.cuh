@@ -1,4 +1,5 @@
-// What the 2.x and 3.x kernels share: the call as a kernel sees it, the epilogue's functor, and the launch.
+// What the 2.x and 3.x kernels share: the call as a kernel sees it, and the epilogue's functor.
+// They launch by Launch, since CUTLASS's own launchers set the function's attributes again at every call.
 #pragma once
 
 // First: in some versions, other headers need it and do not include it.
@@ -12,6 +13,7 @@
 #include <algorithm>
 
 #include "autogemm.h"
+#include "autogemm/common/launch.cuh"
 #include "autogemm/math.cuh"
 
 namespace autogemm::bridge {
@@ -98,41 +100,17 @@ struct Unchanged {
 
 inline bool can_launch(dim3 grid) { return grid.x < (1u << 31) && grid.y < (1u << 16) && grid.z < (1u << 16); }
 
-// Lets `entry` have its shared memory on the current device, and counts that device's SMs.
-template <class Entry>
+// Lets a kernel have its shared memory on the current device, and counts that device's SMs.
+template <class Kernel, class Entry>
 int set_up(Entry* entry, int shared_bytes, int& sm_count) {
-  int device, limit;
-  if (auto error = cudaGetDevice(&device)) return error;
-  if (auto error = cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device)) return error;
-  if (auto error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
-  if (shared_bytes > limit) return AUTOGEMM_UNSUPPORTED;
-  return cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  static PerDevice known;
+  return known.get(sm_count, [&](int device) -> int {
+    int limit;
+    if (auto error = cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device)) return error;
+    if (auto error = cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device)) return error;
+    if (shared_bytes > limit) return AUTOGEMM_UNSUPPORTED;
+    return cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+  });
 }
-
-struct Launch {
-  dim3 grid, block;
-  int shared_bytes;
-  cudaStream_t stream;
-  dim3 cluster = {1, 1, 1};
-  bool is_dependent = false;  // may start before the kernel ahead of it ends
-
-  // CUTLASS's own launchers set the function's attributes again at every call.
-  template <class Entry, class Params>
-  int operator()(Entry* entry, Params& params) const {
-    cudaLaunchAttribute attributes[2]{};
-    unsigned count = 0;
-    if (cluster.x * cluster.y > 1) {
-      attributes[count].id = cudaLaunchAttributeClusterDimension;
-      attributes[count++].val.clusterDim = {cluster.x, cluster.y, cluster.z};
-    }
-    if (is_dependent) {
-      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
-    }
-    const cudaLaunchConfig_t config{grid, block, size_t(shared_bytes), stream, attributes, count};
-    void* arguments[] = {&params};
-    return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(entry), arguments);
-  }
-};
 
 }  // namespace autogemm::bridge

@@ -164,7 +164,8 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
   if (plan.splits != 1 || plan.swizzle != 1 || !Spec::takes(gemm) || !Spec::ScaleTables::take(gemm)) {
     return AUTOGEMM_UNSUPPORTED;
   }
-  if (int status = set_up(cutlass::device_kernel<Kernel>, Kernel::SharedStorageSize, plan.blocks)) return status;
+  const auto entry = cutlass::device_kernel<Kernel>;
+  if (int status = set_up<Kernel>(entry, Kernel::SharedStorageSize, plan.blocks)) return status;
   Arena arena{nullptr};
   const auto args = arguments(Tables<Spec>(arena, gemm, plan), plan);
   plan.workspace_bytes = arena.used + Kernel::get_workspace_size(args);

@@ -1,14 +1,14 @@
 // The ring of stages in shared memory, and the tiles that TMA fills them with.
 #pragma once
 
-#include "autogemm/hopper/arguments.cuh"
+#include "autogemm/common/packed.cuh"
+#include "autogemm/hopper/ptx.cuh"
 
 namespace autogemm::hopper {
 
 // A k-block is 128 bytes of K, whatever the element: the span of the swizzle, and four MMAs.
 constexpr int K_BLOCK_BYTES = 128, MMAS_PER_K_BLOCK = 4;
-constexpr int MMA_ROWS = 64, SLAB_BYTES = MMA_ROWS * K_BLOCK_BYTES;
-constexpr int SCALE_BLOCK = 128, MOST_SHARED_BYTES = 227 << 10;
+constexpr int SLAB_BYTES = MMA_ROWS * K_BLOCK_BYTES, MOST_SHARED_BYTES = 227 << 10;
 
 template <int STAGES>
 struct Barriers {
@@ -48,6 +48,12 @@ struct Cursor {
   }
 };
 
+// An operand's tensor map, and where in it a tile starts.
+struct Source {
+  const CUtensorMap& map;
+  int row, batch, k;
+};
+
 // This block's part in loading a tile that several share: which slice it loads, and for which ranks.
 struct Share {
   int slice = 0;
@@ -57,6 +63,8 @@ struct Share {
 // What every sort of tile does with its boxes, which it lists in `for_each_box`.
 template <class Self, int SHARERS>
 struct Boxes {
+  static constexpr int sharers = SHARERS;
+
   AUTOGEMM_DEVICE static void load(uint32_t to, Source from, int block, uint32_t barrier, Eviction eviction,
                                    Share share = {}) {
     Self::for_each_box(from, block, share, [&](Coordinate at, int offset) {
@@ -110,113 +118,35 @@ struct Tile : Boxes<Tile<T, ROWS, K_MAJOR, SHARERS, SPANS>, SHARERS> {
   }
 };
 
-// A stage is BLOCKS blocks. Each has a tile of B for each product, and then one of A.
-template <class TileA, class TileB, int PRODUCTS, int BLOCK_COUNT>
+// RECORDS records of each slab of 64 columns of B. TMA sees a slab as a matrix of lines, and so gives zeros past
+// the end of K. The slabs of all groups are one run.
+template <class T, class Format, int COLUMNS, int RECORDS>
+struct PackedTile : Boxes<PackedTile<T, Format, COLUMNS, RECORDS>, 1> {
+  using Record = Codes<T, Format>;
+  static constexpr bool is_packed = true;
+  static constexpr int rows = COLUMNS, records = RECORDS, SLABS = COLUMNS / MMA_ROWS;
+  static constexpr int SLAB = RECORDS * Record::RECORD_BYTES, BYTES = SLABS * SLAB, BOX_LINES = SLAB / LINE_BYTES;
+  static_assert(COLUMNS % MMA_ROWS == 0 && BOX_LINES <= 256);
+
+  template <class F>
+  AUTOGEMM_DEVICE static void for_each_box(Source from, int block, Share, F visit) {
+    visit(Coordinate{0, block * BOX_LINES, from.batch + from.row / MMA_ROWS}, 0);
+  }
+};
+
+// One of the COUNT stages of a ring: BLOCKS blocks, each with a tile of B for each product, and then one of A.
+// The MMA takes 64 rows of a "left" tile and the whole of a "right" one. B is the left one in a swapped kernel.
+template <class TileA, class TileB, int PRODUCT_COUNT, int BLOCK_COUNT, int STAGES, bool SWAPPED>
 struct Stage {
   using A = TileA;
   using B = TileB;
-  static constexpr int BLOCKS = BLOCK_COUNT, DEPTH = BLOCKS * A::DEPTH, B_BYTES = PRODUCTS * B::BYTES;
-  static constexpr int A_OFFSET = ceil_div(B_BYTES, 1024) * 1024, BLOCK_BYTES = A_OFFSET + A::BYTES;
+  using Ring = Cursor<STAGES>;
+  static constexpr bool IS_SWAPPED = SWAPPED;
+  static constexpr int COUNT = STAGES, PRODUCTS = PRODUCT_COUNT, BLOCKS = BLOCK_COUNT, DEPTH = BLOCKS * A::DEPTH;
+  static constexpr int B_BYTES = PRODUCTS * B::BYTES, A_OFFSET = ceil_div(B_BYTES, 1024) * 1024;
+  static constexpr int BLOCK_BYTES = A_OFFSET + A::BYTES;
 
   uint8_t blocks[BLOCKS][BLOCK_BYTES];
-
-  // Where one tile's operands come from. A step is a stage's worth of K.
-  struct Sources {
-    Source a, b, up;
-    Share share_a, share_b;
-
-    template <int B_COUNT>
-    AUTOGEMM_DEVICE static Sources of(const Operands<B_COUNT>& operands, const Work& work, Share a = {}, Share b = {}) {
-      const auto columns = [&](int which) { return operands.template columns_of_b<PRODUCTS>(work, which); };
-      return {operands.rows_of_a(work), columns(0), columns(PRODUCTS - 1), a, b};
-    }
-
-    AUTOGEMM_DEVICE void load_a(Stage& to, int step, uint32_t barrier) const {
-#pragma unroll
-      for (int i = 0; i < BLOCKS; ++i) {
-        A::load(address_of(to.blocks[i]) + A_OFFSET, a, step * BLOCKS + i, barrier, Eviction::normal, share_a);
-      }
-    }
-
-    AUTOGEMM_DEVICE void load_b(Stage& to, int step, uint32_t barrier, Eviction eviction) const {
-#pragma unroll
-      for (int i = 0; i < PRODUCTS * BLOCKS; ++i) {
-        const uint32_t tile = address_of(to.blocks[i % BLOCKS]) + i / BLOCKS * B::BYTES;
-        B::load(tile, i < BLOCKS ? b : up, step * BLOCKS + i % BLOCKS, barrier, eviction, share_b);
-      }
-    }
-
-    AUTOGEMM_DEVICE void prefetch_b(int block) const {
-      B::prefetch(b, block, share_b);
-      if constexpr (PRODUCTS == 2) B::prefetch(up, block, share_b);
-    }
-  };
-
-  // Makes zeros of all of K from `kept` on, in tiles whose lines run across K.
-  AUTOGEMM_DEVICE void clear_from(int kept, int thread, int threads) {
-    constexpr int VECTORS_PER_LINE = K_BLOCK_BYTES / 16, VECTORS = BLOCK_BYTES / 16;
-#pragma unroll 1
-    for (int i = thread; i < BLOCKS * VECTORS; i += threads) {
-      const int k = i / VECTORS * A::DEPTH + i / VECTORS_PER_LINE % A::DEPTH;
-      if (k >= kept) reinterpret_cast<uint4*>(blocks)[i] = {};
-    }
-  }
 };
-
-// The scales of one k-block: one for each row of A, and those of the two blocks that a tile of B can touch.
-template <int ROWS>
-struct alignas(16) BlockScales {
-  float a[ROWS + 4], b[2];
-};
-
-// A whole warp fills each stage's scales, and adds its 32 arrivals to the producer's one. Rows past the
-// edge keep whatever was there, for sums that are never stored.
-template <int ROWS, int STAGES>
-AUTOGEMM_DEVICE void load_scales(BlockScales<ROWS> (&stages)[STAGES], Cursor<STAGES>& ring, const View (&scales)[2],
-                                 int n, const Work& work) {
-  const int block = min(work.col + lane_index() * SCALE_BLOCK, n - 1) / SCALE_BLOCK;
-  const float* a = scales[0].at<float>(0, work.row + lane_index(), work.steps.first);
-  const float* b = scales[1].at<float>(work.b_batch, work.steps.first, block);
-  const int rows_left = min(ROWS, work.row_end - work.row) - lane_index();
-#pragma unroll 1
-  for (int step = 0; step < work.steps.count; ++step, ring.advance()) {
-    ring.wait_until_empty();
-    BlockScales<ROWS>& stage = stages[ring.stage];
-#pragma unroll
-    for (int i = 0; i < ROWS; i += WARP) {
-      copy_async_if(i < rows_left, stage.a + lane_index() + i, a + i * scales[0].stride.row);
-    }
-    copy_async_if(lane_index() < 2, stage.b + lane_index(), b);
-    arrive_after_copies(ring.full());
-    a += scales[0].stride.col, b += scales[1].stride.row;
-  }
-}
-
-// Whether A's scales lie in whole vectors of 16 bytes, down each column.
-AUTOGEMM_DEVICE bool are_vectors(const View& scales, int m) {
-  return scales.stride.row == 1 && (reinterpret_cast<uintptr_t>(scales.data) | 4 * (scales.stride.col | m)) % 16 == 0;
-}
-
-// For those, one thread with two arrivals does: large tiles leave shared memory no cycle to spare. A group may
-// start within a vector, and its tile's first scale then lies at `work.row % 4`.
-template <int ROWS, int STAGES>
-AUTOGEMM_DEVICE void load_scale_vectors(BlockScales<ROWS> (&stages)[STAGES], Cursor<STAGES>& ring,
-                                        const View (&scales)[2], int n, const Work& work) {
-  const int first = work.row & -4, bytes = max(min(work.row + ROWS, work.row_end) - first + 3, 0) / 4 * 16;
-  const float* a = scales[0].at<float>(0, first, work.steps.first);
-  const float* b = scales[1].at<float>(work.b_batch, work.steps.first, min(work.col, n - 1) / SCALE_BLOCK);
-  const bool has_second = work.col / SCALE_BLOCK < (n - 1) / SCALE_BLOCK;
-#pragma unroll 1
-  for (int step = 0; step < work.steps.count; ++step, ring.advance()) {
-    ring.wait_until_empty();
-    BlockScales<ROWS>& stage = stages[ring.stage];
-    arrive_expecting(ring.full(), bytes);
-    if (bytes) bulk_load(address_of(stage.a), a, bytes, ring.full());
-    copy_async_if(true, stage.b, b);
-    copy_async_if(has_second, stage.b + 1, b + scales[1].stride.col);
-    arrive_after_copies(ring.full());
-    a += scales[0].stride.col, b += scales[1].stride.row;
-  }
-}
 
 }  // namespace autogemm::hopper

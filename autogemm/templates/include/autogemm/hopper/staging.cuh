@@ -1,11 +1,12 @@
 // A warp's way out: 16 rows by up to 128 bytes at a time, through shared memory, with no wider barrier.
 #pragma once
 
-#include "autogemm/hopper/main_loop.cuh"
+#include "autogemm/common/arguments.cuh"
+#include "autogemm/hopper/ptx.cuh"
 
 namespace autogemm::hopper {
 
-constexpr int CHUNK_ROWS = 16, CHUNK_ROW_BYTES = 128, CHUNK_BYTES = CHUNK_ROWS * CHUNK_ROW_BYTES;
+constexpr int CHUNK_ROW_BYTES = 128, CHUNK_BYTES = WARP_ROWS * CHUNK_ROW_BYTES;
 
 // A tile whose width is no multiple of a chunk's ends in a narrower one, which has a map of its own.
 struct OutputMaps {
@@ -89,7 +90,7 @@ class Staging {
     const int rows = to.row_end - to.row, cols = min(COLS, to.col_end - to.col);
     Out* out = to.view.at<Out>(to.batch, to.row, to.col);
 #pragma unroll 4
-    for (int row = 0; row < CHUNK_ROWS; ++row, out += to.view.stride.row) {
+    for (int row = 0; row < WARP_ROWS; ++row, out += to.view.stride.row) {
 #pragma unroll
       for (int first = 0; first < COLS; first += WARP) {
         const int col = first + lane_index();

@@ -1,62 +1,85 @@
 // The epilogue of one warpgroup's PARTS x 64 rows by COLS columns, straight from its accumulators.
 #pragma once
 
-#include "autogemm/hopper/host.cuh"
+#include "autogemm/hopper/loader.cuh"
 #include "autogemm/hopper/staging.cuh"
 
 namespace autogemm::hopper {
 
-template <class Fusion, int PARTS, int COLS>
+// Each warp has BUFFERS chunks on their way out. With GROUPS_ROWS, the rows past a tile's last are another's.
+template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS, bool GROUPS_ROWS>
 class TileEpilogue {
+ public:
+  using Fusion = EpilogueFusion;
+  // A gated GEMM's hold the gate's COLS columns and then the other product's.
+  using Accumulators = typename Fusion::Acc[PARTS][Fusion::PRODUCTS * COLS / 2];
+  static constexpr int SLABS = PARTS;
+
+ private:
   using Inputs = typename Fusion::Inputs;
+  using Out = typename Fusion::Out;
   static constexpr int ROWS = PARTS * MMA_ROWS, COLS_PER_THREAD = ceil_div(COLS, WARPGROUP);
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
-  static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row);
+  static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row), CHUNK_COLS = Staging<Out, BUFFERS>::CHUNK_COLS;
 
  public:
-  using Maps = OutputMaps[Fusion::OUTPUTS];  // set only where the outputs are aligned
-  using RowVectors = float[ROW_VECTORS ? ROW_VECTORS * COLS : 2];
+  template <int CONSUMERS>
+  struct Shared {
+    uint8_t chunks[CONSUMERS * 4][BUFFERS * CHUNK_BYTES];
+    float row_vectors[CONSUMERS][ROW_VECTORS ? ROW_VECTORS * COLS : 2];
+  };
 
-  // Makes the outputs' maps, and repacks a full input that cannot be read in pairs.
-  static void describe(Host& host, EpilogueArguments<Fusion>& args, Maps& maps) {
-    using Out = typename Fusion::Out;
-    constexpr int CHUNK_COLS = CHUNK_ROW_BYTES / sizeof(Out);
-    for (int i = 0; i < Fusion::OUTPUTS && args.is_aligned; ++i) {
-      const Matrix rows = host.rows_of(args.out[i]);
-      if (COLS >= CHUNK_COLS) host.encode<Out>(maps[i].whole, rows, CHUNK_COLS, CHUNK_ROWS);
-      if (COLS % CHUNK_COLS) host.encode<Out>(maps[i].last, rows, COLS % CHUNK_COLS, CHUNK_ROWS);
-    }
-    Inputs::for_each([&](auto input) {
-      if constexpr (decltype(input)::kind == Kind::full) {
-        using T = typename decltype(input)::Type;
-        Matrix rows = host.rows_of(args.inputs[input.index]);
-        if (rows.length % 2 || !Host::is_aligned<T>(rows, 2 * sizeof(T))) rows = host.repacked<T>(rows);
-        args.inputs[input.index] = {rows.data, {rows.batch_stride, rows.pitch, 1}};
+  struct Maps {
+    OutputMaps of[Fusion::OUTPUTS];  // set only where the outputs are aligned
+
+    // Makes them, and repacks a full input that cannot be read in pairs.
+    void describe(Host& host, EpilogueArguments<Fusion>& args) {
+      for (int i = 0; i < Fusion::OUTPUTS && args.is_aligned; ++i) {
+        const Matrix rows = host.rows_of(args.out[i]);
+        if (COLS >= CHUNK_COLS) encode<Out>(host, of[i].whole, rows, CHUNK_COLS, WARP_ROWS);
+        if (COLS % CHUNK_COLS) encode<Out>(host, of[i].last, rows, COLS % CHUNK_COLS, WARP_ROWS);
       }
-    });
+      Inputs::for_each([&](auto input) {
+        if constexpr (decltype(input)::kind == Kind::full) {
+          using T = typename decltype(input)::Type;
+          Matrix rows = host.rows_of(args.inputs[input.index]);
+          if (rows.length % 2 || !rows.is_aligned<T>(2 * sizeof(T))) rows = host.repacked<T>(rows);
+          args.inputs[input.index] = {rows.data, {rows.batch_stride, rows.pitch, 1}};
+        }
+      });
+    }
+
+    AUTOGEMM_DEVICE void prefetch(const EpilogueArguments<Fusion>& args) const {
+      if (args.is_aligned) hopper::prefetch(COLS >= CHUNK_COLS ? of[0].whole : of[0].last);
+    }
+  };
+
+  template <int CONSUMERS>
+  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, const Maps& maps, Shared<CONSUMERS>& shared,
+                               Seat seat)
+      : args_(args), maps_(maps), staging_(shared.chunks[seat.warp]), vectors_(shared.row_vectors[seat.warp / 4]),
+        seat_(seat) {}
+
+  // Comes before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
+  template <class Rows>
+  AUTOGEMM_DEVICE void begin(const Work& work, const Rows&, int n) {
+    batch_ = work.batch, row_ = work.row + seat_.slab * MMA_ROWS, col_ = work.col, row_end_ = work.row_end, n_ = n;
+    Inputs::for_each([&](auto input) { fetch(input, input.kind == Kind::row ? work.b_batch : work.batch); });
   }
 
-  // Made before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
-  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, int batch, int b_batch, int row, int col,
-                               int row_end, int n)
-      : args_(args), batch_(batch), row_(row), col_(col), row_end_(row_end), n_(n) {
-    Inputs::for_each([&](auto input) { begin(input, input.kind == Kind::row ? b_batch : batch); });
+  AUTOGEMM_DEVICE void finish(const Accumulators& acc) {
+    share_row_vectors();
+    chunks<0>(acc, row_ + seat_.warp % 4 * WARP_ROWS);
   }
 
-  // A gated GEMM's accumulators hold the gate's COLS columns and then the other product's.
-  template <class Acc, int N, class Store>
-  AUTOGEMM_DEVICE void run(const Acc (&acc)[PARTS][N], const Maps& maps, Store& staging,
-                           RowVectors& vectors, int warp, bool is_grouped) const {
-    share_row_vectors(vectors, warp / 4);
-    chunks<0>(acc, maps, staging, vectors, row_ + warp % 4 * CHUNK_ROWS, is_grouped);
-  }
+  AUTOGEMM_DEVICE void drain() const { staging_.drain(); }
 
  private:
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
   AUTOGEMM_DEVICE int clamp_row(int row) const { return min(row, row_end_ - 1); }
 
   template <class In>
-  AUTOGEMM_DEVICE void begin(In, int batch) {
+  AUTOGEMM_DEVICE void fetch(In, int batch) {
     using T = typename In::Type;
     const auto at = [&](int row, int col) {
       return In::at(args_.inputs[In::index], batch, clamp_row(row), min(col, n_ - 1));
@@ -71,26 +94,26 @@ class TileEpilogue {
     } else {
 #pragma unroll
       for (int i = 0; i < (In::kind == Kind::row ? COLS_PER_THREAD : In::kind == Kind::col ? 2 * PARTS : 1); ++i) {
-        const int row = row_ + i / 2 * MMA_ROWS + thread() / WARP * CHUNK_ROWS + fragment_row(2 * i);
+        const int row = row_ + i / 2 * MMA_ROWS + thread() / WARP * WARP_ROWS + fragment_row(2 * i);
         held_[In::index][i] = bits_at(at(row, col_ + i * WARPGROUP + thread()));
       }
     }
   }
 
-  AUTOGEMM_DEVICE void share_row_vectors(RowVectors& vectors, int warpgroup) const {
+  AUTOGEMM_DEVICE void share_row_vectors() const {
     if constexpr (ROW_VECTORS > 0) {
-      sync_threads(1 + warpgroup, WARPGROUP);  // the last tile's are no longer in use
+      sync_threads(1 + seat_.warp / 4, WARPGROUP);  // the last tile's are no longer in use
       Inputs::for_each([&](auto input) {
         if constexpr (decltype(input)::kind == Kind::row) {
 #pragma unroll
           for (int i = 0; i < COLS_PER_THREAD; ++i) {
             const int col = i * WARPGROUP + thread();
             const float value = from_bits<typename decltype(input)::Type>(held_[input.index][i]);
-            if (col < COLS) vectors[Inputs::of_kind(Kind::row, input.index) * COLS + col] = value;
+            if (col < COLS) vectors_[Inputs::of_kind(Kind::row, input.index) * COLS + col] = value;
           }
         }
       });
-      sync_threads(1 + warpgroup, WARPGROUP);
+      sync_threads(1 + seat_.warp / 4, WARPGROUP);
     }
   }
 
@@ -108,11 +131,11 @@ class TileEpilogue {
 
   // For elements i and i + 1 of an accumulator.
   template <class In>
-  AUTOGEMM_DEVICE float2 input_pair(In, const RowVectors& vectors, uint2 loaded, int part, int i) const {
+  AUTOGEMM_DEVICE float2 input_pair(In, uint2 loaded, int part, int i) const {
     using T = typename In::Type;
     if constexpr (In::kind == Kind::row) {
       const int offset = Inputs::of_kind(Kind::row, In::index) * COLS + i / 4 * 8;
-      return *reinterpret_cast<const float2*>(vectors + fragment_col(0) + offset);
+      return *reinterpret_cast<const float2*>(vectors_ + fragment_col(0) + offset);
     } else if constexpr (In::kind == Kind::full) {
       return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};
     } else {
@@ -121,11 +144,9 @@ class TileEpilogue {
     }
   }
 
-  template <int FIRST_COL, class Acc, int N, class Store>
-  AUTOGEMM_DEVICE void chunks(const Acc (&acc)[PARTS][N], const Maps& maps, Store& staging, const RowVectors& vectors,
-                              int first_row, bool is_grouped) const {
-    constexpr int WIDTH = COLS - FIRST_COL < Store::CHUNK_COLS ? COLS - FIRST_COL : Store::CHUNK_COLS;
-    constexpr int OTHER_PRODUCT = (Fusion::PRODUCTS - 1) * COLS / 2;
+  template <int FIRST_COL>
+  AUTOGEMM_DEVICE void chunks(const Accumulators& acc, int first_row) {
+    constexpr int WIDTH = COLS - FIRST_COL < CHUNK_COLS ? COLS - FIRST_COL : CHUNK_COLS;
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       const int row = first_row + part * MMA_ROWS;
@@ -137,35 +158,26 @@ class TileEpilogue {
         }
       });
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
+      const auto sum_of = [&](int product, int i) { return acc[part][(product * COLS + FIRST_COL) / 2 + i]; };
+      const auto input_of = [&](auto input, int i) {
+        const float2 pair = input_pair(input, loaded[input.index][i / 2], part, FIRST_COL / 2 + i / 2 * 2);
+        return i % 2 ? pair.y : pair.x;
+      };
+      args_.template apply<WIDTH / 2>(sum_of, input_of, [&](int output, int i, auto x) { values[output][i] = x; });
+      const bool by_tma = args_.is_aligned && (!GROUPS_ROWS || row + WARP_ROWS <= row_end_);
 #pragma unroll
-      for (int j = 0; j < WIDTH / 2; j += 2) {
-        const int i = FIRST_COL / 2 + j;
-        float inputs[2][Inputs::room];
-        Inputs::for_each([&](auto input) {
-          const float2 pair = input_pair(input, vectors, loaded[input.index][j / 2], part, i);
-          inputs[0][input.index] = pair.x, inputs[1][input.index] = pair.y;
-        });
-#pragma unroll
-        for (int e = 0; e < 2; ++e) {
-          const auto result =
-              Fusion::apply(acc[part][i + e], acc[part][i + e + OTHER_PRODUCT], inputs[e], args_.scalars);
-#pragma unroll
-          for (int output = 0; output < Fusion::OUTPUTS; ++output) values[output][j + e] = result.at[output];
-        }
-      }
-      const bool by_tma = args_.is_aligned && (!is_grouped || row + CHUNK_ROWS <= row_end_);
-#pragma unroll
-      for (int output = 0; output < Fusion::OUTPUTS; ++output) {
-        staging.store(values[output], {maps[output], args_.out[output], batch_, row, col_ + FIRST_COL, row_end_,
-                                       n_, by_tma});
+      for (int i = 0; i < Fusion::OUTPUTS; ++i) {
+        staging_.store(values[i], {maps_.of[i], args_.out[i], batch_, row, col_ + FIRST_COL, row_end_, n_, by_tma});
       }
     }
-    if constexpr (FIRST_COL + WIDTH < COLS) {
-      chunks<FIRST_COL + WIDTH>(acc, maps, staging, vectors, first_row, is_grouped);
-    }
+    if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, first_row);
   }
 
   const EpilogueArguments<Fusion>& args_;
+  const Maps& maps_;
+  Staging<Out, BUFFERS> staging_;
+  float* vectors_;
+  Seat seat_;
   int batch_, row_, col_, row_end_, n_;
   uint32_t held_[Inputs::room][HELD];
 };

@@ -1,14 +1,14 @@
-// Quantized weights: their tiles, and how a thread turns its codes into the left operand of an MMA.
+// Quantized weights: how a thread turns its codes into the left operand of an MMA.
 //
-// A Format, which Jinja writes from gemm/formats.py, has
+// A Format, which Jinja writes from problem/formats.py, has
 //   BITS, GROUPS        of a code, and of K in a record
 //   SCALE, HAS_ZEROS    how a group's scale is stored, and whether it has a zero point; ZERO is the usual one
 //   levels(word, pair, zeros), for one of the pairs of codes in a word
 #pragma once
 
-#include "autogemm/hopper/pipeline.cuh"
+#include "autogemm/common/arguments.cuh"
 
-namespace autogemm::hopper {
+namespace autogemm {
 
 constexpr int RECORD_DEPTH = 128, MMAS_PER_RECORD = 8, LINE_BYTES = 128;
 
@@ -56,6 +56,11 @@ struct PairOf {
     return POWER ? PairOf<T>{bits} * PairOf<T>{((BIAS + POWER) << MANTISSA) * BOTH} : PairOf<T>{bits};
   }
 
+#if __CUDA_ARCH__ < 900  // bf16 has only the fused operation
+  static constexpr uint32_t MINUS_ONES = SIGNS | (BIAS << MANTISSA) * BOTH;
+  AUTOGEMM_DEVICE PairOf operator-(PairOf other) const { return other.times_plus({MINUS_ONES}, *this); }
+  AUTOGEMM_DEVICE PairOf operator*(PairOf other) const { return times_plus(other, {SIGNS}); }
+#else
   AUTOGEMM_DEVICE PairOf operator-(PairOf other) const {
     if constexpr (IS_BF16) asm("sub.rn.bf16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
     if constexpr (!IS_BF16) asm("sub.rn.f16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
@@ -66,6 +71,7 @@ struct PairOf {
     if constexpr (!IS_BF16) asm("mul.rn.f16x2 %0, %1, %0;" : "+r"(other.bits) : "r"(bits));
     return other;
   }
+#endif
 
   AUTOGEMM_DEVICE PairOf times_plus(PairOf factor, PairOf term) const {
     if constexpr (IS_BF16) asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(term.bits) : "r"(bits), "r"(factor.bits));
@@ -164,20 +170,4 @@ class Codes {
   Words<2 * Format::GROUPS> zeros_;
 };
 
-// RECORDS records of each slab of 64 columns of B. TMA sees a slab as a matrix of lines, and so gives zeros past
-// the end of K. The slabs of all groups are one run.
-template <class T, class Format, int COLUMNS, int RECORDS>
-struct PackedTile : Boxes<PackedTile<T, Format, COLUMNS, RECORDS>, 1> {
-  using Record = Codes<T, Format>;
-  static constexpr bool is_packed = true;
-  static constexpr int rows = COLUMNS, records = RECORDS, SLABS = COLUMNS / MMA_ROWS;
-  static constexpr int SLAB = RECORDS * Record::RECORD_BYTES, BYTES = SLABS * SLAB, BOX_LINES = SLAB / LINE_BYTES;
-  static_assert(COLUMNS % MMA_ROWS == 0 && BOX_LINES <= 256);
-
-  template <class F>
-  AUTOGEMM_DEVICE static void for_each_box(Source from, int block, Share, F visit) {
-    visit(Coordinate{0, block * BOX_LINES, from.batch + from.row / MMA_ROWS}, 0);
-  }
-};
-
-}  // namespace autogemm::hopper
+}  // namespace autogemm

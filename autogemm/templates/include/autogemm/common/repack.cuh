@@ -1,15 +1,20 @@
-// Copies a matrix that TMA cannot read into lines that it can.
+// Copies a matrix whose lines are not aligned to 16 bytes into lines that are.
 #pragma once
 
-#include "autogemm/hopper/arguments.cuh"
+#include "autogemm/common/arguments.cuh"
 
-namespace autogemm::hopper {
+namespace autogemm {
 
 // `count` matrices of `lines` rows or columns, each `length` long. Strides are in elements.
 struct Matrix {
   void* data;
   int count, lines, length;
   int64_t batch_stride, pitch, step;
+
+  template <class T>
+  bool is_aligned(int bytes = 16) const {
+    return step == 1 && (uintptr_t(data) | pitch * sizeof(T) | batch_stride * sizeof(T)) % bytes == 0;
+  }
 };
 
 constexpr int REPACK_THREADS = 256;
@@ -36,4 +41,4 @@ __global__ void __launch_bounds__(REPACK_THREADS) repack(Matrix from, Matrix to)
   }
 }
 
-}  // namespace autogemm::hopper
+}  // namespace autogemm

@@ -4,9 +4,9 @@
 // four neighbours in a row. Splits are always added in the same order, so the result is deterministic.
 #pragma once
 
-#include "autogemm/hopper/main_loop.cuh"
+#include "autogemm/common/epilogue.cuh"
 
-namespace autogemm::hopper {
+namespace autogemm {
 
 template <class T>
 struct alignas(4 * sizeof(T)) Quad {
@@ -62,12 +62,9 @@ class Run {
   template <bool IS_ALIGNED, class Acc>
   AUTOGEMM_DEVICE void store(const EpilogueArguments<Fusion>& args, const Quad<Acc> (&sums)[Fusion::PRODUCTS]) const {
     Quad<Out> runs[Fusion::OUTPUTS];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const auto values = Fusion::apply(sums[0].at[i], sums[Fusion::PRODUCTS - 1].at[i], inputs_[i], args.scalars);
-#pragma unroll
-      for (int output = 0; output < Fusion::OUTPUTS; ++output) runs[output].at[i] = narrow<Out>(values.at[output]);
-    }
+    args.template apply<4>([&](int product, int i) { return sums[product].at[i]; },
+                           [&](auto input, int i) { return inputs_[i][input.index]; },
+                           [&](int output, int i, auto value) { runs[output].at[i] = narrow<Out>(value); });
 #pragma unroll
     for (int output = 0; output < Fusion::OUTPUTS; ++output) {
       if constexpr (IS_ALIGNED) {
@@ -99,4 +96,4 @@ AUTOGEMM_DEVICE void store_runs(const EpilogueArguments<Fusion>& args, const Run
   }
 }
 
-}  // namespace autogemm::hopper
+}  // namespace autogemm

@@ -1,0 +1,82 @@
+// Instructions of sm_80 and later, under plain names. A shared-memory address is 32 bits, as in PTX.
+#pragma once
+
+#include <stdint.h>
+
+namespace autogemm {
+
+#define AUTOGEMM_DEVICE __device__ __forceinline__
+
+constexpr int WARP = 32, WARPGROUP = 128;
+constexpr int WARP_ROWS = 16, MMA_ROWS = 64;  // of the accumulator of a warp, and of a warpgroup
+
+AUTOGEMM_DEVICE uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
+AUTOGEMM_DEVICE int lane_index() { return threadIdx.x % WARP; }
+
+// Shows the compiler that a converged warp shares a value, and hides where it came from. It then stays in a
+// uniform register, where an address would be made anew from a special register in each turn of a loop.
+AUTOGEMM_DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(~0u, value, 0); }
+AUTOGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
+
+// Element i of a thread's accumulator lies at this row of its warp's 16, and at this column.
+AUTOGEMM_DEVICE int fragment_row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
+AUTOGEMM_DEVICE int fragment_col(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
+
+AUTOGEMM_DEVICE void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+AUTOGEMM_DEVICE void pass_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Dependent launch. Before the wait, a kernel may read only what no kernel in flight writes.
+// Ours let the next start only after their own wait.
+#if __CUDA_ARCH__ >= 900
+AUTOGEMM_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+AUTOGEMM_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+#else
+AUTOGEMM_DEVICE void wait_for_previous_kernel() {}
+AUTOGEMM_DEVICE void let_next_kernel_start() {}
+#endif
+
+AUTOGEMM_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+AUTOGEMM_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
+
+// Two neighbours, or zeros. Being volatile, a series of these is issued at once, and not each by its use.
+template <class T>
+AUTOGEMM_DEVICE uint2 load_pair_if(bool condition, const T* global) {
+  uint2 bits = {};
+  if constexpr (sizeof(T) == 2) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
+                 : "+r"(bits.x) : "r"(int(condition)), "l"(global));
+  } else {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]; }"
+                 : "+r"(bits.x), "+r"(bits.y) : "r"(int(condition)), "l"(global));
+  }
+  return bits;
+}
+
+AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* global) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
+               ::"r"(int(condition)), "r"(address_of(shared)), "l"(global) : "memory");
+}
+// 16 bytes, of which those past the first `bytes` are zeros.
+AUTOGEMM_DEVICE void copy_async_if(bool condition, uint32_t to, const void* global, int bytes) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
+               ::"r"(int(condition)), "r"(to), "l"(global), "r"(bytes) : "memory");
+}
+
+// Fixes a value in registers at this point. Uses of an accumulator then stay behind the wait for its MMA,
+// and an address is computed before a wait, not after it.
+AUTOGEMM_DEVICE void pin(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+AUTOGEMM_DEVICE void pin(int32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+AUTOGEMM_DEVICE void pin(uint32_t& x) { asm volatile("" : "+r"(x)::"memory"); }
+template <class T>
+AUTOGEMM_DEVICE void pin(T*& x) { asm volatile("" : "+l"(x)::"memory"); }
+template <class T, int N>
+AUTOGEMM_DEVICE void pin(T (&array)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) pin(array[i]);
+}
+
+}  // namespace autogemm
