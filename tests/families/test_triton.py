@@ -74,8 +74,14 @@ def test_interpreted_kernels_pass_verification(problem, fault):
 
 @pytest.mark.parametrize("problem", [Problem(270, 264, 136), Problem(140, 70, 40, dtype="fp32")], ids=str)
 def test_every_large_tile_is_right(problem, fault):
-    for candidate in FAMILY.offers(problem, H100):
-        assert candidate.tiling.m < 64 or fault(problem, candidate) is None, candidate
+    def program(candidate):
+        """The interpreter reads no options, so it runs those that differ in warps and stages alike."""
+        return re.sub(r"\nOPTIONS = .*", "", FAMILY.source(candidate.kernel).text), candidate.knobs
+
+    large = {program(each): each for each in FAMILY.offers(problem, H100) if each.tiling.m >= 64}
+    assert large
+    for candidate in large.values():
+        assert fault(problem, candidate) is None, candidate
 
 
 @pytest.mark.parametrize("swizzle", [1, 2, 3, 16])

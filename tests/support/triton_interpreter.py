@@ -19,6 +19,7 @@ _FOREIGN = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": tor
 _TORCH = {**_FOREIGN, "fp16": torch.float16, "fp32": torch.float32, "i32": torch.int32}
 _GUARD_BYTES = 4096
 _BINARY_OP = interpreter.InterpreterBuilder.binary_op
+_OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)  # or it computes checks, and drops them
 
 
 def _convert(data, source, target, rounding=None):
@@ -100,6 +101,7 @@ def _run(kernel, *arguments):
     try:
         with (
             mock.patch.object(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope()),
+            mock.patch.object(interpreter.interpreter_builder, "options", _OPTIONS),
             mock.patch.object(interpreter, "_convert_float", _convert),
             mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
             mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op),
