@@ -1,4 +1,5 @@
 import gc
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -13,6 +14,8 @@ from startup import fork_server
 from autogemm import cache, device, families, log
 from autogemm.cache import lookup, store
 
+pytest_plugins = ["parallel"]
+
 PLANTED = Path(__file__).parent / "planted"
 
 gc.set_threshold(100_000)  # importing torch and transformers makes millions of objects, and no garbage
@@ -23,6 +26,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def pytest_report_header():
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "triton"))
 
 
 def pytest_collection_finish():
@@ -50,18 +57,25 @@ def forget():
 
 
 @pytest.fixture(scope="session")
-def shared_cache(tmp_path_factory):
-    """Kept for the whole run, so that kernels build once. AUTOGEMM_TEST_CACHE keeps it between runs."""
-    return Path(os.environ.get("AUTOGEMM_TEST_CACHE") or tmp_path_factory.mktemp("cache"))
+def shared_cache(tmp_path_factory, worker_id):
+    """Of the whole run's processes, so that kernels build once. AUTOGEMM_TEST_CACHE keeps it between runs."""
+    own = tmp_path_factory.getbasetemp()
+    return Path(
+        os.environ.get("AUTOGEMM_TEST_CACHE") or (own if worker_id == "master" else own.parent) / "cache"
+    )
 
 
 @pytest.fixture(autouse=True)
-def isolated_settings(monkeypatch, shared_cache):
+def isolated_settings(monkeypatch, request, shared_cache, worker_id):
     """No test sees the user's cache or settings, other than those that choose how to compile."""
     for name in set(os.environ) - {"AUTOGEMM_NVCC", "AUTOGEMM_TEST_CACHE", "AUTOGEMM_TRITON_ARCH"}:
         if name.startswith("AUTOGEMM_"):
             monkeypatch.delenv(name)
-    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(shared_cache))
+    tunes = not {"planted", "no_results"}.isdisjoint(
+        request.fixturenames
+    )  # another process would delete that
+    folder = shared_cache / worker_id if tunes and worker_id != "master" else shared_cache
+    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(folder))
     yield
     forget()
     log.warn_once.cache_clear()

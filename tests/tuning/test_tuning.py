@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import autogemm
-from autogemm import Problem, families
+from autogemm import Problem, cache, families
 from autogemm.cache import binaries, locks, store
 from autogemm.cache.lookup import lookup
 from autogemm.device import CPU, REFERENCE
@@ -232,14 +232,14 @@ def test_a_library_that_others_can_write_to_is_neither_run_nor_blamed(tune, empt
     assert not store.load(CPU.model, PROBLEM)
 
 
-def test_a_read_only_cache_still_serves_and_says_why_it_cannot_tune(tune, shared_cache, tmp_path):
+def test_a_read_only_cache_still_serves_and_says_why_it_cannot_tune(tune, tmp_path):
     # root may write anywhere, unless the child gives that up.
     prefix = ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"] * (os.geteuid() == 0)
     if prefix and not shutil.which("setpriv"):
         pytest.skip("needs setpriv, or a user other than root")
     result, _ = tune()
     copy = tmp_path / "read-only"
-    shutil.copytree(shared_cache / "tables" / CPU.model, copy / "tables" / CPU.model)
+    shutil.copytree(cache.root() / "tables" / CPU.model, copy / "tables" / CPU.model)
     (copy / "binaries").mkdir(mode=0o755)
     binary = binaries.load(result.trials[0].binary)
     for file in (binary.path, binaries.entry_path(binary.key)):

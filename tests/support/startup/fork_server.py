@@ -64,7 +64,7 @@ def serving(address):
 
 def _next_request(listener):
     """Returns in a new fork for each request, whose parent reports how it ends."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, lambda *_: os.waitpid(-1, os.WNOHANG))
     client, _ = listener.accept()
     while os.fork():
         client.close()
