@@ -155,7 +155,8 @@ def test_a_broken_include_path_is_forgotten_once_it_is_mended(place, tmp_path, m
 def test_a_failure_stored_without_a_control_is_retried(caplog):
     with Builder(CPU) as builder:
         entry = binaries.entry_path(builder.key(source(10)))
-    cache.write_entry(entry, {"failure": {"cause": "compile", "detail": "math.h: No such file"}})
+    with cache.writing(entry):
+        entry.write_text('{"format": 1, "failure": {"cause": "compile", "detail": "math.h: No such file"}}')
     assert value_of(*build(source(10))) == 10
     assert not caplog.text
 

@@ -17,8 +17,6 @@ from autogemm.kernel import Candidate, Kernel, Source
 TEMPLATE = jinja2.Template(
     (Path(__file__).parent / "planted.cu.j2").read_text(), undefined=jinja2.StrictUndefined, trim_blocks=True
 )
-# nvcc then takes a third of the time. The CUDA runtime is still linked in, with all that it needs of glibc.
-AS_HOST_CODE = ("-x=c++", "-include=driver_types.h", "-Xlinker=--undefined=cudaGetLastError")
 
 
 class PlantedFamily(Family):
@@ -40,5 +38,4 @@ class PlantedFamily(Family):
             program=epilogue.lower(fused),
             device=self.device_kind,
         )
-        flags = AS_HOST_CODE if self.device_kind == "cpu" else ()
-        return Source(kernel.symbol, text, preamble='#include <math.h>\n#include "autogemm.h"\n', flags=flags)
+        return Source(kernel.symbol, text, preamble='#include <math.h>\n#include "autogemm.h"\n')
