@@ -81,7 +81,8 @@ def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]
     signature = gemm.signature
     if trained is None:
         return _in_steps(gemm, tensors, scalars)
-    if signature.grouped or signature.b.packing:
+    # Both passes of a checkpoint must save the same tensors, whoever runs the GEMM in each.
+    if signature.grouped or signature.b.packing or host.has_saved_tensor_hooks():
         outs = trained.run(tensors, scalars)
     elif not (outs := trained.launch(tensors, scalars)):
         return gemm.fallback(tensors, scalars)[0]  # torch has won, and its own autograd costs the host least

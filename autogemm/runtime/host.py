@@ -48,8 +48,12 @@ def may_be_recomputed() -> bool:
     return (
         not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
         or torch._C._current_graph_task_id() != -1
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+        or has_saved_tensor_hooks()
     )
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 # Where torch cannot say which library it takes by default, that is cuBLAS.

@@ -49,7 +49,7 @@ def test_a_second_m_gets_a_table_and_no_later_one_tunes(tunings, launches, capsy
     fates = {entry.problem.m: (entry.runs, entry.speedup, entry.reason) for entry in autogemm.summary()}
     assert fates[33] == ("planted none", 2, "")
     assert (fates[70], fates[500]) == (("torch", None, "no kernel beat it"), ("torch", None, "not tuned"))
-    assert "1..48x12x8 fp32 rcr  planted none  2.00×" in str(autogemm.summary())
+    assert "1..33x12x8 fp32 rcr  planted none  2.00×" in str(autogemm.summary())
 
 
 def test_a_new_size_in_a_known_range_reads_no_table_and_its_own_result_goes_before(launches, monkeypatch):

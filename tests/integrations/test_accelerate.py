@@ -129,7 +129,12 @@ def test_copies_and_saved_forms_are_whole_and_apart(kernels, tmp_path):
 SHARDED = """
 import sys, torch, autogemm
 from torch.distributed.fsdp import fully_shard
-from tiny_models import build, gradients
+from routes import choose_without_timing, on_demand
+from tiny_models import build, dequantize_into, gradients
+on_demand._tune = choose_without_timing
+def quantized():
+    autogemm.accelerate(model := build(dtype=torch.bfloat16), weights="int4")
+    return model
 rank, meeting = int(sys.argv[1]), sys.argv[2]
 torch.distributed.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=2)
 mesh, expected = torch.distributed.init_device_mesh("cpu", (2,)), gradients(build())
@@ -142,12 +147,16 @@ for is_sharded_first in (False, True):
     assert not autogemm.accelerate(model).left
     actual = {name: each.full_tensor() for name, each in gradients(model).items()}
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+expected = gradients(dequantize_into(build(dtype=torch.bfloat16), model := quantized()))
+fully_shard(model, mesh=mesh)
+actual = {name: each.full_tensor() for name, each in gradients(model).items()}
+torch.testing.assert_close(actual, {name: expected[name] for name in actual}, rtol=0.05, atol=0.01)
 print(sorted({entry.problem.layout for entry in autogemm.summary()}))
 torch.distributed.destroy_process_group()
 """
 
 
-def test_fsdp2_gives_the_same_gradients(planted, tmp_path, request, monkeypatch):
+def test_fsdp2_gives_the_same_gradients(planted, no_results, tmp_path, request, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(request.config.rootpath / "tests/support"), prepend=":")
     ranks = [start(SHARDED, rank, tmp_path / "meeting", GLOO_SOCKET_IFNAME="lo") for rank in range(2)]
     assert [output_of(rank) for rank in ranks] == ["['crr', 'rcr', 'rrr']"] * 2

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from routes import choose_without_timing
+from routes import choose_without_timing, torch_has_won
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -71,6 +71,23 @@ def test_a_recompute_runs_the_gemms_of_its_forward_and_gets_their_bits(name, is_
     (first, y), (second, again) = passes
     assert first and first == second
     assert torch.equal(y, again)
+
+
+@pytest.mark.parametrize("is_kernel_first", [False, True])
+def test_a_checkpoints_gradients_are_right_if_a_tune_changes_the_winner_midway(
+    is_kernel_first, launches, monkeypatch
+):
+    def crown(is_kernel):
+        dispatch.Gemm.forget_routes()
+        monkeypatch.setattr(lookup, "lookup", real if is_kernel else torch_has_won)
+
+    real, leaves = lookup.lookup, [torch.randn(8, 8, requires_grad=True) for _ in range(2)]
+    crown(is_kernel_first)
+    loss = checkpoint(lambda x, w: autogemm.linear(x, w).sin(), *leaves, use_reentrant=False).sum()
+    crown(not is_kernel_first)
+    expected = torch.autograd.grad(nn.functional.linear(*leaves).sin().sum(), leaves)
+    torch.testing.assert_close(torch.autograd.grad(loss, leaves), expected)
+    assert launches
 
 
 def test_inference_is_still_fused(called):

@@ -20,7 +20,7 @@ from autogemm.integrations.accelerated.gating import Plan
 from autogemm.ops import PackedTensor, checks, dense
 from autogemm.ops.eligibility import is_ours
 from autogemm.ops.operator import call_eagerly, is_training
-from autogemm.ops.quantized import Encoded, stored
+from autogemm.ops.quantized import Encoded, SavedTensor, stored
 from autogemm.runtime.host import any_autocast, needs_grad
 
 PLAN = "_autogemm_plan"  # a Gated module's attribute
@@ -57,6 +57,12 @@ class Layer(Mixin):
         for name, weight in migrations.packed_children(self._modules, self.weight_names()):
             self.set_packed(name, weight.packed.encoded)
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, parameter in () if keep_vars else self._parameters.items():
+            if isinstance(parameter, PackedTensor):
+                destination[prefix + name] = SavedTensor.like(parameter)
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """It takes what `packed_state_dict` gives, too."""
         for key in (prefix + name for name in self.weight_names()):
@@ -64,6 +70,8 @@ class Layer(Mixin):
                 state[key] = PackedTensor.of(stored.read(state, f"{key}."), self.holds_transposes())
                 for part in stored.PARTS:
                     state.pop(f"{key}.{part}", None)
+            elif key in state:  # it may be assigned
+                state[key] = PackedTensor.like(state[key])
         super()._load_from_state_dict(state, prefix, *rest)
 
 

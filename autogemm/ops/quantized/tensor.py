@@ -71,8 +71,9 @@ class PackedTensor(_Computed):
     def __new__(cls, data: Tensor | Mapping[str, Any], requires_grad: bool = False) -> Any:
         """Makes a parameter, since that is what other libraries ask of a parameter's class. Or unpickles."""
         if isinstance(data, Tensor):
-            return nn.Parameter(data, requires_grad)
-        made = cls.of(stored.read(data), data["is_transposed"], data["dtype"])
+            return nn.Parameter(PackedTensor.like(data), requires_grad)
+        kind = SavedTensor if data["is_saved"] else PackedTensor
+        made = kind.of(stored.read(data), data["is_transposed"], data["dtype"])
         return nn.Parameter(made, requires_grad) if data["is_parameter"] else made
 
     @classmethod
@@ -86,6 +87,12 @@ class PackedTensor(_Computed):
         made.words, made.row_scales, made.order = encoded.words, encoded.row_scales, encoded.order
         made._facts = encoded.packing, encoded.dtype, is_transposed
         return made
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> Tensor:
+        """A packed one as this class, in the same memory; any other as it is."""
+        is_packed = isinstance(tensor, PackedTensor)
+        return cls.of(tensor.encoded, tensor.is_transposed, tensor.dtype) if is_packed else tensor  # type: ignore[attr-defined]
 
     @property
     def encoded(self) -> Encoded:
@@ -129,22 +136,11 @@ class PackedTensor(_Computed):
     @data.setter
     def data(self, new: Tensor) -> None:
         """Takes on other values whole. Plain ones make it a plain parameter."""
-        new = new.dequantize() if isinstance(new, _ReadOnly) else new
+        new = new.dequantize() if isinstance(new, _ReadOnly) else PackedTensor.like(new)
         is_parameter = isinstance(self, nn.Parameter)
         torch.utils.swap_tensors(
             self, nn.Parameter(new, self.requires_grad) if is_parameter else new.detach()
         )
-
-    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
-        """Not so in a state_dict, whose writer has to ask for `contiguous()`: it has no bytes to write.
-
-        A parameter says what the one that it replaced said, which FSDP requires.
-        """
-        return isinstance(self, nn.Parameter)
-
-    def untyped_storage(self) -> torch.UntypedStorage:
-        """That of its words, by which the writers of checkpoints find the tensors that are shared."""
-        return self.words.untyped_storage()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -152,7 +148,11 @@ class PackedTensor(_Computed):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        facts = {"is_transposed": self.is_transposed, "dtype": self.dtype}
+        facts = {
+            "is_transposed": self.is_transposed,
+            "dtype": self.dtype,
+            "is_saved": type(self) is SavedTensor,
+        }
         state = stored.write(self.encoded) | facts | {"is_parameter": isinstance(self, nn.Parameter)}
         return PackedTensor, (state, self.requires_grad)
 
@@ -170,6 +170,18 @@ class PackedTensor(_Computed):
         k = shape[-1 - is_transposed]
         encoded = Encoded(inner["words"], inner["row_scales"], packing, k, packed_for, inner.get("order"))
         return PackedTensor.of(encoded, is_transposed, dtype)
+
+
+class SavedTensor(PackedTensor):
+    """A packed weight in a state_dict. It tells the writers of checkpoints what they have to do."""
+
+    def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        """It has no bytes to write, until they ask for `contiguous()`."""
+        return False
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """That of its words, by which they find the tensors that are shared."""
+        return self.words.untyped_storage()
 
 
 class _ReadOnly(_Computed):
@@ -250,7 +262,7 @@ def _view_of(base: Tensor, make: Callable[[], Tensor]) -> Tensor:
 def _alias(x: _Computed, swaps: bool = False) -> Any:
     if not isinstance(x, PackedTensor):
         return NotImplemented
-    return _view_of(x, lambda: PackedTensor.of(x.encoded, x.is_transposed != swaps, x.dtype))
+    return _view_of(x, lambda: x.of(x.encoded, x.is_transposed != swaps, x.dtype))
 
 
 def _permute(x: _Computed, dims: Sequence[int]) -> Any:
@@ -270,7 +282,7 @@ def _to_copy(x: _Computed, dtype: torch.dtype | None = None, device: Any = None,
         return NotImplemented
     encoded = encoding.converted(x.encoded, dtype) if dtype in HALF else x.encoded
     copy = encoded.map(lambda part: part.to(device, non_blocking=rest.get("non_blocking", False), copy=True))
-    return PackedTensor.of(copy, x.is_transposed, dtype)
+    return x.of(copy, x.is_transposed, dtype)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
