@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-# torch's own call. It is in every race and builds nothing, so it is no Family; runtime/aten.py makes it.
+# torch's own call. It is in every race and builds nothing, so it is no Family; see runtime/fallback.py.
 ATEN = "aten"
 
 ABI_VERSION = 1  # of templates/include/autogemm.h

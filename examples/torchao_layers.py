@@ -13,7 +13,7 @@ x = torch.randn(16, 1024, device=device, dtype=torch.bfloat16)
 
 with torch.no_grad():
     theirs = model(x)
-    autogemm.accelerate(model)
+    autogemm.accelerate(model)  # without this, the backend leaves torchao's weights to torchao
     difference = (torch.compile(model, backend="autogemm")(x) - theirs).abs().max()
 print(f"largest difference from torchao's own: {difference:.4f}")
 print(autogemm.summary())
