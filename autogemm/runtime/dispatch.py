@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -25,6 +26,8 @@ from autogemm.runtime.routes import Bound, Route, Tuner
 LaunchOrder = Literal["early", "fence", "steady"]
 
 _MOST_LAYOUTS = 1 << 12  # only calls in which several sizes vary, as attention's do, ever come near it
+_MOST_RECENT = 16  # more than the shapes of a model's layers
+_address = Tensor.data_ptr
 
 
 class _Path(NamedTuple):
@@ -36,7 +39,20 @@ class _Path(NamedTuple):
     copies: bool = False  # the kernel reads copies of some tensors, which each call has to make
 
 
-_TORCH, _UNBOUND = _Path(None), Bound(0, None)
+_TORCH = _Path(None)
+
+
+class _Call(NamedTuple):
+    """A recent call, which another may repeat with no look at its layout."""
+
+    modes: Hashable
+    has_tensors_like: Callable[..., bool]
+    has_settings: Callable[[], bool]
+    launch: launchers.Launch | None
+    kernel: Trial | None
+    out: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides
+    device_index: int
+    copies: bool
 
 
 class Gemm:
@@ -63,6 +79,7 @@ class Gemm:
         self._read = LayoutReader(signature, self.weights).read
         self._has_two_outputs = len(signature.having("out")) == 2
         self._paths: dict[Hashable, _Path] = {}
+        self._recent: tuple[_Call, ...] = ()
         self._all.add(self)
 
     def run(
@@ -87,42 +104,40 @@ class Gemm:
 
         This is the host's whole cost of a tuned call.
         """
-        first = tensors[0]
-        layout = self._read((*tensors, *outs) if outs else tensors)
-        key, _, size, dims, pointers = layout
-        modes = (
-            settings.batch_invariant(),
-            host.restriction(),
-            first.dtype is torch.float32 and host.allows_tf32(),
-        )
-        path = self._paths.get((key, modes)) or self._add_path((key, modes), layout, tensors, outs)
-        route, out_dims, has_sized_out, dtype, device_index, copies = path
-        bound = route.bound if route else _UNBOUND
-        _, launch, kernel = route.bind(size) if route and bound[0] != size else bound
+        given = (*tensors, *outs) if outs else tensors
+        pointers = list(map(_address, given))
+        is_aligned = math.gcd(16, *pointers) == 16 and 0 not in pointers
+        modes = len(given), is_aligned, settings.batch_invariant(), host.blas_settings()
+        for call in self._recent:
+            if call.modes == modes and call.has_tensors_like(*given) and call.has_settings():
+                break
+        else:
+            call = self._prepare(tensors, outs, modes, is_aligned)
+        _, _, _, launch, kernel, out_layout, device_index, copies = call
+        if device_index >= 0 and device_index != host.current_device():
+            with torch.cuda.device(device_index):
+                return self.launch(tensors, scalars, outs)
         if self._order == "fence" and not _is_a_fence(kernel):
-            first.new_zeros(1)  # a plain launch waits for all before it
+            tensors[0].new_zeros(1)  # a plain launch waits for all before it
         if launch is None:
             return ()
         results = outs
-        if not outs:  # torch parses a tuple of sizes more slowly
-            results = (first.new_empty(*(dims if has_sized_out else ()), *out_dims, dtype=dtype),)
+        if not outs:
+            empty = host.empty_cuda if device_index >= 0 else host.empty_cpu
+            results = (empty(*out_layout),)
             pointers.append(results[0].data_ptr())
             if self._has_two_outputs:
-                results = (*results, torch.empty_like(results[0]))
+                results = (*results, empty(*out_layout))
                 pointers.append(results[1].data_ptr())
         if copies:
             operands = arrange(self.signature, self.oriented(tensors), results)  # alive until the launch
             pointers = operands.addresses
         try:
-            if device_index < 0 or device_index == host.current_device():
-                launch(pointers, scalars)
-            else:
-                with torch.cuda.device(device_index):
-                    launch(pointers, scalars)
+            launch(pointers, scalars)
         except LaunchError as error:
-            assert route and kernel
+            assert kernel
             routes.retire(kernel, error)
-            route.bind(size)
+            self._recent = ()
             return self.launch(tensors, scalars, outs)
         return results
 
@@ -132,6 +147,25 @@ class Gemm:
         return [
             x.mT if self.weights and slot.role == "b" else x for slot, x in zip(slots, tensors, strict=True)
         ]
+
+    def _prepare(
+        self, tensors: Sequence[Tensor], outs: Sequence[Tensor], modes: Hashable, is_aligned: bool
+    ) -> _Call:
+        """For a call that is like none of the recent ones."""
+        given = (*tensors, *outs)
+        layout = self._read(given)
+        is_tf32 = tensors[0].dtype is torch.float32 and host.allows_tf32()
+        key = layout.key, settings.batch_invariant(), host.restriction(), is_tf32
+        path = self._paths.get(key) or self._add_path(key, layout, tensors, outs)
+        bound = path.route.at(layout.size) if path.route else Bound(0, None)
+        shape = (*(layout.dims if path.has_sized_out else ()), *path.out_dims)
+        out = shape, torch.empty(shape, device="meta").stride(), path.dtype
+        call = _Call(
+            modes, *host.guards(given), bound.launch, bound.kernel, out, path.device_index, path.copies
+        )
+        if is_aligned and bound.is_lasting:
+            self._recent = (call, *self._recent[: _MOST_RECENT - 1])
+        return call
 
     def _add_path(
         self, key: Hashable, layout: Layout, tensors: Sequence[Tensor], outs: Sequence[Tensor]
@@ -179,6 +213,7 @@ class Gemm:
         """Makes the next calls look at the store again."""
         for gemm in list(cls._all):
             gemm._paths.clear()
+            gemm._recent = ()
         routes.retired.clear()
         launchers.forget()
 

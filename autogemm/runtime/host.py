@@ -4,6 +4,7 @@ The public spellings of these take several microseconds together, as much as the
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,22 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+
+# What Dynamo and Inductor use around each compiled graph. These allocate on the current device.
+_native: Any = torch._C._dynamo.guards
+empty_cuda: Callable[..., Tensor] = _native._empty_strided_cuda
+empty_cpu: Callable[..., Tensor] = _native._empty_strided_cpu
+
+
+def guards(tensors: Sequence[Tensor]) -> tuple[Callable[..., bool], Callable[[], bool]]:
+    """Tests of whether later tensors differ from these only in their addresses and values, and of whether
+    torch's settings are the same, but for `blas_settings`. They keep no tensor alive."""
+    alike = _native.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return alike.check, _native.GlobalStateGuard().check
+
+
+def blas_settings() -> tuple[int | None, int]:
+    return torch._C._get_sm_carveout_experimental(), torch._C._get_blas_preferred_backend().value
 
 
 def is_intercepted() -> bool:

@@ -62,10 +62,10 @@ def _bind_ready(candidate: Candidate, problem: Problem, placement: Placement) ->
 
 
 def bind_launcher(launcher: families.Launcher, placement: Placement) -> Launch:
-    device, index, size = placement.device, placement.device.index, launcher.workspace_bytes
+    index, size = placement.device.index, launcher.workspace_bytes
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        workspace = _workspace(size, index) if size else None
         stream = 0
         if index is not None:
             driver.use_device(index)  # a library may need the context, and this may be a new thread
@@ -73,6 +73,11 @@ def bind_launcher(launcher: families.Launcher, placement: Placement) -> Launch:
         launcher.run(stream, 0 if workspace is None else workspace.data_ptr(), pointers, scalars)
 
     return launch
+
+
+def _workspace(size: int, device_index: int | None) -> torch.Tensor:
+    """torch's allocator orders reuse by stream, so no two calls in flight share one."""
+    return (host.empty_cpu if device_index is None else host.empty_cuda)((size,), (1,), torch.uint8)
 
 
 def _require_private(path: Path) -> None:
@@ -100,12 +105,11 @@ def _bind_library(binary: Binary, plan: abi.Plan, placement: Placement) -> Launc
         reference, pack(0, 0, *placement.addresses, *[1.0] * signature.expression.scalar_count)
     ):
         raise _error(status)
-    device, index, size = placement.device, placement.device.index, plan.workspace_bytes
+    index, size = placement.device.index, plan.workspace_bytes
     current_stream = host.current_stream if index is not None else lambda _: 0
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
-        # torch's allocator orders reuse by stream, so no two calls in flight share a workspace.
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        workspace = _workspace(size, index) if size else None
         call = pack(
             current_stream(index), 0 if workspace is None else workspace.data_ptr(), *pointers, *scalars
         )
@@ -146,7 +150,7 @@ def _function(file: str, offset: int, name: str, shared_bytes: int, _device_inde
 def _bind_cubin(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
     """The parameters are the call's tensors, its scalars and any workspace, then fields of the plan."""
     spec = {"function": binary.symbol, **binary.launch}
-    device, index = placement.device, placement.device.index or 0
+    index = placement.device.index or 0
     grids, size = cubins.schedule(spec, plan, placement.signature, gpus()[index].sm_count)
     driver.use_device(index)
     launches = []
@@ -172,7 +176,7 @@ def _bind_cubin(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
     )
 
     def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
-        workspace = torch.empty(size, dtype=torch.uint8, device=device) if size else None
+        workspace = _workspace(size, placement.device.index) if size else None
         stream = ctypes.c_void_p(host.current_stream(index))
         with filling:
             per_call.pack_into(slots, 0, *pointers, *scalars)

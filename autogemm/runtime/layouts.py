@@ -1,6 +1,6 @@
 """Reduces a call's tensors to a key for their layout, and the one size that may differ within that layout.
 
-This runs at every call, so it makes no view and no object that it can avoid.
+This runs at every new size, so it makes no view and no object that it can avoid.
 """
 
 from collections.abc import Hashable, Sequence
@@ -24,7 +24,6 @@ class Layout(NamedTuple):
     varies: Size | None  # None where broadcasting decides the sizes, and the key has them all
     size: int
     dims: tuple[int, ...]  # that hold the size in a tensor of the call
-    pointers: list[int]
 
 
 class LayoutReader:
@@ -48,12 +47,11 @@ class LayoutReader:
         dims = own = a.shape[splits[0][0] if varies else slice(0)]  # type: ignore[index]
         if self._top:
             dims = type(own)([own.numel() * self._top])
-        size, pointers = dims.numel(), []
+        size = dims.numel()
         strides: Hashable
         key: list[Hashable] = [varies, size if size < 2 else 2]  # a lone row has no strides to speak of
         for x, split, is_scale in zip(tensors, splits, self._scales, strict=False):
             shape, pointer = x.shape, x.data_ptr()
-            pointers.append(pointer)
             if not split or shape[split[0]] != (own if x is a else dims):
                 extents, strides = shape, x.stride()
             elif x.is_contiguous():
@@ -65,7 +63,7 @@ class LayoutReader:
                 strides = "by columns" if is_scale and strides == (1, size) else strides  # as blocks' are
             is_unreadable = not pointer or x.is_neg() or x._is_zerotensor()
             key += extents, strides, x.dtype, x.device, None if is_unreadable else pointer & 15
-        return tuple.__new__(Layout, (tuple(key), varies, size, dims, pointers))
+        return Layout(tuple(key), varies, size, dims)
 
     def _varying(self, a: Tensor, b: Tensor) -> Size | None:
         """As `span.varying_sizes` has it, from the tensors of a dense GEMM."""

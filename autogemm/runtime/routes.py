@@ -30,6 +30,7 @@ class Bound(NamedTuple):
     size: int
     launch: launchers.Launch | None  # None: torch's call is the fastest, or the only one
     kernel: Trial | None = None
+    is_lasting: bool = True  # False where a capture has put off the tuning
 
 
 @dataclass(slots=True)
@@ -58,10 +59,13 @@ class Route:
         self._device, self._tuner = device, tuner
         self._ranges: list[_Known] = []  # in order
         self._adding = threading.Lock()
-        self.bound = Bound(0, None)
+        self._last = Bound(0, None)
 
-    def bind(self, size: int) -> Bound:
-        """Prepares the launch for another size, which then takes the place of the last."""
+    def at(self, size: int) -> Bound:
+        """The launch for a size, which takes the place of the last."""
+        last = self._last
+        if last.size == size and not (last.kernel and last.kernel.candidate.kernel.symbol in retired):
+            return last
         known, is_lasting = self._known(size), True
         if known is None:
             known, is_lasting = self._look_up(size)
@@ -70,8 +74,9 @@ class Route:
                 bound = self._bind_fastest(known, size)
         else:
             bound = Bound(size, None)
-        if is_lasting:
-            self.bound = bound
+        if not is_lasting:
+            return bound._replace(is_lasting=False)
+        self._last = bound
         return bound
 
     def _known(self, size: int) -> _Known | None:
