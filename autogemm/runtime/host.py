@@ -34,7 +34,7 @@ def guards(tensors: Sequence[Tensor]) -> tuple[Callable[..., bool], Callable[[],
 
 
 def blas_settings() -> tuple[int | None, int]:
-    return torch._C._get_sm_carveout_experimental(), torch._C._get_blas_preferred_backend().value
+    return torch._C._get_sm_carveout_experimental(), torch._C._get_blas_preferred_backend().value  # type: ignore[attr-defined]
 
 
 def is_intercepted() -> bool:

@@ -1,0 +1,73 @@
+"""A call that looks like a recent one must get that one's launch only if it lies the same way."""
+
+import weakref
+
+import pytest
+import torch
+from routes import choose_without_timing
+
+import autogemm
+from autogemm.runtime import dispatch, layouts
+from autogemm.tuning import on_demand
+
+
+@pytest.fixture(autouse=True)
+def kernels(planted, no_results, launches, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Gains the layout of each call that was not taken for a recent one."""
+    seen, layout = [], layouts.Layout
+    monkeypatch.setattr(layouts, "Layout", lambda *fields: seen.append(fields) or layout(*fields))
+    return seen
+
+
+def check(x, weight):
+    torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.mT, rtol=1e-4, atol=1e-4)
+
+
+def test_the_layers_of_a_model_each_repeat_their_last_call(reads, launches):
+    for _ in range(3):
+        for n in (8, 16, 24):
+            check(torch.randn(4, 8), torch.randn(n, 8))
+    assert (len(reads), len(launches)) == (3, 9)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: x.mT.contiguous().mT,
+        lambda x: torch.randn(33)[1:].view(4, 8),
+        lambda x: torch._neg_view(x),
+        lambda x: torch._efficientzerotensor(x.shape),
+        lambda x: x[:3],
+        lambda x: x[None],
+    ],
+    ids=["strides", "alignment", "negated", "no memory", "size", "rank"],
+)
+def test_a_tensor_that_differs_is_read_anew(other, reads):
+    x, weight = torch.randn(4, 8), torch.randn(16, 8)
+    check(x, weight)
+    check(other(x), weight)
+    check(x, weight)
+    assert len(reads) == 2
+
+
+def test_a_call_with_out_is_not_taken_for_one_without():
+    a, b, out = torch.randn(4, 8), torch.randn(8, 16), torch.empty(16, 4).mT
+    for _ in range(2):
+        torch.testing.assert_close(autogemm.matmul(a, b), a @ b)
+        torch.testing.assert_close(autogemm.matmul(a, b, out=out.zero_()), a @ b)
+
+
+def test_few_calls_are_remembered_and_none_of_their_tensors():
+    weight = torch.randn(16, 8)
+    for m in range(1, 60):
+        check(x := torch.randn(m, 8), weight)
+    assert max(len(gemm._recent) for gemm in dispatch.Gemm._all) == dispatch._MOST_RECENT
+    held = [weakref.ref(x), weakref.ref(weight)]
+    del x, weight
+    assert [each() for each in held] == [None, None]
