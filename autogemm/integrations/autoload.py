@@ -9,7 +9,19 @@ from autogemm.integrations import operators
 
 def install() -> None:
     when_imported("torch", operators.define)
+    when_imported("torch", _trust_packed_tensors)
     when_imported("transformers.integrations.moe", _register_experts)
+
+
+def _trust_packed_tensors(torch: ModuleType) -> None:
+    """Lets `torch.load` take a quantized model's state_dict."""
+    torch.serialization.add_safe_globals([(_packed_tensor, "autogemm.PackedTensor")])
+
+
+def _packed_tensor(*args: Any) -> Any:
+    from autogemm.ops import PackedTensor
+
+    return PackedTensor(*args)
 
 
 def _register_experts(moe: ModuleType) -> None:

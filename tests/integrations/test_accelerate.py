@@ -147,10 +147,13 @@ for is_sharded_first in (False, True):
     assert not autogemm.accelerate(model).left
     actual = {name: each.full_tensor() for name, each in gradients(model).items()}
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-expected = gradients(dequantize_into(build(dtype=torch.bfloat16), model := quantized()))
-fully_shard(model, mesh=mesh)
-actual = {name: each.full_tensor() for name, each in gradients(model).items()}
-torch.testing.assert_close(actual, {name: expected[name] for name in actual}, rtol=0.05, atol=0.01)
+for stays_packed in (False, True):
+    expected = gradients(dequantize_into(build(dtype=torch.bfloat16), model := quantized()))
+    packed = {p for p in model.parameters() if isinstance(p, autogemm.PackedTensor)}
+    fully_shard(model, mesh=mesh, ignored_params=packed if stays_packed else None)
+    actual = {name: each.full_tensor() for name, each in gradients(model).items()}
+    torch.testing.assert_close(actual, {name: expected[name] for name in actual}, rtol=0.05, atol=0.01)
+    assert isinstance(model.model.layers[0].mlp.up_proj.weight, autogemm.PackedTensor) == stays_packed
 print(sorted({entry.problem.layout for entry in autogemm.summary()}))
 torch.distributed.destroy_process_group()
 """

@@ -8,6 +8,7 @@ import peft
 import pytest
 import torch
 import transformers
+from children import output_of, start
 from closeness import error
 from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
@@ -79,6 +80,14 @@ def test_its_state_and_its_copies_keep_the_same_bits(signatures):
     for each in (other, copy.deepcopy(model), torch.load(io.BytesIO(whole.getvalue()), weights_only=False)):
         assert torch.equal(logits(each), expected)
     assert error(logits(model.half()), expected) < ROUNDING
+
+
+def test_a_program_that_only_imports_autogemm_can_load_its_state(tmp_path):
+    torch.save(quantized()[0].state_dict(), tmp_path / "state.pt")
+    program = (
+        "import sys, autogemm, torch; print(*{type(x).__name__ for x in torch.load(sys.argv[1]).values()})"
+    )
+    assert sorted(output_of(start(program, tmp_path / "state.pt")).split()) == ["SavedTensor", "Tensor"]
 
 
 def test_lora_trains_on_it(signatures, tmp_path):

@@ -65,6 +65,22 @@ def test_a_short_last_group_is_read_as_declared_and_never_guessed(k, size):
         QuantizedWeight.from_compressed_tensors(tensors)
 
 
+@pytest.mark.parametrize("is_reordered", [False, True])
+def test_g_idx_tells_of_a_short_last_group(is_reordered):
+    (values, zeros, scales), k = drawn(4), 192
+    values, zeros, scales = values[:k], zeros[:2], scales[:2]
+    groups = (torch.randperm(k) if is_reordered else torch.arange(k)) // 128
+    tensors = words(values.T, 4).T, words(zeros, 4), scales, groups.int()
+    weight = QuantizedWeight.from_gptq(*tensors, checkpoint_format="gptq_v2")
+    assert torch.equal(weight.dequantize().T, (values - zeros[groups]) * scales[groups])
+
+
+def test_a_last_group_that_is_too_short_is_named():
+    tensors = {"weight": randn(8, 144).char(), "weight_scale": randn(8, 2)}
+    with pytest.raises(InputError, match="K = 144 in groups of 128 ends in a group of 16"):
+        QuantizedWeight.from_compressed_tensors(tensors, group_size=128)
+
+
 def test_blocks_have_the_rows_that_are_declared():
     values, scales = randn(192, 128, scale=9).char(), randn(2, 1)
     weight = QuantizedWeight.from_compressed_tensors(

@@ -225,9 +225,12 @@ def _in_order(arguments: Arguments, groups: Tensor | None) -> Arguments:
     values, count = arguments["values"], arguments["scales"].shape[-1]
     ordered, order = groups.long().sort(stable=True)
     places = torch.arange(values.shape[-1], device=groups.device)
-    if len(places) % count or not torch.equal(ordered, places // (len(places) // count)):
-        raise InputError(f"g_idx must put the {len(places)} inputs into {count} groups of one size")
-    arguments = arguments | {"group_size": len(places) // count if count > 1 else None}
+    size = max(1, int((groups == 0).sum()))
+    if -(-len(places) // size) != count or not torch.equal(ordered, places // size):
+        raise InputError(
+            f"g_idx must put the {len(places)} inputs into {count} groups of one size; the last may be short"
+        )
+    arguments = arguments | {"group_size": size if count > 1 else None}
     return (
         arguments
         if torch.equal(order, places)

@@ -124,7 +124,7 @@ def given(
     if values.dtype == torch.float4_e2m1fn_x2:
         values = nibbles(values.view(torch.uint8))
     group_size = _group_size(values, scales, group_size)
-    group_size, scales, zeros = _evened(values.shape[-1], group_size, scales, zeros)
+    group_size, scales, zeros = _evened(values.shape[-1], group_size, scales, zeros, kind)
     wide = _spread("scales", _as_floats(scales, kind), values, group_size)
     _require_finite("scales", wide)
     zeros = None if zeros is None else _spread("zeros", zeros, values, group_size)
@@ -231,11 +231,17 @@ def _group_size(values: Tensor, scales: Tensor, named: int | None) -> int:
     return k // count
 
 
-def _evened(k: int, size: int, scales: Tensor, zeros: Tensor | None) -> tuple[int, Tensor, Tensor | None]:
+def _evened(
+    k: int, size: int, scales: Tensor, zeros: Tensor | None, format: Format
+) -> tuple[int, Tensor, Tensor | None]:
     """Where the last group is short, each is cut into smaller ones that divide K."""
     if size == WHOLE_ROW or k % size == 0:
         return size, scales, zeros
     common = math.gcd(k, size)
+    if not any(each > 0 and common % each == 0 for each in format.groups):
+        raise InputError(
+            f"K = {k} in groups of {size} ends in a group of {k % size}, which {format.name} lacks"
+        )
     if any(x is not None and x.shape[-1:] != (math.ceil(k / size),) for x in (scales, zeros)):
         raise InputError(
             f"scales are {checks.shape_of(scales)}, but K = {k} has {math.ceil(k / size)} groups of {size}"
@@ -258,7 +264,8 @@ def _spread(name: str, tensor: Tensor, values: Tensor, group_size: int) -> Tenso
         return tensor.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
     wanted = "×".join(map(str, (*leading, n, groups)))
     raise InputError(
-        f"{name} are {checks.shape_of(tensor)}, and must be {wanted}: one for each group of each row"
+        f"{name} are {checks.shape_of(tensor)}, and must be {wanted}: one for each group of each row. "
+        "For blocks other than 128×128, from_compressed_tensors takes their block_structure"
     )
 
 

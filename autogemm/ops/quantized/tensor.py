@@ -347,4 +347,3 @@ _RULES: dict[Any, Callable[..., Any]] = {
 }
 
 PackedTensor.__module__ = "autogemm"  # as a pickle names it, wherever it comes to live
-torch.serialization.add_safe_globals([PackedTensor])
