@@ -46,7 +46,7 @@ def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkey
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         monkeypatch.setenv("RAY_TMPDIR", folder)
         before = set(psutil.Process().children(recursive=True))
-        state = dict(os.environ), signal.getsignal(signal.SIGTERM)
+        environment, handler = set(os.environ.items()), signal.getsignal(signal.SIGTERM)
         with machines_at("local") as where:
             assert [node.cores for node in where.nodes] == [1]
             started = set(psutil.Process().children(recursive=True)) - before
@@ -59,7 +59,8 @@ def test_local_keeps_to_loopback_and_leaves_nothing(planted, empty_cache, monkey
         assert all(is_loopback(end) for each in sockets for end in (each.laddr, each.raddr) if end)
         assert not [word for word in commands if word.endswith("dashboard.py")]  # it asks the clouds
         wait_until(lambda: not any(map(is_running, started)))
-        assert state == (dict(os.environ), signal.getsignal(signal.SIGTERM))
+        assert not environment ^ set(os.environ.items())
+        assert signal.getsignal(signal.SIGTERM) == handler
 
         (result,) = autogemm.tune(autogemm.Problem(8, 8, 8, dtype="fp32"), ray="local")
     assert not result.measured

@@ -9,6 +9,7 @@ from unittest import mock
 
 import children
 import pytest
+import ray
 from children import WatchedNvcc, wait_until
 from command_line import python
 from cutlass_copies import relabelled_copy
@@ -21,6 +22,7 @@ from autogemm.cache.results import Trial
 from autogemm.device import CPU
 from autogemm.tuning import client
 from autogemm.tuning.ray import machines_at
+from autogemm.tuning.ray.connection import connected
 
 SHAPES = ["33x40x16", "65x40x16", "97x40x16", "129x40x16"]
 FLAGS = ["--dtype=fp32", "--effort=quick"]
@@ -121,6 +123,8 @@ def test_a_node_that_dies_while_building_costs_only_its_task(cluster, monkeypatc
     process = start(cluster, *SHAPES, "--json")
     wait_until(lambda: stuck.builds)
     doomed.kill()
+    with connected(cluster.address):  # or the run could end before Ray has noticed
+        wait_until(lambda: not all(node["Alive"] for node in ray.nodes()))
     (tmp_path / "killed").touch()
     printed = json.loads(children.output_of(process))
     assert [(each["measured"], each["candidates"]) for each in printed["results"]] == [(True, 3)] * 4
@@ -191,10 +195,6 @@ def test_ctrl_c_stops_the_nodes_and_a_rerun_resumes(cluster, tmp_path, models):
 
 
 def test_a_spent_budget_cancels_the_builds_of_a_program_that_stays_connected(cluster, tmp_path):
-    import ray
-
-    from autogemm.tuning.ray.connection import connected
-
     compiler = watched(tmp_path / "theirs")
     compiler.before_each("sleep 600")
     node = cluster.add("a", gpu="Card X", AUTOGEMM_NVCC=compiler.path)
