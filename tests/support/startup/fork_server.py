@@ -50,13 +50,18 @@ def hand_over_if_worker(address):
 @contextlib.contextmanager
 def serving(address):
     """Within, a server listens at this path."""
+    from subprocess import PIPE
+
     from autogemm.compiler.processes import Child
 
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind(address)
         listener.listen()
-        server = Child([sys.executable, __file__, str(listener.fileno())], pass_fds=[listener.fileno()])
+        command = [sys.executable, __file__, str(listener.fileno())]
+        server = Child(command, pass_fds=[listener.fileno()], stdout=PIPE)
     try:
+        with server.process.stdout as said:  # a test may count processes, so ours are all there before it
+            said.readline()
         yield
     finally:
         server.kill()
@@ -103,6 +108,7 @@ def _run(request, files):
 
 def main():
     listener = socket.socket(fileno=int(sys.argv[1]))
+    print("listening", flush=True)
     select.select([listener], [], [])  # many a run starts no worker
     import torch  # noqa: F401
 
