@@ -39,10 +39,8 @@ class Matrix:
     @classmethod
     def aligned(cls, shape: tuple[int, int, int], operand: Operand) -> "Matrix":
         """With its lines as close as the operand's alignment lets them be."""
-        length, step = (
-            shape[2 if operand.order == "r" else 1],
-            operand.alignment // dtypes.size(operand.dtype),
-        )
+        length = shape[2 if operand.order == "r" else 1]
+        step = operand.alignment // dtypes.size(operand.dtype)
         return replace(cls.laid_out(operand.order, *shape, length + -length % step), dtype=operand.dtype)
 
     def layout(self, preferred: str) -> Layout:
@@ -80,13 +78,10 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
         layouts = [matrix.layout(preferred) for matrix in group]
         order = layouts[0].order
         alignment = min(layout.alignment if layout.order == order else STRIDED for layout in layouts)
-        return _stored_as(operand, group[0].dtype, order, alignment)
+        return replace(operand, dtype=group[0].dtype, order=order, alignment=alignment)
 
-    a, b, out = (
-        stored("a", signature.a, "r"),
-        stored("b", signature.b, "r" if signature.b.packing else "c"),
-        stored("out", signature.out, "r"),
-    )
+    a, out = stored("a", signature.a, "r"), stored("out", signature.out, "r")
+    b = stored("b", signature.b, "r" if signature.b.packing else "c")
     if signature.b.packing:
         if (b.dtype, b.order, b.alignment) != ("int32", "r", ALIGNED):
             raise InputError("the packed weights are not as they were packed")
@@ -104,11 +99,6 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
     shapes = [matrices[slot.name].shape for slot in signature.having("b") if "parts" in signature.features]
     parts = [SLAB_ROWS * rows if b.packing else cols for _, rows, cols in shapes]
     return Problem.of(settled, m, n, k, batch, parts)
-
-
-@functools.cache
-def _stored_as(operand: Operand, dtype: str, order: str, alignment: int) -> Operand:
-    return replace(operand, dtype=dtype, order=order, alignment=alignment)
 
 
 @functools.lru_cache(1024)

@@ -6,12 +6,12 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import FrozenInstanceError, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from autogemm import dtypes, settings
-from autogemm.epilogue import Epilogue, Input
+from autogemm.epilogue import Epilogue
 from autogemm.errors import InputError
 from autogemm.problem import rules
 from autogemm.problem.formats import Packing
@@ -19,17 +19,8 @@ from autogemm.problem.signature import ALIGNED, GROUPS, Signature, Slot
 
 MAX_SIZE = 2**31 - 1
 
-# In the order of JSON. That has the others only where they are set, so a new one changes no stored key.
-USUAL_KEYWORDS = (
-    *("m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
-    *("scaling", "fast_accum", "alignment", "parts"),
-)
-KEYWORDS = (
-    *USUAL_KEYWORDS,
-    *("weights", "group_size", "zero_points", "norm", "norm_eps", "top", "along_k", "batch_invariant"),
-)
 
-
+@dataclass(frozen=True, eq=False, repr=False)
 class Problem:
     """`out[m, n] = epilogue(a[m, k] @ b[k, n])`, `batch` times.
 
@@ -55,80 +46,40 @@ class Problem:
     It is immutable, and each keyword is an attribute. Problems that mean the same are equal.
     """
 
-    signature: Signature
     m: int
     n: int
     k: int
-    batch: int
-    parts: tuple[int, ...]
+    _: KW_ONLY
+    op: str = "matmul"
+    dtype: str = "bf16"
+    layout: str = "rcr"
+    batch: int = 1
+    epilogue: str = ""
+    out_dtype: str = ""
+    b_dtype: str = ""
+    scaling: str | None = None
+    fast_accum: bool = False
+    alignment: tuple[int, ...] = ()
+    parts: tuple[int, ...] = ()
+    weights: str = ""
+    group_size: int | None = None
+    zero_points: bool = False
+    norm: str = ""
+    norm_eps: float = 0
+    top: int = 0
+    along_k: bool = False
+    batch_invariant: bool = False
+    signature: Signature = field(init=False)
 
-    # `Signature.keywords`
-    op: str
-    dtype: str
-    layout: str
-    epilogue: str
-    out_dtype: str
-    b_dtype: str
-    scaling: str | None
-    fast_accum: bool
-    alignment: tuple[int, ...]
-    weights: str
-    group_size: int | None
-    zero_points: bool
-    norm: str
-    norm_eps: float
-    top: int
-    along_k: bool
-    batch_invariant: bool
-
-    def __init__(
-        self,
-        m: int,
-        n: int,
-        k: int,
-        *,
-        op: str = "matmul",
-        dtype: object = "bf16",
-        layout: str = "rcr",
-        batch: int = 1,
-        epilogue: object = "",
-        out_dtype: object = "",
-        b_dtype: object = "",
-        scaling: str | None = None,
-        fast_accum: bool = False,
-        alignment: Sequence[int] = (),
-        parts: Sequence[int] = (),
-        weights: str = "",
-        group_size: int | None = None,
-        zero_points: bool = False,
-        norm: str = "",
-        norm_eps: float = 0,
-        top: int = 0,
-        along_k: bool = False,
-        batch_invariant: bool = False,
-    ) -> None:
-        m, n, k, batch = map(_size, ("m", "n", "k", "batch"), (m, n, k, batch))
-        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", parts))
+    def __post_init__(self) -> None:
+        given = dict(vars(self))
+        m, n, k, batch = (_size(name, given.pop(name)) for name in ("m", "n", "k", "batch"))
+        parts = tuple(_size("a part", width) for width in _whole_numbers("parts", given.pop("parts")))
         parts = () if parts == (n,) else parts
-        signature = rules.spelled(
-            op=op,
-            dtype=dtype,
-            layout=layout,
-            epilogue=epilogue,
-            out_dtype=out_dtype,
-            b_dtype=b_dtype,
-            scaling=scaling,
-            fast_accum=bool(fast_accum),
-            b_count=len(parts) or 1,
-            weights=weights,
-            group_size=group_size,
-            zero_points=zero_points,
-            norm=norm,
-            norm_eps=norm_eps or 0,
-            top=_size("top", top) if top else 0,
-            along_k=bool(along_k),
-            batch_invariant=bool(batch_invariant),
-        )
+        alignment = given.pop("alignment")
+        given |= {flag: bool(given[flag]) for flag in ("fast_accum", "along_k", "batch_invariant")}
+        given |= {"norm_eps": self.norm_eps or 0, "top": _size("top", self.top) if self.top else 0}
+        signature = rules.spelled(b_count=len(parts) or 1, **given)
         vars(self).update(signature.keywords, signature=signature, m=m, n=n, k=k, batch=batch, parts=parts)
         if len(alignment := _whole_numbers("alignment", alignment) or self.dense_alignment) != 3:
             raise rules.bad_alignment(alignment)
@@ -152,9 +103,6 @@ class Problem:
         """At any M, and at any K unless a weight's groups must divide it."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
         return cls(1, n, k or 1, batch=batch, parts=parts, **keywords)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        raise FrozenInstanceError(f"a Problem cannot change; call replace({name}=...)")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Problem) and self._identity() == other._identity()
@@ -241,9 +189,6 @@ class Problem:
         """How many get a row, if each row chooses at random."""
         return round(self.batch * (1 - (1 - 1 / self.batch) ** self.m))
 
-    def input_dtype(self, node: Input) -> str:
-        return node.dtype or self.out_dtype
-
     def with_m(self, m: int) -> Problem:
         """The same layer with another number of rows. Dense operands stay dense."""
         return self.replace(m=m, alignment=() if self.alignment == self.dense_alignment else self.alignment)
@@ -295,6 +240,11 @@ class Problem:
             self.epilogue,
         ]
         return " ".join(filter(None, words))
+
+
+# In the order of JSON. That has those from `weights` on only where they are set, so stored keys stay.
+KEYWORDS = tuple(each.name for each in fields(Problem) if each.init)
+USUAL_KEYWORDS = KEYWORDS[: KEYWORDS.index("weights")]
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:

@@ -16,6 +16,7 @@ from autogemm.settings import one_of
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
 MAX_PARTS = 3
 
+_ALIGNMENTS = (STRIDED, 1, 2, 4, 8, ALIGNED)
 _DTYPES = {
     "scaled_mm": dtypes.FP8,
     "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
@@ -23,19 +24,7 @@ _DTYPES = {
 }
 
 
-def spelled(
-    *,
-    op: str,
-    dtype: object,
-    layout: str,
-    epilogue: object,
-    out_dtype: object,
-    b_dtype: object,
-    scaling: str | None,
-    norm: str,
-    b_count: int,
-    **others: Any,
-) -> Signature:
+def spelled(op: str, dtype: object, layout: str, epilogue: object, **given: Any) -> Signature:
     """The signature for a Problem's keywords as people write them, with every default filled in."""
     a = dtypes.parse(dtype)
     is_fp8 = a in dtypes.FP8
@@ -45,22 +34,15 @@ def spelled(
         dtypes.parse(a, _DTYPES[op], f"dtype for {op}")
     if not re.fullmatch("[rc]{3}", orders := str(layout).strip().lower()):
         raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
-    scaling = scaling or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
-    text, out, is_gated = _epilogue(epilogue, op, a, out_dtype)
-    if not others["weights"] and (others["group_size"] or others["zero_points"]):
+    scaling = given["scaling"] or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
+    text, given["out_dtype"], is_gated = _epilogue(epilogue, op, a, given["out_dtype"])
+    if not given["weights"] and (given["group_size"] or given["zero_points"]):
         raise InputError("group_size and zero_points belong to quantized weights; name their format")
-    return Signature.of(
-        op,
-        text,
-        dtype=a,
-        b_dtype=dtypes.parse(b_dtype or a, dtypes.FP8 if is_fp8 else (a,), "b_dtype"),
-        out_dtype=out,
-        layout=orders,
-        scaling=scaling and one_of("scaling", scaling, tuple(SCALINGS)),
-        norm=one_of("norm", norm, NORMS) if norm else "",
-        b_count=2 if is_gated else b_count,
-        **others,
-    )
+    given["b_dtype"] = dtypes.parse(given["b_dtype"] or a, dtypes.FP8 if is_fp8 else (a,), "b_dtype")
+    given["scaling"] = scaling and one_of("scaling", scaling, tuple(SCALINGS))
+    given["norm"] = one_of("norm", given["norm"], NORMS) if given["norm"] else ""
+    given["b_count"] = 2 if is_gated else given["b_count"]
+    return Signature.of(op, text, dtype=a, layout=orders, **given)
 
 
 def _epilogue(given: object, op: str, dtype: str, out_dtype: object) -> tuple[str, str, bool]:
@@ -84,11 +66,8 @@ def check(signature: Signature) -> None:
         raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
     if signature.gated and layout[2] != "r" and not signature.grouped:
         raise InputError(f"gated_linear has a row-major output, so its layout cannot be {layout}")
-    for operand in (a, signature.b, signature.out):
-        if operand.alignment not in (STRIDED, 1, 2, 4, 8, 16) or operand.alignment % dtypes.size(
-            operand.dtype
-        ):
-            raise bad_alignment(signature.keywords["alignment"])
+    if any(x.alignment not in _ALIGNMENTS or x.alignment % dtypes.size(x.dtype) for x in signature.operands):
+        raise bad_alignment(signature.keywords["alignment"])
     if not signature.grouped and (signature.top or signature.along_k):
         raise InputError("top and along_k belong to grouped_mm")
     if signature.along_k:

@@ -51,6 +51,7 @@ class Axis(NamedTuple):
     each: int = 1  # elements for each step
 
 
+Axes = tuple[Axis, Axis, Axis]
 ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "batch", "groups", "m", "n", "k"))
 
 
@@ -62,7 +63,7 @@ class Slot:
     role: Role
     index: int  # in its array of autogemm_call
     operand: Operand
-    axes: tuple[Axis, Axis, Axis]
+    axes: Axes
     kind: str | None = None  # of one that the epilogue reads: along which of M and N it varies
     scales: str = ""  # of a scale: the slot whose values it multiplies
 
@@ -106,16 +107,11 @@ class Signature:
         layout: str = "rcr",
         alignment: Sequence[int] = (ALIGNED,) * 3,
         scaling: str | None = None,
-        fast_accum: bool = False,
         b_count: int = 1,
         weights: str = "",
         group_size: int | None = None,
         zero_points: bool = False,
-        norm: str = "",
-        norm_eps: float = 0,
-        top: int = 0,
-        along_k: bool = False,
-        batch_invariant: bool = False,
+        **fields: Any,
     ) -> Signature:
         """Builds one from the keywords that a Problem takes. Those that are left out stay open."""
         packing = Packing.of(weights, group_size, zero_points) if weights else None
@@ -124,20 +120,7 @@ class Signature:
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
         )
         b_count = 2 if op == "gated_linear" else b_count
-        return cls(
-            a,
-            b,
-            out,
-            epilogue,
-            b_count,
-            op == "grouped_mm",
-            fast_accum,
-            norm,
-            norm_eps,
-            top,
-            along_k,
-            batch_invariant,
-        )
+        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", **fields)
 
     def __hash__(self) -> int:
         return hash(self.text)  # a string keeps its hash, and a launch at a new size asks for this one
@@ -251,14 +234,7 @@ class Signature:
     def _further_slots(self) -> Iterator[Slot]:
         """Those that share `inputs` in autogemm_call. How they lie in memory is no part of a signature."""
 
-        def slot(
-            name: str,
-            role: Role,
-            dtype: str,
-            axes: tuple[Axis, Axis, Axis],
-            kind: str | None,
-            scales: str = "",
-        ) -> Slot:
+        def slot(name: str, role: Role, dtype: str, axes: Axes, kind: str | None, scales: str = "") -> Slot:
             return Slot(name, role, 0, Operand(dtype, self.out.order, STRIDED), axes, kind, scales)
 
         of_b = self._of_b

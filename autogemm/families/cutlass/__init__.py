@@ -1,5 +1,77 @@
-"""Kernels from CUTLASS's generator, for sm_80 to sm_100a."""
+"""The `cutlass` family."""
 
-from autogemm.families.cutlass.family import CutlassFamily
+import functools
+from collections.abc import Iterator
 
-__all__ = ["CutlassFamily"]
+from autogemm import cutlass_bridge
+from autogemm.compiler import nvcc
+from autogemm.cutlass_bridge import Installation, Operation, Variety
+from autogemm.device import Device
+from autogemm.errors import ToolchainError
+from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.cutlass import rules, source, space
+from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.log import warn_once
+from autogemm.problem import Problem
+from autogemm.templates import headers
+
+_ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
+_BLOCK_SCALES_SINCE = (4, 2)
+
+
+def cuda_version() -> str:
+    """What the generator is told, such as "13.0"."""
+    return ".".join((nvcc.remembered_version() or _ASSUMED_CUDA).split(".")[:2])
+
+
+class CutlassFamily(Family):
+    """Of one copy of CUTLASS: by default, the one that the settings name when it is first needed."""
+
+    builds_slowly = True
+    supports = (
+        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"},
+        HALF | {"grouped"},
+        BLOCK_SCALES | {"e4m3", "e5m2", "grouped"},
+    )
+
+    def __init__(self, installation: Installation | None = None) -> None:
+        self._given = installation
+        self._options = functools.lru_cache(64)(self._list)
+
+    @functools.cached_property
+    def installation(self) -> Installation:
+        return self._given or cutlass_bridge.locate()
+
+    def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
+        for query in space.queries(problem, device, self._generations(problem, device)):
+            for option in self._options(query, device):
+                yield from space.candidates(problem, device, option)
+
+    def source(self, kernel: Kernel) -> Source:
+        return source.source(kernel, self.installation.include)
+
+    def toolchain(self) -> dict[str, str | None]:
+        try:
+            identity = self.installation.identity
+        except ToolchainError:
+            identity = None
+        return {"cutlass": identity, "cutlass templates": headers.version("common", "cutlass")}
+
+    def _generations(self, problem: Problem, device: Device) -> tuple[int, ...]:
+        """An older copy's 3.x kernels would build for a later GPU, and do nothing on it."""
+        generations, is_blockwise = device.facts.cutlass_generations, problem.scaling == "block"
+        since = max(device.facts.cutlass_since, _BLOCK_SCALES_SINCE if is_blockwise else (0, 0))
+        if max(generations, default=0) < 90 or not self.installation.is_older_than(*since):
+            return generations
+        warn_once(
+            f"CUTLASS {self.installation.version} has no {'block-scaled' if is_blockwise else '3.x'} kernels "
+            f"for {device.arch}; {since[0]}.{since[1]} has: pip install --upgrade nvidia-cutlass"
+        )
+        return generations[:-1]
+
+    def _list(self, query: space.Query, device: Device) -> list[space.Option]:
+        options = space.options(query, device, self._mainloops)
+        return [option for option in options if rules.is_accepted(option.spec, self.installation)]
+
+    def _mainloops(self, generation: int, a: str, b: str, layout: str, variety: Variety) -> list[Operation]:
+        return cutlass_bridge.mainloops(self.installation, generation, cuda_version(), a, b, layout, variety)
