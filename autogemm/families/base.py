@@ -11,11 +11,11 @@ from autogemm.problem.layout import Matrix
 
 # Words of `Signature.features`, spelled out so that no family claims one that is added later.
 HALF = frozenset({"fp16", "bf16"})
-TENSOR_CORE_TYPES = HALF | {"tf32", "e4m3", "e5m2", "int8"}
-EPILOGUE_SCALES = frozenset({"tensor scales", "row scales"})
 BLOCK_SCALES = frozenset({"group scales", "block scales"})
+# With every way of scaling those of 8 bits.
+TENSOR_CORE_TYPES = HALF | BLOCK_SCALES | {"tf32", "e4m3", "e5m2", "int8", "tensor scales", "row scales"}
 FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
-INVARIANCE = frozenset({"batch invariance"})
+GENERAL = FUSIONS | {"batch invariance", "strided"}  # what our own kernels take beside nearly all else
 
 
 class BaseFamily(ABC):
@@ -30,7 +30,7 @@ class BaseFamily(ABC):
     # It is asked for a problem only if one of these sets has all of the signature's features.
     # A family that says nothing gets what autogemm 0.1.0 could pose.
     supports: Collection[frozenset[str]] = (
-        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | FUSIONS | {"fp32", "parts", "strided"},
+        TENSOR_CORE_TYPES | FUSIONS | {"fp32", "parts", "strided"},
         HALF | {"grouped", "strided"},
     )
 

@@ -16,7 +16,7 @@ from autogemm.compiler.builder import Outcome
 from autogemm.device import Device
 from autogemm.errors import CardLostError, ClusterError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
-from autogemm.families.cutlass.family import cuda_version
+from autogemm.families.cutlass.space import cuda_version
 from autogemm.kernel import Failure, Kernel
 from autogemm.problem import Problem
 from autogemm.tuning.machines import Machines

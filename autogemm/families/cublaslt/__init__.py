@@ -12,13 +12,14 @@ from typing import Any
 
 from autogemm.device import Device, driver
 from autogemm.errors import LoadError, UnsupportedError
-from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, TENSOR_CORE_TYPES, Launcher, LibraryFamily
+from autogemm.families.base import TENSOR_CORE_TYPES, Launcher, LibraryFamily
 from autogemm.families.cublaslt import library
 from autogemm.families.cublaslt.library import Algorithm, Matmul, Option, Storage, version
 from autogemm.kernel import Candidate, Kernel, Knobs
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
 from autogemm.problem.signature import ALIGNED
+from autogemm.problem.span import SIZES
 
 _PLAIN, _BIAS, _GELU = 1, 4, 32
 # Its ReLU is left out, since it turns NaN into 0.
@@ -32,33 +33,26 @@ _EPILOGUES = {
     "gelu_tanh(acc + row0)": _GELU | _BIAS,
 }
 _SCALE_MODES = {"row": 3, "group": 4, "block": 5}
-_SIZES = ("m", "k", "batch")
 
 
 class CublasLtFamily(LibraryFamily):
-    supports = (TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"},)
+    supports = (TENSOR_CORE_TYPES | {"fp32", "epilogue"},)
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
         """None for a GPU that is not here, since only the library knows what it has."""
         is_exact = problem.dtype != "int8" or problem.out_dtype == "int32"
-        if (
-            device.index is not None
-            and version()
-            and problem.layout[2] == "r"
-            and problem.epilogue in _EPILOGUES
-            and is_exact
-        ):
-            knobs = Knobs.of(**{f"at_{name}": getattr(problem, name) for name in _SIZES})
+        is_offered = is_exact and problem.layout[2] == "r" and problem.epilogue in _EPILOGUES
+        if is_offered and device.index is not None and version():
+            knobs = Knobs.of(**{f"at_{name}": getattr(problem, name) for name in SIZES})
             for rank in range(library.ALGORITHMS):
-                yield Candidate(
-                    Kernel("cublaslt", f"algorithm_{rank}", {"rank": rank, "of": version()}), knobs
-                )
+                kernel = Kernel("cublaslt", f"algorithm_{rank}", {"rank": rank, "of": version()})
+                yield Candidate(kernel, knobs)
 
     def launcher(self, candidate: Candidate, problem: Problem, matrices: Mapping[str, Matrix]) -> Launcher:
         config, own = candidate.kernel.config, dict[str, Any](candidate.knobs.own)
         if not f"{config['of']}.".startswith(f"{version()}."):
             raise LoadError(f"some kernels were chosen among those of cuBLASLt {config['of']}; tune again")
-        asked = problem.resized(**{name: own[f"at_{name}"] for name in _SIZES})
+        asked = problem.resized(**{name: own[f"at_{name}"] for name in SIZES})
         found = algorithms(asked, driver.current_device())
         if config["rank"] >= len(found):
             raise UnsupportedError(f"cuBLASLt offers {len(found)} algorithms")
@@ -84,20 +78,14 @@ def algorithms(problem: Problem, device: int, reductions: int = library.IN_FP32)
 
 
 def bind(algorithm: Algorithm, problem: Problem, matrices: Mapping[str, Matrix]) -> Launcher:
-    matmul, device, places = (
-        _matmul(problem, matrices),
-        driver.current_device(),
-        list(problem.signature.slots),
-    )
+    matmul, device = _matmul(problem, matrices), driver.current_device()
+    places = list(problem.signature.slots)
     pointers = {option: places.index(name) for option, name in _pointers(problem).items()}
     for option, name in _pointers(problem).items():
         _require_readable(problem, name, matrices[name])
         matmul.set(option, c_void_p(matrices[name].address))
-    size, handle, setting = (
-        matmul.workspace_bytes(device, algorithm),
-        library.handle(device),
-        threading.Lock(),
-    )
+    size, handle = matmul.workspace_bytes(device, algorithm), library.handle(device)
+    setting = threading.Lock()
     operands = [places.index(name) for name in ("b0", "a", _c(problem), "out0")]
     number, factors = c_int32 if problem.dtype == "int8" else c_float, (1, int(_c(problem) != "out0"))
 

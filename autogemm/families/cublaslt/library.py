@@ -77,22 +77,17 @@ class Matmul:
         wishes = {_MOST_WORKSPACE: c_uint64(WORKSPACE_BYTES), _REDUCTIONS: c_uint32(reductions)}
         for name, value in (*wishes.items(), *enumerate(map(c_uint32, self._alignments), _FIRST_ALIGNMENT)):
             _set("MatmulPreference", preference, name, value)
-        problem = handle(device), self.description, *self.layouts
-        call("MatmulAlgoGetHeuristic", *problem, preference, ALGORITHMS, found, byref(count))
+        self._ask("MatmulAlgoGetHeuristic", device, preference, ALGORITHMS, found, byref(count))
         return list(found[: count.value])
 
     def workspace_bytes(self, device: int, algorithm: Algorithm) -> int:
         """Raises UnsupportedError if it does not take these matrices."""
         checked = Algorithm()
-        call(
-            "MatmulAlgoCheck",
-            handle(device),
-            self.description,
-            *self.layouts,
-            byref(algorithm),
-            byref(checked),
-        )
+        self._ask("MatmulAlgoCheck", device, byref(algorithm), byref(checked))
         return int(checked.workspace_bytes)
+
+    def _ask(self, name: str, device: int, *args: object) -> None:
+        call(name, handle(device), self.description, *self.layouts, *args)
 
     def _layout(self, matrix: Storage) -> c_void_p:
         sizes = map(c_int64, (matrix.rows, matrix.cols, matrix.leading))

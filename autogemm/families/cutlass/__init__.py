@@ -1,27 +1,20 @@
-"""The `cutlass` family."""
+"""The `cutlass` family: kernels from CUTLASS's generator."""
 
 import functools
 from collections.abc import Iterator
 
 from autogemm import cutlass_bridge
-from autogemm.compiler import nvcc
-from autogemm.cutlass_bridge import Installation, Operation, Variety
+from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
-from autogemm.families.base import BLOCK_SCALES, EPILOGUE_SCALES, HALF, TENSOR_CORE_TYPES, Family
-from autogemm.families.cutlass import rules, source, space
+from autogemm.families.base import BLOCK_SCALES, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.cutlass import source, space
 from autogemm.kernel import Candidate, Kernel, Source
 from autogemm.log import warn_once
 from autogemm.problem import Problem
 from autogemm.templates import headers
 
-_ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 _BLOCK_SCALES_SINCE = (4, 2)
-
-
-def cuda_version() -> str:
-    """What the generator is told, such as "13.0"."""
-    return ".".join((nvcc.remembered_version() or _ASSUMED_CUDA).split(".")[:2])
 
 
 class CutlassFamily(Family):
@@ -29,14 +22,14 @@ class CutlassFamily(Family):
 
     builds_slowly = True
     supports = (
-        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | {"fp32", "epilogue"},
+        TENSOR_CORE_TYPES | {"fp32", "epilogue"},
         HALF | {"grouped"},
         BLOCK_SCALES | {"e4m3", "e5m2", "grouped"},
     )
 
     def __init__(self, installation: Installation | None = None) -> None:
         self._given = installation
-        self._options = functools.lru_cache(64)(self._list)
+        self._options = functools.lru_cache(64)(space.options)
 
     @functools.cached_property
     def installation(self) -> Installation:
@@ -44,7 +37,7 @@ class CutlassFamily(Family):
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
         for query in space.queries(problem, device, self._generations(problem, device)):
-            for option in self._options(query, device):
+            for option in self._options(query, device, self.installation):
                 yield from space.candidates(problem, device, option)
 
     def source(self, kernel: Kernel) -> Source:
@@ -68,10 +61,3 @@ class CutlassFamily(Family):
             f"for {device.arch}; {since[0]}.{since[1]} has: pip install --upgrade nvidia-cutlass"
         )
         return generations[:-1]
-
-    def _list(self, query: space.Query, device: Device) -> list[space.Option]:
-        options = space.options(query, device, self._mainloops)
-        return [option for option in options if rules.is_accepted(option.spec, self.installation)]
-
-    def _mainloops(self, generation: int, a: str, b: str, layout: str, variety: Variety) -> list[Operation]:
-        return cutlass_bridge.mainloops(self.installation, generation, cuda_version(), a, b, layout, variety)

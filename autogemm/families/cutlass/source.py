@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from autogemm.epilogue import Epilogue
-from autogemm.families.cutlass.spec import SCHEDULES, Spec, swap_layout
+from autogemm.families.cutlass.spec import SCHEDULES, Spec
 from autogemm.kernel import BuildCost, Kernel, Source
 from autogemm.templates.render import render
 
@@ -36,17 +35,16 @@ class Leaf:
     type: str
 
 
-@dataclass(frozen=True)
 class View:
     """The operands as the kernel sees them, after any swap, with their C++ types."""
 
-    a: str
-    b: str
-    out: str
-    accumulator: str
-    layouts: tuple[str, ...]
-    epilogue: Epilogue
-    inputs: tuple[Leaf, ...]
+    def __init__(self, spec: Spec) -> None:
+        self.a, self.b, self.out = (_TYPES[operand.dtype] for operand in spec.operands)
+        self.accumulator = _TYPES["int32" if spec.dtype == "int8" else "fp32"]
+        self.layouts = [_LAYOUTS[operand.order] for operand in spec.operands]
+        epilogue = spec.signature.scaled_expression
+        self.epilogue = epilogue.transposed() if spec.swapped else epilogue
+        self.inputs = [Leaf(x.index, x.kind, _TYPES[x.dtype or spec.out_dtype]) for x in self.epilogue.inputs]
 
 
 def source(kernel: Kernel, include: Path) -> Source:
@@ -60,7 +58,7 @@ def source(kernel: Kernel, include: Path) -> Source:
         slots=spec.signature.slots,
         schedule=SCHEDULES[spec.schedule],
         tag=_tag(spec.schedule),
-        view=_view(spec),
+        view=View(spec),
     )
     preamble = f'#include "autogemm/cutlass/{interface}.cuh"\n'
     return Source(kernel.symbol, text, "nvcc", preamble, _flags(spec), (include,), _COST)
@@ -75,21 +73,6 @@ def _tag(schedule: str) -> str:
         ending = f"Blockwise{after}" if "Sm1" in after else f"{after}FP8Blockwise"
         return f"Kernel{before}TmaWarpSpecialized{ending}"
     return _MATH.get(schedule, f"Kernel{schedule}")
-
-
-def _view(spec: Spec) -> View:
-    a, b, layout, epilogue = spec.dtype, spec.b_dtype, spec.layout, spec.signature.scaled_expression
-    if spec.swapped:
-        a, b, layout, epilogue = b, a, swap_layout(layout), epilogue.transposed()
-    return View(
-        a=_TYPES[a],
-        b=_TYPES[b],
-        out=_TYPES[spec.out_dtype],
-        accumulator=_TYPES["int32" if spec.dtype == "int8" else "fp32"],
-        layouts=tuple(_LAYOUTS[letter] for letter in layout),
-        epilogue=epilogue,
-        inputs=tuple(Leaf(x.index, x.kind, _TYPES[x.dtype or spec.out_dtype]) for x in epilogue.inputs),
-    )
 
 
 def _flags(spec: Spec) -> tuple[str, ...]:

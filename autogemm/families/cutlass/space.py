@@ -1,21 +1,20 @@
 """The kernels that can serve a problem, and the run-time knobs that are worth trying with each."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from autogemm import dtypes
-from autogemm.cutlass_bridge import Operation, Variety
+from autogemm.compiler import nvcc
+from autogemm.cutlass_bridge import Installation, Operation, Variety, mainloops
 from autogemm.device import Device
 from autogemm.families.cutlass import rules
-from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum, swap_layout
+from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
 from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.signature import ALIGNED
 
-# The main loops of a generation, for the dtypes and the layout of A and B.
-Catalog = Callable[[int, str, str, str, Variety], Sequence[Operation]]
-
+_ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
 _SPLITS = (2, 3, 4, 6, 8, 16)
 
@@ -83,12 +82,17 @@ def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
     return min(alignment) == ALIGNED and all(line * dtypes.size(dtype) % ALIGNED == 0 for dtype in full[:1])
 
 
-def options(query: Query, device: Device, catalog: Catalog) -> list[Option]:
+def cuda_version() -> str:
+    """What the generator is told, such as "13.0"."""
+    return ".".join((nvcc.remembered_version() or _ASSUMED_CUDA).split(".")[:2])
+
+
+def options(query: Query, device: Device, installation: Installation) -> list[Option]:
     base = query.base
-    a, b = (base.b_dtype, base.dtype) if base.swapped else (base.dtype, base.b_dtype)
-    layout = swap_layout(base.layout) if base.swapped else base.layout
+    a, b, _ = base.operands
+    layout = a.order + b.order
     has_one_precision = base.generation == 100 or base.scaling == "block"
-    listed = catalog(base.generation, a, b, layout[:2], query.variety)
+    listed = mainloops(installation, base.generation, cuda_version(), a.dtype, b.dtype, layout, query.variety)
     if base.generation == 120 and query.variety == "grouped block":
         listed = [operation._replace(schedule=f"PtrArray{operation.schedule}") for operation in listed]
     operations = [
@@ -102,7 +106,7 @@ def options(query: Query, device: Device, catalog: Catalog) -> list[Option]:
     return [
         Option(spec, spec.kernel(), rules.tiling(spec, device))
         for spec in specs
-        if rules.is_sound(spec, device)
+        if rules.is_sound(spec, device) and rules.is_accepted(spec, installation)
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autogemm.kernel import Kernel
-from autogemm.problem.signature import Signature
+from autogemm.problem.signature import Operand, Signature
 
 FAMILY = "cutlass"
 
@@ -28,6 +28,7 @@ _HOPPER = {
     "TmaWarpSpecializedPingpong": Schedule("pingpong", "TmaWarpSpecialized", hides_epilogue=True),
     "TmaWarpSpecializedCooperative": Schedule("cooperative", "TmaWarpSpecializedCooperative", consumers=2),
 }
+_PERSISTENT = {name: schedule for name, schedule in _HOPPER.items() if schedule.is_persistent}
 _BLACKWELL = {
     "TmaWarpSpecialized1SmSm100": Schedule("1sm", "TmaWarpSpecialized1Sm", hides_epilogue=True),
     "TmaWarpSpecialized2SmSm100": Schedule("2sm", "TmaWarpSpecialized2Sm", blocks=2, hides_epilogue=True),
@@ -42,7 +43,7 @@ _MULTISTAGE = Schedule("multistage", is_persistent=False)
 SCHEDULES = {
     **_HOPPER,
     **{f"{name}FP8FastAccum": schedule for name, schedule in _HOPPER.items()},
-    **{f"Blockwise{name}": schedule for name, schedule in _HOPPER.items() if schedule.is_persistent},
+    **{f"Blockwise{name}": schedule for name, schedule in _PERSISTENT.items()},
     **_BLACKWELL,
     **{f"Blockwise{name}": schedule for name, schedule in _BLACKWELL.items()},
     **_GEFORCE,
@@ -50,12 +51,7 @@ SCHEDULES = {
     "PtrArrayBlockwiseTmaWarpSpecializedCooperative": Schedule(
         "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
     ),
-    "PtrArrayTmaWarpSpecializedPingpong": Schedule(
-        "pingpong", "PtrArrayTmaWarpSpecializedPingpong", hides_epilogue=True
-    ),
-    "PtrArrayTmaWarpSpecializedCooperative": Schedule(
-        "cooperative", "PtrArrayTmaWarpSpecializedCooperative", consumers=2
-    ),
+    **{f"PtrArray{name}": replace(s, epilogue=f"PtrArray{name}") for name, s in _PERSISTENT.items()},
     **{f"PtrArray{name}": replace(s, epilogue=f"PtrArray{s.epilogue}") for name, s in _BLACKWELL.items()},
     "multiply_add": _MULTISTAGE,
     "multiply_add_saturate": _MULTISTAGE,
@@ -102,6 +98,11 @@ class Spec(NamedTuple):
         return Signature.of(op, self.epilogue, fast_accum=is_fast_accum(self.schedule), **stored)
 
     @property
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        """A, B and the output as the kernel sees them."""
+        return (self.signature.transposed() if self.swapped else self.signature).operands
+
+    @property
     def has_rare_width(self) -> bool:
         """CuTe defines the other wgmma instructions only on request."""
         return self.generation == 90 and self.tile[1] not in (8, 16, 32, 64, 96, 128, 192, 256)
@@ -137,9 +138,3 @@ class Spec(NamedTuple):
 
 def is_fast_accum(schedule: str) -> bool:
     return schedule.endswith(("FastAccum", "fast_accum"))
-
-
-def swap_layout(layout: str) -> str:
-    """Of out' = b' @ a'."""
-    a, b, out = ("c" if letter == "r" else "r" for letter in layout)
-    return b + a + out

@@ -7,15 +7,7 @@ from dataclasses import asdict
 import msgspec
 
 from autogemm.device import Device
-from autogemm.families.base import (
-    BLOCK_SCALES,
-    EPILOGUE_SCALES,
-    FUSIONS,
-    HALF,
-    INVARIANCE,
-    TENSOR_CORE_TYPES,
-    Family,
-)
+from autogemm.families.base import BLOCK_SCALES, FUSIONS, GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
@@ -27,7 +19,6 @@ from autogemm.templates.render import render
 TileConfig = Persistent | Skinny
 
 _TEMPLATES: dict[str, type[TileConfig]] = {"persistent": Persistent, "skinny": Skinny}
-_ANY = FUSIONS | INVARIANCE | {"strided"}
 _HOST_LEVEL = "-O1"  # of the launcher alone, which at -O3 takes a fifth of the build
 _FOLDERS = ("common", "hopper")  # of templates and of headers
 
@@ -35,11 +26,11 @@ _FOLDERS = ("common", "hopper")  # of templates and of headers
 class HopperFamily(Family):
     is_a_fence = True
     supports = (
-        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | _ANY | {"parts"},
-        HALF | _ANY | {"packed weights", "parts"},
+        TENSOR_CORE_TYPES | GENERAL | {"parts"},
+        HALF | GENERAL | {"packed weights", "parts"},
         HALF | FUSIONS | {"norm", "packed weights", "parts", "strided"},
-        HALF | _ANY | {"grouped", "routed", "groups along K", "packed weights"},
-        BLOCK_SCALES | _ANY | {"e4m3", "e5m2", "row scales", "grouped"},
+        HALF | GENERAL | {"grouped", "routed", "groups along K", "packed weights"},
+        BLOCK_SCALES | GENERAL | {"e4m3", "e5m2", "row scales", "grouped"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -80,7 +71,7 @@ class HopperFamily(Family):
 @functools.lru_cache(maxsize=32)
 def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
     return [
-        (config, _kernel(template, config, gemm), config.tiling(gemm))
+        (config, _kernel(template, config, gemm), gemm.oriented(config.tiling(gemm)))
         for template, kind in _TEMPLATES.items()
         for config in kind.legal(gemm)
     ]

@@ -149,19 +149,17 @@ class Persistent:
         return [gemm.mma(width, self.swapped) for width in sorted(widths)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
-        return gemm.oriented(
-            Tiling(
-                *self.tile(gemm),
-                self.blocks * gemm.k_block,
-                self.stages,
-                self.cluster,
-                (MMA_ROWS, self._sides[1]),
-                swapped=self.swapped,
-                hides_epilogue=self.pingpong,
-                trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
-                warpgroups=self.warpgroups,
-                narrows=self._narrows(gemm),
-            )
+        return Tiling(
+            *self.tile(gemm),
+            self.blocks * gemm.k_block,
+            self.stages,
+            self.cluster,
+            (MMA_ROWS, self._sides[1]),
+            swapped=self.swapped,
+            hides_epilogue=self.pingpong,
+            trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
+            warpgroups=self.warpgroups,
+            narrows=self._narrows(gemm),
         )
 
     def knobs(
@@ -174,10 +172,8 @@ class Persistent:
             return
         span_m, span_n = rows * self.cluster_m, columns * self.cluster_n
         down, across = math.ceil(problem.m / span_m), math.ceil(problem.n / span_n)
-        tiles, slots = (
-            (down + problem.busy_groups if gemm.groups_rows else down * problem.batch) * across,
-            device.sm_count // (self.cluster_m * self.cluster_n),
-        )
+        tiles = (down + problem.busy_groups if gemm.groups_rows else down * problem.batch) * across
+        slots = device.sm_count // (self.cluster_m * self.cluster_n)
         raster = int(problem.n < problem.m)  # bands lie across the shorter side, which is the one to reread
         if tiles > slots:
             # A wave reads least when it is square.

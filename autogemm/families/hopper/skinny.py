@@ -90,21 +90,16 @@ class Skinny:
         return [gemm.mma(self.rows, swapped=True)]
 
     def tiling(self, gemm: Specialization) -> Tiling:
-        depth, instruction = self.blocks * gemm.k_block, (MMA_ROWS, self.rows)
-        return gemm.oriented(
-            Tiling(
-                self.rows,
-                self.width,
-                depth,
-                self.stages,
-                self.cluster,
-                instruction,
-                swapped=True,
-                cluster_reduction=True,
-                trims_loads=gemm.a_is_k_major and not gemm.transposed,
-                residents=self.residents,
-                warpgroups=self.warpgroups,
-            )
+        return Tiling(
+            *self.tile(gemm),
+            self.blocks * gemm.k_block,
+            self.stages,
+            instruction=(MMA_ROWS, self.rows),
+            swapped=True,
+            cluster_reduction=True,
+            trims_loads=gemm.a_is_k_major and not gemm.transposed,
+            residents=self.residents,
+            warpgroups=self.warpgroups,
         )
 
     def knobs(

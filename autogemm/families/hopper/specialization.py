@@ -94,11 +94,8 @@ class Specialization:
 
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""
-        extra = (
-            16
-            + (4 * rows + 32) * self.block_scaled
-            + 2 * blocks * self.k_block * len(self.signature.having("norm"))
-        )
+        scales = (4 * rows + 32) * self.block_scaled
+        extra = 16 + scales + 2 * blocks * self.k_block * len(self.signature.having("norm"))
         if (packing := self.signature.b.packing) is None:
             return blocks * (rows + columns) * K_BLOCK_BYTES + extra
         weights = blocks * columns // MMA_ROWS * packing.record_bytes
@@ -106,12 +103,9 @@ class Specialization:
 
     def fits_blocks(self, blocks: int) -> bool:
         """One box of TMA holds a slab's records."""
-        packing = self.signature.b.packing
-        return (
-            blocks == 1
-            if self.block_scaled
-            else not packing or blocks * packing.record_bytes <= 256 * LINE_BYTES
-        )
+        if packing := self.signature.b.packing:
+            return blocks * packing.record_bytes <= 256 * LINE_BYTES
+        return blocks == 1 or not self.block_scaled
 
     def inputs_of_kind(self, *kinds: str) -> int:
         return sum(slot.kind in kinds for slot in self.signature.epilogue_slots)

@@ -9,15 +9,7 @@ import msgspec
 from autogemm import dtypes, settings
 from autogemm.compiler.backends import package_version
 from autogemm.device import Device, arch
-from autogemm.families.base import (
-    BLOCK_SCALES,
-    EPILOGUE_SCALES,
-    FUSIONS,
-    HALF,
-    INVARIANCE,
-    TENSOR_CORE_TYPES,
-    Family,
-)
+from autogemm.families.base import GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper import HopperFamily
 from autogemm.families.triton.decoding import Decoding
 from autogemm.families.triton.parameters import Tensor
@@ -28,14 +20,12 @@ from autogemm.problem.signature import Signature
 from autogemm.templates import headers
 from autogemm.templates.render import render
 
-_ANY = FUSIONS | INVARIANCE | {"strided"}
-
 
 class TritonFamily(Family):
     is_a_fence = True
     supports = (
-        TENSOR_CORE_TYPES | EPILOGUE_SCALES | BLOCK_SCALES | _ANY | {"fp32", "parts", "grouped"},
-        HALF | _ANY | {"packed weights", "parts", "grouped", "routed", "groups along K"},
+        TENSOR_CORE_TYPES | GENERAL | {"fp32", "parts", "grouped"},
+        HALF | GENERAL | {"packed weights", "parts", "grouped", "routed", "groups along K"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -82,12 +72,8 @@ class TritonFamily(Family):
 
 def _instructions(device: Device) -> arch.Arch:
     """The architecture whose instructions the kernels use."""
-    name = settings.triton_arch()
-    return (
-        arch.ARCHS[name]
-        if name and arch.ARCHS[name].capability < device.capability
-        else device.facts.portable
-    )
+    asked = arch.ARCHS.get(settings.triton_arch() or "")
+    return asked if asked and asked.capability < device.capability else device.facts.portable
 
 
 def _can_multiply(problem: Problem, instructions: arch.Arch) -> bool:
