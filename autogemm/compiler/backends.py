@@ -128,10 +128,8 @@ class TritonBackend:
     largest_batch = 1
 
     def __init__(self, arch: Arch) -> None:
-        self._capabilities, self._version = (
-            (arch.capability, arch.portable.capability),
-            package_version("triton"),
-        )
+        self._capabilities = arch.capability, arch.portable.capability
+        self._version = package_version("triton")
         if self._version is None:
             raise ToolchainError("Triton is not installed; pip install triton")
         self._program = headers.tree_digest(Path(__file__).parent, "triton_aot.py")
@@ -150,10 +148,8 @@ class TritonBackend:
         return [Binary(self.key(sources[0]), file, symbol, resources, launch, ABI_VERSION)]
 
     def error(self, log: str) -> str | None:
-        return next(
-            (line.removeprefix("rejected: ") for line in log.splitlines() if line.startswith("rejected: ")),
-            None,
-        )
+        found = re.search(r"^rejected: (.*)", log, re.M)
+        return found[1] if found else None
 
     def control(self, sources: Sequence[Source]) -> Source:
         return TRITON_CONTROL

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
+
+import msgspec
 
 from autogemm import cache
 from autogemm.cache import locks
@@ -71,11 +72,6 @@ class Operation(NamedTuple):
     traits: str = ""  # the output, the epilogue and whatever else; empty in a main loop
     name: str = ""
 
-    @classmethod
-    def from_row(cls, row: Sequence[Any]) -> Operation:
-        values: list[Any] = [tuple(value) if isinstance(value, list) else value for value in row]
-        return cls(*values)
-
 
 def mainloops(
     installation: Installation,
@@ -128,14 +124,14 @@ def survey(installation: Installation, arch: Arch, cuda: str) -> list[Operation]
 
 def _catalog(installation: Installation, request: Mapping[str, Any], group: str | None) -> list[Operation]:
     """Rows are stored in groups by type and layout, so that a problem pays only for its own."""
-    key = digest(request, installation.generator_digest, _script_digest())
+    key = digest(request, installation.generator_digest, digest(process.SCRIPT.read_text()))
     path = cache.root() / "catalogs" / f"{key}.json"
 
     def stored() -> list[Operation] | None:
         entry = cache.read_entry(path)
         if entry is None:
             return None
-        with contextlib.suppress(KeyError, TypeError, AttributeError):
+        with contextlib.suppress(KeyError, TypeError, AttributeError, msgspec.ValidationError):
             return _select(entry["groups"], group)
         cache.report_damage(path)
         return None
@@ -153,9 +149,5 @@ def _catalog(installation: Installation, request: Mapping[str, Any], group: str 
 
 
 def _select(groups: Mapping[str, list[Any]], group: str | None) -> list[Operation]:
-    return [Operation.from_row(row) for name, rows in groups.items() if group in (None, name) for row in rows]
-
-
-@functools.cache
-def _script_digest() -> str:
-    return digest(process.SCRIPT.read_text())
+    chosen = [row for name, rows in groups.items() if group in (None, name) for row in rows]
+    return msgspec.convert(chosen, list[Operation])

@@ -49,16 +49,13 @@ class Installation:
         if len(numbers := re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) +(\d+)", header)) == 3:
             return ".".join(numbers)
         wheels = " ".join(folder.name for folder in self.path.glob("nvidia_cutlass-*.dist-info"))
-        found = re.search(r"(?:nvidia_cutlass-|CUTLASS VERSION )(\d+\.\d+\.\d+)", wheels + self._cmake)
+        cmake = _text(self.path / "CMakeLists.txt")
+        found = re.search(r"(?:nvidia_cutlass-|CUTLASS VERSION )(\d+\.\d+\.\d+)", wheels + cmake)
         return found[1] if found else "unknown"
 
     def is_older_than(self, major: int, minor: int) -> bool:
         """A copy of unknown version counts as the newest."""
         return self.version != "unknown" and tuple(map(int, self.version.split("."))) < (major, minor)
-
-    @property
-    def _cmake(self) -> str:
-        return _text(self.path / "CMakeLists.txt")
 
     @cached_property
     def generator_digest(self) -> str:

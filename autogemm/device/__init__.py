@@ -4,7 +4,7 @@ import ctypes
 import functools
 import platform
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from autogemm.device import driver
 from autogemm.device.arch import ARCHS, DEFAULT_ARCH, OLDEST, Arch, name_of, named
@@ -45,16 +45,9 @@ class Device:
 def _typical(arch: Arch) -> Device:
     card = arch.card or ARCHS[arch.relative].card
     assert card
-    name, shared_memory = card.name if arch.card else f"NVIDIA {arch.name}", arch.shared_kilobytes << 10
-    return Device(
-        name,
-        arch.name,
-        card.sm_count,
-        shared_memory,
-        card.l2_megabytes << 20,
-        card.bandwidth_gbs,
-        card.clock_ghz,
-    )
+    name = card.name if arch.card else f"NVIDIA {arch.name}"
+    shared, l2 = arch.shared_kilobytes << 10, card.l2_megabytes << 20
+    return Device(name, arch.name, card.sm_count, shared, l2, card.bandwidth_gbs, card.clock_ghz)
 
 
 REFERENCE = {name: _typical(arch) for name, arch in ARCHS.items() if arch.card}
@@ -101,22 +94,17 @@ def gpus() -> tuple[Device, ...]:
 
 def find_gpus() -> tuple[Device, ...]:
     """Asks the driver afresh. Raises LaunchError where it is out of order."""
-    count = ctypes.c_int()
-    if driver.start():
-        driver.call("cuDeviceGetCount", ctypes.byref(count))
-    return tuple(replace(_query(index), index=index) for index in range(count.value))
+    return tuple(map(_query, range(driver.number("cuDeviceGetCount")))) if driver.start() else ()
 
 
 def _query(index: int) -> Device:
-    handle, name, uuid = ctypes.c_int(), ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    driver.call("cuDeviceGet", ctypes.byref(handle), index)
+    handle = driver.number("cuDeviceGet", index)
+    name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
     driver.call("cuDeviceGetName", name, len(name), handle)
     driver.call("cuDeviceGetUuid_v2", uuid, handle)
 
     def get(attribute: driver.Attribute) -> int:
-        value = ctypes.c_int()
-        driver.call("cuDeviceGetAttribute", ctypes.byref(value), attribute.value, handle)
-        return value.value
+        return driver.number("cuDeviceGetAttribute", attribute.value, handle)
 
     at = driver.Attribute
     return Device(
@@ -127,5 +115,6 @@ def _query(index: int) -> Device:
         l2_bytes=get(at.L2_BYTES),
         bandwidth_gbs=2 * get(at.MEMORY_CLOCK_KHZ) * get(at.MEMORY_BUS_BITS) / 8e6,
         clock_ghz=get(at.CLOCK_KHZ) / 1e6,
+        index=index,
         uuid=uuid.raw.hex(),
     )

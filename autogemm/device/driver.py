@@ -47,6 +47,13 @@ def call(function: str, *args: object) -> None:
         raise LaunchError(f"{function} failed: {error_name(status)}")
 
 
+def number(function: str, *args: object) -> int:
+    """What a function writes to its first argument, an int."""
+    value = ctypes.c_int()
+    call(function, ctypes.byref(value), *args)
+    return value.value
+
+
 def start() -> bool:
     """False where there is no driver or no GPU. Raises LaunchError for a driver that is out of order."""
     try:
@@ -61,12 +68,11 @@ def start() -> bool:
 
 def cuda_version() -> tuple[int, int] | None:
     """The CUDA that the driver came with, as nvidia-smi shows it. It runs all of that major version."""
-    version = ctypes.c_int()
     try:
-        call("cuDriverGetVersion", ctypes.byref(version))
+        version = number("cuDriverGetVersion")
     except LaunchError:
         return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+    return (version // 1000, version % 1000 // 10) if version else None
 
 
 def needed_for(major: int) -> str:
@@ -76,18 +82,15 @@ def needed_for(major: int) -> str:
 
 
 def current_device() -> int:
-    device = ctypes.c_int()
-    call("cuCtxGetDevice", ctypes.byref(device))
-    return device.value
+    return number("cuCtxGetDevice")
 
 
 def use_device(index: int) -> None:
     """A thread has no context until it first calls the CUDA runtime. Gives it the one that torch uses."""
-    context, device = ctypes.c_void_p(), ctypes.c_int()
+    context = ctypes.c_void_p()
     call("cuCtxGetCurrent", ctypes.byref(context))
     if not context:
-        call("cuDeviceGet", ctypes.byref(device), index)
-        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), number("cuDeviceGet", index))
         call("cuCtxSetCurrent", context)
 
 
