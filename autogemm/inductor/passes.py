@@ -73,28 +73,24 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
         if site.node not in fused and _is_stock_reduction(site.node, device)
     ]
     # All are raced before any is applied, while each still refers to the graph that it was found in.
-    verdicts = []
+    changes = []
     for fusion in (*fusions, *singles):
         with or_stock("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
-            verdicts.append((fusion, contest.winner(fusion, device, may_reduce)))
-    for fusion, verdict in verdicts:
-        if verdict == contest.FUSED:
-            rewriter.fuse(fusion)
-            calls[fusion.site.node] = fusion.call
+            if (verdict := contest.winner(fusion, device, may_reduce)) != contest.UNFUSED:
+                changes.append((fusion, verdict))
+    for fusion, verdict in changes:
         for site in fusion.products:
+            del calls[site.node]
             if verdict == contest.REDUCTION:
                 rewriter.to_reduction(site.node)
-            if verdict != contest.UNFUSED and calls[site.node] is not fusion.call:
-                del calls[site.node]
+        if verdict == contest.FUSED:
+            rewriter.fuse(fusion)
+    won = [fusion.call for fusion, verdict in changes if verdict == contest.FUSED]
     # Where a size is dynamic, only what has won is worth a table.
-    tuning.tune_missing([call.job for call in calls.values()], device)
-
-    taken = {
-        site.node for fusion, verdict in verdicts if verdict != contest.UNFUSED for site in fusion.products
-    }
+    tuning.tune_missing([call.job for call in (*calls.values(), *won)], device)
     for site in products:
-        if site.is_direct and site.node not in taken:
+        if site.is_direct and site.node in calls:
             rewriter.fuse(Fusion.alone(site, calls[site.node]))
 
 

@@ -105,12 +105,12 @@ class Tracer:
         self._steps: dict[Node, Step] = {}
         self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
 
-    def start(self, site: sites.Site, accumulator: Expr, inputs: Sequence[Value]) -> Expr:
-        """What a GEMM itself adds to its product, with these for its inputs."""
+    def start(self, site: sites.Site, accumulator: Expr) -> Expr:
+        """What a GEMM itself makes of its product."""
 
         def rule(node: Expr) -> Expr:
             if isinstance(node, Input):
-                return self._input(inputs[node.index], node.kind)
+                return self._input(site.having("input")[node.index], node.kind)
             return accumulator if node == ACC else node
 
         return site.signature.expression.outputs[0].rewrite(rule)
@@ -154,9 +154,7 @@ class Tracer:
         ours = [x for x in operands if isinstance(x, Node) and x in self._steps]
         if not ours or not all(same(value(x).shape, value(node).shape) for x in ours):
             raise NotExpressible
-        if not meta_of(node).is_contiguous():
-            raise NotExpressible
-        if any(map(self._is_derived_elsewhere, operands)):
+        if not meta_of(node).is_contiguous() or any(map(self._is_derived_elsewhere, operands)):
             raise NotExpressible
         self._helpers = {}
         return replace(self._combine(node, operands, node), shape=self._steps[ours[0]].shape)
@@ -197,9 +195,7 @@ class Tracer:
             return self._steps[x]
         if (number := pointwise.filled_with(x)) is not None:
             return Step(pointwise.constant(number), user)
-        if not has_hints(x) or not pointwise.is_float(x):
-            raise NotExpressible
-        if value(x).device != value(user).device:
+        if not has_hints(x) or not pointwise.is_float(x) or value(x).device != value(user).device:
             raise NotExpressible
         kind = self._kind(x, user)
         if x not in self._helpers and len(self._helpers) < _MOST_HELPERS:

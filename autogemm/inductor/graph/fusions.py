@@ -18,7 +18,6 @@ from autogemm.inductor.graph.sites import READERS, Site
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
-    Lazy,
     Order,
     aten,
     has_hints,
@@ -151,9 +150,7 @@ class Finder:
         def follow(gate: _Half, up: _Half) -> Chain | None:
             tracer = Tracer(gate.site, self._order, self._uses, self._taken)
             seeds = {
-                half.node: Step(
-                    tracer.start(half.site, accumulator, half.site.having("input")), half.node, half.shape
-                )
+                half.node: Step(tracer.start(half.site, accumulator), half.node, half.shape)
                 for half, accumulator in ((gate, ACC), (up, UP))
             }
             return tracer.best(seeds, (ACC, UP))
@@ -172,7 +169,7 @@ class Finder:
         for site in self._products:
             if site.node not in self._taken:
                 tracer = Tracer(site, self._order, self._uses, self._taken)
-                seed = Step(tracer.start(site, ACC, site.having("input")), site.node)
+                seed = Step(tracer.start(site, ACC), site.node)
                 chain = tracer.best({site.node: seed}, (ACC,))
                 yield _from_chain(site, (site,), chain) if chain else None
 
@@ -182,14 +179,7 @@ class Finder:
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
                 ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
-                biases = tuple(
-                    Lazy(aten.reshape.default, x, (-1,)) for site in parts for x in site.having("input")
-                )
                 site = parts[0].beside(parts[1:], is_gated=False)
-                if biases:
-                    site = site.with_epilogue(
-                        site.signature.expression, [Lazy(aten.cat.default, biases)], site.out_dtype
-                    )
                 results = {
                     part.node: Placement(columns=columns)
                     for part, columns in zip(parts, itertools.pairwise([0, *ends]), strict=True)

@@ -58,11 +58,15 @@ class Site:
         return self.node.target in (OWN, aten._scaled_grouped_mm.default)
 
     def beside(self, others: Sequence["Site"], is_gated: bool) -> "Site":
-        """With the B of `others` too. Packed ones that lie side by side share one vector of row scales."""
-        bs = numbered("b", (site.values["b0"] for site in (self, *others)))
-        scales = [site.values["scale0"] for site in (self, *others) if site.signature.b.packing]
+        """With the B of `others` too. Side by side, they share one bias and one vector of row scales."""
+        sites = self, *others
+        bs = numbered("b", (site.values["b0"] for site in sites))
+        scales = [site.values["scale0"] for site in sites if site.signature.b.packing]
         scales = [Lazy(aten.cat.default, tuple(scales))] if scales and not is_gated else scales
         values = {**self.values, **bs, **numbered("scale", scales)}
+        if self.having("input") and not is_gated:
+            biases = (Lazy(aten.reshape.default, site.values["input0"], (-1,)) for site in sites)
+            values["input0"] = Lazy(aten.cat.default, tuple(biases))
         return replace(self, signature=replace(self.signature, b_count=len(bs)), values=values)
 
     def columns(self, start: int, stop: int) -> "Site | None":
@@ -226,20 +230,12 @@ def _scaled_grouped(
     out_dtype: torch.dtype | None = None,
     use_fast_accum: bool = False,
 ) -> Site | None:
-    if (
-        offs is None
-        or bias
-        or scale_result
-        or [value(x).dim() for x in (a, b, scale_a, scale_b)] != [2, 3, 1, 2]
-    ):
+    ranks = [value(x).dim() for x in (a, b, scale_a, scale_b)]
+    if offs is None or bias or scale_result or ranks != [2, 3, 1, 2]:
         return None
-    values: dict[str, Value] = {
-        "a": a,
-        "b0": b,
-        "scale_a": Lazy(aten.unsqueeze.default, scale_a, 1),
-        "scale_b": scale_b,
-    }
-    site = _site(node, {**values, "offsets": offs}, op="grouped_mm", scaling="row", fast_accum=use_fast_accum)
+    of_rows = Lazy(aten.unsqueeze.default, scale_a, 1)
+    values: dict[str, Value] = {"a": a, "b0": b, "scale_a": of_rows, "scale_b": scale_b, "offsets": offs}
+    site = _site(node, values, op="grouped_mm", scaling="row", fast_accum=use_fast_accum)
     return site if value(scale_a).dtype == torch.float32 and meta_of(node).is_contiguous() else None
 
 
@@ -257,12 +253,8 @@ def of_fused(node: Node) -> Site:
     """A call that a fusion has made."""
     tensors, text = cast(tuple[Sequence[Node], str], node.args)
     call = Call.parse(text)
-    return Site(
-        node,
-        call.problem.signature,
-        dict(zip(call.problem.signature.slots, tensors, strict=False)),
-        call.scalars,
-    )
+    signature = call.problem.signature
+    return Site(node, signature, dict(zip(signature.slots, tensors, strict=False)), call.scalars)
 
 
 READERS: dict[Any, Callable[..., Site | None]] = {

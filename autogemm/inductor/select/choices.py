@@ -60,10 +60,8 @@ class _Choice(ir.ChoiceCaller):
     def to_callable(self) -> Any:
         """For Inductor's timer, beside other backends' choices. Its tensors are in their order, not ours."""
         metas = [lowering.meta_of(x.get_layout()) for x in self.input_nodes] + [lowering.meta_of(self.layout)]
-        runner, (tensors,) = (
-            Runner(self._call),
-            race.RandomTensors(self._call.problem, self._device, 1).like(metas),
-        )
+        (tensors,) = race.RandomTensors(self._call.problem, self._device, 1).like(metas)
+        runner = Runner(self._call)
         return lambda *_, **__: runner(tensors[:-1], tensors[-1:])
 
     def info_dict(self) -> dict[str, Any]:
