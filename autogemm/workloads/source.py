@@ -20,7 +20,7 @@ ALWAYS_ALLOWED_BYTES = 128 << 20
 
 _CHUNK = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def load(path: Path) -> str:
@@ -56,14 +56,14 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
 
 
 def _decode(data: bytearray) -> str:
-    # A table of numbers looks nothing like prose, so no reading is ruled out for being untidy.
-    readings = charset_normalizer.from_bytes(
-        data, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    )
-    # Valid UTF-8 is no accident, though a lone minus sign may score better as three letters.
-    utf_8 = (each for each in readings if "utf_8" in each.could_be_from_charset and b"\0" not in data)
-    if (best := next(utf_8, readings.best())) is None or "\0" in str(best):
+    # The library favours what looks like prose, which a table does not. Given a sample of one character
+    # it has nothing to weigh, and takes the first encoding that the whole file is valid in.
+    decoded = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(
-            "is not text in UTF-8, UTF-16 or Windows-1252; unpack an archive, or save a spreadsheet as CSV"
+            "is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark; "
+            "unpack an archive, or save it as CSV in UTF-8"
         )
-    return str(best)
+    return text

@@ -25,7 +25,7 @@ SAVED_AS = {
     "no last line end": CLEAN.strip(),
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
-    "utf-16 with no mark": CLEAN.encode("utf-16-be"),
+    "big-endian utf-16": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "excel's encoding": ("Größen\n" + CLEAN).encode("cp1252"),
     "coloured lines": "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in CLEAN.splitlines()),
     "coloured by grep": CLEAN.replace("4096", "\x1b[01;31m\x1b[K4096\x1b[m\x1b[K"),
@@ -52,6 +52,13 @@ def test_a_table_as_people_save_it_reads_as_the_clean_one(form):
     workload = read(SAVED_AS[form])
     assert [entry.problem for entry in workload.entries] == EXPECTED
     assert not workload.skipped
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("text", ["µs\n8x8x8", "\u00a016×4096×1024\n", "m,n,k,op\n1,2,3,–\n", "“é”,,,,\n"])
+def test_a_few_foreign_characters_keep_their_meaning(tmp_path, text, codec):
+    (tmp_path / "shapes").write_text(text, codec)
+    assert source.load(tmp_path / "shapes") == text
 
 
 def test_a_list_of_shapes_takes_the_flags_and_counts_repeats():
@@ -131,6 +138,7 @@ def test_rows_that_cannot_be_served_are_counted_and_named():
         ("\n1,2,3\n", "line 2: '1,2,3' begins no known format; give a table with the header m,n,k"),
         ("m,n,k,dtype\n1,2,3,fp64", "holds no GEMM to tune; 1 skipped: dtype 'fp64'"),
         (" \n", "is empty"),
+        (CLEAN.encode("utf-16-be"), "is not text in .* UTF-16 with a byte order mark"),
         (b"PK\x03\x04\x00\x00", "is not text"),
         # The content is the test's id, which must be the same in every process: no time in gzip's header.
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or unfinished gzip"),
