@@ -3,6 +3,6 @@
 from autogemm.workloads.calls import problem_for
 from autogemm.workloads.formats import read, rows
 from autogemm.workloads.planning import plan, span_of
-from autogemm.workloads.workload import CountedProblem, Row, Workload
+from autogemm.workloads.reading import CountedProblem, Row, Workload
 
 __all__ = ["CountedProblem", "Row", "Workload", "plan", "problem_for", "read", "rows", "span_of"]

@@ -59,12 +59,6 @@ _GEMMA = _BASE.but(
     {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}, activation="hidden_activation"
 )
 _QWEN2 = _UNBIASED.but(qkv_bias=True)
-_QWEN_EXPERTS: dict[str, Any] = {
-    "experts": "num_experts",
-    "sparse_step": "decoder_sparse_step",
-    "dense_layers": "mlp_only_layers",
-}
-_EVERY_LAYER = {"decoder_sparse_step": 1, "mlp_only_layers": None}
 _DEEPSEEK = _BASE.but(
     is_latent=True,
     experts="n_routed_experts",
@@ -119,7 +113,12 @@ _BERT_NAMES = _ROBERTA_NAMES | {
 }
 
 _QWEN3 = _BASE.but({"head_dim": 128})
-_QWEN3_MOE = _BASE.but(_EVERY_LAYER, **_QWEN_EXPERTS)
+_QWEN3_MOE = _BASE.but(
+    {"decoder_sparse_step": 1, "mlp_only_layers": None},
+    experts="num_experts",
+    sparse_step="decoder_sparse_step",
+    dense_layers="mlp_only_layers",
+)
 _QWEN2_VL = _QWEN2.but(head_dim=None)
 _MIXTRAL = _UNBIASED.but(
     experts="num_local_experts", expert_inner="intermediate_size", spellings=_MIXTRAL_NAMES
@@ -178,11 +177,11 @@ ARCHITECTURES = {
     "phi3": _UNBIASED.but({"num_key_value_heads": None}, has_fused_qkv=True, has_fused_gate=True),
     "qwen2": _QWEN2,
     "qwen2_5_vl_text": _QWEN2_VL,
-    "qwen2_moe": _QWEN2.but(
-        {"qkv_bias": True, **_EVERY_LAYER},
+    "qwen2_moe": _QWEN3_MOE.but(
+        {"qkv_bias": True},
         qkv_bias="qkv_bias",
+        out_bias=False,
         shared_inner="shared_expert_intermediate_size",
-        **_QWEN_EXPERTS,
     ),
     "qwen2_vl_text": _QWEN2_VL,
     "qwen3": _QWEN3,

@@ -8,9 +8,10 @@ from typing import Any
 from autogemm import dtypes, epilogue
 from autogemm.errors import InputError
 from autogemm.problem import Problem
+from autogemm.problem.formats import Packing
 from autogemm.problem.layout import Matrix, pose
 from autogemm.problem.rules import OPS
-from autogemm.problem.signature import NORMS, SCALINGS, Signature
+from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown
 
@@ -90,6 +91,12 @@ def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def packed(plain: Problem, packing: Packing) -> Problem:
+    """The problem with packed weights, which set the order and the alignment of B."""
+    (a_order, _, out_order), (a, _, out) = plain.layout, plain.alignment
+    return plain.replace(layout=f"{a_order}c{out_order}", alignment=(a, ALIGNED, out), **packing.keywords)
+
+
 def affine(addend: str | None, alpha: float = 1, beta: float = 1) -> str:
     """The epilogue of addmm. `addend` is an input, such as "row0"."""
     if addend is None or not beta:
@@ -102,7 +109,3 @@ def addend(kind: str, dtype: str) -> str:
     if dtype not in (*dtypes.FLOATS, "tf32"):
         raise UnservedError(f"adding {dtype} to the product is not supported")
     return f"{kind}0_{'fp32' if dtype == 'tf32' else dtype}"
-
-
-def default_output(dtype: str) -> str:
-    return dtypes.outputs(dtype)[0]

@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem import Problem
 from autogemm.problem.formats import WHOLE_ROW, Format, Packing
+from autogemm.problem.problem import KEYWORDS, Problem
 from autogemm.problem.signature import ALIGNED, SCALINGS
 from autogemm.settings import one_of
 from autogemm.workloads import calls, cells
@@ -16,30 +16,9 @@ from autogemm.workloads.reading import Reading, shown
 
 SIZES = ("m", "n", "k")
 DTYPES = ("dtype", "b_dtype", "out_dtype")
-WORDS = ("op", "layout", "epilogue", "scaling", "norm")
-_PACKING = ("weights", "group_size", "zero_points")
 _STEPS = ("alpha", "beta", "bias", "activation")
 _BLAS = ("transa", "transb", "lda", "ldb", "ldc", "ldd")
-KNOWN = (
-    *SIZES,
-    *DTYPES,
-    *WORDS,
-    *_PACKING,
-    *_STEPS,
-    *_BLAS,
-    "shape",
-    "q_dtype_w",
-    "batch",
-    "fast_accum",
-    "alignment",
-    "parts",
-    "norm_eps",
-    "top",
-    "along_k",
-    "batch_invariant",
-    "count",
-    "varies",
-)
+KNOWN = (*KEYWORDS, *_STEPS, *_BLAS, "shape", "q_dtype_w", "count", "varies")
 
 _SPELLINGS = {
     "batch": "batch_count batch_size b",
@@ -73,6 +52,19 @@ def meaning(name: str) -> str:
 def order_of_sizes(texts: Iterable[str]) -> tuple[str, ...]:
     """The order of M, N and K in the first of `texts` that spells one out, such as "Shape (MxKxN)"."""
     return next((found.groups() for text in texts if (found := _ORDER.search(text.lower()))), SIZES)
+
+
+def keywords(given: dict[str, str], delimiter: str) -> dict[str, Any]:
+    """Those of Problem's keywords that one cell gives by itself."""
+    readers: dict[tuple[str, ...], Callable[[str, str], Any]] = {
+        (*SIZES, "batch", "top"): lambda name, cell: cells.whole_number(name, cell, delimiter),
+        DTYPES: lambda _, cell: calls.dtype_named(cell.removesuffix("_r")),
+        ("op", "layout", "epilogue", "scaling", "norm"): lambda _, cell: cell.lower(),
+        ("alignment", "parts"): lambda _, cell: tuple(map(int, re.findall("[0-9]{1,18}", cell))),
+        ("fast_accum", "along_k", "batch_invariant"): cells.boolean,
+        ("norm_eps",): cells.real_number,
+    }
+    return {key: read(key, given[key]) for keys, read in readers.items() for key in keys if key in given}
 
 
 def refuse_doubtful(labels: dict[str, str]) -> None:

@@ -9,8 +9,7 @@ from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.layout import addend_kind
 from autogemm.workloads import calls, cells, jsontext
-from autogemm.workloads.reading import Reading, UnservedError, shown
-from autogemm.workloads.workload import Row
+from autogemm.workloads.reading import Reading, Row, UnservedError, shown
 
 _ORDERS = {"row": "r", "t": "r", "column": "c", "col": "c", "n": "c"}
 _SIZES = ("m", "n", "k", "batch_count")

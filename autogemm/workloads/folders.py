@@ -62,9 +62,20 @@ def quantization_beside(config: Path, reading: Reading) -> dict[str, Any] | None
 
 
 def _download(model_id: str) -> Path:
+    """Downloads only a model's configs, and gives their folder in the Hub's cache."""
     if not importlib.util.find_spec("huggingface_hub"):
         raise InputError(f"is no file; to read a model on the Hub, {INSTALL}")
-    from autogemm.workloads import hub
+    from huggingface_hub import snapshot_download, utils
+
+    class HiddenBar(utils.tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})
 
     beside = [config.replace("config.json", name) for config in _CONFIGS for name in _QUANTIZATIONS]
-    return hub.download(model_id, [*_CONFIGS, *beside])
+    try:
+        return Path(snapshot_download(model_id, allow_patterns=[*_CONFIGS, *beside], tqdm_class=HiddenBar))
+    except Exception as error:  # the HTTP client's own errors come through too
+        raise InputError(
+            f"is no file, and the Hub did not give it ({type(error).__name__}); "
+            "check the name, and for a gated model run `hf auth login`"
+        ) from None

@@ -1,10 +1,9 @@
 """Tells a file's format by its content, and gathers what that format's reader finds."""
 
-import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autogemm import dtypes
@@ -12,20 +11,8 @@ from autogemm.errors import InputError
 from autogemm.problem.formats import Packing
 from autogemm.problem.problem import MAX_SIZE, Problem
 from autogemm.problem.span import Span
-from autogemm.workloads import (
-    calls,
-    cells,
-    cutlass,
-    folders,
-    huggingface,
-    packed,
-    source,
-    table,
-    trace,
-    tunableop,
-)
-from autogemm.workloads.reading import LineError, Reading, shown
-from autogemm.workloads.workload import CountedProblem, Row, Workload
+from autogemm.workloads import calls, cells, cutlass, folders, huggingface, source, table, trace, tunableop
+from autogemm.workloads.reading import CountedProblem, LineError, Reading, Row, Workload, shown
 
 
 @dataclass(frozen=True)
@@ -64,12 +51,11 @@ def read(
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
     spans: list[Span] = []
-    with _within_memory(path):
-        for row in _rows(path, reading):
-            if row.varies:
-                spans.append(Span(row.problem, row.varies, 1, getattr(row.problem, row.varies)))
-            else:
-                counts[row.problem] += row.count
+    for row in _rows(path, reading):
+        if row.varies:
+            spans.append(Span(row.problem, row.varies, 1, getattr(row.problem, row.varies)))
+        else:
+            counts[row.problem] += row.count
     if not counts and not spans:
         raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
@@ -81,8 +67,7 @@ def read(
 def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
     """Each row in turn, with its labels, and none merged. A row that cannot be served is an error."""
     reading = _reading((), 1, defaults or {})
-    with _within_memory(path):
-        found = list(_rows(path, reading))
+    found = list(_rows(path, reading))
     if reading.skipped:
         raise InputError(f"{path}: not every row can be served{_reasons(reading)}")
     return iter(found)
@@ -107,16 +92,6 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
     return Reading(tokens, tp, flags, packing, has_group_size=group_size is not None)
 
 
-@contextlib.contextmanager
-def _within_memory(path: str | os.PathLike[str]) -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise InputError(
-            f"{path}: is too large for the memory that is free; record fewer steps, or split it"
-        ) from None
-
-
 def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
     try:
         reading.file = folders.file_of(path, reading)
@@ -126,9 +101,31 @@ def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
             if found.flags is not None and name not in found.flags:
                 reading.note(f"--{name} does not apply to a file of this format")
         for row in found.read(text, reading):
-            yield row if found.packs else packed.row(row, reading)
+            yield row if found.packs else _with_weights(row, reading)
     except InputError as error:
         raise InputError(f"{path}{',' if isinstance(error, LineError) else ':'} {error}") from None
+    except MemoryError:
+        fix = "record fewer steps, or split it"
+        raise InputError(f"{path}: is too large for the memory that is free; {fix}") from None
+
+
+def _with_weights(row: Row, reading: Reading) -> Row:
+    """The row with --weights applied; or as it was, with a note, if its B cannot be packed."""
+    plain = row.problem
+    if not reading.packing or plain.weights:
+        return row
+    is_linear = plain.layout == "rcr" and plain.batch == 1 and row.varies in (None, "m")
+    try:
+        if plain.dtype not in dtypes.HALF:
+            raise InputError("they are not in 16 bits")
+        if plain.along_k:
+            raise InputError("they are gradients")
+        if plain.op != "grouped_mm" and not is_linear:
+            raise InputError("their layout, batch or varying size is not that of a linear layer")
+        return replace(row, problem=calls.packed(plain, reading.packing))
+    except InputError as error:
+        reading.note(f"--weights leaves some problems as they are: {error}")
+        return row
 
 
 def _format_of(text: str) -> Format:

@@ -9,12 +9,10 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
-from autogemm.workloads import calls, folders, jsontext, models, packed, parallel, quantization
-from autogemm.workloads.forms import forms
+from autogemm.workloads import calls, engines, folders, jsontext, models, quantization
 from autogemm.workloads.layer import Layer
-from autogemm.workloads.reading import Reading, UnservedError, shown
+from autogemm.workloads.reading import Reading, Row, UnservedError, shown
 from autogemm.workloads.schemes import Scheme
-from autogemm.workloads.workload import Row
 
 _HINT = "--dtype bf16 tunes the model unquantized"
 
@@ -35,14 +33,14 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     settings = stored.get("quantization_config") or folders.quantization_beside(reading.file, reading)
     if settings and isinstance(settings, dict) and "expert_dtype" in stored:  # where DeepSeek-V4 has it
         settings = {"expert_dtype": stored["expert_dtype"]} | settings
-    layers = parallel.shards(model.layers, reading)
+    layers = engines.shards(model.layers, reading)
     blocks = defaultdict(list)
     for layer, scheme in zip(layers, quantization.layer_schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
     counts = Counter(
         (replace(form, name="", stored_name=""), scheme)
         for (_, scheme), block in blocks.items()
-        for form in forms(block)
+        for form in engines.forms(block)
     )
     for (form, scheme), count in counts.items():
         if scheme and scheme.packing and scheme.remark:
@@ -96,7 +94,7 @@ def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> It
             raise UnservedError("quantized weights need 16-bit activations; add --dtype bf16 and --weights")
         with _served(f"{scheme.packing} weights"):
             for fields in _plain(form, dtype):
-                yield packed.problem(calls.problem_for(*sizes, **fields), scheme.packing)
+                yield calls.packed(calls.problem_for(*sizes, **fields), scheme.packing)
     elif form.activation or form.top:  # such a model has no fused form
         return
     elif not scheme.dtype:
@@ -106,18 +104,15 @@ def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> It
         )
     else:
         with _served(f"{'experts' if form.experts else 'layers'} in {scheme.dtype}"):
-            yield calls.problem_for(*sizes, **_scaled(form, dtype, scheme))
-
-
-def _scaled(form: Layer, dtype: str, scheme: Scheme) -> dict[str, Any]:
-    return {
-        "op": "grouped_mm" if form.experts else "scaled_mm",
-        "batch": form.experts or form.batch,
-        "dtype": scheme.dtype,
-        "scaling": scheme.scaling,
-        "out_dtype": calls.default_output(dtype),
-        "epilogue": "bias" if form.has_bias and not form.experts else "",
-    }
+            yield calls.problem_for(
+                *sizes,
+                op="grouped_mm" if form.experts else "scaled_mm",
+                batch=form.experts or form.batch,
+                dtype=scheme.dtype,
+                scaling=scheme.scaling,
+                out_dtype=dtypes.outputs(dtype)[0],
+                epilogue="bias" if form.has_bias and not form.experts else "",
+            )
 
 
 @contextlib.contextmanager

@@ -42,25 +42,20 @@ def check(config: Mapping[str, Any]) -> None:
 
 
 def read(config: Mapping[str, Any]) -> Model:
-    model, stated = _whole_or_nested(config), {**config, **nested(config)}
-    has_experts = any(layer.experts or "expert" in layer.name for layer in model.layers)
-    unused = [
-        key for key in _EXPERTS if isinstance(stated.get(key), int) and stated[key] > 1 and not has_experts
-    ]
-    notes = [f"the model has no experts, though its config has {key}; check model_type" for key in unused[:1]]
-    return Model(model.layers, [*model.notes, *notes])
-
-
-def _whole_or_nested(config: Mapping[str, Any]) -> Model:
+    """The whole model if it can be read, and otherwise the language model within it."""
+    inner = nested(config)
     try:
-        return _read(config)
+        model = _read(config)
     except InputError:
-        if not (inner := nested(config)).get("model_type"):
+        if not inner.get("model_type"):
             raise
-    model = _read(inner)
-    return Model(
-        model.layers, [f"only the language model, {shown(inner['model_type'])}, is read", *model.notes]
-    )
+        model = _read(inner)
+        model.notes.insert(0, f"only the language model, {shown(inner['model_type'])}, is read")
+    stated = {**config, **inner}
+    keys = [key for key in _EXPERTS if isinstance(stated.get(key), int) and stated[key] > 1]
+    if keys and not any(layer.experts or "expert" in layer.name for layer in model.layers):
+        model.notes.append(f"the model has no experts, though its config has {keys[0]}; check model_type")
+    return model
 
 
 def _read(config: Mapping[str, Any]) -> Model:
@@ -78,16 +73,11 @@ def _read(config: Mapping[str, Any]) -> Model:
 
 def _built(library: str, config: Mapping[str, Any], has_known_keys: bool) -> Model:
     try:
-        if library == "diffusers":
-            from autogemm.workloads.built import diffusers
-
-            return diffusers.read(config)
-        from autogemm.workloads.built import transformers
-
-        return transformers.read(config)
+        model: Model = importlib.import_module(f"autogemm.workloads.built.{library}").read(config)
     except (InputError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         if not has_known_keys:
             raise InputError(f"{cause}; try a newer {library}, or {_TRACE}") from None
-    model = config_keys.read(config)
-    return Model(model.layers, [f"{cause}, so the layers are read from the config's keys", *model.notes])
+        model = config_keys.read(config)
+        model.notes.insert(0, f"{cause}, so the layers are read from the config's keys")
+    return model

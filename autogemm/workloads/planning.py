@@ -8,7 +8,7 @@ from autogemm.device import Device
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning.cost import least_us
-from autogemm.workloads.workload import CountedProblem
+from autogemm.workloads.reading import CountedProblem
 
 FEW = 100  # so many problems tune in minutes, and each gets a search
 HOT_SHARE = 0.1  # an M with this share of its series' calls gets a search of its own

@@ -10,10 +10,9 @@ from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem.formats import Packing
 from autogemm.workloads import schemes
-from autogemm.workloads.layer import Layer
+from autogemm.workloads.layer import Layer, Role
 from autogemm.workloads.names import LayerIndex
 from autogemm.workloads.reading import Reading, shown
-from autogemm.workloads.roles import Role, role_of
 from autogemm.workloads.schemes import Scheme, section
 
 _SPARED_BY_MODELOPT = ("ignore", "exclude_modules")
@@ -50,7 +49,7 @@ def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -
     asked = _asked(used, reading)
 
     def decide(layer: Layer) -> Scheme | None:
-        if layer not in stored and (layer in spared or role_of(layer) in (Role.ROUTER, Role.HEAD)):
+        if layer not in stored and (layer in spared or layer.role in (Role.ROUTER, Role.HEAD)):
             return None
         if asked.packing and (cause := _unpackable(layer, asked.packing)):
             reading.note(f"--weights leaves {layer.leaf} as it is: {cause}")
@@ -90,7 +89,7 @@ def _stored(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIn
     found = {
         layer: next((scheme for targets, scheme in groups if layer in targets), None)
         for layer in layers
-        if layer not in spared and role_of(layer) not in plain
+        if layer not in spared and layer.role not in plain
     }
     return {layer: scheme for layer, scheme in found.items() if scheme}
 
@@ -106,7 +105,7 @@ def _mixed(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerInd
     is_first = str(settings.get("quant_method") or "modelopt").startswith("modelopt")
     found = {} if is_first else _stored(earlier, layers, index)
     for name in sorted(listed, key=len):  # so that a layer's own entry overrides its block's
-        named = (layer for layer in index.find([name]) if role_of(layer) is not Role.ROUTER)
+        named = (layer for layer in index.find([name]) if layer.role is not Role.ROUTER)
         found |= dict.fromkeys(named, schemes.scheme_of(listed[name]))
     return found
 

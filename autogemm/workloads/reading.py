@@ -1,4 +1,4 @@
-"""What a reader is given: the user's flags, and a place for all that is not a problem."""
+"""What a reader is given (the user's flags, and a place for notes and skipped rows), and what it gives."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from autogemm.errors import InputError
+from autogemm.problem import Problem
 from autogemm.problem.formats import Packing
+from autogemm.problem.span import Size, Span
 
 _LINES_NAMED = 3
 
@@ -21,6 +23,35 @@ class LineError(InputError):
 
     def __init__(self, line: int, cause: object) -> None:
         super().__init__(f"line {line}: {cause}")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One GEMM where the file names it. `labels` are a table's other columns, by their lower-case names."""
+
+    problem: Problem
+    count: int = 1
+    labels: Mapping[str, str] = field(default_factory=dict)
+    varies: Size | None = None  # from 1 up to the problem's own
+
+
+@dataclass(frozen=True)
+class CountedProblem:
+    """A problem, and how often it runs. An `exact` one is never left to a table."""
+
+    problem: Problem
+    count: int = 1
+    exact: bool = False
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The distinct problems in the file's order; how many rows were left out, by reason; and assumptions."""
+
+    entries: list[CountedProblem]
+    skipped: dict[str, int]
+    notes: list[str]
+    spans: list[Span] = field(default_factory=list)
 
 
 @dataclass

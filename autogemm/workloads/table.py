@@ -11,9 +11,8 @@ from autogemm.problem import Problem, span
 from autogemm.problem.signature import SCALINGS
 from autogemm.settings import one_of
 from autogemm.workloads import calls, cells, columns
-from autogemm.workloads.columns import DTYPES, KNOWN, SIZES, WORDS
-from autogemm.workloads.reading import LineError, Reading, UnservedError, shown
-from autogemm.workloads.workload import Row
+from autogemm.workloads.columns import KNOWN, SIZES
+from autogemm.workloads.reading import LineError, Reading, Row, UnservedError, shown
 
 _SCALED = (*dtypes.FP8, "int8")
 _NOTHING = ("-", "–", "none", "null", "nan", "na", "n/a")
@@ -133,34 +132,16 @@ def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tup
     if missing := [name for name in SIZES if name not in given]:
         raise InputError(f"{missing[0]} is missing")
     given = columns.from_aiter(columns.from_blas(given), reading)
-    numbers = {
-        name: cells.whole_number(name, given[name], delimiter) for name in (*SIZES, "batch") if name in given
-    }
-    fields: dict[str, Any] = {
-        name: calls.dtype_named(given[name].removesuffix("_r")) for name in DTYPES if name in given
-    }
+    fields = columns.keywords(given, delimiter)
     if "transa" in given:
-        numbers |= {"m": numbers["n"], "n": numbers["m"]}
-    if 0 in numbers.values():
+        fields |= {"m": fields["n"], "n": fields["m"]}
+    if any(fields.get(name) == 0 for name in (*SIZES, "batch")):
         raise UnservedError("a matrix is empty")
-    fields |= numbers | {name: given[name].lower() for name in WORDS if name in given}
-    fields |= {
-        name: tuple(map(int, re.findall("[0-9]{1,18}", given[name])))
-        for name in ("alignment", "parts")
-        if name in given
-    }
-    flags = given.keys() & {"fast_accum", "along_k", "batch_invariant"}
-    fields |= {name: cells.boolean(name, given[name]) for name in flags}
-    if "top" in given:
-        fields["top"] = cells.whole_number("top", given["top"], delimiter)
-    if "norm_eps" in given:
-        fields["norm_eps"] = cells.real_number("norm_eps", given["norm_eps"])
     fields |= columns.packing(given, reading.packing)
     if "op" in fields:
         _split_op(fields)
     if steps := columns.epilogue(given):
-        is_same = "epilogue" not in fields or epilogue.parse(fields["epilogue"]) == epilogue.parse(steps)
-        if not is_same:
+        if epilogue.parse(fields.get("epilogue", steps)) != epilogue.parse(steps):
             raise InputError("the epilogue is given twice, and differently; keep one of the columns")
         fields["epilogue"] = steps
     calls.check_each(fields)

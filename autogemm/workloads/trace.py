@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix, addend_kind
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import calls, jsontext
-from autogemm.workloads.reading import LineError, Reading, UnservedError
-from autogemm.workloads.workload import Row
+from autogemm.workloads.reading import LineError, Reading, Row, UnservedError
 
 _EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16"}  # c10::ScalarType
@@ -145,7 +145,7 @@ def _pose(call: _Call, reading: Reading, first: int, out_dtype: str = "", **fiel
         layout = "rcr" if "scaling" in fields else reading.defaults.get("layout", "rcr")
         reading.note(f"the trace has no strides, so the layout {layout} is assumed; --layout sets another")
         matrices = calls.dense(layout, m, n, k, batch, groups)
-    return calls.posed(matrices, a, b, out_dtype or calls.default_output(a), **fields)
+    return calls.posed(matrices, a, b, out_dtype or dtypes.outputs(a)[0], **fields)
 
 
 def _mm(call: _Call, reading: Reading) -> Problem:

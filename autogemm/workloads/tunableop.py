@@ -6,12 +6,12 @@ They speak column-major BLAS, which computes out' = b' @ a': its m is our n, and
 import re
 from collections.abc import Iterator
 
+from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
 from autogemm.workloads import calls, cells
-from autogemm.workloads.reading import Reading, UnservedError, shown
-from autogemm.workloads.workload import Row
+from autogemm.workloads.reading import Reading, Row, UnservedError, shown
 
 _START = re.compile(r"[\s\"']*(validator\W|\w+tunableop_)", re.IGNORECASE)
 _OPERATOR = re.compile(r"(\w+?)tunableop_(.+)_[nt]{2}")
@@ -85,7 +85,7 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
         dtype = reading.operand_dtype(types[0])
         added = "" if kind != "gemmandbias" else "acc + full0" if found["bias"] == "none" else "acc + row0"
         epilogue = f"{_ACTIVATIONS[found['activation']]}({added or 'acc'})" if found["activation"] else added
-        return calls.posed(matrices, dtype, dtype, calls.default_output(dtype), epilogue=epilogue)
+        return calls.posed(matrices, dtype, dtype, dtypes.outputs(dtype)[0], epilogue=epilogue)
     has_bias = found["bias"] not in (None, "none")
     bias = calls.addend("row", calls.dtype_named(found["bias"])) if has_bias else None
     by_rows = found["rowwise"] or "0"

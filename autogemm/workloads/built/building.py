@@ -17,13 +17,19 @@ from autogemm.errors import InputError
 @contextlib.contextmanager
 def on_meta(library: str) -> Iterator[None]:
     """Builds modules on the meta device. Any failure inside is blamed on the config."""
+    logger = logging.getLogger(library)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)  # the library's advice is for those who run the model
     try:
-        with _no_hub_kernels(), _quiet(library), torch.device("meta"):
+        with _no_hub_kernels(), warnings.catch_warnings(action="ignore"), torch.device("meta"):
             yield
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"{library} cannot build it ({summary(error)})") from None
+        cause = textwrap.shorten(f"{type(error).__name__}: {error}", 200, placeholder=" ...")
+        raise InputError(f"{library} cannot build it ({cause})") from None
+    finally:
+        logger.setLevel(level)
 
 
 @contextlib.contextmanager
@@ -46,20 +52,3 @@ def _no_hub_kernels() -> Iterator[None]:
             yield
         finally:
             is_refusing = False
-
-
-@contextlib.contextmanager
-def _quiet(library: str) -> Iterator[None]:
-    """Silences a library, whose advice is for those who run the model."""
-    logger = logging.getLogger(library)
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logger.setLevel(level)
-
-
-def summary(error: Exception) -> str:
-    return textwrap.shorten(f"{type(error).__name__}: {error}", 200, placeholder=" ...")

@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from autogemm.errors import InputError
 from autogemm.integrations import activations
 from autogemm.workloads.built import probe
-from autogemm.workloads.layer import Layer, Model
-from autogemm.workloads.roles import Role, role_of
+from autogemm.workloads.layer import Layer, Model, Role
 
 _CONVOLUTIONS = nn.modules.conv._ConvNd
 # These two match "Class.parameter". The first is for what F.linear takes, the second for what no GEMM does.
@@ -83,7 +82,7 @@ def _experts(name: str, weight: Tensor, has_bias: bool, part: Any, parent: nn.Mo
         return replace(layer, batch=count)
     if not (chosen := _first(_CHOSEN, parent, *parent.children(), getattr(part, "config", None))):
         raise InputError(f"{type(parent).__name__} does not say how many experts a token goes to")
-    if role_of(layer) is Role.GATE_UP:
+    if layer.role is Role.GATE_UP:
         layer = replace(layer, activation=_experts_activation(part, parent), gating="halves")
     return replace(layer, experts=count, rows_per_token=chosen)
 
