@@ -1,7 +1,4 @@
-"""The command line: a module for each verb, and all terminal output.
-
-Every verb's module is imported at each start, so each imports its heavy parts only when it runs.
-"""
+"""The command line: its verbs, and all terminal output. Each start imports every verb, but never torch."""
 
 import gc
 import os
@@ -11,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from autogemm.cli import cache, check_upgrade, env, export, import_, kernels, output, report, show, tune
+from autogemm.cli import bundles, cache, check_upgrade, env, kernels, output, report, show, tune
 from autogemm.errors import AutogemmError, InputError
 from autogemm.version import VERSION
 
@@ -26,8 +23,8 @@ app = typer.Typer(
 app.command()(tune.tune)
 app.command()(show.show)
 app.command()(report.report)
-app.command()(export.export)
-app.command("import")(import_.import_)
+app.command()(bundles.export)
+app.command("import")(bundles.import_)
 app.command()(kernels.kernels)
 app.add_typer(cache.app, name="cache")
 app.command()(env.env)

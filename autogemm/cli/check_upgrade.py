@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from autogemm.cli import options, output
+from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.errors import InputError
+from autogemm.tuning.machines import Node
 
 _VERSION = "A checkout, an unpacked wheel, a wheel file, a version to download, a snapshot, or 'installed'."
 
@@ -31,31 +32,27 @@ def check_upgrade(
     ] = None,
 ) -> None:
     """Find what a move from one version of CUTLASS to another breaks or slows down."""
-    from autogemm.cli import nodes
-    from autogemm.tuning.machines import Node
-    from autogemm.upgrade import check
+    from autogemm.upgrade import check  # only here, since it is slow to import
 
-    for path in filter(None, (junit, markdown, save_snapshot)):
+    files = (junit, markdown, save_snapshot)
+    for path in filter(None, files):
         _require_folder(path)
     threshold = check.THRESHOLD_PERCENT if threshold is None else threshold
     cluster: list[Node] = []
 
     def joined(found: Sequence[Node]) -> None:
         cluster.extend(found)
-        nodes.announce(found)
+        tables.announce(found)
 
     report = check.run(old, new, arch, not no_compile, threshold, output.note, ray, joined)
     if as_json:
-        output.as_json({**report.to_json(), **nodes.as_json(cluster)})
+        output.as_json({**report.to_json(), **tables.as_json(cluster=cluster)})
     else:
         for line in str(report).splitlines():
             output.line(line)
-        nodes.table(cluster)
-    for file, text in (
-        (junit, report.to_junit),
-        (markdown, report.to_markdown),
-        (save_snapshot, report.to_snapshot),
-    ):
+        tables.nodes(cluster)
+    texts = (report.to_junit, report.to_markdown, report.to_snapshot)
+    for file, text in zip(files, texts, strict=True):
         if file:
             output.save(file, text().encode())
     if not report.ok:

@@ -14,6 +14,9 @@ from typing import NamedTuple
 from autogemm import cache, device, families, settings
 from autogemm.cli import options, output
 from autogemm.cli.output import Styled
+from autogemm.compiler import diagnostics, nvcc, smoke
+from autogemm.compiler.backends import package_version
+from autogemm.cutlass_bridge import locate
 from autogemm.device import driver
 from autogemm.errors import AutogemmError, CacheError, InputError, ToolchainError
 from autogemm.version import VERSION
@@ -88,16 +91,12 @@ def _gpus() -> str:
 
 
 def _package(name: str) -> str:
-    from autogemm.compiler.backends import package_version
-
     if version := package_version(name):
         return version
     raise ToolchainError(f"not installed; pip install {name}")
 
 
 def _torch() -> str:
-    from autogemm.compiler import diagnostics, smoke
-
     version = _package("torch")
     if version.endswith("+cpu"):
         raise ToolchainError(f"{version} cannot run on a GPU; install a CUDA build of torch to tune")
@@ -113,8 +112,6 @@ def _torch() -> str:
 
 
 def _nvcc() -> str:
-    from autogemm.compiler import nvcc
-
     found = nvcc.find()
     return f"{found.version} at {found.path}"
 
@@ -127,8 +124,6 @@ def _host_compiler() -> str:
 
 def _kernel(compiler: str) -> str:
     """For one GPU of each architecture; and in the cache, whose disk may forbid programs."""
-    from autogemm.compiler import smoke
-
     done = []
     for gpu in {gpu.arch: gpu for gpu in reversed(device.gpus())}.values() or [device.target()]:
         with cache.scratch() if _may_tune() else tempfile.TemporaryDirectory() as folder:
@@ -141,8 +136,6 @@ def _kernel(compiler: str) -> str:
 
 
 def _cutlass() -> str:
-    from autogemm.cutlass_bridge import locate
-
     found = locate()
     return f"{found.version} at {found.generator}"
 

@@ -11,7 +11,7 @@ from autogemm import workloads
 from autogemm.cache import store
 from autogemm.cli import output
 from autogemm.errors import InputError
-from autogemm.problem.problem import MAX_SIZE, Problem, parse_shape
+from autogemm.problem.problem import KEYWORDS, MAX_SIZE, Problem, parse_shape
 from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.workloads.folders import is_hub_id
@@ -22,19 +22,23 @@ class Inputs:
     """Each distinct problem, with how often it runs."""
 
     shapes: Counter[Problem] = field(default_factory=Counter)
-    from_files: Counter[Problem] = field(default_factory=Counter)
-    exact: set[Problem] = field(default_factory=set)  # never left to a table
+    from_files: list[workloads.CountedProblem] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)
 
     @property
-    def counts(self) -> Counter[Problem]:
-        return self.shapes + self.from_files
+    def entries(self) -> list[workloads.CountedProblem]:
+        shapes = [workloads.CountedProblem(shape, count, exact=True) for shape, count in self.shapes.items()]
+        return workloads.merged([*shapes, *self.from_files])
+
+    @property
+    def counts(self) -> dict[Problem, int]:
+        return {entry.problem: entry.count for entry in self.entries}
 
 
 def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Mapping[str, Any]) -> Inputs:
-    """Reads shapes and files. `flags` are Problem's keywords for what they leave unsaid, or None."""
-    defaults = {name: value for name, value in flags.items() if value is not None}
+    """Reads shapes and files. Of a verb's `flags`, Problem's keywords fill in what those leave unsaid."""
+    defaults = {name: flags[name] for name in KEYWORDS if flags.get(name) is not None}
     sizes, ranges = _token_counts(tokens) if tokens is not None else ((), ())
     if tp is not None and tp < 1:
         raise InputError(f"--tp must be a positive whole number, not {tp}")
@@ -77,9 +81,7 @@ def _as_spans(workload: workloads.Workload) -> workloads.Workload:
 
 
 def _add(inputs: Inputs, file: str, workload: workloads.Workload) -> None:
-    for entry in workload.entries:
-        inputs.from_files[entry.problem] += entry.count
-    inputs.exact.update(entry.problem for entry in workload.entries if entry.exact)
+    inputs.from_files += workload.entries
     inputs.spans += workload.spans
     inputs.skipped.update(workload.skipped)
     output.note(f"{file}: {wording.count(len(workload.entries) + len(workload.spans), 'distinct problem')}")

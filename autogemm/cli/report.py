@@ -8,6 +8,7 @@ from autogemm.cli import inputs, options, output
 from autogemm.cli.options import argument, option
 from autogemm.errors import AutogemmError
 from autogemm.report import wording
+from autogemm.report.summary import summarise
 
 DEFAULT_FILE = Path("autogemm-report.html")
 
@@ -31,15 +32,12 @@ def report(
     flags = {"dtype": dtype, "layout": layout, "weights": weights, "group_size": group_size}
     given = inputs.read(what or (), tokens, tp, flags)
 
-    from autogemm.report.page import render
-    from autogemm.report.summary import summarise
+    from autogemm.report.page import render  # only here, since matplotlib is slow to import
 
     summaries = summarise(given.counts if what else None, given.spans)
     if not summaries:
-        scope = " for this workload" if what else ""
-        raise AutogemmError(
-            f"{cache.root()} holds no measured result{scope}; run autogemm tune on a GPU first"
-        )
+        none = "no measured result for this workload" if what else "no measured result"
+        raise AutogemmError(f"{cache.root()} holds {none}; run autogemm tune on a GPU first")
     output.save(file, render(summaries, [Path(name).name for name in what or ()]).encode(errors="replace"))
     shown = sum(len(summary.rows) + len(summary.tables) for summary in summaries)
     output.line(f"Wrote {file}: {wording.count(shown, 'result')}")

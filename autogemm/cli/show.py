@@ -2,32 +2,30 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
 from autogemm import cache
 from autogemm.cache import store
-from autogemm.cache.results import Result, Trial
+from autogemm.cache.results import Result
 from autogemm.cache.series import Series, split
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.cli.output import Cell, Styled
 from autogemm.errors import AutogemmError, InputError
-from autogemm.problem.problem import parse_shape
+from autogemm.problem.problem import USUAL_KEYWORDS, parse_shape
 from autogemm.report import wording
+from autogemm.tuning import toolchain
 
-_KEY_COLUMNS = (  # a problem's other keywords come last, where a row has them
-    *("gpu", "m", "n", "k", "op", "dtype", "layout", "batch", "epilogue", "out_dtype", "b_dtype"),
-    *("scaling", "fast_accum", "alignment", "parts"),
-)
+_KEY_COLUMNS = ("gpu", *USUAL_KEYWORDS)  # a problem's other keywords come last, where a row has them
 _RESULT_COLUMNS = (
     *("measured", "stale", "family", "kernel"),
     *("time_us", "baseline_us", "speedup", "noise", "tflops", "gbps"),
 )
 _TRIAL_COLUMNS = ("stage", "family", "kernel", "time_us", "noise", "failure", "detail")
 
-IsStale = Callable[[Result], bool]
+Tools = Mapping[str, str | None]
 
 
 def show(
@@ -37,27 +35,16 @@ def show(
     as_csv: Annotated[bool, option("--csv", "Print CSV.")] = False,
 ) -> None:
     """Print stored results."""
-    from autogemm.tuning import toolchain
-
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
     results, found = _select(shapes or ())
     tools = toolchain.current() if results else {}
-
-    def is_stale(result: Result) -> bool:
-        return result.is_stale(tools)
-
     if as_json:
-        output.as_json(
-            {
-                "results": [_record(result, is_stale(result), trials) for result in results],
-                **tables.as_json(found),
-            }
-        )
+        output.as_json({"results": [_record(x, tools, trials) for x in results], **tables.as_json(found)})
     elif as_csv:
-        _print_csv(results, is_stale, trials)
+        _print_csv(results, tools, trials)
     elif results or found:
-        _print_tables(results, is_stale, trials)
+        _print_tables(results, tools, trials)
         tables.ranges(found)
     else:
         output.note(f"No results in {cache.root()} yet; autogemm tune makes them.")
@@ -75,9 +62,8 @@ def _select(shapes: Sequence[str]) -> tuple[list[Result], list[Series]]:
     if asked:
         results = [result for result in results if any(_holds(result, *sizes) for sizes in asked)]
         found = [each for each in found if any(_holds(x, *sizes) for x in each.ranges for sizes in asked)]
-    return sorted(
-        results, key=lambda r: (r.gpu, r.problem.n, r.problem.k, r.problem.m, str(r.problem))
-    ), found
+    results.sort(key=lambda r: (r.gpu, r.problem.n, r.problem.k, r.problem.m, str(r.problem)))
+    return results, found
 
 
 def _holds(result: Result, m: int, n: int, k: int) -> bool:
@@ -87,55 +73,54 @@ def _holds(result: Result, m: int, n: int, k: int) -> bool:
 
 def _trials(result: Result) -> Iterator[dict[str, Any]]:
     """The last race, and then every screening, fastest first."""
-
-    def describe(stage: str, trial: Trial) -> dict[str, Any]:
-        return {
-            "stage": stage,
-            "family": trial.family,
-            "kernel": str(trial.candidate),
-            "time_us": trial.time_us,
-            "noise": trial.noise if stage == "final" else None,
-            "failure": trial.failure and trial.failure.cause,
-            "detail": trial.failure and trial.failure.detail,
-        }
-
-    yield from (describe("final", trial) for trial in result.finalists)
-    yield from (describe("screen", t) for t in sorted(result.trials, key=lambda t: t.time_us or math.inf))
+    screenings = sorted(result.trials, key=lambda trial: trial.time_us or math.inf)
+    for stage, trials in (("final", result.finalists), ("screen", screenings)):
+        for trial in trials:
+            yield {
+                "stage": stage,
+                "family": trial.family,
+                "kernel": str(trial.candidate),
+                "time_us": trial.time_us,
+                "noise": trial.noise if stage == "final" else None,
+                "failure": trial.failure and trial.failure.cause,
+                "detail": trial.failure and trial.failure.detail,
+            }
 
 
-def _record(result: Result, is_stale: bool, with_trials: bool = False) -> dict[str, Any]:
+def _record(result: Result, tools: Tools, with_trials: bool = False) -> dict[str, Any]:
     # The screenings of an interrupted search rank nothing.
     ranked = result if result.measured else replace(result, trials=())
     record = {**ranked.to_json(), "candidates": len(result.trials), "failures": result.failures}
-    return record | {"stale": is_stale} | ({"trials": list(_trials(result))} if with_trials else {})
+    record["stale"] = result.is_stale(tools)
+    return record | ({"trials": list(_trials(result))} if with_trials else {})
 
 
-def _print_csv(results: Sequence[Result], is_stale: IsStale, with_trials: bool) -> None:
+def _print_csv(results: Sequence[Result], tools: Tools, with_trials: bool) -> None:
     rows = []
     for result in results:
         problem = {
             name: "/".join(map(str, value)) if isinstance(value, list) else value
             for name, value in result.problem.to_json().items()
         }
-        details = _trials(result) if with_trials else [_record(result, is_stale(result))]
+        details = _trials(result) if with_trials else [_record(result, tools)]
         rows += [{"gpu": result.gpu, **problem, **detail} for detail in details]
     keywords = dict.fromkeys(name for result in results for name, x in result.problem.to_json().items() if x)
     used = [name for name in keywords if name not in _KEY_COLUMNS]
     output.as_csv((*_KEY_COLUMNS, *(_TRIAL_COLUMNS if with_trials else _RESULT_COLUMNS), *used), rows)
 
 
-def _print_tables(results: Sequence[Result], is_stale: IsStale, with_trials: bool) -> None:
+def _print_tables(results: Sequence[Result], tools: Tools, with_trials: bool) -> None:
     for index, ((gpu, arch), group) in enumerate(itertools.groupby(results, lambda r: (r.gpu, r.arch))):
         if index:
             output.line()
         output.line(f"{gpu} ({arch})")
-        tables.measured(list(group), is_stale)
+        tables.measured(list(group), tools)
     for result in results if with_trials else ():
         output.line()
         output.line(f"{result.problem} on {result.gpu}")
         rows = map(_trial_row, _trials(result))
         output.table(("stage", "µs", "noise", "candidate"), rows, right=("µs", "noise"))
-    if any(map(is_stale, results)):
+    if any(result.is_stale(tools) for result in results):
         output.note("A stale result was tuned with other tools. It still serves; autogemm tune renews it.")
 
 

@@ -1,8 +1,9 @@
-"""How `tune` and `show` print results, and the ranges of a table."""
+"""How the verbs print results, the ranges of a table, and a cluster's nodes."""
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from autogemm.cache.results import Result
@@ -10,22 +11,23 @@ from autogemm.cache.series import Series
 from autogemm.cli import output
 from autogemm.cli.output import Cell, Styled
 from autogemm.report import wording
+from autogemm.tuning.machines import Node
 
 _NUMBERS = ("µs", "TFLOP/s", "GB/s")
 
 
-def measured(results: Sequence[Result], is_stale: Callable[[Result], bool] = lambda _: False) -> None:
-    rows = [_row(result, is_stale(result)) for result in results]
-    output.table(("problem", *_NUMBERS, "vs torch", "winner"), rows, right=_NUMBERS)
-
-
-def _row(result: Result, is_stale: bool) -> list[Cell]:
-    return [
-        Styled(f"{result.problem} (stale)", "yellow") if is_stale else str(result.problem),
-        *map(wording.number, (result.time_us, result.tflops, result.gbps)),
-        Styled(wording.ratio(result), "green" if wording.is_faster(result) else ""),
-        wording.winner(result) if result.measured else Styled("not measured", "yellow"),
+def measured(results: Sequence[Result], tools: Mapping[str, str | None] = {}) -> None:
+    """Prints a row for each, and marks those that were tuned with other `tools`."""
+    rows: list[list[Cell]] = [
+        [
+            Styled(f"{result.problem} (stale)", "yellow") if result.is_stale(tools) else str(result.problem),
+            *map(wording.number, (result.time_us, result.tflops, result.gbps)),
+            Styled(wording.ratio(result), "green" if wording.is_faster(result) else ""),
+            wording.winner(result) if result.measured else Styled("not measured", "yellow"),
+        ]
+        for result in results
     ]
+    output.table(("problem", *_NUMBERS, "vs torch", "winner"), rows, right=_NUMBERS)
 
 
 def ranges(tables: Sequence[Series]) -> None:
@@ -39,8 +41,10 @@ def ranges(tables: Sequence[Series]) -> None:
         output.table((size, "vs torch", "winner"), rows, right=(size,))
 
 
-def as_json(tables: Sequence[Series]) -> dict[str, Any]:
-    return {"tables": [table.to_json() for table in tables]} if tables else {}
+def as_json(tables: Sequence[Series] = (), cluster: Sequence[Node] = ()) -> dict[str, Any]:
+    """The fields `tables` and `nodes`, each only where there are any."""
+    fields = {"tables": [table.to_json() for table in tables], "nodes": list(map(asdict, cluster))}
+    return {name: listed for name, listed in fields.items() if listed}
 
 
 def _winner(of: Result) -> str:
@@ -79,3 +83,32 @@ def failures(results: Sequence[Result]) -> None:
     output.line()
     rows = [(cause, str(count), examples[cause]) for cause, count in counts.most_common()]
     output.table(("failure", "candidates", "for example"), rows, right=("candidates",))
+
+
+def announce(cluster: Sequence[Node]) -> None:
+    """Notes what a cluster has to work with. On one machine, it says nothing."""
+    if used := [node for node in cluster if node.is_working]:
+        cores = wording.count(sum(node.cores for node in used), "core")
+        gpus = _counted(name for node in used for name in node.gpus)
+        output.note(f"Ray: {wording.count(len(used), 'node')}, with {cores}{gpus and ' and '}{gpus}.")
+
+
+def nodes(cluster: Sequence[Node]) -> None:
+    """Prints what each node did."""
+    rows: list[list[Cell]] = [
+        [
+            node.name,
+            *(f"{number:,}" for number in (node.cores, node.built, node.timed)),
+            _counted(node.gpus),
+            Styled(f"left out: {node.left_out}" if node.left_out else "", "yellow"),
+        ]
+        for node in cluster
+    ]
+    if rows:
+        output.line()
+        numbers = ("cores", "built", "timed")
+        output.table(("node", *numbers, "GPUs", ""), rows, right=numbers)
+
+
+def _counted(names: Iterable[str]) -> str:
+    return ", ".join(f"{count} × {name}" for name, count in sorted(Counter(names).items()))

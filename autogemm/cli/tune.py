@@ -5,24 +5,29 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
+import typer
+
 from autogemm import device as devices
 from autogemm import families as registry
 from autogemm import settings, workloads
 from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.cache.series import split
-from autogemm.cli import inputs, options, output, tables
+from autogemm.cli import inputs, options, output, progress, tables
 from autogemm.cli.options import argument, option
 from autogemm.device import Device
 from autogemm.errors import AutogemmError, InputError, ToolchainError
 from autogemm.problem.span import Span
 from autogemm.report import wording
+from autogemm.tuning import api
+from autogemm.tuning.ray import machines_at
 
 DEFAULT_SHAPE = "4096x4096x4096"
 _BUDGET_MARGIN_SECONDS = 1.5  # a session starts nothing new in the last moments of its budget
 
 
 def tune(
+    context: typer.Context,
     what: Annotated[
         list[str] | None,
         argument(
@@ -41,7 +46,7 @@ def tune(
     scaling: Annotated[
         str | None, option("--scaling KIND", "For fp8: tensor (default), row or block.")
     ] = None,
-    fast_accum: Annotated[bool, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = False,
+    fast_accum: Annotated[bool | None, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = None,
     weights: options.Weights = None,
     group_size: options.GroupSize = None,
     tokens: options.Tokens = None,
@@ -59,18 +64,6 @@ def tune(
     as_json: options.Json = False,
 ) -> None:
     """Find the fastest verified kernel for each problem."""
-    flags = {
-        "op": op,
-        "dtype": dtype,
-        "out_dtype": out_dtype,
-        "layout": layout,
-        "batch": batch,
-        "epilogue": epilogue,
-        "scaling": scaling,
-        "fast_accum": fast_accum or None,
-        "weights": weights,
-        "group_size": group_size,
-    }
     # Before any file is read, and in a dry run too.
     settings.check()
     registry.select(families)
@@ -80,20 +73,16 @@ def tune(
     arch = None if arch is None else devices.parse_arch(arch)
 
     started = time.monotonic()
-    given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, flags)
+    given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, context.params)  # --dtype, --op and the like
     if dry_run:
         _list(given, as_json)
         return
 
-    from autogemm.cli import nodes, progress
-    from autogemm.tuning import api
-    from autogemm.tuning.ray import machines_at
-
     with machines_at(ray, arch, times=not compile_only) as where:
-        nodes.announce(where.nodes)
+        tables.announce(where.nodes)
         targets = where.targets(arch)
         if absent := targets[0].index is None:
-            absence = _absence(targets[0]) if ray is None else _absence_in_cluster(arch)
+            absence = _absence(targets[0], arch, ray)
             if require_gpu:
                 raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
         work = _plan_each(given, targets)
@@ -122,7 +111,7 @@ def tune(
     ]
     if as_json:
         listed = [result.to_json() for result in results]
-        output.as_json({"results": listed, **tables.as_json(found), **nodes.as_json(where.nodes)})
+        output.as_json({"results": listed, **tables.as_json(found, where.nodes)})
     else:
         for index, (device, each) in enumerate(by_model.items()):
             own, _ = split(each)
@@ -130,7 +119,7 @@ def tune(
                 output.line()
             _print(own, device, only_built, out_of_time)
         tables.ranges(found)
-        nodes.table(where.nodes)
+        tables.nodes(where.nodes)
     if out_of_time:
         done = sum(bool(result.ranking) for result in results) + len(spans) - len(unfinished)
         output.note(
@@ -158,12 +147,10 @@ def _list(given: inputs.Inputs, as_json: bool) -> None:
         output.table(("count", "problem"), rows, right=("count",))
 
 
-def _absence(device: Device) -> str:
+def _absence(device: Device, arch: str | None, ray: str | None) -> str:
+    if ray is not None:
+        return f"the Ray cluster has no {arch or 'NVIDIA'} GPU that can be used"
     return f"no {device.arch if devices.gpus() else 'NVIDIA'} GPU was found"
-
-
-def _absence_in_cluster(arch: str | None) -> str:
-    return f"the Ray cluster has no {arch or 'NVIDIA'} GPU that can be used"
 
 
 def _plan_each(given: inputs.Inputs, targets: Sequence[Device]) -> dict[Device, list[Span]]:
@@ -183,19 +170,14 @@ def _plan_each(given: inputs.Inputs, targets: Sequence[Device]) -> dict[Device, 
 
 def _plan(given: inputs.Inputs, device: Device) -> list[Span]:
     """Shapes first, at their exact M. Then the files' problems, the costliest first."""
-    from autogemm.tuning.api import require_support
-
-    for problem in given.shapes:
-        require_support(problem, device)
-    entries = [
-        workloads.CountedProblem(problem, count, exact=True) for problem, count in given.shapes.items()
-    ]
-    refused: Counter[str] = Counter()
-    for problem, count in given.from_files.items():
+    entries, refused = [], Counter[str]()
+    for entry in given.entries:
         try:
-            require_support(problem, device)
-            entries.append(workloads.CountedProblem(problem, count, problem in given.exact))
+            api.require_support(entry.problem, device)
+            entries.append(entry)
         except InputError as error:
+            if entry.problem in given.shapes:
+                raise
             refused[str(error)] += 1
     if refused and not entries:
         raise InputError(next(iter(refused)))

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from autogemm.kernel import ATEN
-from autogemm.report import curve, roofline, wording
+from autogemm.report import plots, roofline, wording
 from autogemm.report.summary import Summary
 from autogemm.version import VERSION
 
@@ -25,11 +25,9 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
     sections = []
     for index, summary in enumerate(each for each in summaries if each.rows):
         roof, links = roofline.roof(summary), [f"#r{index}-{row}" for row in range(len(summary.rows))]
-        sections.append(
-            (summary, roof, roofline.plot([row.result for row in summary.rows], roof, colours, links))
-        )
+        sections.append((summary, roof, roofline.plot(summary, roof, colours, links)))
 
-    curves = [(table, curve.plot(table, _COLOURS["hopper"])) for each in summaries for table in each.tables]
+    curves = [(table, plots.curve(table, _COLOURS["hopper"])) for each in summaries for table in each.tables]
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),

@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from autogemm import device, dtypes
-from autogemm.cache.results import Result
 from autogemm.kernel import ATEN
 from autogemm.report import wording
 from autogemm.report.plots import INK, STYLE, as_svg, decorate
@@ -36,8 +35,9 @@ def roof(summary: Summary) -> Roof:
     return Roof(gpu.bandwidth_gbs if gpu else max(r.gbps or 0 for r in results), peaks, gpu is not None)
 
 
-def plot(results: Sequence[Result], roof: Roof, colours: Mapping[str, str], links: Sequence[str]) -> str:
+def plot(summary: Summary, roof: Roof, colours: Mapping[str, str], links: Sequence[str]) -> str:
     """A dot for each winner, which leads to its link, above a ring for torch."""
+    results = [row.result for row in summary.rows]
     intensity = [result.problem.flops / result.problem.bytes_moved for result in results]
     ours = [result.tflops or 0 for result in results]
     torch = [rate / (result.speedup or 1) for rate, result in zip(ours, results, strict=True)]

@@ -90,18 +90,14 @@ def summarise(workload: Mapping[Problem, int] | None = None, spans: Sequence[Spa
     for model in sorted(results):
         exact, shown = split(results[model])
         if workload is None:
-            served = [(result, 1, True) for result in exact]
-        else:
-            served = [
-                (r, count, r.problem == p) for p, count in workload.items() if (r := lookup(model, p).result)
-            ]
-            shown = [each for each in shown if _concerns(each.span, [*workload, *(x.problem for x in spans)])]
-        timed = [entry for entry in served if entry[0].speedup]
-        nearby, untuned = (
-            sum(not is_own for *_, is_own in timed),
-            len(workload) - len(timed) if workload else 0,
-        )
-        summaries.append(Summary(model, _rows(timed), nearby, untuned, shown))
+            served = [(result, 1) for result in exact if result.speedup]
+            summaries.append(Summary(model, _rows(served), tables=shown))
+            continue
+        timed = {problem: x for problem in workload if (x := lookup(model, problem).result) and x.speedup}
+        rows = _rows([(result, workload[problem]) for problem, result in timed.items()])
+        nearby = sum(result.problem != problem for problem, result in timed.items())
+        shown = [each for each in shown if _concerns(each.span, [*workload, *(x.problem for x in spans)])]
+        summaries.append(Summary(model, rows, nearby, len(workload) - len(timed), shown))
     return [summary for summary in summaries if summary.rows or summary.tables]
 
 
@@ -111,10 +107,10 @@ def _concerns(span: Span, problems: Sequence[Problem]) -> bool:
     return any(x.n == span.problem.n and store.series(x, span.varies) == key for x in problems)
 
 
-def _rows(served: Sequence[tuple[Result, int, bool]]) -> list[Row]:
+def _rows(served: Sequence[tuple[Result, int]]) -> list[Row]:
     calls: Counter[tuple[Problem, str]] = Counter()
     results, tools = {}, toolchain.current()
-    for result, count, _ in served:
+    for result, count in served:
         results[result.problem, result.kernel] = result
         calls[result.problem, result.kernel] += count
     rows = [Row(results[key], count, results[key].is_stale(tools)) for key, count in calls.items()]

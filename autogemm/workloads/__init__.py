@@ -2,7 +2,7 @@
 
 from autogemm.workloads.calls import problem_for
 from autogemm.workloads.formats import read, rows
-from autogemm.workloads.planning import plan, span_of
+from autogemm.workloads.planning import merged, plan, span_of
 from autogemm.workloads.reading import CountedProblem, Row, Workload
 
-__all__ = ["CountedProblem", "Row", "Workload", "plan", "problem_for", "read", "rows", "span_of"]
+__all__ = ["CountedProblem", "Row", "Workload", "merged", "plan", "problem_for", "read", "rows", "span_of"]

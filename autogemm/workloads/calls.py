@@ -93,8 +93,9 @@ def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:
 
 def packed(plain: Problem, packing: Packing) -> Problem:
     """The problem with packed weights, which set the order and the alignment of B."""
-    (a_order, _, out_order), (a, _, out) = plain.layout, plain.alignment
-    return plain.replace(layout=f"{a_order}c{out_order}", alignment=(a, ALIGNED, out), **packing.keywords)
+    a, _, out = plain.alignment
+    layout = f"{plain.layout[0]}c{plain.layout[2]}"
+    return plain.replace(layout=layout, alignment=(a, ALIGNED, out), **packing.keywords)
 
 
 def affine(addend: str | None, alpha: float = 1, beta: float = 1) -> str:

@@ -18,10 +18,10 @@ _LEAST_US = 2.0  # what the smallest kernel takes
 
 def plan(entries: Iterable[CountedProblem], device: Device) -> tuple[list[Problem], list[Span]]:
     """The searches and the tables that serve every entry, each costliest first."""
-    merged = _merge(entries)
+    distinct = merged(entries)
     series: dict[Hashable, list[CountedProblem]] = defaultdict(list)
-    for entry in merged:
-        series[entry.problem if len(merged) <= FEW else store.series(entry.problem)].append(entry)
+    for entry in distinct:
+        series[entry.problem if len(distinct) <= FEW else store.series(entry.problem)].append(entry)
 
     def cost(entries: Iterable[CountedProblem]) -> float:
         return sum(entry.count * (_LEAST_US + least_us(entry.problem, device)) for entry in entries)
@@ -45,7 +45,8 @@ def span_of(problems: Sequence[Problem]) -> Span:
     return Span(problems[0], "m", min(rows), max(rows))
 
 
-def _merge(entries: Iterable[CountedProblem]) -> list[CountedProblem]:
+def merged(entries: Iterable[CountedProblem]) -> list[CountedProblem]:
+    """One entry for each distinct problem."""
     counts: Counter[Problem] = Counter()
     exact = set()
     for entry in entries:
