@@ -6,7 +6,7 @@ named by their checksum and never change, so a library that is in use is never o
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -109,6 +109,11 @@ def load(key: str) -> Binary | Failure | None:
         pass
     cache.report_damage(entry_path(key))
     return None
+
+
+def found(keys: Iterable[str | None]) -> list[Binary]:
+    """The binaries that the cache has for these keys."""
+    return [binary for key in keys if key and isinstance(binary := load(key), Binary)]
 
 
 def is_present(key: str | None) -> bool:

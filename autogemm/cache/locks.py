@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from autogemm.cache.files import root, writing
+from autogemm.cache import root, writing
 from autogemm.device import Device
 from autogemm.errors import CacheError
 from autogemm.log import warn_once

@@ -14,8 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from autogemm import cache
-from autogemm.cache import schema
-from autogemm.cache.files import ASIDE
+from autogemm.cache import ASIDE, schema
 from autogemm.cache.results import TORCH, WRONG_TORCH, Trial
 from autogemm.cache.schema import KEY, MODEL
 from autogemm.kernel import Failure, digest

@@ -3,6 +3,7 @@
 With them every rank makes the same choice, and a frozen compile can fuse without timing anything.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,14 +22,10 @@ RACE = re.compile(rf"races/{MODEL}/{KEY}\.json")
 
 def load(model: str, key: str, toolchain: Mapping[str, str | None]) -> Times | None:
     entry = cache.read_entry(_path(model, key)) or {}
-    try:
-        return (
-            msgspec.convert(entry.get("times"), dict[str, Amount])
-            if entry.get("toolchain") == toolchain
-            else None
-        )
-    except ValueError:
-        return None
+    if entry.get("toolchain") == toolchain:
+        with contextlib.suppress(ValueError):
+            return msgspec.convert(entry.get("times"), dict[str, Amount])
+    return None
 
 
 def save(model: str, key: str, problem: Problem, toolchain: Mapping[str, str | None], times: Times) -> None:

@@ -12,8 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import binaries, locks, migrations, store
-from autogemm.cache.files import ASIDE
+from autogemm.cache import ASIDE, binaries, locks, migrations, store
 from autogemm.cache.results import Result
 from autogemm.cache.schema import KEY
 from autogemm.errors import CacheError
@@ -97,8 +96,7 @@ def _remove_empty_folders(deleted: Iterable[Path]) -> None:
 
 def _unneeded() -> list[Path]:
     serving = {key for _, result in store.everything() for key in _serving_keys(result)}
-    entries = [path for path in _files("binaries") if path.suffix == ".json"]
-    built = [b for path in entries if isinstance(b := binaries.load(path.stem), binaries.Binary)]
+    built = binaries.found(path.stem for path in _files("binaries") if path.suffix == ".json")
     files = {binary.file for binary in built if binary.key in serving}
     # The other kernels of a library that stays cost nothing to keep.
     kept = {

@@ -7,7 +7,6 @@ from typing import Literal
 
 from autogemm import cache
 from autogemm.cache import binaries, locks, races, store
-from autogemm.cache.binaries import Binary
 from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.results import Result
 
@@ -22,8 +21,7 @@ def collect() -> tuple[Bundle, list[Result]]:
             results.append((model, replace(result, earlier=()) if result.earlier else result))
         else:
             left_out.append(result)
-    keys = {result.winner.binary for _, result in results}
-    winners = {binary.key: binary for key in keys if key and (binary := _binary(key))}
+    winners = {binary.key: binary for binary in binaries.found({x.winner.binary for _, x in results})}
     files = {path.name: path.read_bytes() for path in {binary.path for binary in winners.values()}}
     return Bundle(results, winners, files, races.everything()), left_out
 
@@ -38,12 +36,14 @@ def merge(bundle: Bundle, replace_local: bool = False) -> Counter[Fate]:
 
     def install(result: Result) -> None:
         if (binary := bundle.binary(result)) and binary.key in absent:
-            _install(binary, bundle.files[binary.file])
+            if not binary.path.is_file() or binary.path.read_bytes() != bundle.files[binary.file]:
+                cache.write_bytes(binary.path, bundle.files[binary.file])
+            binaries.save(binary.key, binary)
             absent.remove(binary.key)
 
     local_races, fates = races.everything(), Counter[Fate]()
     with locks.adding():
-        absent = {key for key in bundle.binaries if not _binary(key)}  # no prune can add to these now
+        absent = {key for key in bundle.binaries if not binaries.is_present(key)}  # no prune adds to these
         for name, race in bundle.races.items():
             if replace_local or name not in local_races:
                 cache.write_entry(cache.root() / name, race)
@@ -78,16 +78,5 @@ def _merge_ranges(
     return fate if ours else "added"
 
 
-def _binary(key: str) -> Binary | None:
-    found = binaries.load(key)
-    return found if isinstance(found, Binary) else None
-
-
 def _can_serve(result: Result) -> bool:
     return result.measured and binaries.can_run(result)
-
-
-def _install(binary: Binary, content: bytes) -> None:
-    if not binary.path.is_file() or binary.path.read_bytes() != content:
-        cache.write_bytes(binary.path, content)
-    binaries.save(binary.key, binary)
