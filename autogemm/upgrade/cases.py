@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from autogemm import dtypes
 from autogemm.cache import store
 from autogemm.device import Device
 from autogemm.families.cutlass import CutlassFamily
@@ -12,7 +13,10 @@ from autogemm.families.cutlass.spec import FAMILY, SCHEDULES, Spec
 from autogemm.kernel import Candidate, digest
 from autogemm.problem import Problem
 from autogemm.tuning.cost import estimate_us
-from autogemm.upgrade.features import MAIN_LOOPS, Feature, features, main_loop
+
+Feature = tuple[object, ...]  # of a kernel's structure: what sends CUTLASS down another path as it compiles
+
+MAIN_LOOPS = ("multistage", "dense", "fp8", "grouped", "block-scaled", "grouped block-scaled")
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,56 @@ class Case:
     def spec(self) -> Spec:
         return Spec.from_config(self.candidate.kernel.config)
 
+    @property
+    def main_loop(self) -> str:
+        """One of MAIN_LOOPS. Each is a header of its own in CUTLASS, with its own limits."""
+        if not self.spec.is_3x:
+            return "multistage"
+        if self.spec.is_grouped:
+            return "grouped block-scaled" if self.spec.scaling else "grouped"
+        if self.spec.scaling == "block":
+            return "block-scaled"
+        return "fp8" if self.spec.dtype in dtypes.FP8 else "dense"
+
     @cached_property
     def features(self) -> frozenset[Feature]:
-        return features(self.problem, self.spec)
+        """What one main loop takes, another may refuse. The rest is shared by all of an interface."""
+        problem, spec = self.problem, self.spec
+        rows, _, depth = spec.tile
+        of_main_loop = {
+            "schedule": spec.schedule,
+            "rows": rows,
+            "cluster": spec.cluster,
+            "stream_k": spec.stream_k,
+            "swapped": spec.swapped,
+        }
+        of_interface = [
+            ("width", _width_class(spec)),
+            ("depth", depth * dtypes.size(spec.dtype)),
+            ("a", spec.dtype),
+            ("b", spec.b_dtype),
+            ("out", spec.out_dtype),
+            ("scaling", spec.scaling),
+            ("has_scalars", problem.expression.scalar_count > 0),
+            *(("layout", operand, order) for operand, order in enumerate(spec.layout)),
+            *(("alignment", elements * dtypes.size(spec.dtype)) for elements in spec.alignment[:2]),
+            *(("input", node.kind) for node in problem.scaled_expression.inputs),
+        ]
+        return frozenset(
+            [(self.main_loop, *feature) for feature in of_main_loop.items()]
+            + [("3.x" if spec.is_3x else "2.x", *feature) for feature in of_interface]
+        )
 
     def __str__(self) -> str:
         return f"{self.candidate} for {self.problem}"
+
+
+def _width_class(spec: Spec) -> str:
+    """Widths of one class differ only in which instruction they name."""
+    width = spec.tile[1]
+    if spec.has_rare_width:
+        return "rare"
+    return "narrowest" if width == 8 else "narrow" if width <= 32 else "wide" if width > 128 else "usual"
 
 
 class Workhorse(NamedTuple):
@@ -94,7 +142,7 @@ def sample(offered: Sequence[Case], device: Device) -> list[Case]:
     covered = {feature for case in chosen for feature in case.features}
     # One main loop at a time, so that a change in what one of them offers leaves the earlier picks alone.
     for loop in MAIN_LOOPS:
-        pool = [case for case in offered if main_loop(case.spec) == loop]
+        pool = [case for case in offered if case.main_loop == loop]
         pool.sort(key=lambda case: (case.spec.has_rare_width, _cost(case, device)))  # those build slowly
         while pool := [case for case in pool if not case.features <= covered]:
             chosen.append(max(pool, key=lambda case: len(case.features - covered)))
