@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
 
 from autogemm import dtypes, settings
 from autogemm import families as registry
@@ -62,33 +63,19 @@ def tune(
 def _shares(problems: Sequence[Problem], targets: Sequence[Device]) -> dict[Device, list[Span]]:
     """The work of each model of GPU. One passes over what it cannot run. What none can run is refused."""
     for problem in problems:
-        if all(_refusal(problem, device) for device in targets):
+        if not any(_can_run(problem, device) for device in targets):
             require_support(problem, targets[0])
-    return {device: [Span.exactly(x) for x in problems if not _refusal(x, device)] for device in targets}
+    return {device: [Span.exactly(x) for x in problems if _can_run(x, device)] for device in targets}
 
 
 def run(
     spans: Sequence[Span],
     device: Device,
-    *,
-    effort: str | None = None,
-    budget: float | None = None,
-    families: str | Iterable[str] | None = None,
-    compile_only: bool = False,
-    every_gpu: bool = True,
     observer: Callable[[Progress], None] = lambda _: None,
+    **options: Any,
 ) -> list[Result]:
-    """`run_each`, for one device of this machine."""
-    return run_each(
-        {device: spans},
-        HERE,
-        effort=effort,
-        budget=budget,
-        families=families,
-        compile_only=compile_only,
-        every_gpu=every_gpu,
-        observer=lambda _, progress: observer(progress),
-    )[device]
+    """`run_each`, with its options, for one device of this machine."""
+    return run_each({device: spans}, HERE, observer=lambda _, now: observer(now), **options)[device]
 
 
 def run_each(
@@ -155,16 +142,12 @@ def _require_allowed(session: Session, spans: Sequence[Span], device: Device) ->
         raise NotTunedError(f"AUTOGEMM_MODE is {mode}, which forbids tuning {untuned[0]}; unset it to tune")
 
 
-def _refusal(problem: Problem, device: Device) -> InputError | None:
-    try:
-        require_support(problem, device)
-    except InputError as error:
-        return error
-    return None
+def _can_run(problem: Problem, device: Device) -> bool:
+    return problem.dtype not in dtypes.FP8 or device.kind != "cuda" or device.facts.has_fp8
 
 
 def require_support(problem: Problem, device: Device) -> None:
-    if problem.dtype in dtypes.FP8 and device.kind == "cuda" and not device.facts.has_fp8:
+    if not _can_run(problem, device):
         raise InputError(
             f"{device.name} ({device.arch}) has no fp8; it takes fp16, bf16, fp32, tf32 and int8"
         )

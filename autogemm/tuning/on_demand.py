@@ -1,7 +1,11 @@
 """Tuning that a first call or a compile sets off. Where it cannot be done, the program goes on with torch."""
 
+import contextlib
+import sys
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,12 +13,14 @@ from autogemm import families, settings
 from autogemm.cache import binaries, store, untuned
 from autogemm.cache.results import Result
 from autogemm.device import Device
-from autogemm.log import or_torch
+from autogemm.log import logger, or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Span, varying_sizes
 from autogemm.runtime.routes import stored_result
-from autogemm.tuning import notice
 from autogemm.tuning.cost import least_us
+
+if TYPE_CHECKING:
+    from autogemm.tuning.session import Progress
 
 # Neither is tried again in this process: a model would pay for it in every layer and at every step.
 _troubled: set[object] = set()  # the scopes in which the tuner itself has failed
@@ -94,6 +100,29 @@ def _tune(jobs: Sequence[Span], device: Device, budget: float | None) -> None:
 
     if device.kind == "cuda":
         torch.cuda.synchronize(device.index)  # the caller's own work would disturb the timings
-    with notice.tuning(jobs) as observer:
+    with _announced(jobs) as observer:
         effort = settings.effort() or "quick"
         api.run(jobs, device, effort=effort, budget=budget, every_gpu=False, observer=observer)
+
+
+@contextlib.contextmanager
+def _announced(jobs: Sequence[Span]) -> Iterator[Callable[["Progress"], None]]:
+    """Tells the user why the program has stopped to tune: on stderr, or in the log if its level is set."""
+    logger().info("tuning %s", "; ".join(map(str, jobs)))
+    stream = sys.stderr if settings.log_level() is None else None
+    is_live, start = bool(stream and stream.isatty()), time.monotonic()
+
+    def show(now: "Progress") -> None:
+        if is_live:
+            counts = f"{now.searched}/{now.searches} tuned, {now.built}/{now.kernels} kernels built"
+            print(f"\r\x1b[Kautogemm: {counts}, {now.timed} timed", end="", file=stream, flush=True)
+
+    if stream:
+        more = f" and {len(jobs) - 1} more" if jobs[1:] else ""
+        print(f"autogemm: tuning {jobs[0]}{more}, once for this cache", file=stream, flush=True)
+    try:
+        yield show
+    finally:
+        if is_live:
+            print("\r\x1b[K", end="", file=stream, flush=True)
+    logger().info("tuned %d problems in %.1f s", len(jobs), time.monotonic() - start)

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
 
 from autogemm.cache import binaries
 from autogemm.cache.results import Trial
-from autogemm.compiler.builder import Outcome
+from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families import BaseFamily, Family
@@ -21,15 +20,6 @@ from autogemm.tuning.shortlist import Effort, pool, shortlist
 
 _PLAUSIBLE = 1.4  # times the best estimate in a cell
 _LONG_US = 200  # beyond, trials are dear, and the best few differ by less than a screening can tell
-
-
-class Builds(Protocol):
-    """What turns sources into binaries in this cache, on this machine or on others."""
-
-    def key(self, source: Source) -> str:
-        """Of its binary. Raises ToolchainError where its compiler is missing."""
-
-    def submit(self, sources: Iterable[Source]) -> list[Future[Outcome]]: ...
 
 
 @dataclass(frozen=True)
@@ -87,11 +77,11 @@ def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Cand
 
 
 class Planner:
-    def __init__(self, device: Device, families: Mapping[str, BaseFamily], builder: Builds) -> None:
+    def __init__(self, device: Device, families: Mapping[str, BaseFamily], builder: Builder) -> None:
         self._device, self._families, self._builder = device, families, builder
         self._promised: set[Kernel] = set()  # on an earlier shortlist, and so as good as built
         self._source = functools.cache(self._render)
-        self._is_stored = functools.cache(self._look_up)
+        self._is_stored = functools.cache(lambda kernel: binaries.is_present(self._key(kernel)))
         self._estimates = functools.lru_cache(64)(self._estimate)
         self.missing: dict[str, ToolchainError] = {}
 
@@ -99,7 +89,8 @@ class Planner:
         """A plan for each list of a span's cells. The kernels of plans that are made together share files."""
         choices = [self._choose(cells, effort) for cells in requests]
         kernels = [[c.kernel for chosen in choice.values() for c in chosen] for choice in choices]
-        builds = self._submit(kernel for each in kernels for kernel in each)
+        sources = {kernel: source for each in kernels for kernel in each if (source := self._source(kernel))}
+        builds = dict(zip(sources, self._builder.submit(sources.values()), strict=True))
         families = {name: family for name, family in self._families.items() if name not in self.missing}
         return [
             Plan(self._device, families, {kernel: builds.get(kernel) for kernel in own}, effort, choice)
@@ -134,10 +125,6 @@ class Planner:
         wanted = {c.kernel for cell in among(kernels) for c in _entrants(cell, effort)}
         return [_entrants(cell, effort) for cell in among(wanted)]
 
-    def _submit(self, kernels: Iterable[Kernel]) -> dict[Kernel, Future[Outcome]]:
-        sources = {kernel: source for kernel in kernels if (source := self._source(kernel))}
-        return dict(zip(sources, self._builder.submit(sources.values()), strict=True))
-
     def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
         estimates = self._estimates(problem)
         best_us = min((us for family in estimates.values() for us in family.values() if us), default=0)
@@ -168,9 +155,6 @@ class Planner:
     def _key(self, kernel: Kernel) -> str | None:
         source = self._source(kernel)
         return self._builder.key(source) if source else None
-
-    def _look_up(self, kernel: Kernel) -> bool:
-        return binaries.is_present(self._key(kernel))
 
     def _is_built(self, kernel: Kernel) -> bool:
         return kernel in self._promised or self._is_stored(kernel)

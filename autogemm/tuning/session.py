@@ -12,18 +12,17 @@ from dataclasses import dataclass, replace
 
 from autogemm.cache import locks, store
 from autogemm.cache.results import Result
-from autogemm.compiler.builder import Outcome
+from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
 from autogemm.errors import CardLostError
 from autogemm.families import BaseFamily
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning import toolchain
-from autogemm.tuning.goal import Goal
-from autogemm.tuning.planner import Builds, Plan, Planner, pending
+from autogemm.tuning.planner import Plan, Planner, pending
 from autogemm.tuning.search import Evaluator
 from autogemm.tuning.shortlist import PRESETS, Effort
-from autogemm.tuning.sweep import Sweep
+from autogemm.tuning.sweep import Goal, Sweep
 
 _PLANNED_TOGETHER = 32
 _RACE_RESERVE_SECONDS = 1.0
@@ -61,7 +60,7 @@ class Session:
         budget: float | None,
         observer: Callable[[Progress], None],
         *,
-        builder: Callable[[Device], AbstractContextManager[Builds]],
+        builder: Callable[[Device], AbstractContextManager[Builder]],
         evaluator: Callable[[Device, Callable[[], None]], AbstractContextManager[Evaluator]],
     ) -> None:
         self._open_builder, self._open_evaluator = builder, evaluator

@@ -9,16 +9,16 @@ from autogemm.kernel import Candidate, Kernel
 
 @dataclass(frozen=True)
 class Effort:
-    """Counts are for each family."""
+    """How widely to search. Counts are for each family, and the defaults are those of the effort `quick`."""
 
-    fast_kernels: int
-    slow_kernels: int  # to build; those that are built cost nothing, and are tried as well
-    least: int  # tried however badly they rank against other families
-    slack: float  # others must be estimated within this factor of the best of all families
-    slack_us: float  # and this much more, since the model knows least about latencies
-    splits_per_kernel: int
-    refined: int  # how many of the fastest have their run-time variants tried
-    finalists: int
+    fast_kernels: int = 8
+    slow_kernels: int = 0  # to build; those that are built cost nothing, and are tried as well
+    least: int = 1  # tried however badly they rank against other families
+    slack: float = 1.07  # others must be estimated within this factor of the best of all families
+    slack_us: float = 2.5  # and this much more, since the model knows least about latencies
+    splits_per_kernel: int = 3
+    refined: int = 4  # how many of the fastest have their run-time variants tried
+    finalists: int = 6
     spares_builds: bool = True  # of a slow family, where built kernels rank nearly as well
     race_seconds: float = 0.25
     pool: int = 24  # kernels of a fast family, for a whole table
@@ -29,26 +29,12 @@ class Effort:
 
     def without_gpu(self) -> "Effort":
         """There is nothing to choose by, so a few kernels show that the toolchain works."""
-        slow = min(3, self.slow_kernels)
-        return Effort(
-            3, slow, least=3, slack=1, slack_us=0, splits_per_kernel=1, refined=0, finalists=0, pool=3
-        )
+        return Effort(3, min(3, self.slow_kernels), least=3, slack=1, slack_us=0, splits_per_kernel=1, pool=3)
 
 
 PRESETS = {
-    "quick": Effort(8, 0, least=1, slack=1.07, slack_us=2.5, splits_per_kernel=3, refined=4, finalists=6),
-    "default": Effort(
-        48,
-        12,
-        least=3,
-        slack=1.2,
-        slack_us=3,
-        splits_per_kernel=3,
-        refined=5,
-        finalists=6,
-        pool=40,
-        entrants=16,
-    ),
+    "quick": Effort(),
+    "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, refined=5, pool=40, entrants=16),
     "full": Effort(
         128,
         24,
