@@ -3,16 +3,15 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from autogemm import device as devices
 from autogemm.cache import binaries, locks
-from autogemm.cache.binaries import Binary
 from autogemm.cache.results import Trial
 from autogemm.device import Device
 from autogemm.errors import CardLostError, ToolchainError
@@ -26,11 +25,6 @@ from autogemm.tuning.search import Evaluator
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
 _POLL_SECONDS = 0.1
 _SCREEN_SECONDS = 0.2  # for one call: a round trip takes as long as a short trial
-
-
-@dataclass(frozen=True)
-class _Lacking:
-    keys: Sequence[str]  # of binaries that the node's cache must be sent first
 
 
 class TimingActor:
@@ -51,21 +45,20 @@ class TimingActor:
     def start(self) -> None:
         self._worker.start()
 
+    def lacking(self, keys: Iterable[str]) -> list[str]:
+        """Those of these binaries that the node's cache must be sent."""
+        return [key for key in keys if not binaries.is_present(key)]
+
     def receive(self, packed: PackedBinaries) -> None:
         for key, binary in packed.checked().items():
             packed.install(binary)
             binaries.save(key, binary)
 
-    def judge(
-        self, problem: Problem, trials: Sequence[Trial], seconds: float | None
-    ) -> list[Trial] | Failure | _Lacking:
-        """Races them for `seconds`; with None, screens the first, and those that then fit in a moment."""
-        if keys := [
-            trial.binary for trial in trials if trial.binary and not binaries.is_present(trial.binary)
-        ]:
-            return _Lacking(keys)
-        if seconds is not None:
-            return self._worker.race(problem, trials, seconds)
+    def race(self, problem: Problem, trials: Sequence[Trial], seconds: float) -> list[Trial] | Failure:
+        return self._worker.race(problem, trials, seconds)
+
+    def screen(self, problem: Problem, trials: Sequence[Trial]) -> list[Trial]:
+        """Screens the first, and those that then fit in a moment."""
         judged, deadline = [], time.monotonic() + _SCREEN_SECONDS
         for trial in self._worker.trials(problem, trials):
             judged.append(trial)
@@ -124,6 +117,7 @@ class RemoteEvaluator(Evaluator):
 
     def __init__(self, card: Card, pool: NodePool, interrupt: Callable[[], None]) -> None:
         self._card, self._pool, self._interrupt = card, pool, interrupt
+        self._sent: set[str] = set()  # the keys of the binaries that its node has
         self._call(card.actor.start)
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
@@ -131,32 +125,22 @@ class RemoteEvaluator(Evaluator):
 
     def trials(self, problem: Problem, trials: Sequence[Trial]) -> Iterator[Trial]:
         while trials:
-            reply = self._judge(problem, trials, None)
-            judged = [replace(trials[0], failure=reply)] if isinstance(reply, Failure) else reply
+            self._send_binaries(trials)
+            judged: list[Trial] = self._call(self._card.actor.screen, problem, trials)
             self._pool.count(self._card.node_id, timed=sum(not trial.is_torch for trial in judged))
             yield from judged
             trials = trials[len(judged) :]
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
-        return self._judge(problem, trials, seconds)
+        self._send_binaries(trials)
+        timed: list[Trial] | Failure = self._call(self._card.actor.race, problem, trials, seconds)
+        return timed
 
-    def _judge(
-        self, problem: Problem, trials: Sequence[Trial], seconds: float | None
-    ) -> list[Trial] | Failure:
-        request = (self._card.actor.judge, problem, trials, seconds)
-        if isinstance(reply := self._call(*request), _Lacking):
-            wanted = [trial.binary for trial in trials if trial.binary and trial.binary in reply.keys]
-            found = [each for each in map(binaries.load, wanted) if isinstance(each, Binary)]
-            self._call(self._card.actor.receive, PackedBinaries.of(found))
-            reply = self._call(*request)
-        if isinstance(reply, _Lacking):
-            return Failure("resources", "its binary has gone from the cache")
-        if isinstance(reply, Failure):
-            return reply
-        return [
-            replace(theirs, candidate=trial.candidate, binary=trial.binary)
-            for trial, theirs in zip(trials, reply, strict=False)
-        ]
+    def _send_binaries(self, trials: Sequence[Trial]) -> None:
+        keys = {trial.binary for trial in trials if trial.binary} - self._sent
+        if keys and (lacking := self._call(self._card.actor.lacking, keys)):
+            self._call(self._card.actor.receive, PackedBinaries.of(binaries.found(lacking)))
+        self._sent |= keys
 
     def _call(self, method: Any, *arguments: object) -> Any:
         self._interrupt()
@@ -166,9 +150,7 @@ class RemoteEvaluator(Evaluator):
                 self._interrupt()
             return ray.get(answer)
         except RayError as error:
-            self._lose(reason(error) if isinstance(error, RayTaskError) else "its actor or its node has died")
-
-    def _lose(self, cause: str) -> NoReturn:
+            cause = reason(error) if isinstance(error, RayTaskError) else "its actor or its node has died"
         self._pool.warn(self._card.node_id, f"has lost a GPU: {cause}")
         self._card.release()
-        raise CardLostError(f"{self._pool.nodes[self._card.node_id].name}: {cause}") from None
+        raise CardLostError(f"{self._pool.nodes[self._card.node_id].name}: {cause}")
