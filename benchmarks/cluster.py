@@ -152,12 +152,13 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
     ]
     planner = Planner(gpu, families.select(), Unbuilt(gpu))
     start = time.process_time()
-    plans = [planner.plan([[Span.exactly(problem)]], PRESETS["quick"])[0].at(problem) for problem in problems]
+    plans = [planner.plan([[Span.exactly(problem)]], PRESETS["quick"])[0] for problem in problems]
+    candidates = sum(len(plan.at(problem)) for plan, problem in zip(plans, problems, strict=True))
     seconds = time.process_time() - start
     print(
         f"Planning {len(problems)} problems: {seconds / len(problems) * 1e3:.0f} ms each, "
-        f"{sum(map(len, plans)) / len(plans):.1f} candidates each, "
-        f"{len({each.build for plan in plans for each in plan} - {None})} kernels in all"
+        f"{candidates / len(plans):.1f} candidates each, "
+        f"{len({build for plan in plans for build in plan.builds.values()} - {None})} kernels in all"
     )
     with Cluster() as cluster:
         cluster.add("node", gpu="stand-in")

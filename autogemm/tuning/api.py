@@ -125,7 +125,7 @@ def _together(
                 future.result()
         finally:
             for session in sessions.values():
-                session.cancel()
+                session.deadline.is_cancelled = True
     return {device: future.result() for device, future in futures.items()}
 
 

@@ -18,29 +18,22 @@ from autogemm.problem.span import Span
 from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import Effort, pool, shortlist
 
+Builds = Mapping[Kernel, Future[Outcome] | None]  # a library's kernel needs none
+
 _PLAUSIBLE = 1.4  # times the best estimate in a cell
 _LONG_US = 200  # beyond, trials are dear, and the best few differ by less than a screening can tell
 
 
-@dataclass(frozen=True)
-class PlannedTrial:
-    candidate: Candidate
-    build: Future[Outcome] | None  # a library's kernel needs none
-
-    @property
-    def is_ready(self) -> bool:
-        return self.build is None or self.build.done()
-
-    def trial(self) -> Trial:
-        """Not yet timed. Waits for the build."""
-        built = self.build and self.build.result()
-        if isinstance(built, Failure):
-            return Trial(self.candidate, failure=built)
-        return Trial(self.candidate, built.key if built else None)
+def pending(builds: Iterable[Future[Outcome] | None]) -> set[Future[Outcome]]:
+    return {build for build in builds if build and not build.done()}
 
 
-def pending(plan: Iterable[PlannedTrial]) -> set[Future[Outcome]]:
-    return {planned.build for planned in plan if planned.build and not planned.is_ready}
+def untimed(candidate: Candidate, builds: Builds) -> Trial:
+    """A candidate's trial, with its binary or the failure of its build. Waits for that build."""
+    built = build.result() if (build := builds[candidate.kernel]) else None
+    if isinstance(built, Failure):
+        return Trial(candidate, failure=built)
+    return Trial(candidate, built.key if built else None)
 
 
 @dataclass(frozen=True)
@@ -49,21 +42,17 @@ class Plan:
 
     device: Device
     families: Mapping[str, BaseFamily]
-    builds: Mapping[Kernel, Future[Outcome] | None]
+    builds: Builds
     effort: Effort
     chosen: Mapping[Problem, Sequence[Candidate]]  # at the last size of each cell, best first
 
-    @property
-    def kernels(self) -> list[PlannedTrial]:
-        return [PlannedTrial(Candidate(kernel), build) for kernel, build in self.builds.items()]
-
-    def at(self, problem: Problem) -> list[PlannedTrial]:
+    def at(self, problem: Problem) -> Sequence[Candidate]:
         """The candidates to try at one size."""
-        if (chosen := self.chosen.get(problem)) is None:
-            offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
-            estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
-            chosen = _entrants(estimates, self.effort)
-        return [PlannedTrial(c, self.builds[c.kernel]) for c in chosen]
+        if problem in self.chosen or not self.builds:
+            return self.chosen.get(problem, ())
+        offered = (c for family in self.families.values() for c in family.offers(problem, self.device))
+        estimates = {c: estimate_us(problem, self.device, c) for c in offered if c.kernel in self.builds}
+        return _entrants(estimates, self.effort)
 
 
 def _entrants(estimates: Mapping[Candidate, float], effort: Effort) -> list[Candidate]:

@@ -11,7 +11,7 @@ from autogemm.errors import ToolchainError
 from autogemm.kernel import Candidate, Failure
 from autogemm.log import logger, warn_once
 from autogemm.problem import Problem
-from autogemm.tuning.planner import PlannedTrial, pending
+from autogemm.tuning.planner import Builds, pending, untimed
 from autogemm.tuning.shortlist import Effort
 
 _SAVE_EVERY_SECONDS = 2
@@ -59,14 +59,14 @@ class Search:
         lasting = (t for t in self._trials.values() if t not in doubted)
         return replace(self._start, finalists=self._finalists, trials=tuple(lasting))
 
-    def run(self, plan: Sequence[PlannedTrial]) -> None:
+    def run(self, plan: Sequence[Candidate], builds: Builds) -> None:
         if not self._verify_torch():
             return
-        if self._start.problem.batch_invariant and not self._learn_canonical_bits(plan):
+        if self._start.problem.batch_invariant and not self._learn_canonical_bits(plan, builds):
             return
-        for built in self._as_built(plan):
+        for built in self._as_built(plan, builds):
             self._screen(built)
-        variants = {planned.candidate: planned.candidate.variants for planned in plan}
+        variants = {candidate: candidate.variants for candidate in plan}
         refinable = [trial for trial in self._fastest() if variants.get(trial.candidate)]
         self._screen(
             Trial(Candidate(best.candidate.kernel, knobs), best.binary)
@@ -92,9 +92,9 @@ class Search:
             self._trials[TORCH] = Trial(TORCH, failure=failure)
         return True
 
-    def _learn_canonical_bits(self, plan: Sequence[PlannedTrial]) -> bool:
+    def _learn_canonical_bits(self, plan: Sequence[Candidate], builds: Builds) -> bool:
         """Without them no kernel can be trusted to agree with those of other sizes, and none is tried."""
-        for [trial] in self._as_built([planned for planned in plan if planned.candidate.is_canonical][:1]):
+        for [trial] in self._as_built([each for each in plan if each.is_canonical][:1], builds):
             judged = trial if trial.failure else self._evaluator.trial(self._start.problem, trial)
             self._canonical_bits = judged.bits
             self._note(judged)
@@ -116,13 +116,13 @@ class Search:
             and (failure.is_transient or (failure.cause in _WHILE_RUNNING and trial.family not in have_run))
         ]
 
-    def _as_built(self, plan: Sequence[PlannedTrial]) -> Iterator[list[Trial]]:
+    def _as_built(self, plan: Sequence[Candidate], builds: Builds) -> Iterator[list[Trial]]:
         """Each time, all that have become ready."""
         waiting = list(plan)
         while waiting and self._in_time():
-            building = pending(waiting)
-            if ready := [_trial_of(planned) for planned in waiting if planned.build not in building]:
-                waiting = [planned for planned in waiting if planned.build in building]
+            building = pending(builds[each.kernel] for each in waiting)
+            if ready := [_trial_of(each, builds) for each in waiting if builds[each.kernel] not in building]:
+                waiting = [each for each in waiting if builds[each.kernel] in building]
                 yield ready
             else:
                 wait(building, timeout=0.1, return_when=FIRST_COMPLETED)
@@ -198,8 +198,8 @@ class Search:
         )
 
 
-def _trial_of(planned: PlannedTrial) -> Trial:
+def _trial_of(candidate: Candidate, builds: Builds) -> Trial:
     try:
-        return planned.trial()
+        return untimed(candidate, builds)
     except ToolchainError as error:  # another family's compiler may still work
-        return Trial(planned.candidate, failure=Failure("resources", str(error)))
+        return Trial(candidate, failure=Failure("resources", str(error)))

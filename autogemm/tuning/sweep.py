@@ -24,7 +24,7 @@ from autogemm.problem.span import Span
 from autogemm.settings import EFFORTS
 from autogemm.tuning import toolchain
 from autogemm.tuning.cost import waves
-from autogemm.tuning.planner import Plan, PlannedTrial
+from autogemm.tuning.planner import Plan
 from autogemm.tuning.search import Evaluator, Search
 
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
@@ -73,9 +73,9 @@ class _Unfinished(Exception):
 class _Screened(NamedTuple):
     """The pool's best at one size."""
 
-    plan: Sequence[PlannedTrial]
+    plan: Sequence[Candidate]
     race: Result
-    rivals: Sequence[PlannedTrial]  # its finalists, the fastest first
+    rivals: Sequence[Candidate]  # its finalists, the fastest first
 
 
 class Sweep:
@@ -87,13 +87,12 @@ class Sweep:
         plan: Plan,
         goal: Goal,
         evaluator: Evaluator,
-        *,
         has_time: Callable[[], bool],
         on_trial: Callable[[Trial], None],
     ) -> None:
         self._span, self._plan, self._goal, self._model = span, plan, goal, goal.device.model
         self._search = functools.partial(Search, evaluator=evaluator, has_time=has_time, on_trial=on_trial)
-        self._holder: PlannedTrial | None = None  # the leader of the cell before, with its refined knobs
+        self._holder: Candidate | None = None  # the leader of the cell before, with its refined knobs
         self._barred: set[Kernel] = set()  # wrong at some size, and so trusted at none
 
     def run(self) -> None:
@@ -136,7 +135,7 @@ class Sweep:
         )
         searched = dict(start.searched)
         try:
-            search.run(self._plan.at(start.problem))
+            search.run(self._plan.at(start.problem), self._plan.builds)
             for name in goal.families if search.is_complete else ():
                 searched[name] = max(goal.effort, searched.get(name, "quick"), key=EFFORTS.index)
         finally:
@@ -151,23 +150,23 @@ class Sweep:
             yield self._invariant_range(first, screened)
             return
         # A cell's end is where its tiles are full.
-        hopeful = [each for each in rivals if _gain(screened.race, each.candidate) > -_TIE]
+        hopeful = [each for each in rivals if _gain(screened.race, each) > -_TIE]
         if first < last:
             races[first] = self._race(first, hopeful)
-        leader = max(hopeful, key=lambda each: _lead(races, each.candidate), default=None)
+        leader = max(hopeful, key=lambda each: _lead(races, each), default=None)
         self._holder = leader or next(iter(rivals), None)
-        if leader and _lead(races, leader.candidate) > 0:
+        if leader and _lead(races, leader) > 0:
             # A torch that is slower with fewer rows has a spike there, which may end at any edge.
             has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
             sizes = {*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())}
             races |= {size: self._race(size, [leader]) for size in sorted(sizes)}
-            if _lead(races, leader.candidate) > 0:
+            if _lead(races, leader) > 0:
                 yield self._range(races, leader, serves=True)
                 return
         # A library's kernel leads at lone sizes, which no cut would find.
-        regular = [each for each in hopeful if each.build or each.candidate.tiling]
-        best = max(regular, key=lambda each: _best_gain(races, each.candidate), default=None)
-        if splits and best and _best_gain(races, best.candidate) > _WORTH_A_CUT:
+        regular = [each for each in hopeful if self._plan.builds[each.kernel] or each.tiling]
+        best = max(regular, key=lambda each: _best_gain(races, each), default=None)
+        if splits and best and _best_gain(races, best) > _WORTH_A_CUT:
             if step := self._first_step(best, first, last):
                 yield from self._ranges(first, step - 1, splits - 1)
                 yield from self._ranges(step, last, splits - 1, screened)
@@ -180,55 +179,52 @@ class Sweep:
     def _screen(self, size: int) -> _Screened:
         plan = self._entrants(size)
         race = self._race(size, plan)
-        return _Screened(
-            plan, race, [_as_planned(each, plan) for each in race.finalists if not each.is_torch]
-        )
+        return _Screened(plan, race, [_as_planned(x, plan) for x in race.finalists if not x.is_torch])
 
     def _invariant_range(self, first: int, screened: _Screened) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""
         races = {getattr(screened.race.problem, self._span.varies): screened.race}
         if first not in races:
-            canonical = (each for each in screened.plan if each.candidate.is_canonical)
+            canonical = (each for each in screened.plan if each.is_canonical)
             races[first] = self._race(first, [*screened.rivals, *canonical])
         for rival in screened.rivals:
-            if all(_finalist(race, rival.candidate) for race in races.values()):
+            if all(_finalist(race, rival) for race in races.values()):
                 self._holder = rival
                 return self._range(races, rival, serves=True)
         raise _Unfinished
 
-    def _first_step(self, best: PlannedTrial, first: int, last: int) -> int | None:
+    def _first_step(self, best: Candidate, first: int, last: int) -> int | None:
         """The kernel that ranks best at the range's start may have a step where `best` has none."""
-        ranked = (each for each in self._plan.at(self._span.at(first)) if each.candidate.tiling)
-        steps = (self._steps(planned, first, last) for planned in (best, *itertools.islice(ranked, 1)))
+        ranked = (each for each in self._plan.at(self._span.at(first)) if each.tiling)
+        steps = (self._steps(each, first, last) for each in (best, *itertools.islice(ranked, 1)))
         return next(itertools.chain.from_iterable(steps), None)
 
-    def _upper_part(self, best: PlannedTrial, races: Mapping[int, Result]) -> list[Result]:
+    def _upper_part(self, best: Candidate, races: Mapping[int, Result]) -> list[Result]:
         """On one step a kernel's time is level and torch's rises, so the kernel wins from some size on."""
         first, last = min(races), max(races)
-        low, high = (_gain(races[size], best.candidate) for size in (first, last))
+        low, high = (_gain(races[size], best) for size in (first, last))
         share = (high - _TIE) / (high - low) if -1 < low < _TIE < high else 0
         cut = last + 1 - int(share * (last - first)) // _FINEST * _FINEST
         if not first < cut < last:
             return []
         upper = {cut: self._race(cut, [best]), last: races[last]}
-        if _lead(upper, best.candidate) <= 0:
+        if _lead(upper, best) <= 0:
             return []
         lower = {first: races[first], cut - 1: self._race(cut - 1, [best])}
         return [self._range(lower, best, serves=False), self._range(upper, best, serves=True)]
 
-    def _entrants(self, size: int) -> list[PlannedTrial]:
+    def _entrants(self, size: int) -> Sequence[Candidate]:
         """The candidates at one size. A kernel's tile orders are tried when it first leads, and then kept."""
         plan, holder = self._plan.at(self._span.at(size)), self._holder
         if holder is None:
             return plan
-        own = holder.candidate.kernel
-        return [holder, *(_unrefined(each) if each.candidate.kernel == own else each for each in plan)]
+        return [holder, *(replace(x, variants=()) if x.kernel == holder.kernel else x for x in plan)]
 
-    def _race(self, size: int, plan: Sequence[PlannedTrial]) -> Result:
+    def _race(self, size: int, plan: Sequence[Candidate]) -> Result:
         """Verifies the kernels at this size, and races the fastest against torch."""
         effort = replace(self._plan.effort, refined=1, finalists=_RIVALS, race_seconds=_RACE_SECONDS)
         search = self._search(self._goal.blank(self._span.at(size)), effort, save=lambda _: None)
-        search.run([each for each in plan if each.candidate.kernel not in self._barred])
+        search.run([each for each in plan if each.kernel not in self._barred], self._plan.builds)
         result = search.result
         for trial in result.trials:
             if trial.failure and trial.failure.cause != "unsupported" and not trial.is_torch:
@@ -238,12 +234,12 @@ class Sweep:
             raise _Unfinished
         return result
 
-    def _range(self, races: Mapping[int, Result], kernel: PlannedTrial | None, *, serves: bool) -> Result:
+    def _range(self, races: Mapping[int, Result], kernel: Candidate | None, *, serves: bool) -> Result:
         """The range that the races span. A kernel that does not serve is the one that came nearest."""
         is_torch_wrong, last = any(race.is_torch_wrong for race in races.values()), races[max(races)]
         if is_torch_wrong and not serves:
             raise _Unfinished  # nothing may serve these sizes
-        ours = {size: kernel and _finalist(races[size], kernel.candidate) for size in sorted(races)}
+        ours = {size: kernel and _finalist(races[size], kernel) for size in sorted(races)}
         finalists = ours[max(races)] if serves else None, last.baseline
         return replace(
             last,
@@ -256,13 +252,13 @@ class Sweep:
             ),
         )
 
-    def _steps(self, planned: PlannedTrial, first: int, last: int) -> list[int]:
+    def _steps(self, candidate: Candidate, first: int, last: int) -> list[int]:
         """The sizes within a cell at which a kernel starts another wave. Without a tiling, any may."""
-        if planned.candidate.tiling is None:
+        if candidate.tiling is None:
             return _edges(first, last)
 
         def waves_at(size: int) -> int:
-            return waves(self._span.at(size), self._plan.device, planned.candidate)
+            return waves(self._span.at(size), self._plan.device, candidate)
 
         steps, most = [first], waves_at(last)
         while len(steps) <= _TALL_STEPS and (now := waves_at(steps[-1])) < min(most, _MANY_WAVES):
@@ -276,13 +272,10 @@ def _edges(first: int, last: int) -> list[int]:
     return [edge + 1 for edge in range(first + -first % tile, last - 1, tile)]
 
 
-def _unrefined(planned: PlannedTrial) -> PlannedTrial:
-    return replace(planned, candidate=replace(planned.candidate, variants=()))
-
-
-def _as_planned(trial: Trial, plan: Sequence[PlannedTrial]) -> PlannedTrial:
-    planned = next(each for each in plan if each.candidate.kernel == trial.candidate.kernel)
-    return replace(planned, candidate=replace(planned.candidate, knobs=trial.candidate.knobs, variants=()))
+def _as_planned(trial: Trial, plan: Sequence[Candidate]) -> Candidate:
+    """A trial's candidate, with the tiling that the plan has for its kernel, and no variants left to try."""
+    planned = next(each for each in plan if each.kernel == trial.candidate.kernel)
+    return replace(planned, knobs=trial.candidate.knobs, variants=())
 
 
 def _finalist(race: Result, candidate: Candidate) -> Trial | None:

@@ -1,11 +1,9 @@
 """The work of each stage: it runs a version's generator, compiler or kernels, and notes what happened."""
 
-import contextlib
 import ctypes
-import threading
-from collections import deque
+import functools
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from autogemm import cache, cutlass_bridge
@@ -14,11 +12,12 @@ from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc, smoke
 from autogemm.compiler.builder import Outcome
 from autogemm.device import Device
-from autogemm.errors import CardLostError, ClusterError, ToolchainError
+from autogemm.errors import ClusterError, ToolchainError
 from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.space import cuda_version
 from autogemm.kernel import Failure, Kernel
 from autogemm.problem import Problem
+from autogemm.tuning.cards import Deadline, share
 from autogemm.tuning.machines import Machines
 from autogemm.tuning.search import Evaluator
 from autogemm.upgrade.cases import Case
@@ -88,41 +87,14 @@ def run_all(
     sides: Sequence[Side], cases: Sequence[Case], where: Machines, cards: Sequence[Device], seconds: float
 ) -> list[Device]:
     """Each case runs whole on one card, and again on another if that is lost. Gives those that are left."""
-    waiting, left, stopped = deque(cases), list(cards), threading.Event()
-
-    def interrupt() -> None:
-        if stopped.is_set():
-            raise CancelledError
-
-    def take() -> Case | None:
-        with contextlib.suppress(IndexError):
-            return waiting.popleft()
-        return None
-
-    def serve(card: Device) -> None:
-        case = None
-        try:
-            with where.evaluator(card, interrupt) as evaluator:
-                while case := take():
-                    run(sides, case, evaluator, seconds)
-        except CardLostError:
-            left.remove(card)
-            waiting.extend(filter(None, [case]))
-
-    while waiting:
-        if not left:
-            raise ClusterError(f"the cluster has lost every {cards[0].name}; run the check again")
-        with ThreadPoolExecutor(len(left), "autogemm-gpu") as pool:
-            try:
-                for server in as_completed([pool.submit(serve, card) for card in left[: len(waiting)]]):
-                    server.result()
-            except BaseException:
-                stopped.set()
-                raise
+    tasks = [functools.partial(run, sides, case, seconds) for case in cases]
+    left = share(tasks, cards, min(len(cards), len(tasks)), where.evaluator, Deadline())
+    if not left:
+        raise ClusterError(f"the cluster has lost every {cards[0].name}; run the check again")
     return left
 
 
-def run(sides: Sequence[Side], case: Case, evaluator: Evaluator, seconds: float) -> None:
+def run(sides: Sequence[Side], case: Case, seconds: float, evaluator: Evaluator) -> None:
     """Verifies each side's binary, then races those that are right against each other and torch."""
     entrants: list[tuple[Side, Trial]] = []
     for side in sides:

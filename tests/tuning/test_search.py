@@ -14,7 +14,6 @@ from autogemm.device import Device
 from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.tuning.cost import estimate_us
-from autogemm.tuning.planner import PlannedTrial
 from autogemm.tuning.search import Evaluator, Search
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
@@ -47,13 +46,13 @@ class Replay(Evaluator):
 def entry(name, variants=(), key=None):
     build = Future()
     build.set_result(Binary(key or name, "file", name))
-    return PlannedTrial(Candidate(Kernel("ours", name, {"name": name}), variants=variants), build)
+    return Candidate(Kernel("ours", name, {"name": name}), variants=variants), build
 
 
 def search(entries, evaluator, start=BLANK, has_time=lambda: True, effort=EFFORT):
     entries = [entry(item) if isinstance(item, str) else item for item in entries]
     run = Search(start, effort, evaluator, has_time=has_time, save=lambda _: None, on_trial=lambda _: None)
-    run.run(entries)
+    run.run([candidate for candidate, _ in entries], {each.kernel: build for each, build in entries})
     return run
 
 
@@ -129,7 +128,7 @@ def test_a_quick_search_comes_near_the_best_of_a_recorded_full_one(record):
     chosen = shortlist(estimates, min(estimates.values()), quick, False, lambda _: False)
     names = {str(Candidate(c.kernel, knobs)) for c in chosen for knobs in (c.knobs, *c.variants)}
     evaluator = Replay(dict.fromkeys(names, Failure("unsupported", "not recorded")) | times)
-    entries = [replace(entry(str(candidate)), candidate=candidate) for candidate in chosen]
+    entries = [(candidate, entry(candidate.kernel.name)[1]) for candidate in chosen]
     result = search(entries, evaluator, replace(BLANK, problem=problem), effort=quick).result
     assert result.best_generated["time_us"] <= 1.02 * min(us for name, us in times.items() if name != "torch")
     assert len(evaluator.tried) < len(times)
