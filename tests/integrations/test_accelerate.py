@@ -11,18 +11,21 @@ import transformers
 from accelerate import hooks
 from children import output_of, start
 from closeness import error
+from routes import choose_without_timing
 from tiny_models import build, gradients, logits, tokens
 from torch import nn
 
 import autogemm
+from autogemm.tuning import on_demand
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 GATED = "gated MLP, silu"
 
 
 @pytest.fixture
-def kernels(planted, torch_never_wins, launches, monkeypatch):
-    monkeypatch.setenv("AUTOGEMM_MAX_M", "16")
+def kernels(planted, no_results, launches, monkeypatch):
+    """The launches, where a kernel wins at every size. In a real race, torch would beat the planted one."""
+    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
     return launches
 
 
