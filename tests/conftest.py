@@ -147,6 +147,17 @@ def launches(monkeypatch):
 
 
 @pytest.fixture
+def interpreted(launches, monkeypatch, tmp_path):
+    """`launches`, where Triton's interpreter runs a kernel for each CPU call that the family takes."""
+    from interpreted_family import InterpretedFamily  # imports torch
+
+    family = InterpretedFamily(tmp_path)
+    monkeypatch.setitem(families.registry(), "triton", family)
+    monkeypatch.setattr(lookup, "lookup", family.has_won)
+    return launches
+
+
+@pytest.fixture
 def watched_nvcc(monkeypatch, tmp_path):
     watched = WatchedNvcc(tmp_path)
     monkeypatch.setenv("AUTOGEMM_NVCC", str(watched.path))

@@ -41,6 +41,15 @@ def test_a_model_gives_the_same_logits_gradients_and_text(kind, tmp_path, epilog
     assert len(epilogues) == 3 * 4
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_oss"])
+def test_each_layer_of_experts_is_two_routed_kernels(kind, interpreted):
+    model = build(kind, torch.bfloat16, num_hidden_layers=1)
+    expected = logits(model)
+    model.set_experts_implementation("autogemm")
+    assert error(logits(model), expected) < 0.03
+    assert [problem.top for problem in interpreted] == [2, 1]
+
+
 def layer_of(activation, **variant):
     @use_experts_implementation(**variant)
     class Experts(nn.Module):

@@ -42,40 +42,45 @@ ROUTINGS = {
 }
 
 
-def test_any_routing_and_the_same_bits_in_every_run(where):
-    x, gate_up, down, indices, weights = layer(where)
+def test_any_routing_and_the_same_bits_in_every_run(runner):
+    x, gate_up, down, indices, weights = layer(runner.where)
     for change in ROUTINGS.values():
         arguments = x, gate_up, down, change(indices), weights
         assert_close(result := autogemm.experts(*arguments), reference(*arguments))
-        assert torch.equal(result, autogemm.experts(*arguments))
+        assert runner.launched(2)
+        if runner.name != "interpreter":  # which runs one program at a time, and slowly
+            assert torch.equal(result, autogemm.experts(*arguments)) and runner.launched(2)
     assert not autogemm.experts(x, gate_up, down, indices + E, weights * torch.nan).any()
-    assert autogemm.experts(*layer(where, tokens=0)).shape == (0, H)
+    assert autogemm.experts(*layer(runner.where, tokens=0)).shape == (0, H)
+    assert runner.launched(2)
 
 
-def test_gpt_oss_with_its_biases_and_transposed_weights(where):
-    x, gate_up, down, *routing = layer(where)
+def test_gpt_oss_with_its_biases_and_transposed_weights(runner):
+    x, gate_up, down, *routing = layer(where := runner.where)
     more = {"gate_up_bias": randn(E, 2 * INNER, where=where), "down_bias": randn(E, H, where=where)}
     arguments = x, gate_up.mT.contiguous().mT, down.mT.contiguous().mT, *routing
     assert_close(
         autogemm.experts(*arguments, activation="gpt_oss", **more), reference(*arguments, "gpt_oss", **more)
     )
+    assert runner.launched(2)
 
 
 @pytest.mark.parametrize(("format", "inner"), [("int4", INNER), ("mxfp4", 96)])
-def test_quantized_experts(where, format, inner):
-    x, *matrices, indices, weights = layer(where, inner=inner)
+def test_quantized_experts(runner, format, inner):
+    x, *matrices, indices, weights = layer(runner.where, inner=inner)
     packed = [autogemm.quantize(each, format) for each in matrices]
     plain = [each.dequantize() for each in packed]
     assert_close(autogemm.experts(x, *packed, indices, weights), reference(x, *plain, indices, weights))
-    if where == "cpu":
+    assert runner.launched(2)
+    if runner.where == "cpu":
         x.requires_grad_()
         results = autogemm.experts(x, *packed, indices, weights), reference(x, *plain, indices, weights)
         assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results), 2e-2)
 
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
-def test_gradients_of_the_inputs_the_routing_weights_and_the_experts(where, backend):
-    x, gate_up, down, indices, weights = layer(where)
+def test_gradients_of_the_inputs_the_routing_weights_and_the_experts(runner, backend):
+    x, gate_up, down, indices, weights = layer(where := runner.where)
     indices, bias = indices.where(indices != 2, -1), randn(E, H, where=where)  # one expert is idle
     leaves = [each.requires_grad_() for each in (x, gate_up, down, weights, bias)]
     function = (
@@ -86,10 +91,12 @@ def test_gradients_of_the_inputs_the_routing_weights_and_the_experts(where, back
     for pair in zip(ours, expected, strict=True):
         assert_close(*pair, 1.5e-2)
     assert not ours[1][2].any()
+    assert runner.launched(6)
 
 
 @pytest.mark.parametrize("scaling", ["row", "block"])
-def test_scaled_grouped_mm_follows_its_offsets(where, scaling):
+def test_scaled_grouped_mm_follows_its_offsets(runner, scaling):
+    where = runner.where
     a, b = (randn(*shape, where=where).to(torch.float8_e4m3fn) for shape in ((70, 384), (E, 272, 384)))
     shapes = ((70,), (E, 272)) if scaling == "row" else ((70, 3), (E, 3, 3))
     scale_a, scale_b = (randn(*shape, where=where, dtype=torch.float32).abs() for shape in shapes)
@@ -104,12 +111,13 @@ def test_scaled_grouped_mm_follows_its_offsets(where, scaling):
             [wide_a[i:j] @ each for i, j, each in zip([0, *ends], ends, wide_b, strict=False)]
         )
         assert_close(autogemm.scaled_grouped_mm(a, b.mT, scale_a, scale_b, offs), expected)
+        assert runner.launched(1)
     with pytest.raises(InputError, match=r"\(\(70,\), \(5, 272\)\) for rows"):
         autogemm.scaled_grouped_mm(a, b.mT, scale_a[1:], scale_b, offs)
 
 
 @pytest.mark.gpu
-def test_a_captured_layer_follows_a_new_routing():
+def test_a_captured_layer_follows_a_new_routing(torch_never_wins, launches):
     x, gate_up, down, indices, weights = arguments = layer("cuda")
     autogemm.experts(*arguments)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -117,6 +125,7 @@ def test_a_captured_layer_follows_a_new_routing():
     indices.copy_(indices.roll(1, 0) * 2)
     graph.replay()
     assert_close(result, reference(x, gate_up, down, indices, weights))
+    assert len(launches) == 4
 
 
 @pytest.mark.parametrize(

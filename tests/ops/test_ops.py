@@ -95,6 +95,7 @@ def test_a_negated_view_keeps_its_sign(ran):
     a, b = torch.randn(3, 4, dtype=torch.complex64), torch.randn(4, 5)
     for view in (a.imag, a.conj().imag):
         same(autogemm.matmul(view, b), view @ b)
+        assert ran(0 if view.is_neg() else 1)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (3, 1), (3, 5), (2, 1, 5), (2, 3, 5)])
@@ -145,6 +146,7 @@ def test_sizes_of_zero_and_one(requires_grad, ran):
             same(torch.autograd.grad(ours, (x, weight, bias)), torch.autograd.grad(theirs, (x, weight, bias)))
         else:
             same(autogemm.gated_linear(x, weight, weight), F.silu(x @ weight.T) * (x @ weight.T))
+        assert ran((6 if requires_grad else 4) * m * n * k), (m, n, k)
 
 
 def test_special_values(ran):
@@ -188,6 +190,7 @@ def test_out_may_be_the_addend_and_autograd_sees_it_change(ran):
     same(autogemm.addmm(c, a, b, out=c), expected)
     loss = (c * torch.ones(4, requires_grad=True)).sum()
     autogemm.matmul(a, b, out=c)
+    assert ran(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
@@ -202,6 +205,10 @@ def test_a_result_can_be_changed_in_place_under_autograd(ran):
         autogemm.linear(a, b, shift),
     ):
         assert y.add_(shift).requires_grad
+    assert ran(5)
+
+
+DERIVED = 1 + 2 + 2 + 3 * 2  # launches for a GEMM: itself, its gradients twice, and those of all three
 
 
 def same_derivatives(ours, theirs, tensors):
@@ -221,6 +228,7 @@ def test_first_and_second_derivatives_of_linear(activation, ran):
         lambda x, w, b, r: torch_linear(x, w, b, activation, r),
         randoms((2, 3, 4), (5, 4), (5,), (2, 3, 5), requires_grad=True),
     )
+    assert ran(DERIVED)
 
 
 def test_first_and_second_derivatives_of_the_others(ran):
@@ -236,6 +244,7 @@ def test_first_and_second_derivatives_of_the_others(ran):
         lambda x, gate, up: F.silu(x @ gate.T) * (x @ up.T),
         randoms((3, 4), (5, 4), (5, 4), requires_grad=True),
     )
+    assert ran(7 * DERIVED)
 
 
 def test_the_backward_pass_runs_on_kernels_and_only_as_far_as_needed(ran):
@@ -279,6 +288,7 @@ def test_autocast_casts_as_torch_does(ran):
         outcome(torch_linear, torch.matmul, torch.addmm),
     )
     torch.testing.assert_close(ours, theirs, rtol=0.03, atol=0.1)
+    assert ran(0)  # the planted family takes only fp32
 
 
 def layer(x, weight, bias):
@@ -326,6 +336,7 @@ def test_linear_takes_nested_tensors(layout, ran):
     *sequences, weight = randoms((2, 4), (3, 4), (5, 4))
     y = autogemm.linear(torch.nested.nested_tensor(sequences, layout=layout), weight)
     same(list(y.unbind()), [F.linear(x, weight) for x in sequences])
+    assert ran(0)
 
 
 def test_batched_gradients(ran):
@@ -335,6 +346,7 @@ def test_batched_gradients(ran):
         for f in (autogemm.linear, F.linear)
     )
     same(ours, theirs)
+    assert ran(1)  # the forward: batched gradients have no memory of their own
 
 
 def test_torch_compile_traces_one_graph():
@@ -386,3 +398,4 @@ def test_bad_input_gets_one_line(call, cause, ran):
     with pytest.raises(InputError, match=cause) as caught:
         call()
     assert "\n" not in str(caught.value)
+    assert ran(cause == "residual is 3")  # which is added to the product, as it may broadcast that

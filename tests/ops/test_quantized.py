@@ -98,20 +98,24 @@ def test_fp8_with_block_scales_and_groups_larger_than_128():
 
 
 @pytest.mark.parametrize("form", [("int4",), ("int8",), ("e4m3",), ("mxfp4",), ("nvfp4",)], ids=str)
-def test_linear_is_that_of_the_dequantized_weight(where, form):
+def test_linear_is_that_of_the_dequantized_weight(runner, form):
+    where = runner.where
     weight, x = quantized(*form).to(where), randn(2, 5, K, where=where)
     bias, residual = randn(N, where=where), randn(2, 5, N, where=where)
     expected = F.gelu(F.linear(x.double(), weight.dequantize().double(), bias.double())) + residual
     assert_close(autogemm.linear(x, weight, bias, activation="gelu", residual=residual), expected)
+    assert runner.launched(1)
 
 
-def test_gating_groups_gradients_and_odd_inputs(where):
+def test_gating_groups_gradients_and_odd_inputs(runner):
+    where = runner.where
     gate, up, x = quantized(where=where), quantized(where=where, seed=1), randn(10, K, where=where)
     plain = x.double() @ gate.dequantize().double().T
     assert_close(
         autogemm.gated_linear(x, gate, up), F.silu(plain) * (x.double() @ up.dequantize().double().T)
     )
     assert autogemm.linear(x[:0], gate).shape == (0, N)
+    assert runner.launched(1)
 
     experts, offs = (
         quantize(randn(3, N, K, where=where), "int4"),
@@ -122,9 +126,11 @@ def test_gating_groups_gradients_and_odd_inputs(where):
         [F.linear(x[:4].double(), stack[0]) + bias[0], F.linear(x[4:].double(), stack[2]) + bias[2]]
     )
     assert_close(autogemm.grouped_mm(x, experts, offs, bias=bias), expected)
+    assert runner.launched(1)
 
     x.requires_grad_()
     y = autogemm.linear(x, gate).add_(1)
+    assert runner.launched(1)
     assert_close(torch.autograd.grad(y, x, y.detach())[0], y.double() @ gate.dequantize().double())
 
 

@@ -47,6 +47,18 @@ def _binary_op(builder, left, right, op):
     return interpreter.TensorHandle(_convert(wide, tl.float32, tl.bfloat16), tl.bfloat16)
 
 
+def _scan(scan, tensors):
+    """Of one vector, in steps that double. Triton's own calls the function for each element."""
+    (x,) = tensors
+    data, step = x.handle.data.copy(), 1
+    assert data.ndim == 1
+    while step < len(data):
+        before, own = (scan.to_tensor(each, x.dtype) for each in (np.roll(data, step), data))
+        data[step:] = scan.combine_fn.fn(before, own).handle.data[step:]
+        step *= 2
+    return [scan.to_tensor(data, x.dtype)]
+
+
 def _call(function, *arguments, **options):
     """Triton's library functions, such as `tl.sum`, were defined before the interpreter was turned on."""
     return function.fn(*arguments, **options)
@@ -105,6 +117,7 @@ def _run(kernel, *arguments):
             mock.patch.object(interpreter, "_convert_float", _convert),
             mock.patch.object(interpreter.InterpreterBuilder, "create_dot", _dot),
             mock.patch.object(interpreter.InterpreterBuilder, "binary_op", _binary_op),
+            mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
             mock.patch.object(triton.JITFunction, "__call__", _call),
             np.errstate(all="ignore"),
         ):
