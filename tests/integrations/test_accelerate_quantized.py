@@ -1,4 +1,4 @@
-"""`accelerate` with quantized weights. On a CPU, torch computes what the kernels would."""
+"""`accelerate` with quantized weights, whose kernels run in Triton's interpreter."""
 
 import copy
 import io
@@ -18,7 +18,6 @@ from torch.nn.utils import prune
 from torchao.quantization import Int8DynamicActivationInt8WeightConfig, Int8WeightOnlyConfig, quantize_
 
 import autogemm
-from autogemm.runtime.dispatch import Gemm
 
 BF16 = torch.bfloat16
 ROUNDING = 0.03
@@ -26,18 +25,9 @@ load = transformers.AutoModelForCausalLM.from_pretrained
 
 
 @pytest.fixture
-def signatures(planted, monkeypatch):
-    """Those of the calls that reach `Gemm.launch` with a packed weight."""
-    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
-    seen, launch = [], Gemm.launch
-
-    def spy(gemm, *args):
-        if gemm.signature.b.packing:
-            seen.append(gemm.signature)
-        return launch(gemm, *args)
-
-    monkeypatch.setattr(Gemm, "launch", spy)
-    return seen
+def formats(interpreted):
+    """Gives the format of each packed weight that a kernel has multiplied by."""
+    return lambda: [problem.packing.name for problem in interpreted if problem.packing]
 
 
 def quantized(kind="llama", weights="int4", **changes):
@@ -56,12 +46,12 @@ def quantized(kind="llama", weights="int4", **changes):
         ("gpt_oss", "mxfp4", 12),
     ],
 )
-def test_it_agrees_with_its_dequantized_twin_and_is_saved_as_that(kind, weights, calls, signatures, tmp_path):
+def test_it_agrees_with_its_dequantized_twin_and_is_saved_as_that(kind, weights, calls, formats, tmp_path):
     model, report = quantized(kind, weights, num_experts_per_tok=4)  # so that no rounding changes a route
     twin = dequantize_into(build(kind, BF16, num_experts_per_tok=4), model)
     before = logits(model)
     assert error(before, logits(twin)) < ROUNDING
-    assert [each.b.packing.name for each in signatures] == [weights] * calls
+    assert formats() == [weights] * calls
     assert report.left["lm_head"] == "unquantized: it is the output head"
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(load(tmp_path).state_dict(), twin.state_dict(), rtol=0, atol=0)
@@ -69,7 +59,7 @@ def test_it_agrees_with_its_dequantized_twin_and_is_saved_as_that(kind, weights,
     assert model.generate(tokens(), max_new_tokens=2).shape == (2, 10)
 
 
-def test_its_state_and_its_copies_keep_the_same_bits(signatures):
+def test_its_state_and_its_copies_keep_the_same_bits(formats):
     model, _ = quantized()
     expected = logits(model)
     other, _ = quantized(initializer_range=0.02)
@@ -79,6 +69,7 @@ def test_its_state_and_its_copies_keep_the_same_bits(signatures):
     other.load_state_dict(torch.load(io.BytesIO(state.getvalue())), assign=True)
     for each in (other, copy.deepcopy(model), torch.load(io.BytesIO(whole.getvalue()), weights_only=False)):
         assert torch.equal(logits(each), expected)
+    assert formats() == ["int4"] * 12 * 5
     assert error(logits(model.half()), expected) < ROUNDING
 
 
@@ -90,7 +81,7 @@ def test_a_program_that_only_imports_autogemm_can_load_its_state(tmp_path):
     assert sorted(output_of(start(program, tmp_path / "state.pt")).split()) == ["SavedTensor", "Tensor"]
 
 
-def test_lora_trains_on_it(signatures, tmp_path):
+def test_lora_trains_on_it(formats, tmp_path):
     model, _ = quantized()
     pair = []
     for each in (model, dequantize_into(build(dtype=BF16), model)):
@@ -99,6 +90,7 @@ def test_lora_trains_on_it(signatures, tmp_path):
         pair.append(peft.get_peft_model(each, config))
     ours, theirs = map(gradients, pair)
     assert len(ours) == 8
+    assert formats() == ["int4"] * 14
     assert all(error(ours[name], theirs[name]) < 0.1 for name in theirs)
     pair[0].save_pretrained(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()
@@ -164,12 +156,12 @@ def compressed_checkpoint(folder, scheme):
 
 
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A16"])
-def test_a_checkpoint_of_compressed_tensors_gets_our_kernels(scheme, signatures, tmp_path):
+def test_a_checkpoint_of_compressed_tensors_gets_our_kernels(scheme, formats, tmp_path):
     compressed_checkpoint(tmp_path / "theirs", scheme)
     model, expected = load(tmp_path / "theirs"), logits(load(tmp_path / "theirs"))
     assert not autogemm.accelerate(model).left
     assert error(logits(model), expected) < ROUNDING
-    assert len(signatures) == 12
+    assert len(formats()) == 12
     model.save_pretrained(tmp_path / "ours")
     assert error(logits(load(tmp_path / "ours")), expected) < ROUNDING
 
@@ -181,7 +173,7 @@ def test_a_scheme_with_quantized_activations_stays_as_it_is(tmp_path):
     assert torch.equal(logits(model), logits(load(tmp_path)))
 
 
-def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(signatures, tmp_path):
+def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(formats, tmp_path):
     model = build(dtype=BF16)
     quantize_(model.model.layers[0], Int8WeightOnlyConfig(version=2))
     quantize_(model.model.layers[1], Int8DynamicActivationInt8WeightConfig(version=2))
@@ -189,21 +181,52 @@ def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(signatu
     assert len(report.left) == 7
     assert all("not weight-only" in why for why in report.left.values())
     assert error(logits(model), expected) < ROUNDING
-    assert len(signatures) == 6
+    assert len(formats()) == 6
     with pytest.raises(autogemm.AutogemmError, match="save the state_dict"):
         model.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-def test_a_part_of_a_quantized_checkpoint_is_left_for_the_whole_to_save(tmp_path):
+def torchao_checkpoint(folder):
+    build(dtype=BF16).save_pretrained(folder / "plain")
+    config = transformers.TorchAoConfig(Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+    load(folder / "plain", quantization_config=config).save_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    "write", [lambda x: compressed_checkpoint(x, "W4A16"), torchao_checkpoint], ids=["compressed", "torchao"]
+)
+def test_a_part_of_a_quantized_checkpoint_is_left_for_the_whole_to_save(write, tmp_path):
+    write(tmp_path / "theirs")
+    model = load(tmp_path / "theirs")
+    for part, count in {"model": 14, "model.layers.0": 7, "model.layers.0.mlp.up_proj": 1}.items():
+        report = autogemm.accelerate(model.get_submodule(part), weights="int8")
+        assert not report.changed and len(report.left) == count
+        assert all("accelerate the whole model" in why for why in report.left.values())
+    model.save_pretrained(tmp_path / "parts", save_original_format=False)  # which torchao's lacks
+    expected = logits(load(tmp_path / "theirs"))
+    assert torch.equal(logits(load(tmp_path / "parts")), expected)
+    assert not autogemm.accelerate(model).left
+    model.save_pretrained(tmp_path / "whole")
+    assert error(logits(load(tmp_path / "whole")), expected) < ROUNDING
+
+
+def test_a_part_whose_own_config_says_nothing_of_the_checkpoint_is_left_too(tmp_path):
+    """So it is with the language model of a multimodal one."""
     compressed_checkpoint(tmp_path, "W4A16")
     model = load(tmp_path)
-    report = autogemm.accelerate(model.model.layers[0])
-    assert len(report.left) == 7
-    assert all("accelerate the whole model" in why for why in report.left.values())
+    del model.config.quantization_config
+    assert not autogemm.accelerate(model.model).changed
 
 
-def test_a_torchao_model_takes_newer_weights_of_torchaos_in_place(signatures):
+def test_a_part_that_was_quantized_after_a_plain_load_is_taken(tmp_path):
+    build(dtype=BF16, attention_bias=True).save_pretrained(tmp_path)
+    layer = load(tmp_path).model.layers[0].self_attn.q_proj
+    quantize_(layer, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+    assert autogemm.accelerate(layer).changed == {"": "linear layer, int8"}
+
+
+def test_a_torchao_model_takes_newer_weights_of_torchaos_in_place(formats):
     model, newer = build(dtype=BF16), build(dtype=BF16, initializer_range=0.05)
     for each in (model, newer):
         quantize_(each.model, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
@@ -212,18 +235,18 @@ def test_a_torchao_model_takes_newer_weights_of_torchaos_in_place(signatures):
     with torch.inference_mode():
         model.load_state_dict(state)
     assert error(logits(model), logits(newer)) < ROUNDING
-    assert len(signatures) == 12
+    assert len(formats()) == 12
 
 
 class PackedLayer(nn.Module):
     """Holds the tensors of a GPTQ or AWQ checkpoint, as those formats are written."""
 
-    def __init__(self, form, bits):
+    def __init__(self, form, bits, zero=128, ends=(2, 253)):
         super().__init__()
         generator, count = torch.Generator().manual_seed(0), 32 // bits
         codes, zeros = (torch.randint(1 << bits, (rows, 64), generator=generator) for rows in (256, 2))
-        if bits == 8:  # symmetric, and with room for a zero point that is off by one
-            codes, zeros = codes.clamp(2, 253), torch.full_like(zeros, 128)
+        if bits == 8:  # by default symmetric, and with room for a zero point that is off by one
+            codes, zeros = codes.clamp(*ends), torch.full_like(zeros, zero)
         scales = (torch.rand(2, 64, generator=generator) + 1).half() / 64
         self.plain = (codes - zeros.repeat_interleave(128, 0)) * scales.repeat_interleave(128, 0)
         order = {"awq": [0, 2, 4, 6, 1, 3, 5, 7], "own": [*range(count)][::-1]}.get(form, [*range(count)])
@@ -247,9 +270,23 @@ class PackedLayer(nn.Module):
 @pytest.mark.parametrize(
     ("form", "bits"), [*itertools.product(["gptqmodel", "autogptq", "gptq_v2", "own"], [4, 8]), ("awq", 4)]
 )
-def test_a_layer_of_gptq_or_awq_is_taken_only_as_it_reads_itself(form, bits, signatures):
+def test_a_layer_of_gptq_or_awq_is_taken_only_as_it_reads_itself(form, bits, formats):
     layer, x = PackedLayer(form, bits), torch.randn(3, 256).half()
     expected, report = layer(x), autogemm.accelerate(layer)
     assert error(layer(x), expected) < 0.005
-    assert len(signatures) == len(report.changed) == (form != "own")
+    assert len(formats()) == len(report.changed) == (form != "own")
     assert form == "own" or torch.equal(layer.weight.dequantize(), layer.plain.mT)
+
+
+def test_eight_bits_that_int8_cannot_hold_are_left_though_the_other_format_comes_close():
+    layer, x = PackedLayer("gptq_v2", 8, zero=127, ends=(0, 255)), torch.randn(3, 256).half()
+    expected = layer(x)
+    assert "hold exactly" in autogemm.accelerate(layer).left[""]
+    assert torch.equal(layer(x), expected)
+
+
+def test_a_layer_of_gptq_that_transformers_has_set_up_is_left_for_the_whole_to_save():
+    model = build()
+    model.model.layers[0].mlp.up_proj = layer = PackedLayer("gptq_v2", 4)
+    model.initialize_weights()  # as from_pretrained does, after its quantizer has put such layers in
+    assert "accelerate the whole model" in autogemm.accelerate(layer).left[""]

@@ -119,7 +119,7 @@ def _gptq_or_awq(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
         is_exact = (errors[:count] <= torch.maximum(scales / 2, rounding)).all()
         if is_exact and errors[count:].norm() <= _MOST_ERROR * theirs[count:].norm():
             return weight
-    raise InputError(f"{type(module).__name__} holds its weight in neither GPTQ's form nor AWQ's")
+    raise InputError("its weight is in no form of GPTQ's or AWQ's that our formats hold exactly")
 
 
 def _readings(own: dict[str, Tensor], group_size: int | None) -> Iterator[QuantizedWeight]:

@@ -37,7 +37,8 @@ class Dequantizing(layers.Mixin):
                     "save_pretrained has no format for both our quantized weights and another library's; "
                     "save the state_dict instead"
                 )
-            vars(self).pop("hf_quantizer", None)
+            if vars(self).pop("hf_quantizer", None):  # transformers would also undo how that read the tensors
+                vars(self).pop("_weight_conversions", None)
             if isinstance(config := self.config, Mapping):  # diffusers' is frozen
                 kept = {name: value for name, value in config.items() if name != "quantization_config"}
                 self._internal_dict = type(config)(kept)  # type: ignore[call-arg]
@@ -51,12 +52,22 @@ def prepare(model: nn.Module) -> set[nn.Module]:
 
     Gives the modules whose checkpoint's own model is out of reach. That one would save them wrongly.
     """
-    declaring = [
-        x for x in model.modules() if getattr(getattr(x, "config", None), "quantization_config", None)
-    ]
+    declaring = [x for x in model.modules() if _is_of_a_checkpoint(x)]
     owned = {part for owner in model.modules() if "hf_quantizer" in vars(owner) for part in owner.modules()}
     for module in model.modules():
         is_saver = all(hasattr(type(module), name) for name in ("save_pretrained", "dtype"))  # PEFT's is none
         if is_saver and any(map(adopting.is_quantized, module.modules())):
             layers.become(module, Dequantizing)
     return {part for module in declaring if module not in owned for part in module.modules()}
+
+
+def _is_of_a_checkpoint(module: nn.Module) -> bool:
+    """Whether its config declares a quantized checkpoint, or it is a quantized layer that was loaded so.
+
+    A layer cannot see the config, but transformers marks what it loads. GPTQ's and AWQ's tensors are buffers,
+    which lose their marks when they move, so there the layer's own counts.
+    """
+    if not adopting.is_quantized(module):
+        return bool(getattr(getattr(module, "config", None), "quantization_config", None))
+    weights = [x for name, x in module.named_parameters(recurse=False) if name != "bias"]
+    return any(hasattr(x, "_is_hf_initialized") for x in weights or [module])
