@@ -69,5 +69,5 @@ def _is_of_a_checkpoint(module: nn.Module) -> bool:
     """
     if not adopting.is_quantized(module):
         return bool(getattr(getattr(module, "config", None), "quantization_config", None))
-    weights = [x for name, x in module.named_parameters(recurse=False) if name != "bias"]
+    weights: list[object] = [x for name, x in module.named_parameters(recurse=False) if name != "bias"]
     return any(hasattr(x, "_is_hf_initialized") for x in weights or [module])
