@@ -48,6 +48,7 @@ def connected(where: str) -> Iterator[None]:
             options = {"address": address}
         if threading.current_thread() is threading.main_thread():  # Ray installs a handler of its own
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL)
+        stack.enter_context(patching.variable("PYTHONBREAKPOINT", "pdb.set_trace"))  # Ray leaves its own
         stack.enter_context(patching.attribute(worker, "print_to_stdstream", _log))
         stack.callback(ray.shutdown)
         try:
