@@ -12,7 +12,7 @@ import autogemm
 def test_no_file_is_in_an_import_circle():
     """Imports within functions count, and so do those under TYPE_CHECKING."""
     graph = grimp.build_graph("autogemm", cache_dir=None)
-    assert graph.direct_import_exists(importer="autogemm.ops.operator", imported="autogemm.tuning.on_demand")
+    assert graph.direct_import_exists(importer="autogemm.ops.gemms", imported="autogemm.tuning.on_demand")
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     graphlib.TopologicalSorter(imports).prepare()  # its error names the circle
 

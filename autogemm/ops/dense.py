@@ -14,7 +14,8 @@ from torch import Tensor
 from autogemm.ops import checks, composite
 from autogemm.ops.affine import epilogue_of, kind_of
 from autogemm.ops.eligibility import PLAIN, autocast, is_ours
-from autogemm.ops.operator import call_eagerly, gemm_for
+from autogemm.ops.gemms import gemm_for
+from autogemm.ops.operator import call_eagerly
 from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor
 from autogemm.problem.formats import Packing

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 
 from autogemm.epilogue import ACC, ACTIVATIONS, OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.ops.gemms import gemm_for
 from autogemm.problem.signature import Signature
 from autogemm.runtime import groups, packing
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
 
-# Runs a GEMM of the backward pass. It takes a signature, whether the B comes as (N, K), and the tensors.
-Product = Callable[[Signature, bool, Sequence[Tensor]], Tensor]
+Product = Callable[[Gemm, Sequence[Tensor]], Tensor]  # runs a GEMM of the backward pass
 
-_PLAIN, _ALONG_K = Signature(), Signature(grouped=True, along_k=True)
+_MATMUL, _LINEAR = (gemm_for(Signature(), None, weights) for weights in (False, True))
+_ALONG_K = gemm_for(Signature(grouped=True, along_k=True))
 
 
 def is_derivable(signature: Signature) -> bool:
@@ -93,7 +94,7 @@ class Gradient(torch.autograd.Function):
             if signature.grouped:
                 found[0] = _of_grouped_a(signature, grad, b if weights else b.mT, rest[-1], product)
             else:
-                found[0] = product(_PLAIN, not weights, (grad, b))
+                found[0] = product(_MATMUL if weights else _LINEAR, (grad, b))
         if needs[1]:
             # It comes out laid as B itself is.
             swaps = gemm.weights == is_b_row_major
@@ -101,7 +102,7 @@ class Gradient(torch.autograd.Function):
                 of_b = _of_grouped_b(signature, a, grad, rest[-1], b_shape[0], swaps, product)
             else:
                 left, right = (_rows(a), _rows(grad)) if len(b_shape) == 2 else (a, grad)
-                of_b = product(_PLAIN, False, (right.mT, left) if swaps else (left.mT, right))
+                of_b = product(_MATMUL, (right.mT, left) if swaps else (left.mT, right))
             found[1] = of_b if is_b_row_major else of_b.mT
         return None, *found
 
@@ -141,7 +142,7 @@ def _rows(x: Tensor) -> Tensor:
 def _of_grouped_a(signature: Signature, grad: Tensor, b: Tensor, chosen: Tensor, product: Product) -> Tensor:
     """`b` is (groups, N, K)."""
     top = signature.top
-    rows = product(Signature(grouped=True, top=min(top, 1)), False, (grad, b, chosen))
+    rows = product(gemm_for(Signature(grouped=True, top=min(top, 1))), (grad, b, chosen))
     if top:
         return rows if top == 1 else rows.unflatten(0, (-1, top)).sum(1)
     is_written = torch.arange(rows.shape[0], device=rows.device) < chosen.max()
@@ -157,4 +158,4 @@ def _of_grouped_b(
         a, grad = a[order // signature.top], grad[order]
     else:
         a, offs = a.contiguous(), groups.in_range(chosen, a.shape[0])
-    return product(_ALONG_K, False, (grad.mT, a, offs) if swaps else (a.mT, grad, offs))
+    return product(_ALONG_K, (grad.mT, a, offs) if swaps else (a.mT, grad, offs))

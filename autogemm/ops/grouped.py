@@ -6,7 +6,8 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.ops.operator import call, gemm_of, opaque_to_dynamo
+from autogemm.ops.gemms import gemm_of
+from autogemm.ops.operator import call, opaque_to_dynamo
 from autogemm.ops.overrides import hand_over, is_claimed
 from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor, stacked
 from autogemm.problem.signature import SCALE_BLOCK

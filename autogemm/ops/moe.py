@@ -15,7 +15,8 @@ from autogemm.epilogue import ACC, ACTIVATIONS, UP, Epilogue, Input, call
 from autogemm.errors import InputError
 from autogemm.ops import checks, operator
 from autogemm.ops.eligibility import autocast, is_ours
-from autogemm.ops.operator import gemm_of, opaque_to_dynamo
+from autogemm.ops.gemms import gemm_of
+from autogemm.ops.operator import opaque_to_dynamo
 from autogemm.ops.overrides import hand_over, is_proxy
 from autogemm.ops.quantized import PackedTensor, Weight, as_tensor, stacked
 from autogemm.problem.formats import SLAB_ROWS

@@ -4,7 +4,6 @@ An eager call on plain tensors skips torch's dispatcher, and goes the same way f
 """
 
 import functools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,14 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from autogemm.cache import migrations
-from autogemm.device import Device
 from autogemm.epilogue import ACC, UP, Expr
 from autogemm.imports import when_imported
 from autogemm.ops import gradient
 from autogemm.ops.eligibility import is_ours
-from autogemm.problem import Problem
-from autogemm.problem.signature import Signature
+from autogemm.ops.gemms import gemm_for, parse
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import new_outputs
@@ -35,29 +31,6 @@ def opaque_to_dynamo(function: F) -> F:
     """Keeps Dynamo out of a function of tensors and constants, which AOTAutograd then traces as it runs."""
     when_imported("torch._dynamo", lambda dynamo: dynamo.allow_in_graph(function))
     return function
-
-
-@functools.cache
-def gemm_for(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
-    """The Gemm that all callers of this signature share. Its first calls tune."""
-    return Gemm(signature, _tune, check, weights)
-
-
-@functools.cache
-def gemm_of(check: Callable[..., None] | None = None, **keywords: Any) -> Gemm:
-    return gemm_for(Signature.of(**keywords), check)
-
-
-@functools.cache
-def parse(text: str) -> Gemm:
-    """From the text that a graph or an exported program holds."""
-    return gemm_of(**migrations.signature_keywords(json.loads(text)))
-
-
-def _tune(problem: Problem, device: Device) -> None:
-    from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
-
-    on_demand.first_call(problem, device)
 
 
 def call(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -> Tensor:
@@ -124,12 +97,11 @@ def _in_steps(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -
         return gemm.fallback.finish(products, given, scalars)[0]
 
 
-def _product(signature: Signature, weights: bool, tensors: Sequence[Tensor]) -> Tensor:
+def _product(gemm: Gemm, tensors: Sequence[Tensor]) -> Tensor:
     """A GEMM of a backward pass. The wrappers of `is_grads_batched` look plain, but lack storage."""
-    gemm = gemm_for(signature, None, weights)
-    if torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1]):
-        return call(gemm, tensors)
-    return gemm.fallback(tensors)[0]
+    if not (torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1])):
+        return gemm.fallback(tensors)[0]
+    return gemm.run(tensors)[0] if not torch.is_grad_enabled() and is_ours(tensors) else call(gemm, tensors)
 
 
 # The operator's kernels, by the names that integrations/operators.py gives them.

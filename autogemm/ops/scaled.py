@@ -9,7 +9,8 @@ from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
 from autogemm.ops.eligibility import is_ours
-from autogemm.ops.operator import call, gemm_of, opaque_to_dynamo
+from autogemm.ops.gemms import gemm_of
+from autogemm.ops.operator import call, opaque_to_dynamo
 from autogemm.ops.overrides import hand_over, is_claimed
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import eight_bit, invariance, stock

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import ClassVar, Literal, NamedTuple
@@ -159,7 +161,7 @@ class Gemm:
         path = self._paths.get(key) or self._add_path(key, layout, tensors, outs)
         bound = path.route.at(layout.size) if path.route else Bound(0, None)
         shape = (*(layout.dims if path.has_sized_out else ()), *path.out_dims)
-        out = shape, torch.empty(shape, device="meta").stride(), path.dtype
+        out = shape, _dense_strides(shape), path.dtype
         call = _Call(
             modes, *host.guards(given), bound.launch, bound.kernel, out, path.device_index, path.copies
         )
@@ -231,6 +233,10 @@ def _as_torch_allows(problem: Problem) -> Problem | None:
         return problem.replace(batch_invariant=True)
     journal.note(journal.Entry(problem, "torch", reason=restriction))
     return None
+
+
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
 
 
 def _is_in_memory(tensor: Tensor) -> bool:

@@ -115,7 +115,8 @@ def test_tune_measures_and_then_answers_from_the_store(on_cpu, empty_cache, monk
     assert result["measured"] and result["baseline_us"] >= result["time_us"] > 0
     assert (result["best_generated"]["kernel"], result["failures"]) == ("none", {"wrong": 1})
 
-    spy = "import sys; sys.addaudithook(lambda event, _: event == 'subprocess.Popen' and sys.exit('ran one'))"
+    is_tool = "event == 'subprocess.Popen' and args[0] != 'ldd'"  # which finds a CUDA build's cuBLASLt
+    spy = f"import sys; sys.addaudithook(lambda event, args: {is_tool} and sys.exit('ran one'))"
     check = "assert 'torch' not in sys.modules; sys.exit(status)"
     again = python("-c", f"{spy}; {ON_CPU}; {check}", "tune", "24x16x8", *PLANTED, "--json")
     assert again.json["results"] == [result]

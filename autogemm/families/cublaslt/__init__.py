@@ -5,6 +5,7 @@ algorithm that was verified when a table runs it at other sizes.
 """
 
 import functools
+import operator
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_float, c_int8, c_int32, c_size_t, c_void_p
@@ -86,19 +87,23 @@ def bind(algorithm: Algorithm, problem: Problem, matrices: Mapping[str, Matrix])
         matmul.set(option, c_void_p(matrices[name].address))
     size, handle = matmul.workspace_bytes(device, algorithm), library.handle(device)
     setting = threading.Lock()
-    operands = [places.index(name) for name in ("b0", "a", _c(problem), "out0")]
+    operands = operator.itemgetter(*map(places.index, ("b0", "a", _c(problem), "out0")))
     number, factors = c_int32 if problem.dtype == "int8" else c_float, (1, int(_c(problem) != "out0"))
+    alpha, beta = map(number, factors)
+    a, b, c, d, scratch, on_stream = (c_void_p() for _ in range(6))
+    of_a, of_b, of_c, of_d = matmul.layouts
+    product = byref(alpha), a, of_a, b, of_b, byref(beta), c, of_c, d, of_d
+    arguments = handle, matmul.description, *product, byref(algorithm), scratch, c_size_t(size), on_stream
 
     def run(stream: int, workspace: int, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
-        alpha, beta = (byref(number(factor)) for factor in scalars or factors)
-        a, b, c, d = (
-            (c_void_p(addresses[i]), layout) for i, layout in zip(operands, matmul.layouts, strict=True)
-        )
-        scratch = byref(algorithm), c_void_p(workspace), c_size_t(size), c_void_p(stream)
         with setting:
+            a.value, b.value, c.value, d.value = operands(addresses)
+            scratch.value, on_stream.value = workspace, stream
+            if scalars:
+                alpha.value, beta.value = scalars
             for option, place in pointers.items():
                 matmul.set(option, c_void_p(addresses[place]))
-            library.call("Matmul", handle, matmul.description, alpha, *a, *b, beta, *c, *d, *scratch)
+            library.call("Matmul", *arguments)
 
     return Launcher(run, size)
 

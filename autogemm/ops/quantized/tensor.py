@@ -17,7 +17,8 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _pytree as pytree
 
 from autogemm.errors import InputError
-from autogemm.ops.operator import call, gemm_of
+from autogemm.ops.gemms import gemm_of
+from autogemm.ops.operator import call
 from autogemm.ops.quantized import checkpoints, encoding, stored
 from autogemm.ops.quantized.encoding import HALF, Encoded
 from autogemm.problem.formats import Packing

@@ -1,0 +1,35 @@
+"""The Gemm of each signature, which all its callers share."""
+
+import functools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from autogemm.cache import migrations
+from autogemm.device import Device
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
+from autogemm.runtime.dispatch import Gemm
+
+
+@functools.cache
+def gemm_for(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
+    """Its first calls tune."""
+    return Gemm(signature, _tune, check, weights)
+
+
+@functools.cache
+def gemm_of(check: Callable[..., None] | None = None, **keywords: Any) -> Gemm:
+    return gemm_for(Signature.of(**keywords), check)
+
+
+@functools.cache
+def parse(text: str) -> Gemm:
+    """From the text that a graph or an exported program holds."""
+    return gemm_of(**migrations.signature_keywords(json.loads(text)))
+
+
+def _tune(problem: Problem, device: Device) -> None:
+    from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
+
+    on_demand.first_call(problem, device)
