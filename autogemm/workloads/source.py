@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import math
 import os
 import re
@@ -20,7 +21,6 @@ ALWAYS_ALLOWED_BYTES = 128 << 20
 
 _CHUNK = 1 << 20
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def load(path: Path) -> str:
@@ -56,14 +56,14 @@ def _read(stream: io.BufferedIOBase, limit: int) -> bytearray:
 
 
 def _decode(data: bytearray) -> str:
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]  # UTF-8, UTF-16 or UTF-32 first
     # The library favours what looks like prose, which a table does not. Given a sample of one character
     # it has nothing to weigh, and takes the first encoding that the whole file is valid in.
     decoded = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=encodings, preemptive_behaviour=False
     ).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise InputError(
-            "is not text in UTF-8, Windows-1252, or UTF-16 with a byte order mark; "
-            "unpack an archive, or save it as CSV in UTF-8"
+            "is not text in UTF-8, UTF-16 or Windows-1252; unpack an archive, or save it as CSV in UTF-8"
         )
     return text

@@ -25,6 +25,8 @@ SAVED_AS = {
     "no last line end": CLEAN.strip(),
     "byte order mark": CLEAN.encode("utf-8-sig"),
     "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 with no mark": CLEAN.encode("utf-16-le"),
+    "big-endian utf-16 with no mark": CLEAN.encode("utf-16-be"),
     "big-endian utf-16": f"\ufeff{CLEAN}".encode("utf-16-be"),
     "excel's encoding": ("Größen\n" + CLEAN).encode("cp1252"),
     "coloured lines": "".join(f"\x1b[1;32m{line}\x1b[0m\n" for line in CLEAN.splitlines()),
@@ -138,7 +140,7 @@ def test_rows_that_cannot_be_served_are_counted_and_named():
         ("\n1,2,3\n", "line 2: '1,2,3' begins no known format; give a table with the header m,n,k"),
         ("m,n,k,dtype\n1,2,3,fp64", "holds no GEMM to tune; 1 skipped: dtype 'fp64'"),
         (" \n", "is empty"),
-        (CLEAN.encode("utf-16-be"), "is not text in .* UTF-16 with a byte order mark"),
+        (f"矩阵\n{CLEAN}".encode("utf-16-be"), "is not text in .* save it as CSV in UTF-8"),
         (b"PK\x03\x04\x00\x00", "is not text"),
         # The content is the test's id, which must be the same in every process: no time in gzip's header.
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "damaged or unfinished gzip"),
