@@ -4,8 +4,10 @@ Format 1 is that of 0.1.0 and 0.2.0. Every function here only reads, so a read-o
 """
 
 import contextlib
-import os
+import functools
+import glob
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -118,9 +120,9 @@ def with_older_files(sections: Mapping[str, str]) -> dict[str, str]:
 def all_older_files(model: str) -> Iterator[tuple[str, Path]]:
     """The tables' files of format 1, each with its GPU model. `model` may be a wildcard."""
     root = cache.root()
-    for file in (*root.glob(f"results/{model}/*/*.json"), *root.glob(f"tables/{model}/*.json")):
-        if found := OLDER_TABLE.fullmatch(file.relative_to(root).as_posix()):
-            yield found[1], file
+    for name in (*_glob(root, f"results/{model}/*/*.json"), *_glob(root, f"tables/{model}/*.json")):
+        if found := OLDER_TABLE.fullmatch(name):
+            yield found[1], root / name
 
 
 def older_files(model: str, problem: Problem) -> list[Path]:
@@ -128,12 +130,20 @@ def older_files(model: str, problem: Problem) -> list[Path]:
     root, wanted = cache.root(), schema.key(problem.to_json(), SIZES)
     return [
         file
-        for folder, suffix in ((root / "results" / model, ""), (root / "tables" / model, ".json"))
-        for name in (os.listdir(folder) if folder.is_dir() else ())
-        if os.path.splitext(name)[1] == suffix
-        and (_tables.get(name) or _learn_table(folder / name)) == wanted
+        for folder, pattern in ((root / "results" / model, "*"), (root / "tables" / model, "*.json"))
+        if folder.is_dir()
+        for name in _names_by_table(folder, pattern, folder.stat().st_ctime_ns).get(wanted, ())
         for file in _files_at(folder / name)
     ]
+
+
+@functools.lru_cache(16)
+def _names_by_table(folder: Path, pattern: str, _version: int) -> Mapping[str | None, list[str]]:
+    """Lists a folder once for each version of it, since it has an entry for every GEMM in the cache."""
+    names = defaultdict(list)
+    for name in _glob(folder, pattern):
+        names[_tables.get(name) or _learn_table(folder / name)].append(name)
+    return names
 
 
 class _Head(Struct):
@@ -153,4 +163,9 @@ def _learn_table(path: Path) -> str | None:
 
 
 def _files_at(path: Path) -> list[Path]:
-    return [path] if path.suffix == ".json" else list(path.glob("*.json"))
+    return [path] if path.suffix == ".json" else [path / name for name in _glob(path, "*.json")]
+
+
+def _glob(folder: Path, pattern: str) -> list[str]:
+    """The names that match. Path.glob would raise if another process moved a table meanwhile."""
+    return glob.glob(pattern, root_dir=folder)

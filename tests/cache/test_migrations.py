@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import platform
 import signal
 import zipfile
@@ -16,6 +17,7 @@ from command_line import GPU, contents, made_up_result, made_up_trial, run
 from autogemm import Problem
 from autogemm.cache import binaries, migrations, store
 from autogemm.cache.lookup import lookup
+from autogemm.cache.results import Result
 from autogemm.kernel import Failure
 
 RELEASED = Path(__file__).parents[1] / "formats/0.2.0"
@@ -140,3 +142,26 @@ def test_a_keyword_that_a_later_release_adds_changes_no_key(monkeypatch):
     before, to_json = keys(), Problem.to_json
     monkeypatch.setattr(Problem, "to_json", lambda self: to_json(self) | {"later": False})
     assert keys() == before
+
+
+def test_a_reader_outlives_a_folder_that_is_moved_as_it_looks(older, monkeypatch):
+    before, scandir = store.everything(), os.scandir
+
+    def scandir_after_a_rival(folder):
+        if Path(folder) in {file.parent for file in moving}:
+            monkeypatch.setattr(os, "scandir", scandir)
+            store.remove(GPU.model, Result(PROBLEM.with_m(5000), GPU.name, GPU.arch))
+        return scandir(folder)
+
+    for read in (lambda: store.everything() == before, lambda: store.load(GPU.model, PROBLEM.with_m(24))):
+        zipfile.ZipFile(RELEASED / "tables.zip").extractall(older)
+        moving = [file for file in migrations.older_files(GPU.model, PROBLEM) if file.stem.isdecimal()]
+        monkeypatch.setattr(os, "scandir", scandir_after_a_rival)
+        assert read() and os.scandir is scandir
+
+
+def test_a_look_up_does_not_list_every_gemm_of_the_cache(older, monkeypatch):
+    found, listed, scandir = store.load(GPU.model, PROBLEM.with_m(24)), set(), os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.add(Path(folder).name) or scandir(folder))
+    monkeypatch.delattr(os, "listdir")
+    assert store.load(GPU.model, found.problem) == found and listed and GPU.model not in listed
