@@ -16,10 +16,11 @@ from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning import toolchain
 from autogemm.tuning.cards import Deadline, OpenEvaluator, Task, share
+from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan, Planner, pending, untimed
 from autogemm.tuning.search import Evaluator
 from autogemm.tuning.shortlist import PRESETS, Effort
-from autogemm.tuning.sweep import Goal, Sweep
+from autogemm.tuning.sweep import Sweep
 
 _PLANNED_TOGETHER = 32
 

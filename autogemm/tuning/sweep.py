@@ -10,20 +10,18 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from autogemm.cache import binaries, store
 from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
-from autogemm.device import Device
 from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
-from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.settings import EFFORTS
-from autogemm.tuning import toolchain
 from autogemm.tuning.cost import waves
+from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan
 from autogemm.tuning.search import Evaluator, Search
 
@@ -35,35 +33,6 @@ _FINEST = 8
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
 _MANY_WAVES = 25  # one more is no step to speak of
-
-
-@dataclass(frozen=True)
-class Goal:
-    """What a tune is for: to have searched these families at this effort, with the tools now installed."""
-
-    device: Device
-    families: Collection[str]
-    effort: str
-    tools: Mapping[str, str | None]
-
-    def undone(self, span: Span) -> list[Span]:
-        """The cells of `span` that are missing, stale, without their binary or from a narrower search."""
-        stored = store.ranges(self.device.model, span)
-        return store.lacking(span, stored, lambda x: self._still_good(x).covers(self.families, self.effort))
-
-    def blank(self, problem: Problem) -> Result:
-        return Result(problem, self.device.name, self.device.arch, toolchain=self.tools)
-
-    def start(self, problem: Problem) -> Result:
-        """What still holds of the stored search at these sizes. A new search goes on from it."""
-        stored = store.load(self.device.model, problem)
-        return self._still_good(stored) if stored else self.blank(problem)
-
-    def _still_good(self, result: Result) -> Result:
-        if changed := result.changed_tools(self.tools):
-            result = replace(result.reopened(toolchain.owners(changed)), toolchain=self.tools)
-        can_run = binaries.can_run(result.among(self.families))
-        return result if can_run else replace(result, finalists=(), searched={})
 
 
 class _Unfinished(Exception):
@@ -99,7 +68,7 @@ class Sweep:
         """Stores each cell as it is found. Ends early if a race cannot be run."""
         waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
         with contextlib.suppress(_Unfinished):
-            while waiting:
+            while waiting and self._plan.chosen:  # with no cell planned, torch would race alone
                 waiting.remove(cell := min(waiting))
                 try:
                     self._add(*cell)

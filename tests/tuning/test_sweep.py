@@ -15,6 +15,7 @@ from autogemm.families import Launcher, LibraryFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Tiling
 from autogemm.problem.span import Span, cells
 from autogemm.tuning import toolchain
+from autogemm.tuning.goal import Goal
 from autogemm.tuning.search import Evaluator
 from autogemm.tuning.session import Session
 from autogemm.tuning.sweep import MARGIN
@@ -224,3 +225,10 @@ def test_a_damaged_range_is_said_and_made_again(damage, caplog):
     path.write_text(path.read_text().replace(*damage, 1))
     assert lookup(GPU.model, SPAN.at(5)).result is None and "is damaged" in caplog.text
     assert sweep() == whole
+
+
+def test_torch_wins_no_cell_that_was_lost_after_the_plan_was_made(monkeypatch):
+    """Another rank had filled the table by then, so nothing was built."""
+    answers = iter([SPAN.cells(), [], SPAN.cells()])
+    monkeypatch.setattr(Goal, "undone", lambda *_: next(answers))
+    assert not sweep().ranges
