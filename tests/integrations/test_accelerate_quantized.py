@@ -285,6 +285,14 @@ def test_eight_bits_that_int8_cannot_hold_are_left_though_the_other_format_comes
     assert torch.equal(layer(x), expected)
 
 
+def test_a_layer_of_gptq_that_diffusers_has_loaded_is_left_for_the_whole_to_save():
+    kind = type("QuantLinear", (PackedLayer,), {"__module__": "auto_round_extension.torch.qlinear_torch"})
+    model = nn.Sequential(kind("gptq_v2", 4))
+    model.hf_quantizer = object()
+    assert "accelerate the whole model" in autogemm.accelerate(model[0]).left[""]
+    assert autogemm.accelerate(model).changed == {"0": "linear layer, int4"}
+
+
 def test_a_layer_of_gptq_that_transformers_has_set_up_is_left_for_the_whole_to_save():
     model = build()
     model.model.layers[0].mlp.up_proj = layer = PackedLayer("gptq_v2", 4)

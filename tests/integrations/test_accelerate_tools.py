@@ -51,7 +51,7 @@ def saved_and_loaded(model, folder):
     torch.save(model.state_dict(), folder / "state.pt")
     with torch.no_grad():
         for each in model.parameters():
-            each.copy_(torch.ones(each.shape))
+            each.copy_(torch.zeros(each.shape))
     model.load_state_dict(torch.load(folder / "state.pt"))
     return model
 
@@ -260,8 +260,20 @@ def test_pefts_usual_preparation_for_qlora(is_autocast, where):
     assert max(error(ours[name], theirs[name]) for name in theirs) < (0.1 if is_autocast else 1e-4)
 
 
-def test_merging_lora_is_refused_with_nothing_lost_and_its_remedy_works(where):
-    model, twin = (with_lora(each, None) for each in pair(where))
+MERGED = {
+    "lora": peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False),
+    "dora": peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False, use_dora=True),
+    "ia3": peft.IA3Config(target_modules=["q_proj"], feedforward_modules=[], init_ia3_weights=False),
+}
+
+
+@pytest.mark.parametrize("name", MERGED)
+def test_merging_an_adapter_is_refused_with_nothing_lost_and_its_remedy_works(name, where):
+    def adapted(model):
+        torch.manual_seed(2)
+        return peft.get_peft_model(model, copy.deepcopy(MERGED[name]))
+
+    model, twin = map(adapted, pair(where))
     before = logits(model)
     with pytest.raises(autogemm.AutogemmError, match=r"weight\.data = weight\.dequantize\(\)"):
         model.merge_and_unload()
@@ -274,6 +286,9 @@ def test_merging_lora_is_refused_with_nothing_lost_and_its_remedy_works(where):
 
 WRITES = {
     "in place": lambda w: w.mul_(2),
+    "by a hundredth": lambda w: w.mul_(1.01),
+    "a copy with a small change": lambda w: w.data.copy_(w + 1e-3),
+    "a copy into a transpose": lambda w: w.T.copy_((w + 1e-3).T),
     "through data": lambda w: w.data.zero_(),
     "an item": lambda w: w.__setitem__((0, 0), 5),
     "a view's view": lambda w: w.view(-1)[:3].fill_(5),
@@ -330,7 +345,7 @@ def test_a_pickle_of_0_2_0_and_its_state_dict_open_whole(where):
     assert error(model(x).detach().cpu(), stored["y"]) < 0.01
     state = copy.deepcopy(stored["state"])  # it shares the model's memory
     for name in packed_in(model):
-        model.get_parameter(name).copy_(torch.ones(()))
+        model.get_parameter(name).copy_(torch.zeros(()))
     model.load_state_dict(state)
     torch.save(model, file := io.BytesIO())
     again = torch.load(io.BytesIO(file.getvalue()), weights_only=False)

@@ -18,7 +18,7 @@ from autogemm.integrations import activations
 from autogemm.integrations.accelerated import gating
 from autogemm.integrations.accelerated.gating import Plan
 from autogemm.ops import PackedTensor, checks, dense
-from autogemm.ops.eligibility import is_ours
+from autogemm.ops.eligibility import PLAIN, is_ours
 from autogemm.ops.operator import call_eagerly, is_training
 from autogemm.ops.quantized import Encoded, SavedTensor, stored
 from autogemm.runtime.host import any_autocast, needs_grad
@@ -57,22 +57,35 @@ class Layer(Mixin):
         for name, weight in migrations.packed_children(self._modules, self.weight_names()):
             self.set_packed(name, weight.packed.encoded)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, parameter in () if keep_vars else self._parameters.items():
-            if isinstance(parameter, PackedTensor):
-                destination[prefix + name] = SavedTensor.like(parameter)
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """torch moves a packed weight by a swap, which it refuses while a graph or a view holds it."""
+        for name, weight in self._parameters.items():
+            if isinstance(weight, PackedTensor) and weight._use_count() > 1 and not weight.requires_grad:
+                self._parameters[name] = PackedTensor(weight)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """It takes what `packed_state_dict` gives, too."""
-        for key in (prefix + name for name in self.weight_names()):
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        for name, _ in self.named_parameters():  # a parametrization moves a weight into a child
+            value = state.get(key := kwargs.get("prefix", "") + name)
+            if isinstance(value, PackedTensor) and not isinstance(value, nn.Parameter):
+                state[key] = SavedTensor.like(value)
+        return state
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        """It takes what `packed_state_dict` gives too, and rounds plain values for a packed weight."""
+        for name, own in self.named_parameters():
+            value: Any = state.get(key := prefix + name)
             if f"{key}.header" in state:
                 state[key] = PackedTensor.of(stored.read(state, f"{key}."), self.holds_transposes())
                 for part in stored.PARTS:
                     state.pop(f"{key}.{part}", None)
-            elif key in state:  # it may be assigned
-                state[key] = PackedTensor.like(state[key])
-        super()._load_from_state_dict(state, prefix, *rest)
+            elif isinstance(value, PackedTensor):  # it may be assigned
+                state[key] = PackedTensor.like(value)
+            elif isinstance(own, PackedTensor) and type(value) in PLAIN and value.shape == own.shape:
+                is_assigned = metadata.get("assign_to_params_buffers")
+                state[key] = value if is_assigned else own.nearest(value.detach())
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
 
 
 class Linear(Layer):

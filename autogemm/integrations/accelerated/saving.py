@@ -14,6 +14,8 @@ from autogemm.integrations.accelerated import adopting, layers
 from autogemm.ops import PackedTensor
 from autogemm.ops.quantized import stored
 
+_LOADERS = ("auto_round", "auto_round_extension", "auto_gptq", "gptqmodel", "awq")
+
 
 def packed_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A model's state_dict, with each packed weight as plain tensors that keep it packed, for safetensors.
@@ -65,9 +67,12 @@ def _is_of_a_checkpoint(module: nn.Module) -> bool:
     """Whether its config declares a quantized checkpoint, or it is a quantized layer that was loaded so.
 
     A layer cannot see the config, but transformers marks what it loads. GPTQ's and AWQ's tensors are buffers,
-    which lose their marks when they move, so there the layer's own counts.
+    which lose their marks when they move, so there the layer's own counts. diffusers marks nothing, and its
+    loader's layers are known by their package.
     """
     if not adopting.is_quantized(module):
         return bool(getattr(getattr(module, "config", None), "quantization_config", None))
+    if type(module).__module__.partition(".")[0] in _LOADERS:
+        return True
     weights: list[object] = [x for name, x in module.named_parameters(recurse=False) if name != "bias"]
     return any(hasattr(x, "_is_hf_initialized") for x in weights or [module])

@@ -27,8 +27,10 @@ aten = torch.ops.aten
 
 _FROZEN = (
     "a packed weight cannot be trained, merged into or changed in place, since rounding would lose most of "
-    "a small change; unpack it first, by `weight.data = weight.dequantize()`, or quantize afterwards"
+    "a small change; unpack it first, by `weight.data = weight.dequantize()`, or quantize afterwards; "
+    "load_state_dict rounds whole new values into it"
 )
+_OWN_ATTRIBUTES = ("words", "row_scales", "order", "_facts", "_is_param")
 
 
 class _Computed(Tensor):
@@ -46,7 +48,9 @@ class _Computed(Tensor):
         return (self + 0 if self.requires_grad else self.dequantize()).contiguous(memory_format=memory_format)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.dequantize().numpy(force=force)
+        values = self.dequantize().numpy(force=force)
+        values.flags.writeable = False
+        return values
 
     def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
@@ -119,6 +123,19 @@ class PackedTensor(_Computed):
         plain = self.encoded.dequantize(self.dtype)
         return plain.mT if self.is_transposed else plain
 
+    def nearest(self, values: Tensor) -> PackedTensor:
+        """Plain values rounded to its format; or itself, if they are its own, as a second rounding loses."""
+        values, old = values.to(self.device, self.dtype).expand(self.shape), self.encoded
+        if self.is_meta or _are_alike(values, self.dequantize()):
+            return self
+        columns = old.gathered(values.mT if self.is_transposed else values)
+        new = encoding.rounded(columns.to(old.dtype), old.packing)._replace(order=old.order)
+        return PackedTensor.of(new, self.is_transposed, self.dtype)
+
+    def share_memory_(self) -> Self:
+        self.encoded.map(Tensor.share_memory_)
+        return self
+
     def for_kernels(self, x: Tensor, is_transposed: bool = False) -> Encoded | None:
         """Its parts, if a kernel can multiply `x` by it as an (N, K) weight; or as a (K, N) one."""
         encoded = self.encoded
@@ -138,10 +155,9 @@ class PackedTensor(_Computed):
     def data(self, new: Tensor) -> None:
         """Takes on other values whole. Plain ones make it a plain parameter."""
         new = new.dequantize() if isinstance(new, _ReadOnly) else PackedTensor.like(new)
-        is_parameter = isinstance(self, nn.Parameter)
-        torch.utils.swap_tensors(
-            self, nn.Parameter(new, self.requires_grad) if is_parameter else new.detach()
-        )
+        new = nn.Parameter(new, self.requires_grad) if isinstance(self, nn.Parameter) else new.detach()
+        vars(new).update({name: x for name, x in vars(self).items() if name not in _OWN_ATTRIBUTES})
+        torch.utils.swap_tensors(self, new)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return (
@@ -230,13 +246,18 @@ def _on_plain_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         return None
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
     written = [given.get(x.name) for x in func._schema.arguments if x.alias_info and x.alias_info.is_write]
-    targets = [x for x in pytree.tree_leaves(written) if isinstance(x, _Computed)]
+    is_collective = func.namespace == "c10d" and func._opname.endswith("_")  # its schema hides the write
+    targets = [
+        x for x in pytree.tree_leaves(args[0] if is_collective else written) if isinstance(x, _Computed)
+    ]
     copies = {id(x): x.dequantize().clone() for x in targets}
     args, kwargs = pytree.tree_map_only(
         _Computed, lambda x: copies[id(x)] if id(x) in copies else x.dequantize(), (args, kwargs)
     )
     result = func(*args, **kwargs)
-    if not all(_are_alike(copies[id(x)], x.dequantize()) for x in targets):
+    if is_collective and targets and (work := pytree.tree_leaves(result)[-1]) is not None:
+        torch.distributed.Work.unbox(work).wait()
+    if not all(_are_alike(copies[id(x)], x.dequantize(), units=0) for x in targets):
         raise InputError(_FROZEN)
     if func.is_view:
         return pytree.tree_map_only(
@@ -245,11 +266,13 @@ def _on_plain_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return next((x for x in targets if copies[id(x)] is result), result)
 
 
-def _are_alike(new: Tensor, old: Tensor) -> bool:
-    """Whether they differ by no more than their rounding, as an average of a weight and itself does."""
+def _are_alike(new: Tensor, old: Tensor, units: int = 1) -> bool:
+    """Whether they differ by at most so many units in the last place. An average of equals may, by one."""
     if new.is_meta or is_fake(new):
         return new.is_meta
-    return new.shape == old.shape and torch.allclose(new, old, rtol=2 * torch.finfo(old.dtype).eps, atol=0)
+    return new.shape == old.shape and torch.allclose(
+        new, old, rtol=units * torch.finfo(old.dtype).eps, atol=0
+    )
 
 
 def _view_of(base: Tensor, make: Callable[[], Tensor]) -> Tensor:
@@ -287,7 +310,10 @@ def _to_copy(x: _Computed, dtype: torch.dtype | None = None, device: Any = None,
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
-    """Writes into the memory that it has, which a captured graph may be reading."""
+    """Writes into the memory that it has, which a captured graph may be reading.
+
+    It refuses plain values that rounding would change, since this is also how PEFT merges an adapter.
+    """
     if not isinstance(target, PackedTensor):
         return NotImplemented
     if target.is_meta:
@@ -295,27 +321,31 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     old = target.encoded
     if type(source).__module__.startswith("torchao.") and not target.is_transposed:
         source = PackedTensor.of(encoding.given(**checkpoints.torchao(source)))
-    if isinstance(source, PackedTensor) and (source.shape, source.is_transposed) == (
-        target.shape,
-        target.is_transposed,
-    ):
-        new = encoding.converted(source.encoded, old.dtype)
-        if new.packing != old.packing or (new.order is None) != (old.order is None):
-            raise InputError(
-                f"a weight of {old} cannot take {new} in place; "
-                "load with assign=True, and capture any CUDA graph again"
-            )
-    else:
-        plain = (source.dequantize() if isinstance(source, _Computed) else source).to(
-            target.device, target.dtype
-        )
-        if _are_alike(plain := plain.expand(target.shape), target.dequantize()):
+    layout = target.shape, target.is_transposed
+    if not isinstance(source, PackedTensor) or (source.shape, source.is_transposed) != layout:
+        plain = source.dequantize() if isinstance(source, _Computed) else source
+        plain = plain.to(target.device, target.dtype).expand(target.shape)
+        source = target.nearest(plain)
+        if source is target:
             return target
-        plain = old.gathered(plain.mT if target.is_transposed else plain)
-        new = encoding.rounded(plain.to(old.dtype), old.packing)._replace(order=old.order)
+        if not _are_alike(plain, source.dequantize()):
+            raise InputError(_FROZEN)
+    new = encoding.converted(source.encoded, old.dtype)
+    if new.packing != old.packing or (new.order is None) != (old.order is None):
+        raise InputError(
+            f"a weight of {old} cannot take {new} in place; "
+            "load with assign=True, and capture any CUDA graph again"
+        )
     for own, part in zip(old.tensors, new.tensors, strict=True):
         own.copy_(part, non_blocking)
     return target
+
+
+def _new_empty(x: _Computed, size: Sequence[int], dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    """One of its own shape has its values, since `async_save` writes that to the checkpoint unfilled."""
+    if tuple(size) != x.shape:
+        return NotImplemented
+    return x.dequantize().to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, is_transposed: bool = False) -> Any:
@@ -342,6 +372,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.clone.default: _to_copy,
     aten._to_copy.default: _to_copy,
     aten.copy_.default: _copy,
+    aten.new_empty.default: _new_empty,
     aten.linear.default: _linear,
     aten.mm.default: lambda a, b: _linear(a, b, is_transposed=True),
     aten.addmm.default: _addmm,
