@@ -158,8 +158,8 @@ def boolean(name: str, value: object) -> bool:
 
 
 def real_number(name: str, value: object) -> float:
-    """Reads 0.5, 0,5 or 1e-6, but not 1,000, which could be two numbers."""
+    """Reads 0.5, 0,125 or 1e-6, but not 1,000, which could be two numbers."""
     with contextlib.suppress(ValueError):
-        if not math.isnan(number := float(re.sub(",(?![0-9]{3}$)", ".", str(value)))):
+        if not math.isnan(number := float(re.sub(r",(?![0-9]{3}$)|(?<=\b0),", ".", str(value)))):
             return number
     raise InputError(f"{name} must be a number, not {shown(value)}")

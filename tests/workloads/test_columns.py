@@ -53,6 +53,7 @@ def test_an_index_is_not_taken_for_m(text):
         ("op,bias", "linear+bias,yes", {"epilogue": "bias"}),
         ("alpha,beta", "1,1.0", {"epilogue": "acc + full0"}),
         ("alpha", '"0,5"', {"epilogue": "s0 * acc"}),
+        ("alpha", '"0,125"', {"epilogue": "s0 * acc"}),
         ("alpha,beta,bias", "2,0.5,true", {"epilogue": "s0 * acc + s1 * full0 + row1"}),
         ("input_dtype,layer_type,scaleAB", "fp16,mlp,False", {"dtype": "fp16"}),
     ],
