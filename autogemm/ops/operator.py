@@ -24,7 +24,7 @@ from autogemm.runtime.operands import new_outputs
 F = TypeVar("F", bound=Callable[..., Tensor])
 
 # Function.apply first looks for functorch's wrappers, which takes microseconds, and none gets this far.
-_join = super(torch.autograd.Function, gradient.Gradient).apply
+_join: Callable[..., Any] = super(torch.autograd.Function, gradient.Gradient).apply
 
 
 def opaque_to_dynamo(function: F) -> F:
@@ -59,7 +59,7 @@ def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]
         outs = trained.run(tensors, scalars)
     elif not (outs := trained.launch(tensors, scalars)):
         return gemm.fallback(tensors, scalars)[0]  # torch has won, and its own autograd costs the host least
-    joined: Any = _join((trained, scalars, outs, _product), *tensors)
+    joined = _join((trained, scalars, outs, _product), *tensors)
     return joined if len(outs) == 1 else joined[0]  # type: ignore[no-any-return]
 
 

@@ -146,7 +146,7 @@ def test_groups_may_be_empty_or_uneven(binaries, ends):
     problem = CASES["grouped"].problem
     operands = sample(problem)
     operands["offsets"].copy_(operands["offsets"].new_tensor(ends))
-    assert fault(binaries["grouped"], problem, Knobs(), operands.placement()) is None
+    assert fault(binaries["grouped"], problem, Knobs(), operands) is None
 
 
 def test_a_new_thread_can_launch(binaries):
@@ -155,7 +155,7 @@ def test_a_new_thread_can_launch(binaries):
 
     problem = CASES["cooperative"].problem
     operands = sample(problem)
-    launch = launchers.bind_binary(binaries["cooperative"], problem, Knobs(), operands)
+    launch = launchers.bind_binary(binaries["cooperative"], problem, Knobs(), operands.placement())
     with ThreadPoolExecutor(1) as pool:
         pointers = operands.addresses
         assert Verifier(problem, operands).fault(lambda: pool.submit(launch, pointers, ()).result()) is None

@@ -89,7 +89,8 @@ def bind(algorithm: Algorithm, problem: Problem, matrices: Mapping[str, Matrix])
     setting = threading.Lock()
     operands = operator.itemgetter(*map(places.index, ("b0", "a", _c(problem), "out0")))
     number, factors = c_int32 if problem.dtype == "int8" else c_float, (1, int(_c(problem) != "out0"))
-    alpha, beta = map(number, factors)
+    alpha: Any = number(factors[0])
+    beta: Any = number(factors[1])
     a, b, c, d, scratch, on_stream = (c_void_p() for _ in range(6))
     of_a, of_b, of_c, of_d = matmul.layouts
     product = byref(alpha), a, of_a, b, of_b, byref(beta), c, of_c, d, of_d

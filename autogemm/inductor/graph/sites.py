@@ -14,7 +14,7 @@ from autogemm import dtypes, settings
 from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
-from autogemm.ops import operator
+from autogemm.ops import gemms
 from autogemm.ops.affine import epilogue_of, kind_of
 from autogemm.ops.scaled import scaling_of
 from autogemm.problem import Problem
@@ -241,7 +241,7 @@ def _scaled_grouped(
 
 def _own(node: Node, tensors: Sequence[Node], text: str, scalars: Sequence[Any] = ()) -> Site | None:
     """A plain float GEMM gets here only by `torch.ops.autogemm.linear` and its like, which stay whole."""
-    signature, a = operator.parse(text).signature, value(tensors[0])
+    signature, a = gemms.parse(text).signature, value(tensors[0])
     is_ours_alone = signature.b.packing or signature.grouped or a.element_size() == 1
     if not is_ours_alone or a.dim() != 2 or scalars:
         return None
