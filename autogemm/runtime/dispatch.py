@@ -45,16 +45,16 @@ _TORCH = _Path(None)
 
 
 class _Call(NamedTuple):
-    """A recent call, which another may repeat with no look at its layout."""
+    """What a call does, which another may repeat with no look at its layout."""
 
-    modes: Hashable
-    has_tensors_like: Callable[..., bool]
-    has_settings: Callable[[], bool]
     launch: launchers.Launch | None
     kernel: Trial | None
     out: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides
     device_index: int
     copies: bool
+
+
+_Recent = tuple[Hashable, Callable[..., bool], Callable[[], bool], _Call]  # modes, `host.guards`, the call
 
 
 class Gemm:
@@ -81,7 +81,7 @@ class Gemm:
         self._read = LayoutReader(signature, self.weights).read
         self._has_two_outputs = len(signature.having("out")) == 2
         self._paths: dict[Hashable, _Path] = {}
-        self._recent: tuple[_Call, ...] = ()
+        self._recent: tuple[_Recent, ...] = ()
         self._all.add(self)
 
     def run(
@@ -107,15 +107,18 @@ class Gemm:
         This is the host's whole cost of a tuned call.
         """
         given = (*tensors, *outs) if outs else tensors
-        pointers = list(map(_address, given))
+        try:
+            pointers = list(map(_address, given))
+        except RuntimeError:  # the wrappers of `is_grads_batched` look plain, but lack storage
+            return ()
         is_aligned = math.gcd(16, *pointers) == 16 and 0 not in pointers
         modes = len(given), is_aligned, settings.batch_invariant(), host.blas_settings()
-        for call in self._recent:
-            if call.modes == modes and call.has_tensors_like(*given) and call.has_settings():
+        for its_modes, has_tensors_like, has_settings, call in self._recent:  # noqa: B007
+            if its_modes == modes and has_tensors_like(*given) and has_settings():
                 break
         else:
             call = self._prepare(tensors, outs, modes, is_aligned)
-        _, _, _, launch, kernel, out_layout, device_index, copies = call
+        launch, kernel, out_layout, device_index, copies = call
         if device_index >= 0 and device_index != host.current_device():
             with torch.cuda.device(device_index):
                 return self.launch(tensors, scalars, outs)
@@ -162,11 +165,10 @@ class Gemm:
         bound = path.route.at(layout.size) if path.route else Bound(0, None)
         shape = (*(layout.dims if path.has_sized_out else ()), *path.out_dims)
         out = shape, _dense_strides(shape), path.dtype
-        call = _Call(
-            modes, *host.guards(given), bound.launch, bound.kernel, out, path.device_index, path.copies
-        )
-        if is_aligned and bound.is_lasting:
-            self._recent = (call, *self._recent[: _MOST_RECENT - 1])
+        call = _Call(bound.launch, bound.kernel, out, path.device_index, path.copies)
+        are_distinct = len(set(map(id, given))) == len(given)  # or else no guard would ever pass
+        if is_aligned and are_distinct and bound.is_lasting:
+            self._recent = ((modes, *host.guards(given), call), *self._recent[: _MOST_RECENT - 1])
         return call
 
     def _add_path(

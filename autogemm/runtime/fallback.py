@@ -213,14 +213,14 @@ def _matmul(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None)
     if a.dtype is torch.int8:
         return eight_bit.int_matmul(a, b)
     if dtype is a.dtype:
-        return stock.matmul(a, b, out=out if _can_take(out, dtype) else None)
+        return stock.matmul(a, b, out=out if _can_take(out, a, b) else None)
     if not a.is_cuda or a.dim() != b.dim() or a.dim() > 3 or a.shape[:-2] != b.shape[:-2]:
         return stock.matmul(a.to(dtype), b.to(dtype))
     return (stock.mm if a.dim() == 2 else stock.bmm)(a, b, out_dtype=dtype)
 
 
 def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tensor | None) -> Tensor:
-    out = out if _can_take(out, a.dtype) and a.dim() == b.dim() else None
+    out = out if _can_take(out, a, b) and a.dim() == b.dim() else None
     if b.dim() == 3:
         a, b = (x.expand(max(len(a), len(b)), -1, -1) for x in (a, b))
         return stock.baddbmm(c, a, b, alpha=alpha, beta=beta, out=out)
@@ -231,5 +231,6 @@ def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tens
     return stock.addmm(c, a.flatten(0, -2), b, alpha=alpha, beta=beta).view(shape)
 
 
-def _can_take(out: Tensor | None, dtype: torch.dtype) -> bool:
-    return out is not None and out.dtype is dtype and (out.dim() < 4 or out.is_contiguous())
+def _can_take(out: Tensor | None, a: Tensor, b: Tensor) -> bool:
+    """Whether torch can write the product there. Where it folds dimensions, it may reshape a strided one."""
+    return out is not None and out.dtype is a.dtype and (a.dim() == b.dim() < 4 or out.is_contiguous())

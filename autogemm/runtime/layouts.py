@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from autogemm.problem.problem import MAX_SIZE
 from autogemm.problem.signature import BATCH, Signature, Slot
 from autogemm.problem.span import SIZES, Size
 
@@ -49,11 +50,15 @@ class LayoutReader:
             dims = type(own)([own.numel() * self._top])
         size = dims.numel()
         strides: Hashable
-        key: list[Hashable] = [varies, size if size < 2 else 2]  # a lone row has no strides to speak of
+        # A lone row has no strides to speak of, and no kernel takes a size past the most.
+        key: list[Hashable] = [varies, len(own), min(own.numel(), 2), size > MAX_SIZE]
         for x, split, is_scale in zip(tensors, splits, self._scales, strict=False):
             shape, pointer = x.shape, x.data_ptr()
-            if not split or shape[split[0]] != (own if x is a else dims):
+            if not split:
                 extents, strides = shape, x.stride()
+            elif (held := shape[split[0]]) != (own if x is a else dims):
+                # If it is broadcast only in part, A's dimensions decide whether it fits, and folds.
+                extents, strides = shape, (x.stride(), held.numel() == 1 or own)
             elif x.is_contiguous():
                 extents, strides = shape[split[1]], None
             elif len(own) != 1:  # whether its dimensions fold depends on their sizes
@@ -81,6 +86,8 @@ def _split(slot: Slot, size: Size | None) -> _Split | None:
         return _MATRICES if slot.axes[0] == BATCH else None
     if size == "k":
         return {"a": _COLUMNS, "b": _ROWS}.get(slot.role)
+    if slot.role == "input" and slot.axes[0] == BATCH:  # even a row vector may come expanded
+        return _ROWS
     if slot.axes[1].size != "m" or not slot.varies[0]:
         return None
     return _WHOLE if slot.role == "groups" else _ROWS

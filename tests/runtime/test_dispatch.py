@@ -71,3 +71,23 @@ def test_few_calls_are_remembered_and_none_of_their_tensors():
     held = [weakref.ref(x), weakref.ref(weight)]
     del x, weight
     assert [each() for each in held] == [None, None]
+
+
+def test_a_call_that_passes_one_tensor_twice_pushes_out_no_other(reads):
+    x, weight = torch.randn(8, 8), torch.randn(16, 8)
+    check(x, weight)
+    for _ in range(dispatch._MOST_RECENT):
+        check(x, x)
+    reads.clear()
+    check(x, weight)
+    assert not reads
+
+
+def test_a_users_backward_pass_may_be_given_batched_gradients():
+    class Layer(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: autogemm.linear(x, weight))
+        backward = staticmethod(lambda _, grad: autogemm.matmul(grad, weight))
+
+    x, weight, grads = torch.randn(4, 8, requires_grad=True), torch.randn(16, 8), torch.randn(3, 4, 16)
+    (found,) = torch.autograd.grad(Layer.apply(x), x, grads, is_grads_batched=True)
+    torch.testing.assert_close(found, grads @ weight)
