@@ -78,9 +78,7 @@ class Gradient(torch.autograd.Function):
         found: list[Tensor | None] = [None] * len(needs)
         grad = grads[0]
         if signature.epilogue:
-            leaves = _through_epilogue(
-                signature.expression, grads, rest.pop() if grads[1:] else None, scalars
-            )
+            leaves = _through_epilogue(signature.expression, grads, rest[-1] if grads[1:] else None, scalars)
             for node in signature.expression.inputs:
                 found[2 + node.index] = leaves.get(node) if needs[2 + node.index] else None
             grad = leaves.get(ACC)
@@ -144,7 +142,7 @@ def _of_grouped_a(signature: Signature, grad: Tensor, b: Tensor, chosen: Tensor,
     top = signature.top
     rows = product(gemm_for(Signature(grouped=True, top=min(top, 1))), (grad, b, chosen))
     if top:
-        return rows if top == 1 else rows.unflatten(0, (-1, top)).sum(1)
+        return rows if top == 1 else rows.reshape(-1, top, rows.shape[1]).sum(1)
     is_written = torch.arange(rows.shape[0], device=rows.device) < chosen.max()
     return rows.where(is_written[:, None], 0)
 

@@ -39,7 +39,7 @@ def call(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -
         return call_eagerly(gemm, tensors, scalars)
     if gemm.check:
         gemm.check(*tensors)
-    if torch._C._are_functorch_transforms_active() or any(map(is_traceable_wrapper_subclass, tensors)):
+    if host.is_transformed() or any(map(is_traceable_wrapper_subclass, tensors)):
         return gemm.fallback(tensors, scalars)[0]  # these know only torch's own operations
     more = [list(scalars)] if scalars else []
     result: Tensor = torch.ops.autogemm.gemm.default(gemm.oriented(tensors), gemm.signature.text, *more)
@@ -120,6 +120,8 @@ def autograd(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float]
     gemm = parse(signature)
     if is_ours(tensors):
         return call_eagerly(gemm, tensors, scalars).contiguous()
+    if host.is_transformed():
+        return gemm.fallback(tensors, scalars)[0]
     if (needs_grad := host.needs_grad(tensors)) and _trained(gemm) is not gemm:
         return _in_steps(gemm, tensors, scalars)
     with torch._C._AutoDispatchBelowAutograd():

@@ -78,6 +78,7 @@ class _Values(dict[Expr, Any]):
         name = operation.torch_name
         if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
             tensors = list(map(self.tensor, node.args))  # torch's gradients of activations do not broadcast
-            return function(*torch.broadcast_tensors(*tensors) if node.op.endswith("_grad") else tensors)
+            are_unlike = node.op.endswith("_grad") and tensors[0].shape != tensors[1].shape
+            return function(*torch.broadcast_tensors(*tensors) if are_unlike else tensors)
         assert operation.definition
         return self[operation.definition(*node.args)]

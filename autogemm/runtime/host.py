@@ -48,6 +48,11 @@ def is_intercepted() -> bool:
     )
 
 
+def is_transformed() -> bool:
+    """Whether functorch or forward-mode autograd is at work. Both know only torch's own operations."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def needs_grad(tensors: Sequence[Tensor]) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:

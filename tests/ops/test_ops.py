@@ -330,6 +330,24 @@ def test_transforms_modes_and_subclasses_see_torchs_operations(ran):
     assert layer(*(tensor.to("meta") for tensor in (xs[0], weight, bias))).shape == (3, 4)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, b: autogemm.grouped_mm(a, b[None], torch.tensor([3], dtype=torch.int32)),
+        lambda a, b: torch.ops.autogemm.matmul(a, b),
+        lambda a, b: torch.ops.autogemm.gemm([a, b], "{}"),
+    ],
+    ids=["grouped_mm", "a named operator", "the operator"],
+)
+def test_the_operator_keeps_tangents_and_works_under_func_grad(product, ran):
+    a, tangent, b = randoms((3, 4), (3, 4), (4, 4))
+    with forward_ad.dual_level():
+        same(forward_ad.unpack_dual(product(forward_ad.make_dual(a, tangent), b)).tangent, tangent @ b)
+    same(torch.func.grad(lambda x: (product(x, b) * tangent).sum())(a), tangent @ b.T)
+    assert ran(0)
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 def test_linear_takes_nested_tensors(layout, ran):
