@@ -17,7 +17,7 @@ from autogemm.imports import when_imported
 from autogemm.ops import gradient
 from autogemm.ops.eligibility import is_ours
 from autogemm.ops.gemms import gemm_for, parse
-from autogemm.runtime import host
+from autogemm.runtime import host, invariance
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import new_outputs
 
@@ -40,10 +40,16 @@ def call(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -
     if gemm.check:
         gemm.check(*tensors)
     if host.is_transformed() or any(map(is_traceable_wrapper_subclass, tensors)):
-        return gemm.fallback(tensors, scalars)[0]  # these know only torch's own operations
+        return _on_torch(gemm, tensors, scalars)
     more = [list(scalars)] if scalars else []
     result: Tensor = torch.ops.autogemm.gemm.default(gemm.oriented(tensors), gemm.signature.text, *more)
     return result
+
+
+def _on_torch(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -> Tensor:
+    """For transforms and subclasses, which know only torch's own operations."""
+    invariance.forbid_torch(tensors[0], "only torch takes this call", "pass plain tensors")
+    return gemm.fallback(tensors, scalars)[0]
 
 
 def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float] = ()) -> Tensor:
@@ -99,9 +105,11 @@ def _in_steps(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -
 
 def _product(gemm: Gemm, tensors: Sequence[Tensor]) -> Tensor:
     """A GEMM of a backward pass. The wrappers of `is_grads_batched` look plain, but lack storage."""
-    if not (torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1])):
-        return gemm.fallback(tensors)[0]
-    return gemm.run(tensors)[0] if not torch.is_grad_enabled() and is_ours(tensors) else call(gemm, tensors)
+    if not torch.is_grad_enabled() and is_ours(tensors):
+        return gemm.run(tensors)[0]
+    if torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1]):
+        return call(gemm, tensors)
+    return gemm.fallback(tensors)[0]
 
 
 # The operator's kernels, by the names that integrations/operators.py gives them.
@@ -121,7 +129,7 @@ def autograd(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float]
     if is_ours(tensors):
         return call_eagerly(gemm, tensors, scalars).contiguous()
     if host.is_transformed():
-        return gemm.fallback(tensors, scalars)[0]
+        return _on_torch(gemm, tensors, scalars)
     if (needs_grad := host.needs_grad(tensors)) and _trained(gemm) is not gemm:
         return _in_steps(gemm, tensors, scalars)
     with torch._C._AutoDispatchBelowAutograd():

@@ -15,6 +15,7 @@ from torch import nn
 import autogemm
 from autogemm import Problem, device
 from autogemm.cache import lookup
+from autogemm.errors import NotTunedError
 from autogemm.families import cublaslt
 from autogemm.runtime.dispatch import Gemm
 
@@ -136,3 +137,10 @@ def test_a_model_that_is_moved_to_the_cpu_leaves_nothing_on_the_gpu():
     (other := copy.deepcopy(model))(x)
     other.cpu()
     assert torch.cuda.memory_allocated() == before
+
+
+def test_batch_invariance_refuses_a_transform_that_only_torch_takes(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
+    x, weight = torch.randn(2, 8, 64, device="cuda"), torch.randn(64, 64, device="cuda")
+    with pytest.raises(NotTunedError, match="only torch takes"):
+        torch.func.grad(lambda x: torch.ops.autogemm.linear(x, weight).sum())(x)
