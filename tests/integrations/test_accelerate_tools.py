@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from closeness import error
+from packaging.version import Version
 from safetensors.torch import load, save
 from tiny_models import build, dequantize_into, gradients, logits, tokens
 from torch import nn
@@ -275,12 +276,12 @@ def test_merging_an_adapter_is_refused_with_nothing_lost_and_its_remedy_works(na
 
     model, twin = map(adapted, pair(where))
     before = logits(model)
-    with pytest.raises(autogemm.AutogemmError, match=r"weight\.data = weight\.dequantize\(\)"):
-        model.merge_and_unload()
-    assert torch.equal(logits(model), before)
-    for name in packed_in(model):
-        weight = model.get_parameter(name)
-        weight.data = weight.dequantize()
+    if name == "lora" or Version(peft.__version__) >= Version("0.22"):  # before, these assign, which unpacks
+        with pytest.raises(autogemm.AutogemmError, match=r"weight\.data = weight\.dequantize\(\)"):
+            model.merge_and_unload()
+        assert torch.equal(logits(model), before)
+        for weight in map(model.get_parameter, packed_in(model)):
+            weight.data = weight.dequantize()
     assert error(logits(model.merge_and_unload()), logits(twin.merge_and_unload())) < ROUNDING
 
 
