@@ -188,7 +188,8 @@ def test_progress_in_a_log_is_plain_lines(monkeypatch, capsys):
 
 def test_a_terminal_gets_colours_and_no_markup(stored):
     ours, theirs = pty.openpty()
-    script = "from command_line import *; device.gpus = lambda: (device.replace(GPU, index=0),); cli.main()"
+    gpus = "device.gpus = lambda: (dataclasses.replace(GPU, index=0),)"
+    script = f"import dataclasses; from command_line import *; {gpus}; cli.main()"
     environment = {k: v for k, v in os.environ.items() if k != "NO_COLOR"}
     subprocess.run(
         [sys.executable, "-c", script, "tune", "16x4096x4096"],

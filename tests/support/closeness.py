@@ -10,7 +10,7 @@ def randn(*shape, where="cpu", dtype=torch.bfloat16, scale=1.0, seed=0):
 
 def error(actual, expected):
     assert actual.shape == expected.shape
-    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def assert_close(actual, expected, within=8e-3):

@@ -14,7 +14,7 @@ TUNED = "Validator,PT_VERSION,2.16.0\nGemmTunableOp_BFloat16_TN,tn_96_16_40_ld_4
 SIZES, FP8 = "tn_256_16_128_ld_128_128_256", "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_BFloat16_TN"
 
 
-@pytest.mark.parametrize("order", map("".join, itertools.permutations("MNK")))
+@pytest.mark.parametrize("order", list(map("".join, itertools.permutations("MNK"))))
 @pytest.mark.parametrize(
     "form",
     [

@@ -139,13 +139,14 @@ def _function(name: str) -> Any:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    """The copy that is loaded under the name that torch links; or else the one that torch would load."""
+    """The copy that torch has loaded; or in a command that has no need of torch, the one that it would."""
     torch = importlib.util.find_spec("torch")
-    linker = Path(torch.origin).with_name("lib") / "libtorch_cuda.so" if torch and torch.origin else None
-    if linker and linker.exists():
-        linked = subprocess.run(["ldd", linker], capture_output=True, text=True, check=False).stdout
-        if found := re.search(r"(libcublasLt\.so\S*) => (/.*) \(0x", linked):
-            with contextlib.suppress(OSError):
-                return ctypes.CDLL(found[1], os.RTLD_NOLOAD)
-            return ctypes.CDLL(found[2])
+    linker = str(Path(torch.origin).with_name("lib") / "libtorch_cuda.so") if torch and torch.origin else ""
+    if os.path.exists(linker):
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(linker, os.RTLD_NOLOAD)  # a look-up goes on into what it links
+        with contextlib.suppress(OSError):  # a slim image has no ldd
+            linked = subprocess.run(["ldd", linker], capture_output=True, text=True, check=False).stdout
+            if found := re.search(r"libcublasLt\.so\S* => (/.*) \(0x", linked):
+                return ctypes.CDLL(found[1])
     raise LoadError("this torch has no cuBLASLt")
