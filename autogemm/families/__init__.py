@@ -49,6 +49,11 @@ def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") 
     }
 
 
+def allowed(device_kind: str) -> dict[str, BaseFamily] | None:
+    """Those that AUTOGEMM_FAMILIES leaves. None where it is not set, and a result of any family may serve."""
+    return select(device_kind=device_kind) if settings.families() else None
+
+
 def any_serves(device_kind: str) -> bool:
     """Ours serve CUDA, so a server's first call need not import them or scan the installed packages."""
     return (device_kind == "cuda" and not settings.families()) or bool(select(device_kind=device_kind))

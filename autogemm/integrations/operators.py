@@ -39,4 +39,9 @@ def define(torch: ModuleType) -> None:
 
 
 def _call(module: str, function: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(importlib.import_module(f"autogemm.ops.{module}"), function)(*args, **kwargs).contiguous()
+    return getattr(_imported(module), function)(*args, **kwargs).contiguous()
+
+
+@functools.cache
+def _imported(module: str) -> ModuleType:
+    return importlib.import_module(f"autogemm.ops.{module}")

@@ -12,6 +12,7 @@ from autogemm.errors import InputError
 from autogemm.runtime.host import needs_grad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+MULTIPLIED = (*FLOATS, torch.int8)  # what matmul has kernels for
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 

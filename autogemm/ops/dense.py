@@ -32,7 +32,7 @@ _MATMUL = gemm_for(Signature(), checks.matmul)
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As torch.matmul. int8 operands give the exact product in int32."""
-    if not (is_ours((a, b) if out is None else (a, b, out)) and a.dtype in (*checks.FLOATS, torch.int8)):
+    if not (is_ours((a, b) if out is None else (a, b, out)) and a.dtype in checks.MULTIPLIED):
         return defer(matmul, composite.matmul, a, b, out=out)
     if out is None:
         return matmul_by(call_eagerly, a, b)

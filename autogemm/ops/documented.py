@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from autogemm.ops import checks, composite, dense, grouped, moe, scaled
@@ -11,7 +10,7 @@ from autogemm.ops.operator import call
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return dense.matmul_by(call, a, b) if _has_kernels(a) else composite.matmul(a, b)
+    return dense.matmul_by(call, a, b) if a.dtype in checks.MULTIPLIED else composite.matmul(a, b)
 
 
 def addmm(c: Tensor, a: Tensor, b: Tensor, *, alpha: float = 1, beta: float = 1) -> Tensor:
@@ -58,10 +57,6 @@ def experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any, activation: st
     return moe.experts(
         x, gate_up, down, indices, weights, activation=activation, gate_up_bias=first, down_bias=second
     )
-
-
-def _has_kernels(a: Tensor) -> bool:
-    return a.dtype in (*checks.FLOATS, torch.int8)
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

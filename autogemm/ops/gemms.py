@@ -11,11 +11,12 @@ from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
 from autogemm.runtime.dispatch import Gemm
 
+_shared = functools.cache(Gemm)  # by all its arguments, however a caller spelled them
 
-@functools.cache
+
 def gemm_for(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
     """Its first calls tune."""
-    return Gemm(signature, _tune, check, weights)
+    return _shared(signature, _tune, check, weights)
 
 
 @functools.cache

@@ -118,7 +118,7 @@ class Problem:
 
     def replace(self, **keywords: Any) -> Problem:
         """With other values for these keywords."""
-        return Problem(**self.to_json() | keywords)
+        return replace(self, **keywords)
 
     @property
     def packing(self) -> Packing | None:

@@ -156,14 +156,14 @@ class Route:
 
 def stored_range(problem: Problem, device: Device, along: Size | None = None) -> Range:
     """What would serve `problem` now, among the families that the settings allow."""
-    allowed = families.select(device_kind=device.kind) if settings.families() else None
+    allowed = families.allowed(device.kind)
     found = Range(along or "m", 1, MAX_SIZE, None)
     with or_torch("use the cache"):
         found = lookup.lookup(device.model, problem, along)
         if (result := found.result) and allowed is not None:
             is_unsearched = settings.mode() == "tune" and not set(allowed) & set(result.searched)
             result = None if is_unsearched else result.among(allowed)
-        if result and binaries.is_present(result.winner.binary):
+        if result and binaries.can_run(result):
             return replace(found, result=result)
     return replace(found, result=None)
 

@@ -76,7 +76,7 @@ def is_missing(job: Span, device: Device) -> bool:
     if job.exact:
         result = stored_result(job.problem, device)
         return result is None or not result.is_finished
-    allowed = families.select(device_kind=device.kind) if settings.families() else None
+    allowed = families.allowed(device.kind)
 
     def is_usable(result: Result) -> bool:
         return binaries.can_run(result) and (

@@ -7,6 +7,8 @@ import torch
 from routes import choose_without_timing
 
 import autogemm
+from autogemm.ops.gemms import gemm_for, gemm_of
+from autogemm.problem.signature import Signature
 from autogemm.runtime import dispatch, layouts
 from autogemm.tuning import on_demand
 
@@ -91,3 +93,8 @@ def test_a_users_backward_pass_may_be_given_batched_gradients():
     x, weight, grads = torch.randn(4, 8, requires_grad=True), torch.randn(16, 8), torch.randn(3, 4, 16)
     (found,) = torch.autograd.grad(Layer.apply(x), x, grads, is_grads_batched=True)
     torch.testing.assert_close(found, grads @ weight)
+
+
+def test_callers_share_a_gemm_however_they_ask_for_it():
+    signature = Signature(grouped=True)
+    assert gemm_for(signature) is gemm_for(signature, None, weights=False) is gemm_of(op="grouped_mm")

@@ -14,6 +14,7 @@ from autogemm.ops.quantized import checkpoints, encoding, stored
 from autogemm.ops.quantized.encoding import HALF, Encoded
 from autogemm.ops.quantized.tensor import PackedTensor
 from autogemm.problem.formats import Packing
+from autogemm.runtime.host import any_autocast
 
 
 def quantize(
@@ -185,7 +186,7 @@ def as_tensor(x: Any, name: str, weight: Weight) -> Any:
     if not isinstance(weight, QuantizedWeight):
         return weight
     checks.tensors(x=x)
-    if x.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+    if x.dtype != weight.dtype and not any_autocast():
         raise InputError(
             f"x is {x.dtype}, but {name} is packed for {weight.dtype}; cast x, or call .to() on {name}"
         )
