@@ -12,7 +12,7 @@ import stat
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -98,13 +98,22 @@ def write_entry(path: Path, data: Mapping[str, Any]) -> None:
     write_bytes(path, entry_of(data))
 
 
-def version(path: Path) -> tuple[int, ...] | None:
-    """What changes whenever a file does. None where there is no such file."""
+class Version(NamedTuple):
+    """What changes whenever a file does, or the names in a folder."""
+
+    inode: int
+    size: int
+    changed_ns: int
+    is_file: bool
+
+
+def version(path: Path | str) -> Version | None:
+    """None where there is no such file or folder."""
     try:
-        status = path.stat()
+        status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    return (status.st_ino, status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
+    return Version(status.st_ino, status.st_size, status.st_ctime_ns, stat.S_ISREG(status.st_mode))
 
 
 def read_entry(path: Path) -> dict[str, Any] | None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from autogemm.cache import binaries
+from autogemm.cache import binaries, store
 from autogemm.cache.results import Result, Trial
 from autogemm.cache.store import Extent, Table
 from autogemm.problem.problem import MAX_SIZE, Problem
@@ -38,7 +38,7 @@ def lookup(model: str, problem: Problem, along: Size | None = None) -> Range:
 
     The answer runs `along` that size; by default, along the one that it was found by.
     """
-    table, here = Table(model, problem), Extent.of(Span.exactly(problem))
+    table, here = store.table(model, problem), Extent.of(Span.exactly(problem))
 
     def answer(result: Result | None, extent: Extent, preferred: Iterable[tuple[Extent, Extent]]) -> Range:
         varies = along or extent.varies or varying_sizes(problem)[0]
@@ -56,7 +56,7 @@ def lookup(model: str, problem: Problem, along: Size | None = None) -> Range:
 
 def any_size(model: str, problem: Problem) -> Result | None:
     """The nearest result with a kernel, however far. Batch-invariant kernels agree, and torch is barred."""
-    table, here = Table(model, problem), Extent.of(Span.exactly(problem))
+    table, here = store.table(model, problem), Extent.of(Span.exactly(problem))
     found = (table.get(x) for x in table.extents if x.meets(here, ignoring=x.varies or "m"))
     usable = (x for x in found if x and x.measured and not x.winner.is_torch and binaries.can_run(x))
     return min(usable, key=lambda x: abs(math.log(x.problem.flops / problem.flops)), default=None)

@@ -125,20 +125,25 @@ def all_older_files(model: str) -> Iterator[tuple[str, Path]]:
             yield found[1], root / name
 
 
+def older_folders(model: str) -> tuple[Path, Path]:
+    """Where format 1 keeps searches at exact sizes, and where it keeps ranges."""
+    root = cache.root()
+    return root / "results" / model, root / "tables" / model
+
+
 def older_files(model: str, problem: Problem) -> list[Path]:
     """The files of format 1 that belong to the table of `problem`."""
-    root, wanted = cache.root(), schema.key(problem.to_json(), SIZES)
+    wanted = schema.key(problem.to_json(), SIZES)
     return [
         file
-        for folder, pattern in ((root / "results" / model, "*"), (root / "tables" / model, "*.json"))
-        if folder.is_dir()
-        for name in _names_by_table(folder, pattern, folder.stat().st_ctime_ns).get(wanted, ())
+        for folder, pattern in zip(older_folders(model), ("*", "*.json"), strict=True)
+        for name in _names_by_table(folder, pattern, cache.version(folder)).get(wanted, ())
         for file in _files_at(folder / name)
     ]
 
 
 @functools.lru_cache(16)
-def _names_by_table(folder: Path, pattern: str, _version: int) -> Mapping[str | None, list[str]]:
+def _names_by_table(folder: Path, pattern: str, _version: object) -> Mapping[str | None, list[str]]:
     """Lists a folder once for each version of it, since it has an entry for every GEMM in the cache."""
     names = defaultdict(list)
     for name in _glob(folder, pattern):

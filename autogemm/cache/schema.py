@@ -53,7 +53,18 @@ class _Result(Struct):
         finalists, trials = (tuple(map(_Trial.decoded, each)) for each in (self.finalists, self.trials))
         earlier = tuple(map(_Result.decoded, self.earlier))
         search = finalists, trials, self.searched, self.toolchain, earlier
-        return Result(Problem.from_json(self.problem), self.gpu, self.arch, *search, self.varies, self.probes)
+        return Result(_problem(**self.problem), self.gpu, self.arch, *search, self.varies, self.probes)
+
+
+def _problem(m: int, k: int, **fields: Any) -> Problem:
+    """The ranges of a table differ only in their sizes, so all else is checked once."""
+    fields["k"] = k if fields.get("weights") else 1  # a weight's groups must divide it
+    return _problem_of_one_row(msgspec.json.encode(fields)).resized(m=m, k=k)
+
+
+@functools.lru_cache(1024)
+def _problem_of_one_row(fields: bytes) -> Problem:
+    return Problem(m=1, **msgspec.json.decode(fields))
 
 
 def encode_trial(trial: Trial) -> dict[str, Any]:

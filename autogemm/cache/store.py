@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import glob
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ from autogemm.problem import Problem
 from autogemm.problem.span import SIZES, Ends, Size, Span
 
 NAME = r"\.".join(rf"{size}([0-9]+)(?:-([0-9]+))?" for size in SIZES) + r"\.json"
+_TICK_NS = 2 * 10**9  # two changes of a folder that are closer in time may leave it the same version
 
 
 class Extent(NamedTuple):
@@ -32,11 +35,12 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, span: Span) -> Extent:
-        ends = {size: (getattr(span.problem, size),) * 2 for size in SIZES}
-        m, k, batch = (ends | {span.varies: (span.first, span.last)}).values()
-        return cls(m, k, batch, None if span.exact else span.varies)
+        m, k, batch = span.problem.m, span.problem.k, span.problem.batch
+        ends = {"m": (m, m), "k": (k, k), "batch": (batch, batch), span.varies: (span.first, span.last)}
+        return cls(**ends, varies=None if span.exact else span.varies)
 
     @classmethod
+    @functools.lru_cache(4096)
     def parse(cls, name: str) -> Extent | None:
         if not (found := re.fullmatch(NAME, name)):
             return None
@@ -54,29 +58,49 @@ class Extent(NamedTuple):
 
     def meets(self, other: Extent, ignoring: Size | None = None) -> bool:
         """Whether the two have a problem in common, or would if the size `ignoring` were left aside."""
-        pairs = ((self.along(size), other.along(size)) for size in SIZES if size != ignoring)
-        return all(ours[0] <= theirs[1] and theirs[0] <= ours[1] for ours, theirs in pairs)
+        for size, ours, theirs in zip(SIZES, self[:3], other[:3], strict=True):
+            if (ours[1] < theirs[0] or theirs[1] < ours[0]) and size != ignoring:
+                return False
+        return True
 
 
 class Table:
     """The stored ranges of one GEMM, at any M, K and batch, on one model of GPU."""
 
     def __init__(self, model: str, problem: Problem) -> None:
-        self._folder = path(model, Span.exactly(problem)).parent
+        settled = time.time_ns() - _TICK_NS
+        folder = path(model, Span.exactly(problem)).parent
         # These first, since whoever moves one writes its new files before it deletes the old.
-        older = (result for file in migrations.older_files(model, problem) for result in read(file))
-        self._older = {Extent.of(result.span): result for result in older}
+        older = migrations.older_files(model, problem)
+        self._older = {Extent.of(result.span): result for file in older for result in read(file)}
+        names = glob.glob("*.json", root_dir=folder)
+        self._files = {extent: f"{folder}/{name}" for name in names if (extent := Extent.parse(name))}
+        # In the order in which they serve: exact sizes, and then ranges over M, K and the batch.
+        self.extents = sorted(self._older | self._files, key=lambda x: ((None, *SIZES).index(x.varies), x))
 
-    @functools.cached_property
-    def extents(self) -> list[Extent]:
-        """In the order in which they serve: exact sizes, and then ranges over M, K and the batch."""
-        listed = filter(None, (Extent.parse(file.name) for file in self._folder.glob("*.json")))
-        return sorted({*self._older, *listed}, key=lambda x: ((None, *SIZES).index(x.varies), x[:3]))
+        folders = {folder, *migrations.older_folders(model), *(file.parent for file in older)}
+        self._versions = {str(each): cache.version(each) for each in folders}
+        self._is_settled = all(version.changed_ns < settled for version in self._versions.values() if version)
+
+    def is_current(self) -> bool:
+        """Whether reading it again would give the same."""
+        return self._is_settled and all(cache.version(x) == then for x, then in self._versions.items())
 
     def get(self, extent: Extent) -> Result | None:
         """None where its file is missing or damaged."""
-        stored = (result for result in read(self._folder / extent.name) if Extent.of(result.span) == extent)
-        return next(stored, self._older.get(extent))
+        stored = read(self._files[extent]) if extent in self._files else ()
+        return next((x for x in stored if Extent.of(x.span) == extent), self._older.get(extent))
+
+
+_tables: dict[tuple[object, ...], Table] = {}
+
+
+def table(model: str, problem: Problem) -> Table:
+    """The table of `problem` for a look-up, which is listed again only when its folders have changed."""
+    key = cache.root(), model, problem.signature.text, problem.n, problem.parts
+    if key not in _tables or not _tables[key].is_current():
+        _tables[key] = Table(model, problem)
+    return _tables[key]
 
 
 def path(model: str, span: Span) -> Path:
@@ -187,16 +211,16 @@ def decode(version: int, fields: dict[str, Any], content: bytes) -> tuple[Result
     return results
 
 
-def read(file: Path) -> tuple[Result, ...]:
+def read(file: Path | str) -> tuple[Result, ...]:
     """The ranges in a file, parsed once for each version of it. It has none if it is missing or damaged."""
-    return _read_version(file, version) if (version := cache.version(file)) else ()
+    return _read_version(str(file), version) if (version := cache.version(file)) and version.is_file else ()
 
 
 @functools.lru_cache(1024)
-def _read_version(file: Path, _version: object) -> tuple[Result, ...]:
+def _read_version(file: str, _version: object) -> tuple[Result, ...]:
     try:
-        entry = cache.read_versioned(file)
+        entry = cache.read_versioned(Path(file))
         return decode(*entry) if entry else ()
     except (TypeError, ValueError):
-        cache.report_damage(file)
+        cache.report_damage(Path(file))
         return ()

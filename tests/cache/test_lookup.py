@@ -1,8 +1,12 @@
+import functools
+import os
+import time
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from autogemm import Problem
+from autogemm import Problem, cache
 from autogemm.cache import store
 from autogemm.cache.lookup import lookup
 from autogemm.cache.results import TORCH, Probe, Result, Trial
@@ -94,3 +98,31 @@ def test_an_answer_is_the_same_throughout_its_range(searches, ranges, along):
     for size, answer in answers.items():
         assert answer.first <= size <= answer.last
         assert all(answers[other] == answer for other in range(answer.first, min(answer.last, 64) + 1))
+
+
+@pytest.fixture
+def listed(monkeypatch):
+    """The folders that are listed, by a process whose clock says that all changes were long ago."""
+    folders, scandir, now = [], os.scandir, time.time_ns
+    monkeypatch.setattr(os, "scandir", lambda folder: folders.append(folder) or scandir(folder))
+    monkeypatch.setattr(time, "time_ns", lambda: now() + 10**10)
+    return folders
+
+
+def test_a_table_is_listed_again_only_when_it_has_changed(listed):
+    assert found(LAYER, m=12)[-1] is None
+    first = swept(LAYER, "m", 9, 16)
+    assert found(LAYER, m=12)[-1] == first
+    listed.clear()
+    assert found(LAYER, m=20) == ("m", 17, MAX_SIZE, None) and not listed
+    time.sleep(0.02)
+    second = swept(LAYER, "m", 17, 32)
+    assert found(LAYER, m=20)[-1] == second
+    assert found(LAYER.replace(n=128), m=20)[-1] is None
+
+
+def test_a_change_within_one_tick_of_the_clock_is_seen(monkeypatch):
+    swept(LAYER, "m", 9, 16)
+    monkeypatch.setattr(cache, "version", functools.cache(cache.version))
+    assert found(LAYER, m=20)[-1] is None
+    assert swept(LAYER, "m", 17, 32) == found(LAYER, m=20)[-1]
