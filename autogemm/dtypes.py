@@ -55,5 +55,5 @@ def outputs(dtype: str, has_epilogue: bool = False) -> tuple[str, ...]:
     if dtype == "int8" and not has_epilogue:
         return ("int32",)
     if size(dtype) == 1:
-        return ("bf16", "fp16", "fp32")
-    return (dtype, "fp32") if dtype in HALF else ("fp32",)
+        return ("bf16", "fp16", "fp32", "e4m3")
+    return (dtype, "fp32", "e4m3") if dtype in HALF else ("fp32",)

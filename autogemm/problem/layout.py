@@ -90,6 +90,8 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
         raise InputError("the norm's weights differ from A in dtype")
     if a.dtype != b.dtype and not {a.dtype, b.dtype} <= set(dtypes.FP8):
         raise InputError(f"{a.dtype} times {b.dtype} is not supported")
+    if out.dtype in dtypes.FP8:
+        raise InputError("only torch gives a call's output in fp8")
     if out.alignment == STRIDED:
         raise InputError("the output has no unit stride")
     inputs = (matrices.get(slot.name) for slot in signature.having("input"))

@@ -20,7 +20,7 @@ from autogemm.problem.signature import ALIGNED, GROUPS, Signature, Slot
 MAX_SIZE = 2**31 - 1
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, repr=False)
 class Problem:
     """`out[m, n] = epilogue(a[m, k] @ b[k, n])`, `batch` times.
 
@@ -69,7 +69,7 @@ class Problem:
     top: int = 0
     along_k: bool = False
     batch_invariant: bool = False
-    signature: Signature = field(init=False)
+    signature: Signature = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         given = dict(vars(self))
@@ -103,15 +103,6 @@ class Problem:
         """At any M, and at any K unless a weight's groups must divide it."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
         return cls(1, n, k or 1, batch=batch, parts=parts, **keywords)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Problem) and self._identity() == other._identity()
-
-    def __hash__(self) -> int:
-        return hash(self._identity())
-
-    def _identity(self) -> tuple[object, ...]:
-        return self.m, self.n, self.k, self.batch, self.parts, self.signature.text
 
     def __repr__(self) -> str:
         return f"Problem({', '.join(f'{name}={value!r}' for name, value in self.to_json().items())})"

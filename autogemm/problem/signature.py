@@ -80,7 +80,10 @@ class Slot:
 
 @dataclass(frozen=True)
 class Signature:
-    """`outs = epilogue(a @ b)`. Gating, scaling, grouping and the epilogue are independent of each other."""
+    """`outs = epilogue(a @ b)`. Gating, scaling, grouping and the epilogue are independent of each other.
+
+    Its fields are a stored format: a kernel's config holds them, and is known by their digest.
+    """
 
     a: Operand = Operand()
     b: Operand = Operand(order="c")
@@ -198,6 +201,7 @@ class Signature:
             "groups along K": self.along_k,
             "packed weights": self.b.packing,
             "norm": self.norm,
+            "e4m3 output": self.out.dtype == "e4m3",
             "batch invariance": self.batch_invariant,
             "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
             **{f"{operand.scaling} scales": operand.scaling for operand in (self.a, self.b)},

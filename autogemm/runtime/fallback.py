@@ -28,7 +28,7 @@ class Fallback:
         self._signature, self._weights, epilogue = signature, weights, signature.expression
         self._names = [slot.name for slot in signature.arguments]
         self._inputs = signature.having("input")
-        self._widens = not _is_safe_in_16_bits(epilogue)
+        self._widens = "e4m3 output" in signature.features or not _is_safe_in_16_bits(epilogue)
         self._added = None if signature.b_count > 1 or signature.grouped else _added_by_gemm(epilogue)
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
         is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
@@ -189,7 +189,7 @@ def _is_safe_in_16_bits(epilogue: Epilogue) -> bool:
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if dtype.itemsize == 1 else torch.promote_types(dtype, torch.float32)
 
 
 def _added_by_gemm(epilogue: Epilogue) -> tuple[Expr, Input] | None:

@@ -26,6 +26,7 @@ _SLAB_ELEMENTS = 1 << 25
 _HELD_ELEMENTS = 1 << 26
 _COMPARED_BYTES = 1 << 26
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 _ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
 _FUNCTION_ERROR = 5e-5  # of an epilogue's approximations, for arguments of a few units
 
@@ -81,7 +82,7 @@ class Verifier:
         if not self._has_passed():
             return "two runs gave different bits"
         for out in outs:
-            out.view(torch.int16 if out.element_size() == 2 else torch.int32).fill_(-1)
+            out.view(_INTEGERS[out.element_size()]).fill_(-1)
             if raw_bytes(out).min() != POISON:
                 return "it wrote outside its output"
         return "it wrote to its inputs" if checksum(self._inputs) != self._input_checksum else None
@@ -90,7 +91,8 @@ class Verifier:
         """What is wrong with the outputs of torch's call, which rounds after each step, or None."""
 
         def widened(piece: _Piece) -> _Piece:
-            if not (out := outs[piece.output]).is_floating_point():
+            out = outs[piece.output]
+            if not out.is_floating_point() or out.element_size() == 1:  # only its last step rounds
                 return piece
             size = piece.expected.abs().nan_to_num_(0, 0)
             rounding = size.add_(size.mean()).mul_(_ROUNDINGS * torch.finfo(out.dtype).eps)
@@ -102,7 +104,10 @@ class Verifier:
         """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""
         out = out.reshape(self._operands["out0"].shape)[:, self._order]
         norms = [
-            (float((out[:, x.rows] - x.expected).float().norm()), float(x.expected.float().norm()))
+            (
+                float((out[:, x.rows].to(x.expected.dtype) - x.expected).float().norm()),
+                float(x.expected.float().norm()),
+            )
             for x in self._reference()
             if x.output == 0
         ]
@@ -158,7 +163,7 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
     """An element for which the reference gives no finite bound may hold anything."""
     count, example = 0, ""
     for output, rows, expected, allowed in pieces:
-        out = outs[output][:, rows]
+        out = outs[output][:, rows].to(expected.dtype)
         wrong = out != expected if out.dtype == torch.int32 else ~((expected - out).abs_() <= allowed)
         if wrong.any() and wrong.logical_and_(allowed.isfinite()).any():
             line, col = divmod(int(wrong.flatten().byte().argmax()), wrong.shape[2])

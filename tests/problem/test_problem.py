@@ -180,6 +180,7 @@ def test_spellings_of_one_problem_are_equal():
         ({"scaling": "row"}, "belong to scaled_mm"),
         ({"alignment": 16}, "alignment must be"),
         ({"alignment": (1, 16, 16)}, "alignment is"),
+        ({"alignment": (16, 16)}, "alignment is"),
         ({"parts": (3,)}, "add up to n"),
         ({"parts": 3}, "parts must be"),
         ({"epilogue": ["bias", "gelu"]}, "epilogue must be text"),

@@ -1,5 +1,9 @@
 """The slots are the order of a call's tensors, which stored graphs and built kernels rely on."""
 
+import json
+from dataclasses import asdict
+from pathlib import Path
+
 import pytest
 
 from autogemm import Problem
@@ -66,3 +70,10 @@ def test_a_transposed_gemm_swaps_its_operands_and_its_vectors():
     other = signature.transposed()
     assert (other.layout, other.a.alignment, other.b.alignment, other.epilogue) == ("ccc", 4, 2, "acc + col0")
     assert other.transposed() == signature
+
+
+def test_its_fields_are_those_that_stored_kernels_hold():
+    """A kernel is rendered again from its config, and a field by another name would take its default."""
+    results = Path(__file__).parents[1] / "formats" / "0.2.0" / "cache" / "results"
+    stored = "".join(file.read_text() for file in results.rglob("*.json"))
+    assert json.dumps(asdict(Problem(16, 4096, 4096).signature), separators=(",", ":")) in stored

@@ -101,3 +101,29 @@ def test_gated_and_routed_fp8_are_described_and_verified(features, scaling):
     assert not any(
         family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values()
     )
+
+
+@pytest.mark.parametrize(
+    "features",
+    [
+        {},
+        {"epilogue": "gelu(acc + row0_bf16) * one1_fp32"},
+        {"weights": "int8", "epilogue": "bias"},
+        {"dtype": "e4m3", "scaling": "block", "op": "gated_linear"},
+        {"dtype": "e4m3", "op": "grouped_mm", "batch": 3, "top": 2, "epilogue": "silu(acc) * up"},
+    ],
+    ids=str,
+)
+def test_an_e4m3_output_is_described_and_verified(features):
+    problem = Problem(24, 144, 272, out_dtype="e4m3", **features)
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier, (value,) = verify.Verifier(problem, operands), fallback.run(operands)
+    assert value.dtype == operands["out0"].dtype == torch.float8_e4m3fn
+    assert verifier.fault(lambda: operands["out0"].copy_(value)) is None
+    assert verifier.torch_fault([value]) is None and verifier.relative_error(value) < 0.04
+    value.view(torch.uint8).view(-1)[value.float().abs().argmax()] -= 3  # three steps of e4m3
+    assert verifier.fault(lambda: operands["out0"].copy_(value)).startswith("1 elements are wrong")
+    assert verifier.torch_fault([value]).startswith("1 elements are wrong")
+    assert not any(
+        family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values()
+    )
