@@ -111,7 +111,7 @@ def judge(name, class_name, build, file):
         message = str(error).removeprefix(f"{file}: ")
         names = (name, class_name, json.loads(text).get("model_type", name))
         return "refused" if any(each in message for each in names) else "misread", message
-    found = list(faults([entry.problem for entry in workload.entries], weights(roots)))
+    found = list(faults(list(workload.counts), weights(roots)))
     return ("misread", f"{found[0]}, of {len(found)} faults") if found else ("right", "")
 
 

@@ -9,7 +9,7 @@ import typer
 
 from autogemm import device as devices
 from autogemm import families as registry
-from autogemm import settings, workloads
+from autogemm import settings
 from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.cache.series import split
@@ -21,6 +21,8 @@ from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.tuning import api
 from autogemm.tuning.ray import machines_at
+from autogemm.workloads.planning import plan
+from autogemm.workloads.reading import Workload
 
 DEFAULT_SHAPE = "4096x4096x4096"
 _BUDGET_MARGIN_SECONDS = 1.5  # a session starts nothing new in the last moments of its budget
@@ -81,12 +83,11 @@ def tune(
     with machines_at(ray, arch, times=not compile_only) as where:
         tables.announce(where.nodes)
         targets = where.targets(arch)
-        if absent := targets[0].index is None:
-            absence = _absence(targets[0], arch, ray)
-            if require_gpu:
-                raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
+        absence = _absence(targets[0], arch, ray) if targets[0].index is None else ""
+        if absence and require_gpu:
+            raise ToolchainError(f"{absence}, and --require-gpu asks for one; see autogemm env")
         work = _plan_each(given, targets)
-        if absent:
+        if absence:
             instead = f"Compiling the best-ranked kernels for {targets[0].arch}."
             output.note(f"Nothing is measured: {absence}. {instead}")
         left = None if budget is None else max(budget - (time.monotonic() - started), 1e-3)
@@ -101,7 +102,7 @@ def tune(
                 observer=observer,
             )
         out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
-    only_built = compile_only or absent
+    only_built = compile_only or bool(absence)
     results, found = split(result for each in by_model.values() for result in each)
     spans = [(device, span) for device, each in work.items() for span in each if not span.exact]
     unfinished = [
@@ -126,13 +127,13 @@ def tune(
             f"The budget is spent, with {done:,} of {wording.count(len(results) + len(spans), 'problem')} "
             f"{'built' if only_built else 'measured'}. The same command takes up what is left."
         )
-    if results or not spans:
-        _require_success(results, only_built, out_of_time)
-    if unfinished and not out_of_time:
+        return
+    _require_success(results, only_built)
+    if unfinished:
         raise AutogemmError(f"could not measure all of {unfinished[0]}; AUTOGEMM_LOG_LEVEL=debug shows why")
 
 
-def _list(given: inputs.Inputs, as_json: bool) -> None:
+def _list(given: Workload, as_json: bool) -> None:
     counts = given.counts.items()
     if as_json:
         problems = [{**problem.to_json(), "count": count} for problem, count in counts]
@@ -153,7 +154,7 @@ def _absence(device: Device, arch: str | None, ray: str | None) -> str:
     return f"no {device.arch if devices.gpus() else 'NVIDIA'} GPU was found"
 
 
-def _plan_each(given: inputs.Inputs, targets: Sequence[Device]) -> dict[Device, list[Span]]:
+def _plan_each(given: Workload, targets: Sequence[Device]) -> dict[Device, list[Span]]:
     """A model of GPU that cannot run the problems is passed over, if another can."""
     plans, refusals = {}, []
     for device in targets:
@@ -168,26 +169,27 @@ def _plan_each(given: inputs.Inputs, targets: Sequence[Device]) -> dict[Device, 
     return plans
 
 
-def _plan(given: inputs.Inputs, device: Device) -> list[Span]:
+def _plan(given: Workload, device: Device) -> list[Span]:
     """Shapes first, at their exact M. Then the files' problems, the costliest first."""
-    entries, refused = [], Counter[str]()
-    for entry in given.entries:
+    counts, refused = {}, Counter[str]()
+    for problem, count in given.counts.items():
         try:
-            api.require_support(entry.problem, device)
-            entries.append(entry)
+            api.require_support(problem, device)
+            counts[problem] = count
         except InputError as error:
-            if entry.problem in given.shapes:
+            if problem in given.shapes:
                 raise
             refused[str(error)] += 1
-    if refused and not entries:
+    if refused and not counts:
         raise InputError(next(iter(refused)))
     for reason, count in refused.items():
         output.note(f"Skipped {wording.count(count, 'problem')}: {reason}")
-    planned, spans = workloads.plan(entries, device)
-    if spans:
-        left = f"{wording.count(len(planned), 'problem')} and {wording.count(len(spans), 'table')}"
+    planned = plan(counts, given.exact, device)
+    exact = [span for span in planned if span.exact]
+    if shared := [span for span in planned if not span.exact]:
+        left = f"{wording.count(len(exact), 'problem')} and {wording.count(len(shared), 'table')}"
         output.note(f"Problems that differ only in M share a table, which leaves {left}.")
-    every = dict.fromkeys([*map(Span.exactly, [*given.shapes, *planned]), *given.spans, *spans])
+    every = dict.fromkeys([*map(Span.exactly, given.shapes), *exact, *given.spans, *shared])
     return [span.in_mode() for span in every]
 
 
@@ -199,17 +201,14 @@ def _print(results: Sequence[Result], device: Device, only_built: bool, out_of_t
     tables.failures(results)
 
 
-def _require_success(results: Sequence[Result], only_built: bool, out_of_time: bool) -> None:
-    if not results:
-        raise InputError("the files hold no problem that can be tuned")
+def _require_success(results: Sequence[Result], only_built: bool) -> None:
     trials = [trial for result in results for trial in result.trials]
     errors = [t.failure for t in trials if t.failure and t.failure.cause in ("compile", "resources")]
-    if errors and len(errors) == len(trials) and not out_of_time:
+    if errors and len(errors) == len(trials):
         raise ToolchainError(
             f"no kernel could be built; see autogemm env. The first said: {errors[0].detail}"
         )
-    undone = [result for result in results if not result.ranking]
-    if out_of_time or not undone:
+    if not (undone := [result for result in results if not result.ranking]):
         return
     first = f"{undone[0].problem}" + (f" and {len(undone) - 1:,} more" if undone[1:] else "")
     if not only_built:

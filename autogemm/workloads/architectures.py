@@ -2,24 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+
+
+@dataclass(frozen=True)
+class Key:
+    """A fact that the config gives. With no default it must be there; a size that is None is derived."""
+
+    name: str
+    default: object = ...
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """A model's facts. A string is the config's key for one, and any other value is fixed by its code."""
+    """A model's facts. One that is no Key is fixed by its code."""
 
-    hidden: str = "hidden_size"
-    layers: str = "num_hidden_layers"
-    heads: str = "num_attention_heads"
-    kv_heads: str | None = "num_key_value_heads"
-    head_dim: str | None = "head_dim"
-    inner: str = "intermediate_size"
-    activation: str = "hidden_act"
+    hidden: Key = Key("hidden_size")
+    layers: Key = Key("num_hidden_layers")
+    heads: Key = Key("num_attention_heads")
+    kv_heads: Key | None = Key("num_key_value_heads")
+    head_dim: Key | None = Key("head_dim", None)
+    inner: Key = Key("intermediate_size")
+    activation: Key = Key("hidden_act", "silu")
     gelu: str = "gelu"  # what the config means by that word
-    qkv_bias: str | bool = "attention_bias"
-    out_bias: str | bool = "attention_bias"
-    mlp_bias: str | bool = False
+    bias: Key | bool = Key("attention_bias", False)  # of attention
+    has_out_bias: bool = True  # whether that goes for its output too
+    mlp_bias: Key | bool = False
     head_bias: bool = False
     is_gated: bool = True
     is_latent: bool = False
@@ -27,15 +34,13 @@ class Architecture:
     has_fused_qkv: bool = False
     has_fused_gate: bool = False
     has_head_transform: bool = False
-    experts: str | None = None
-    expert_inner: str = "moe_intermediate_size"
-    shared_experts: str | None = None
-    shared_inner: str | None = None
-    first_sparse: str | None = None
-    sparse_step: str | None = None
-    dense_layers: str | None = None
-    # The keys that may be absent, and then their values. None lets a size be derived.
-    defaults: Mapping[str, Any] = field(default_factory=dict)
+    experts: Key | None = None
+    expert_inner: Key = Key("moe_intermediate_size")
+    shared_experts: Key | None = None
+    shared_inner: Key | None = None
+    first_sparse: Key | None = None
+    sparse_step: Key | None = None
+    dense_layers: Key | None = None
     # Keys that add layers of another sort when they are on.
     unread: tuple[str, ...] = ()
     # Each part of Llama's names that a checkpoint spells otherwise, replaced in this order.
@@ -47,36 +52,6 @@ class Architecture:
             name = name.replace(usual, own)
         return name
 
-    def but(self, defaults: Mapping[str, Any] | None = None, **facts: Any) -> "Architecture":
-        return replace(self, defaults={**self.defaults, **(defaults or {})}, **facts)
-
-
-_BASE = Architecture(defaults={"hidden_act": "silu", "attention_bias": False, "head_dim": None})
-_UNBIASED = _BASE.but(qkv_bias=False, out_bias=False)
-_GROUPS_OPTIONAL = _BASE.but({"num_key_value_heads": None})
-_LLAMA = _GROUPS_OPTIONAL.but({"mlp_bias": False}, mlp_bias="mlp_bias")
-_GEMMA = _BASE.but(
-    {"head_dim": 256, "hidden_activation": "gelu_pytorch_tanh"}, activation="hidden_activation"
-)
-_QWEN2 = _UNBIASED.but(qkv_bias=True)
-_DEEPSEEK = _BASE.but(
-    is_latent=True,
-    experts="n_routed_experts",
-    shared_experts="n_shared_experts",
-    first_sparse="first_k_dense_replace",
-)
-_CLASSIC = Architecture(
-    kv_heads=None, head_dim=None, qkv_bias=True, out_bias=True, mlp_bias=True, is_gated=False
-)
-_BERT = _CLASSIC.but(head_bias=True, has_head_transform=True, unread=("add_cross_attention",))
-_GPT = _CLASSIC.but(
-    {"n_inner": None},
-    hidden="n_embd",
-    layers="n_layer",
-    heads="n_head",
-    inner="n_inner",
-    activation="activation_function",
-)
 
 _PHI_NAMES = {"o_proj": "dense", "up_proj": "fc1", "down_proj": "fc2"}
 _GPT_NAMES = {"model.layers": "transformer.h", "self_attn": "attn"}
@@ -112,92 +87,98 @@ _BERT_NAMES = _ROBERTA_NAMES | {
     "lm_head.": "cls.predictions.",
 }
 
-_QWEN3 = _BASE.but({"head_dim": 128})
-_QWEN3_MOE = _BASE.but(
-    {"decoder_sparse_step": 1, "mlp_only_layers": None},
-    experts="num_experts",
-    sparse_step="decoder_sparse_step",
-    dense_layers="mlp_only_layers",
+_HEAD_128, _ANY_GROUPS = Key("head_dim", 128), Key("num_key_value_heads", None)
+_MLP_BIAS, _INNER = Key("mlp_bias", False), Key("intermediate_size")
+
+_UNBIASED = Architecture(bias=False)
+_OLMO = Architecture(kv_heads=_ANY_GROUPS)
+_LLAMA = replace(_OLMO, mlp_bias=_MLP_BIAS)
+_GEMMA = Architecture(head_dim=Key("head_dim", 256), activation=Key("hidden_activation", "gelu_pytorch_tanh"))
+_QWEN2 = Architecture(bias=True, has_out_bias=False)
+_GLM = replace(_QWEN2, head_dim=_HEAD_128, bias=Key("attention_bias", True), has_fused_gate=True)
+_QWEN3 = Architecture(head_dim=_HEAD_128)
+
+_OLMOE = replace(_OLMO, experts=Key("num_experts"), expert_inner=_INNER)
+_MIXTRAL = replace(_UNBIASED, experts=Key("num_local_experts"), expert_inner=_INNER, spellings=_MIXTRAL_NAMES)
+_QWEN3_MOE = Architecture(
+    experts=Key("num_experts"),
+    sparse_step=Key("decoder_sparse_step", 1),
+    dense_layers=Key("mlp_only_layers", None),
 )
-_QWEN2_VL = _QWEN2.but(head_dim=None)
-_MIXTRAL = _UNBIASED.but(
-    experts="num_local_experts", expert_inner="intermediate_size", spellings=_MIXTRAL_NAMES
+_DEEPSEEK = Architecture(
+    is_latent=True,
+    experts=Key("n_routed_experts"),
+    shared_experts=Key("n_shared_experts"),
+    first_sparse=Key("first_k_dense_replace"),
 )
-_OLMOE = _GROUPS_OPTIONAL.but(experts="num_experts", expert_inner="intermediate_size")
-_GLM = _BASE.but({"attention_bias": True, "head_dim": 128}, out_bias=False, has_fused_gate=True)
+
+_CLASSIC = Architecture(activation=Key("hidden_act"), bias=True, mlp_bias=True, is_gated=False)
+_UNGROUPED = replace(_CLASSIC, kv_heads=None, head_dim=None)
+_BERT = replace(_UNGROUPED, head_bias=True, has_head_transform=True, unread=("add_cross_attention",))
+_GPT = replace(
+    _UNGROUPED,
+    hidden=Key("n_embd"),
+    layers=Key("n_layer"),
+    heads=Key("n_head"),
+    inner=Key("n_inner", None),
+    activation=Key("activation_function"),
+)
 
 ARCHITECTURES = {
-    "arcee": _LLAMA.but({"hidden_act": "relu2"}, is_gated=False),
-    "bert": _BERT.but(spellings=_BERT_NAMES),
-    "cohere": _GROUPS_OPTIONAL,
-    "cohere2": _GROUPS_OPTIONAL,
-    "deepseek_v2": _DEEPSEEK.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
+    "arcee": replace(_LLAMA, activation=Key("hidden_act", "relu2"), is_gated=False),
+    "bert": replace(_BERT, spellings=_BERT_NAMES),
+    "cohere": _OLMO,
+    "cohere2": _OLMO,
+    "deepseek_v2": replace(_DEEPSEEK, mlp_bias=_MLP_BIAS),
     "deepseek_v3": _DEEPSEEK,
-    "ernie4_5": _BASE.but(
-        {"use_bias": False, "head_dim": 128}, qkv_bias="use_bias", out_bias="use_bias", mlp_bias="use_bias"
-    ),
+    "ernie4_5": replace(_QWEN3, bias=Key("use_bias", False), mlp_bias=Key("use_bias", False)),
     "exaone4": _UNBIASED,
     "flex_olmo": _OLMOE,
-    "gemma": _GEMMA.but({"hidden_act": "gelu"}, activation="hidden_act", gelu="gelu_tanh"),
+    "gemma": replace(_GEMMA, activation=Key("hidden_act", "gelu"), gelu="gelu_tanh"),
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
     "glm": _GLM,
     "glm4": _GLM,
-    "gpt2": _GPT.but(
-        is_transposed=True, has_fused_qkv=True, unread=("add_cross_attention",), spellings=_GPT2_NAMES
+    "gpt2": replace(_GPT, is_transposed=True, has_fused_qkv=True, unread=_BERT.unread, spellings=_GPT2_NAMES),
+    "gpt_neox": replace(
+        _UNGROUPED, bias=Key("attention_bias", True), has_fused_qkv=True, spellings=_NEOX_NAMES
     ),
-    "gpt_neox": _CLASSIC.but(
-        {"attention_bias": True},
-        qkv_bias="attention_bias",
-        out_bias="attention_bias",
-        has_fused_qkv=True,
-        spellings=_NEOX_NAMES,
-    ),
-    "gptj": _GPT.but(qkv_bias=False, out_bias=False, head_bias=True, spellings=_GPTJ_NAMES),
+    "gptj": replace(_GPT, bias=False, head_bias=True, spellings=_GPTJ_NAMES),
     "granite": _LLAMA,
-    "granitemoe": _GROUPS_OPTIONAL.but(
-        experts="num_local_experts", expert_inner="intermediate_size", spellings=_GRANITE_NAMES
-    ),
+    "granitemoe": replace(_OLMOE, experts=Key("num_local_experts"), spellings=_GRANITE_NAMES),
     "llama": _LLAMA,
-    "minimax_m2": _MIXTRAL.but({"head_dim": 128}),
-    "ministral3": _UNBIASED.but({"head_dim": 128}),
+    "minimax_m2": replace(_MIXTRAL, head_dim=_HEAD_128),
+    "ministral3": replace(_UNBIASED, head_dim=_HEAD_128),
     "mistral": _UNBIASED,
     "mixtral": _MIXTRAL,
-    "olmo": _GROUPS_OPTIONAL,
-    "olmo2": _GROUPS_OPTIONAL,
-    "olmo3": _GROUPS_OPTIONAL,
+    "olmo": _OLMO,
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "olmoe": _OLMOE,
-    "phi": _CLASSIC.but(
-        {"num_key_value_heads": None, "head_dim": None},
-        kv_heads="num_key_value_heads",
-        head_dim="head_dim",
-        head_bias=True,
-        spellings=_PHI_NAMES,
-    ),
-    "phi3": _UNBIASED.but({"num_key_value_heads": None}, has_fused_qkv=True, has_fused_gate=True),
+    "phi": replace(_CLASSIC, kv_heads=_ANY_GROUPS, head_bias=True, spellings=_PHI_NAMES),
+    "phi3": replace(_UNBIASED, kv_heads=_ANY_GROUPS, has_fused_qkv=True, has_fused_gate=True),
     "qwen2": _QWEN2,
-    "qwen2_5_vl_text": _QWEN2_VL,
-    "qwen2_moe": _QWEN3_MOE.but(
-        {"qkv_bias": True},
-        qkv_bias="qkv_bias",
-        out_bias=False,
-        shared_inner="shared_expert_intermediate_size",
+    "qwen2_5_vl_text": replace(_QWEN2, head_dim=None),
+    "qwen2_moe": replace(
+        _QWEN3_MOE,
+        bias=Key("qkv_bias", True),
+        has_out_bias=False,
+        shared_inner=Key("shared_expert_intermediate_size"),
     ),
-    "qwen2_vl_text": _QWEN2_VL,
+    "qwen2_vl_text": replace(_QWEN2, head_dim=None),
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
     "qwen3_vl_moe_text": _QWEN3_MOE,
     "qwen3_vl_text": _QWEN3,
-    "roberta": _BERT.but(spellings=_ROBERTA_NAMES),
-    "smollm3": _BASE.but({"mlp_bias": False}, mlp_bias="mlp_bias"),
-    "stablelm": _UNBIASED.but({"use_qkv_bias": False}, qkv_bias="use_qkv_bias", head_dim=None),
-    "starcoder2": _BASE.but(
-        {"use_bias": True, "hidden_act": "gelu_pytorch_tanh"},
-        qkv_bias="use_bias",
-        out_bias="use_bias",
-        mlp_bias="use_bias",
-        is_gated=False,
+    "roberta": replace(_BERT, spellings=_ROBERTA_NAMES),
+    "smollm3": Architecture(mlp_bias=_MLP_BIAS),
+    "stablelm": replace(_QWEN2, bias=Key("use_qkv_bias", False), head_dim=None),
+    "starcoder2": replace(
+        _CLASSIC,
+        activation=Key("hidden_act", "gelu_pytorch_tanh"),
+        bias=Key("use_bias", True),
+        mlp_bias=Key("use_bias", True),
         spellings=_GPT2_MLP_NAMES,
     ),
-    "xlm-roberta": _BERT.but(spellings=_ROBERTA_NAMES),
+    "xlm-roberta": replace(_BERT, spellings=_ROBERTA_NAMES),
 }

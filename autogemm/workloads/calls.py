@@ -13,7 +13,7 @@ from autogemm.problem.layout import Matrix, pose
 from autogemm.problem.rules import OPS
 from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
-from autogemm.workloads.reading import UnservedError, shown
+from autogemm.workloads.reading import UnservedError, shown, unserved
 
 _PREFERRED = "rcr"  # of A, B and the output, for a matrix that is in both orders
 _C_NAMES = {"signed char": "int8", "char": "int8", "int": "int32"}
@@ -24,6 +24,7 @@ _REAL_DTYPES = re.compile(
 
 # For each of BLAS's column-major transposes: the order of the matrix that a row-major program holds.
 BLAS_ORDERS = {"n": "r", "t": "c", "c": "c"}
+SCALING_TYPES = {("0", "0"): "tensor", ("1", "1"): "row", ("4", "5"): "block"}  # torch's, for A and B
 
 
 def dtype_named(spelling: object) -> str:
@@ -36,19 +37,17 @@ def dtype_named(spelling: object) -> str:
     raise InputError(f"dtype must be one of {', '.join(dtypes.OPERANDS)}, not {shown(spelling)}")
 
 
-def dense(layout: str, m: int, n: int, k: int, batch: int = 1, groups: int | None = None) -> list[Matrix]:
-    """A, B and the output, as dense matrices."""
-    shapes = ((batch, m, k), (batch if groups is None else groups, k, n), (batch, m, n))
-    return [Matrix.laid_out(order, *shape) for order, shape in zip(layout, shapes, strict=True)]
+def dense(layout: str, m: int, n: int, k: int, batch: int = 1, leading: Sequence[Any] = ()) -> list[Matrix]:
+    """A, B and the output, as matrices that are dense but for any `leading` dimensions."""
+    shapes = zip(layout, ((m, k), (k, n), (m, n)), leading or [None] * 3, strict=True)
+    return [Matrix.laid_out(order, batch, *shape, pitch) for order, shape, pitch in shapes]
 
 
 def posed(matrices: Sequence[Matrix], dtype: str, b_dtype: str, out_dtype: str, **fields: Any) -> Problem:
     """The problem of A, B and the output as a program had them. One that is refused skips the row."""
     typed = [replace(x, dtype=name) for x, name in zip(matrices, (dtype, b_dtype, out_dtype), strict=True)]
-    try:
+    with unserved():
         return pose(Signature.of(**fields), dict(zip(("a", "b0", "out0"), typed, strict=True)))
-    except InputError as error:
-        raise UnservedError(str(error)) from None
 
 
 def check_each(fields: Mapping[str, Any]) -> None:

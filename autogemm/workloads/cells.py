@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from autogemm.errors import InputError
+from autogemm.problem.formats import WHOLE_ROW
 from autogemm.workloads.reading import LineError, shown
 
 MAX_LINES = 1_000_000
@@ -125,9 +126,9 @@ def _holds_no_data(cells: list[str], header: Header) -> bool:
     return not any(map(str.isdecimal, cells)) and list(map(column_name, cells)) == header.names
 
 
-def whole_number(name: str, cell: str, delimiter: str = ",") -> int:
+def whole_number(name: str, value: object, delimiter: str = ",") -> int:
     """Reads 4096, 4096.0, 4,096, 4 096 or 4.096e3. Semicolons between cells suggest a decimal comma."""
-    cell = cell.strip().removeprefix("+")
+    cell = str(value).strip().removeprefix("+")
     if found := re.fullmatch(r"([0-9]{1,3})([.,])000", cell):
         if found[2] == "." or delimiter == ";":
             raise InputError(
@@ -147,7 +148,11 @@ def whole_number(name: str, cell: str, delimiter: str = ",") -> int:
             raise InputError(f"{name} is {cell}, which a spreadsheet may have rounded; write all its digits")
         if number == int(number):
             return int(number)
-    raise InputError(f"{name} must be a whole number, such as 4096, not {shown(cell)}")
+    raise InputError(f"{name} must be a whole number, such as 4096, not {shown(value)}")
+
+
+def group_size(name: str, value: object) -> int:
+    return WHOLE_ROW if re.fullmatch(r"[-−–]1([.,]0*)?", str(value)) else whole_number(name, value)
 
 
 def boolean(name: str, value: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.problem.problem import MAX_SIZE
-from autogemm.workloads import cells, jsontext
-from autogemm.workloads.architectures import ARCHITECTURES, Architecture
+from autogemm.workloads import cells
+from autogemm.workloads.architectures import ARCHITECTURES, Architecture, Key
 from autogemm.workloads.folders import INSTALL
 from autogemm.workloads.layer import Layer, Model
 from autogemm.workloads.reading import shown
@@ -30,11 +30,11 @@ def read(config: Mapping[str, Any]) -> Model:
     for key in (*architecture.unread, "per_layer_config"):
         if config.get(key):
             raise InputError(f"reading a model with {key} needs transformers; {INSTALL}")
-    reader = _Reader({**architecture.defaults, **config}, architecture)
+    reader = _Reader(config, architecture)
     layers, classes = list(reader.body()), config.get("architectures")
     notes = ["the code that the config names is not run"] if config.get("auto_map") else []
     if not reader.activation:
-        notes.append(f"no kernel fuses the activation {shown(reader.config[architecture.activation])}")
+        notes.append(f"no kernel fuses the activation {shown(reader.value(architecture.activation))}")
     if isinstance(classes, list) and classes and not str(classes[0]).endswith(_WITH_VOCABULARY):
         notes.append(f"any head of {shown(classes[0])} is left out; to read it, {INSTALL}")
     else:
@@ -52,35 +52,36 @@ class _Reader:
     def body(self) -> Iterator[Layer]:
         attention = self._latent_attention if self.facts.is_latent else self._attention
         for index in range(self._size(self.facts.layers, most=MAX_LAYERS)):
-            name = f"model.layers.{index}"
-            for layer in attention(f"{name}.self_attn"):
-                yield replace(layer, is_transposed=self.facts.is_transposed)
-            if self._is_sparse(index):
-                yield from self._mixture(f"{name}.mlp")
-            else:
-                yield from self._mlp(f"{name}.mlp", self._inner)
+            yield from attention(f"model.layers.{index}.self_attn")
+            name = f"model.layers.{index}.mlp"
+            yield from self._mixture(name) if self._is_sparse(index) else self._mlp(name, self._inner)
 
     def head(self) -> Iterator[Layer]:
         if self.facts.has_head_transform:
             yield Layer("lm_head.dense", self._hidden, self._hidden, has_bias=True)
-        yield Layer("lm_head", self._size("vocab_size"), self._hidden, self.facts.head_bias, is_head=True)
+        yield Layer(
+            "lm_head", self._size(Key("vocab_size")), self._hidden, self.facts.head_bias, is_head=True
+        )
 
     def _attention(self, name: str) -> Iterator[Layer]:
         heads = self._size(self.facts.heads)
         kv_heads = self._optional(self.facts.kv_heads) or heads
-        depth = self._optional(self.facts.head_dim) or self._head_depth(heads)
-        widths = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
-        layer = partial(Layer, heads=heads, kv_heads=kv_heads)
-        for leaf, width in (
-            {"qkv_proj": sum(widths.values())} if self.facts.has_fused_qkv else widths
-        ).items():
-            yield layer(f"{name}.{leaf}", width * depth, self._hidden, self._flag(self.facts.qkv_bias))
-        yield layer(f"{name}.o_proj", self._hidden, heads * depth, self._flag(self.facts.out_bias))
+        if not (depth := self._optional(self.facts.head_dim)) and self._hidden % heads:
+            raise InputError(
+                f"the hidden size, {self._hidden}, is no multiple of {heads} heads; add head_dim"
+            )
+        depth, has_bias = depth or self._hidden // heads, self._flag(self.facts.bias)
+        apart = {"q_proj": heads, "k_proj": kv_heads, "v_proj": kv_heads}
+        widths = {"qkv_proj": sum(apart.values())} if self.facts.has_fused_qkv else apart
+        layer = partial(Layer, is_transposed=self.facts.is_transposed, heads=heads, kv_heads=kv_heads)
+        for leaf, width in widths.items():
+            yield layer(f"{name}.{leaf}", width * depth, self._hidden, has_bias)
+        yield layer(f"{name}.o_proj", self._hidden, heads * depth, has_bias and self.facts.has_out_bias)
 
     def _latent_attention(self, name: str) -> Iterator[Layer]:
-        heads, has_bias = self._size(self.facts.heads), self._flag(self.facts.qkv_bias)
-        plain, rotary, value = map(self._size, ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-        q_rank, kv_rank = self._optional("q_lora_rank"), self._size("kv_lora_rank")
+        heads, has_bias = self._size(self.facts.heads), self._flag(self.facts.bias)
+        plain, rotary, value = (self._size(Key(f"{part}_head_dim")) for part in ("qk_nope", "qk_rope", "v"))
+        q_rank, kv_rank = self._optional(Key("q_lora_rank")), self._size(Key("kv_lora_rank"))
         if q_rank:
             yield Layer(f"{name}.q_a_proj", q_rank, self._hidden, has_bias)
         q_name = "q_b_proj" if q_rank else "q_proj"
@@ -103,7 +104,7 @@ class _Reader:
 
     def _mixture(self, name: str) -> Iterator[Layer]:
         count, inner = self._optional(self.facts.experts), self._size(self.facts.expert_inner)
-        experts = partial(Layer, experts=count, rows_per_token=self._size("num_experts_per_tok"))
+        experts = partial(Layer, experts=count, rows_per_token=self._size(Key("num_experts_per_tok")))
         yield Layer(f"{name}.gate", count, self._hidden)
         gated = partial(experts, activation=self.activation, gating="halves")
         yield gated(f"{name}.experts.gate_up_proj", 2 * inner, self._hidden)
@@ -115,9 +116,8 @@ class _Reader:
             yield Layer(f"{name}.shared_expert_gate", 1, self._hidden)
 
     def _is_sparse(self, index: int) -> bool:
-        dense = (self.facts.dense_layers and self._value(self.facts.dense_layers)) or []
-        if not isinstance(dense, list):
-            raise InputError(f"{self.facts.dense_layers} must be a list of layers, not {shown(dense)}")
+        if not isinstance(dense := self.value(self.facts.dense_layers) or [], list):
+            raise InputError(f"mlp_only_layers must be a list of layers, not {shown(dense)}")
         return (
             self._optional(self.facts.experts, least=0) > 0
             and index >= self._optional(self.facts.first_sparse, least=0)
@@ -128,7 +128,7 @@ class _Reader:
     @property
     def activation(self) -> str:
         """Our name for the config's, or empty for one that no kernel fuses."""
-        word = str(self._value(self.facts.activation)).strip().lower()
+        word = str(self.value(self.facts.activation)).strip().lower()
         return self.facts.gelu if word == "gelu" else _ACTIVATIONS.get(word, "")
 
     @property
@@ -137,29 +137,22 @@ class _Reader:
 
     @property
     def _inner(self) -> int:
-        is_derived = self.facts.inner in self.facts.defaults and self._value(self.facts.inner) is None
+        is_derived = self.facts.inner.default is None and self.value(self.facts.inner) is None
         return 4 * self._hidden if is_derived else self._size(self.facts.inner)
 
-    def _head_depth(self, heads: int) -> int:
-        if self._hidden % heads:
-            raise InputError(
-                f"the hidden size, {self._hidden}, is no multiple of {heads} heads; add head_dim"
-            )
-        return self._hidden // heads
+    def value(self, key: Key | None) -> object:
+        if key and key.name not in self.config and key.default is ...:
+            raise InputError(f"the config has no {key.name}; add it, or {INSTALL}")
+        return key and self.config.get(key.name, key.default)
 
-    def _value(self, key: str) -> object:
-        if key not in self.config:
-            raise InputError(f"the config has no {key}; add it, or {INSTALL}")
-        return self.config[key]
-
-    def _size(self, key: str, least: int = 1, most: int = MAX_SIZE) -> int:
-        if not least <= (size := jsontext.integer(key, self._value(key))) <= most:
-            raise InputError(f"{key} must be from {least} to {most}, not {size}")
+    def _size(self, key: Key, least: int = 1, most: int = MAX_SIZE) -> int:
+        if not least <= (size := cells.whole_number(key.name, self.value(key))) <= most:
+            raise InputError(f"{key.name} must be from {least} to {most}, not {size}")
         return size
 
-    def _optional(self, key: str | None, least: int = 1) -> int:
+    def _optional(self, key: Key | None, least: int = 1) -> int:
         """A size, or 0 where it is null or the architecture has none."""
-        return 0 if key is None or self._value(key) is None else self._size(key, least)
+        return 0 if key is None or self.value(key) is None else self._size(key, least)
 
-    def _flag(self, fact: str | bool) -> bool:
-        return fact if isinstance(fact, bool) else cells.boolean(fact, self._value(fact) or False)
+    def _flag(self, fact: Key | bool) -> bool:
+        return fact if isinstance(fact, bool) else cells.boolean(fact.name, self.value(fact) or False)

@@ -4,11 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from autogemm.errors import InputError
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.workloads.layer import Layer, Role
 from autogemm.workloads.reading import Reading
+
+Form = dict[str, Any]  # a GEMM for one token, in the keywords of a Problem
 
 _MERGED = ((Role.Q, Role.KV, Role.KV), (Role.LATENT, Role.LATENT), (Role.GATE, Role.IN))
 
@@ -58,26 +61,44 @@ def _shard(layer: Layer, tp: int) -> Layer:
     return layer
 
 
-def forms(block: Sequence[Layer]) -> Iterator[Layer]:
+def forms(block: Sequence[Layer]) -> Iterator[Form]:
     """The GEMMs that sibling layers run as, in any engine. A gated one is a gate and an up of its size."""
     for wanted in _MERGED:
         members = [layer for layer in block if layer.role in wanted]
         is_complete = Counter(layer.role for layer in members) == Counter(wanted)
         if is_complete and len({(x.k, x.has_bias, x.batch, x.experts) for x in members}) == 1:
-            yield _bare(members[0], sum(layer.n for layer in members))
+            yield from _unfused(members[0], sum(layer.n for layer in members))
     for layer in block:
-        yield _bare(layer, layer.n)
-        if layer.experts and layer.role is Role.GATE_UP:
-            yield from 2 * [_bare(layer, layer.n // 2)]
-            is_fused = layer.activation and not layer.has_bias and layer.n % (2 * SLAB_ROWS) == 0
-            gated = replace(layer, n=layer.n // 2)
-            yield replace(gated if is_fused else _bare(layer, layer.n), top=layer.rows_per_token)
-        elif layer.experts and layer.role in (Role.IN, Role.OUT):
-            top = 1 if layer.role is Role.OUT else layer.rows_per_token
-            yield replace(_bare(layer, layer.n), top=top, is_weighted=layer.role is Role.OUT)
+        yield from _unfused(layer, layer.n)
+        if layer.experts:
+            yield from _of_experts(layer)
         elif layer.activation and not (layer.gating and layer.has_bias):  # gated_linear takes no bias
-            yield replace(layer, n=layer.n // 2) if layer.gating == "halves" else layer
+            n = layer.n // 2 if layer.gating == "halves" else layer.n
+            epilogue = f"{'bias' if layer.has_bias else ''},{layer.activation}"
+            yield _form(layer, n, epilogue) | ({"op": "gated_linear"} if layer.gating else {})
 
 
-def _bare(layer: Layer, n: int) -> Layer:
-    return replace(layer, n=n, activation="", gating="")
+def _of_experts(layer: Layer) -> Iterator[Form]:
+    """Gate and up apart, and the routed GEMMs of `autogemm.experts`."""
+    n, epilogue = layer.n, ""
+    if layer.role is Role.GATE_UP:
+        yield from 2 * _unfused(layer, n // 2)
+        if layer.activation and not layer.has_bias and n % (2 * SLAB_ROWS) == 0:
+            n, epilogue = n // 2, f"{layer.activation}(acc) * up"
+    if layer.role in (Role.GATE_UP, Role.IN):
+        yield _form(layer, n, epilogue) | {"top": layer.rows_per_token}
+    elif layer.role is Role.OUT:  # times the router's weights, which some give in fp32
+        weighted = "(acc + row0) * col1" if layer.has_bias else "acc * col0"
+        yield from (_form(layer, n, weighted + suffix) | {"top": 1} for suffix in ("", "_fp32"))
+
+
+def _unfused(layer: Layer, n: int) -> list[Form]:
+    """With any bias. torch's grouped_mm leaves that to the model, so experts also run without."""
+    epilogues = [""] if not layer.has_bias else ["", "bias"] if layer.experts else ["bias"]
+    return [_form(layer, n, epilogue) for epilogue in epilogues]
+
+
+def _form(layer: Layer, n: int, epilogue: str) -> Form:
+    sizes = {"m": layer.rows_per_token, "n": n, "k": layer.k, "batch": layer.experts or layer.batch}
+    op, layout = "grouped_mm" if layer.experts else "matmul", "rrr" if layer.is_transposed else "rcr"
+    return sizes | {"op": op, "layout": layout, "epilogue": epilogue}

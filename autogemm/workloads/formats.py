@@ -9,10 +9,10 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem.formats import Packing
-from autogemm.problem.problem import MAX_SIZE, Problem
+from autogemm.problem.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.workloads import calls, cells, cutlass, folders, huggingface, source, table, trace, tunableop
-from autogemm.workloads.reading import CountedProblem, LineError, Reading, Row, Workload, shown
+from autogemm.workloads.reading import LineError, Reading, Row, Tokens, Workload, shown
 
 
 @dataclass(frozen=True)
@@ -38,30 +38,30 @@ FORMATS = (
 def read(
     path: str | os.PathLike[str],
     *,
-    tokens: Iterable[int] = (),
+    tokens: Iterable[int | Tokens] = (),
     tp: int = 1,
     defaults: Mapping[str, Any] | None = None,
 ) -> Workload:
     """The distinct problems in a file of any format, a model's folder, or a Hub id given as a str.
 
-    tokens:   the values of M, for a model's config or a table with no such column.
+    tokens:   the values of M, or the ends of its ranges, for a model's config or a table with no such column.
     tp:       the number of GPUs that a config's weights are split over.
     defaults: keywords of Problem, for what the file does not say. `weights` packs its 16-bit weights.
     """
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
-    spans: list[Span] = []
+    spans: dict[Span, None] = {}  # an ordered set
     for row in _rows(path, reading):
         if row.varies:
-            spans.append(Span(row.problem, row.varies, 1, getattr(row.problem, row.varies)))
+            spans[Span(row.problem, row.varies, row.first, getattr(row.problem, row.varies))] = None
         else:
             counts[row.problem] += row.count
     if not counts and not spans:
         raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
         reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
-    entries = [CountedProblem(problem, count, reading.uses_tokens) for problem, count in counts.items()]
-    return Workload(entries, reading.skipped, list(reading.notes), list(dict.fromkeys(spans)))
+    exact = set(counts if reading.uses_tokens else ())
+    return Workload(counts, [], exact, list(spans), reading.skipped, list(reading.notes))
 
 
 def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
@@ -73,12 +73,9 @@ def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = N
     return iter(found)
 
 
-def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Reading:
+def _reading(tokens: Iterable[int | Tokens], tp: int, defaults: Mapping[str, Any]) -> Reading:
     """Checks the flags before the file is opened, so that none of its lines is blamed for them."""
-    tokens = tuple(dict.fromkeys(tokens))
-    for flag, value in (("--tp", tp), *(("--tokens", m) for m in tokens)):
-        if not isinstance(value, int) or not 1 <= value <= MAX_SIZE:
-            raise InputError(f"{flag} takes whole numbers from 1 to {MAX_SIZE}, not {value!r}")
+    ends = tuple(dict.fromkeys(each if isinstance(each, tuple) else (each,) for each in tokens))
     flags = {name: value for name, value in defaults.items() if value not in (None, "")}
     calls.check_each(flags)
     flags |= {name: flags[name].strip().lower() for name in ("op", "layout", "scaling") if name in flags}
@@ -89,7 +86,7 @@ def _reading(tokens: Iterable[int], tp: int, defaults: Mapping[str, Any]) -> Rea
     if not weights and (group_size is not None or zero_points):
         raise InputError("--group-size needs the format of the weights, as in --weights int4")
     packing = Packing.of(weights, group_size, zero_points) if weights else None
-    return Reading(tokens, tp, flags, packing, has_group_size=group_size is not None)
+    return Reading(ends, tp, flags, packing, has_group_size=group_size is not None)
 
 
 def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:

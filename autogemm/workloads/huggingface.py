@@ -1,17 +1,13 @@
 """A Hugging Face config.json: its layers, times the token counts, in the dtype that the model runs in."""
 
-import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from autogemm import dtypes
-from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.workloads import calls, engines, folders, jsontext, models, quantization
-from autogemm.workloads.layer import Layer
-from autogemm.workloads.reading import Reading, Row, UnservedError, shown
+from autogemm.workloads.reading import Reading, Row, UnservedError, shown, unserved
 from autogemm.workloads.schemes import Scheme
 
 _HINT = "--dtype bf16 tunes the model unquantized"
@@ -38,16 +34,17 @@ def read_config(text: str, reading: Reading) -> Iterator[Row]:
     for layer, scheme in zip(layers, quantization.layer_schemes(layers, settings, reading), strict=True):
         blocks[layer.block, scheme].append(layer)
     counts = Counter(
-        (replace(form, name="", stored_name=""), scheme)
+        (tuple(form.items()), scheme)
         for (_, scheme), block in blocks.items()
         for form in engines.forms(block)
     )
-    for (form, scheme), count in counts.items():
+    for (items, scheme), count in counts.items():
         if scheme and scheme.packing and scheme.remark:
             reading.note(scheme.remark)
-        for m in tokens:
-            with reading.row():
-                yield from (Row(problem, count) for problem in _problems(form, m, dtype, scheme))
+        if not scheme or scheme.packing or _has_8_bit_form(dict(items)):
+            for ends in tokens:
+                with reading.row():
+                    yield Row.between([_problem(dict(items), m, dtype, scheme) for m in ends], count)
 
 
 def _dtype(config: Mapping[str, Any], reading: Reading) -> str:
@@ -60,65 +57,28 @@ def _dtype(config: Mapping[str, Any], reading: Reading) -> str:
     return reading.operand_dtype(dtypes.parse(stored or "bf16", dtypes.FLOATS, "the config's dtype"))
 
 
-def _plain(form: Layer, dtype: str) -> Iterator[dict[str, Any]]:
-    """Problem's keywords for each unquantized GEMM of a form."""
-    bias = "bias" if form.has_bias else ""
-    fields = {"dtype": dtype, "layout": "rrr" if form.is_transposed else "rcr"}
-    if not form.experts:
-        op = "gated_linear" if form.gating else "matmul"
-        yield fields | {"op": op, "batch": form.batch, "epilogue": f"{bias},{form.activation}"}
-    elif dtype not in dtypes.HALF:
-        raise UnservedError("experts in fp32 are not supported; --dtype bf16 tunes the model in bf16")
-    elif form.top:
-        grouping = {"op": "grouped_mm", "batch": form.experts, "top": form.top}
-        yield from (fields | grouping | {"epilogue": epilogue} for epilogue in _routed_epilogues(form))
-    else:
-        for epilogue in dict.fromkeys(("", bias)):  # torch's grouped_mm leaves the bias to the model
-            yield fields | {"op": "grouped_mm", "batch": form.experts, "epilogue": epilogue}
+def _has_8_bit_form(form: engines.Form) -> bool:
+    """A model with 8-bit activations fuses only a bias, and into its experts nothing."""
+    return "top" not in form and form["epilogue"] in ("", "bias" if form["op"] == "matmul" else "")
 
 
-def _routed_epilogues(form: Layer) -> list[str]:
-    """The epilogues of a routed GEMM. Some routers give their weights in fp32."""
-    if not form.is_weighted:
-        return [f"{form.activation}(acc) * up" if form.gating else ""]
-    weighted = "(acc + row0) * col1" if form.has_bias else "acc * col0"
-    return [weighted, f"{weighted}_fp32"]
-
-
-def _problems(form: Layer, tokens: int, dtype: str, scheme: Scheme | None) -> Iterator[Problem]:
-    sizes = (tokens * form.rows_per_token, form.n, form.k)
+def _problem(form: engines.Form, tokens: int, dtype: str, scheme: Scheme | None) -> Problem:
+    form, of_experts = form | {"m": tokens * form["m"], "dtype": dtype}, form["op"] == "grouped_mm"
     if not scheme:
-        yield from (calls.problem_for(*sizes, **fields) for fields in _plain(form, dtype))
-    elif scheme.packing:
+        if of_experts and dtype not in dtypes.HALF:
+            raise UnservedError("experts in fp32 are not supported; --dtype bf16 tunes the model in bf16")
+        return calls.problem_for(**form)
+    if scheme.packing:
         if dtype not in dtypes.HALF:
             raise UnservedError("quantized weights need 16-bit activations; add --dtype bf16 and --weights")
-        with _served(f"{scheme.packing} weights"):
-            for fields in _plain(form, dtype):
-                yield calls.packed(calls.problem_for(*sizes, **fields), scheme.packing)
-    elif form.activation or form.top:  # such a model has no fused form
-        return
-    elif not scheme.dtype:
+        with unserved(f"these {scheme.packing} weights are not supported ({{}}); {_HINT}"):
+            return calls.packed(calls.problem_for(**form), scheme.packing)
+    if not scheme.dtype:
         cause = f" ({scheme.remark})" if scheme.remark else ""
         raise UnservedError(
             f"this form of {shown(scheme.name)} quantization is not supported{cause}; {_HINT}"
         )
-    else:
-        with _served(f"{'experts' if form.experts else 'layers'} in {scheme.dtype}"):
-            yield calls.problem_for(
-                *sizes,
-                op="grouped_mm" if form.experts else "scaled_mm",
-                batch=form.experts or form.batch,
-                dtype=scheme.dtype,
-                scaling=scheme.scaling,
-                out_dtype=dtypes.outputs(dtype)[0],
-                epilogue="bias" if form.has_bias and not form.experts else "",
-            )
-
-
-@contextlib.contextmanager
-def _served(what: str) -> Iterator[None]:
-    """Skips a problem that Problem refuses, since that is not the config's fault."""
-    try:
-        yield
-    except InputError as error:
-        raise UnservedError(f"these {what} are not supported ({error}); {_HINT}") from None
+    form |= {"op": "grouped_mm" if of_experts else "scaled_mm", "layout": "rcr", "dtype": scheme.dtype}
+    what = "experts" if of_experts else "layers"
+    with unserved(f"these {what} in {scheme.dtype} are not supported ({{}}); {_HINT}"):
+        return calls.problem_for(**form, scaling=scheme.scaling, out_dtype=dtypes.outputs(dtype)[0])

@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from autogemm.errors import InputError
-from autogemm.workloads.cells import whole_number
-from autogemm.workloads.reading import LineError, shown
+from autogemm.workloads.reading import LineError
 
 _DECODER = json.JSONDecoder(strict=False)  # the profiler leaves control characters in kernel names
 _GAP = re.compile(r"[\s,]*")
@@ -34,13 +32,6 @@ def items(text: str, start: int, is_last: bool = False) -> Iterator[tuple[int, A
         yield line, value
     if is_last:
         _require_end(text, position + 1)
-
-
-def integer(name: str, value: object) -> int:
-    """Reads a JSON value as a whole number, also from 4096.0 and "4096"."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise InputError(f"{name} must be a whole number, not {shown(value)}")
-    return whole_number(name, str(value))
 
 
 def _skip(text: str, position: int) -> int:

@@ -10,37 +10,31 @@ Gating = Literal["", "pair", "halves"]
 
 
 class Role(enum.Enum):
-    """What a layer is for. It decides how engines split, merge and quantize the layer."""
+    """What a layer is for, which decides how engines split, merge and quantize it.
 
-    HEAD = enum.auto()
-    ROUTER = enum.auto()
-    LATENT = enum.auto()  # down to a latent, which every GPU needs whole
-    Q = enum.auto()
-    KV = enum.auto()
-    QKV = enum.auto()
-    GATE = enum.auto()
-    GATE_UP = enum.auto()
-    IN = enum.auto()  # any other way into a block
-    OUT = enum.auto()
-    OTHER = enum.auto()
+    Each value has the names in common use. The first that matches the end of a layer's name gives its role.
+    """
+
+    OTHER = r"(indexer|compressor)\..*"
+    ROUTER = r"gate(\.\w+)?|router(\..*)?|shared_expert_gate"
+    LATENT = r"q_a_proj|kv_a_proj_with_mqa"  # down to a latent, which every GPU needs whole
+    Q = r"q_proj|q_b_proj|query|query_proj|q|q_lin|to_q|add_q_proj"
+    KV = r"[kv]_proj|(key|value)(_proj)?|[kv]|[kv]_lin|to_[kv]|add_[kv]_proj"
+    QKV = r"qkv_proj|query_key_value|c_attn|Wqkv|qkv|to_qkv"
+    GATE = r"gate_proj"
+    GATE_UP = r"gate_up_proj|input_linear"
+    IN = (  # any other way into a block
+        r"up_proj|kv_b_proj|fc1|c_fc|fc_in|dense_h_to_4h|[wW]i(_[01])?|w[13]|lin1|intermediate\.dense"
+        r"|in_proj(_\w+)?|dt_proj|net\.0\.proj"
+    )
+    OUT = (
+        r"(o|out|down|c|x)_proj|fc2|fc_out|dense_4h_to_h|[wW]?o|w2|lin2|out_lin|output_linear"
+        r"|(output|\w*attention|\w*attn)\.dense|to_out\.0|to_add_out|net\.2"
+    )
+    HEAD = None  # the model says which that is
 
 
-# The names in common use. The first that matches the end of a layer's name gives its role.
-_NAMES = {
-    Role.OTHER: r"(indexer|compressor)\..*",
-    Role.ROUTER: r"gate(\.\w+)?|router(\..*)?|shared_expert_gate",
-    Role.LATENT: r"q_a_proj|kv_a_proj_with_mqa",
-    Role.Q: r"q_proj|q_b_proj|query|query_proj|q|q_lin|to_q|add_q_proj",
-    Role.KV: r"[kv]_proj|(key|value)(_proj)?|[kv]|[kv]_lin|to_[kv]|add_[kv]_proj",
-    Role.QKV: r"qkv_proj|query_key_value|c_attn|Wqkv|qkv|to_qkv",
-    Role.GATE: r"gate_proj",
-    Role.GATE_UP: r"gate_up_proj|input_linear",
-    Role.IN: r"up_proj|kv_b_proj|fc1|c_fc|fc_in|dense_h_to_4h|[wW]i(_[01])?|w[13]|lin1|intermediate\.dense"
-    r"|in_proj(_\w+)?|dt_proj|net\.0\.proj",
-    Role.OUT: r"(o|out|down|c|x)_proj|fc2|fc_out|dense_4h_to_h|[wW]?o|w2|lin2|out_lin|output_linear"
-    r"|(output|\w*attention|\w*attn)\.dense|to_out\.0|to_add_out|net\.2",
-}
-_PATTERNS = {role: re.compile(rf"(^|\.)({names})$") for role, names in _NAMES.items()}
+_PATTERNS = {role: re.compile(rf"(^|\.)({role.value})$") for role in Role if role.value}
 
 
 @dataclass(frozen=True)
@@ -60,8 +54,6 @@ class Layer:
     batch: int = 1  # weights that each take every token
     experts: int = 0  # weights that share the tokens
     rows_per_token: int = 1
-    top: int = 0  # in the form that `autogemm.experts` runs: the rows that each of its inputs makes
-    is_weighted: bool = False  # there, by the router
     stored_name: str = ""  # in a checkpoint, where that differs; of experts, the first one's
 
     @property

@@ -2,22 +2,22 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.problem.formats import Packing
 from autogemm.workloads import schemes
 from autogemm.workloads.layer import Layer, Role
 from autogemm.workloads.names import LayerIndex
 from autogemm.workloads.reading import Reading, shown
-from autogemm.workloads.schemes import Scheme, section
+from autogemm.workloads.schemes import Scheme, Settings, section
 
 _SPARED_BY_MODELOPT = ("ignore", "exclude_modules")
 _SPARED = ("modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules", *_SPARED_BY_MODELOPT)
 _NAMES_SHOWN = 3
+
+_Rule = tuple[set[Layer], Scheme | None]  # None leaves them plain
 
 
 def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -> list[Scheme | None]:
@@ -37,7 +37,9 @@ def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -
         return [None] * len(layers)
     settings, index = section(settings), LayerIndex(layers)
     spared = _spared(settings, index)
-    stored = _stored(settings, layers, index)
+    stored: dict[Layer, Scheme | None] = {}
+    for named, scheme in _rules(settings, set(layers), index):
+        stored |= {layer: scheme for layer in named if layer not in stored}
     if names := list(map(shown, index.unmatched)):
         more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
         reading.note(
@@ -45,13 +47,19 @@ def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -
         )
     if not (reading.packing or flag or scaling):
         return [stored.get(layer) for layer in layers]
-    used = [scheme for scheme, _ in Counter(stored.values()).most_common()]
-    asked = _asked(used, reading)
+    asked = _asked(
+        [scheme for scheme, _ in Counter(map(stored.get, layers)).most_common() if scheme], reading
+    )
 
     def decide(layer: Layer) -> Scheme | None:
-        if layer not in stored and (layer in spared or layer.role in (Role.ROUTER, Role.HEAD)):
+        if not stored.get(layer) and (layer in spared or layer.role in (Role.ROUTER, Role.HEAD)):
             return None
-        if asked.packing and (cause := _unpackable(layer, asked.packing)):
+        try:
+            if asked.packing:
+                asked.packing.groups_in(layer.k)
+                if layer.batch > 1:
+                    raise InputError("it is a batch of weights")
+        except InputError as cause:
             reading.note(f"--weights leaves {layer.leaf} as it is: {cause}")
             return None
         return asked
@@ -71,55 +79,34 @@ def _asked(used: Sequence[Scheme], reading: Reading) -> Scheme:
     return Scheme(dtype, dtype, reading.defaults.get("scaling", scaled.scaling))
 
 
-def _unpackable(layer: Layer, packing: Packing) -> str:
-    if layer.k % packing.group_size:
-        return f"the group size {packing.group_size} does not divide K = {layer.k}"
-    return "it is a batch of weights" if layer.batch > 1 else ""
-
-
-def _stored(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex) -> dict[Layer, Scheme]:
-    """The layers that the checkpoint quantizes, each with its scheme."""
+def _rules(settings: Settings, layers: set[Layer], index: LayerIndex) -> Iterator[_Rule]:
+    """What the checkpoint says of its layers. The first rule that has a layer holds."""
+    yield {layer for layer in layers if layer.role is Role.ROUTER}, None
     if schemes.method_of(settings) == "mixed_precision" and "quantized_layers" in settings:
-        return _mixed(settings, layers, index)
-    spared = _spared(settings, index)
+        # ModelOpt's list of layers. The others are plain, or as another method had quantized them before.
+        listed = settings["quantized_layers"]
+        if not isinstance(listed, dict) or not all(section(own).get("quant_algo") for own in listed.values()):
+            raise InputError("the quantization's quantized_layers must give a quant_algo for each name")
+        for name in sorted(listed, key=len)[::-1]:  # a layer's own entry before its block's
+            yield index.find([name]), schemes.scheme_of(listed[name])
+        if str(settings.get("quant_method") or "modelopt").startswith("modelopt"):
+            return
+        settings = {key: settings[key] for key in settings.keys() - {"quant_algo", *_SPARED_BY_MODELOPT}}
+    yield _spared(settings, index), None
     # compressed-tensors takes the head as any layer, unless it is among those ignored.
-    has_head = settings.get("lm_head") is True or ("config_groups" in settings and "ignore" in settings)
-    plain = (Role.ROUTER,) if has_head else (Role.ROUTER, Role.HEAD)
-    groups = list(_groups(settings, layers, index))
-    found = {
-        layer: next((scheme for targets, scheme in groups if layer in targets), None)
-        for layer in layers
-        if layer not in spared and layer.role not in plain
-    }
-    return {layer: scheme for layer, scheme in found.items() if scheme}
+    if not (settings.get("lm_head") is True or ("config_groups" in settings and "ignore" in settings)):
+        yield {layer for layer in layers if layer.is_head}, None
+    yield from _groups(settings, layers, index)
 
 
-def _mixed(settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex) -> dict[Layer, Scheme]:
-    """ModelOpt's list of layers. The others are plain, or as another method had quantized them before."""
-    listed = settings["quantized_layers"]
-    if not isinstance(listed, dict) or not all(section(own).get("quant_algo") for own in listed.values()):
-        raise InputError("the quantization's quantized_layers must give a quant_algo for each name")
-    earlier = {
-        key: value for key, value in settings.items() if key not in ("quant_algo", *_SPARED_BY_MODELOPT)
-    }
-    is_first = str(settings.get("quant_method") or "modelopt").startswith("modelopt")
-    found = {} if is_first else _stored(earlier, layers, index)
-    for name in sorted(listed, key=len):  # so that a layer's own entry overrides its block's
-        named = (layer for layer in index.find([name]) if layer.role is not Role.ROUTER)
-        found |= dict.fromkeys(named, schemes.scheme_of(listed[name]))
-    return found
-
-
-def _groups(
-    settings: Mapping[str, Any], layers: Sequence[Layer], index: LayerIndex
-) -> Iterator[tuple[set[Layer], Scheme | None]]:
-    """Each scheme with the layers that it is for, the narrower first."""
+def _groups(settings: Settings, layers: set[Layer], index: LayerIndex) -> Iterator[_Rule]:
+    """Each of a method's schemes with the layers that it is for, the narrower first."""
     method, experts = schemes.method_of(settings), {layer for layer in layers if layer.is_expert}
     if method == "compressed-tensors":
         groups = [section(group) for group in section(settings.get("config_groups")).values()]
         targets = [_names("targets", group.get("targets")) or ["Linear"] for group in groups]
         for names, group in sorted(zip(targets, groups, strict=True), key=lambda pair: "Linear" in pair[0]):
-            yield set(layers) if "Linear" in names else index.find(names), schemes.compressed(group)
+            yield layers if "Linear" in names else index.find(names), schemes.compressed(group)
     elif method == "mxfp4" and experts:
         yield experts, schemes.scheme_of(settings)
     elif settings:
@@ -134,10 +121,10 @@ def _groups(
             yield index.find(names), schemes.scheme_of(settings)
         else:
             yield experts, schemes.experts_scheme_of(settings)
-            yield set(layers), schemes.scheme_of(settings)
+            yield layers, schemes.scheme_of(settings)
 
 
-def _spared(settings: Mapping[str, Any], index: LayerIndex) -> set[Layer]:
+def _spared(settings: Settings, index: LayerIndex) -> set[Layer]:
     return index.find(name for key in _SPARED for name in _names(key, settings.get(key)))
 
 

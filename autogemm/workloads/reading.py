@@ -1,7 +1,8 @@
 """What a reader is given (the user's flags, and a place for notes and skipped rows), and what it gives."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.formats import Packing
 from autogemm.problem.span import Size, Span
+
+Tokens = tuple[int, ...]  # one value of M, or the two ends of a range
 
 _LINES_NAMED = 3
 
@@ -32,31 +35,30 @@ class Row:
     problem: Problem
     count: int = 1
     labels: Mapping[str, str] = field(default_factory=dict)
-    varies: Size | None = None  # from 1 up to the problem's own
+    varies: Size | None = None  # from `first` up to the problem's own
+    first: int = 1
+
+    @classmethod
+    def between(cls, ends: Sequence[Problem], count: int) -> "Row":
+        """The row for a problem at each of its `Tokens`."""
+        return cls(ends[-1], count, varies="m", first=ends[0].m) if ends[1:] else cls(ends[0], count)
 
 
-@dataclass(frozen=True)
-class CountedProblem:
-    """A problem, and how often it runs. An `exact` one is never left to a table."""
-
-    problem: Problem
-    count: int = 1
-    exact: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass
 class Workload:
-    """The distinct problems in the file's order; how many rows were left out, by reason; and assumptions."""
+    """The distinct problems, in the order that they are named, each with how often it runs."""
 
-    entries: list[CountedProblem]
-    skipped: dict[str, int]
-    notes: list[str]
+    counts: Counter[Problem] = field(default_factory=Counter)
+    shapes: list[Problem] = field(default_factory=list)  # those that the command line names
+    exact: set[Problem] = field(default_factory=set)  # those whose M was asked for, so no table serves them
     spans: list[Span] = field(default_factory=list)
+    skipped: dict[str, int] = field(default_factory=dict)  # how many rows, for each reason
+    notes: list[str] = field(default_factory=list)  # what was assumed
 
 
 @dataclass
 class Reading:
-    tokens: tuple[int, ...] = ()
+    tokens: tuple[Tokens, ...] = ()
     tp: int = 1
     defaults: Mapping[str, Any] = field(default_factory=dict)
     packing: Packing | None = None  # of --weights and --group-size
@@ -73,7 +75,7 @@ class Reading:
         """Notes that a line above the first row is passed over."""
         self.note(f"line {number} is taken for a title: {shown(line.strip())}")
 
-    def take_tokens(self, why: str) -> tuple[int, ...]:
+    def take_tokens(self, why: str) -> tuple[Tokens, ...]:
         """The values of M, for a file that has none."""
         if not self.tokens:
             raise InputError(f"{why}; give the values of M, as in --tokens 1,16,512")
@@ -102,6 +104,15 @@ class Reading:
     @property
     def skipped(self) -> dict[str, int]:
         return {reason + _where(lines): len(lines) for reason, lines in self._skips.items()}
+
+
+@contextlib.contextmanager
+def unserved(reason: str = "{}") -> Iterator[None]:
+    """Skips the row if Problem refuses it, which is not the file's fault. `reason` is given the cause."""
+    try:
+        yield
+    except InputError as error:
+        raise UnservedError(reason.format(error)) from None
 
 
 def _where(lines: list[int | None]) -> str:

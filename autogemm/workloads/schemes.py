@@ -1,6 +1,6 @@
 """What the settings of each method of quantization mean to a GEMM."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,10 @@ from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem.formats import WHOLE_ROW, Packing
 from autogemm.problem.signature import SCALE_BLOCK
-from autogemm.workloads import cells, columns, jsontext
+from autogemm.workloads.cells import boolean, group_size, whole_number
 from autogemm.workloads.reading import shown
+
+Settings = Mapping[str, Any]
 
 _FP8_METHODS = {"fp8": "tensor", "fbgemm_fp8": "row", "fp8_per_channel_per_token": "row"}
 _EXPERTS_FORMAT = ("moe_quant_algo", "expert_dtype", "store_dtype")  # ModelOpt's, DeepSeek's and MiMo's
@@ -42,11 +44,11 @@ class Scheme:
     remark: str = ""  # why it is not served, or how ours differs
 
 
-def method_of(settings: Mapping[str, Any]) -> str:
+def method_of(settings: Settings) -> str:
     return str(settings.get("quant_algo") or settings.get("quant_method") or "an unnamed method").lower()
 
 
-def scheme_of(settings: Mapping[str, Any]) -> Scheme:
+def scheme_of(settings: Settings) -> Scheme:
     """The scheme of a method that has one for every layer."""
     method = method_of(settings)
     if method in _FP8_METHODS:
@@ -60,9 +62,9 @@ def scheme_of(settings: Mapping[str, Any]) -> Scheme:
     return _torchao(settings) if method == "torchao" else Scheme(method)
 
 
-def experts_scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
+def experts_scheme_of(settings: Settings) -> Scheme | None:
     """The scheme of routed experts, to which an fp8 checkpoint may give another format; None if plain."""
-    key = _first(settings, _EXPERTS_FORMAT)
+    key = next((key for key in _EXPERTS_FORMAT if settings.get(key) is not None), None)
     if not key or dtypes.lookup(name := str(settings[key]).lower()) == "e4m3":
         return scheme_of(settings)
     if dtypes.lookup(name) in dtypes.FLOATS:
@@ -72,37 +74,37 @@ def experts_scheme_of(settings: Mapping[str, Any]) -> Scheme | None:
     return Scheme(method_of(settings), remark=f"its {key} is {shown(settings[key])}")
 
 
-def compressed(group: Mapping[str, Any]) -> Scheme:
+def compressed(group: Settings) -> Scheme:
     """The scheme of one of compressed-tensors' config_groups."""
     method = "compressed-tensors"
     weights, inputs = section(group.get("weights")), section(group.get("input_activations"))
-    bits, strategy = _integer_of(weights, "num_bits"), str(weights.get("strategy"))
+    bits, strategy = _read(whole_number, weights, "num_bits"), str(weights.get("strategy"))
     is_float = weights.get("type") == "float"
-    if strategy in _STRATEGIES and bits == _integer_of(inputs, "num_bits") == 8:
+    if strategy in _STRATEGIES and bits == _read(whole_number, inputs, "num_bits") == 8:
         scaling = "row" if inputs.get("strategy") == "token" else _STRATEGIES[strategy]
         return _scaled(method, "e4m3" if is_float else "int8", scaling, weights.get("block_structure"))
-    size = WHOLE_ROW if strategy in ("tensor", "channel") else _group_size(weights, "group_size")
+    size = WHOLE_ROW if strategy in ("tensor", "channel") else _read(group_size, weights, "group_size")
     if is_float and bits == 4:
         return _packed(method, "mxfp4" if size == 32 else "nvfp4", size, has_inputs=bool(inputs))
     if inputs or size is None or (is_float and bits != 8):
         return Scheme(method)
-    is_symmetric = _flag(weights, "symmetric", usual=True)
+    is_symmetric = _read(boolean, weights, "symmetric", usual=True)
     return _packed(method, "e4m3" if is_float else f"int{bits}", size, not is_symmetric)
 
 
-def _integer(method: str, settings: Mapping[str, Any]) -> Scheme:
-    bits = _integer_of(settings, "bits", "w_bit") or (None if method == "gptq" else 4)
+def _integer(method: str, settings: Settings) -> Scheme:
+    bits = _read(whole_number, settings, "bits", "w_bit") or (None if method == "gptq" else 4)
     if not bits:
         return Scheme(method, remark="it names no bits")
     if method == "gptq":
-        has_zeros = not _flag(settings, "sym", usual=True)
+        has_zeros = not _read(boolean, settings, "sym", usual=True)
     else:
-        has_zeros = _flag(settings, "zero_point", "has_zero_point", usual=method == "awq")
-    size = _group_size(settings, "group_size", "q_group_size") or 128
+        has_zeros = _read(boolean, settings, "zero_point", "has_zero_point", usual=method == "awq")
+    size = _read(group_size, settings, "group_size", "q_group_size") or 128
     return _packed(method, f"int{bits}", size, has_zeros)
 
 
-def _torchao(settings: Mapping[str, Any]) -> Scheme:
+def _torchao(settings: Settings) -> Scheme:
     kind, data = settings.get("quant_type"), section(settings.get("quant_type_kwargs"))
     if isinstance(kind, dict):
         config = section(kind.get("default"))
@@ -114,14 +116,14 @@ def _torchao(settings: Mapping[str, Any]) -> Scheme:
     if dtype := section(data.get("weight_dtype")).get("_data"):
         format = dtypes.lookup(dtype) or str(dtype)
     granularity = section(section(data.get("granularity")).get("_data"))
-    size = _group_size(granularity, "group_size") or _group_size(data, "group_size") or size
+    size = _read(group_size, granularity, "group_size") or _read(group_size, data, "group_size") or size
     has_zeros |= section(data.get("mapping_type")).get("_data") == "ASYMMETRIC"
     return _packed("torchao", format, size, has_zeros)
 
 
 def _scaled(method: str, dtype: str | None, scaling: str, block: object) -> Scheme:
     if isinstance(block, list):
-        block = [jsontext.integer("a side of the quantization's block", side) for side in block]
+        block = [whole_number("a side of the quantization's block", side) for side in block]
     if dtype not in (*dtypes.FP8, "int8") or block not in (None, [SCALE_BLOCK, SCALE_BLOCK]):
         return Scheme(method)
     return Scheme(method, str(dtype), "block" if block else scaling)
@@ -138,23 +140,10 @@ def _packed(
     return replace(scheme, remark=remark) if has_inputs else scheme
 
 
-def _first(settings: Mapping[str, Any], keys: tuple[str, ...]) -> str | None:
-    return next((key for key in keys if settings.get(key) is not None), None)
-
-
-def _integer_of(settings: Mapping[str, Any], *keys: str) -> int | None:
-    key = _first(settings, keys)
-    return jsontext.integer(f"the quantization's {key}", settings[key]) if key else None
-
-
-def _group_size(settings: Mapping[str, Any], *keys: str) -> int | None:
-    key = _first(settings, keys)
-    return columns.group_size(str(settings[key])) if key else None
-
-
-def _flag(settings: Mapping[str, Any], *keys: str, usual: bool) -> bool:
-    key = _first(settings, keys)
-    return cells.boolean(f"the quantization's {key}", settings[key]) if key else usual
+def _read(reader: Callable[[str, Any], Any], settings: Settings, *keys: str, usual: Any = None) -> Any:
+    """The value of the first of `keys` that has one."""
+    key = next((key for key in keys if settings.get(key) is not None), None)
+    return reader(f"the quantization's {key}", settings[key]) if key else usual
 
 
 def section(value: object) -> dict[str, Any]:

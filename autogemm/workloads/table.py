@@ -2,25 +2,19 @@
 
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from autogemm import dtypes, epilogue
-from autogemm.errors import InputError
 from autogemm.problem import Problem, span
-from autogemm.problem.signature import SCALINGS
 from autogemm.settings import one_of
-from autogemm.workloads import calls, cells, columns
-from autogemm.workloads.columns import KNOWN, SIZES
-from autogemm.workloads.reading import LineError, Reading, Row, UnservedError, shown
+from autogemm.workloads import cells, columns
+from autogemm.workloads.columns import KNOWN, SIZES, TIMES
+from autogemm.workloads.reading import LineError, Reading, Row, UnservedError
 
-_SCALED = (*dtypes.FP8, "int8")
 _NOTHING = ("-", "–", "none", "null", "nan", "na", "n/a")
-_PLAIN_OPS = ("mm", "bmm", "gemm")
 _TOTALS = re.compile(r"(grand |sub)?(totals?|sum|average|mean):?", re.IGNORECASE)
-_TIMES = re.compile("[xX×*✕]")
-_SHAPE = re.compile(rf"[0-9]+(?:\s*{_TIMES.pattern}\s*[0-9]+){{2}}")
-_STARTS_AS_SHAPE = re.compile(rf"[0-9][0-9,. ]*{_TIMES.pattern}[0-9,. ]+(?:$|{_TIMES.pattern})")
+_SHAPE = re.compile(rf"[0-9]+(?:\s*{TIMES}\s*[0-9]+){{2}}")
+_STARTS_AS_SHAPE = re.compile(rf"[0-9][0-9,. ]*{TIMES}[0-9,. ]+(?:$|{TIMES})")
 
 
 def is_table(text: str) -> bool:
@@ -49,7 +43,7 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
 
     @functools.cache
     def problem(*given: tuple[str, str]) -> Problem:
-        return _problem(dict(given), header.delimiter, reading, order)
+        return columns.problem_of(dict(given), header.delimiter, reading, order)
 
     for line, record in cells.records(text, header):
         named = {column_of[name]: cell for name, cell in record.items() if name}
@@ -64,11 +58,13 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
             count = cells.whole_number("count", given.pop("count", "1"), header.delimiter)
             if not count:
                 raise UnservedError("the count is 0")
-            varies = _varies(given.pop("varies", ""))
+            varies: Any = one_of("varies", given.pop("varies"), span.SIZES) if "varies" in given else None
             if varies == "k" and "weights" in given:
                 raise UnservedError("the K of quantized weights cannot vary")
-            for rows in [{"m": str(m)} for m in tokens] or [{}]:
-                yield Row(problem(*(given | rows).items()), count, others, varies)
+            for ends in [[problem(*given.items(), ("m", str(m))) for m in each] for each in tokens]:
+                yield Row(ends[-1], count, others, varies) if varies else Row.between(ends, count)
+            if has_m:
+                yield Row(problem(*given.items()), count, others, varies)
 
 
 def is_shape_list(text: str) -> bool:
@@ -78,7 +74,7 @@ def is_shape_list(text: str) -> bool:
 def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
     @functools.cache
     def problem(shape: str, order: tuple[str, ...]) -> Problem:
-        return _problem({"shape": shape}, ",", reading, order)
+        return columns.problem_of({"shape": shape}, ",", reading, order)
 
     has_begun, order = False, columns.order_of_sizes([])
     for number, line in cells.lines(text):
@@ -91,11 +87,6 @@ def read_shape_list(text: str, reading: Reading) -> Iterator[Row]:
         order = columns.order_of_sizes([line, "x".join(order)])  # a title or a comment may give it
         if shape:
             reading.title(number, line)
-
-
-def _varies(cell: str) -> span.Size | None:
-    word = one_of("varies", cell, span.SIZES) if cell else None
-    return next((size for size in span.SIZES if size == word), None)
 
 
 def _bare(line: str) -> str:
@@ -121,55 +112,3 @@ def _column(name: str, names: list[str]) -> str:
     if column == "shape" and {"n", "k"} <= set(names):
         return f"{name}_label"
     return name if column in names else column
-
-
-def _problem(given: dict[str, str], delimiter: str, reading: Reading, order: tuple[str, ...]) -> Problem:
-    if shape := given.pop("shape", None):
-        sizes = _TIMES.split(shape)
-        if len(sizes) != 3:
-            raise InputError(f"{shown(shape)} is not a shape; write MxNxK, as in 4096x4096x4096")
-        given |= zip(order, sizes, strict=True)
-    if missing := [name for name in SIZES if name not in given]:
-        raise InputError(f"{missing[0]} is missing")
-    given = columns.from_aiter(columns.from_blas(given), reading)
-    fields = columns.keywords(given, delimiter)
-    if "transa" in given:
-        fields |= {"m": fields["n"], "n": fields["m"]}
-    if any(fields.get(name) == 0 for name in (*SIZES, "batch")):
-        raise UnservedError("a matrix is empty")
-    fields |= columns.packing(given, reading.packing)
-    if "op" in fields:
-        _split_op(fields)
-    if steps := columns.epilogue(given):
-        if epilogue.parse(fields.get("epilogue", steps)) != epilogue.parse(steps):
-            raise InputError("the epilogue is given twice, and differently; keep one of the columns")
-        fields["epilogue"] = steps
-    calls.check_each(fields)
-    try:
-        problem = calls.problem_for(**_applicable(reading.defaults, fields) | fields)
-    except InputError as error:  # each cell is sound, but no kernel takes them together
-        raise UnservedError(str(error)) from None
-    return problem.replace(alignment=columns.alignment(problem, given, delimiter))
-
-
-def _split_op(fields: dict[str, Any]) -> None:
-    """Splits `linear+bias+gelu` or `scaled_mm+row` into an operation, an epilogue and a scaling."""
-    op, *steps = (word.strip() for word in fields["op"].split("+"))
-    fields["op"] = "matmul" if op in _PLAIN_OPS else re.sub(r"[\s-]+", "_", op)
-    if fields["op"] == "linear":
-        fields.setdefault("layout", "rcr")
-    scalings, steps = [s for s in steps if s in SCALINGS], [s for s in steps if s not in SCALINGS]
-    for name, words in (("scaling", scalings), ("epilogue", steps)):
-        if words and fields.setdefault(name, "+".join(words)).replace(",", "+") != "+".join(words):
-            raise InputError(f"both op and the {name} column give the {name}; keep one")
-
-
-def _applicable(defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The flags, less those that make no sense for this row: --scaling in a table of fp8 and bf16, say."""
-    op, dtype = fields.get("op"), fields.get("dtype")
-    if op == "scaled_mm" or dtype in dtypes.FP8:
-        unwanted = ["layout", "batch", *(["dtype"] if defaults.get("dtype") not in _SCALED else [])]
-    else:
-        is_plain = dtype not in (None, "int8") or (op and defaults.get("dtype") not in dtypes.FP8)
-        unwanted = ["scaling", "fast_accum"] if is_plain else []
-    return {name: value for name, value in defaults.items() if name not in unwanted}

@@ -17,7 +17,6 @@ from autogemm.workloads.reading import LineError, Reading, Row, UnservedError
 
 _EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16"}  # c10::ScalarType
-_RECIPES = {("[0]", "[0]"): "tensor", ("[1]", "[1]"): "row", ("[4]", "[5]"): "block"}  # F.ScalingType
 
 
 @dataclass(frozen=True)
@@ -122,8 +121,10 @@ def _malformed(name: str) -> str:
 def _problem(call: _Call, reading: Reading) -> Problem:
     if not call.dims:
         raise UnservedError("no shapes were recorded; profile with record_shapes=True")
+    if not (read := _OPERATORS[call.name]):
+        raise UnservedError(f"aten::{call.name} is not supported")
     try:
-        return _OPERATORS[call.name](call, reading)
+        return read(call, reading)
     except InputError:
         raise
     except (LookupError, TypeError, ValueError):
@@ -144,7 +145,8 @@ def _pose(call: _Call, reading: Reading, first: int, out_dtype: str = "", **fiel
     else:
         layout = "rcr" if "scaling" in fields else reading.defaults.get("layout", "rcr")
         reading.note(f"the trace has no strides, so the layout {layout} is assumed; --layout sets another")
-        matrices = calls.dense(layout, m, n, k, batch, groups)
+        matrices = calls.dense(layout, m, n, k, batch)
+        matrices[1] = Matrix.laid_out(layout[1], groups, k, n)
     return calls.posed(matrices, a, b, out_dtype or dtypes.outputs(a)[0], **fields)
 
 
@@ -165,7 +167,8 @@ def _addmm(call: _Call, reading: Reading) -> Problem:
 
 def _scaled_mm(call: _Call, reading: Reading) -> Problem:
     if call.name == "_scaled_mm_v2":
-        scaling, bias, out, fast = _RECIPES.get((call.value(3), call.value(6))), 8, 9, 11
+        recipes = call.value(3).strip("[]"), call.value(6).strip("[]")
+        scaling, bias, out, fast = calls.SCALING_TYPES.get(recipes), 8, 9, 11
     else:
         scaling, bias, out, fast = _scaling(call), 4, 6, 7
     if scaling is None:
@@ -194,16 +197,12 @@ def _grouped_mm(call: _Call, reading: Reading) -> Problem:
     return _pose(call, reading, 0, op="grouped_mm")
 
 
-def _unserved(call: _Call, reading: Reading) -> Problem:
-    raise UnservedError(f"aten::{call.name} is not supported")
-
-
-# linear, matmul and einsum are absent, since each holds one of these.
-_OPERATORS: dict[str, Callable[[_Call, Reading], Problem]] = {
+# linear, matmul and einsum are absent, since each holds one of these. None is for those that we lack.
+_OPERATORS: dict[str, Callable[[_Call, Reading], Problem] | None] = {
     **dict.fromkeys(("mm", "bmm", "mv", "_int_mm"), _mm),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "_addmm_activation"), _addmm),
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _scaled_mm),
     "_grouped_mm": _grouped_mm,
-    **dict.fromkeys(("addbmm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "_cslt_sparse_mm"), _unserved),
-    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm"), _unserved),
+    **dict.fromkeys(("addbmm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2", "_cslt_sparse_mm")),
+    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm")),
 }

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
-from autogemm.problem.layout import Matrix
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import Reading, Row, UnservedError, shown
 
@@ -24,7 +23,6 @@ _SIGNATURE = re.compile(
     r"(?:_a_\w+?_ast_(?P<scale_b>[0-9])_bst_(?P<scale_a>[0-9])_dscale_(?P<scaled_out>[01])_fast_(?P<fast>[01]))?"
     r"(?:_bias_(?P<bias>\w+?))?(?P<swizzled>_swz_\w+)?"
 )
-_SCALINGS = {("0", "0"): "tensor", ("1", "1"): "row", ("4", "5"): "block"}  # torch's ScalingType, for A and B
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh"}  # as cuBLASLt computes them
 _DTYPE_COUNTS = {"gemm": 1, "gemmandbias": 1, "gemmstridedbatched": 1, "scaledgemm": 3}
 
@@ -75,12 +73,9 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
         reading.note("rows with no leading dimensions are taken to be dense")
 
     m, n, k, batch = (int(found[name] or 1) for name in ("m", "n", "k", "batch"))
-    ld_a, ld_b, ld_out = (int(found[name]) if found[name] else None for name in ("ld_a", "ld_b", "ld_out"))
-    matrices = (
-        Matrix.laid_out(calls.BLAS_ORDERS[found["a"]], batch, m, k, ld_a),
-        Matrix.laid_out(calls.BLAS_ORDERS[found["b"]], batch, k, n, ld_b),
-        Matrix.laid_out("r", batch, m, n, ld_out),
-    )
+    leading = [found[name] and int(found[name]) for name in ("ld_a", "ld_b", "ld_out")]
+    layout = calls.BLAS_ORDERS[found["a"]] + calls.BLAS_ORDERS[found["b"]] + "r"
+    matrices = calls.dense(layout, m, n, k, batch, leading)
     if kind != "scaledgemm":
         dtype = reading.operand_dtype(types[0])
         added = "" if kind != "gemmandbias" else "acc + full0" if found["bias"] == "none" else "acc + row0"
@@ -89,7 +84,7 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
     has_bias = found["bias"] not in (None, "none")
     bias = calls.addend("row", calls.dtype_named(found["bias"])) if has_bias else None
     by_rows = found["rowwise"] or "0"
-    scaling = _SCALINGS.get((found["scale_a"] or by_rows, found["scale_b"] or by_rows))
+    scaling = calls.SCALING_TYPES.get((found["scale_a"] or by_rows, found["scale_b"] or by_rows))
     if scaling is None:
         raise UnservedError("only tensor, row and 1x128 by 128x128 block scales are supported")
     a, b, out = types  # unlike the sizes, in torch's order

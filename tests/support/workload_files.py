@@ -39,7 +39,7 @@ def read(content, **options):
 
 
 def counts(content, **options):
-    return {entry.problem: entry.count for entry in read(content, **options).entries}
+    return dict(read(content, **options).counts)
 
 
 def problems(content, **options):

@@ -75,7 +75,7 @@ def test_columns_that_change_the_problem(columns, row, fields):
 )
 def test_a_blas_table_is_column_major(row, fields):
     workload = read(f"m,n,k,transA,transB,lda,ldb,ldd,a_type,b_type,d_type\n96,16,40,{row}\n")
-    assert [entry.problem for entry in workload.entries] == [Problem(16, 96, 40, **fields)]
+    assert list(workload.counts) == [Problem(16, 96, 40, **fields)]
     assert "column-major" in workload.notes[0]
 
 
@@ -135,7 +135,7 @@ def test_tunableop_of_later_torches(row, fields):
 )
 def test_tunableop_rows_that_no_kernel_takes_are_skipped_by_name(row, reason):
     workload = read(f"{TUNED}{row},Default,0.01\n")
-    assert len(workload.entries) == 1 and reason in next(iter(workload.skipped))
+    assert len(workload.counts) == 1 and reason in next(iter(workload.skipped))
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_every_field_of_a_problem_is_a_column(fields):
     problem = Problem(16, 64, 128, **fields)
     cells = {name: getattr(problem, name) for name in KEYWORDS}
     workload = read(";".join(cells) + "\n" + ";".join(map(str, cells.values())))
-    assert [entry.problem for entry in workload.entries] == [problem]
+    assert list(workload.counts) == [problem]
     assert not workload.notes
 
 

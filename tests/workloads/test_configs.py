@@ -109,7 +109,6 @@ def test_latent_attention():
     ("changes", "options", "message"),
     [
         ({}, {"tokens": ()}, "--tokens 1,16,512"),
-        ({}, {"tokens": [0]}, "--tokens takes whole numbers"),
         ({}, {"tp": 3}, "--tp 3 does not divide the model's 32 attention heads"),
         ({"num_attention_heads": None}, {}, "'llama': num_attention_heads must be a whole number"),
         ({"model_type": None}, {}, "has no model_type"),

@@ -51,7 +51,7 @@ def downloads(monkeypatch, tmp_path):
 
 
 def listed(model, **options):
-    return [entry.problem for entry in workloads.read(model, tokens=[16], **options).entries]
+    return list(workloads.read(model, tokens=[16], **options).counts)
 
 
 def test_a_folder_reads_as_its_config(folder):
@@ -152,6 +152,7 @@ def test_a_damaged_quantization_is_named(folder):
         listed(folder({"config.json": SMALL, "quantize_config.json": '{"bits": 4'}))
 
 
+@pytest.mark.filterwarnings("error:Accessing config attribute")
 def test_a_pipeline_gives_its_denoiser(folder):
     model = folder({"model_index.json": {"_class_name": "FluxPipeline"}, "transformer/config.json": FLUX})
     assert set(listed(model)) >= {

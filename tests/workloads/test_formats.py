@@ -38,7 +38,7 @@ def test_tunableop_rows_that_cannot_be_served_or_read():
         "ScaledGemmTunableOp_Float8_e4m3fnuz_Float8_e4m3fnuz_Half_TN,tn_8_8_8_ld_8_8_8_rw_0_bias_None",
     ]
     workload = read("\n".join(lines), defaults={"dtype": "tf32"})
-    assert [entry.problem for entry in workload.entries] == [Problem(8, 8, 8, dtype="tf32")]
+    assert list(workload.counts) == [Problem(8, 8, 8, dtype="tf32")]
     assert list(workload.skipped) == [
         "dtype 'complex<float>' is not supported (line 2)",
         "dtype 'float8_e4m3fnuz' is not supported (line 3)",
@@ -57,7 +57,7 @@ def test_cutlass_profile_counts_a_problem_once_however_many_kernels_ran_it():
         "4,gemm,one,32,64,128,s4:row,s4:column,s32:row,s32:row,1,0,1,tensorop\n"
         "5,spgemm,one,32,64,128,f16:row,f16:column,f16:row,f16:row,1,0,1,tensorop\n"
     )
-    assert {entry.problem: entry.count for entry in workload.entries} == {
+    assert dict(workload.counts) == {
         Problem(32, 64, 128, dtype="fp16", out_dtype="fp32", layout="rcc"): 1,
         Problem(32, 64, 128, dtype="tf32", layout="crr", batch=4, epilogue="residual"): 1,
         Problem(32, 64, 128, dtype="e4m3", fast_accum=True): 1,
@@ -85,7 +85,7 @@ def test_a_trace_without_strides_says_which_layout_it_assumed():
     events = [event("linear", [[4, 16], [8, 16]]), *[event("mm", [[4, 16], [16, 8]])] * 3]
     assert counts({"traceEvents": events}) == counts(events) == {Problem(4, 8, 16): 3}
     workload = read({"traceEvents": events}, defaults={"layout": "rrr"})
-    assert workload.entries[0].problem.layout == "rrr"
+    assert next(iter(workload.counts)).layout == "rrr"
     assert "the layout rrr is assumed" in workload.notes[0]
 
 

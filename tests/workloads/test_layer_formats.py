@@ -43,7 +43,7 @@ def quantized(config, settings, **flags):
 
 def formats(workload, shape):
     """How many layers of this (N, K) have each format."""
-    found = [(x.problem, x.count) for x in workload.entries if (x.problem.n, x.problem.k) == shape]
+    found = [(x, count) for x, count in workload.counts.items() if (x.n, x.k) == shape]
     return {problem.weights or problem.dtype: count for problem, count in found if not problem.top}
 
 
@@ -54,15 +54,15 @@ def test_layers_are_named_as_save_pretrained_names_them(config, tmp_path):
     with safetensors.safe_open(tmp_path / "model.safetensors", "pt") as file:
         saved = [key.removesuffix(".weight") for key in file.keys()]  # noqa: SIM118
     assert {layer.stored_name for layer in built.read(config).layers} <= set(saved)
-    assert any(entry.problem.weights for entry in quantized(config, NVFP4).entries)
-    assert quantized(config, NVFP4 | {"ignore": saved}).entries == quantized(config, None).entries
+    assert any(problem.weights for problem in quantized(config, NVFP4).counts)
+    assert quantized(config, NVFP4 | {"ignore": saved}).counts == quantized(config, None).counts
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_the_keys_name_layers_as_a_checkpoint_does(name):
     usual = json.loads(transformers.CONFIG_MAPPING[name]().to_json_string(use_diff=False))
     config = {key: value for key, value in usual.items() if not isinstance(value, list)}
-    config |= {ARCHITECTURES[name].layers: 4, "num_experts_per_tok": 2}
+    config |= {ARCHITECTURES[name].layers.name: 4, "num_experts_per_tok": 2}
 
     index = LayerIndex(config_keys.read(config).layers)
     for layer in built.read(config).layers:
@@ -137,7 +137,7 @@ def test_mixed_precision_over_an_fp8_checkpoint_leaves_the_rest_in_fp8():
 
 def test_flags_override_mixed_precision():
     workload = quantized(LLAMA | TWO, MIXED | {"quantized_layers": LISTED}, weights="int4")
-    assert {(x.problem.weights, x.problem.group_size) for x in workload.entries} == {("int4", 64)}
+    assert {(x.weights, x.group_size) for x in workload.counts} == {("int4", 64)}
 
 
 @pytest.mark.parametrize("listed", [["lm_head"], {"lm_head": "FP8"}, {"lm_head": {}}])
@@ -181,7 +181,7 @@ GEMMA = {"model_type": "gemma4_text", "enable_moe_block": True, "num_experts": 4
 )
 def test_experts_are_gated_as_the_model_gates_them(config, expected):
     workload = read(SMALL | config, tokens=[16])
-    assert {x.problem.epilogue for x in workload.entries if x.problem.top > 1} == set(expected.split(","))
+    assert {x.epilogue for x in workload.counts if x.top > 1} == set(expected.split(","))
 
 
 def test_experts_that_are_a_layer_each_are_named_one_by_one():

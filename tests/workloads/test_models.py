@@ -79,7 +79,7 @@ def test_each_gemm_of_a_forward_pass_is_read_as_often_as_it_runs(name):
 def test_the_keys_give_what_transformers_builds(name):
     usual = json.loads(transformers.CONFIG_MAPPING[name]().to_json_string(use_diff=False))
     config = {key: value for key, value in usual.items() if not isinstance(value, list)}
-    config |= {ARCHITECTURES[name].layers: 4, "num_experts_per_tok": 2}
+    config |= {ARCHITECTURES[name].layers.name: 4, "num_experts_per_tok": 2}
     if "_vl_" in name:  # a tower with no head
         config["architectures"] = ["Tower"]
     flags = sorted(key for key in config if key.endswith("bias"))
@@ -88,7 +88,7 @@ def test_the_keys_give_what_transformers_builds(name):
         built = read(each, tokens=[TOKENS])
         assert not any("config's keys" in note for note in built.notes)
         with without("transformers"):
-            assert counts(each, tokens=[TOKENS]) == {entry.problem: entry.count for entry in built.entries}
+            assert counts(each, tokens=[TOKENS]) == dict(built.counts)
 
 
 @pytest.mark.parametrize("missing", [(), ("transformers",)])
@@ -106,9 +106,7 @@ def test_a_gate_that_is_clamped_is_not_fused():
 
 def test_a_multimodal_model_gives_its_language_model_and_head():
     workload = read({"model_type": "llava", "text_config": SMALL | {"model_type": "llama"}}, tokens=[TOKENS])
-    assert [entry.problem for entry in workload.entries] == problems(
-        SMALL | {"model_type": "llama"}, tokens=[TOKENS]
-    )
+    assert list(workload.counts) == problems(SMALL | {"model_type": "llama"}, tokens=[TOKENS])
     assert any("only the language model" in note for note in workload.notes)
 
 

@@ -60,7 +60,7 @@ DOCUMENTS = [
 
 def reads_or_is_refused_in_one_line(content):
     try:
-        assert read(content, tokens=[16]).entries
+        assert read(content, tokens=[16]).counts
     except InputError as error:
         assert "shapes" in str(error)
         assert "\n" not in str(error)

@@ -39,7 +39,7 @@ def quantized(settings, config=LLAMA, tp=1, **flags):
 
 
 def listed(*arguments, **flags):
-    return {entry.problem: entry.count for entry in quantized(*arguments, **flags).entries}
+    return dict(quantized(*arguments, **flags).counts)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +167,7 @@ def test_the_weights_flag_keeps_what_it_does_not_say_of_a_checkpoint():
 
 def test_the_weights_flag_leaves_a_layer_that_its_groups_do_not_divide():
     workload = quantized(None, LLAMA | {"intermediate_size": 14400}, weights="int4")
-    assert Problem(16, 4096, 14400) in [entry.problem for entry in workload.entries]
+    assert Problem(16, 4096, 14400) in list(workload.counts)
     assert workload.notes == [
         "--weights leaves down_proj as it is: the group size 128 does not divide K = 14400"
     ]

@@ -52,7 +52,7 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_as_people_save_it_reads_as_the_clean_one(form):
     workload = read(SAVED_AS[form])
-    assert [entry.problem for entry in workload.entries] == EXPECTED
+    assert list(workload.counts) == EXPECTED
     assert not workload.skipped
 
 
@@ -109,7 +109,7 @@ def test_rows_that_cannot_be_served_are_counted_and_named():
         "f,8,8,8,int32",
     ]
     workload = read("\n".join(["name,m,n,k,dtype", *rows]))
-    assert [entry.problem for entry in workload.entries] == [Problem(8, 8, 8)]
+    assert list(workload.counts) == [Problem(8, 8, 8)]
     assert list(workload.skipped.items())[:3] == [
         ("dtype 'float64' is not supported (lines 3, 4)", 2),
         ("a matrix is empty (line 5)", 1),

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -102,7 +103,8 @@ def _heads(attention: nn.Module) -> dict[str, Any]:
 
 def _first(names: Sequence[str], *owners: object) -> int:
     for owner, name in itertools.product(owners, names):
-        with contextlib.suppress(AttributeError, RuntimeError):  # the second, if it varies by layer
+        # transformers raises the second for what varies by layer, and diffusers warns of a config's key.
+        with contextlib.suppress(AttributeError, RuntimeError), warnings.catch_warnings(action="ignore"):
             if isinstance(value := getattr(owner, name), int):
                 return value
     return 0
