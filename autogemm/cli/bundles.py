@@ -4,6 +4,8 @@ import gc
 from pathlib import Path
 from typing import Annotated
 
+from rich import filesize
+
 from autogemm import cache, device
 from autogemm.cache import bundle, locks
 from autogemm.cache.series import split
@@ -29,7 +31,7 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
     packed = bundle.pack(contents)
     output.save(file, packed)
     output.line(
-        f"Wrote {file} ({wording.size(len(packed))}): {held} and "
+        f"Wrote {file} ({filesize.decimal(len(packed))}): {held} and "
         f"{wording.count(len(contents.binaries), 'kernel')}, "
         f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
     )

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
+from rich import filesize
 
 from autogemm import cache
 from autogemm.cache import upkeep
@@ -31,7 +32,8 @@ def list_sections(as_json: options.Json = False) -> None:
         output.as_json({"path": str(cache.root()), "sections": sections})
         return
     total = upkeep.Usage(sum(u.files for u in usage.values()), sum(u.bytes for u in usage.values()))
-    rows = [(name, f"{u.files:,}", wording.size(u.bytes)) for name, u in {**usage, "total": total}.items()]
+    every = usage | {"total": total}
+    rows = [(name, f"{u.files:,}", filesize.decimal(u.bytes)) for name, u in every.items()]
     output.line(str(cache.root()))
     output.table(("section", "files", "size"), rows, right=("files", "size"))
 
@@ -49,5 +51,5 @@ def clear(dry_run: DryRun = False) -> None:
 
 
 def _tell(freed: upkeep.Usage, dry_run: bool) -> None:
-    amount = f"{wording.count(freed.files, 'file')} ({wording.size(freed.bytes)})"
+    amount = f"{wording.count(freed.files, 'file')} ({filesize.decimal(freed.bytes)})"
     output.line(f"{'Would delete' if dry_run else 'Deleted'} {amount} from {cache.root()}")

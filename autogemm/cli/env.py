@@ -9,11 +9,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
+
+from rich.text import Text
 
 from autogemm import cache, device, families, settings
 from autogemm.cli import options, output
-from autogemm.cli.output import Styled
 from autogemm.compiler import diagnostics, nvcc, smoke
 from autogemm.compiler.backends import package_version
 from autogemm.cutlass_bridge import locate
@@ -23,19 +24,6 @@ from autogemm.version import VERSION
 
 _ONLY_TO_TUNE = {"triton", "nvcc", "c++", "cutlass", "nvcc kernel", "triton kernel"}
 _TORCH_KERNEL = "import torch; assert torch.ones(8, device='cuda').sum().item() == 8"
-
-
-class _Finding(NamedTuple):
-    name: str
-    ok: bool
-    detail: str
-    needed: bool
-
-    @property
-    def state(self) -> Styled:
-        if self.ok:
-            return Styled("ok", "green")
-        return Styled("problem", "red") if self.needed else Styled("not needed", "yellow")
 
 
 def env(as_json: options.Json = False) -> None:
@@ -56,19 +44,24 @@ def env(as_json: options.Json = False) -> None:
     }
     findings = [_run(name, check) for name, check in checks.items()]
     if as_json:
-        output.as_json({"checks": [finding._asdict() for finding in findings]})
+        output.as_json({"checks": findings})
     else:
-        output.table(("part", "state", "detail"), [(f.name, f.state, f.detail) for f in findings])
-    if wrong := [finding.name for finding in findings if finding.needed and not finding.ok]:
+        output.table(("part", "state", "detail"), [(x["name"], _state(x), x["detail"]) for x in findings])
+    if wrong := [x["name"] for x in findings if x["needed"] and not x["ok"]]:
         raise AutogemmError(f"not in order: {', '.join(wrong)}")
 
 
-def _run(name: str, check: Callable[[], str]) -> _Finding:
-    needed = _may_tune() or name not in _ONLY_TO_TUNE
+def _run(name: str, check: Callable[[], str]) -> dict[str, Any]:
     try:
-        return _Finding(name, True, check(), needed)
+        ok, detail = True, check()
     except (AutogemmError, OSError) as error:
-        return _Finding(name, False, str(error), needed)
+        ok, detail = False, str(error)
+    return {"name": name, "ok": ok, "detail": detail, "needed": _may_tune() or name not in _ONLY_TO_TUNE}
+
+
+def _state(finding: dict[str, Any]) -> Text:
+    fault = Text("problem", "red") if finding["needed"] else Text("not needed", "yellow")
+    return Text("ok", "green") if finding["ok"] else fault
 
 
 def _may_tune() -> bool:

@@ -10,20 +10,13 @@ import shutil
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from rich.console import Console
 from rich.text import Text
 
 from autogemm.errors import AutogemmError, InputError
 
-
-class Styled(NamedTuple):
-    text: str
-    style: str = ""
-
-
-Cell = str | Styled
+Cell = str | Text
 
 
 def tolerate_any_encoding() -> None:
@@ -52,9 +45,8 @@ def line(message: str = "") -> None:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collection[str] = ()) -> None:
     """Prints rows uncut and unfolded, so that they can be searched and copied. Put the widest column last."""
-    titles = [Styled(title, "bold") for title in header]
-    styled = [[Styled(cell) if isinstance(cell, str) else cell for cell in row] for row in (titles, *rows)]
-    texts = [[printable(cell.text) for cell in row] for row in styled]
+    styled = [[Text(title, "bold") for title in header], *rows]
+    texts = [[printable(str(cell)) for cell in row] for row in styled]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     console = Console()
     for cells, row in zip(styled, texts, strict=True):
@@ -63,7 +55,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Cell]], right: Collecti
             for title, text, width in zip(header, row, widths, strict=True)
         ]
         if console.is_terminal:
-            joined = Text("  ").join(Text(text, cell.style) for text, cell in zip(padded, cells, strict=True))
+            styles = (cell.style if isinstance(cell, Text) else "" for cell in cells)
+            joined = Text("  ").join(map(Text, padded, styles))
             joined.rstrip()
             console.print(joined, soft_wrap=True)
         else:

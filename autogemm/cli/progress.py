@@ -2,18 +2,16 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 
-from rich.console import Console, RenderableType
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
+from rich.console import Console
+from rich.progress import BarColumn, Task, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Display
+from rich.table import Column
 
 from autogemm.cli import output
 from autogemm.device import Device
-from autogemm.problem import Problem
 from autogemm.report import wording
 from autogemm.tuning.machines import Node
 from autogemm.tuning.session import Progress
@@ -21,64 +19,44 @@ from autogemm.tuning.session import Progress
 LOG_EVERY_SECONDS = 10.0
 
 
-class _Status:
-    """The session only drops its latest numbers here, so that a slow terminal never holds up a GPU."""
+@contextlib.contextmanager
+def observer(nodes: Sequence[Node] = ()) -> Iterator[Callable[[Device, Progress], None]]:
+    """Sessions only drop their latest numbers here, so that a slow terminal never holds up a GPU."""
+    bar = BarColumn(16, table_column=Column(min_width=16))
+    columns = (bar, TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
+    display = Display(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+    line = display.add_task("starting", total=None)
+    sessions: dict[Device, tuple[int, ...]] = {}
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes, self._started = nodes, time.monotonic()
-        self._sessions: dict[Device, Progress] = {}
-        self._problem: Problem | None = None
-
-    def update(self, device: Device, progress: Progress) -> None:
-        self._sessions[device], self._problem = progress, progress.problem
-
-    @property
-    def latest(self) -> Progress:
-        """Of all models of GPU together."""
-        sessions = list(self._sessions.values())
-        counts = ("searches", "searched", "kernels", "built", "timed")
-        totals = {name: sum(getattr(each, name) for each in sessions) for name in counts}
-        return Progress(**totals, problem=self._problem)
-
-    def __str__(self) -> str:
-        now = self.latest
-        minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
-        working = sum(node.is_working for node in self._nodes)
+    def update(device: Device, now: Progress) -> None:
+        sessions[device] = (now.searches, now.searched, now.kernels, now.built, now.timed)
+        searches, searched, kernels, built, timed = map(sum, zip(*sessions.values(), strict=True))
         counts = (
-            f"{now.searched}/{now.searches} searches" if now.searches else "starting",
-            f"{now.built}/{now.kernels} kernels built" if now.kernels else "",
-            f"{now.timed} candidates tried" if now.timed else "",
-            f"on {wording.count(working, 'node')}" if self._nodes else "",
+            f"{searched}/{searches} searches" if searches else "starting",
+            f"{built}/{kernels} kernels built" if kernels else "",
+            f"{timed} candidates tried" if timed else "",
+            f"on {wording.count(sum(node.is_working for node in nodes), 'node')}" if nodes else "",
             f"at {now.problem}" if now.problem else "",
         )
-        return f"{minutes}:{seconds:02}  " + ", ".join(filter(None, counts))
+        words = ", ".join(filter(None, counts))
+        display.update(line, total=searches + kernels or None, completed=searched + built, description=words)
 
-    def __rich__(self) -> RenderableType:
-        now = self.latest
-        bar = ProgressBar(now.searches + now.kernels or None, now.searched + now.built, width=16)
-        row = Table.grid("bar", "text", padding=(0, 1))
-        row.columns[0].min_width = 16
-        row.add_row(bar, Text(str(self), no_wrap=True, overflow="ellipsis"))
-        return row
+    with display if display.console.is_interactive else _logging(display.tasks[0]):
+        yield update
 
 
 @contextlib.contextmanager
-def observer(nodes: Sequence[Node] = ()) -> Iterator[Callable[[Device, Progress], None]]:
-    status, console = _Status(nodes), Console(stderr=True)
-    if console.is_interactive:
-        with Live(status, console=console, transient=True, redirect_stdout=False):
-            yield status.update
-        return
+def _logging(task: Task) -> Iterator[None]:
     finished = threading.Event()
 
     def log() -> None:
         while not finished.wait(LOG_EVERY_SECONDS):
-            output.note(str(status))
+            output.note(f"{timedelta(seconds=int(task.elapsed or 0))}  {task.description}")
 
     thread = threading.Thread(target=log, name="autogemm-progress", daemon=True)
     thread.start()
     try:
-        yield status.update
+        yield
     finally:
         finished.set()
         thread.join()

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
+from rich.text import Text
+
 from autogemm import cache
 from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.cache.series import Series, split
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
-from autogemm.cli.output import Cell, Styled
+from autogemm.cli.output import Cell
 from autogemm.errors import AutogemmError, InputError
 from autogemm.problem.problem import USUAL_KEYWORDS, parse_shape
 from autogemm.report import wording
@@ -127,6 +129,6 @@ def _print_tables(results: Sequence[Result], tools: Tools, with_trials: bool) ->
 def _trial_row(trial: dict[str, Any]) -> Sequence[Cell]:
     name = f"{trial['family']} {trial['kernel']}"
     if trial["failure"]:
-        return trial["stage"], Styled(trial["failure"], "red"), "", f"{name}: {trial['detail']}"
+        return trial["stage"], Text(trial["failure"], "red"), "", f"{name}: {trial['detail']}"
     noise = "" if trial["noise"] is None else f"±{trial['noise']:.1%}"
     return trial["stage"], wording.number(trial["time_us"]), noise, name

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from rich.text import Text
+
 from autogemm.cache.results import Result
 from autogemm.cache.series import Series
 from autogemm.cli import output
-from autogemm.cli.output import Cell, Styled
+from autogemm.cli.output import Cell
 from autogemm.report import wording
 from autogemm.tuning.machines import Node
 
@@ -20,10 +22,10 @@ def measured(results: Sequence[Result], tools: Mapping[str, str | None] = {}) ->
     """Prints a row for each, and marks those that were tuned with other `tools`."""
     rows: list[list[Cell]] = [
         [
-            Styled(f"{result.problem} (stale)", "yellow") if result.is_stale(tools) else str(result.problem),
+            Text(f"{result.problem} (stale)", "yellow") if result.is_stale(tools) else str(result.problem),
             *map(wording.number, (result.time_us, result.tflops, result.gbps)),
-            Styled(wording.ratio(result), "green" if wording.is_faster(result) else ""),
-            wording.winner(result) if result.measured else Styled("not measured", "yellow"),
+            Text(wording.ratio(result), "green" if wording.is_faster(result) else ""),
+            wording.winner(result) if result.measured else Text("not measured", "yellow"),
         ]
         for result in results
     ]
@@ -62,8 +64,8 @@ def built(results: Sequence[Result]) -> None:
         (
             str(result.problem),
             str(len({trial.binary for trial in result.ranking})),
-            Styled("not measured", "yellow"),
-            wording.winner(result) if result.ranking else Styled("nothing was built", "red"),
+            Text("not measured", "yellow"),
+            wording.winner(result) if result.ranking else Text("nothing was built", "red"),
         )
         for result in results
     ]
@@ -100,7 +102,7 @@ def nodes(cluster: Sequence[Node]) -> None:
             node.name,
             *(f"{number:,}" for number in (node.cores, node.built, node.timed)),
             _counted(node.gpus),
-            Styled(f"left out: {node.left_out}" if node.left_out else "", "yellow"),
+            Text(f"left out: {node.left_out}" if node.left_out else "", "yellow"),
         ]
         for node in cluster
     ]

@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from autogemm.kernel import ATEN
-from autogemm.report import plots, roofline, wording
+from autogemm.report import plots, wording
 from autogemm.report.summary import Summary
 from autogemm.version import VERSION
 
@@ -21,14 +21,6 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
     families = {trial.family for result in results for trial in (*result.finalists, *result.trials)}
     colours = {family: colour for family, colour in _COLOURS.items() if family in families}
     colours |= dict(zip(sorted(families - set(colours)), itertools.cycle(_SPARE_COLOURS)))
-
-    sections = []
-    for index, summary in enumerate(each for each in summaries if each.rows):
-        roof, links = roofline.roof(summary), [f"#r{index}-{row}" for row in range(len(summary.rows))]
-        sections.append((summary, roof, roofline.plot(summary, roof, colours, links)))
-
-    curves = [(table, plots.curve(table, _COLOURS["hopper"])) for each in summaries for table in each.tables]
-
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -39,15 +31,9 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
     environment.filters.update(
         number=wording.number, duration=wording.duration, of=wording.count, ticks=_ticks
     )
-    return environment.get_template("page.html.j2").render(
-        sections=sections,
-        curves=curves,
-        colours=colours,
-        workload=workload,
-        wording=wording,
-        version=VERSION,
-        ATEN=ATEN,
-    )
+    environment.globals.update(plots=plots, wording=wording, ATEN=ATEN, VERSION=VERSION)
+    page = environment.get_template("page.html.j2")
+    return page.render(summaries=summaries, workload=workload, colours=colours, ours=_COLOURS["hopper"])
 
 
 def _ticks(shares: Iterable[float]) -> str:

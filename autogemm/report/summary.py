@@ -5,7 +5,10 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from operator import attrgetter
 
+from autogemm import device, dtypes
 from autogemm.cache import store
 from autogemm.cache.lookup import lookup
 from autogemm.cache.results import Result
@@ -15,6 +18,9 @@ from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.tuning import toolchain
+from autogemm.tuning.cost import tensor_rate
+
+_ORDER = attrgetter("op", "dtype", "n", "k", "epilogue", "layout", "m")
 
 
 @dataclass(frozen=True)
@@ -55,26 +61,38 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Roof:
+    gbps: float
+    tflops: Mapping[str, float]  # for each kind of arithmetic
+    is_rated: bool  # by the GPU's clocks; if not, these are the highest rates among the results
+
+
+@dataclass(frozen=True)
 class Summary:
     """Of one model of GPU."""
 
     model: str
     rows: Sequence[Row]
+    tables: list[Series]
     nearby: int = 0  # problems of the workload that are served by a table, or by the result for another M
     untuned: int = 0
-    tables: Sequence[Series] = ()
 
     @property
     def mean_gain(self) -> float:
         return statistics.geometric_mean(row.gain for row in self.rows)
 
-    @property
-    def torch_us(self) -> float:
-        return sum(row.torch_us for row in self.rows)
-
-    @property
-    def tuned_us(self) -> float:
-        return sum(row.tuned_us for row in self.rows)
+    @cached_property
+    def roof(self) -> Roof:
+        """A result does not hold its GPU's ratings, so they are known only where such a GPU is present."""
+        gpu = next((gpu for gpu in device.gpus() if gpu.model == self.model), None)
+        results = [row.result for row in self.rows]
+        peaks: dict[str, float] = {}
+        for result in results:
+            dtype = result.problem.dtype
+            kind = "16-bit" if dtype in dtypes.HALF else "8-bit" if dtypes.size(dtype) == 1 else dtype
+            rated = gpu and tensor_rate(result.problem, gpu) * gpu.sm_count * gpu.clock_ghz / 1e3
+            peaks[kind] = max(peaks.get(kind, 0), rated or result.tflops or 0)
+        return Roof(gpu.bandwidth_gbs if gpu else max(r.gbps or 0 for r in results), peaks, gpu is not None)
 
     @property
     def failures(self) -> Counter[str]:
@@ -91,13 +109,13 @@ def summarise(workload: Mapping[Problem, int] | None = None, spans: Sequence[Spa
         exact, shown = split(results[model])
         if workload is None:
             served = [(result, 1) for result in exact if result.speedup]
-            summaries.append(Summary(model, _rows(served), tables=shown))
+            summaries.append(Summary(model, _rows(served), shown))
             continue
         timed = {problem: x for problem in workload if (x := lookup(model, problem).result) and x.speedup}
         rows = _rows([(result, workload[problem]) for problem, result in timed.items()])
         nearby = sum(result.problem != problem for problem, result in timed.items())
         shown = [each for each in shown if _concerns(each.span, [*workload, *(x.problem for x in spans)])]
-        summaries.append(Summary(model, rows, nearby, len(workload) - len(timed), shown))
+        summaries.append(Summary(model, rows, shown, nearby, len(workload) - len(timed)))
     return [summary for summary in summaries if summary.rows or summary.tables]
 
 
@@ -114,8 +132,4 @@ def _rows(served: Sequence[tuple[Result, int]]) -> list[Row]:
         results[result.problem, result.kernel] = result
         calls[result.problem, result.kernel] += count
     rows = [Row(results[key], count, results[key].is_stale(tools)) for key, count in calls.items()]
-    return sorted(rows, key=lambda row: _order(row.result.problem))
-
-
-def _order(p: Problem) -> tuple[object, ...]:
-    return p.op, p.dtype, p.n, p.k, p.epilogue, p.layout, p.m
+    return sorted(rows, key=lambda row: _ORDER(row.result.problem))

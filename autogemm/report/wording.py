@@ -12,14 +12,6 @@ def number(value: float | None) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def size(count: float) -> str:
-    for unit in ("B", "kB", "MB"):
-        if count < 1000:
-            return f"{count:.{1 if unit == 'MB' else 0}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} GB"
-
-
 def duration(us: float) -> str:
     scale, unit = (1e6, "s") if us >= 1e6 else (1e3, "ms") if us >= 1e3 else (1, "µs")
     return f"{number(us / scale)} {unit}"

@@ -70,6 +70,8 @@ def test_version():
         ("tune 8x8x8 --families cublas", "unknown family 'cublas'"),
         ("tune 8x8x8 --arch sm_70", "arch must be one of"),
         ("tune 8x8x8 --tokens 1,,2", "--tokens takes"),
+        ("tune 8x8x8 --tokens 0", "--tokens takes"),
+        ("tune 8x8x8 --tokens 1-9999999999", "--tokens takes"),
         ("tune 8x8x8 --tokens 16", "config.json"),
         ("tune 8x8x8 --tp 0", "--tp must be"),
         ("tune --fastest", "--fastest"),

@@ -7,8 +7,7 @@ from command_line import GPU, failed_trial, made_up_result, made_up_trial, run
 
 from autogemm import Problem, device
 from autogemm.cache.lookup import lookup
-from autogemm.report import roofline
-from autogemm.report.summary import summarise
+from autogemm.report.summary import Roof, summarise
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -63,9 +62,9 @@ def test_the_spread_is_relative_to_the_winner(results):
 def test_the_roof_is_rated_only_where_the_gpu_is_known(results, monkeypatch):
     (summary,) = summarise()
     monkeypatch.setattr(device, "gpus", lambda: ())
-    assert roofline.roof(summary).gbps == summary.rows[0].result.gbps
+    assert summary.roof.gbps == summary.rows[0].result.gbps
     monkeypatch.setattr(device, "gpus", lambda: (replace(GPU, index=0),))
-    assert roofline.roof(summary) == roofline.Roof(3352, {"16-bit": pytest.approx(1070, abs=1)}, True)
+    assert summarise()[0].roof == Roof(3352, {"16-bit": pytest.approx(1070, abs=1)}, True)
 
 
 def test_the_page_stands_alone_and_names_stay_text(results, tmp_path):
