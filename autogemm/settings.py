@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from autogemm.errors import CacheError, InputError
@@ -42,6 +43,17 @@ def _count(name: str) -> int | None:
     return int(text) if text else None
 
 
+# Each gives None where its variable is not set.
+cuda_home = partial(_path, "CUDA_HOME")
+cutlass_dir = partial(_path, "AUTOGEMM_CUTLASS_DIR")
+effort = partial(_choice, "AUTOGEMM_EFFORT", EFFORTS)
+families = partial(_text, "AUTOGEMM_FAMILIES")
+max_m = partial(_count, "AUTOGEMM_MAX_M")
+nvcc = partial(_text, "AUTOGEMM_NVCC")
+# An older architecture, to whose instructions the triton family keeps.
+triton_arch = partial(_choice, "AUTOGEMM_TRITON_ARCH", ("sm_80", "sm_89"))
+
+
 def cache_dir() -> Path:
     try:
         return _path("AUTOGEMM_CACHE_DIR") or (_path("XDG_CACHE_HOME") or Path.home() / ".cache") / "autogemm"
@@ -49,21 +61,9 @@ def cache_dir() -> Path:
         raise CacheError("this user has no home folder for the cache; set AUTOGEMM_CACHE_DIR") from None
 
 
-def cutlass_dir() -> Path | None:
-    return _path("AUTOGEMM_CUTLASS_DIR")
-
-
-def nvcc() -> str | None:
-    return _text("AUTOGEMM_NVCC")
-
-
 def nvcc_flags() -> list[str]:
     """What nvcc adds to every command by itself."""
     return [f"{name}={text}" for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS") if (text := _text(name))]
-
-
-def cuda_home() -> Path | None:
-    return _path("CUDA_HOME")
 
 
 def forbids_tf32() -> bool:
@@ -73,19 +73,6 @@ def forbids_tf32() -> bool:
 
 def ray_uses_tls() -> bool:
     return (_text("RAY_USE_TLS") or "").lower() in ("1", "true")
-
-
-def effort() -> str | None:
-    return _choice("AUTOGEMM_EFFORT", EFFORTS)
-
-
-def families() -> str | None:
-    return _text("AUTOGEMM_FAMILIES")
-
-
-def triton_arch() -> str | None:
-    """An older architecture, to whose instructions the triton family keeps."""
-    return _choice("AUTOGEMM_TRITON_ARCH", ("sm_80", "sm_89"))
 
 
 def mode() -> str:
@@ -114,10 +101,6 @@ def batch_invariant() -> bool:
     """Read at every call. `os.environ` takes a microsecond to miss a name, so its own dict is asked first."""
     is_set = b"AUTOGEMM_BATCH_INVARIANT" in os.environ._data  # type: ignore[attr-defined]
     return is_set and _choice("AUTOGEMM_BATCH_INVARIANT", ("0", "1")) == "1"
-
-
-def max_m() -> int | None:
-    return _count("AUTOGEMM_MAX_M")
 
 
 def max_jobs() -> int:
