@@ -63,29 +63,29 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     tiling, splits = candidate.tiling, candidate.knobs.splits
     if tiling is None:
         return 0
-    tiles, steps = (
-        _tile_count(problem, tiling),
-        math.ceil(problem.k / tiling.k / (problem.batch if problem.along_k else 1)),
-    )
+    depth = problem.k / (problem.batch if problem.along_k else 1)
+    tiles, steps = _tile_count(problem, tiling), math.ceil(depth / tiling.k)
     sms = _usable_sms(device, tiling, splits)
     units = tiles * splits if splits else max(tiles, sms)  # Stream-K shares the steps out evenly
-    waves, step = math.ceil(units / sms), _Step(problem, device, tiling)
+    waves = math.ceil(units / sms)
     steps_in_turn = waves * math.ceil(steps / splits) if splits else tiles * steps / sms
     together = min(waves, tiling.residents)
-    main_loop = steps_in_turn * step.cycles(min(units, sms), together)
+    step_cycles, step_energy = _step(problem, device, tiling, min(units, sms), together)
+    main_loop = steps_in_turn * step_cycles
 
     epilogue = _epilogue_cycles(problem, tiling, splits)
     if tiling.hides_epilogue:
         main_loop = _slowest(main_loop, (waves - 1) * epilogue)
     else:  # a block that ends leaves its successor a cold pipeline
         main_loop += (math.ceil(waves / together) - 1) * (epilogue + tiling.cluster_reduction * _LOAD_LATENCY)
-    power = step.energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
+    power = step_energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
     cycles_per_us = 1e3 * device.clock_ghz
     memory = problem.bytes_moved / (1e3 * device.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
     total_us = _LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
     if splits == 1 or tiling.cluster_reduction:
         return total_us
-    partial_bytes = (units if splits else sms + min(tiles, sms)) * 4 * min(tiling.m, problem.m) * step.width
+    tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)
+    partial_bytes = (units if splits else sms + min(tiles, sms)) * tile_bytes
     return total_us + _SECOND_KERNEL_US + partial_bytes / (sms * _PARTIAL_BYTES_PER_CYCLE * cycles_per_us)
 
 
@@ -125,59 +125,45 @@ def _usable_sms(device: Device, tiling: Tiling, splits: int) -> int:
     return max(1, int(usable) // cluster_size) * cluster_size
 
 
-class _Step:
-    """One k-step of one tile."""
-
-    def __init__(self, problem: Problem, device: Device, tiling: Tiling) -> None:
-        self.width = tiling.n * (2 if problem.signature.gated else 1)
-        self._tiling, self._device, self._rate = tiling, device, tensor_rate(problem, device)
-        depth, rows = tiling.k * dtypes.size(problem.dtype), min(tiling.m, problem.m)
-        tall, wide = tiling.instruction
-        left, right = (self.width, tiling.m) if tiling.swapped else (tiling.m, self.width)
-        instructions = math.ceil(left / tall) * math.ceil(right / wide)
-        self._issues, self._gathered, self._decoded = math.ceil(right / wide) * depth / 32, 0.0, 0.0
-        b_depth, read_depth, least_mma = float(depth), float(depth), 0.0
-        filled = problem.m / _row_tiles(problem, tiling)
-        if tiling.narrows:
-            wide = min(wide, math.ceil(filled + max(8, wide / 8)))
-        if problem.top:
-            rows = math.ceil(filled)
-            self._gathered = rows * depth / 128 / _GATHERED_ROWS_PER_CYCLE
-        if packing := problem.packing:
-            b_depth = read_depth = packing.record_bytes / SLAB_ROWS * tiling.k / RECORD_DEPTH
-            least_mma, steps = (
-                _REGISTER_MMA,
-                (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes),
-            )
-            self._decoded = self.width * tiling.k / 2 * (steps + packing.record_groups / 8)
-        self._multiply = instructions * max(2 * tall * wide * tiling.k / self._rate, least_mma * depth / 32)
-        self._shared_bytes = instructions * (tall * read_depth + wide * depth)
-        past_edge = (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows)
-        self._loaded_bytes = (rows + past_edge) * depth + self.width * b_depth
-        self._l2_bytes = rows * depth / tiling.cluster[1] + self.width * b_depth / tiling.cluster[0]
-
-    def cycles(self, busy_sms: int, blocks_together: int) -> float:
-        tiling = self._tiling
-        limits = (
-            self._multiply,
-            self._shared_bytes / _SHARED_BYTES_PER_CYCLE,
-            self._loaded_bytes / _INGEST_BYTES_PER_CYCLE,
-            self._l2_bytes / _L2_BYTES_PER_CYCLE * busy_sms / self._device.sm_count,
-            _LOAD_LATENCY / max(0.5, tiling.stages - 1.5) / blocks_together,
-            (_STEP_OVERHEAD + _MMA_ISSUE * self._issues) / blocks_together,
-            self._decoded / _DECODED_PAIRS_PER_CYCLE,
-            self._decoded / _DECODED_PAIRS_PER_WARPGROUP / tiling.warpgroups / blocks_together,
-            self._gathered / blocks_together,
-        )
-        return (
-            _slowest(*limits) * (1 + _MULTICAST_STALL * (math.prod(tiling.cluster) - 1)) / tiling.efficiency
-        )
-
-    @property
-    def energy(self) -> float:
-        """In cycles of the tensor cores."""
-        traffic = _POWER_PER_L2_BYTE * self._l2_bytes + _POWER_PER_SHARED_BYTE * self._shared_bytes
-        return (self._multiply + traffic / 4096) / self._tiling.efficiency
+def _step(
+    problem: Problem, device: Device, tiling: Tiling, busy_sms: int, blocks_together: int
+) -> tuple[float, float]:
+    """The cycles that one k-step of one tile takes, and its energy in cycles of the tensor cores."""
+    width = tiling.n * (2 if problem.signature.gated else 1)
+    depth, rows = tiling.k * dtypes.size(problem.dtype), min(tiling.m, problem.m)
+    tall, wide = tiling.instruction
+    left, right = (width, tiling.m) if tiling.swapped else (tiling.m, width)
+    instructions = math.ceil(left / tall) * math.ceil(right / wide)
+    issues = math.ceil(right / wide) * depth / 32
+    b_depth, least_mma, gathered, decoded = float(depth), 0.0, 0.0, 0.0
+    filled = problem.m / _row_tiles(problem, tiling)
+    if tiling.narrows:
+        wide = min(wide, math.ceil(filled + max(8, wide / 8)))
+    if problem.top:
+        rows = math.ceil(filled)
+        gathered = rows * depth / 128 / _GATHERED_ROWS_PER_CYCLE
+    if packing := problem.packing:
+        b_depth, least_mma = packing.record_bytes / SLAB_ROWS * tiling.k / RECORD_DEPTH, _REGISTER_MMA
+        operations = (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes)
+        decoded = width * tiling.k / 2 * (operations + packing.record_groups / 8)
+    mma = max(2 * tall * wide * tiling.k / tensor_rate(problem, device), least_mma * depth / 32)
+    shared_bytes = instructions * (tall * b_depth + wide * depth)
+    past_edge = (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows)
+    l2_bytes = rows * depth / tiling.cluster[1] + width * b_depth / tiling.cluster[0]
+    cycles = _slowest(
+        instructions * mma,
+        shared_bytes / _SHARED_BYTES_PER_CYCLE,
+        ((rows + past_edge) * depth + width * b_depth) / _INGEST_BYTES_PER_CYCLE,
+        l2_bytes / _L2_BYTES_PER_CYCLE * busy_sms / device.sm_count,
+        _LOAD_LATENCY / max(0.5, tiling.stages - 1.5) / blocks_together,
+        (_STEP_OVERHEAD + _MMA_ISSUE * issues) / blocks_together,
+        decoded / _DECODED_PAIRS_PER_CYCLE,
+        decoded / _DECODED_PAIRS_PER_WARPGROUP / tiling.warpgroups / blocks_together,
+        gathered / blocks_together,
+    )
+    stalls = 1 + _MULTICAST_STALL * (math.prod(tiling.cluster) - 1)
+    traffic = _POWER_PER_L2_BYTE * l2_bytes + _POWER_PER_SHARED_BYTE * shared_bytes
+    return cycles * stalls / tiling.efficiency, (instructions * mma + traffic / 4096) / tiling.efficiency
 
 
 def _epilogue_cycles(problem: Problem, tiling: Tiling, splits: int) -> float:
