@@ -44,7 +44,16 @@ def check_upgrade(
         cluster.extend(found)
         tables.announce(found)
 
-    report = check.run(old, new, arch, not no_compile, threshold, output.note, ray, joined)
+    report = check.check_upgrade(
+        old,
+        new,
+        arch=arch,
+        compile=not no_compile,
+        threshold=threshold,
+        ray=ray,
+        progress=output.note,
+        joined=joined,
+    )
     if as_json:
         output.as_json({**report.to_json(), **tables.as_json(cluster=cluster)})
     else:

@@ -35,6 +35,8 @@ def check_upgrade(
     compile: bool = True,
     threshold: float = THRESHOLD_PERCENT,
     ray: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+    joined: Callable[[Sequence[Node]], None] = lambda _: None,
 ) -> Report:
     """What moving from one version of CUTLASS to another breaks, as `autogemm check-upgrade` tells it.
 
@@ -44,23 +46,10 @@ def check_upgrade(
     compile:   False stops after the catalog, in seconds.
     threshold: the slowdown, in percent, that is a regression if it is also past the noise.
     ray:       "auto", "local" or "HOST:PORT", to build and time on a Ray cluster.
+    progress:  is told of each long step, and `joined` of a cluster's nodes.
 
     In a test: `assert report.ok, str(report)`. Raises AutogemmError for input that cannot be used.
     """
-    return run(old, new, arch, compile, threshold, ray=ray)
-
-
-def run(
-    old: Version,
-    new: Version,
-    arch: str | None,
-    compile: bool,
-    threshold: float,
-    progress: Callable[[str], None] = lambda _: None,
-    ray: str | None = None,
-    joined: Callable[[Sequence[Node]], None] = lambda _: None,
-) -> Report:
-    """`check_upgrade`, which tells `progress` of each long step, and `joined` of a cluster's nodes."""
     if not (isinstance(threshold, int | float) and 0 <= threshold < math.inf):
         raise InputError(f"threshold must be a percentage of 0 or more, such as 3, not {threshold!r}")
     arch = devices.parse_arch(arch) if arch else None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import replace
 
 from autogemm.cutlass_bridge import Operation
 from autogemm.report.wording import count
@@ -45,12 +45,6 @@ def catalogs(old: Evidence, new: Evidence) -> Iterator[Finding]:
             yield Finding("catalog", kind, False, message, tuple(sorted(names)))
 
 
-class _Change(NamedTuple):
-    kind: str
-    regression: bool
-    text: str
-
-
 def builds(old: Evidence, new: Evidence) -> Iterator[Finding]:
     """Kernels that changed in the very same way share a finding: one broken header fails them all."""
     if old.nvcc and new.nvcc and old.nvcc != new.nvcc:
@@ -60,9 +54,9 @@ def builds(old: Evidence, new: Evidence) -> Iterator[Finding]:
     for symbol, build in new.builds.items():
         for change in _build_changes(old.builds.get(symbol), build):
             changed[change].append(build.label)
-    for (kind, regression, text), names in changed.items():
+    for change, names in changed.items():
         subject = names[0] + (f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else "")
-        yield Finding("build", kind, regression, f"{subject}: {text}", tuple(names))
+        yield replace(change, message=f"{subject}: {change.message}", kernels=tuple(names))
     if _fails_in_both(old.builds, new.builds):
         cause = "no kernel compiles with either version" if new.builds else "the search offers no kernel"
         yield Finding("build", "empty", True, f"nothing was compared: {cause} for {new.arch}")
@@ -73,27 +67,28 @@ def _fails_in_both(old: Mapping[str, Build | Run], new: Mapping[str, Build | Run
     return all(outcome.error and key in old and old[key].error for key, outcome in new.items())
 
 
-def _build_changes(old: Build | None, new: Build) -> Iterator[_Change]:
+def _build_changes(old: Build | None, new: Build) -> Iterator[Finding]:
     if new.error:
         is_new = old is None or not old.error
-        yield _Change(
-            "compile", is_new, f"{'does not compile' if is_new else 'compiles in neither'}: {new.error}"
-        )
+        text = "does not compile" if is_new else "compiles in neither"
+        yield Finding("build", "compile", is_new, f"{text}: {new.error}")
     elif old is None:
-        yield _Change("baseline", False, "compiles, but has no earlier build to be compared with")
+        yield Finding("build", "baseline", False, "compiles, but has no earlier build to be compared with")
     elif old.error:
-        yield _Change("compile", False, "compiles now, and did not before")
+        yield Finding("build", "compile", False, "compiles now, and did not before")
     else:
         if new.spill_bytes != old.spill_bytes:
             text = f"spills went from {old.spill_bytes} to {new.spill_bytes} bytes"
-            yield _Change("spills", new.spill_bytes > old.spill_bytes, text)
+            yield Finding("build", "spills", new.spill_bytes > old.spill_bytes, text)
         for warning in sorted(set(new.warnings) - set(old.warnings)):
-            yield _Change("warning", True, f"ptxas now warns: {warning}")
+            yield Finding("build", "warning", True, f"ptxas now warns: {warning}")
         if new.registers != old.registers:
-            yield _Change("registers", False, f"registers went from {old.registers} to {new.registers}")
+            yield Finding(
+                "build", "registers", False, f"registers went from {old.registers} to {new.registers}"
+            )
         if new.shared_bytes != old.shared_bytes:
             text = f"shared memory went from {old.shared_bytes:,} to {new.shared_bytes:,} bytes"
-            yield _Change("shared_memory", False, text)
+            yield Finding("build", "shared_memory", False, text)
 
 
 def runs(old: Evidence, new: Evidence, threshold: float) -> Iterator[Finding]:
@@ -104,27 +99,28 @@ def runs(old: Evidence, new: Evidence, threshold: float) -> Iterator[Finding]:
         yield Finding("run", "baseline", False, f"only correctness was checked: the old version {have}")
     for key, run in new.runs.items():
         if change := _run_change(old.runs.get(key), run, threshold, is_comparable):
-            yield Finding("run", change.kind, change.regression, f"{run.label}: {change.text}", (run.label,))
+            yield replace(change, message=f"{run.label}: {change.message}", kernels=(run.label,))
     if _fails_in_both(old.runs, new.runs):
         yield Finding("run", "empty", True, "nothing was compared: no kernel runs right with either version")
 
 
-def _run_change(old: Run | None, new: Run, threshold: float, is_comparable: bool) -> _Change | None:
+def _run_change(old: Run | None, new: Run, threshold: float, is_comparable: bool) -> Finding | None:
     if new.error:
         is_new = old is None or not old.error
         kind = "wrong" if new.error.startswith("wrong") else "failure"
-        return _Change(kind, is_new, new.error if is_new else f"fails in both: {new.error}")
+        return Finding("run", kind, is_new, new.error if is_new else f"fails in both: {new.error}")
     if old and old.error:
-        return _Change("failure", False, f"is right now, and before was {old.error}")
+        return Finding("run", "failure", False, f"is right now, and before was {old.error}")
     if not (is_comparable and old and all((old.time_us, old.torch_us, new.time_us, new.torch_us))):
         return None
     slowdown = (new.time_us / new.torch_us) / (old.time_us / old.torch_us) - 1
     in_one_race = old.torch_us == new.torch_us
     noise = old.noise + new.noise + (0 if in_one_race else old.torch_noise + new.torch_noise)
     if noise > _DISTURBED and abs(slowdown) < _BEYOND_DOUBT * noise:
-        return _Change("noisy", False, f"not compared, since the noise is {noise:.0%}; is the GPU in use?")
+        text = f"not compared, since the noise is {noise:.0%}; is the GPU in use?"
+        return Finding("run", "noisy", False, text)
     if abs(slowdown) <= max(threshold, noise):
         return None
     kind = "slower" if slowdown > 0 else "faster"
     times = f"{old.time_us:.1f} to {new.time_us:.1f} µs" + ("" if in_one_race else ", judged against torch")
-    return _Change(kind, slowdown > 0, f"{abs(slowdown):.1%} {kind} ({times}; noise {noise:.1%})")
+    return Finding("run", kind, slowdown > 0, f"{abs(slowdown):.1%} {kind} ({times}; noise {noise:.1%})")

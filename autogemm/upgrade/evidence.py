@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Annotated
@@ -55,19 +54,16 @@ class Evidence:
     def to_text(self) -> str:
         """JSON with a line for each kernel, so that a change of baseline reads well in a diff."""
 
-        def lines(items: list[str]) -> str:
+        def rows(items: list[str]) -> str:
             return "".join(f"\n  {item}," for item in items).removesuffix(",") + "\n"
-
-        def table(values: Mapping[str, Build | Run]) -> str:
-            return (
-                "{" + lines([f'"{key}": {json.dumps(asdict(values[key]))}' for key in sorted(values)]) + "}"
-            )
 
         head = {"kind": _KIND, "format": FORMAT}
         head |= {name: getattr(self, name) for name in ("version", "arch", "nvcc", "bench", "tunable")}
         parts = {name: json.dumps(value) for name, value in head.items()}
-        parts |= {"builds": table(self.builds), "runs": table(self.runs)}
-        parts["operations"] = "[" + lines([json.dumps(row) for row in sorted(self.operations)]) + "]"
+        for name in ("builds", "runs"):
+            table = sorted(getattr(self, name).items())
+            parts[name] = "{" + rows([f'"{key}": {json.dumps(asdict(row))}' for key, row in table]) + "}"
+        parts["operations"] = "[" + rows([json.dumps(row) for row in sorted(self.operations)]) + "]"
         return "{\n" + ",\n".join(f'"{name}": {text}' for name, text in parts.items()) + "\n}\n"
 
     @classmethod
