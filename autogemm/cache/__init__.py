@@ -10,9 +10,9 @@ import json
 import os
 import stat
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -22,6 +22,8 @@ from autogemm.log import warn_once
 
 FORMAT = 2
 ASIDE = r"\.(\w{8}|\w{32})\.tmp"  # the name of a file while it is written
+
+T = TypeVar("T")
 
 
 def root() -> Path:
@@ -116,26 +118,41 @@ def version(path: Path | str) -> Version | None:
     return Version(status.st_ino, status.st_size, status.st_ctime_ns, stat.S_ISREG(status.st_mode))
 
 
-def read_entry(path: Path) -> dict[str, Any] | None:
-    """None where the entry is missing or damaged. One from a later release is left alone."""
-    return entry[1] if (entry := read_versioned(path)) else None
+class Entry(NamedTuple):
+    """One JSON file of a cache or a bundle."""
+
+    format: int
+    fields: dict[str, Any]
+    content: bytes
+
+    @classmethod
+    def parse(cls, content: bytes, name: str, remedy: str = "upgrade") -> "Entry":
+        """Raises ValueError for one that is damaged, and CacheError for one from a later release."""
+        try:
+            fields = msgspec.json.decode(content, type=dict)
+            format = int(fields.pop("format"))
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise ValueError(f"{name} is not autogemm's") from None
+        if format > FORMAT:
+            raise CacheError(f"{name} has format {format}, from a later autogemm; {remedy}")
+        return cls(format, fields, content)
 
 
-def read_versioned(path: Path) -> tuple[int, dict[str, Any], bytes] | None:
-    """As `read_entry`, with the entry's format before its fields, and its bytes after."""
+def read(path: Path, decode: Callable[[Entry], T]) -> T | None:
+    """None where the entry is missing or damaged, as `decode` may say by a ValueError or a TypeError."""
     try:
-        data = msgspec.json.decode(content := path.read_bytes())
-        version = int(data.pop("format"))
+        return decode(Entry.parse(path.read_bytes(), str(path), "upgrade, or use another cache"))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise CacheError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
+    except (ValueError, TypeError, RecursionError):
         report_damage(path)
         return None
-    if version > FORMAT:
-        raise CacheError(f"{path} has format {version}, from a later autogemm; upgrade, or use another cache")
-    return version, dict(data), content
+
+
+def read_entry(path: Path) -> dict[str, Any] | None:
+    return read(path, lambda entry: entry.fields)
 
 
 def report_damage(path: Path) -> None:

@@ -5,20 +5,20 @@ named by their checksum and never change, so a library that is in use is never o
 """
 
 import hashlib
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from autogemm import cache
 from autogemm.cache import migrations
 from autogemm.cache.results import Result
+from autogemm.cache.schema import KEY
 from autogemm.kernel import ABI_VERSION, Failure, digest
 
-_FILE = re.compile(r"[0-9a-f]{32}\.(so|cubin)")
+FILE = rf"{KEY}\.(?:so|cubin)"  # a shared library from nvcc, or a cubin from Triton
 _SOURCE_SUFFIX = {".so": ".cu", ".cubin": ".py"}
 
 
@@ -35,7 +35,7 @@ class Resources:
 @dataclass(frozen=True)
 class Binary:
     key: str
-    file: str  # a shared library from nvcc, or a cubin from Triton
+    file: Annotated[str, msgspec.Meta(pattern=rf"\A{FILE}\Z")]
     symbol: str
     resources: Resources = field(default_factory=Resources)
     launch: dict[str, Any] = field(default_factory=dict)  # for a cubin: its block, grid and parameters
@@ -86,29 +86,25 @@ def _entry_checksum(binary: Binary) -> str:
     return digest(binary.file, binary.symbol, binary.launch)
 
 
-def decode(key: str, entry: Mapping[str, Any]) -> Binary:
+def decode(key: str, fields: dict[str, Any]) -> Binary:
     """Raises ValueError for a damaged entry. Does not look at the file."""
-    binary = msgspec.convert({**entry, "key": key}, Binary)
-    if not _FILE.fullmatch(binary.file):
-        raise ValueError(f"{binary.file!r} is not the name of a binary")
-    return binary
+    return msgspec.convert(fields | {"key": key}, Binary)
 
 
 def load(key: str) -> Binary | Failure | None:
     """None where the kernel was never built, or its file is lost or damaged."""
-    stored = cache.read_versioned(entry_path(key))
-    if stored is None or (entry := migrations.binary(*stored[:2])) is None:
-        return None
-    try:
-        if "failure" in entry:
-            return msgspec.convert(entry["failure"], Failure)
-        binary = decode(key, entry)
-        if entry.get("checksum") == _entry_checksum(binary) and is_whole(binary.path):
-            return binary
-    except ValueError:
-        pass
-    cache.report_damage(entry_path(key))
-    return None
+
+    def outcome(entry: cache.Entry) -> Binary | Failure | None:
+        if (fields := migrations.binary(entry)) is None:
+            return None
+        if "failure" in fields:
+            return msgspec.convert(fields["failure"], Failure)
+        binary = decode(key, fields)
+        if fields.get("checksum") != _entry_checksum(binary) or not is_whole(binary.path):
+            raise ValueError("a checksum differs")
+        return binary
+
+    return cache.read(entry_path(key), outcome)
 
 
 def found(keys: Iterable[str | None]) -> list[Binary]:

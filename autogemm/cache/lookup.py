@@ -1,7 +1,6 @@
 """Finds what serves a call, and how far around its size the same answer holds."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -28,9 +27,7 @@ class Range:
 
     @property
     def kernels(self) -> tuple[Trial, ...]:
-        """The finalists that go before torch's call, fastest first."""
-        finalists = self.result.finalists if self.result else ()
-        return tuple(itertools.takewhile(lambda trial: not trial.is_torch, finalists))
+        return self.result.kernels if self.result else ()
 
 
 def lookup(model: str, problem: Problem, along: Size | None = None) -> Range:

@@ -23,23 +23,20 @@ from autogemm.kernel import Failure, digest
 from autogemm.problem import Problem
 from autogemm.problem.span import SIZES, Size
 
-Entry = dict[str, Any]
+Fields = dict[str, Any]
 
 # Format 1 has a file for each search at exact sizes, and one for all the ranges over a size.
 OLDER_TABLE = re.compile(rf"(?:results|tables)/({MODEL})/{KEY}(?:/[0-9]+)?\.json")
-_OLDER_FILES = {
-    "results": rf"{MODEL}/{KEY}/([0-9]+\.json|{ASIDE})",
-    "tables": rf"{MODEL}/({KEY}\.json|{ASIDE})",
-}
+OLDER_FILES = rf"results/{MODEL}/{KEY}/([0-9]+\.json|{ASIDE})", rf"tables/{MODEL}/({KEY}\.json|{ASIDE})"
 
 
-def graph_call(fields: Entry) -> Entry:
+def graph_call(fields: Fields) -> Fields:
     """The fields of a call in a compiled graph. 0.1.0 listed the values of a dynamic M that it had tuned."""
     rows = fields.pop("other_rows", None)
     return fields | {"dynamic": ["m", 1, max(fields["m"], *rows)]} if rows else fields
 
 
-def signature_keywords(fields: Entry) -> Entry:
+def signature_keywords(fields: Fields) -> Fields:
     """The keywords in the text of `autogemm::gemm`. 0.2.0 gave a packed weight's three as a list."""
     packing = dict(zip(("weights", "group_size", "zero_points"), fields.pop("how", ()), strict=False))
     return {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()} | packing
@@ -50,38 +47,40 @@ def packed_children(children: dict[str, Any], names: Iterable[str]) -> Iterator[
     return ((name, children.pop(name)) for name in names if name in children)
 
 
-def binary(version: int, entry: Entry) -> Entry | None:
-    """A binary's entry. None for a failed build of 0.1.0, which did not rule out the machine as the cause."""
-    if version > 1:
-        return entry
-    if "failure" in entry:
-        return entry if entry.get("control_built") else None
-    checksum = digest(entry.get("file"), entry.get("symbol"), entry.get("launch", {}))
-    return {"abi": 1, "checksum": checksum} | entry
+def binary(entry: cache.Entry) -> Fields | None:
+    """A binary's fields. None for a failed build of 0.1.0, which did not rule out the machine as a cause."""
+    fields = entry.fields
+    if entry.format > 1:
+        return fields
+    if "failure" in fields:
+        return fields if fields.get("control_built") else None
+    checksum = digest(fields.get("file"), fields.get("symbol"), fields.get("launch", {}))
+    return {"abi": 1, "checksum": checksum} | fields
 
 
-def ranges(version: int, entry: Entry) -> list[Entry]:
+def ranges(entry: cache.Entry) -> list[Fields]:
     """The ranges in a file of a table. Raises ValueError or TypeError for one that is damaged."""
-    if version > 1:
-        return [entry]
-    if "ranges" in entry:
-        table = msgspec.convert(entry, _Table)
-        return [entry | _range(table, each) for each in table.ranges]
-    return [entry if entry.get("vetted") else _reopened(entry)]
+    fields = entry.fields
+    if entry.format > 1:
+        return [fields]
+    if "ranges" in fields:
+        table = msgspec.convert(fields, _Table)
+        return [fields | _range(table, each) for each in table.ranges]
+    return [fields if fields.get("vetted") else _reopened(fields)]
 
 
 class _Range(Struct):
-    kernel: Entry | None
-    probes: Annotated[list[Entry], Meta(min_length=1)]
+    kernel: Fields | None
+    probes: Annotated[list[Fields], Meta(min_length=1)]
 
 
 class _Table(Struct):
-    problem: Entry
+    problem: Fields
     varies: Size
     ranges: Annotated[list[_Range], Meta(min_length=1)]
 
 
-def _range(table: _Table, of: _Range) -> Entry:
+def _range(table: _Table, of: _Range) -> Fields:
     """The race at the range's last size, with what serves the range as its winner."""
     last = of.probes[-1]
     kernel = [of.kernel | {"time_us": last.get("kernel_us")}] if of.kernel else []
@@ -95,26 +94,20 @@ def _range(table: _Table, of: _Range) -> Entry:
     }
 
 
-def _reopened(result: Entry) -> Entry:
+def _reopened(result: Fields) -> Fields:
     """0.1.0 stored failures that a broken machine may have caused, so its searches are left unfinished.
 
     The next search tries such a kernel again, since its trial no longer names the binary that failed.
     """
 
-    def is_doubted(trial: Entry) -> bool:
+    def is_doubted(trial: Fields) -> bool:
         failure = msgspec.convert(trial.get("failure"), Failure | None)
         return failure is not None and failure.cause not in ("wrong", "unsupported")
 
-    trials = msgspec.convert(result.get("trials"), list[Entry])
+    trials = msgspec.convert(result.get("trials"), list[Fields])
     if not any(map(is_doubted, trials)):
         return result
     return result | {"trials": [x | {"binary": None} if is_doubted(x) else x for x in trials], "searched": {}}
-
-
-def with_older_files(sections: Mapping[str, str]) -> dict[str, str]:
-    """Adds the paths of format 1 to these patterns of the files in each of a cache's folders."""
-    joined = {name: f"{own}|{sections[name]}" for name, own in _OLDER_FILES.items() if name in sections}
-    return {**_OLDER_FILES, **sections, **joined}
 
 
 def all_older_files(model: str) -> Iterator[tuple[str, Path]]:
@@ -152,7 +145,7 @@ def _names_by_table(folder: Path, pattern: str, _version: object) -> Mapping[str
 
 
 class _Head(Struct):
-    problem: Entry
+    problem: Fields
 
 
 _tables: dict[str, str] = {}  # for each key of format 1, the present one: it covers less

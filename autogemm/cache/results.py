@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -92,6 +93,11 @@ class Result:
     @property
     def winner(self) -> Trial:
         return self.ranking[0] if self.ranking else Trial(TORCH)
+
+    @property
+    def kernels(self) -> tuple[Trial, ...]:
+        """The finalists that go before torch's call, fastest first."""
+        return tuple(itertools.takewhile(lambda trial: not trial.is_torch, self.finalists))
 
     @property
     def family(self) -> str:

@@ -12,7 +12,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autogemm import cache
 from autogemm.cache import locks, migrations, schema
@@ -203,11 +203,11 @@ def encode(result: Result) -> bytes:
     return result.entry or cache.entry_of(schema.encode(result))
 
 
-def decode(version: int, fields: dict[str, Any], content: bytes) -> tuple[Result, ...]:
+def decode(entry: cache.Entry) -> tuple[Result, ...]:
     """The ranges in a file of any format. Raises ValueError or TypeError for one that is damaged."""
-    results = tuple(map(schema.decode, migrations.ranges(version, fields)))
-    if version == cache.FORMAT:
-        object.__setattr__(results[0], "entry", content)
+    results = tuple(map(schema.decode, migrations.ranges(entry)))
+    if entry.format == cache.FORMAT:
+        object.__setattr__(results[0], "entry", entry.content)
     return results
 
 
@@ -218,9 +218,4 @@ def read(file: Path | str) -> tuple[Result, ...]:
 
 @functools.lru_cache(1024)
 def _read_version(file: str, _version: object) -> tuple[Result, ...]:
-    try:
-        entry = cache.read_versioned(Path(file))
-        return decode(*entry) if entry else ()
-    except (TypeError, ValueError):
-        cache.report_damage(Path(file))
-        return ()
+    return cache.read(Path(file), decode) or ()

@@ -5,6 +5,7 @@ file is deleted only if its whole path is one that autogemm makes, and no symlin
 """
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -13,23 +14,22 @@ from pathlib import Path
 
 from autogemm import cache
 from autogemm.cache import ASIDE, binaries, locks, migrations, store
-from autogemm.cache.results import Result
-from autogemm.cache.schema import KEY
+from autogemm.cache.schema import KEY, MODEL
 from autogemm.errors import CacheError
 
-# Each subfolder, and the paths of our files within it.
-_OWN_FILES = {
-    "tables": rf"[a-z0-9-]+/{KEY}/({store.NAME}|{ASIDE})",
-    "races": rf"[a-z0-9-]+/({KEY}\.json|{ASIDE})",
-    "binaries": rf"{KEY}\.(json|so|cu|cubin|py)|{ASIDE}",
-    "catalogs": rf"{KEY}\.json|{ASIDE}",
-    "links": rf"{KEY}/(cutlass_library|{ASIDE})",
-    "wheels": rf"{KEY}/.+",
-    "toolchains": rf"{KEY}\.json|{ASIDE}",
-    "scratch": r"tmp\w{8}/.+",
-    "locks": rf"{KEY}\.lock",
-}
-SECTIONS = migrations.with_older_files(_OWN_FILES)
+_OWN_FILES = (
+    *migrations.OLDER_FILES,
+    rf"tables/{MODEL}/{KEY}/({store.NAME}|{ASIDE})",
+    rf"races/{MODEL}/({KEY}\.json|{ASIDE})",
+    rf"binaries/({KEY}\.(json|so|cu|cubin|py)|{ASIDE})",
+    rf"catalogs/({KEY}\.json|{ASIDE})",
+    rf"links/{KEY}/(cutlass_library|{ASIDE})",
+    rf"wheels/{KEY}/.+",
+    rf"toolchains/({KEY}\.json|{ASIDE})",
+    r"scratch/tmp\w{8}/.+",
+    rf"locks/{KEY}\.lock",
+)
+SECTIONS = tuple(dict.fromkeys(pattern.partition("/")[0] for pattern in _OWN_FILES))
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def prune(dry_run: bool = False) -> Usage:
 
 
 def clear(dry_run: bool = False) -> Usage:
-    return _delete(lambda: [path for section in SECTIONS for path in _files(section)], dry_run)
+    return _delete(lambda: list(_files(*SECTIONS)), dry_run)
 
 
 def _delete(choose: Callable[[], list[Path]], dry_run: bool) -> Usage:
@@ -74,15 +74,14 @@ def _delete(choose: Callable[[], list[Path]], dry_run: bool) -> Usage:
     return freed
 
 
-def _files(section: str) -> Iterator[Path]:
+def _files(*sections: str) -> Iterator[Path]:
     """A symlink counts as a file, whatever it points to."""
-    top, pattern = cache.root() / section, re.compile(SECTIONS[section], re.S)
-    if top.is_symlink():
-        return
-    for parent, folders, names in os.walk(top):
+    root, own = cache.root(), re.compile("|".join(_OWN_FILES), re.S)
+    tops = (root / section for section in sections if not (root / section).is_symlink())
+    for parent, folders, names in itertools.chain(*map(os.walk, tops)):
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         for path in (Path(parent, name) for name in (*names, *links)):
-            if pattern.fullmatch(path.relative_to(top).as_posix()):
+            if own.fullmatch(path.relative_to(root).as_posix()):
                 yield path
 
 
@@ -95,7 +94,13 @@ def _remove_empty_folders(deleted: Iterable[Path]) -> None:
 
 
 def _unneeded() -> list[Path]:
-    serving = {key for _, result in store.everything() for key in _serving_keys(result)}
+    """A runner-up that beat torch serves where the winner declines a nearby M, or its family is left out.
+
+    A search that was interrupted keeps all that it has tried, so that it can resume.
+    """
+    serving = {
+        trial.binary for _, x in store.everything() for trial in (x.kernels if x.measured else x.trials)
+    }
     built = binaries.found(path.stem for path in _files("binaries") if path.suffix == ".json")
     files = {binary.file for binary in built if binary.key in serving}
     # The other kernels of a library that stays cost nothing to keep.
@@ -105,20 +110,6 @@ def _unneeded() -> list[Path]:
         if binary.file in files
         for path in (binary.path, binary.source_path, binaries.entry_path(binary.key))
     }
-    leftovers = [path for section in SECTIONS for path in _files(section) if re.fullmatch(ASIDE, path.name)]
+    leftovers = [path for path in _files(*SECTIONS) if re.fullmatch(ASIDE, path.name)]
     unused = [path for path in _files("binaries") if path not in kept]
-    return list(dict.fromkeys([*unused, *leftovers, *_files("scratch"), *_files("locks")]))
-
-
-def _serving_keys(result: Result) -> Iterator[str]:
-    """A runner-up that beat torch serves where the winner declines a nearby M, or its family is left out.
-
-    A search that was interrupted keeps all that it has tried, so that it can resume.
-    """
-    if not result.measured:
-        yield from (trial.binary for trial in result.trials if trial.binary)
-    for trial in result.finalists:
-        if trial.is_torch:
-            return
-        if trial.binary:
-            yield trial.binary
+    return list(dict.fromkeys([*unused, *leftovers, *_files("scratch", "locks")]))

@@ -35,7 +35,7 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
         f"{wording.count(len(contents.binaries), 'kernel')}, "
         f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
     )
-    if needs := str(bundle.needs(contents)):
+    if needs := ", ".join(bundle.needs(contents)):
         output.line(f"Its kernels need {needs}.")
 
 
@@ -62,7 +62,7 @@ def import_(
             f"None of it will serve here: it is for {', '.join(sorted(theirs))}, "
             f"and this machine has {', '.join(sorted(ours))}."
         )
-    for lack in bundle.needs(contents).unmet():
+    for lack in bundle.unmet(contents):
         output.note(
             f"Some of its kernels will not load here: they need {lack}. "
             "Upgrade that, or tune on a machine like this one."

@@ -19,9 +19,9 @@ from ray_nodes import TOKEN
 import autogemm
 from autogemm import device
 from autogemm.cache import binaries
+from autogemm.cache.bundle import Bundle, require_loadable
 from autogemm.errors import InputError
 from autogemm.tuning.ray import connection, machines_at
-from autogemm.tuning.ray.transfer import PackedBinaries
 
 VERBS = [("tune", "8x8x8"), ("check-upgrade", "installed", "installed")]
 
@@ -137,15 +137,16 @@ def test_ray_is_imported_only_on_use():
 
 def test_packed_binaries_are_checked_as_a_bundle_is(empty_cache):
     binary = binaries.load(made_up_trial("a", 1.0).binary)
-    packed = PackedBinaries.of([binary])
-    assert packed.checked() == {binary.key: binary}
-    too_new = PackedBinaries.of([binaries.load(made_up_trial("b", 1.0, library="\0GLIBC_9.9").binary)])
+    packed = Bundle.of([binary])
+    require_loadable(packed)
+    assert packed.binaries == {binary.key: binary}
+    too_new = Bundle.of([binaries.load(made_up_trial("b", 1.0, library="\0GLIBC_9.9").binary)])
     for words, damaged in {
         "not named by its checksum": replace(packed, files={binary.file: b"cut short"}),
         "is missing": replace(packed, files={}),
-        "not the name of a binary": replace(packed, entries={binary.key: {"file": "../a.so", "symbol": "a"}}),
-        "bad symbol": replace(packed, entries={binary.key: {"file": binary.file, "symbol": "a; b"}}),
+        "not the name of a binary": replace(packed, files={"../a.so": b""}),
+        "bad symbol": replace(packed, binaries={binary.key: replace(binary, symbol="a; b")}),
         "they need glibc 9.9 or later": too_new,
     }.items():
         with pytest.raises(ValueError, match=words):
-            damaged.checked()
+            require_loadable(damaged)

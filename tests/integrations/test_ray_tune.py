@@ -225,7 +225,7 @@ def test_nodes_that_do_not_fit_are_named_and_left_out(cluster, tmp_path):
             "cutlass", gpu="Card Y", AUTOGEMM_CUTLASS_DIR=relabelled_copy(tmp_path / "cutlass", 9)
         ),
     }
-    cluster.add("builder", gpu="Card Z", PYTHONPATH=torch.parent)
+    cluster.add("builder", gpu="Card Z", PYTHONPATH=f"{torch.parent}:{Path(autogemm.__file__).parents[1]}")
     cluster.add("driver", cores=0, gpu="Card W", **fake_driver(tmp_path, version=11080))
     cluster.add("timer", gpu="Card X", AUTOGEMM_NVCC=tmp_path / "absent")
     ran = tune(cluster, SHAPES[0], "--json")

@@ -1,8 +1,7 @@
 """Bundles: the tuned choices and their winning binaries, in one file that another machine can import."""
 
 from autogemm.cache.bundle.archive import pack, unpack
-from autogemm.cache.bundle.contents import Bundle
-from autogemm.cache.bundle.requirements import Needs, needs
-from autogemm.cache.bundle.transfer import collect, merge
+from autogemm.cache.bundle.contents import Bundle, collect, merge
+from autogemm.cache.bundle.requirements import needs, require_loadable, unmet
 
-__all__ = ["Bundle", "Needs", "collect", "merge", "needs", "pack", "unpack"]
+__all__ = ["Bundle", "collect", "merge", "needs", "pack", "require_loadable", "unmet", "unpack"]

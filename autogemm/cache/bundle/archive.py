@@ -10,9 +10,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
 from msgspec import ValidationError
 
 from autogemm import cache
@@ -22,7 +20,7 @@ from autogemm.cache.bundle.contents import Bundle
 from autogemm.cache.races import RACE
 from autogemm.cache.schema import KEY, MODEL
 from autogemm.device.memory import require_memory
-from autogemm.errors import InputError
+from autogemm.errors import CacheError, InputError
 from autogemm.templates.headers import INCLUDE
 from autogemm.version import VERSION
 
@@ -35,7 +33,7 @@ MAX_JSON_BYTES = 32_000_000
 
 _RANGE = re.compile(rf"tables/({MODEL})/{KEY}/{store.NAME}")
 _ENTRY = re.compile(rf"binaries/({KEY})\.json")
-_CODE = re.compile(rf"binaries/({KEY}\.(?:so|cubin))")
+_CODE = re.compile(rf"binaries/({binaries.FILE})")
 _HEADER = re.compile(r"include/autogemm(_kernels)?\.h")
 _NAMES = (_RANGE, migrations.OLDER_TABLE, _ENTRY, _CODE, _HEADER, RACE)
 
@@ -88,7 +86,7 @@ def unpack(path: Path) -> Bundle:
         reason = f"it is damaged ({error}); copy it again"
     except (ValidationError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         reason = f"it holds malformed data ({type(error).__name__}: {error}); export it again"
-    except ValueError as error:
+    except (ValueError, CacheError) as error:
         reason = str(error)
     else:
         return bundle
@@ -107,7 +105,7 @@ def _read_checked(archive: zipfile.ZipFile) -> dict[str, bytes]:
     _require_at_most(unpacked, MAX_BYTES, "unpacked, it")
     require_memory(unpacked)
 
-    _, manifest = _parse(MANIFEST, _read(archive, members.pop(MANIFEST)))
+    manifest = cache.Entry.parse(_read(archive, members.pop(MANIFEST)), f"its {MANIFEST}").fields
     members = {name: member for name, member in members.items() if not member.is_dir()}
     for name in members:
         if name not in manifest["files"] or not any(p.fullmatch(name) for p in _NAMES):
@@ -142,27 +140,18 @@ def _require_at_most(size: int, limit: int, what: str) -> None:
         raise ValueError(f"{what} takes {size / 1e6:,.1f} MB, and the limit is {limit / 1e6:,.1f} MB")
 
 
-def _parse(name: str, content: bytes) -> tuple[int, dict[str, Any]]:
-    """The format of a JSON file, and its other fields."""
-    try:
-        data = dict(msgspec.json.decode(content))
-        version = int(data.pop("format"))
-    except (ValueError, KeyError, TypeError):
-        raise ValueError(f"its {name} is not autogemm's") from None
-    if version > cache.FORMAT:
-        raise ValueError(f"its {name} has format {version}, from a later autogemm; upgrade")
-    return version, data
-
-
 def _decode(files: Mapping[str, bytes]) -> Bundle:
-    results, entries, code, races = [], {}, {}, {}
+    def entry(name: str) -> cache.Entry:
+        return cache.Entry.parse(files[name], f"its {name}")
+
+    results, built, code, races = [], {}, {}, {}
     for name, content in files.items():
         if found := _RANGE.fullmatch(name) or migrations.OLDER_TABLE.fullmatch(name):
-            results += [(found[1], each) for each in store.decode(*_parse(name, content), content)]
+            results += [(found[1], each) for each in store.decode(entry(name))]
         elif found := _ENTRY.fullmatch(name):
-            entries[found[1]] = binaries.decode(found[1], migrations.binary(*_parse(name, content)) or {})
+            built[found[1]] = binaries.decode(found[1], migrations.binary(entry(name)) or {})
         elif found := _CODE.fullmatch(name):
             code[found[1]] = content
         elif RACE.fullmatch(name):
-            _, races[name] = _parse(name, content)
-    return Bundle(results, entries, code, races)
+            races[name] = entry(name).fields
+    return Bundle(built, code, results=results, races=races)

@@ -4,8 +4,7 @@ import ctypes
 import functools
 import platform
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -21,47 +20,39 @@ _GLIBC = rb"\0GLIBC_" + _NUMBER  # the versions of the symbols that a library as
 _GLIBCXX = rb"\0GLIBCXX_" + _NUMBER
 
 
-@dataclass(frozen=True)
-class Needs:
-    """The oldest versions that will do. What is not needed at all is 0, or empty."""
-
-    cuda: int
-    glibc: Version
-    glibcxx: Version
-
-    def __str__(self) -> str:
-        return ", ".join(self._words().values())
-
-    def _words(self) -> dict[str, str]:
-        words = {
-            "cuda": driver.needed_for(self.cuda),
-            "glibc": f"glibc {_dotted(self.glibc)} or later",
-            "glibcxx": f"a libstdc++ with GLIBCXX_{_dotted(self.glibcxx)}",
-        }
-        return {name: text for name, text in words.items() if getattr(self, name)}
-
-    def unmet(self) -> list[str]:
-        """By this machine. One with no driver, such as where an image is built, is not asked for one."""
-        here = {}
-        if (cuda := driver.cuda_version()) and cuda[0] < self.cuda:
-            here["cuda"] = f"one for CUDA {_dotted(cuda)}"
-        if (glibc := _parse(platform.libc_ver()[1])) < self.glibc:
-            here["glibc"] = _dotted(glibc) or "another C library"
-        if self.glibcxx and (glibcxx := _own_glibcxx()) < self.glibcxx:
-            here["glibcxx"] = _dotted(glibcxx) or "none"
-        return [f"{self._words()[name]}, and this machine has {found}" for name, found in here.items()]
+def needs(bundle: Bundle) -> list[str]:
+    """The oldest driver and libraries that will do, in words."""
+    return [need for need, _ in _compared(bundle)]
 
 
-def needs(bundle: Bundle) -> Needs:
+def unmet(bundle: Bundle) -> list[str]:
+    """The needs that this machine fails, each with what it has."""
+    return [f"{need}, and this machine has {instead}" for need, instead in _compared(bundle) if instead]
+
+
+def require_loadable(bundle: Bundle) -> None:
+    """Raises ValueError, with the reason, unless it is sound and this machine meets its needs."""
+    bundle.check()
+    if lacks := unmet(bundle):
+        raise ValueError(f"they need {lacks[0]}")
+
+
+def _compared(bundle: Bundle) -> Iterator[tuple[str, str | None]]:
+    """Each need, and what this machine has in its place, or None if it is met."""
     on_gpu = [bundle.binary(result) for _, result in bundle.results if result.arch != "cpu"]
-    device_code = [bundle.files[name] for name in {binary.file for binary in on_gpu if binary}]
-    cuda = max(_newest(_CUDA, device_code), driver.OLDEST_CUDA)[0] if device_code else 0
-    return replace(library_needs(bundle.files.values()), cuda=cuda)
-
-
-def library_needs(files: Collection[bytes]) -> Needs:
-    """Of the C and C++ libraries alone."""
-    return Needs(0, _newest(_GLIBC, files), _newest(_GLIBCXX, files))
+    if device_code := [bundle.files[name] for name in {binary.file for binary in on_gpu if binary}]:
+        major, cuda = max(_newest(_CUDA, device_code), driver.OLDEST_CUDA)[0], driver.cuda_version()
+        # A machine with no driver, such as where an image is built, is not asked for one.
+        yield driver.needed_for(major), f"one for CUDA {_dotted(cuda)}" if cuda and cuda[0] < major else None
+    if glibc := _newest(_GLIBC, bundle.files.values()):
+        own = _parse(platform.libc_ver()[1])
+        yield f"glibc {_dotted(glibc)} or later", _dotted(own) or "another C library" if own < glibc else None
+    if glibcxx := _newest(_GLIBCXX, bundle.files.values()):
+        own = _own_glibcxx()
+        yield (
+            f"a libstdc++ with GLIBCXX_{_dotted(glibcxx)}",
+            _dotted(own) or "none" if own < glibcxx else None,
+        )
 
 
 @functools.cache

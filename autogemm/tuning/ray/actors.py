@@ -4,7 +4,6 @@ import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -12,14 +11,14 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from autogemm import device as devices
 from autogemm.cache import binaries, locks
+from autogemm.cache.bundle import Bundle, require_loadable
 from autogemm.cache.results import Trial
 from autogemm.device import Device
 from autogemm.errors import CardLostError, ToolchainError
 from autogemm.kernel import Failure
 from autogemm.problem import Problem
 from autogemm.tuning.client import Worker
-from autogemm.tuning.ray.nodes import NodePool, on_nodes, reason
-from autogemm.tuning.ray.transfer import PackedBinaries
+from autogemm.tuning.ray.nodes import RayNode, on_nodes, reason
 from autogemm.tuning.search import Evaluator
 
 CLAIM_SECONDS = 30  # Ray holds an actor back while another job has the GPU
@@ -49,9 +48,10 @@ class TimingActor:
         """Those of these binaries that the node's cache must be sent."""
         return [key for key in keys if not binaries.is_present(key)]
 
-    def receive(self, packed: PackedBinaries) -> None:
-        for key, binary in packed.checked().items():
-            packed.install(binary)
+    def receive(self, bundle: Bundle) -> None:
+        require_loadable(bundle)
+        for key, binary in bundle.binaries.items():
+            bundle.install(binary)
             binaries.save(key, binary)
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float) -> list[Trial] | Failure:
@@ -71,54 +71,20 @@ class TimingActor:
 _actor: Any = ray.remote(num_cpus=0, num_gpus=1)(TimingActor)
 
 
-@dataclass(frozen=True)
-class Card:
-    node_id: str
-    actor: Any
-
-    def release(self) -> None:
-        ray.kill(self.actor)
-
-
-@contextlib.contextmanager
-def claim(pool: NodePool) -> Iterator[dict[Device, Card]]:
-    """Starts an actor on each GPU that may time. Those that are busy or broken are named, and left alone."""
-    asked = [
-        Card(node_id, _actor.options(label_selector=on_nodes(node_id)).remote())
-        for node_id, count in pool.gpu_counts.items()
-        for _ in range(count)
-    ]
-    try:
-        answers = [card.actor.device.remote() for card in asked]
-        if answers:
-            ray.wait(answers, num_returns=len(answers), timeout=CLAIM_SECONDS)
-        cards: dict[Device, Card] = {}
-        for card, answer in zip(asked, answers, strict=True):
-            try:
-                device = ray.get(answer, timeout=0)
-            except GetTimeoutError:
-                cause = f"another job has kept it for {CLAIM_SECONDS} s"
-            except RayError as error:
-                cause = reason(error)
-            else:
-                if cards.setdefault(device, card) is card:
-                    continue
-                cause = "Ray lists it twice"
-            pool.warn(card.node_id, f"has a GPU that is left out: {cause}")
-            card.release()
-        yield cards
-    finally:
-        for card in asked:
-            card.release()
-
-
-class RemoteEvaluator(Evaluator):
+class Card(Evaluator):
     """Verifies and times through a GPU's actor. Raises CardLostError once that or its node has failed."""
 
-    def __init__(self, card: Card, pool: NodePool, interrupt: Callable[[], None]) -> None:
-        self._card, self._pool, self._interrupt = card, pool, interrupt
+    def __init__(self, node: RayNode) -> None:
+        self.node, self._actor = node, _actor.options(label_selector=on_nodes(node)).remote()
+        self.device = self._actor.device.remote()  # the answer comes once Ray has given it the GPU
         self._sent: set[str] = set()  # the keys of the binaries that its node has
-        self._call(card.actor.start)
+
+    def start(self, interrupt: Callable[[], None]) -> None:
+        self._interrupt = interrupt
+        self._call(self._actor.start)
+
+    def release(self) -> None:
+        ray.kill(self._actor)
 
     def trial(self, problem: Problem, trial: Trial) -> Trial:
         return next(self.trials(problem, [trial]))
@@ -126,20 +92,20 @@ class RemoteEvaluator(Evaluator):
     def trials(self, problem: Problem, trials: Sequence[Trial]) -> Iterator[Trial]:
         while trials:
             self._send_binaries(trials)
-            judged: list[Trial] = self._call(self._card.actor.screen, problem, trials)
-            self._pool.count(self._card.node_id, timed=sum(not trial.is_torch for trial in judged))
+            judged: list[Trial] = self._call(self._actor.screen, problem, trials)
+            self.node.count(timed=sum(not trial.is_torch for trial in judged))
             yield from judged
             trials = trials[len(judged) :]
 
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         self._send_binaries(trials)
-        timed: list[Trial] | Failure = self._call(self._card.actor.race, problem, trials, seconds)
+        timed: list[Trial] | Failure = self._call(self._actor.race, problem, trials, seconds)
         return timed
 
     def _send_binaries(self, trials: Sequence[Trial]) -> None:
         keys = {trial.binary for trial in trials if trial.binary} - self._sent
-        if keys and (lacking := self._call(self._card.actor.lacking, keys)):
-            self._call(self._card.actor.receive, PackedBinaries.of(binaries.found(lacking)))
+        if keys and (lacking := self._call(self._actor.lacking, keys)):
+            self._call(self._actor.receive, Bundle.of(binaries.found(lacking)))
         self._sent |= keys
 
     def _call(self, method: Any, *arguments: object) -> Any:
@@ -151,6 +117,31 @@ class RemoteEvaluator(Evaluator):
             return ray.get(answer)
         except RayError as error:
             cause = reason(error) if isinstance(error, RayTaskError) else "its actor or its node has died"
-        self._pool.warn(self._card.node_id, f"has lost a GPU: {cause}")
-        self._card.release()
-        raise CardLostError(f"{self._pool.nodes[self._card.node_id].name}: {cause}")
+        self.node.warn(f"has lost a GPU: {cause}")
+        self.release()
+        raise CardLostError(f"{self.node.name}: {cause}")
+
+
+@contextlib.contextmanager
+def claim(nodes: Iterable[RayNode]) -> Iterator[dict[Device, Card]]:
+    """Starts an actor on each GPU that may time. Those that are busy or broken are named, and left alone."""
+    cards: dict[Device, Card] = {}
+    with contextlib.ExitStack() as held:
+        asked = [Card(node) for node in nodes for _ in range(node.gpu_count)]
+        for card in asked:
+            held.callback(card.release)
+        deadline = time.monotonic() + CLAIM_SECONDS
+        for card in asked:
+            try:
+                device = ray.get(card.device, timeout=max(0, deadline - time.monotonic()))
+            except GetTimeoutError:
+                cause = f"another job has kept it for {CLAIM_SECONDS} s"
+            except RayError as error:
+                cause = reason(error)
+            else:
+                if cards.setdefault(device, card) is card:
+                    continue
+                cause = "Ray lists it twice"
+            card.node.warn(f"has a GPU that is left out: {cause}")
+            card.release()
+        yield cards

@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 
 from autogemm import cache
 from autogemm.cache.binaries import Binary
+from autogemm.cache.bundle import Bundle, require_loadable
 from autogemm.compiler import smoke
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.builder import Builder, Job, Outcome, gigabytes_for
@@ -24,8 +25,7 @@ from autogemm.device.memory import available_gigabytes
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import Failure, Source, digest
 from autogemm.log import logger
-from autogemm.tuning.ray.nodes import NodePool, on_nodes, reason
-from autogemm.tuning.ray.transfer import PackedBinaries
+from autogemm.tuning.ray.nodes import NodePool, RayNode, on_nodes, reason
 
 _RETRIES = 5  # by Ray, of a task whose node or process has died
 _POLL_SECONDS = 0.5
@@ -34,7 +34,7 @@ _POLL_SECONDS = 0.5
 @dataclass(frozen=True)
 class _Reply:
     node_id: str
-    packed: PackedBinaries = field(default_factory=lambda: PackedBinaries({}, {}, {}))
+    built: Bundle = field(default_factory=lambda: Bundle({}, {}))
     failures: Mapping[str, Failure] = field(default_factory=dict)  # by key
     trouble: str | None = None  # of the node, which can then build nothing
     bad_headers: str | None = None  # they would fail on any node
@@ -60,9 +60,7 @@ def build_here(device: Device, sources: Mapping[str, Source], *trees: bytes) -> 
                 smoke.build(ours[0].compiler, device, folder)
                 return _Reply(node_id, bad_headers=str(error))
             failures = {key: each for key, each in outcomes.items() if isinstance(each, Failure)}
-            return _Reply(
-                node_id, PackedBinaries.of(b for b in outcomes.values() if isinstance(b, Binary)), failures
-            )
+            return _Reply(node_id, Bundle.of(x for x in outcomes.values() if isinstance(x, Binary)), failures)
     except (ToolchainError, CacheError) as error:
         return _Reply(node_id, trouble=str(error))
 
@@ -91,8 +89,9 @@ class ClusterBuilder(Builder):
     """
 
     def __init__(self, device: Device, pool: NodePool) -> None:
-        cores = {node_id: node.cores for node_id, node in pool.nodes.items() if node.cores}
-        super().__init__(device, Admission(sum(cores.values()) or 1, sum(pool.gigabytes([*cores])) or 1))
+        nodes = [node for node in pool.nodes if node.cores]
+        cores, gigabytes = sum(node.cores for node in nodes), sum(node.gigabytes for node in nodes)
+        super().__init__(device, Admission(cores or 1, gigabytes or 1))
         self._nodes = pool
         self._tree, self._zipping = functools.cache(lambda path: ray.put(_zipped(path))), threading.Lock()
 
@@ -118,22 +117,20 @@ class ClusterBuilder(Builder):
         for job in jobs:
             job.finish(outcomes[job.key])
 
-    def _send(self, jobs: Sequence[Job], nodes: Sequence[str]) -> _Reply | None:
+    def _send(self, jobs: Sequence[Job], nodes: Sequence[RayNode]) -> _Reply | None:
         """Runs a build on one of `nodes`. None if all have gone, since Ray would wait for ever."""
         self._stop_if_closed()
         sources = {job.key: job.source for job in jobs}
         with self._zipping:
             trees = list(map(self._tree, jobs[0].source.include_dirs))
-        gigabytes = min(gigabytes_for([*sources.values()]), max(self._nodes.gigabytes(nodes)))
+        gigabytes = min(gigabytes_for([*sources.values()]), max(node.gigabytes for node in nodes))
         options = {"label_selector": on_nodes(*nodes), "memory": int(gigabytes * 2**30)}
         task: Any = _task.options(**options).remote(self._device, sources, *trees)
         future = task.future()
         try:
             while wait([future], _POLL_SECONDS).not_done:
                 self._stop_if_closed()
-                if not any(
-                    self._nodes.is_in(n) and self._nodes.gigabytes([n])[0] >= gigabytes for n in nodes
-                ):
+                if not any(self._nodes.is_in(node) and node.gigabytes >= gigabytes for node in nodes):
                     return None
             reply: _Reply = future.result()
             return reply
@@ -145,17 +142,18 @@ class ClusterBuilder(Builder):
         """Checks and stores what a node built. None if the node is at fault, and another must build them."""
         if reply.bad_headers:
             raise ToolchainError(reply.bad_headers)
+        node, built = next(x for x in self._nodes.nodes if x.id == reply.node_id), reply.built.binaries
         if reply.trouble:
-            self._nodes.leave_out(reply.node_id, reply.trouble)
+            node.leave_out(reply.trouble)
             return None
         try:
-            built = reply.packed.checked()
+            require_loadable(reply.built)
             if sorted([*built, *reply.failures]) != sorted(job.key for job in jobs):
                 raise ValueError("they are not those that were asked for")
         except ValueError as error:
-            self._nodes.leave_out(reply.node_id, f"its binaries are refused: {error}")
+            node.leave_out(f"its binaries are refused: {error}")
             return None
         for binary in built.values():
-            reply.packed.install(binary)
-        self._nodes.count(reply.node_id, built=len(jobs))
+            reply.built.install(binary)
+        node.count(built=len(jobs))
         return {**built, **reply.failures}

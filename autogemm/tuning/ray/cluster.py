@@ -11,7 +11,7 @@ from autogemm.device import Device
 from autogemm.errors import ClusterError
 from autogemm.tuning.machines import Machines
 from autogemm.tuning.ray import actors, connection
-from autogemm.tuning.ray.actors import Card, RemoteEvaluator
+from autogemm.tuning.ray.actors import Card
 from autogemm.tuning.ray.builds import ClusterBuilder
 from autogemm.tuning.ray.nodes import NodePool
 from autogemm.tuning.search import Evaluator
@@ -19,8 +19,7 @@ from autogemm.tuning.search import Evaluator
 
 class Cluster(Machines):
     def __init__(self, pool: NodePool, claimed: Mapping[Device, Card]) -> None:
-        self._pool, self._cards = pool, claimed
-        self.nodes = list(pool.nodes.values())
+        self._pool, self._cards, self.nodes = pool, claimed, pool.nodes
 
     def targets(self, arch: str | None = None) -> list[Device]:
         """One GPU of each model, the model with the most cards first."""
@@ -38,7 +37,8 @@ class Cluster(Machines):
 
     @contextlib.contextmanager
     def evaluator(self, device: Device, interrupt: Callable[[], None]) -> Iterator[Evaluator]:
-        yield RemoteEvaluator(self._cards[device], self._pool, interrupt)
+        self._cards[device].start(interrupt)
+        yield self._cards[device]
 
 
 @contextlib.contextmanager
@@ -47,13 +47,13 @@ def open_cluster(where: str, arch: str | None, times: bool) -> Iterator[Cluster]
     arch = arch and devices.parse_arch(arch)
     with connection.connected(where):
         pool = NodePool()
-        if not any(node.cores for node in pool.nodes.values()) and not any(pool.gpu_counts.values()):
+        if not any(node.cores or node.gpu_count for node in pool.nodes):
             cause = pool.first_trouble or "none has a CPU or a GPU, and this machine's tools"
             raise ClusterError(f"no node of the Ray cluster can be used ({cause}); mend or add one")
-        with actors.claim(pool) as claimed:
+        with actors.claim(pool.nodes) as claimed:
             for gpu, card in claimed.items():
                 if times and arch in (None, gpu.arch):
-                    pool.nodes[card.node_id].gpus.append(gpu.name)
+                    card.node.gpus.append(gpu.name)
                 else:
                     card.release()
             yield Cluster(pool, claimed)
