@@ -1,6 +1,7 @@
 """The command line: its verbs, and all terminal output. Each start imports every verb, but never torch."""
 
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -47,29 +48,31 @@ def _start(
 
 def main(args: Sequence[str] | None = None) -> int:
     """Runs a command, and gives its exit code."""
-    output.tolerate_any_encoding()
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # whatever the terminal's encoding
     gc.set_threshold(100_000)  # reading a large cache, the collector would take half of the time
     try:
         status = typer.main.get_command(app).main(args, prog_name="autogemm", standalone_mode=False)
         sys.stdout.flush()
     except _UsageError as error:
         command = error.ctx.command_path if error.ctx else "autogemm"
-        output.error(f"{error.format_message().rstrip('.')} (see {command} --help)")
-        return BAD_INPUT
+        return _failed(f"{error.format_message().rstrip('.')} (see {command} --help)", BAD_INPUT)
     except AutogemmError as error:
-        output.error(str(error))
-        return BAD_INPUT if isinstance(error, InputError) else FAILED
+        return _failed(error, BAD_INPUT if isinstance(error, InputError) else FAILED)
     except MemoryError:
-        output.error("out of memory; give smaller files, or allow this process more memory")
-        return FAILED
+        return _failed("out of memory; give smaller files, or allow this process more memory")
     except (KeyboardInterrupt, typer.Abort):
         return INTERRUPTED
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):
-            output.error(str(error))
         _abandon_stdout()
-        return FAILED
+        return FAILED if isinstance(error, BrokenPipeError) else _failed(error)
     return int(status or 0)
+
+
+def _failed(cause: object, status: int = FAILED) -> int:
+    output.note(f"autogemm: error: {cause}")
+    return status
 
 
 def _abandon_stdout() -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import io
 import json
 import os
 import secrets
@@ -19,12 +18,6 @@ from autogemm.errors import AutogemmError, InputError
 Cell = str | Text
 
 
-def tolerate_any_encoding() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
-
-
 def printable(text: str) -> str:
     """One line with no escape codes, whatever a file name or a bundle held."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
@@ -33,10 +26,6 @@ def printable(text: str) -> str:
 def note(message: str) -> None:
     with contextlib.suppress(OSError):  # nobody reads stderr any more, which is no reason to stop
         print(printable(message), file=sys.stderr, flush=True)
-
-
-def error(message: str) -> None:
-    note(f"autogemm: error: {message}")
 
 
 def line(message: str = "") -> None:

@@ -15,13 +15,9 @@ _LETTERS = {"row": "t", "t": "t", "column": "n", "col": "n", "n": "n"}
 _TYPES = ("dtype_a", "dtype_b", "dtype_d", "dtype_c")
 
 
-def is_profile(text: str) -> bool:
-    return _header(text) is not None
-
-
 def read_profile(text: str, reading: Reading) -> Iterator[Row]:
     """Reads the profiler's CSV. A problem has a row for each kernel that ran it, and counts once."""
-    header = _header(text)
+    header = profile_header(text)
     assert header
     seen: set[Problem] = set()
     for line, record in cells.records(text, header):
@@ -45,7 +41,7 @@ def read_problem_list(text: str, reading: Reading) -> Iterator[Row]:
             yield Row(_problem(given, reading))
 
 
-def _header(text: str) -> cells.Header | None:
+def profile_header(text: str) -> cells.Header | None:
     def score(names: set[str]) -> int:
         has_operands = {"a", "b"} <= names and bool({"c", "d"} & names)
         return {"n", "k"} <= names and (has_operands or "operationkind" in names)

@@ -17,7 +17,7 @@ from autogemm.workloads.reading import LineError, Reading, Row, Tokens, Workload
 
 @dataclass(frozen=True)
 class Format:
-    recognises: Callable[[str], bool]
+    recognises: Callable[[str], object]  # true for a text of this format
     read: Callable[[str, Reading], Iterator[Row]]
     flags: tuple[str, ...] | None = None  # the defaults that can matter to it; None for all
     packs: bool = False  # whether it applies --weights itself, knowing which layers to spare
@@ -28,9 +28,9 @@ FORMATS = (
     Format(trace.is_trace, trace.read_trace, ("dtype", "layout")),
     Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling"), packs=True),
     Format(cutlass.is_problem_list, cutlass.read_problem_list, ("dtype", "scaling")),
-    Format(cutlass.is_profile, cutlass.read_profile, ("dtype", "scaling")),
+    Format(cutlass.profile_header, cutlass.read_profile, ("dtype", "scaling")),
     Format(tunableop.is_tunableop, tunableop.read_tunableop, ("dtype", "fast_accum")),
-    Format(table.is_table, table.read_table),
+    Format(table.header_of, table.read_table),
     Format(table.is_shape_list, table.read_shape_list),
 )
 

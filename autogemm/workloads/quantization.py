@@ -47,9 +47,8 @@ def layer_schemes(layers: Sequence[Layer], settings: object, reading: Reading) -
         )
     if not (reading.packing or flag or scaling):
         return [stored.get(layer) for layer in layers]
-    asked = _asked(
-        [scheme for scheme, _ in Counter(map(stored.get, layers)).most_common() if scheme], reading
-    )
+    used = [scheme for scheme, _ in Counter(map(stored.get, layers)).most_common() if scheme]
+    asked = _asked(used, reading)
 
     def decide(layer: Layer) -> Scheme | None:
         if not stored.get(layer) and (layer in spared or layer.role in (Role.ROUTER, Role.HEAD)):

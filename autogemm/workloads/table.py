@@ -17,12 +17,8 @@ _SHAPE = re.compile(rf"[0-9]+(?:\s*{TIMES}\s*[0-9]+){{2}}")
 _STARTS_AS_SHAPE = re.compile(rf"[0-9][0-9,. ]*{TIMES}[0-9,. ]+(?:$|{TIMES})")
 
 
-def is_table(text: str) -> bool:
-    return _header(text) is not None
-
-
 def read_table(text: str, reading: Reading) -> Iterator[Row]:
-    header = _header(text)
+    header = header_of(text)
     assert header
     meant = [_column(name, header.names) for name in header.names]
     if twice := [name for name in KNOWN if meant.count(name) > 1]:
@@ -61,10 +57,11 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
             varies: Any = one_of("varies", given.pop("varies"), span.SIZES) if "varies" in given else None
             if varies == "k" and "weights" in given:
                 raise UnservedError("the K of quantized weights cannot vary")
-            for ends in [[problem(*given.items(), ("m", str(m))) for m in each] for each in tokens]:
-                yield Row(ends[-1], count, others, varies) if varies else Row.between(ends, count)
             if has_m:
                 yield Row(problem(*given.items()), count, others, varies)
+            for each in tokens:
+                ends = [problem(*given.items(), ("m", str(m))) for m in each]
+                yield from (Row(x, varies=varies) for x in ends) if varies else [Row.between(ends, count)]
 
 
 def is_shape_list(text: str) -> bool:
@@ -93,7 +90,7 @@ def _bare(line: str) -> str:
     return cells.tidy(line.partition("#")[0].strip().strip(",;"))
 
 
-def _header(text: str) -> cells.Header | None:
+def header_of(text: str) -> cells.Header | None:
     def score(names: set[str]) -> int:
         meant = set(map(columns.meaning, names))
         has_sizes = {"n", "k"} <= meant or ("shape" in meant and len(meant) > 1)

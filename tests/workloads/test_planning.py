@@ -49,6 +49,11 @@ def test_a_range_of_tokens_is_multiplied_by_the_experts_that_each_goes_to():
     assert {(x.problem.op, x.first, x.last) for x in spans} == {("matmul", 2, 512), ("grouped_mm", 8, 2048)}
 
 
+def test_a_size_that_a_row_varies_is_not_replaced_by_a_range_of_tokens():
+    spans = read("n,k,varies\n64,32,k\n", tokens=[(2, 512)]).spans
+    assert spans == [Span(Problem(m, 64, 32), "k", 1, 32) for m in (2, 512)]
+
+
 def test_the_costliest_comes_first():
     often, once, tiny = Problem(16, 4096, 4096), Problem(4096, 4096, 4096), Problem(8, 8, 8)
     assert plan({tiny: 10, once: 1, often: 1000})[0] == [often, once, tiny]
