@@ -155,6 +155,16 @@ def read_entry(path: Path) -> dict[str, Any] | None:
     return read(path, lambda entry: entry.fields)
 
 
+def remembered(tool: str, key: str, ask: Callable[[], str]) -> str:
+    """A tool's version or digest, which is slow to ask for. A cache that is read-only asks every time."""
+    note = root() / "toolchains" / f"{key}.json"
+    if tool not in (entry := read_entry(note) or {}):
+        entry = {tool: ask()}
+        with contextlib.suppress(CacheError):
+            write_entry(note, entry)
+    return str(entry[tool])
+
+
 def report_damage(path: Path) -> None:
     warn_once(f"{path} is damaged, and will be made again when it is needed")
 

@@ -17,6 +17,7 @@ from autogemm import cache, device, families, settings
 from autogemm.cli import options, output
 from autogemm.compiler import diagnostics, nvcc, smoke
 from autogemm.compiler.backends import package_version
+from autogemm.compiler.processes import execute
 from autogemm.cutlass_bridge import locate
 from autogemm.device import driver
 from autogemm.errors import AutogemmError, CacheError, InputError, ToolchainError
@@ -94,7 +95,7 @@ def _torch() -> str:
     if version.endswith("+cpu"):
         raise ToolchainError(f"{version} cannot run on a GPU; install a CUDA build of torch to tune")
     if device.gpus():
-        status, log = smoke.execute([sys.executable, "-P", "-c", _TORCH_KERNEL])
+        status, log = execute([sys.executable, "-P", "-c", _TORCH_KERNEL])
         if status:
             cause = next((line for line in log.splitlines()[::-1] if "Error: " in line), log)
             raise ToolchainError(

@@ -5,7 +5,7 @@ import importlib.metadata
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -14,12 +14,14 @@ from autogemm import settings
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import diagnostics, nvcc
-from autogemm.compiler.processes import python_module
+from autogemm.compiler.processes import execute, python_module
 from autogemm.device import Device
 from autogemm.device.arch import Arch
 from autogemm.errors import ToolchainError
 from autogemm.kernel import ABI_VERSION, Source, digest
 from autogemm.templates import headers
+
+_TIMEOUT_SECONDS = 1800
 
 # The least that takes every stage of each compiler. If it fails to build, no kernel is to blame.
 _CUDA_CONTROL = "__global__ void autogemm_control(int* out) { *out = 1; }\n"
@@ -71,9 +73,13 @@ def for_compiler(compiler: str, device: Device) -> Backend:
     return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.facts)
 
 
-def environment(folder: Path) -> dict[str, str]:
-    """For a build in `folder`: its temporary files stay there, and its messages are in English."""
-    return {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
+def build(
+    backend: Backend, sources: Sequence[Source], folder: Path, interrupt: Callable[[], None] = lambda: None
+) -> tuple[int, str]:
+    """The compiler's status and its log, in English. A low priority spares the worker's launches."""
+    environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
+    command = backend.prepare(sources, folder)
+    return execute(command, _TIMEOUT_SECONDS, interrupt, niceness=10, cwd=folder, env=environment)
 
 
 class NvccBackend:

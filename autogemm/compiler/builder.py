@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-import os
-import subprocess
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,8 +17,6 @@ from autogemm.cache import binaries, locks
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import backends, diagnostics
 from autogemm.compiler.admission import Admission
-from autogemm.compiler.backends import Backend
-from autogemm.compiler.processes import Child
 from autogemm.device import Device
 from autogemm.device.memory import available_gigabytes
 from autogemm.errors import ToolchainError
@@ -29,7 +26,6 @@ from autogemm.log import logger
 Outcome = Binary | Failure
 
 _ATTEMPTS = 3
-_TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -55,9 +51,8 @@ class Builder:
         self._device = device
         self._admission = admission or Admission(settings.max_jobs(), 0.9 * available_gigabytes())
         self._pool = ThreadPoolExecutor(self._admission.jobs, thread_name_prefix="autogemm-build")
-        self._backends: dict[str, Backend] = {}
+        self._backend = functools.cache(lambda compiler: backends.for_compiler(compiler, device))
         self._futures: dict[str, Future[Outcome]] = {}
-        self._children: set[Child] = set()
         self._closed = threading.Event()
         self._adding = contextlib.ExitStack()
 
@@ -68,14 +63,12 @@ class Builder:
     def __exit__(self, *_: object) -> None:
         with self._adding:
             self._closed.set()
-            for child in list(self._children):
-                child.kill()
             self._pool.shutdown()
 
     def key(self, source: Source) -> str:
         """Raises ToolchainError where the source's compiler is missing, or its headers cannot be read."""
         try:
-            return self._backend(source).key(source)
+            return self._backend(source.compiler).key(source)
         except OSError as error:
             raise ToolchainError(f"cannot read the toolchain: {error}; mend or reinstall that") from error
 
@@ -98,14 +91,9 @@ class Builder:
     def build(self, sources: Iterable[Source]) -> list[Outcome]:
         return [future.result() for future in self.submit(sources)]
 
-    def _backend(self, source: Source) -> Backend:
-        if source.compiler not in self._backends:
-            self._backends[source.compiler] = backends.for_compiler(source.compiler, self._device)
-        return self._backends[source.compiler]
-
     def _batches(self, jobs: list[Job]) -> list[list[Job]]:
         """As many files as can build at once, but never so many that each is mostly its headers."""
-        cost, largest = jobs[0].source.cost, self._backend(jobs[0].source).largest_batch
+        cost, largest = jobs[0].source.cost, self._backend(jobs[0].source.compiler).largest_batch
         smallest = 3 if cost.seconds > 4 * cost.seconds_each else 1
         at_once = self._admission.capacity(cost.gigabytes + smallest * cost.gigabytes_each)
         size = min(max(math.ceil(len(jobs) / at_once), smallest), largest)
@@ -138,9 +126,9 @@ class Builder:
         if not jobs:
             return []
         sources = [job.source for job in jobs]
-        backend = self._backend(sources[0])
+        backend = self._backend(sources[0].compiler)
         with self._workplace(sources) as folder:
-            status, log = self._run(backend.prepare(sources, folder), folder)
+            status, log = backends.build(backend, sources, folder, self._stop_if_closed)
             if status == 0:
                 for job, binary in zip(jobs, backend.collect(sources, folder, log), strict=True):
                     job.finish(binary)
@@ -151,7 +139,7 @@ class Builder:
         if starved and attempt < _ATTEMPTS:
             return self._compile(jobs[::2], attempt + 1) + self._compile(jobs[1::2], attempt + 1)
         if not starved and diagnostics.toolchain_fault(log):
-            raise _broken(sources[0], log, status)
+            raise diagnostics.broken_machine(sources[0].compiler, log, status)
         error = None if starved else backend.error(log)
         if error and len(jobs) == 1:
             return [(jobs[0], error)]
@@ -168,50 +156,24 @@ class Builder:
 
     def _require_control(self, sources: Sequence[Source]) -> None:
         """Raises ToolchainError unless the headers and flags of `sources` build with no kernel in them."""
-        backend = self._backend(sources[0])
+        backend = self._backend(sources[0].compiler)
         control = backend.control(sources)
         with self._workplace([control]) as folder:
-            status, log = self._run(backend.prepare([control], folder), folder)
+            status, log = backends.build(backend, [control], folder, self._stop_if_closed)
         if status:
-            raise _broken(control, log, status)
+            raise diagnostics.broken_machine(control.compiler, log, status)
 
     @contextlib.contextmanager
     def _workplace(self, sources: Sequence[Source]) -> Iterator[Path]:
         """A share of the cores and memory, and a folder. An OSError within becomes a CacheError."""
         gigabytes = gigabytes_for(sources)
         with self._admission.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
-            yield folder
-
-    def _run(self, command: Sequence[str], folder: Path) -> tuple[int, str]:
-        """Builds run at a low priority, so that the worker's launches are not held up."""
-        self._stop_if_closed()
-        with (folder / "build.log").open("w+", errors="replace") as log:
-            try:
-                child = Child(command, cwd=folder, env=backends.environment(folder), stdout=log, stderr=log)
-            except OSError as error:
-                raise ToolchainError(f"cannot start a compiler: {error}; check ulimit -a") from error
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PGRP, child.process.pid, os.nice(0) + 10)
-            self._children.add(child)
-            try:
-                self._stop_if_closed()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    child.process.wait(_TIMEOUT_SECONDS)
-            finally:
-                self._children.discard(child)
-                child.kill()
             self._stop_if_closed()
-            log.seek(0)
-            return child.process.returncode, log.read()
+            yield folder
 
     def _stop_if_closed(self) -> None:
         if self._closed.is_set():
             raise CancelledError
-
-
-def _broken(source: Source, log: str, status: int) -> ToolchainError:
-    trouble = diagnostics.machine_trouble(log, status)
-    return ToolchainError(f"{source.compiler} cannot build on this machine: {trouble}")
 
 
 def _answer_from_cache(job: Job) -> bool:

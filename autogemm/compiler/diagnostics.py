@@ -4,6 +4,7 @@ import os
 import re
 
 from autogemm.cache.binaries import Resources
+from autogemm.errors import ToolchainError
 
 _ERROR = re.compile(
     r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal"
@@ -68,15 +69,15 @@ def toolchain_fault(log: str) -> str | None:
     return found[0].strip()[:400] if found else None
 
 
-def machine_trouble(log: str, status: int) -> str:
+def broken_machine(compiler: str, log: str, status: int) -> ToolchainError:
     """The cause and the remedy, for a failed build that no kernel is to blame for."""
     error = _ERROR.search(log)  # with its folders, which tell whose header it is
     cause = toolchain_fault(log) or (error[0].strip()[:400] if error else last_line(log))
+    variables = " and ".join(name for name in _STEERING if os.environ.get(name))
+    remedy = f"try without {variables}" if variables else "install or mend what that names"
     if was_starved(log, status):
-        return f"{cause}; free some memory or disk"
-    if variables := [name for name in _STEERING if os.environ.get(name)]:
-        return f"{cause}; try without {' and '.join(variables)}"
-    return f"{cause}; install or mend what that names"
+        remedy = "free some memory or disk"
+    return ToolchainError(f"{compiler} cannot build on this machine: {cause}; {remedy}")
 
 
 def last_line(log: str) -> str:

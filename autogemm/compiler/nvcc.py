@@ -1,6 +1,5 @@
 """Finds an nvcc that suits the GPU and its driver, and says how to call it."""
 
-import contextlib
 import functools
 import glob
 import importlib.util
@@ -17,7 +16,7 @@ from autogemm import cache, settings
 from autogemm import device as devices
 from autogemm.device import Device, driver
 from autogemm.device.driver import OLDEST_CUDA
-from autogemm.errors import CacheError, ToolchainError
+from autogemm.errors import ToolchainError
 from autogemm.kernel import digest
 
 TOOLKIT_PARENTS = (Path("/usr/local"), Path("/opt"))
@@ -75,15 +74,9 @@ def remembered_version(device: Device | None = None) -> str | None:
     device = device or devices.target()
     try:
         key = digest([_fingerprint(path) for path in _places()], device.arch, _driver_version(device))
-        note = cache.root() / "toolchains" / f"{key}.json"
-        if (entry := cache.read_entry(note)) and "nvcc" in entry:
-            return str(entry["nvcc"])
-        version = find(device).version
+        return cache.remembered("nvcc", key, lambda: find(device).version)
     except ToolchainError:
         return None
-    with contextlib.suppress(CacheError):
-        cache.write_entry(note, {"nvcc": version})
-    return version
 
 
 def _driver_version(device: Device) -> tuple[int, int] | None:

@@ -5,9 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from autogemm.errors import ToolchainError
 
 # The shell watches its standard input, a pipe whose other end only this process holds. When that
 # closes, it kills its process group: the command, and all that the command has started.
@@ -33,6 +37,34 @@ class Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             lifeline.close()
         self.process.wait()
+
+
+def execute(
+    command: Sequence[str],
+    seconds: float = 300,
+    interrupt: Callable[[], None] = lambda: None,
+    niceness: int = 0,
+    **options: Any,
+) -> tuple[int, str]:
+    """A command's status, and all that it printed. It is killed after `seconds`, or if `interrupt` raises."""
+    with tempfile.TemporaryFile("w+", errors="replace", dir=options.get("cwd")) as log:
+        try:
+            child = Child(command, stdout=log, stderr=log, **options)
+        except OSError as error:
+            raise ToolchainError(f"cannot start {command[0]}: {error}; check ulimit -a") from error
+        try:
+            with contextlib.suppress(OSError):
+                os.setpriority(os.PRIO_PGRP, child.process.pid, os.nice(0) + niceness)
+            deadline = time.monotonic() + seconds
+            while (status := child.process.poll()) is None:
+                interrupt()
+                if time.monotonic() > deadline:
+                    return -signal.SIGKILL, f"no answer in {seconds} s"
+                time.sleep(0.02)
+        finally:
+            child.kill()
+        log.seek(0)
+        return status, log.read()
 
 
 def python_module(name: str, *args: str) -> list[str]:

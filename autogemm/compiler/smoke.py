@@ -2,29 +2,23 @@
 
 import ctypes
 import json
-import subprocess
 import sys
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from autogemm.compiler import backends, diagnostics
-from autogemm.compiler.processes import python_module
+from autogemm.compiler.processes import execute, python_module
 from autogemm.device import Device, driver
-from autogemm.errors import LaunchError, ToolchainError
+from autogemm.errors import LaunchError
 from autogemm.kernel import Source
-
-_TIMEOUT_SECONDS = 300
 
 
 def build(compiler: str, device: Device, folder: Path) -> None:
     """Raises ToolchainError."""
     cuda = Source("smoke", Path(__file__).with_suffix(".cu").read_text())
     source = cuda if compiler == "nvcc" else backends.TRITON_CONTROL
-    command = backends.for_compiler(compiler, device).prepare([source], folder)
-    status, log = execute(command, cwd=folder, env=backends.environment(folder))
+    status, log = backends.build(backends.for_compiler(compiler, device), [source], folder)
     if status:
-        raise ToolchainError(f"{compiler} cannot build: {diagnostics.machine_trouble(log, status)}")
+        raise diagnostics.broken_machine(compiler, log, status)
 
 
 def run(compiler: str, device: Device, folder: Path) -> None:
@@ -32,17 +26,6 @@ def run(compiler: str, device: Device, folder: Path) -> None:
     status, log = execute(python_module(__name__, compiler, str(device.index), str(folder)))
     if status:
         raise LaunchError(f"{compiler}'s kernel does not run on {device.name}: {diagnostics.last_line(log)}")
-
-
-def execute(command: Sequence[str], **options: Any) -> tuple[int, str]:
-    """A command's status, and all that it printed."""
-    try:
-        done = subprocess.run(
-            command, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS, **options
-        )
-    except subprocess.TimeoutExpired:
-        return 1, f"no answer in {_TIMEOUT_SECONDS} s"
-    return done.returncode, done.stdout + done.stderr
 
 
 def main() -> None:

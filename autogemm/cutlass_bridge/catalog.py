@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,16 +14,6 @@ from autogemm.cutlass_bridge import process
 from autogemm.cutlass_bridge.installation import Installation
 from autogemm.device.arch import Arch
 from autogemm.kernel import digest
-
-# Main loops are plain, or scale fp8 block by block, or walk a list of groups, or do both.
-Variety = Literal["plain", "block", "grouped", "grouped block"]
-_KINDS_3X = {
-    "plain": "Universal3x",
-    "block": "BlockwiseUniversal3x",
-    "grouped": "GroupedUniversal3x",
-    "grouped block": "GroupedBlockwiseUniversal3x",
-}
-
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
@@ -80,14 +70,15 @@ def mainloops(
     a: str,
     b: str,
     layout: str,
-    variety: Variety = "plain",
+    is_grouped: bool = False,
+    is_blockwise: bool = False,
 ) -> list[Operation]:
     """The main loops for A and B of these dtypes and this layout, far past the generator's default level.
 
-    generation: the compute capability that they were written for: 75, 80, 89, 90, 100 or 120.
-    cuda:       the toolkit's version, such as "13.0".
+    generation:   the compute capability that they were written for: 75, 80, 89, 90, 100 or 120.
+    is_blockwise: whether they scale fp8 block by block.
+    cuda:         the toolkit's version, such as "13.0".
     """
-    is_blockwise = variety.endswith("block")
     functions = _FUNCTIONS.get((generation, "block" if is_blockwise else _CLASSES.get(a, "")))
     if functions is None:
         return []
@@ -98,10 +89,10 @@ def mainloops(
         "level": _BLOCKWISE_LEVEL if is_blockwise and generation == 90 else _LEVELS.get(generation, 0),
         "kernels": "all",
         "functions": functions,
-        "kind": _KINDS_3X[variety] if generation >= 90 else "Universal",
+        "kind": "Grouped" * is_grouped + "Blockwise" * is_blockwise + "Universal" + "3x" * (generation >= 90),
         "a": a,
     }
-    operations = _catalog(installation, request, f"{a} {b} {layout}")
+    operations = _catalog(installation, request, (b, layout))
     return [operation for operation in operations if operation.accumulator in ("fp32", "int32")]
 
 
@@ -115,25 +106,28 @@ def survey(installation: Installation, arch: Arch, cuda: str) -> list[Operation]
     def library(generations: list[int], kernels: str) -> list[Operation]:
         functions = [f"GenerateSM{generation}" for generation in generations]
         request = {"capability": arch.capability, "cuda": cuda, "level": 0, "kernels": kernels}
-        return _catalog(installation, {**request, "functions": functions}, None) if functions else []
+        return _catalog(installation, {**request, "functions": functions}) if functions else []
 
     older = [each for each in arch.cutlass_generations if each < 90 and arch.capability not in (90, 100)]
     newer = [each for each in arch.cutlass_generations if each >= 90]
     return library(older, "all") + library(newer, "")  # unfiltered, 2.x makes one tile alone
 
 
-def _catalog(installation: Installation, request: Mapping[str, Any], group: str | None) -> list[Operation]:
-    """Rows are stored in groups by type and layout, so that a problem pays only for its own."""
+def _catalog(
+    installation: Installation, request: Mapping[str, Any], only: tuple[str, str] | None = None
+) -> list[Operation]:
+    """The generator's answer to a request, which is asked once. `only` picks B's dtype and a layout."""
     key = digest(request, installation.generator_digest, digest(process.SCRIPT.read_text()))
     path = cache.root() / "catalogs" / f"{key}.json"
 
+    def chosen(rows: list[Any]) -> list[Operation]:
+        return msgspec.convert([row for row in rows if only in (None, (row[2], row[4]))], list[Operation])
+
     def stored() -> list[Operation] | None:
-        entry = cache.read_entry(path)
-        if entry is None:
-            return None
-        with contextlib.suppress(KeyError, TypeError, AttributeError, msgspec.ValidationError):
-            return _select(entry["groups"], group)
-        cache.report_damage(path)
+        if (entry := cache.read_entry(path)) is not None:
+            with contextlib.suppress(LookupError, TypeError, msgspec.ValidationError):
+                return chosen(entry["rows"])
+            cache.report_damage(path)
         return None
 
     if (operations := stored()) is not None:
@@ -141,13 +135,6 @@ def _catalog(installation: Installation, request: Mapping[str, Any], group: str 
     with locks.entry(key):
         if (operations := stored()) is not None:
             return operations
-        groups: dict[str, list[Any]] = {}
-        for row in process.ask(installation, request):
-            groups.setdefault(f"{row[1]} {row[2]} {row[4]}", []).append(row)
-        cache.write_entry(path, {"request": request, "groups": groups})
-    return _select(groups, group)
-
-
-def _select(groups: Mapping[str, list[Any]], group: str | None) -> list[Operation]:
-    chosen = [row for name, rows in groups.items() if group in (None, name) for row in rows]
-    return msgspec.convert(chosen, list[Operation])
+        rows = process.ask(installation, request)
+        cache.write_entry(path, {"request": request, "rows": rows})
+    return chosen(rows)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.machinery
 import os
 import re
@@ -12,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from autogemm import cache, settings
-from autogemm.errors import CacheError, ToolchainError
+from autogemm.errors import ToolchainError
 from autogemm.kernel import digest
 from autogemm.templates.headers import tree_digest
 
@@ -66,13 +65,9 @@ class Installation:
     def content_digest(self) -> str:
         """Of the generator and the headers. Reading them all is slow, so the cache remembers the answer."""
         files = sorted([*_stamps(self.include), *_stamps(self.generator, descend=False)])
-        note = cache.root() / "toolchains" / f"{digest(files)}.json"
-        if (entry := cache.read_entry(note)) and "cutlass" in entry:
-            return str(entry["cutlass"])
-        content = digest(self.generator_digest, tree_digest(self.include))
-        with contextlib.suppress(CacheError):
-            cache.write_entry(note, {"cutlass": content})
-        return content
+        return cache.remembered(
+            "cutlass", digest(files), lambda: digest(self.generator_digest, tree_digest(self.include))
+        )
 
     @property
     def identity(self) -> str:

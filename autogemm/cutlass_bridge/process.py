@@ -5,7 +5,6 @@ Importing it parses `sys.argv` and writes to `builtins`, and one process could h
 
 import json
 import os
-import subprocess
 import sys
 import uuid
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import Any
 
 from autogemm import cache
 from autogemm.compiler.diagnostics import last_line
-from autogemm.compiler.processes import Child
+from autogemm.compiler.processes import execute
 from autogemm.cutlass_bridge.installation import PACKAGE, Installation
 from autogemm.errors import CacheError, ToolchainError
 
@@ -47,17 +46,12 @@ def ask(installation: Installation, request: Mapping[str, Any]) -> list[list[Any
     """The rows that script.py gives for a request."""
     # -I -S: the standard library alone, so that no other installed cutlass_library can be picked up.
     command = [sys.executable, "-I", "-S", "-B", str(SCRIPT), str(link(installation)), json.dumps(request)]
-    with cache.scratch() as folder, cache.writing(folder / "log"), (folder / "log").open("w") as log:
-        child = Child(command, cwd=folder, stdout=log, stderr=log)
-        try:
-            status = child.process.wait(_TIMEOUT_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise GeneratorError("enumerate", f"no end in {_TIMEOUT_SECONDS} s", "generator.py") from None
-        finally:
-            child.kill()
+    with cache.scratch() as folder, cache.writing(folder / "reply.json"):
+        status, log = execute(command, _TIMEOUT_SECONDS, cwd=folder)
         if status != 0 or not (folder / "reply.json").is_file():
-            printed = last_line((folder / "log").read_text(errors="replace"))
-            raise GeneratorError("enumerate", f"it ended with status {status}: {printed}", "generator.py")
+            raise GeneratorError(
+                "enumerate", f"it ended with status {status}: {last_line(log)}", "generator.py"
+            )
         reply = json.loads((folder / "reply.json").read_bytes())
     if "error" in reply:
         raise GeneratorError(**reply["error"])

@@ -11,7 +11,7 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -140,16 +140,7 @@ def whole_library(generator: Any, request: dict[str, Any]) -> list[Any]:
     for name in request["functions"]:
         if hasattr(generator, name):
             getattr(generator, name)(manifest, request["cuda"])
-    return list(leaves(manifest.operations))
-
-
-def leaves(tree: Any) -> Iterator[Any]:
-    """A manifest nests its operations two levels deep before 3.2.1, and three after."""
-    if isinstance(tree, dict):
-        for branch in tree.values():
-            yield from leaves(branch)
-    else:
-        yield from tree
+    return list(manifest.operations_by_name.values())
 
 
 def emit(generator: Any, operations: list[Any]) -> None:

@@ -3,7 +3,7 @@
 import functools
 from typing import TYPE_CHECKING, Any
 
-from autogemm.epilogue import Const, Epilogue, Expr, Program, lower
+from autogemm.epilogue import Epilogue, Program, lower
 from autogemm.templates.headers import TEMPLATES
 
 if TYPE_CHECKING:
@@ -26,16 +26,10 @@ def _environment() -> "jinja2.Environment":
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters.update(cuda_program=_cuda_program, triton_program=_triton_program)
+    environment.filters["lowered"] = _lowered
     return environment
 
 
-def _cuda_program(epilogue: Epilogue) -> Program:
-    def spell(leaf: Expr) -> str:
-        return f"{leaf}f" if isinstance(leaf, Const) else str(leaf)
-
-    return lower(epilogue, spell)
-
-
-def _triton_program(epilogue: Epilogue) -> Program:
-    return lower(epilogue, lambda leaf: f"constant({leaf})" if isinstance(leaf, Const) else str(leaf))
+def _lowered(epilogue: Epilogue, **spellings: str) -> Program:
+    """An epilogue as statements. `spellings` has a format for each class of leaf that a language renames."""
+    return lower(epilogue, lambda leaf: spellings.get(type(leaf).__name__, "{}").format(leaf))

@@ -19,6 +19,7 @@ from autogemm.compiler import diagnostics
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.backends import TRITON_CONTROL
 from autogemm.compiler.builder import Builder
+from autogemm.compiler.processes import execute
 from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import BuildCost, Source
@@ -194,6 +195,11 @@ def test_a_killed_build_leaves_no_orphan_and_no_lock(number, watched_nvcc, tmp_p
     children.wait_until((tmp_path / "sleeps").exists)
     children.stop_leaving_no_orphans(process, number)
     assert children.output_of(children.start(BUILD)).endswith(".so")
+
+
+def test_a_command_gives_all_that_it_printed_or_is_killed_in_time():
+    assert execute(["sh", "-c", "echo out; echo err >&2; exit 3"]) == (3, "out\nerr\n")
+    assert execute(["sleep", "600"], seconds=0.1) == (-signal.SIGKILL, "no answer in 0.1 s")
 
 
 def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):

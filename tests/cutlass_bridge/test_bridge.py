@@ -81,7 +81,7 @@ def test_a_catalog_is_made_once_for_each_cuda(empty_cache, monkeypatch):
     assert mainloops(locate(), 80, "12.8", "bf16", "bf16", "rc") == []
 
 
-@pytest.mark.parametrize("damage", ['{"format": 1, "gro', json.dumps({"format": 1, "groups": 7})])
+@pytest.mark.parametrize("damage", ['{"format": 1, "gro', json.dumps({"format": 1, "rows": 7})])
 def test_a_damaged_catalog_is_made_again(empty_cache, damage):
     first = ampere(locate())
     (catalog,) = (empty_cache / "catalogs").iterdir()

@@ -113,8 +113,8 @@ def triton_sort(candidate):
     """Without the hopper family's builds, there is time for one of each form."""
     if "hopper" in FAMILIES and device.target().arch == "sm_90a":
         return "triton"
-    config = candidate.kernel.config
-    return "persistent" if "persistent" in config else "short" if config["tile"][0] < 64 else "tall"
+    tile = candidate.kernel.config["tile"]
+    return "persistent" if tile["persistent"] else "short" if tile["m"] < 64 else "tall"
 
 
 def choose_kernels(kind, gpu):

@@ -8,13 +8,31 @@ from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
 from autogemm.families.base import BLOCK_SCALES, HALF, TENSOR_CORE_TYPES, Family
-from autogemm.families.cutlass import source, space
-from autogemm.kernel import Candidate, Kernel, Source
+from autogemm.families.cutlass import space
+from autogemm.families.cutlass.spec import SCHEDULES, Spec
+from autogemm.kernel import BuildCost, Candidate, Kernel, Source
 from autogemm.log import warn_once
 from autogemm.problem import Problem
 from autogemm.templates import headers
+from autogemm.templates.render import render
 
 _BLOCK_SCALES_SINCE = (4, 2)
+_TYPES = {
+    "fp16": "cutlass::half_t",
+    "bf16": "cutlass::bfloat16_t",
+    "fp32": "float",
+    "tf32": "float",
+    "e4m3": "cutlass::float_e4m3_t",
+    "e5m2": "cutlass::float_e5m2_t",
+    "int8": "int8_t",
+    "int32": "int32_t",
+}
+_MATH = {
+    "multiply_add": "OpMultiplyAdd",
+    "multiply_add_saturate": "OpMultiplyAddSaturate",
+    "multiply_add_fast_accum": "OpMultiplyAddFastAccum",
+}
+_COST = BuildCost(seconds=60, seconds_each=7, gigabytes=3.4, gigabytes_each=0.3)
 
 
 class CutlassFamily(Family):
@@ -41,7 +59,22 @@ class CutlassFamily(Family):
                 yield from space.candidates(problem, device, option)
 
     def source(self, kernel: Kernel) -> Source:
-        return source.source(kernel, self.installation.include)
+        spec = Spec.from_config(kernel.config)
+        interface, epilogue = "3x" if spec.is_3x else "2x", spec.signature.scaled_expression
+        text = render(
+            f"cutlass/{interface}.cu.j2",
+            symbol=kernel.symbol,
+            spec=spec,
+            slots=spec.signature.slots,
+            epilogue=epilogue.transposed() if spec.swapped else epilogue,
+            schedule=SCHEDULES[spec.schedule],
+            tag=_tag(spec.schedule),
+            types=_TYPES,
+        )
+        preamble = f'#include "autogemm/cutlass/{"grouped" if spec.is_grouped else interface}.cuh"\n'
+        return Source(
+            kernel.symbol, text, "nvcc", preamble, _flags(spec), (self.installation.include,), _COST
+        )
 
     def toolchain(self) -> dict[str, str | None]:
         try:
@@ -61,3 +94,27 @@ class CutlassFamily(Family):
             f"for {device.arch}; {since[0]}.{since[1]} has: pip install --upgrade nvidia-cutlass"
         )
         return generations[:-1]
+
+
+def _tag(schedule: str) -> str:
+    """The C++ name of a 3.x kernel schedule, or of a 2.x math operation."""
+    if schedule.endswith("Sm120"):  # whose builder knows a grouped kernel by its layouts
+        schedule = schedule.removeprefix("PtrArray")
+    before, blockwise, after = schedule.partition("BlockwiseTmaWarpSpecialized")
+    if blockwise:
+        ending = f"Blockwise{after}" if "Sm1" in after else f"{after}FP8Blockwise"
+        return f"Kernel{before}TmaWarpSpecialized{ending}"
+    return _MATH.get(schedule, f"Kernel{schedule}")
+
+
+def _flags(spec: Spec) -> tuple[str, ...]:
+    flags = []
+    # Dependent launch. Stream-K follows a memset, so it has nothing to gain, and 4.2 cannot compile both.
+    # With block scales, the warp that loads them does not wait for the kernel that wrote them.
+    # A grouped kernel does not wait at all.
+    if spec.generation == 90 and not (spec.stream_k or spec.is_grouped or spec.scaling == "block"):
+        flags.append("-DCUTLASS_ENABLE_GDC_FOR_SM90")
+    # Without this, such a tile is made of narrow instructions. With it, every build takes longer.
+    if spec.has_rare_width:
+        flags.append("-DCUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED")
+    return tuple(flags)

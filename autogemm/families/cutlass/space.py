@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from autogemm import dtypes
 from autogemm.compiler import nvcc
-from autogemm.cutlass_bridge import Installation, Operation, Variety, mainloops
+from autogemm.cutlass_bridge import Installation, Operation, mainloops
 from autogemm.device import Device
 from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
@@ -18,20 +18,16 @@ _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not buil
 _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
 _SPLITS = (2, 3, 4, 6, 8, 16)
 
+Option = tuple[Spec, Kernel, Tiling]
+
 
 class Query(NamedTuple):
     """All that decides a list of kernels. Problems of many sizes share one."""
 
     base: Spec  # with no main loop yet
-    variety: Variety
+    is_grouped: bool
     fast_accum: bool
     alignment: tuple[int, ...]  # bytes
-
-
-class Option(NamedTuple):
-    spec: Spec
-    kernel: Kernel
-    tiling: Tiling
 
 
 def queries(problem: Problem, device: Device, generations: Sequence[int]) -> list[Query]:
@@ -40,39 +36,30 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
         return []
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
+    is_grouped, is_blockwise = problem.signature.grouped, problem.scaling == "block"
     if _has_3x(problem, device, max(generations)) and _suits_tma(problem, alignment):
         generation = max(generations)
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
         must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
-        is_short = _usual_rows(problem) <= min(_SMALL_M, problem.n)
-        is_short &= generation != 120 and _variety(problem) != "grouped block"  # these have no narrow tile
+        is_short = problem.m // (problem.batch if is_grouped else 1) <= min(_SMALL_M, problem.n)
+        is_short &= generation != 120 and not (is_grouped and is_blockwise)  # these have no narrow tile
         swaps = [True] if must_swap else [False, True] if is_short else [False]
-    elif _variety(problem) != "plain" or (problem.dtype in dtypes.FP8 and 89 not in generations):
+    elif is_grouped or is_blockwise or (problem.dtype in dtypes.FP8 and 89 not in generations):
         return []
     else:
         generation = 89 if problem.dtype in dtypes.FP8 else min(generations)
         swaps = [problem.layout[2] == "c"]  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
     bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
-    return [Query(base, _variety(problem), problem.fast_accum, alignment) for base in bases]
+    return [Query(base, is_grouped, problem.fast_accum, alignment) for base in bases]
 
 
 def _has_3x(problem: Problem, device: Device, generation: int) -> bool:
     if generation == 120:
         return problem.scaling == "block"
-    if generation == 100 and _variety(problem) == "grouped block":
+    if generation == 100 and problem.signature.grouped and problem.scaling == "block":
         return False  # it loads four of A's scales at once, so groups would have to start on multiples of 4
     return generation >= 90 and not (problem.dtype == "int8" and device.arch == "sm_103a")  # no such MMA
-
-
-def _usual_rows(problem: Problem) -> int:
-    return problem.m // problem.batch if problem.signature.grouped else problem.m
-
-
-def _variety(problem: Problem) -> Variety:
-    if problem.scaling == "block":
-        return "grouped block" if problem.signature.grouped else "block"
-    return "grouped" if problem.signature.grouped else "plain"
 
 
 def _suits_tma(problem: Problem, alignment: Sequence[int]) -> bool:
@@ -88,23 +75,23 @@ def cuda_version() -> str:
 
 
 def options(query: Query, device: Device, installation: Installation) -> list[Option]:
-    base = query.base
+    base, is_grouped, is_blockwise = query.base, query.is_grouped, query.base.scaling == "block"
     a, b, _ = base.operands
-    layout = a.order + b.order
-    has_one_precision = base.generation == 100 or base.scaling == "block"
-    listed = mainloops(installation, base.generation, cuda_version(), a.dtype, b.dtype, layout, query.variety)
-    if base.generation == 120 and query.variety == "grouped block":
+    operands = a.dtype, b.dtype, a.order + b.order
+    has_one_precision = base.generation == 100 or is_blockwise
+    listed = mainloops(installation, base.generation, cuda_version(), *operands, is_grouped, is_blockwise)
+    if base.generation == 120 and is_grouped:
         listed = [operation._replace(schedule=f"PtrArray{operation.schedule}") for operation in listed]
     operations = [
         operation
         for operation in listed
         if operation.schedule in SCHEDULES
-        and not (operation.stream_k and "grouped" in query.variety)  # listed, but has no scheduler
+        and not (operation.stream_k and is_grouped)  # listed, but has no scheduler
         and (has_one_precision or is_fast_accum(operation.schedule) == query.fast_accum)
     ]
-    specs = _specs_3x(query, operations) if base.generation >= 90 else _specs_2x(query, operations)
+    specs = _specs_3x(query, operations) if base.is_3x else _specs_2x(query, operations)
     return [
-        Option(spec, spec.kernel(), rules.tiling(spec, device))
+        (spec, spec.kernel(), rules.tiling(spec, device))
         for spec in specs
         if rules.is_sound(spec, device) and rules.is_accepted(spec, installation)
     ]

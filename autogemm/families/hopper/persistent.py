@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from autogemm import dtypes
 from autogemm.device import Device
-from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
+from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Specialization
 from autogemm.kernel import Knobs, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
@@ -143,10 +143,9 @@ class Persistent:
         """Whether narrower MMAs serve the last tile of a group."""
         return self.swapped and gemm.groups_rows and not gemm.promotes
 
-    def mmas(self, gemm: Specialization) -> list[Mma]:
+    def mma_widths(self, gemm: Specialization) -> list[int]:
         wide, shares = self._sides[1], (1, 2, 3, 4) if self._narrows(gemm) else (4,)
-        widths = {min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares}
-        return [gemm.mma(width, self.swapped) for width in sorted(widths)]
+        return sorted({min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares})
 
     def tiling(self, gemm: Specialization) -> Tiling:
         return Tiling(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from autogemm.device import Device
-from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Mma, Specialization
+from autogemm.families.hopper.specialization import MMA_ROWS, SHARED_BYTES, Specialization
 from autogemm.kernel import Knobs, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
@@ -86,8 +86,8 @@ class Skinny:
     def name(self, gemm: Specialization) -> str:
         return f"skinny_{self.rows}x{self.width}x{self.blocks * gemm.k_block}_{self.stages}stages"
 
-    def mmas(self, gemm: Specialization) -> list[Mma]:
-        return [gemm.mma(self.rows, swapped=True)]
+    def mma_widths(self, gemm: Specialization) -> list[int]:
+        return [self.rows]
 
     def tiling(self, gemm: Specialization) -> Tiling:
         return Tiling(

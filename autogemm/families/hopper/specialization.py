@@ -14,17 +14,6 @@ SHARED_BYTES = ARCHS["sm_90a"].shared_kilobytes << 10
 K_BLOCK_BYTES = 128
 MMA_ROWS = 64
 
-_PTX_TYPES = {"fp16": "f16", "int8": "s8"}
-
-
-@dataclass(frozen=True)
-class Mma:
-    """One wgmma, as PTX spells it."""
-
-    name: str
-    width: int
-    immediates: str
-
 
 @dataclass(frozen=True)
 class Specialization:
@@ -114,17 +103,6 @@ class Specialization:
         """An operand whose unit stride is not K is loaded in slabs of 64, as packed weights are."""
         b_is_in_slabs = self.is_packed or not self.b_is_k_major
         return (self.a_is_k_major or rows % MMA_ROWS == 0) and not (b_is_in_slabs and columns % MMA_ROWS)
-
-    def mma(self, width: int, swapped: bool) -> Mma:
-        """`swapped` puts B on the 64-row side."""
-        a, b = self.signature.a.dtype, self.signature.b.dtype
-        sides = [(a, self.a_is_k_major), (b, self.b_is_k_major)][:: -1 if swapped else 1]
-        types = ".".join(_PTX_TYPES.get(dtype, dtype) for dtype, _ in sides)
-        immediates = "" if a == "int8" else ", 1, 1"
-        if a in dtypes.HALF:
-            immediates += "".join(f", {int(not is_k_major)}" for _, is_k_major in sides[self.is_packed :])
-        sums = "s32" if a == "int8" else "f32"
-        return Mma(f"m64n{width}k{32 // dtypes.size(a)}.{sums}.{types}", width, immediates)
 
     def oriented(self, tiling: Tiling) -> Tiling:
         """Along the M and N of the problem as it was posed."""

@@ -12,7 +12,7 @@ from autogemm.device import Device, arch
 from autogemm.families.base import GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper import HopperFamily
 from autogemm.families.triton.decoding import Decoding
-from autogemm.families.triton.parameters import Tensor
+from autogemm.families.triton.parameters import Tensor, parameters
 from autogemm.families.triton.tiles import Space, Tile
 from autogemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source
 from autogemm.problem import Problem
@@ -39,7 +39,7 @@ class TritonFamily(Family):
         shared |= {} if instructions == device.facts else {"capability": instructions.capability}
 
         def kernel(tile: Tile) -> Kernel:
-            return Kernel("triton", tile.name, shared | tile.to_json())
+            return Kernel("triton", tile.name, shared | {"tile": dict(vars(tile))})
 
         if problem.batch_invariant:
             yield Candidate(kernel(space.canonical()), Knobs.of(canonical=1), is_canonical=True)
@@ -49,7 +49,10 @@ class TritonFamily(Family):
                 yield Candidate(built, first, tiling, tuple(others))
 
     def source(self, kernel: Kernel) -> Source:
-        signature = msgspec.convert(kernel.config["signature"], Signature)
+        signature, tile = (
+            msgspec.convert(kernel.config["signature"], Signature),
+            Tile(**kernel.config["tile"]),
+        )
         tensors = {name: Tensor(slot, signature) for name, slot in signature.slots.items()}
         multiples = dict(kernel.config["multiples"])
         for tensor in tensors.values():
@@ -57,9 +60,10 @@ class TritonFamily(Family):
         text = render(
             "triton/gemm.py.j2",
             signature=signature,
-            tile=Tile.from_json(kernel.config),
+            tile=tile,
             capability=kernel.config.get("capability"),
             tensors=tensors,
+            fields=parameters(signature, tensors.values(), tile.splits or signature.top > 0),
             multiples=multiples,
             decoding=signature.b.packing and Decoding(signature.b.packing, signature.a.dtype),
         )

@@ -1,6 +1,7 @@
-"""The tensors of a call, as parameters of a Triton kernel."""
+"""The parameters of a Triton kernel."""
 
 import itertools
+from collections.abc import Collection
 
 from autogemm import dtypes
 from autogemm.problem.signature import GROUPS, Signature, Slot
@@ -21,10 +22,7 @@ class Tensor:
         has_many = slot.axes[0] == GROUPS or not signature.grouped
         varying = itertools.compress(("batch", "row", "col"), (has_many, *slot.varies))
         self.strides = tuple(axis for axis in varying if axis != unit)
-
-    @property
-    def multiples(self) -> dict[str, int]:
-        return {f"{self.field}.{axis}": self.vector for axis in self.strides if self.vector > 1}
+        self.multiples = {f"{self.field}.{axis}": self.vector for axis in self.strides if self.vector > 1}
 
     @property
     def start(self) -> str:
@@ -38,3 +36,19 @@ class Tensor:
         return (
             f"{self.start} + {self.step('row', rows + '[:, None]')} + {self.step('col', cols + '[None, :]')}"
         )
+
+
+def parameters(
+    signature: Signature, tensors: Collection[Tensor], has_workspace: bool
+) -> dict[str, tuple[str, str]]:
+    """Each parameter's Triton type and its field in autogemm.h. Those of each call come first."""
+    sums = "*i32" if signature.top or signature.a.dtype == "int8" else "*fp32"
+    parts = signature.b_count if "parts" in signature.features else 0
+    return {
+        **{tensor.name: (tensor.pointer_type, tensor.field) for tensor in tensors},
+        **{f"s{i}": ("fp32", f"scalars.{i}") for i in range(signature.scaled_expression.scalar_count)},
+        **({"workspace": (sums, "workspace")} if has_workspace else {}),
+        **{size: ("i32", size) for size in ("m", "n", "k", "batch", "swizzle", "splits")},
+        **{f"n{i}": ("i32", f"b_widths.{i}") for i in range(parts)},
+        **{f"{x.name}_{axis}": ("i64", f"{x.field}.{axis}") for x in tensors for axis in x.strides},
+    }

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 from autogemm import dtypes
 from autogemm.device import Device
@@ -51,7 +50,6 @@ _PACKED_TILES = (
     (64, 128, 256, 4),
     (128, 128, 256, 8),
 )
-_FORMS = ("splits", "persistent", "interleaves")
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SWIZZLES = (8, 1, 4, 16)
 _LARGE = 128 * 128  # accumulators
@@ -78,15 +76,6 @@ class Tile:
     @property
     def name(self) -> str:
         return f"{self.m}x{self.n}x{self.k}_w{self.warps}_s{self.stages}" + "_persistent" * self.persistent
-
-    def to_json(self) -> dict[str, Any]:
-        forms = {form: True for form in _FORMS if getattr(self, form)}
-        return {"tile": [self.m, self.n, self.k], "warps": self.warps, "stages": self.stages, **forms}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Tile:
-        m, n, k = data["tile"]
-        return cls(m, n, k, data["warps"], data["stages"], **{form: form in data for form in _FORMS})
 
 
 class Space:

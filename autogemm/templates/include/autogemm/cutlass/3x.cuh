@@ -9,6 +9,8 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
+#include <tuple>
+
 namespace autogemm::bridge::v3 {
 
 // Only a kernel that was built to wait for the one ahead of it may start early.
@@ -38,11 +40,6 @@ bool suits_tma(const Matrix& matrix) {
          matrix.batch_stride < LONGEST;
 }
 
-template <class A, class LayoutA, class B, class LayoutB, class Out, class LayoutOut>
-bool all_suit_tma(const Gemm& gemm) {
-  return suits_tma<A, LayoutA>(gemm.a()) && suits_tma<B, LayoutB>(gemm.b()) && suits_tma<Out, LayoutOut>(gemm.out());
-}
-
 // The scales of the problem's own A (m x k/128) and B (k/128 x n/128).
 struct BlockScales {
   Matrix a, b;
@@ -68,17 +65,9 @@ struct BlockScales {
     mainloop.ptr_SFB = (Swapped ? a : b).template data<float>();
     mainloop.layout_SFA = Config::tile_atom_to_shape_SFA(shape);
     mainloop.layout_SFB = Config::tile_atom_to_shape_SFB(shape);
-    if constexpr (Swapped) {
-      set_pitches(mainloop.layout_SFB, mainloop.layout_SFA);
-    } else {
-      set_pitches(mainloop.layout_SFA, mainloop.layout_SFB);
-    }
-  }
-
-  template <class OfA, class OfB>
-  __host__ __device__ void set_pitches(OfA& of_a, OfB& of_b) const {
-    cute::get<1>(cute::get<1>(of_a.stride())) = int(a.col_stride);
-    cute::get<1>(cute::get<0>(of_b.stride())) = int(b.col_stride);
+    const auto layouts = std::tie(mainloop.layout_SFA, mainloop.layout_SFB);
+    cute::get<1>(cute::get<1>(std::get<Swapped>(layouts).stride())) = int(a.col_stride);
+    cute::get<1>(cute::get<0>(std::get<!Swapped>(layouts).stride())) = int(b.col_stride);
   }
 };
 

@@ -85,17 +85,10 @@ struct Elementwise {
     __device__ __forceinline__ Fragment operator()(const Fragment& acc, const Others&... others) const {
       Fragment result;
 #pragma unroll
-      for (int i = 0; i < Fragment::kElements; ++i) result[i] = Function::apply(acc[i], others[i]...);
+      for (int i = 0; i < Fragment::kElements; ++i) result[i] = Function::apply(acc[i], others[i]...).at[0];
       return result;
     }
   };
-};
-
-struct Unchanged {
-  template <class T>
-  __device__ __forceinline__ static T apply(T acc) {
-    return acc;
-  }
 };
 
 inline bool can_launch(dim3 grid) { return grid.x < (1u << 31) && grid.y < (1u << 16) && grid.z < (1u << 16); }

@@ -1,4 +1,4 @@
-// The host side of a CUTLASS 3.x grouped kernel.
+// The host side of a CUTLASS 3.x grouped kernel: see cutlass/3x.cu.j2.
 //
 // CUTLASS wants each group's shape, pointers and strides in tables in device memory. A small kernel fills
 // them in from the offsets, so the host never reads those. Neither kernel starts early.
@@ -75,7 +75,7 @@ struct BlockScaleTables {
 
   static bool take(const Gemm& gemm) {
     const v3::BlockScales scales(gemm, SLOT_A, SLOT_B);
-    return scales.are_column_major() && scales.b.col_stride == scales.b.rows && scales.a.cols <= UINT16_MAX;
+    return scales.b.col_stride == scales.b.rows && scales.a.cols <= UINT16_MAX;
   }
 
   int slices() const { return scales.a.cols; }

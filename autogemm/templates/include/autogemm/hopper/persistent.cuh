@@ -2,6 +2,7 @@
 #pragma once
 
 #include "autogemm/hopper/loader.cuh"
+#include "autogemm/hopper/main_loop.cuh"
 
 namespace autogemm::hopper {
 
@@ -154,18 +155,18 @@ struct Persistent {
   AUTOGEMM_DEVICE void consume(Shared& shared, const Work& first, int warp) const {
     constexpr bool MAY_SIT_OUT = Team::PER_TILE > 1 && !Stage::IS_SWAPPED && !Loader::SYNCS_CONSUMERS;
     const Seat seat{warp, warp / 4 % Team::PER_TILE * Epilogue::SLABS};
-    MainLoop loop(shared.stages, shared.loader.ring, seat.slab);
+    Operands<Stage> operands(shared.stages, shared.loader.ring, seat.slab);
     Epilogue epilogue(fusion, outputs, shared.epilogue, seat);
     Team team{shared.team, warp / 4};
 
     scheduler.for_each(*this, first, [&](const Work& work) {
-      if (!team.takes_next_tile()) return loop.ring.skip(work.steps.count);
-      if (MAY_SIT_OUT && work.row + seat.slab * MMA_ROWS >= work.row_end) return loop.sit_out(work.steps.count);
+      if (!team.takes_next_tile()) return operands.ring.skip(work.steps.count);
+      if (MAY_SIT_OUT && work.row + seat.slab * MMA_ROWS >= work.row_end) return operands.sit_out(work.steps.count);
       epilogue.begin(work, rows, shape.n);
       typename Epilogue::Accumulators acc = {};
       team.wait_for_turn();
       auto reader = loader.reader(*this, shared.loader, work, seat);
-      loop.run(acc, work, reader, [&] { team.pass_turn(); });
+      MainLoop::run(operands, acc, work, reader, [&] { team.pass_turn(); });
       if constexpr (Scheduler::SPLITS_K) {
         if (shape.splits > 1) return scheduler.hand_over(*this, work, acc, seat.first_row);
       }

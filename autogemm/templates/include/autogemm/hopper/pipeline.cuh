@@ -144,7 +144,7 @@ struct Stage {
   static constexpr bool IS_SWAPPED = SWAPPED;
   static constexpr int COUNT = STAGES, PRODUCTS = PRODUCT_COUNT, BLOCKS = BLOCK_COUNT, DEPTH = BLOCKS * A::DEPTH;
   static constexpr int B_BYTES = PRODUCTS * B::BYTES, A_OFFSET = ceil_div(B_BYTES, 1024) * 1024;
-  static constexpr int BLOCK_BYTES = A_OFFSET + A::BYTES;
+  static constexpr int BLOCK_BYTES = A_OFFSET + A::BYTES, MMAS = A::MMAS;  // of a block
 
   uint8_t blocks[BLOCKS][BLOCK_BYTES];
 };

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "autogemm/hopper/loader.cuh"
+#include "autogemm/hopper/main_loop.cuh"
 
 namespace autogemm::hopper {
 
@@ -108,10 +109,10 @@ struct Skinny {
     if (RESIDENTS == 1) let_next_kernel_start();
 
     const Epilogue epilogue(*this, work, warp);
-    MainLoop loop(shared.stages, shared.loader.ring, warp / 4);
+    Operands<Stage> operands(shared.stages, shared.loader.ring, warp / 4);
     typename Epilogue::Accumulators acc = {};
     auto reader = loader.reader(*this, shared.loader, work, {warp, warp / 4});
-    loop.run(acc, work, reader, [] {});
+    MainLoop::run(operands, acc, work, reader, [] {});
     epilogue.finish(*this, work, acc, shared.gathered, shared.arrived);
   }
 

@@ -1,8 +1,9 @@
 // The epilogue of one warpgroup's PARTS x 64 rows by COLS columns, straight from its accumulators.
+//
+// Each warp stores chunks of 16 rows by up to 128 bytes, through shared memory, with no wider barrier.
 #pragma once
 
 #include "autogemm/hopper/loader.cuh"
-#include "autogemm/hopper/staging.cuh"
 
 namespace autogemm::hopper {
 
@@ -20,7 +21,8 @@ class TileEpilogue {
   using Out = typename Fusion::Out;
   static constexpr int ROWS = PARTS * MMA_ROWS, COLS_PER_THREAD = ceil_div(COLS, WARPGROUP);
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
-  static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row), CHUNK_COLS = Staging<Out, BUFFERS>::CHUNK_COLS;
+  static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row);
+  static constexpr int CHUNK_COLS = 128 / sizeof(Out), CHUNK_BYTES = WARP_ROWS * 128;
 
  public:
   template <int CONSUMERS>
@@ -30,7 +32,9 @@ class TileEpilogue {
   };
 
   struct Maps {
-    OutputMaps of[Fusion::OUTPUTS];  // set only where the outputs are aligned
+    struct {
+      CUtensorMap whole, last;  // a tile whose width is no multiple of a chunk's ends in a narrower one
+    } of[Fusion::OUTPUTS];      // set only where the outputs are aligned
 
     // Makes them, and repacks a full input that cannot be read in pairs.
     void describe(Host& host, EpilogueArguments<Fusion>& args) {
@@ -57,7 +61,7 @@ class TileEpilogue {
   template <int CONSUMERS>
   AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, const Maps& maps, Shared<CONSUMERS>& shared,
                                Seat seat)
-      : args_(args), maps_(maps), staging_(shared.chunks[seat.warp]), vectors_(shared.row_vectors[seat.warp / 4]),
+      : args_(args), maps_(maps), buffers_(shared.chunks[seat.warp]), vectors_(shared.row_vectors[seat.warp / 4]),
         seat_(seat) {}
 
   // Comes before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
@@ -72,7 +76,10 @@ class TileEpilogue {
     chunks<0>(acc, row_ + seat_.warp % 4 * WARP_ROWS);
   }
 
-  AUTOGEMM_DEVICE void drain() const { staging_.drain(); }
+  // Shared memory must outlast the stores that read it.
+  AUTOGEMM_DEVICE void drain() const {
+    if (elect_one()) wait_for_store_reads<0>();
+  }
 
  private:
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
@@ -166,16 +173,79 @@ class TileEpilogue {
       args_.template apply<WIDTH / 2>(sum_of, input_of, [&](int output, int i, auto x) { values[output][i] = x; });
       const bool by_tma = args_.is_aligned && (!GROUPS_ROWS || row + WARP_ROWS <= row_end_);
 #pragma unroll
-      for (int i = 0; i < Fusion::OUTPUTS; ++i) {
-        staging_.store(values[i], {maps_.of[i], args_.out[i], batch_, row, col_ + FIRST_COL, row_end_, n_, by_tma});
-      }
+      for (int i = 0; i < Fusion::OUTPUTS; ++i) store<WIDTH>(values[i], i, row, col_ + FIRST_COL, by_tma);
     }
     if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, first_row);
   }
 
+  // One chunk of an output. `values` are a thread's, in the accumulator's order.
+  template <int WIDTH, class Chunk>
+  AUTOGEMM_DEVICE void store(const Chunk& values, int output, int row, int col, bool by_tma) {
+    uint8_t* buffer = buffers_ + next_ * CHUNK_BYTES;
+    next_ = (next_ + 1) % BUFFERS;
+    if (elect_one()) wait_for_store_reads<BUFFERS - 1>();
+    __syncwarp();
+    write<WIDTH>(buffer, values);
+    publish_writes();
+    __syncwarp();
+    if (!by_tma) copy_out<WIDTH>(buffer, args_.out[output], row, col);
+    if (elect_one()) {
+      const CUtensorMap& map = WIDTH == CHUNK_COLS ? maps_.of[output].whole : maps_.of[output].last;
+      if (by_tma) tma_store(map, {col, row, batch_}, address_of(buffer));
+      commit_stores();
+    }
+  }
+
+  // A whole chunk is swizzled as its tensor map says, and is free of bank conflicts.
+  template <int WIDTH>
+  AUTOGEMM_DEVICE static int offset(int row, int col) {
+    const int byte = col * sizeof(Out);
+    return row * WIDTH * sizeof(Out) + (WIDTH == CHUNK_COLS ? byte ^ row % 8 * 16 : byte);
+  }
+
+  template <int WIDTH, class T, int N>
+  AUTOGEMM_DEVICE static void write(uint8_t* buffer, const T (&values)[N]) {
+    if constexpr (sizeof(Out) == 2) {
+#pragma unroll
+      for (int i = 0; i < N; i += 8) {
+        const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
+        const uint32_t at = address_of(buffer) + offset<WIDTH>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
+        if (i + 8 <= N) {
+          store_matrices(at, pair(0), pair(2), pair(4), pair(6));
+        } else {
+          store_matrices(at, pair(0), pair(2));
+        }
+      }
+    } else {
+      struct alignas(8) Pair {
+        Out first, second;
+      };
+#pragma unroll
+      for (int i = 0; i < N; i += 2) {
+        *reinterpret_cast<Pair*>(buffer + offset<WIDTH>(fragment_row(i), fragment_col(i))) = {values[i], values[i + 1]};
+      }
+    }
+  }
+
+  // For what TMA cannot write: rows that are not aligned to 16 bytes, and the last rows of a group.
+  template <int WIDTH>
+  AUTOGEMM_DEVICE void copy_out(const uint8_t* buffer, const View& to, int first_row, int first_col) const {
+    const int rows = row_end_ - first_row, cols = min(WIDTH, n_ - first_col);
+    Out* out = to.at<Out>(batch_, first_row, first_col);
+#pragma unroll 4
+    for (int row = 0; row < WARP_ROWS; ++row, out += to.stride.row) {
+#pragma unroll
+      for (int first = 0; first < WIDTH; first += WARP) {
+        const int col = first + lane_index();
+        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<WIDTH>(row, col));
+      }
+    }
+  }
+
   const EpilogueArguments<Fusion>& args_;
   const Maps& maps_;
-  Staging<Out, BUFFERS> staging_;
+  uint8_t* buffers_;
+  uint32_t next_ = 0;
   float* vectors_;
   Seat seat_;
   int batch_, row_, col_, row_end_, n_;
