@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.integrations import moe as theirs
 
 from autogemm.integrations import activations
-from autogemm.ops import PackedTensor, experts, moe
+from autogemm.ops import PackedTensor, experts, grouped, moe
 from autogemm.ops.eligibility import autocast
 
 _KNOWN = ("experts_class", "experts_interface", "is_concatenated", "is_transposed", "has_bias", "has_gate")
@@ -27,9 +27,13 @@ def unknown_option(module: Any) -> str | None:
     return None
 
 
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The arguments have transformers' names, since a model may pass them by keyword."""
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = weight_names(module)
     first, second = getattr(module, names[0]), getattr(module, names[1])
     if _is_foreign(first) or _is_foreign(second) or unknown_option(module):
         y: Tensor = theirs.grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
@@ -44,7 +48,7 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     else:
         x, first, second, *biases = autocast((x, first, second, *biases))
         chosen = moe.chosen_experts(top_k_index, first.shape[0])
-        rows = moe.project(x, first, biases[0], chosen, top_k_index.shape[1])
+        rows = grouped.product(x, first, chosen, biases[0], top=top_k_index.shape[1])
         hidden = (module._apply_gate(rows) if module.has_gate else module.act_fn(rows)).to(x.dtype)
         y = moe.combine(hidden, second, biases[1], chosen, top_k_weights)
     return y.to(hidden_states.dtype)

@@ -31,7 +31,9 @@ def tensors(**named: object) -> None:
             raise InputError(f"{first[0]} is on {first[1]}, but {name} is on {tensor.device}")
 
 
-def same_dtype(**named: Tensor) -> None:
+def alike(**named: Tensor) -> None:
+    """All are tensors, on one device and of one dtype."""
+    tensors(**named)
     (first, like), *others = named.items()
     for name, tensor in others:
         if tensor.dtype != like.dtype:
@@ -87,8 +89,7 @@ def _operand_dtype(function: str, operand: Tensor) -> None:
 
 
 def matmul(a: Tensor, b: Tensor) -> None:
-    tensors(a=a, b=b)
-    same_dtype(a=a, b=b)
+    alike(a=a, b=b)
     if a.dtype != torch.int8:
         _operand_dtype("matmul", a)
     if not (a.is_nested or b.is_nested):  # those have no plain shape
@@ -96,10 +97,9 @@ def matmul(a: Tensor, b: Tensor) -> None:
 
 
 def addmm(a: Tensor, b: Tensor, c: Tensor) -> None:
-    tensors(a=a, b=b, c=c)
+    alike(a=a, b=b, c=c)
     if a.dim() != b.dim() or a.dim() not in (2, 3) or a.shape[:-2] != b.shape[:-2]:
         raise InputError(f"addmm takes two matrices or batches, not {shape_of(a)} and {shape_of(b)}")
-    same_dtype(a=a, b=b, c=c)
     _operand_dtype("addmm", a)
     addend("c", c, product_shape(a, b))
 
@@ -132,9 +132,7 @@ def activation(name: object) -> None:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    named = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
-    tensors(**named)
-    same_dtype(**named)
+    alike(x=x, weight=weight, **({} if bias is None else {"bias": bias}))
     if x.is_nested:
         return
     if not x.dim() or weight.dim() not in (1, 2) or x.shape[-1] != weight.shape[-1]:
@@ -154,8 +152,7 @@ def residual(y: Tensor, residual: Tensor) -> None:
 
 
 def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> None:
-    tensors(x=x, gate=gate, up=up)
-    same_dtype(x=x, gate=gate, up=up)
+    alike(x=x, gate=gate, up=up)
     if gate.shape != up.shape or gate.dim() != 2:
         raise InputError(f"gate is {shape_of(gate)} and up is {shape_of(up)}; both must be (N, K)")
     linear(x, gate)
@@ -165,9 +162,8 @@ def both_quantized() -> NoReturn:
     raise InputError("gate and up must both be quantized or neither")
 
 
-def stack_of_weights(x: Tensor, name: str, weight: Tensor) -> None:
-    tensors(x=x, **{name: weight})
-    if not x.dim() or weight.dim() != 3 or x.shape[-1] != weight.shape[-1]:
-        raise InputError(
-            f"x is {shape_of(x)} and {name} is {shape_of(weight)}; they must be (..., K) and (groups, N, K)"
-        )
+def bias_of_groups(x: Tensor, name: str, bias: Tensor | None, groups: int, n: int) -> None:
+    if bias is not None:
+        alike(x=x, **{name: bias})
+        if bias.shape != (groups, n):
+            raise InputError(f"{name} is {shape_of(bias)}, and must be {groups}×{n}: a row for each group")

@@ -1,7 +1,9 @@
 """`torch.ops.autogemm.linear` and its like: the tensor functions, which a tracer sees as `autogemm::gemm`."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from autogemm.ops import checks, composite, dense, grouped, moe, scaled
@@ -38,27 +40,16 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu
     return dense.gated_linear_by(call, x, gate, up, activation)
 
 
-def scaled_mm(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None, **options: Any
-) -> Tensor:
-    return scaled.scaled_mm(a, b, scale_a, scale_b, bias=bias, **_given(options))
+def _by_name(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A schema passes by position some of what a function takes by keyword, and has None for a default."""
+    names = [each.name for each in getattr(torch.ops.autogemm, function.__name__).default._schema.arguments]
+
+    def operator(*args: Any, **options: Any) -> Tensor:
+        given = dict(zip(names, args, strict=False)) | options
+        return function(**{name: x for name, x in given.items() if x is not None})
+
+    return operator
 
 
-def grouped_mm(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-    return grouped.grouped_mm(a, b, offs, bias=bias)
-
-
-def scaled_grouped_mm(*tensors: Tensor, **options: Any) -> Tensor:
-    return grouped.scaled_grouped_mm(*tensors, **_given(options))
-
-
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, *rest: Any, activation: str = "silu") -> Tensor:
-    (indices, weights), (first, second) = rest[:2], (*rest[2:], None, None)[:2]
-    return moe.experts(
-        x, gate_up, down, indices, weights, activation=activation, gate_up_bias=first, down_bias=second
-    )
-
-
-def _given(options: dict[str, Any]) -> dict[str, Any]:
-    """A schema has None where a function has a default."""
-    return {name: value for name, value in options.items() if value is not None}
+scaled_mm, experts = _by_name(scaled.scaled_mm), _by_name(moe.experts)
+grouped_mm, scaled_grouped_mm = _by_name(grouped.grouped_mm), _by_name(grouped.scaled_grouped_mm)

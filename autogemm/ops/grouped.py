@@ -1,5 +1,7 @@
 """grouped_mm and scaled_grouped_mm."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from autogemm.ops import checks
 from autogemm.ops.gemms import gemm_of
 from autogemm.ops.operator import call, opaque_to_dynamo
 from autogemm.ops.overrides import hand_over, is_claimed
-from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor, stacked
+from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import stock
 
@@ -25,10 +27,12 @@ def grouped_mm(a: Tensor, b: Weight, offs: Tensor | None, *, bias: Tensor | None
         return hand_over(grouped_mm, a, b, offs, bias=bias)
     if isinstance(b, QuantizedWeight):
         b = as_tensor(a, "b", b)
-        checks.stack_of_weights(a, "b", b)
-        _check_groups(a, b.shape[:2], offs, bias)
-        assert offs is not None
-        return _grouped(a, b, offs, bias, True)
+        checks.tensors(a=a, b=b)
+        if b.dim() != 3 or a.shape[-1:] != b.shape[-1:]:
+            shapes = f"a is {checks.shape_of(a)} and b is {checks.shape_of(b)}"
+            raise InputError(f"{shapes}; they must be (M, K) and (groups, N, K)")
+        _check_groups(a, b.shape[0], b.shape[1], offs, bias)
+        return product(a, b, offs, bias)
     checks.tensors(a=a, b=b)
     if (a.dim(), b.dim()) != (2, 3):
         if bias is not None:
@@ -36,22 +40,41 @@ def grouped_mm(a: Tensor, b: Weight, offs: Tensor | None, *, bias: Tensor | None
         return stock.grouped_mm(a, b, offs)
     if offs is None:
         raise InputError("rows by a stack of matrices need offs, the row at which each group ends")
-    checks.same_dtype(a=a, b=b)
+    checks.alike(a=a, b=b)
     checks.product_shape(a, b)
     if a.dtype not in checks.FLOATS:
         raise InputError(f"grouped_mm takes bfloat16, float16 and float32, not {a.dtype}")
-    _check_groups(a, (b.shape[0], b.shape[2]), offs, bias)
-    return _grouped(a, b, offs, bias, False)
+    _check_groups(a, b.shape[0], b.shape[2], offs, bias)
+    return product(a, b, offs, bias, is_transposed=True)
 
 
 @opaque_to_dynamo
-def _grouped(a: Tensor, b: Tensor, offs: Tensor, bias: Tensor | None, is_weight: bool) -> Tensor:
-    """`is_weight` says that b is (groups, N, K)."""
-    matrices, row_scales, keywords = (
-        stacked(a, b, not is_weight) if isinstance(b, PackedTensor) else (b, (), {})
-    )
-    gemm = gemm_of(op="grouped_mm", epilogue="" if bias is None else "acc + row0", **keywords)
-    return call(gemm, (a, matrices, *(() if bias is None else (bias,)), *row_scales, offs))
+def product(
+    x: Tensor,
+    weight: Tensor,
+    groups: Any,
+    bias: Tensor | None,
+    *inputs: Tensor,
+    epilogue: str = "",
+    top: int = 0,
+    is_gated: bool = False,
+    is_transposed: bool = False,
+) -> Tensor:
+    """By a plain or packed weight of (groups, N, K), or its transpose. `groups` are offsets, or indices.
+
+    The epilogue reads any bias first, and by default only adds it. Gating halves the weight and the bias.
+    """
+    inputs = inputs if bias is None else (bias, *inputs)
+    epilogue, keywords = epilogue or "acc + row0" * len(inputs), {}
+    if encoded := isinstance(weight, PackedTensor) and weight.for_kernels(x, is_transposed):
+        tensors, keywords = [encoded.words, *inputs, encoded.row_scales], encoded.packing.keywords
+    else:
+        weight = weight.plain() if isinstance(weight, PackedTensor) else weight
+        tensors = [weight if is_transposed else weight.mT, *inputs]
+    if is_gated:
+        tensors = [half for each in tensors for half in each.chunk(2, 1 if encoded else -1)]
+    gemm = gemm_of(op="grouped_mm", epilogue=epilogue, b_count=1 + is_gated, top=int(top), **keywords)
+    return call(gemm, (x, *tensors, groups))
 
 
 def scaled_grouped_mm(
@@ -74,7 +97,7 @@ def scaled_grouped_mm(
         raise InputError(
             f"a and b must be fp8, and b (groups, K, N), not {a.dtype} and {checks.shape_of(b)} of {b.dtype}"
         )
-    _check_groups(a, (b.shape[0], b.shape[2]), offs, None)
+    _check_groups(a, b.shape[0], b.shape[2], offs, None)
     checks.product_shape(a, b)
     (count, k, n), m = b.shape, a.shape[0]
     if (a.stride(1) != 1 or b.stride(1) != 1) and k > 1 and a.numel() and b.numel():
@@ -104,19 +127,11 @@ def _scaled_product(
     return call(gemm, (a, b, scale_a, scale_b, offs))
 
 
-def _check_groups(a: Tensor, of_b: tuple[int, ...], offs: Tensor | None, bias: Tensor | None) -> None:
-    """`of_b` is the number of groups, and N."""
+def _check_groups(a: Tensor, count: int, n: int, offs: Any, bias: Tensor | None) -> None:
     checks.tensors(a=a, offs=offs)
-    assert offs is not None
     if a.dim() != 2:
         raise InputError(f"a is {checks.shape_of(a)}, and must be (M, K)")
-    if offs.dtype != torch.int32 or offs.shape != of_b[:1]:
+    if offs.dtype != torch.int32 or offs.shape != (count,):
         given = f"{checks.shape_of(offs)} of {offs.dtype}"
-        raise InputError(f"offs must hold {of_b[0]} int32, one for each group, not {given}")
-    if bias is not None:
-        checks.tensors(a=a, bias=bias)
-        checks.same_dtype(a=a, bias=bias)
-        if bias.shape != of_b:
-            raise InputError(
-                f"bias is {checks.shape_of(bias)}, and must be {of_b[0]}×{of_b[1]}: a row for each group"
-            )
+        raise InputError(f"offs must hold {count} int32, one for each group, not {given}")
+    checks.bias_of_groups(a, "bias", bias, count, n)

@@ -11,19 +11,21 @@ import torch
 from torch import Tensor
 
 from autogemm import settings
-from autogemm.epilogue import ACC, ACTIVATIONS, UP, Epilogue, Input, call
+from autogemm.epilogue import ACC, ACTIVATIONS, UP, parse
 from autogemm.errors import InputError
-from autogemm.ops import checks, operator
+from autogemm.ops import checks, grouped
 from autogemm.ops.eligibility import autocast, is_ours
-from autogemm.ops.gemms import gemm_of
-from autogemm.ops.operator import opaque_to_dynamo
+from autogemm.ops.operator import is_training, opaque_to_dynamo
 from autogemm.ops.overrides import hand_over, is_proxy
-from autogemm.ops.quantized import PackedTensor, Weight, as_tensor, stacked
+from autogemm.ops.quantized import PackedTensor, Weight, as_tensor
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.runtime.evaluate import evaluate
+from autogemm.runtime.host import needs_grad
 
-GATINGS = (*ACTIVATIONS, "gpt_oss")
-_GPT_OSS_LIMIT, _GPT_OSS_SLOPE = 7, 1.702
+_GATINGS = {
+    **{name: f"{name}({{gate}}) * {{up}}" for name in ACTIVATIONS},
+    "gpt_oss": "minimum({gate}, 7) * sigmoid(minimum({gate}, 7) * 1.702) * (clamp({up}, -7, 7) + 1)",
+}
 
 
 def experts(
@@ -46,8 +48,8 @@ def experts(
     if is_proxy(x):
         options = {"activation": activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
         return hand_over(experts, x, gate_up, down, indices, weights, **options)
-    if activation not in GATINGS:
-        raise InputError(f"activation must be one of {', '.join(GATINGS)}, not {activation!r}")
+    if activation not in tuple(_GATINGS):
+        raise InputError(f"activation must be one of {', '.join(_GATINGS)}, not {activation!r}")
     gate_up, down = as_tensor(x, "gate_up", gate_up), as_tensor(x, "down", down)
     x, gate_up, down, gate_up_bias, down_bias = autocast((x, gate_up, down, gate_up_bias, down_bias))
     _check_projection(x, "gate_up", gate_up, gate_up_bias)
@@ -71,47 +73,28 @@ def experts(
         raise InputError(
             f"indices must be int32 or int64 and weights floats, not {indices.dtype} and {weights.dtype}"
         )
-    return _layer(x, gate_up, down, indices, weights, activation, gate_up_bias, down_bias)
+    chosen = chosen_experts(indices, count)
+    hidden_rows = _gated(x, gate_up, gate_up_bias, chosen, indices.shape[1], activation)
+    return combine(hidden_rows, down, down_bias, chosen, weights)
 
 
 def _check_projection(x: Tensor, name: str, weight: Any, bias: Tensor | None) -> None:
-    checks.tensors(x=x, **{name: weight})
-    checks.same_dtype(x=x, **{name: weight})
+    checks.alike(x=x, **{name: weight})
     if weight.dim() != 3:
         raise InputError(f"{name} is {checks.shape_of(weight)}, and must have a matrix for each expert")
-    if bias is not None:
-        checks.tensors(x=x, bias=bias)
-        checks.same_dtype(x=x, bias=bias)
-        if bias.shape != weight.shape[:2]:
-            raise InputError(f"{name}_bias is {checks.shape_of(bias)}, and must be {tuple(weight.shape[:2])}")
+    checks.bias_of_groups(x, f"{name}_bias", bias, weight.shape[0], weight.shape[1])
 
 
 @opaque_to_dynamo
-def _layer(
-    x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    activation: str,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-) -> Tensor:
-    chosen, top = chosen_experts(indices, down.shape[0]), int(indices.shape[1])
-    b, row_scales, keywords = _operands(x, gate_up)
-    tensors = (b, *_present(gate_up_bias), *row_scales)
-    can_halve = (
-        not row_scales or gate_up.shape[1] % (2 * SLAB_ROWS) == 0
-    )  # packed rows part only between slabs
-    if can_halve and not operator.is_training((x, *tensors)):
-        epilogue = _text(_gating(activation, gate_up_bias is not None))
-        halves = (half for each in tensors for half in each.chunk(2, 1 if row_scales else -1))
-        gemm = gemm_of(op="grouped_mm", epilogue=epilogue, b_count=2, top=top, **keywords)
-        hidden = operator.call(gemm, (x, *halves, chosen))
-    else:  # one GEMM for both halves, which also makes one of each gradient
-        gate, up = project(x, gate_up, gate_up_bias, chosen, top).chunk(2, 1)
-        (hidden,) = evaluate(_gating(activation, False), {ACC: gate, UP: up}, (), ())
-    return combine(hidden, down, down_bias, chosen, weights)
+def _gated(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tensor, top: int, gating: str) -> Tensor:
+    """The first half of a layer: a row for each choice of each token. Packed rows part only between slabs."""
+    can_halve = not isinstance(weight, PackedTensor) or weight.shape[1] % (2 * SLAB_ROWS) == 0
+    if not can_halve or is_training((x,)) or needs_grad((weight,) if bias is None else (weight, bias)):
+        # One GEMM for both halves, which also makes one of each gradient.
+        gate, up = grouped.product(x, weight, chosen, bias, top=top).chunk(2, 1)
+        return evaluate(parse(_epilogue(gating, False)), {ACC: gate, UP: up}, (), ())[0]
+    epilogue = _epilogue(gating, bias is not None)
+    return grouped.product(x, weight, chosen, bias, epilogue=epilogue, top=top, is_gated=True)
 
 
 @opaque_to_dynamo
@@ -125,48 +108,17 @@ def chosen_experts(indices: Tensor, count: int) -> Tensor:
 
 
 @opaque_to_dynamo
-def project(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tensor, top: int) -> Tensor:
-    """The first half of a layer, before any gating: a row for each choice of each token."""
-    top, (b, row_scales, keywords) = int(top), _operands(x, weight)
-    gemm = gemm_of(op="grouped_mm", epilogue="" if bias is None else "acc + row0", top=top, **keywords)
-    return operator.call(gemm, (x, b, *_present(bias), *row_scales, chosen))
-
-
-@opaque_to_dynamo
 def combine(hidden: Tensor, down: Tensor, bias: Tensor | None, chosen: Tensor, weights: Tensor) -> Tensor:
     """The second half: each row's product, weighted, and summed for each token."""
-    b, row_scales, keywords = _operands(hidden, down)
     epilogue = "acc * col0" if bias is None else "(acc + row0) * col1"
-    gemm = gemm_of(op="grouped_mm", epilogue=epilogue, top=1, **keywords)
-    rows = operator.call(gemm, (hidden, b, *_present(bias), weights.reshape(-1, 1), *row_scales, chosen))
+    rows = grouped.product(hidden, down, chosen, bias, weights.reshape(-1, 1), epilogue=epilogue, top=1)
     each: Tensor = rows.unflatten(0, weights.shape)
     if settings.batch_invariant():  # torch chooses the order of a sum by the number of tokens
         return functools.reduce(torch.add, each.unbind(1)[1:], each[:, 0].float()).to(rows.dtype)
     return each.sum(1, dtype=rows.dtype)
 
 
-def _operands(x: Tensor, weight: Tensor) -> tuple[Tensor, tuple[Tensor, ...], dict[str, Any]]:
-    """Of (experts, N, K): the B, any row scales, and the keywords of their signature."""
-    return stacked(x, weight, False) if isinstance(weight, PackedTensor) else (weight.mT, (), {})
-
-
-def _present(tensor: Tensor | None) -> tuple[Tensor, ...]:
-    return () if tensor is None else (tensor,)
-
-
 @functools.cache
-def _gating(activation: str, has_bias: bool) -> Epilogue:
-    gate, up = (ACC + Input("row", 0), UP + Input("row", 1)) if has_bias else (ACC, UP)
-    if activation != "gpt_oss":
-        return Epilogue((call(activation, gate) * up,))
-    gate = call("minimum", gate, _GPT_OSS_LIMIT)
-    return Epilogue(
-        (
-            gate
-            * call("sigmoid", gate * _GPT_OSS_SLOPE)
-            * (call("clamp", up, -_GPT_OSS_LIMIT, _GPT_OSS_LIMIT) + 1),
-        )
-    )
-
-
-_text = functools.cache(str)
+def _epilogue(gating: str, has_bias: bool) -> str:
+    gate, up = ("(acc + row0)", "(up + row1)") if has_bias else ("acc", "up")
+    return str(parse(_GATINGS[gating].format(gate=gate, up=up)))

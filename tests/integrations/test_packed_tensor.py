@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file, save
 from tiny_models import build
 from torch import nn
 from torch.nn.utils import parametrizations
@@ -62,6 +62,30 @@ def test_it_is_cast_while_a_graph_and_a_view_hold_it(layer):
 def test_a_write_through_numpy_is_refused(layer):
     with pytest.raises(ValueError, match="read-only"):
         layer.half().weight.numpy().fill(0)
+
+
+@pytest.mark.parametrize(
+    "make", [nn.Linear, lambda k, n: transformers.Conv1D(n, k)], ids=["Linear", "Conv1D"]
+)
+def test_contiguous_copies_only_where_a_plain_parameter_does(make):
+    autogemm.accelerate(made := make(128, 64).to(BF16), weights="int4")
+    weight, before = made.weight, made.weight.dequantize()
+    assert weight.contiguous() is weight and weight.stride() == before.stride() == (weight.shape[1], 1)
+    for own in (weight, weight.data, weight[3:5], weight.T.T, weight.view(-1)):
+        with pytest.raises(autogemm.AutogemmError, match="cannot be trained"):
+            own.contiguous().add_(1)
+    assert torch.equal(weight.T.contiguous().add_(1), before.T + 1)
+    assert torch.equal(weight.T.reshape(-1), before.T.reshape(-1))
+    assert torch.equal(weight.dequantize(), before)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_a_state_dicts_entry_and_its_views_have_bytes_once_contiguous(layer):
+    entry, plain = layer.state_dict()["weight"], layer.weight.dequantize()
+    saved = load(save({"whole": entry.contiguous(), "part": entry[3:5].contiguous()}))
+    assert torch.equal(saved["whole"], plain) and torch.equal(saved["part"], plain[3:5])
+    with pytest.raises(RuntimeError, match="storage"):
+        save({"weight": layer.weight.contiguous()})
 
 
 def test_unpacking_keeps_the_marks_of_other_libraries(layer):

@@ -97,6 +97,13 @@ def test_fp8_with_block_scales_and_groups_larger_than_128():
     )
 
 
+def test_blocks_of_scales_whose_last_is_short():
+    levels, scales = randn(N, 192, scale=2).char(), randn(2, 2)
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:N, :192]
+    packed = QuantizedWeight.pack(levels, scales, format="int8", group_size=128)
+    assert packed.group_size == 64 and torch.equal(packed.dequantize(), levels * spread)
+
+
 @pytest.mark.parametrize("form", [("int4",), ("int8",), ("e4m3",), ("mxfp4",), ("nvfp4",)], ids=str)
 def test_linear_is_that_of_the_dequantized_weight(runner, form):
     where = runner.where

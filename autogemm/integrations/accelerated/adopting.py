@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from autogemm.errors import InputError
 from autogemm.integrations.accelerated import layers
-from autogemm.ops import PackedTensor, QuantizedWeight
+from autogemm.ops import PackedTensor
 from autogemm.ops.eligibility import PLAIN
+from autogemm.ops.quantized import Encoded, checkpoints
 
 _PROBED_ROWS, _MOST_ERROR = 4, 0.03
 
@@ -40,8 +41,8 @@ def adopt(module: Any) -> None:
     if "_hf_hook" not in vars(module):
         vars(module).pop("forward", None)
     layers.become(module, layers.Linear, nn.Linear)
-    module.set_packed("weight", weight.packed.encoded)
-    module.out_features, module.in_features = weight.shape
+    module.set_packed("weight", weight)
+    module.out_features, module.in_features = len(weight.row_scales), weight.k
     if not hasattr(module, "bias"):
         module.bias = None
 
@@ -74,18 +75,12 @@ def _converter(module: nn.Module) -> Any:
     if hasattr(module, "quantization_scheme") and isinstance(module, nn.Linear):
         return _compressed_tensors
     is_torchaos = type(own.get("weight")).__module__.startswith("torchao.")
-    return (
-        _torchao
-        if is_torchaos and type(module).forward in (nn.Linear.forward, layers.Linear.forward)
-        else None
-    )
+    if is_torchaos and type(module).forward in (nn.Linear.forward, layers.Linear.forward):
+        return lambda _, own: checkpoints.torchao(own["weight"])
+    return None
 
 
-def _torchao(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
-    return QuantizedWeight.from_torchao(own["weight"])
-
-
-def _compressed_tensors(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
+def _compressed_tensors(module: Any, own: dict[str, Tensor]) -> Encoded:
     scheme = module.quantization_scheme
     if scheme.input_activations or scheme.output_activations:
         raise InputError("its scheme quantizes the activations too")
@@ -94,17 +89,17 @@ def _compressed_tensors(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
     if own["weight_scale"].dtype == torch.float32 and "weight_global_scale" not in own:
         raise InputError("it is torch.float32; load the model in bfloat16 or float16")
     declared = {name: getattr(scheme.weights, name) for name in ("group_size", "block_structure")}
-    return QuantizedWeight.from_compressed_tensors(own, **declared)
+    return checkpoints.compressed_tensors(own, **declared)
 
 
 @torch.no_grad()
-def _gptq_or_awq(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
+def _gptq_or_awq(module: Any, own: dict[str, Tensor]) -> Encoded:
     """Loaders shift zero points and repack words, and say so nowhere. So the layer itself is asked.
 
     A row with a single 1 reads out a column of its weight. One from each group shows every zero point.
     """
     for weight in _readings(own, getattr(module, "group_size", None)):
-        plain, scales = weight.dequantize().float(), own["scales"].float().abs()
+        plain, scales = weight.dequantize(torch.float32), own["scales"].float().abs()
         (_, k), count = plain.shape, len(scales)
         groups = own["g_idx"].long() if "g_idx" in own else torch.arange(k, device=plain.device)
         columns = groups.argsort(stable=True)[torch.linspace(0, k - 1, 2 * count + 1)[1::2].long()]
@@ -122,18 +117,16 @@ def _gptq_or_awq(module: Any, own: dict[str, Tensor]) -> QuantizedWeight:
     raise InputError("its weight is in no form of GPTQ's or AWQ's that our formats hold exactly")
 
 
-def _readings(own: dict[str, Tensor], group_size: int | None) -> Iterator[QuantizedWeight]:
+def _readings(own: dict[str, Tensor], group_size: int | None) -> Iterator[Encoded]:
     words, zeros, scales = own["qweight"], own["qzeros"], own["scales"]
     if any(x.dim() != 2 or not x.numel() for x in (words, zeros, scales)):
         return
     if words.shape[1] != scales.shape[1]:
-        yield QuantizedWeight.from_awq(words, zeros, scales, group_size=group_size)
+        yield checkpoints.awq(words, zeros, scales, group_size=group_size)
         return
     tensors, bits = (words, zeros, scales, own.get("g_idx")), 32 * zeros.shape[1] // scales.shape[1]
     for version, quantizer in (("gptq_v2", None), ("gptq", "gptqmodel"), ("gptq", "autogptq")):
-        with contextlib.suppress(
-            InputError
-        ):  # under the wrong one, 8 bits need a zero point, which int8 lacks
-            yield QuantizedWeight.from_gptq(
+        with contextlib.suppress(InputError):  # misread, 8 bits need a zero point, which int8 lacks
+            yield checkpoints.gptq(
                 *tensors, bits=bits, checkpoint_format=version, group_size=group_size, quantizer=quantizer
             )

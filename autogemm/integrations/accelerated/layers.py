@@ -133,7 +133,9 @@ class Experts(Layer):
         return experts.forward(self, *args, **kwargs)
 
     def weight_names(self) -> tuple[str, ...]:
-        return "gate_up_proj" if self.has_gate else "up_proj", "down_proj"
+        from autogemm.integrations import experts
+
+        return experts.weight_names(self)
 
     def holds_transposes(self) -> bool:
         return bool(self.is_transposed)

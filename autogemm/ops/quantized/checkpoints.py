@@ -1,5 +1,6 @@
-"""Other libraries' quantized weights, as the arguments of `QuantizedWeight.pack`."""
+"""Other libraries' quantized weights, packed with their values as they are."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +10,8 @@ from torch import Tensor
 
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.ops.quantized.encoding import nibbles
+from autogemm.ops.quantized.encoding import Encoded, exact, nibbles
 from autogemm.settings import one_of
-
-Arguments = dict[str, Any]
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # that hold a word's eight columns
 _PROBED_AT_ONCE = 1024
@@ -28,16 +27,19 @@ def gptq(
     checkpoint_format: str = "gptq",
     group_size: int | None = None,
     quantizer: str | None = None,
-) -> Arguments:
-    """qweight is (K / codes in a word, N)."""
+) -> Encoded:
+    """From a layer's tensors. The keywords are those of the checkpoint's `quantization_config`.
+
+    qweight:   (K / codes in a word, N).
+    quantizer: "gptqmodel" or "autogptq", which wrote it; the config's `meta` names the first.
+    """
     if bits not in (4, 8) or checkpoint_format not in ("gptq", "gptq_v2"):
         raise InputError(
             f"GPTQ needs 4 or 8 bits and the format gptq or gptq_v2, not {bits} and {checkpoint_format!r}"
         )
     _require_words(qweight=qweight, qzeros=qzeros)
     zeros = _fields(qzeros, bits) if checkpoint_format == "gptq_v2" else _first_zeros(qzeros, bits, quantizer)
-    tensors = {"values": _fields(qweight.mT, bits), "scales": scales.mT, "zeros": zeros.mT}
-    return _in_order(tensors | {"format": f"int{bits}", "group_size": group_size}, g_idx)
+    return _in_order(_fields(qweight.mT, bits), scales.mT, zeros.mT, bits, group_size, g_idx)
 
 
 def _first_zeros(qzeros: Tensor, bits: int, quantizer: str | None) -> Tensor:
@@ -60,8 +62,8 @@ def _first_zeros(qzeros: Tensor, bits: int, quantizer: str | None) -> Tensor:
     return readings["autogptq"]
 
 
-def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> Arguments:
-    """The GEMM version, in which qweight is (K, N / 8)."""
+def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> Encoded:
+    """From a layer's tensors in the GEMM version, in which qweight is (K, N / 8)."""
     _require_words(qweight=qweight, qzeros=qzeros)
     if scales.shape[-1] != 8 * qweight.shape[-1]:
         raise InputError(
@@ -71,7 +73,7 @@ def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | No
     values, zeros = (
         nibbles(x).unflatten(-1, (-1, 8))[..., _AWQ_NIBBLES].flatten(-2).mT for x in (qweight, qzeros)
     )
-    return {"values": values, "scales": scales.mT, "zeros": zeros, "format": "int4", "group_size": group_size}
+    return exact(values, scales.mT, zeros, format="int4", group_size=group_size)
 
 
 def compressed_tensors(
@@ -79,37 +81,30 @@ def compressed_tensors(
     *,
     group_size: int | None = None,
     block_structure: Sequence[int] | None = None,
-) -> Arguments:
-    """One layer's tensors tell its format by their names, dtypes and shapes."""
+) -> Encoded:
+    """From a layer's tensors by their last names, as `weight_scale`. The keywords are its scheme's.
+
+    They tell its format by their names, dtypes and shapes.
+    """
     if "weight_scale" not in tensors or tensors.keys().isdisjoint(("weight", "weight_packed")):
         raise InputError(
             f"expected weight_scale, and weight or weight_packed, among {', '.join(tensors) or 'no tensors'}"
         )
-    scales, zeros, packed = (
-        tensors["weight_scale"],
-        tensors.get("weight_zero_point"),
-        tensors.get("weight_packed"),
-    )
-    if packed is None:
+    scales, zeros = tensors["weight_scale"], tensors.get("weight_zero_point")
+    if (packed := tensors.get("weight_packed")) is None:
         values = tensors["weight"]
         if values.dtype not in (torch.int8, torch.float8_e4m3fn):
             raise InputError(f"a weight of {values.dtype} is not a compressed one that we take")
-        is_int8 = values.dtype == torch.int8
+        format, zeros = ("int8", zeros) if values.dtype == torch.int8 else ("e4m3", None)
         if block_structure:
             (rows, group_size), n = block_structure, values.shape[-2]
             scales = scales.repeat_interleave(rows, -2)[..., :n, :]
             zeros = None if zeros is None else zeros.repeat_interleave(rows, -2)[..., :n, :]
-        return {
-            "group_size": group_size,
-            "values": values,
-            "scales": scales,
-            "zeros": zeros if is_int8 else None,
-            "format": "int8" if is_int8 else "e4m3",
-        }
+        return exact(values, scales, zeros, format=format, group_size=group_size)
     if packed.dtype == torch.uint8:
-        whole = tensors.get("weight_global_scale")
-        own = {"format": "mxfp4"} if whole is None else {"format": "nvfp4", "tensor_scale": 1 / whole.float()}
-        return {"values": nibbles(packed), "scales": scales, "group_size": 32 if whole is None else 16, **own}
+        if (whole := tensors.get("weight_global_scale")) is None:
+            return exact(nibbles(packed), scales, format="mxfp4", group_size=32)
+        return exact(nibbles(packed), scales, format="nvfp4", group_size=16, tensor_scale=1 / whole.float())
     if "weight_shape" not in tensors:
         raise InputError("a weight_packed of integers needs its weight_shape")
     n, k = tensors["weight_shape"].tolist()[-2:]
@@ -122,17 +117,12 @@ def compressed_tensors(
         zeros = _fields(zeros.mT, bits)[..., :n].mT
     else:  # a tensor's own is not packed, and is signed
         zeros = (torch.zeros_like(scales) if zeros is None else zeros).int() + (1 << bits - 1)
-    arguments = {
-        "values": _fields(packed, bits)[..., :k],
-        "scales": scales,
-        "zeros": zeros,
-        "format": f"int{bits}",
-        "group_size": group_size,
-    }
-    return _in_order(arguments, tensors.get("weight_g_idx"))
+    values = _fields(packed, bits)[..., :k]
+    return _in_order(values, scales, zeros, bits, group_size, tensors.get("weight_g_idx"))
 
 
-def torchao(tensor: Any) -> Arguments:
+def torchao(tensor: Any) -> Encoded:
+    """From the weight of a layer that torchao has quantized, but not its activations."""
     kind = type(tensor).__name__
     if kind not in _TORCHAO:
         raise InputError(f"{kind} is none of torchao's that we take: {', '.join(_TORCHAO)}")
@@ -143,29 +133,25 @@ def torchao(tensor: Any) -> Arguments:
         raise InputError(f"this {kind} is transposed, or for activations in fp8")
     block = getattr(tensor, "block_size", None)
     size = block[-1] if isinstance(block, Sequence) and block[-1] < tensor.shape[-1] else None
-    return {"group_size": size, **_TORCHAO[kind](tensor), "dtype": tensor.dtype}
+    return _TORCHAO[kind](tensor, size)
 
 
-def _integers(tensor: Any) -> Arguments:
+def _integers(tensor: Any, size: int | None) -> Encoded:
     is_int4 = str(getattr(tensor, "target_dtype", "")) in [f"torch.int{bits}" for bits in (1, 2, 3, 4)]
-    return {
-        "values": tensor.qdata,
-        "scales": tensor.scale,
-        "zeros": tensor.zero_point,
-        "format": "int4" if is_int4 else "int8",
-    }
+    parts = tensor.qdata, tensor.scale, tensor.zero_point
+    return exact(*parts, format="int4" if is_int4 else "int8", group_size=size, dtype=tensor.dtype)
 
 
-def _float8(tensor: Any) -> Arguments:
-    return {"values": tensor.qdata, "scales": tensor.scale, "format": "e4m3"}
+def _float8(tensor: Any, size: int | None) -> Encoded:
+    return exact(tensor.qdata, tensor.scale, format="e4m3", group_size=size, dtype=tensor.dtype)
 
 
-def _int4(tensor: Any) -> Arguments:
-    values = (nibbles(tensor.qdata) ^ 8).char() - 8
-    return {"values": values, "scales": tensor.scale.mT, "zeros": tensor.zero_point.mT, "format": "int4"}
+def _int4(tensor: Any, size: int | None) -> Encoded:
+    parts = (nibbles(tensor.qdata) ^ 8).char() - 8, tensor.scale.mT, tensor.zero_point.mT
+    return exact(*parts, format="int4", group_size=size, dtype=tensor.dtype)
 
 
-def _int4_tiles(tensor: Any) -> Arguments:
+def _int4_tiles(tensor: Any, _: int | None) -> Encoded:
     """Their order is the secret of torch's kernel, so that kernel reads them: times an identity, unscaled."""
     (n, k), size, pairs = tensor.shape, tensor.block_size[-1], tensor.scale_and_zero
     unscaled = torch.tensor([1, 0], dtype=pairs.dtype, device=pairs.device).expand_as(pairs).contiguous()
@@ -177,16 +163,11 @@ def _int4_tiles(tensor: Any) -> Arguments:
         for rows in depth[:k].split(_PROBED_AT_ONCE)
     ]
     scales, offsets = pairs[: -(-k // size), :n].permute(2, 1, 0)
-    return {
-        "values": torch.cat(columns).mT[:n],
-        "scales": scales,
-        "zeros": offsets,
-        "format": "int4",
-        "group_size": size,
-    }
+    values = torch.cat(columns).mT[:n]
+    return exact(values, scales, offsets, format="int4", group_size=size, dtype=tensor.dtype)
 
 
-def _fp4(tensor: Any) -> Arguments:
+def _fp4(tensor: Any, _: int | None) -> Encoded:
     from torchao.prototype.mx_formats.utils import from_blocked
 
     if tensor.qdata.shape[-1] * 2 != tensor.shape[-1]:
@@ -194,12 +175,10 @@ def _fp4(tensor: Any) -> Arguments:
     values, size = nibbles(tensor.qdata), tensor.block_size
     rows, groups, scales = values.shape[:-1], values.shape[-1] // size, tensor.scale.view(torch.uint8)
     scales = from_blocked(scales, rows.numel(), groups) if tensor.is_swizzled_scales else scales
-    whole = getattr(tensor, "per_tensor_scale", None)
-    own = {
-        "format": "nvfp4" if type(tensor).__name__ == "NVFP4Tensor" else "mxfp4",
-        "tensor_scale": 1 if whole is None else whole,
-    }
-    return {"values": values, "scales": scales.reshape(*rows, groups), "group_size": size, **own}
+    format = "nvfp4" if type(tensor).__name__ == "NVFP4Tensor" else "mxfp4"
+    scales, whole = scales.reshape(*rows, groups), getattr(tensor, "per_tensor_scale", None)
+    whole = 1 if whole is None else whole
+    return exact(values, scales, format=format, group_size=size, dtype=tensor.dtype, tensor_scale=whole)
 
 
 _TORCHAO = {
@@ -218,11 +197,14 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return nibbles(words) if bits == 4 else words.contiguous().view(torch.uint8)
 
 
-def _in_order(arguments: Arguments, groups: Tensor | None) -> Arguments:
+def _in_order(
+    values: Tensor, scales: Tensor, zeros: Tensor, bits: int, group_size: int | None, groups: Tensor | None
+) -> Encoded:
     """With activation order, `groups` has that of each place along K. Sorting makes each group one run."""
+    pack = functools.partial(exact, scales=scales, zeros=zeros, format=f"int{bits}")
     if groups is None or (groups == -1).all():
-        return arguments
-    values, count = arguments["values"], arguments["scales"].shape[-1]
+        return pack(values, group_size=group_size)
+    count = scales.shape[-1]
     ordered, order = groups.long().sort(stable=True)
     places = torch.arange(values.shape[-1], device=groups.device)
     size = max(1, int((groups == 0).sum()))
@@ -230,12 +212,8 @@ def _in_order(arguments: Arguments, groups: Tensor | None) -> Arguments:
         raise InputError(
             f"g_idx must put the {len(places)} inputs into {count} groups of one size; the last may be short"
         )
-    arguments = arguments | {"group_size": size if count > 1 else None}
-    return (
-        arguments
-        if torch.equal(order, places)
-        else arguments | {"values": values[..., order], "order": order}
-    )
+    moved = None if torch.equal(order, places) else order
+    return pack(values[..., order], group_size=size if count > 1 else None, order=moved)
 
 
 def _require_words(**named: Tensor) -> None:

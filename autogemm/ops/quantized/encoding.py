@@ -57,6 +57,7 @@ class Encoded(NamedTuple):
         return f"{self.packing}{'' if self.order is None else ' in activation order'}"
 
 
+@torch.no_grad()
 def rounded(weight: Tensor, packing: Packing) -> Encoded:
     """Each weight goes to its nearest level. It works in pieces, within about the weight's own memory."""
     _require_matrices("weight", weight)
@@ -101,7 +102,7 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
 
 
 @torch.no_grad()
-def given(
+def exact(
     values: Tensor,
     scales: Tensor,
     zeros: Tensor | None = None,
@@ -112,51 +113,30 @@ def given(
     tensor_scale: Tensor | float = 1,
     order: Tensor | None = None,
 ) -> Encoded:
-    """Packs values as they are, as `QuantizedWeight.pack` describes."""
+    """`(values - zeros) * scales * tensor_scale`. Zeros that are floats are added after `scales` instead.
+
+    values: (N, K) or (groups, N, K): integers, or the format's own dtype, or its codes in uint8.
+    scales: (N, K / group_size); or one for each row, each block of 128×128, or the whole matrix.
+    dtype:  of the activations; by default that of the scales, or bfloat16.
+    order:  column i of `values` multiplies input `order[i]`.
+    """
     _require_matrices("values", values)
     checks.tensors(values=values, scales=scales, **({} if zeros is None else {"zeros": zeros}))
-    kind, dtype = (
-        Packing.of(format).format,
-        dtype or (scales.dtype if scales.dtype in HALF else torch.bfloat16),
-    )
+    kind = _format_for(Packing.of(format).format, zeros)
+    dtype = dtype or (scales.dtype if scales.dtype in HALF else torch.bfloat16)
     if dtype not in HALF:
         raise InputError(f"the activations' dtype is bfloat16 or float16, not {dtype}")
     if values.dtype == torch.float4_e2m1fn_x2:
         values = nibbles(values.view(torch.uint8))
-    group_size = _group_size(values, scales, group_size)
-    group_size, scales, zeros = _evened(values.shape[-1], group_size, scales, zeros, kind)
-    wide = _spread("scales", _as_floats(scales, kind), values, group_size)
+    size = _group_size(values, scales, group_size)
+    stored_size = _stored_size(values.shape[-1], size, kind)
+    wide = _spread("scales", _as_floats(scales, kind), values, size, stored_size)
     _require_finite("scales", wide)
-    zeros = None if zeros is None else _spread("zeros", zeros, values, group_size)
-    offsets = None
-    if zeros is not None and zeros.is_floating_point():
-        if not kind.name.startswith("int4"):
-            raise InputError(f"only int4 takes zeros that are floats, not {kind.name}")
-        _require_finite("zeros", zeros)
-        kind, offsets, zeros = Format.known["int4_affine"], zeros, None
-    elif kind.scale == "affine":
-        raise InputError("int4_affine needs zeros that are floats, which are added after scaling")
-    codes, zeros = (
-        _integer_codes(values, zeros, kind) if kind.is_integer else (_float_codes(values, zeros, kind), None)
-    )
-
-    # A larger group is stored as several.
-    size = values.shape[-1] // wide.shape[-1]
-    if group_size not in kind.groups:
-        group_size = max((x for x in kind.groups if x > 0 and size % x == 0), default=group_size)
-        wide = wide.repeat_interleave(size // group_size, -1)
-        zeros, offsets = (
-            x if x is None else x.repeat_interleave(size // group_size, -1) for x in (zeros, offsets)
-        )
-    packing = Packing.of(kind.name, group_size, zeros is not None)
-    stored: Tensor | None
-    if kind.scale == "e4m3":
-        stored, row_scales = (
-            wide.to(torch.float8_e4m3fn).view(torch.uint8),
-            wide.new_full(wide.shape[:-1], 256),
-        )
-    else:
-        stored, row_scales = _split(wide, packing, dtype, offsets, wide.amax())
+    zeros = None if zeros is None else _spread("zeros", zeros, values, size, stored_size)
+    offsets, zeros = (zeros, None) if kind.scale == "affine" else (None, zeros)
+    codes, zeros = (_integer_codes if kind.is_integer else _float_codes)(values, zeros, kind)
+    packing = Packing.of(kind.name, stored_size, zeros is not None)
+    stored, row_scales = _split(wide, packing, dtype, offsets, wide.new_tensor(448))  # e4m3 stays as it is
     each = torch.as_tensor(tensor_scale, dtype=torch.float32, device=values.device)
     if each.numel() not in (1, values.shape[:-2].numel()):
         raise InputError(f"tensor_scale is {checks.shape_of(each)}, and must have one number for each matrix")
@@ -199,18 +179,30 @@ def nibbles(packed: Tensor) -> Tensor:
 def _split(
     scales: Tensor, packing: Packing, dtype: torch.dtype, offsets: Tensor | None, largest: Tensor
 ) -> tuple[Tensor | None, Tensor]:
-    """Into the groups' scales as they are stored, and the rows'. `largest` is the whole matrix's."""
+    """Into the groups' scales as they are stored, and the rows'. In e4m3, `largest` is stored as 448."""
     format, most = packing.format, scales.abs().amax(-1).clamp_min(torch.finfo().tiny)
     if not packing.scale_bytes:
         return None, scales[..., 0].contiguous()
     if format.is_integer:
         _require_finite(f"scales in {dtype}", most.to(dtype))
         rows = torch.ones_like(most)
-    elif format.scale == "e4m3":  # the largest of the matrix becomes 448
+    elif format.scale == "e4m3":
         rows = (largest.clamp_min(torch.finfo().tiny) * (256 / 448)).expand_as(most).contiguous()
     else:
         rows = (most.view(torch.int32) >> 23 << 23).view(torch.float32)
     return bits.narrowed(scales / rows[..., None], format, dtype, offsets), rows
+
+
+def _format_for(named: Format, zeros: Tensor | None) -> Format:
+    """int4 with zeros that are floats is a format of its own."""
+    if zeros is None or not zeros.is_floating_point():
+        if named.scale == "affine":
+            raise InputError("int4_affine needs zeros that are floats, which are added after scaling")
+        return named
+    if not named.name.startswith("int4"):
+        raise InputError(f"only int4 takes zeros that are floats, not {named.name}")
+    _require_finite("zeros", zeros)
+    return Format.known["int4_affine"]
 
 
 def _group_size(values: Tensor, scales: Tensor, named: int | None) -> int:
@@ -231,42 +223,37 @@ def _group_size(values: Tensor, scales: Tensor, named: int | None) -> int:
     return k // count
 
 
-def _evened(
-    k: int, size: int, scales: Tensor, zeros: Tensor | None, format: Format
-) -> tuple[int, Tensor, Tensor | None]:
-    """Where the last group is short, each is cut into smaller ones that divide K."""
-    if size == WHOLE_ROW or k % size == 0:
-        return size, scales, zeros
-    common = math.gcd(k, size)
-    if not any(each > 0 and common % each == 0 for each in format.groups):
+def _stored_size(k: int, size: int, format: Format) -> int:
+    """Groups that the format lacks, or whose last is short, are each cut into smaller ones that divide K."""
+    if size in format.groups and k % size == 0:
+        return size
+    common = k if size == WHOLE_ROW else math.gcd(k, size)
+    fitting = [each for each in format.groups if each != WHOLE_ROW and common % each == 0]
+    if k % size and not fitting:
         raise InputError(
             f"K = {k} in groups of {size} ends in a group of {k % size}, which {format.name} lacks"
         )
-    if any(x is not None and x.shape[-1:] != (math.ceil(k / size),) for x in (scales, zeros)):
-        raise InputError(
-            f"scales are {checks.shape_of(scales)}, but K = {k} has {math.ceil(k / size)} groups of {size}"
-        )
-    groups = torch.arange(0, k, common, device=scales.device) // size
-    return common, scales[..., groups], None if zeros is None else zeros[..., groups]
+    return max(fitting, default=size)
 
 
-def _spread(name: str, tensor: Tensor, values: Tensor, group_size: int) -> Tensor:
-    """To one for each group of each row, from that, or from one for each row, block of rows or matrix."""
+def _spread(name: str, tensor: Tensor, values: Tensor, size: int, stored_size: int) -> Tensor:
+    """To one for each stored group of each row, from one for each group of `size`, row, block or matrix."""
     *leading, n, k = values.shape
-    groups, shape = 1 if group_size == WHOLE_ROW else k // group_size, tuple(tensor.shape)
-    if shape == (*leading, n, groups):
-        return tensor
-    if groups == 1 and (shape in ((*leading, n), (*leading, 1, 1)) or tensor.numel() == 1):
-        return tensor.reshape(*(shape[: len(leading)] if tensor.numel() > 1 else ()), -1, 1).expand(
-            *leading, n, 1
+    size, stored_size = (k if each == WHOLE_ROW else each for each in (size, stored_size))
+    wanted = (*leading, n, count := math.ceil(k / size))
+    if count == 1 and tensor.numel() == 1:
+        tensor = tensor.reshape(()).expand(wanted)
+    elif count == 1 and tensor.shape in ((*leading, n), (*leading, 1, 1)):
+        tensor = tensor.reshape(*leading, -1, 1).expand(wanted)
+    elif size == SCALE_BLOCK and tensor.shape == (*leading, math.ceil(n / SCALE_BLOCK), count):
+        tensor = tensor.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
+    if tensor.shape != wanted:
+        raise InputError(
+            f"{name} are {checks.shape_of(tensor)}, and must be {'×'.join(map(str, wanted))}: "
+            "one for each group of each row. "
+            "For blocks other than 128×128, from_compressed_tensors takes their block_structure"
         )
-    if group_size == SCALE_BLOCK and shape == (*leading, -(-n // SCALE_BLOCK), groups):
-        return tensor.repeat_interleave(SCALE_BLOCK, -2)[..., :n, :]
-    wanted = "×".join(map(str, (*leading, n, groups)))
-    raise InputError(
-        f"{name} are {checks.shape_of(tensor)}, and must be {wanted}: one for each group of each row. "
-        "For blocks other than 128×128, from_compressed_tensors takes their block_structure"
-    )
+    return tensor[..., torch.arange(0, k, stored_size, device=tensor.device) // size]
 
 
 def _as_floats(scales: Tensor, format: Format) -> Tensor:
@@ -303,7 +290,7 @@ def _integer_codes(values: Tensor, zeros: Tensor | None, format: Format) -> tupl
     return (each + shift).byte(), (zeros + shift).byte()
 
 
-def _float_codes(values: Tensor, zeros: Tensor | None, format: Format) -> Tensor:
+def _float_codes(values: Tensor, zeros: Tensor | None, format: Format) -> tuple[Tensor, None]:
     if zeros is not None and zeros.any():
         raise InputError(f"{format.name} has no zero points")
     if values.dtype == torch.uint8 or (values.dtype, format.bits) == (torch.float8_e4m3fn, 8):
@@ -311,7 +298,7 @@ def _float_codes(values: Tensor, zeros: Tensor | None, format: Format) -> Tensor
         usable = bits.levels(format, values.device).abs() <= format.largest
         if int(codes.max()) >= len(usable) or not usable[codes.int()].all():
             raise InputError(f"values has NaN, or other codes that {format.name} lacks")
-        return codes
+        return codes, None
     raise InputError(
         f"the values of {format.name} must be its own dtype, or its codes in uint8, not {values.dtype}"
     )

@@ -37,6 +37,7 @@ def write(encoded: Encoded, prefix: str = "") -> dict[str, Tensor]:
 
 
 def read(state: Mapping[str, Tensor], prefix: str = "") -> Encoded:
+    """From what `state_dict` gave, whose keys may start with a `prefix` such as "proj.weight."."""
     try:
         text, words, row_scales = (state[prefix + name] for name in ("header", "words", "row_scales"))
         fields = msgspec.json.decode(bytes(text.tolist()), type=dict[str, Any])

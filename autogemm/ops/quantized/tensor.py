@@ -37,6 +37,7 @@ class _Computed(Tensor):
     """A tensor with no memory of its own, whose values `dequantize` gives."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_saved = False  # it is a state_dict's entry, or a view of one
 
     @classmethod
     def _shaped(cls, shape: Sequence[int], dtype: torch.dtype, like: Tensor, **more: Any) -> Self:
@@ -44,8 +45,16 @@ class _Computed(Tensor):
         return made
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-        """The plain values. Whoever writes a tensor's bytes to a file asks for this first."""
-        return (self + 0 if self.requires_grad else self.dequantize()).contiguous(memory_format=memory_format)
+        """Itself where a plain tensor would be, lest a write go to a copy. Otherwise, the plain values.
+
+        Whoever writes a state_dict's bytes to a file asks for this first, and so gets the plain values.
+        """
+        is_itself = not self._is_saved and self.is_contiguous(memory_format=memory_format)
+        return self if is_itself else self.plain().contiguous(memory_format=memory_format)
+
+    def plain(self) -> Tensor:
+        """`dequantize`, with a gradient where it needs one."""
+        return self + 0 if self.requires_grad else self.dequantize()
 
     def numpy(self, *, force: bool = False) -> Any:
         values = self.dequantize().numpy(force=force)
@@ -69,9 +78,7 @@ class PackedTensor(_Computed):
     words: Tensor
     row_scales: Tensor
     order: Tensor | None
-    _facts: tuple[
-        Packing, torch.dtype, bool
-    ]  # the activations' dtype that it is packed for, and if it is (K, N)
+    _facts: tuple[Packing, torch.dtype, bool]  # the dtype that it is packed for, and whether it is (K, N)
 
     def __new__(cls, data: Tensor | Mapping[str, Any], requires_grad: bool = False) -> Any:
         """Makes a parameter, since that is what other libraries ask of a parameter's class. Or unpickles."""
@@ -82,13 +89,16 @@ class PackedTensor(_Computed):
         return nn.Parameter(made, requires_grad) if data["is_parameter"] else made
 
     @classmethod
-    def of(cls, encoded: Encoded, is_transposed: bool = False, dtype: torch.dtype | None = None) -> Self:
-        """With a `dtype` that kernels lack, it stays packed and torch multiplies by its plain values."""
+    def of(
+        cls, encoded: Encoded, is_transposed: bool = False, dtype: Any = None, strides: Any = None
+    ) -> Self:
+        """With a `dtype` that kernels lack, it stays packed and torch multiplies by its plain values.
+
+        `strides` are those of the plain tensor that it stands for, which by default is contiguous.
+        """
         *leading, n = encoded.row_scales.shape
-        k = encoded.k
-        matrix = ((k, n), (1, k)) if is_transposed else ((n, k), (k, 1))
-        strides = (*(n * k for _ in leading), *matrix[1])
-        made = cls._shaped((*leading, *matrix[0]), dtype or encoded.dtype, encoded.words, strides=strides)
+        shape = (*leading, encoded.k, n) if is_transposed else (*leading, n, encoded.k)
+        made = cls._shaped(shape, dtype or encoded.dtype, encoded.words, strides=strides)
         made.words, made.row_scales, made.order = encoded.words, encoded.row_scales, encoded.order
         made._facts = encoded.packing, encoded.dtype, is_transposed
         return made
@@ -96,8 +106,9 @@ class PackedTensor(_Computed):
     @classmethod
     def like(cls, tensor: Tensor) -> Tensor:
         """A packed one as this class, in the same memory; any other as it is."""
-        is_packed = isinstance(tensor, PackedTensor)
-        return cls.of(tensor.encoded, tensor.is_transposed, tensor.dtype) if is_packed else tensor  # type: ignore[attr-defined]
+        if not isinstance(tensor, PackedTensor):
+            return tensor
+        return cls.of(tensor.encoded, tensor.is_transposed, tensor.dtype, tensor.stride())
 
     @property
     def encoded(self) -> Encoded:
@@ -121,7 +132,8 @@ class PackedTensor(_Computed):
     def dequantize(self) -> Tensor:
         """The plain weight that it stands for."""
         plain = self.encoded.dequantize(self.dtype)
-        return plain.mT if self.is_transposed else plain
+        plain = plain.mT if self.is_transposed else plain
+        return plain.contiguous() if self.stride(-1) == 1 else plain
 
     def nearest(self, values: Tensor) -> PackedTensor:
         """Plain values rounded to its format; or itself, if they are its own, as a second rounding loses."""
@@ -165,11 +177,7 @@ class PackedTensor(_Computed):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        facts = {
-            "is_transposed": self.is_transposed,
-            "dtype": self.dtype,
-            "is_saved": type(self) is SavedTensor,
-        }
+        facts = {"is_transposed": self.is_transposed, "dtype": self.dtype, "is_saved": self._is_saved}
         state = stored.write(self.encoded) | facts | {"is_parameter": isinstance(self, nn.Parameter)}
         return PackedTensor, (state, self.requires_grad)
 
@@ -182,15 +190,17 @@ class PackedTensor(_Computed):
         return names, (*self._facts, self.dtype)
 
     @staticmethod
-    def __tensor_unflatten__(inner: Mapping[str, Tensor], facts: Any, shape: Any, _: Any) -> PackedTensor:
+    def __tensor_unflatten__(inner: Mapping[str, Tensor], facts: Any, shape: Any, strides: Any) -> Tensor:
         packing, packed_for, is_transposed, dtype = facts
         k = shape[-1 - is_transposed]
         encoded = Encoded(inner["words"], inner["row_scales"], packing, k, packed_for, inner.get("order"))
-        return PackedTensor.of(encoded, is_transposed, dtype)
+        return PackedTensor.of(encoded, is_transposed, dtype, strides)
 
 
 class SavedTensor(PackedTensor):
     """A packed weight in a state_dict. It tells the writers of checkpoints what they have to do."""
+
+    _is_saved = True
 
     def is_contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
         """It has no bytes to write, until they ask for `contiguous()`."""
@@ -206,9 +216,9 @@ class _ReadOnly(_Computed):
 
     values_: Tensor
 
-    def __new__(cls, values: Tensor) -> Self:
+    def __new__(cls, values: Tensor, is_saved: bool = False) -> Self:
         made = cls._shaped(values.shape, values.dtype, values, strides=values.stride())
-        made.values_ = values
+        made.values_, made._is_saved = values, is_saved
         return made
 
     def dequantize(self) -> Tensor:
@@ -226,16 +236,6 @@ class _ReadOnly(_Computed):
     @staticmethod
     def __tensor_unflatten__(inner: Mapping[str, Tensor], *_: Any) -> _ReadOnly:
         return _ReadOnly(inner["values_"])
-
-
-def stacked(
-    x: Tensor, weight: PackedTensor, is_transposed: bool
-) -> tuple[Tensor, tuple[Tensor, ...], dict[str, Any]]:
-    """Of (groups, N, K) or its transpose: a grouped GEMM's B, any row scales, and its keywords."""
-    if encoded := weight.for_kernels(x, is_transposed):
-        return encoded.words, (encoded.row_scales,), encoded.packing.keywords
-    plain = weight.contiguous()
-    return plain if is_transposed else plain.mT, (), {}
 
 
 def _on_plain_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -260,9 +260,8 @@ def _on_plain_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if not all(_are_alike(copies[id(x)], x.dequantize(), units=0) for x in targets):
         raise InputError(_FROZEN)
     if func.is_view:
-        return pytree.tree_map_only(
-            Tensor, lambda view: _view_of(given["self"], lambda: _ReadOnly(view)), result
-        )
+        base = given["self"]
+        return pytree.tree_map_only(Tensor, lambda x: _view_of(base, _ReadOnly, x, base._is_saved), result)
     return next((x for x in targets if copies[id(x)] is result), result)
 
 
@@ -275,27 +274,26 @@ def _are_alike(new: Tensor, old: Tensor, units: int = 1) -> bool:
     )
 
 
-def _view_of(base: Tensor, make: Callable[[], Tensor]) -> Tensor:
+def _view_of(base: Tensor, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """A view is an inference tensor only if its base is."""
     if base.is_inference() == torch.is_inference_mode_enabled():
-        return make()
+        return make(*arguments)
     with torch.inference_mode(base.is_inference()):
-        return make()
+        return make(*arguments)
 
 
-def _alias(x: _Computed, swaps: bool = False) -> Any:
-    if not isinstance(x, PackedTensor):
+def _permute(x: _Computed, dims: Sequence[int] = ()) -> Any:
+    """It stays packed while no dimensions change places but the last two. With no `dims`, none do."""
+    same = list(range(x.dim()))
+    order = [dim % x.dim() for dim in dims] or same
+    if not isinstance(x, PackedTensor) or order[:-2] != same[:-2]:
         return NotImplemented
-    return _view_of(x, lambda: x.of(x.encoded, x.is_transposed != swaps, x.dtype))
+    strides = [x.stride(dim) for dim in order]
+    return _view_of(x, x.of, x.encoded, x.is_transposed != (order != same), x.dtype, strides)
 
 
-def _permute(x: _Computed, dims: Sequence[int]) -> Any:
-    order, same = [dim % x.dim() for dim in dims], list(range(x.dim()))
-    return _alias(x, order != same) if order in (same, [*same[:-2], *same[:-3:-1]]) else NotImplemented
-
-
-def _transpose(x: _Computed, first: int, second: int) -> Any:
-    dims = list(range(x.dim()))
+def _transpose(x: _Computed, first: int = 0, second: int = -1) -> Any:
+    dims = list(range(x.dim())) or [0]
     dims[first], dims[second] = dims[second], dims[first]
     return _permute(x, dims) if isinstance(x, PackedTensor) else NotImplemented
 
@@ -306,7 +304,8 @@ def _to_copy(x: _Computed, dtype: torch.dtype | None = None, device: Any = None,
         return NotImplemented
     encoded = encoding.converted(x.encoded, dtype) if dtype in HALF else x.encoded
     copy = encoded.map(lambda part: part.to(device, non_blocking=rest.get("non_blocking", False), copy=True))
-    return x.of(copy, x.is_transposed, dtype)
+    strides = None if rest.get("memory_format") == torch.contiguous_format else x.stride()
+    return x.of(copy, x.is_transposed, dtype, strides)
 
 
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
@@ -320,7 +319,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return target
     old = target.encoded
     if type(source).__module__.startswith("torchao.") and not target.is_transposed:
-        source = PackedTensor.of(encoding.given(**checkpoints.torchao(source)))
+        source = PackedTensor.of(checkpoints.torchao(source))
     layout = target.shape, target.is_transposed
     if not isinstance(source, PackedTensor) or (source.shape, source.is_transposed) != layout:
         plain = source.dequantize() if isinstance(source, _Computed) else source
@@ -364,9 +363,9 @@ def _addmm(c: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) ->
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
-    aten.detach.default: _alias,
-    aten.alias.default: _alias,
-    aten.t.default: lambda x: _alias(x, True),
+    aten.detach.default: _permute,
+    aten.alias.default: _permute,
+    aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: _permute,
     aten.clone.default: _to_copy,

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from autogemm.ops.quantized.tensor import PackedTensor
 from autogemm.problem.formats import Packing
 from autogemm.runtime.host import any_autocast
 
+P = ParamSpec("P")
+
 
 def quantize(
     weight: Tensor, format: str, group_size: int | None = None, *, zero_points: bool = False
@@ -26,9 +29,18 @@ def quantize(
     group_size: how many weights along K share a scale; -1 for a whole row. Each format has its usual one.
     """
     packing = Packing.of(format, group_size, zero_points)
-    with torch.no_grad():
-        plain = weight.dequantize() if isinstance(weight, PackedTensor) else weight
-        return QuantizedWeight(encoding.rounded(plain, packing))
+    plain = weight.dequantize() if isinstance(weight, PackedTensor) else weight
+    return QuantizedWeight(encoding.rounded(plain, packing))
+
+
+def _constructor(read: Callable[P, Encoded]) -> staticmethod[P, QuantizedWeight]:
+    """A method with the arguments and the docstring of `read`."""
+
+    @functools.wraps(read, assigned=("__doc__",))
+    def construct(*args: P.args, **kwargs: P.kwargs) -> QuantizedWeight:
+        return QuantizedWeight(read(*args, **kwargs))
+
+    return staticmethod(construct)
 
 
 class QuantizedWeight(torch.nn.Module):
@@ -44,81 +56,12 @@ class QuantizedWeight(torch.nn.Module):
         super().__init__()
         self.register_buffer("packed", PackedTensor.of(encoded))
 
-    @classmethod
-    def pack(
-        cls,
-        values: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None = None,
-        *,
-        format: str,
-        group_size: int | None = None,
-        dtype: torch.dtype | None = None,
-        tensor_scale: Tensor | float = 1,
-        order: Tensor | None = None,
-    ) -> QuantizedWeight:
-        """`(values - zeros) * scales * tensor_scale`. Zeros that are floats are added after `scales` instead.
-
-        values: (N, K) or (groups, N, K): integers, or the format's own dtype, or its codes in uint8.
-        scales: (N, K / group_size); or one for each row, each block of 128×128, or the whole matrix.
-        dtype:  of the activations; by default that of the scales, or bfloat16.
-        order:  column i of `values` multiplies input `order[i]`.
-        """
-        options = {"group_size": group_size, "dtype": dtype, "tensor_scale": tensor_scale, "order": order}
-        return cls(encoding.given(values, scales, zeros, format=format, **options))  # type: ignore[arg-type]
-
-    @classmethod
-    def from_gptq(
-        cls,
-        qweight: Tensor,
-        qzeros: Tensor,
-        scales: Tensor,
-        g_idx: Tensor | None = None,
-        *,
-        bits: int = 4,
-        checkpoint_format: str = "gptq",
-        group_size: int | None = None,
-        quantizer: str | None = None,
-    ) -> QuantizedWeight:
-        """From a layer's tensors. The keywords are those of the checkpoint's `quantization_config`.
-
-        quantizer: "gptqmodel" or "autogptq", which wrote it; the config's `meta` names the first.
-        """
-        declared: Any = {
-            "checkpoint_format": checkpoint_format,
-            "group_size": group_size,
-            "quantizer": quantizer,
-        }
-        return cls.pack(**checkpoints.gptq(qweight, qzeros, scales, g_idx, bits=bits, **declared))
-
-    @classmethod
-    def from_awq(
-        cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None
-    ) -> QuantizedWeight:
-        return cls.pack(**checkpoints.awq(qweight, qzeros, scales, group_size=group_size))
-
-    @classmethod
-    def from_compressed_tensors(
-        cls,
-        tensors: Mapping[str, Tensor],
-        *,
-        group_size: int | None = None,
-        block_structure: Sequence[int] | None = None,
-    ) -> QuantizedWeight:
-        """From a layer's tensors by their last names, as `weight_scale`. The keywords are its scheme's."""
-        return cls.pack(
-            **checkpoints.compressed_tensors(tensors, group_size=group_size, block_structure=block_structure)
-        )
-
-    @classmethod
-    def from_torchao(cls, tensor: Tensor) -> QuantizedWeight:
-        """From the weight of a layer that torchao has quantized, but not its activations."""
-        return cls.pack(**checkpoints.torchao(tensor))
-
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> QuantizedWeight:
-        """From what `state_dict` gave, whose keys may start with a `prefix` such as "proj.weight."."""
-        return cls(stored.read(state, prefix))
+    pack = _constructor(encoding.exact)
+    from_gptq = _constructor(checkpoints.gptq)
+    from_awq = _constructor(checkpoints.awq)
+    from_compressed_tensors = _constructor(checkpoints.compressed_tensors)
+    from_torchao = _constructor(checkpoints.torchao)
+    from_state_dict = _constructor(stored.read)
 
     def dequantize(self) -> Tensor:
         """The plain weight that it stands for."""
@@ -161,15 +104,12 @@ class QuantizedWeight(torch.nn.Module):
         )
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
-        if f"{prefix}header" not in state and f"{prefix}packed" not in state:
+        key = f"{prefix}packed"
+        if key not in state and f"{prefix}header" not in state:
             rest[2].append(f"{prefix}header")
             return
-        new = (
-            state[f"{prefix}packed"]
-            if f"{prefix}packed" in state
-            else PackedTensor.of(stored.read(state, prefix))
-        )
-        super()._load_from_state_dict({f"{prefix}packed": new}, prefix, *rest)
+        new = state[key] if key in state else PackedTensor.of(stored.read(state, prefix))
+        super()._load_from_state_dict({key: new}, prefix, *rest)
 
     def __getstate__(self) -> dict[str, Tensor]:
         return dict(self.state_dict())
