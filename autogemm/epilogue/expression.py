@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, KeysView
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from autogemm.errors import InputError
 
@@ -126,39 +128,25 @@ class Input(Expr):
         return f"{self.kind}{self.index}" + (f"_{self.dtype}" if self.dtype else "")
 
 
-@dataclass(frozen=True, eq=False)
+_applications: WeakValueDictionary[tuple[object, ...], Apply] = WeakValueDictionary()
+_applications_lock = threading.Lock()
+
+
+@dataclass(frozen=True, eq=False, init=False)
 class Apply(Expr):
+    """Equal ones are the same object, so that comparing or hashing one never goes through its arguments."""
+
     op: str
     args: tuple[Expr, ...]
 
-    def __post_init__(self) -> None:
-        hash(self)  # now, while the arguments have theirs, so that it never recurses
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.op, self.args))
-
-    def __hash__(self) -> int:
-        return self._hash
+    def __new__(cls, op: str, args: tuple[Expr, ...]) -> Apply:
+        vars(new := super().__new__(cls)).update(op=op, args=args)
+        key = op, *(id(arg) if isinstance(arg, Apply) else repr(arg) for arg in args)  # 0.0 is not -0.0
+        with _applications_lock:
+            return _applications.setdefault(key, new)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Apply, (self.op, self.args)  # a string's hash differs between processes
-
-    def __eq__(self, other: object) -> bool:
-        pending: list[tuple[object, object]] = [(self, other)]
-        compared = set()
-        while pending:
-            first, second = pending.pop()
-            if first is second or (id(first), id(second)) in compared:
-                continue
-            if isinstance(first, Apply) and isinstance(second, Apply):
-                if (first._hash, first.op, len(first.args)) != (second._hash, second.op, len(second.args)):
-                    return False
-                compared.add((id(first), id(second)))
-                pending += zip(first.args, second.args, strict=True)
-            elif type(first) is not type(second) or first != second:
-                return False
-        return True
+        return Apply, (self.op, self.args)
 
     @cached_property
     def nodes(self) -> KeysView[Expr]:

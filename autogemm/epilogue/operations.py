@@ -1,8 +1,8 @@
 """The operations of an epilogue, and their lowering to the primitives that code generators spell.
 
 An operation with a `definition` needs nothing else: CUDA, CUTLASS, Triton and the reference all
-expand it. One without is a primitive, spelled in templates/include/autogemm/math.cuh and in
-templates/triton/math.py.j2.
+expand it. One without is a primitive, spelled in templates/include/autogemm/math.cuh, in
+templates/triton/math.py.j2 and in runtime/evaluate.py.
 """
 
 import math
@@ -15,7 +15,6 @@ from autogemm.epilogue.expression import Apply, Epilogue, Expr, call
 @dataclass(frozen=True)
 class Operation:
     arity: int
-    torch_name: str | None = None  # the function under `torch` that computes it in one kernel
     definition: Callable[..., Expr] | None = None
 
 
@@ -39,30 +38,30 @@ def _silu_slope(x: Expr) -> Expr:
 
 
 OPERATIONS = {
-    "add": Operation(2, "add"),
-    "sub": Operation(2, "sub"),
-    "mul": Operation(2, "mul"),
-    "div": Operation(2, "div"),
-    "maximum": Operation(2, "maximum"),  # maximum and minimum propagate NaN, as torch's do
-    "minimum": Operation(2, "minimum"),
-    "neg": Operation(1, "neg"),
-    "abs": Operation(1, "abs"),
-    "exp": Operation(1, "exp"),
-    "erf": Operation(1, "erf"),
-    "tanh": Operation(1, "tanh"),
-    "sigmoid": Operation(1, "sigmoid"),
-    "normal_cdf": Operation(1, "special.ndtr"),
+    "add": Operation(2),
+    "sub": Operation(2),
+    "mul": Operation(2),
+    "div": Operation(2),
+    "maximum": Operation(2),  # maximum and minimum propagate NaN, as torch's do
+    "minimum": Operation(2),
+    "neg": Operation(1),
+    "abs": Operation(1),
+    "exp": Operation(1),
+    "erf": Operation(1),
+    "tanh": Operation(1),
+    "sigmoid": Operation(1),
+    "normal_cdf": Operation(1),
     "relu_grad": Operation(2),  # relu_grad(g, x) is 0 where x <= 0, and g elsewhere
     "bf16": Operation(1),  # casts round to that type and come back to fp32
     "fp16": Operation(1),
-    "relu": Operation(1, "relu", lambda x: call("maximum", x, 0)),
-    "gelu": Operation(1, "nn.functional.gelu", lambda x: x * call("normal_cdf", x)),
-    "gelu_tanh": Operation(1, None, lambda x: x * _gelu_tanh_gate(x)),
-    "silu": Operation(1, "nn.functional.silu", lambda x: x * call("sigmoid", x)),
-    "clamp": Operation(3, None, lambda x, low, high: call("minimum", call("maximum", x, low), high)),
-    "gelu_grad": Operation(2, "ops.aten.gelu_backward", lambda g, x: g * _gelu_slope(x)),
-    "gelu_tanh_grad": Operation(2, None, lambda g, x: g * _gelu_tanh_slope(x)),
-    "silu_grad": Operation(2, "ops.aten.silu_backward", lambda g, x: g * _silu_slope(x)),
+    "relu": Operation(1, lambda x: call("maximum", x, 0)),
+    "gelu": Operation(1, lambda x: x * call("normal_cdf", x)),
+    "gelu_tanh": Operation(1, lambda x: x * _gelu_tanh_gate(x)),
+    "silu": Operation(1, lambda x: x * call("sigmoid", x)),
+    "clamp": Operation(3, lambda x, low, high: call("minimum", call("maximum", x, low), high)),
+    "gelu_grad": Operation(2, lambda g, x: g * _gelu_slope(x)),
+    "gelu_tanh_grad": Operation(2, lambda g, x: g * _gelu_tanh_slope(x)),
+    "silu_grad": Operation(2, lambda g, x: g * _silu_slope(x)),
 }
 
 # Each has a `<name>_grad(g, x)`.

@@ -3,11 +3,7 @@
 torch.compile traces these, and the backend then finds the GEMMs in the graph.
 """
 
-import functools
-from collections.abc import Callable
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import has_torch_function_variadic
 
@@ -15,13 +11,8 @@ from autogemm.ops import checks
 from autogemm.ops.eligibility import autocast
 from autogemm.ops.operator import opaque_to_dynamo
 from autogemm.runtime import eight_bit, stock
+from autogemm.runtime.evaluate import FUNCTIONS
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "silu": F.silu,
-}
 _int_matmul = opaque_to_dynamo(eight_bit.int_matmul)  # Dynamo cannot read a storage offset
 
 
@@ -68,7 +59,7 @@ def linear(
         y = stock.linear(x, weight, bias)
     else:  # which of these torch's linear takes depends on the strides of x
         y = stock.linear(x, weight) + bias
-    y = ACTIVATIONS[activation](y) if activation else y
+    y = FUNCTIONS[activation](y) if activation else y
     return y if residual is None else add_residual(y, residual)
 
 
@@ -81,4 +72,4 @@ def gated_linear(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu
     checks.activation(activation)
     x, gate, up = autocast((x, gate, up))
     checks.gated_linear(x, gate, up)
-    return ACTIVATIONS[activation](stock.linear(x, gate)) * stock.linear(x, up)
+    return FUNCTIONS[activation](stock.linear(x, gate)) * stock.linear(x, up)

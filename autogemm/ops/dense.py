@@ -21,6 +21,7 @@ from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weigh
 from autogemm.problem.formats import Packing
 from autogemm.problem.signature import Operand, Signature
 from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.evaluate import FUNCTIONS
 from autogemm.runtime.host import any_autocast
 
 Call = Callable[[Gemm, Sequence[Tensor], Sequence[float]], Tensor]  # `operator.call`, or `call_eagerly`
@@ -227,7 +228,7 @@ def _linear_in_steps(
     )
     if bias is not None and bias.dim() != 1:
         y = linear_by(call, x, weight, None, None, None) + bias
-        y = composite.ACTIVATIONS[activation](y) if activation else y
+        y = FUNCTIONS[activation](y) if activation else y
     elif x.dim() == 1:
         y = linear_by(call, x[None], weight, bias, activation, None)[0]
     else:

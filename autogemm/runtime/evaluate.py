@@ -6,17 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from autogemm.epilogue import OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar
 
-# For operations that no function of torch matches by name and arguments.
-_SPELLED_OUT: dict[str, Callable[..., Tensor]] = {
+# Each primitive, and each other operation that torch computes in one kernel.
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "maximum", "minimum")},
+    **{op: getattr(torch, op) for op in ("neg", "abs", "exp", "erf", "tanh", "sigmoid")},
+    "normal_cdf": torch.special.ndtr,
     "bf16": lambda x: x.bfloat16().to(x.dtype),
     "fp16": lambda x: x.half().to(x.dtype),
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu": F.silu,
     "relu_grad": lambda g, x: torch.where(x <= 0, 0, g),
-    "gelu_tanh": lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-    "gelu_tanh_grad": lambda g, x: torch.ops.aten.gelu_backward(g, x, approximate="tanh"),
+    "gelu_grad": torch.ops.aten.gelu_backward,
+    "gelu_tanh_grad": functools.partial(torch.ops.aten.gelu_backward, approximate="tanh"),
+    "silu_grad": torch.ops.aten.silu_backward,
 }
 # The usual last steps of an epilogue, in the form that takes `out`.
 _WRITING: dict[str, Callable[..., Tensor]] = {
@@ -72,13 +81,12 @@ class _Values(dict[Expr, Any]):
         if isinstance(node, Input):
             return self._inputs[node.index]
         assert isinstance(node, Apply)
-        operation = OPERATIONS[node.op]
         if node.op in _TAKE_NUMBERS and any(isinstance(self[arg], Tensor) for arg in node.args):
             return getattr(operator, node.op.replace("div", "truediv"))(*(self[arg] for arg in node.args))
-        name = operation.torch_name
-        if function := operator.attrgetter(name)(torch) if name else _SPELLED_OUT.get(node.op):
+        if function := FUNCTIONS.get(node.op):
             tensors = list(map(self.tensor, node.args))  # torch's gradients of activations do not broadcast
             are_unlike = node.op.endswith("_grad") and tensors[0].shape != tensors[1].shape
             return function(*torch.broadcast_tensors(*tensors) if are_unlike else tensors)
-        assert operation.definition
-        return self[operation.definition(*node.args)]
+        definition = OPERATIONS[node.op].definition
+        assert definition
+        return self[definition(*node.args)]

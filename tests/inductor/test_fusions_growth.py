@@ -185,3 +185,4 @@ def test_a_copy_of_an_expression_keeps_the_sign_of_each_zero():
     expression = ACC / Const(0.0) + ACC / Const(-0.0)
     for each in (expression.rewrite(lambda node: node), copy.deepcopy(expression)):
         assert (each, str(each)) == (expression, "acc / 0.0 + acc / -0.0")
+    assert expression.args[0] != expression.args[1]

@@ -6,30 +6,16 @@ their form. That is sound for smooth expressions, and no other is tried.
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Sequence
 
-from autogemm.epilogue import ACC, OPERATIONS, UP, Apply, Const, Expr, Scalar, call
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
+from autogemm.epilogue import ACC, UP, Apply, Const, Epilogue, Expr, Scalar, call
+from autogemm.runtime.evaluate import evaluate
 
-def _sigmoid(x: float) -> float:
-    return 1 / (1 + math.exp(-x)) if x > -700 else 0.0
-
-
-_SMOOTH: dict[str, Callable[..., float]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "exp": math.exp,
-    "erf": math.erf,
-    "tanh": math.tanh,
-    "sigmoid": _sigmoid,
-    "normal_cdf": lambda x: math.erfc(-x / math.sqrt(2)) / 2,
-}
 _CURVES = ("exp", "erf", "tanh", "sigmoid")
 _NAMED = ("gelu", "gelu_tanh", "silu")
+_SMOOTH = {"add", "sub", "mul", "div", "neg", "normal_cdf", *_CURVES, *_NAMED, *(f"{x}_grad" for x in _NAMED)}
 
 _X, _G = Scalar(-1), Scalar(-2)
 _UNARY = [call(name, _X) for name in (*_NAMED, "sigmoid")]
@@ -62,7 +48,7 @@ def _as_named(expression: Apply) -> Apply | None:
         return None
     for x in _candidates(expression):
         factors = _parts_without(x, expression)
-        if len(factors) <= 1 and (form := _form_of(expression, (x, *factors))):
+        if factors is not None and len(factors) <= 1 and (form := _form_of(expression, (x, *factors))):
             meanings: dict[Expr, Expr] = dict(zip((_X, _G), (x, *factors), strict=False))
             named = form.rewrite(lambda node, meanings=meanings: meanings.get(node, node))  # type: ignore[misc]
             return named if isinstance(named, Apply) else None
@@ -83,46 +69,36 @@ def _varies(expression: Expr) -> bool:
     return any(not isinstance(node, Apply | Const) for node in expression.nodes)
 
 
-def _parts_without(x: Expr, expression: Expr) -> set[Expr]:
-    """The largest parts of the expression that vary, but not through x."""
+def _parts_without(x: Expr, expression: Expr) -> set[Expr] | None:
+    """The largest parts of the expression that vary, but not through x. None if it is not smooth in x."""
     parts, seen, pending = set(), {x}, [expression]
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             if isinstance(node, Apply) and x in node.nodes:
+                if node.op not in _SMOOTH:
+                    return None
                 pending += node.args
             elif _varies(node):
                 parts.add(node)
     return parts
 
 
-def _form_of(expression: Expr, variables: Sequence[Expr]) -> Expr | None:
+def _form_of(expression: Expr, variables: tuple[Expr, ...]) -> Expr | None:
     """The form that has the same values, as a function of x or of x and a factor."""
+    found = _values(expression, variables)
     forms = _UNARY if len(variables) == 1 else _BINARY
-    for point in _POINTS:
-        try:
-            found = _value(expression, dict(zip(variables, point, strict=False)))
-        except (KeyError, ArithmeticError):
-            return None
-        least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
-        forms = [x for x in forms if math.isclose(found, _at(x, point), rel_tol=_TOLERANCE, abs_tol=least)]
-        if not forms:
-            return None
-    return forms[0]
+    return next((form for form in forms if all(map(_is_close, _POINTS, found, _values(form)))), None)
 
 
-@functools.cache
-def _at(form: Expr, point: tuple[float, float]) -> float:
-    return _value(form, dict(zip((_X, _G), point, strict=True)))
+def _is_close(point: tuple[float, float], first: float, second: float) -> bool:
+    least = _TOLERANCE if point[0] in _NEAR else _TAIL_TOLERANCE
+    return math.isclose(first, second, rel_tol=_TOLERANCE, abs_tol=least)
 
 
-def _value(expression: Expr, known: dict[Expr, float]) -> float:
-    """Adds what it computes to `known`. Raises KeyError at an operation that is not smooth."""
-    if isinstance(expression, Const):
-        return expression.value
-    if isinstance(expression, Apply) and expression not in known:
-        if definition := OPERATIONS[expression.op].definition:
-            known[expression] = _value(definition(*expression.args), known)
-        else:
-            known[expression] = _SMOOTH[expression.op](*(_value(arg, known) for arg in expression.args))
-    return known[expression]
+@functools.lru_cache(maxsize=1024)
+def _values(expression: Expr, variables: tuple[Expr, ...] = (_X, _G)) -> list[float]:
+    """At each of the points."""
+    with _disable_current_modes():  # a compiler's tensors are fake
+        known = zip(variables, torch.tensor(_POINTS, dtype=torch.float64, device="cpu").T, strict=False)
+        return evaluate(Epilogue((expression,)), dict(known), (), ())[0].tolist()

@@ -5,13 +5,13 @@ import heapq
 import operator
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
 
-from autogemm.epilogue import ACC, Epilogue, Expr, Input
+from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input
 from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
 from autogemm.inductor.graph import pointwise, sites
 from autogemm.inductor.graph.activations import recognise
@@ -38,6 +38,23 @@ _MOST_TERMS = 600  # an epilogue's text is a tree, so a value that is used twice
 _MOST_DEPTH = 96  # keeps the recursion over an expression far from Python's limit
 
 
+class Seed(NamedTuple):
+    """A product that a chain starts from: a GEMM's, or the gate or the up projection of a gated pair."""
+
+    whole: sites.Site
+    site: sites.Site  # with only its own columns
+    node: Node
+    shape: Sequence[Any] | None = None
+
+
+class Placement(NamedTuple):
+    """Where a node's value lies in the outputs of the fused call."""
+
+    output: int = 0
+    shape: Sequence[Any] | None = None
+    columns: tuple[int, int] | None = None
+
+
 @dataclass(frozen=True)
 class Step:
     """The value of a node in a chain."""
@@ -55,7 +72,7 @@ class Chain:
     epilogue: Epilogue
     inputs: tuple[Value, ...]
     out_dtype: torch.dtype
-    results: Mapping[Node, tuple[int, Sequence[Any] | None]]  # for those used elsewhere: output and shape
+    results: Mapping[Node, Placement]  # for those used elsewhere
     nodes: frozenset[Node]
     has_own_kernel: bool  # unfused; if not, Inductor folds the chain into the kernel that follows it
     saved_bytes: int  # for each element, of the traffic of whichever kernel that is
@@ -95,17 +112,21 @@ class Uses:
 
 
 class Tracer:
-    """Grows one chain. `taken` are the nodes of other fusions."""
+    """Grows one chain, from acc or from acc and up. `taken` are the nodes of other fusions."""
 
-    def __init__(self, product: sites.Site, order: Order, uses: Uses, taken: Collection[Node]) -> None:
-        self._site, self._order, self._uses, self._taken = product, order, uses, taken
-        self._leading = [hint(size) for size in value(product.node).shape[:-2]]
+    def __init__(self, seeds: Sequence[Seed], order: Order, uses: Uses, taken: Collection[Node]) -> None:
+        self._site, self._order, self._uses, self._taken = seeds[0].site, order, uses, taken
+        self._leading = [hint(size) for size in value(self._site.node).shape[:-2]]
         self._inputs: dict[Value, Input] = {}
-        self._seeds: Collection[Node] = ()
-        self._steps: dict[Node, Step] = {}
         self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
+        self._accumulators = (ACC, UP)[: len(seeds)]
+        self._steps = {
+            seed.node: Step(self._start(seed.site, accumulator), seed.node, seed.shape)
+            for seed, accumulator in zip(seeds, self._accumulators, strict=True)
+        }
+        self._seeds = set(self._steps)
 
-    def start(self, site: sites.Site, accumulator: Expr) -> Expr:
+    def _start(self, site: sites.Site, accumulator: Expr) -> Expr:
         """What a GEMM itself makes of its product."""
 
         def rule(node: Expr) -> Expr:
@@ -115,12 +136,11 @@ class Tracer:
 
         return site.signature.expression.outputs[0].rewrite(rule)
 
-    def best(self, seeds: Mapping[Node, Step], must_use: Collection[Expr]) -> Chain | None:
+    def best(self) -> Chain | None:
         """Of the chains that end after each further node, the one that saves the most traffic."""
-        self._seeds, self._steps = seeds, dict(seeds)
         best, best_score = None, 0.0
         for _ in self._grow():
-            if (chain := self._cut()) and all(x in chain.epilogue.outputs[0].nodes for x in must_use):
+            if (chain := self._cut()) and chain.epilogue.outputs[0].nodes >= {*self._accumulators}:
                 written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
                 score = chain.saved_bytes + chain.has_own_kernel - written / 16
                 if score >= best_score:
@@ -274,7 +294,7 @@ class Tracer:
             is_absorbed = Reader.IN_PASSING in readers or (Reader.SUMMING_ROWS in readers and not is_stored)
             saved += out_dtype.itemsize * (is_stored - is_absorbed)
             has_own_kernel &= not is_absorbed
-        results = {node: (tensors.index(steps[node].tensor), steps[node].shape) for node in used}
+        results = {node: Placement(tensors.index(steps[node].tensor), steps[node].shape) for node in used}
         nodes = frozenset({*steps, *(helper for step in steps.values() for helper in step.helpers)})
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
 

@@ -5,15 +5,14 @@ import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.graph.chains import Chain, Step, Tracer, Uses, is_view
+from autogemm.inductor.graph.chains import Placement, Seed, Tracer, Uses, is_view
 from autogemm.inductor.graph.sites import READERS, Site
 from autogemm.inductor.values import (
     CAST,
@@ -35,15 +34,6 @@ _MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
 
 
 @dataclass(frozen=True)
-class Placement:
-    """Where a node's value lies in the outputs of the fused call."""
-
-    output: int = 0
-    shape: Sequence[Any] | None = None
-    columns: tuple[int, int] | None = None
-
-
-@dataclass(frozen=True)
 class Fusion:
     site: Site
     call: Call
@@ -57,16 +47,6 @@ class Fusion:
     def alone(cls, site: Site, call: Call) -> "Fusion":
         """The GEMM as it is, but as a call of ours."""
         return cls(site, call, (site,), {site.node: Placement()}, frozenset([site.node]))
-
-
-@dataclass(frozen=True)
-class _Half:
-    """The gate or the up projection of a gated pair."""
-
-    whole: Site
-    site: Site  # with only its own columns
-    node: Node
-    shape: Sequence[Any] | None
 
 
 class Finder:
@@ -122,7 +102,7 @@ class Finder:
                 yield from self._merged_weight(first)
                 for second in group[place + 1 : place + 3]:
                     if same(value(first.node).shape, value(second.node).shape):
-                        yield self._pair([_Half(x, x, x.node, None) for x in (first, second)], ())
+                        yield self._chain([Seed(x, x, x.node) for x in (first, second)])
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
@@ -140,38 +120,32 @@ class Finder:
         if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
             return
         halves = [
-            _Half(site, half, piece, shape)
+            Seed(site, half, piece, shape)
             for piece, start in zip(pieces, starts, strict=True)
             if start is not None and (half := site.columns(start, start + width // 2))
         ]
-        yield self._pair(halves, (*path, *splits)) if len(halves) == 2 else None
-
-    def _pair(self, halves: Sequence[_Half], between: Sequence[Node]) -> Fusion | None:
-        def follow(gate: _Half, up: _Half) -> Chain | None:
-            tracer = Tracer(gate.site, self._order, self._uses, self._taken)
-            seeds = {
-                half.node: Step(tracer.start(half.site, accumulator), half.node, half.shape)
-                for half, accumulator in ((gate, ACC), (up, UP))
-            }
-            return tracer.best(seeds, (ACC, UP))
-
-        gate, up = halves
-        chain = follow(gate, up)
-        if chain and _is_activated(chain.epilogue, UP) and not _is_activated(chain.epilogue, ACC):
-            gate, up, chain = up, gate, follow(up, gate)
-        if chain is None:
-            return None
-        site = gate.site.beside([up.site], is_gated=True)
-        products = {half.site.node: half.whole for half in halves}
-        return _from_chain(site, tuple(products.values()), replace(chain, nodes=chain.nodes | {*between}))
+        yield self._chain(halves, (*path, *splits)) if len(halves) == 2 else None
 
     def _chains(self) -> Iterator[Fusion | None]:
-        for site in self._products:
-            if site.node not in self._taken:
-                tracer = Tracer(site, self._order, self._uses, self._taken)
-                seed = Step(tracer.start(site, ACC), site.node)
-                chain = tracer.best({site.node: seed}, (ACC,))
-                yield _from_chain(site, (site,), chain) if chain else None
+        return (self._chain([Seed(x, x, x.node)]) for x in self._products if x.node not in self._taken)
+
+    def _chain(self, seeds: Sequence[Seed], between: Sequence[Node] = ()) -> Fusion | None:
+        """One product or two, with the best chain after them. Of two, the activated one becomes the gate."""
+        chain = Tracer(seeds, self._order, self._uses, self._taken).best()
+        if chain and seeds[1:] and _activated(chain.epilogue) == {UP}:
+            seeds = seeds[::-1]
+            chain = Tracer(seeds, self._order, self._uses, self._taken).best()
+        if chain is None:
+            return None
+        site = seeds[0].site.beside([seeds[1].site], is_gated=True) if seeds[1:] else seeds[0].site
+        try:
+            site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
+            call = site.call()
+        except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
+            return None
+        products, nodes = tuple({x.site.node: x.whole for x in seeds}.values()), chain.nodes | {*between}
+        savings = chain.has_own_kernel, chain.saved_bytes
+        return Fusion(site, call, products, chain.results, nodes, *savings) if call else None
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
@@ -186,18 +160,6 @@ class Finder:
                 }
                 if call := site.call():
                     yield Fusion(site, call, tuple(parts), results, frozenset(results))
-
-
-def _from_chain(site: Site, products: tuple[Site, ...], chain: Chain) -> Fusion | None:
-    try:
-        site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
-        call = site.call()
-    except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
-        return None
-    if call is None:
-        return None
-    results = {node: Placement(output, shape) for node, (output, shape) in chain.results.items()}
-    return Fusion(site, call, products, results, chain.nodes, chain.has_own_kernel, chain.saved_bytes)
 
 
 def _can_fuse(site: Site) -> bool:
@@ -248,9 +210,10 @@ def _start_of_half(piece: Node, whole: Node) -> int | None:
     return int(part.storage_offset() - outer.storage_offset())
 
 
-def _is_activated(epilogue: Epilogue, accumulator: Expr) -> bool:
-    curves = [x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul")]
-    return any(accumulator in curve.nodes for curve in curves)
+def _activated(epilogue: Epilogue) -> set[Expr]:
+    """Those of acc and up that pass through more than sums and products."""
+    curves = (x for x in epilogue.nodes if isinstance(x, Apply) and x.op not in ("add", "sub", "mul"))
+    return {x for curve in curves for x in (ACC, UP) if x in curve.nodes}
 
 
 def _bound_to_strides(order: Order) -> set[Node]:

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import sites
-from autogemm.inductor.graph.chains import is_view
-from autogemm.inductor.graph.fusions import Fusion, Placement, mutates
+from autogemm.inductor.graph.chains import Placement, is_view
+from autogemm.inductor.graph.fusions import Fusion, mutates
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.values import CAST, RESHAPES, Lazy, aten, is_static, same, value
 from autogemm.problem.signature import numbered

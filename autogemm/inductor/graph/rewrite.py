@@ -55,16 +55,15 @@ class Rewriter:
     def fuse(self, fusion: Fusion) -> None:
         """Takes any of those that one Finder found: together they make no cycle."""
         origin = fusion.site.node
-        with self._graph.inserting_before(origin):
-            fused = self._add(Lazy(planned_gemm, fusion.site.operands, str(fusion.call)), origin)
-            count = len(fusion.site.signature.having("out"))
-            outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
-            new = {}
-            for node, result in fusion.results.items():
-                piece: Any = outputs[result.output]
-                piece = Lazy(aten.slice.Tensor, piece, -1, *result.columns) if result.columns else piece
-                piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
-                new[node] = self._add(piece, origin)
+        fused = self._add(Lazy(planned_gemm, fusion.site.operands, str(fusion.call)), origin)
+        count = len(fusion.site.signature.having("out"))
+        outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
+        new = {}
+        for node, result in fusion.results.items():
+            piece: Any = outputs[result.output]
+            piece = Lazy(aten.slice.Tensor, piece, -1, *result.columns) if result.columns else piece
+            piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
+            new[node] = self._add(piece, origin)
         self._replaced |= new
 
     def to_reduction(self, node: Node) -> None:
@@ -78,15 +77,13 @@ class Rewriter:
         total = Lazy(aten.sum.dim_IntList, terms, (value(node).dim() - 1,))
         if is_narrow or not (dtype.is_floating_point or dtype.is_complex):  # integers are summed in int64
             total = Lazy(CAST, total, dtype)
-        with self._graph.inserting_before(node):
-            self._replaced[node] = self._add(total, node)
+        self._replaced[node] = self._add(total, node)
 
     def split_sum_of_products(self, node: Node) -> None:
         """Into the two calls that Inductor's own ATen choice for it makes."""
         a, b, c, d = (node.kwargs[name] for name in _FOUR_MATRICES)
         first = Lazy(aten.mm.default, a, b)
-        with self._graph.inserting_before(node):
-            self._replaced[node] = self._add(Lazy(aten.addmm.default, first, c, d), node)
+        self._replaced[node] = self._add(Lazy(aten.addmm.default, first, c, d), node)
 
     def _current(self, node: Node) -> Node:
         return self._replaced.get(node, node)
@@ -99,5 +96,6 @@ class Rewriter:
             node.meta = {key: origin.meta[key] for key in _PROVENANCE if key in origin.meta} | {"val": fake}
             return node
 
-        added: Node = resolve(operand, self._current, apply)
+        with self._graph.inserting_before(origin):
+            added: Node = resolve(operand, self._current, apply)
         return added

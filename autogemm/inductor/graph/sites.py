@@ -25,7 +25,11 @@ from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import arrange
 
 OWN = torch.ops.autogemm.gemm.default
+_DTYPES = tuple(dtypes.DTYPES)
 _MOST_BOUNDED = 1 << 17  # a higher bound on a size is as good as none
+_SLOTS = {"self": "a", "mat2": "b0", "bias": "input0", "offs": "offsets"}  # by ATen's names for them
+
+Given = dict[str, Any]  # the arguments of a node that are not None, by their slots or else their names
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ class Site:
 
     def with_epilogue(self, epilogue: Epilogue, inputs: Sequence[Value], out_dtype: torch.dtype) -> "Site":
         """Raises InputError for a dtype that we lack."""
-        out = Operand(dtypes.parse(out_dtype, tuple(dtypes.DTYPES)))
+        out = Operand(dtypes.parse(out_dtype, _DTYPES))
         signature = replace(self.signature, out=out, epilogue="" if epilogue.is_identity else str(epilogue))
         return replace(self, signature=signature, values={**self.values, **numbered("input", inputs)})
 
@@ -102,7 +106,9 @@ def read(node: Node) -> Site | None:
         return None
     if dtypes.lookup(value(node).dtype) is None:
         return None
-    site = reader(node, *node.args, **node.kwargs)
+    names = (argument.name for argument in cast(Any, node.target)._schema.arguments)
+    arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
+    site = reader(node, {_SLOTS.get(name, name): x for name, x in arguments.items() if x is not None})
     if site is None or not all(meta_of(each).numel() for each in (node, site.a)):
         return None
     if any(value(each).device != value(node).device for each in node.all_input_nodes):
@@ -136,19 +142,14 @@ def _bounds(problem: Problem, varies: Size, size: Any) -> tuple[Size, int, int]:
     return varies, min(first, last), last
 
 
-def _site(
-    node: Node, values: Mapping[str, Value | None], scalars: tuple[float, ...] = (), **flat: Any
-) -> Site:
-    signature = Signature.of(out_dtype=dtypes.parse(value(node).dtype, tuple(dtypes.DTYPES)), **flat)
-    return Site(node, signature, {name: x for name, x in values.items() if x}, scalars)
+def _site(node: Node, given: Given, scalars: tuple[float, ...] = (), **keywords: Any) -> Site:
+    signature = Signature.of(out_dtype=dtypes.parse(value(node).dtype, _DTYPES), **keywords)
+    return Site(node, signature, {slot.name: given[slot.name] for slot in signature.arguments}, scalars)
 
 
-def _product(node: Node, a: Node, b: Node, out_dtype: torch.dtype | None = None) -> Site:
-    return _site(node, {"a": a, "b0": b})
-
-
-def _affine(node: Node, c: Node, a: Node, b: Node, *, beta: Any = 1, alpha: Any = 1) -> Site | None:
+def _affine(node: Node, given: Given) -> Site | None:
     """Spelled as `autogemm.addmm` spells it, so that they share results. A 0 hides NaN: torch does that."""
+    (c, a, b), alpha, beta = cast(Sequence[Node], node.args), given.get("alpha", 1), given.get("beta", 1)
     if not all(isinstance(x, int | float) and x and math.isfinite(x) for x in (alpha, beta)):
         return None
     scalars = () if alpha == beta == 1 else (float(alpha), float(beta))
@@ -156,26 +157,15 @@ def _affine(node: Node, c: Node, a: Node, b: Node, *, beta: Any = 1, alpha: Any 
     return _site(node, {"a": a, "b0": b, "input0": c}, scalars, epilogue=epilogue)
 
 
-def _scaled(
-    node: Node,
-    a: Node,
-    b: Node,
-    scale_a: Node,
-    scale_b: Node,
-    bias: Node | None = None,
-    scale_result: Node | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> Site | None:
-    scaling = scaling_of(*map(meta_of, (a, b, scale_a, scale_b)))
-    if scaling is None or scale_result is not None:
+def _scaled(node: Node, given: Given) -> Site | None:
+    scaling = scaling_of(*(meta_of(given[name]) for name in _SCALED))
+    if scaling is None or "scale_result" in given:
         return None
-    values = {"a": a, "b0": b, "input0": bias, "scale_a": scale_a, "scale_b": scale_b}
-    return _site(
-        node, values, epilogue="acc + row0" if bias else "", scaling=scaling, fast_accum=use_fast_accum
-    )
+    epilogue, fast_accum = "acc + row0" if "input0" in given else "", given.get("use_fast_accum", False)
+    return _site(node, given, epilogue=epilogue, scaling=scaling, fast_accum=fast_accum)
 
 
+_SCALED = ("a", "b0", "scale_a", "scale_b")
 _V2_SCALINGS: dict[tuple[int, ...], str] = {
     (ScalingType.TensorWise.value, ScalingType.TensorWise.value): "tensor",
     (ScalingType.RowWise.value, ScalingType.RowWise.value): "row",
@@ -183,70 +173,38 @@ _V2_SCALINGS: dict[tuple[int, ...], str] = {
 }
 
 
-def _scaled_v2(
-    node: Node,
-    a: Node,
-    b: Node,
-    scale_a: list[Node],
-    recipe_a: list[int],
-    swizzle_a: list[int],
-    scale_b: list[Node],
-    recipe_b: list[int],
-    swizzle_b: list[int],
-    bias: Node | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: Sequence[int] = (),
-    use_fast_accum: bool = False,
-) -> Site | None:
-    scaling = _V2_SCALINGS.get((*recipe_a, *recipe_b))
-    if scaling is None or any((*swizzle_a, *swizzle_b)) or tuple(contraction_dim) not in ((), (1, 0)):
+def _scaled_v2(node: Node, given: Given) -> Site | None:
+    scaling = _V2_SCALINGS.get((*given["recipe_a"], *given["recipe_b"]))
+    is_swizzled = any((*given["swizzle_a"], *given["swizzle_b"]))
+    if scaling is None or is_swizzled or tuple(given.get("contraction_dim", ())) not in ((), (1, 0)):
         return None
-    site = _scaled(node, a, b, scale_a[0], scale_b[0], bias, use_fast_accum=use_fast_accum)
+    site = _scaled(node, given | {"scale_a": given["scale_a"][0], "scale_b": given["scale_b"][0]})
     return site if site and site.signature.scaling == scaling else None
 
 
-def _grouped(
-    node: Node,
-    a: Node,
-    b: Node,
-    offs: Node | None = None,
-    bias: Node | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Site | None:
-    if offs is None or bias is not None or value(a).dim() != 2:
+def _grouped(node: Node, given: Given) -> Site | None:
+    if "offsets" not in given or "input0" in given or value(given["a"]).dim() != 2:
         return None
-    return _site(node, {"a": a, "b0": b, "offsets": offs}, op="grouped_mm", along_k=value(b).dim() == 2)
+    return _site(node, given, op="grouped_mm", along_k=value(given["b0"]).dim() == 2)
 
 
-def _scaled_grouped(
-    node: Node,
-    a: Node,
-    b: Node,
-    scale_a: Node,
-    scale_b: Node,
-    offs: Node | None = None,
-    bias: Node | None = None,
-    scale_result: Node | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> Site | None:
-    ranks = [value(x).dim() for x in (a, b, scale_a, scale_b)]
-    if offs is None or bias or scale_result or ranks != [2, 3, 1, 2]:
+def _scaled_grouped(node: Node, given: Given) -> Site | None:
+    ranks, scale_a = [value(given[name]).dim() for name in _SCALED], given["scale_a"]
+    if "offsets" not in given or given.keys() & {"input0", "scale_result"} or ranks != [2, 3, 1, 2]:
         return None
-    of_rows = Lazy(aten.unsqueeze.default, scale_a, 1)
-    values: dict[str, Value] = {"a": a, "b0": b, "scale_a": of_rows, "scale_b": scale_b, "offsets": offs}
-    site = _site(node, values, op="grouped_mm", scaling="row", fast_accum=use_fast_accum)
+    given = given | {"scale_a": Lazy(aten.unsqueeze.default, scale_a, 1)}
+    site = _site(node, given, op="grouped_mm", scaling="row", fast_accum=given.get("use_fast_accum", False))
     return site if value(scale_a).dtype == torch.float32 and meta_of(node).is_contiguous() else None
 
 
-def _own(node: Node, tensors: Sequence[Node], text: str, scalars: Sequence[Any] = ()) -> Site | None:
+def _own(node: Node, given: Given) -> Site | None:
     """A plain float GEMM gets here only by `torch.ops.autogemm.linear` and its like, which stay whole."""
-    signature, a = gemms.parse(text).signature, value(tensors[0])
+    signature, a = gemms.parse(given["signature"]).signature, value(given["tensors"][0])
     is_ours_alone = signature.b.packing or signature.grouped or a.element_size() == 1
-    if not is_ours_alone or a.dim() != 2 or scalars:
+    if not is_ours_alone or a.dim() != 2 or given.get("scalars"):
         return None
-    out = Operand(dtypes.parse(value(node).dtype, tuple(dtypes.DTYPES)))
-    return Site(node, replace(signature, out=out), dict(zip(signature.slots, tensors, strict=False)))
+    values = dict(zip(signature.slots, given["tensors"], strict=False))
+    return Site(node, replace(signature, out=Operand(dtypes.parse(value(node).dtype, _DTYPES))), values)
 
 
 def of_fused(node: Node) -> Site:
@@ -257,12 +215,12 @@ def of_fused(node: Node) -> Site:
     return Site(node, signature, dict(zip(signature.slots, tensors, strict=False)), call.scalars)
 
 
-READERS: dict[Any, Callable[..., Site | None]] = {
-    aten.mm.default: _product,
-    aten.mm.dtype: _product,
-    aten.bmm.default: _product,
-    aten.bmm.dtype: _product,
-    aten._int_mm.default: _product,
+READERS: dict[Any, Callable[[Node, Given], Site | None]] = {
+    aten.mm.default: _site,
+    aten.mm.dtype: _site,
+    aten.bmm.default: _site,
+    aten.bmm.dtype: _site,
+    aten._int_mm.default: _site,
     aten.addmm.default: _affine,
     aten.baddbmm.default: _affine,
     aten._scaled_mm.default: _scaled,
