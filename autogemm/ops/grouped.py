@@ -55,25 +55,26 @@ def product(
     groups: Any,
     bias: Tensor | None,
     *inputs: Tensor,
-    epilogue: str = "",
     top: int = 0,
     is_gated: bool = False,
     is_transposed: bool = False,
+    **keywords: Any,
 ) -> Tensor:
     """By a plain or packed weight of (groups, N, K), or its transpose. `groups` are offsets, or indices.
 
-    The epilogue reads any bias first, and by default only adds it. Gating halves the weight and the bias.
+    `keywords` are the signature's, and `inputs` the tensors that they need after any bias. The epilogue by
+    default adds that bias. Gating halves the weight and the bias.
     """
-    inputs = inputs if bias is None else (bias, *inputs)
-    epilogue, keywords = epilogue or "acc + row0" * len(inputs), {}
+    if bias is not None:
+        inputs, keywords = (bias, *inputs), {"epilogue": "acc + row0", **keywords}
     if encoded := isinstance(weight, PackedTensor) and weight.for_kernels(x, is_transposed):
-        tensors, keywords = [encoded.words, *inputs, encoded.row_scales], encoded.packing.keywords
+        tensors, keywords = [encoded.words, *inputs, encoded.row_scales], keywords | encoded.packing.keywords
     else:
         weight = weight.plain() if isinstance(weight, PackedTensor) else weight
         tensors = [weight if is_transposed else weight.mT, *inputs]
     if is_gated:
         tensors = [half for each in tensors for half in each.chunk(2, 1 if encoded else -1)]
-    gemm = gemm_of(op="grouped_mm", epilogue=epilogue, b_count=1 + is_gated, top=int(top), **keywords)
+    gemm = gemm_of(op="grouped_mm", b_count=1 + is_gated, top=int(top), **keywords)
     return call(gemm, (x, *tensors, groups))
 
 
@@ -115,16 +116,9 @@ def scaled_grouped_mm(
         )
     if out_dtype not in checks.FLOATS:
         raise InputError(f"out_dtype must be bfloat16, float16 or float32, not {out_dtype!r}")
-    return _scaled_product(a, b, scale_a, scale_b, offs, out_dtype)
-
-
-@opaque_to_dynamo
-def _scaled_product(
-    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, offs: Tensor, out_dtype: torch.dtype
-) -> Tensor:
     scaling, scale_a = ("row", scale_a[:, None]) if scale_a.dim() == 1 else ("block", scale_a)
-    gemm = gemm_of(op="grouped_mm", scaling=scaling, out_dtype=dtypes.parse(out_dtype))
-    return call(gemm, (a, b, scale_a, scale_b, offs))
+    keywords: dict[str, Any] = {"scaling": scaling, "out_dtype": dtypes.parse(out_dtype)}
+    return product(a, b, offs, None, scale_a, scale_b, is_transposed=True, **keywords)
 
 
 def _check_groups(a: Tensor, count: int, n: int, offs: Any, bias: Tensor | None) -> None:

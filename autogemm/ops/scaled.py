@@ -1,6 +1,7 @@
 """scaled_mm."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -43,25 +44,15 @@ def scaled_mm(
         _check(*tensors)
     scaling = scaling_of(a, b, scale_a, scale_b)
     if scaling is None or out_dtype not in checks.FLOATS:
-        _check(*tensors)
-        return _torchs_recipe(a, b, scale_a, scale_b, bias, out_dtype, bool(use_fast_accum))
-    return _scaled(a, b, scale_a, scale_b, bias, scaling, out_dtype, bool(use_fast_accum))
+        return _torchs_recipe(tensors, out_dtype, bool(use_fast_accum))
+    return _scaled(tensors, scaling, out_dtype, bool(use_fast_accum))
 
 
 @opaque_to_dynamo
-def _scaled(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    scaling: str,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
-    biases, is_int8 = () if bias is None else (bias,), a.dtype is torch.int8
-    gemm = _gemm(is_int8, scaling, bias is not None, out_dtype, fast_accum)
-    return call(gemm, (a, b, scale_a, scale_b, *biases) if is_int8 else (a, b, *biases, scale_a, scale_b))
+def _scaled(tensors: Sequence[Tensor], scaling: str, out_dtype: torch.dtype, fast_accum: bool) -> Tensor:
+    a, b, *biases, scale_a, scale_b = tensors
+    gemm = _gemm(is_int8 := a.dtype is torch.int8, scaling, len(biases) > 0, out_dtype, fast_accum)
+    return call(gemm, (a, b, scale_a, scale_b, *biases) if is_int8 else tensors)
 
 
 @functools.cache
@@ -75,32 +66,23 @@ def _gemm(is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, f
     return gemm_of(_check, epilogue=epilogue, out_dtype=output, scaling=scaling, fast_accum=fast_accum)
 
 
-def _torchs_recipe(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    fast_accum: bool,
-) -> Tensor:
+def _torchs_recipe(tensors: Sequence[Tensor], out_dtype: torch.dtype, fast_accum: bool) -> Tensor:
     """For scales or an output that no kernel of ours takes: MX formats, other blocks, fp8."""
+    _check(*tensors)
+    a, b, *biases, scale_a, scale_b = tensors
     if out_dtype not in checks.FLOATS and (a.dtype == torch.int8 or out_dtype not in _TORCHS_OUT_DTYPES):
         raise InputError(f"out_dtype must be one of {', '.join(map(str, checks.FLOATS))}, not {out_dtype!r}")
     (m, k_blocks), _ = _block_shapes(a, b)
     has_b_by_column = scale_b.shape == (k_blocks, b.shape[1])
-    if (
-        has_b_by_column
-        and scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
-        and k_blocks % eight_bit.SCALE_PADDING
-    ):
+    has_a_by_block = scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
+    if has_b_by_column and has_a_by_block and k_blocks % eight_bit.SCALE_PADDING:
         scale_a = scale_a.mT.repeat_interleave(SCALE_BLOCK, 1)[:, :m].contiguous().mT  # these need no padding
     is_known = scale_a.element_size() == 1 or (
         scale_a.dtype == scale_b.dtype == torch.float32
         and (
             scale_a.numel() == scale_b.numel() == 1
             or scaling_of(a, b, scale_a, scale_b) == "row"
-            or (has_b_by_column and scale_a.shape in ((m, k_blocks), (-(-m // SCALE_BLOCK), k_blocks)))
+            or (has_b_by_column and (has_a_by_block or scale_a.shape == (m, k_blocks)))
         )
     )
     if a.dtype == torch.int8 or not is_known:
@@ -108,7 +90,9 @@ def _torchs_recipe(
     if not torch.compiler.is_compiling():
         invariance.forbid_torch(a, "only torch takes these scales", "use row or block scales")
     try:
-        return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
+        return stock.scaled_mm(
+            a, b, scale_a, scale_b, biases[0] if biases else None, None, out_dtype, fast_accum
+        )
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:

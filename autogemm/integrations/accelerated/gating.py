@@ -10,6 +10,7 @@ from torch import fx, nn
 from autogemm.integrations import activations
 
 _OF_TORCH = {"chunk", "nn", "functional", "silu", "gelu", "relu"}
+_MOST_STEPS = 7  # the projection, its chunks, two halves, the activation, the product and down
 
 
 class Plan(NamedTuple):
@@ -67,50 +68,43 @@ def _reads_only(forward: Callable[..., Any], children: set[str | None]) -> bool:
 
 
 def _match(module: nn.Module, nodes: list[fx.Node]) -> Plan | None:
-    x, down = nodes[0], nodes[-1].args[0]
-    product = _argument(down)
-    if not (_calls_child(down) and _calls(product, operator.mul)):
+    steps = nodes[1:-1]
+    if len(steps) > _MOST_STEPS or not all(node.users and node.op != "placeholder" for node in steps):
         return None
-    for active, up in (product.args, product.args[::-1]):
-        gate = _argument(active)
-        if gate is None:
-            continue
-        activator = str(active.target) if _calls_child(active) else None
-        activation = activations.name_of(module._modules[activator] if activator else active.target)
-        used = {x, gate, up, active, product, down, nodes[-1]}
-        if _are_halves(gate, up):
-            used.add(gate.args[0])
-            gate = up = gate.args[0].args[0]
-            used.add(gate)
-        elif gate.target == getattr(up, "target", None):
-            continue
-        if (
-            activation
-            and all(_calls_child(each) and _argument(each) is x for each in (gate, up))
-            and used == set(nodes)
-        ):
-            return Plan(gate.target, up.target, str(down.target), activation, activator)  # type: ignore[union-attr]
+    if any(node.op == "call_module" and node.target not in module._modules for node in steps):
+        return None  # a grandchild
+    match _tree(nodes[-1].args[0]):
+        case ("call_module", down, ("call_function", operator.mul, first, second)):
+            return _plan(module, first, second, down) or _plan(module, second, first, down)
     return None
 
 
-def _argument(node: Any) -> Any:
-    """The only one, if it is a node."""
-    if not isinstance(node, fx.Node) or len(node.args) != 1 or node.kwargs.keys() - {"inplace"}:
-        return None
-    return node.args[0] if isinstance(node.args[0], fx.Node) else None
+def _plan(module: nn.Module, active: Any, up: Any, down: str) -> Plan | None:
+    match active:
+        case (op, applied, gate) if names := _projections(gate, up):
+            activator = applied if op == "call_module" else None
+            activation = activations.name_of(module._modules[activator] if activator else applied)
+            return Plan(*names, down, activation, activator) if activation else None
+    return None
 
 
-def _calls(node: Any, target: object) -> bool:
-    return isinstance(node, fx.Node) and node.op in ("call_function", "call_method") and node.target == target
+def _projections(gate: Any, up: Any) -> tuple[str, str] | None:
+    """The children that make the gate and the up of the input: two, or one whose halves they are."""
+    match gate, up:
+        case ("call_module", first, "input"), ("call_module", second, "input") if first != second:
+            return first, second
+        case (_, operator.getitem, ("call_method", "chunk", ("call_module", both, "input"), 2, -1), 0), _:
+            return (both, both) if up == (*gate[:-1], 1) else None
+    return None
 
 
-def _calls_child(node: Any) -> bool:
-    return isinstance(node, fx.Node) and node.op == "call_module" and "." not in str(node.target)
-
-
-def _are_halves(first: Any, second: Any) -> bool:
-    if not (_calls(first, operator.getitem) and _calls(second, operator.getitem)):
-        return False
-    split = first.args[0]
-    is_split = _calls(split, "chunk") and (*split.args[1:], *split.kwargs.values()) == (2, -1)
-    return is_split and (first.args, second.args) == ((split, 0), (split, 1))
+def _tree(node: Any) -> Any:
+    """A node as (op, target, *arguments), with each argument a tree too."""
+    if not isinstance(node, fx.Node):
+        return node
+    if node.op == "placeholder":
+        return "input"
+    keywords = (
+        x for name, x in node.kwargs.items() if name != "inplace"
+    )  # a node among them matches nothing
+    return node.op, node.target, *map(_tree, node.args), *keywords
