@@ -89,10 +89,9 @@ def _torchs_recipe(tensors: Sequence[Tensor], out_dtype: torch.dtype, fast_accum
         raise InputError(_accepted(a, b, scale_a, scale_b))
     if not torch.compiler.is_compiling():
         invariance.forbid_torch(a, "only torch takes these scales", "use row or block scales")
+    bias = biases[0] if biases else None
     try:
-        return stock.scaled_mm(
-            a, b, scale_a, scale_b, biases[0] if biases else None, None, out_dtype, fast_accum
-        )
+        return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError) as error:

@@ -201,6 +201,7 @@ def switched(x):
         (lambda m, x: m.c(F.gelu(m.a(x), approximate="tanh") * m.b(x)), False),
         (lambda m, x: m.c(F.silu(m.a(x)) * m.a(x)), False),
         (lambda m, x: m.c(F.silu(m.a(x)) * 2), False),
+        (lambda m, x: (F.relu(x, inplace=True), m.c(F.silu(m.a(x)) * m.b(x)))[1], False),
         (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)) if x.sum() > 0 else x, False),
         # Each of these is a gated MLP until something is switched.
         (lambda m, x: m.c(F.silu(m.a(x)) * m.b(x if m.training else x * 2)), False),

@@ -99,6 +99,15 @@ def test_an_operator_gives_its_functions_values_and_gradients(index, is_autocast
         assert error(actual.detach(), expected.detach()) < (0.02 if is_autocast else 1e-5)
 
 
+@pytest.mark.parametrize("index", CASES)
+def test_dynamo_traces_each_function_whole(index):
+    name, args, keywords = calls(False)[index]
+    function = getattr(autogemm, name)
+    torch.compiler.reset()
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*args, **keywords), function(*args, **keywords))
+
+
 def test_the_operator_of_quantized_weights_passes_opcheck():
     weight = autogemm.quantize(torch.randn(64, 128), "int4")
     tensors = [torch.randn(3, 128, dtype=BF16), *weight.packed.encoded.tensors]
