@@ -61,9 +61,6 @@ class Backend(Protocol):
     def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
         """Moves what the command built into the cache."""
 
-    def error(self, log: str) -> str | None:
-        """The error in a failed build's log, if the source may be to blame."""
-
     def control(self, sources: Sequence[Source]) -> Source:
         """A source with the same headers and flags, that builds wherever the machine is in order."""
 
@@ -122,9 +119,6 @@ class NvccBackend:
             for s in sources
         ]
 
-    def error(self, log: str) -> str | None:
-        return diagnostics.first_error(log)
-
     def control(self, sources: Sequence[Source]) -> Source:
         includes = re.findall(r"^#include\b.*\n", "".join(source.text for source in sources), re.M)
         return replace(sources[0], symbol="autogemm_control", text="".join([*includes, _CUDA_CONTROL]))
@@ -152,10 +146,6 @@ class TritonBackend:
         launch = json.loads((folder / "launch.json").read_text())
         symbol, resources = launch.pop("function"), diagnostics.resources(log, "")
         return [Binary(self.key(sources[0]), file, symbol, resources, launch, ABI_VERSION)]
-
-    def error(self, log: str) -> str | None:
-        found = re.search(r"^rejected: (.*)", log, re.M)
-        return found[1] if found else None
 
     def control(self, sources: Sequence[Source]) -> Source:
         return TRITON_CONTROL

@@ -140,7 +140,7 @@ class Builder:
             return self._compile(jobs[::2], attempt + 1) + self._compile(jobs[1::2], attempt + 1)
         if not starved and diagnostics.toolchain_fault(log):
             raise diagnostics.broken_machine(sources[0].compiler, log, status)
-        error = None if starved else backend.error(log)
+        error = None if starved else diagnostics.first_error(log)
         if error and len(jobs) == 1:
             return [(jobs[0], error)]
         blamed = [job for job in jobs if job.source.symbol in log]

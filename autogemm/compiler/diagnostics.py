@@ -1,4 +1,4 @@
-"""Reads what nvcc and ptxas print."""
+"""Reads what nvcc, ptxas and triton_aot.py print."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from autogemm.errors import ToolchainError
 
 _ERROR = re.compile(
     r"^(?:.*[(:]\d+\)?: (?:catastrophic |fatal )?error\b|ptxas .*\berror\b|nvcc fatal"
-    r"|ptxas fatal *: (?:\(C\d+\)|Unresolved)).*",
+    r"|rejected: |ptxas fatal *: (?:\(C\d+\)|Unresolved)).*",
     re.M,
 )
 _STARVED = re.compile(
@@ -55,7 +55,7 @@ def resources(log: str, symbol: str) -> Resources:
 def first_error(log: str) -> str | None:
     """The first real error, without the flood of template instantiations, or a folder in its path."""
     found = _ERROR.search(log)
-    return re.sub(r"(?<![\w.])/\S*/", "", found[0]).strip()[:400] if found else None
+    return re.sub(r"^rejected: |(?<![\w.])/\S*/", "", found[0]).strip()[:400] if found else None
 
 
 def was_starved(log: str, status: int) -> bool:

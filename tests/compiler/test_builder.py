@@ -170,7 +170,10 @@ def test_triton_is_blamed_for_a_kernel_only_when_it_builds_another(tmp_path, mon
         assert isinstance(builder.submit([bad])[0].exception(), ToolchainError)
     with Builder(REFERENCE["sm_90a"]) as builder:
         (failure,) = builder.build([bad])
-        assert "undefined_name" in failure.detail and binaries.load(builder.key(bad)) == failure
+        assert (
+            failure.detail.startswith("NameError('undefined_name")
+            and binaries.load(builder.key(bad)) == failure
+        )
 
 
 @pytest.mark.parametrize(

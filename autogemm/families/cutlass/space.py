@@ -97,8 +97,9 @@ def options(query: Query, device: Device, installation: Installation) -> list[Op
     ]
 
 
-def _spec(query: Query, op: Operation) -> Spec:
-    return query.base._replace(schedule=op.schedule, tile=op.tile, cluster=op.cluster, stream_k=op.stream_k)
+def _spec(query: Query, operation: Operation) -> Spec:
+    main_loop = ("schedule", "tile", "cluster", "stream_k", "stages", "warps", "instruction")
+    return query.base._replace(**{field: getattr(operation, field) for field in main_loop})
 
 
 def _specs_3x(query: Query, operations: Iterable[Operation]) -> Iterator[Spec]:
@@ -117,9 +118,7 @@ def _specs_2x(query: Query, operations: Sequence[Operation]) -> Iterator[Spec]:
     out = min(query.alignment[2] // dtypes.size(query.base.out_dtype), 4 if size == 1 else 8)
     for op in operations:
         if op.alignment[0] == min(a, b):
-            spec = _spec(query, op)._replace(
-                stages=op.stages, warps=op.warps, instruction=op.instruction, alignment=(a, b, out)
-            )
+            spec = _spec(query, op)._replace(alignment=(a, b, out))
             yield from (spec, spec._replace(stream_k=True))
 
 
