@@ -1,7 +1,6 @@
 """Products of int8 and fp8 in torch's own operations, at the sizes that its kernels refuse too."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -56,11 +55,9 @@ def scaled_mm(
         scale_a, scale_b = scale_a.reshape(-1, 1), scale_b.reshape(1, -1)
     if not host.needs_grad([x for x in (a, b, scale_a, scale_b, bias) if x is not None]):
         with stock.unless_refused():
-            if scaling != "block":
-                return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
-            operands = _for_cublas(a, b, scale_a, scale_b)
-            product = stock.scaled_mm_v2(*operands, bias, out_dtype, [], fast_accum)
-            return product if operands[0] is a else product[: a.shape[0]]
+            if scaling == "block":
+                return _block_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
+            return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
     if scaling == "block":
         product = stock.mm(_unblocked(a, scale_a, 1), _unblocked(b, scale_b, SCALE_BLOCK))
     else:  # scaled afterwards, since TF32 holds fp8 values exactly
@@ -73,19 +70,28 @@ def needs_padded_scales(problem: Problem) -> bool:
     return problem.scaling == "block" and math.ceil(problem.k / SCALE_BLOCK) % SCALE_PADDING != 0
 
 
-def _for_cublas(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> tuple[Any, ...]:
-    """The operands of `scaled_mm_v2` with block scales, padded where cuBLAS would refuse or misread them.
-
-    Its refusal comes too late for a capture, which it spoils.
-    """
-    if rows := -a.shape[0] % SCALE_PADDING:
+def _block_scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    fast_accum: bool,
+) -> Tensor:
+    """Pads what cuBLAS would refuse or misread. Its refusal comes too late for a capture, which it spoils."""
+    m = a.shape[0]
+    if rows := -m % SCALE_PADDING:
         a = F.pad(a.view(torch.uint8), (0, 0, 0, rows)).view(a.dtype)
     scales = [
         (F.pad(x.mT, (0, more)) if more else x.mT).contiguous().mT
         for x, more in ((scale_a, rows), (scale_b, -len(scale_b) % SCALE_PADDING))
     ]
     of_a, of_b = [ScalingType.BlockWise1x128.value], [ScalingType.BlockWise128x128.value]
-    return a, b, scales[:1], of_a, [], scales[1:], of_b, []
+    product = stock.scaled_mm_v2(
+        a, b, scales[:1], of_a, [], scales[1:], of_b, [], bias, out_dtype, [], fast_accum
+    )
+    return product[:m] if rows else product
 
 
 def _unblocked(matrix: Tensor, scales: Tensor, block_rows: int) -> Tensor:

@@ -77,8 +77,9 @@ def test_a_subclass_sees_torchs_operations_and_may_send_them_back(served):
 
 
 @pytest.mark.parametrize("served", ["torch wins", "no family"], indirect=True)
-def test_in_the_place_of_torchs_own_none_calls_itself(served, monkeypatch):
+def test_in_the_place_of_torchs_own_none_calls_itself(served, monkeypatch, request):
     importlib.import_module("torch._inductor.lowering")  # it names its kernels after torch's functions
+    request.addfinalizer(torch._dynamo.trace_rules.clear_lru_cache)  # it may list them while they are ours
     replacements = {
         autogemm.matmul: [(torch, "matmul"), (torch, "mm"), (torch, "bmm"), (torch, "_int_mm")],
         autogemm.addmm: [(torch, "addmm"), (torch, "baddbmm")],

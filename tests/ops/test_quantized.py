@@ -170,6 +170,15 @@ def test_it_is_saved_and_loaded_in_every_usual_way():
     assert_close(other(x := randn(3, K)), x.double() @ weight.dequantize().double().T)
 
 
+def test_compiled_code_reads_its_attributes():
+    weight, x = quantized(), randn(2, K)
+
+    def model(x):
+        return autogemm.linear(x.to(weight.device, weight.dtype), weight) / weight.shape[1]
+
+    assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+
+
 def test_loading_the_same_format_keeps_its_memory():
     layer, new = Layer(quantized()), Layer(quantized(seed=1))
     address = layer.weight.packed.words.data_ptr()

@@ -43,6 +43,10 @@ def _constructor(read: Callable[P, Encoded]) -> staticmethod[P, QuantizedWeight]
     return staticmethod(construct)
 
 
+def _of_packed(name: str) -> Any:
+    return property(lambda weight: getattr(weight.packed, name))
+
+
 class QuantizedWeight(torch.nn.Module):
     """A weight for `linear`, `gated_linear`, `grouped_mm` and `experts`, packed as their kernels read it.
 
@@ -51,6 +55,8 @@ class QuantizedWeight(torch.nn.Module):
     """
 
     packed: PackedTensor
+    format, group_size = _of_packed("format"), _of_packed("group_size")
+    shape, dtype, device = _of_packed("shape"), _of_packed("dtype"), _of_packed("device")
 
     def __init__(self, encoded: Encoded) -> None:
         super().__init__()
@@ -66,26 +72,6 @@ class QuantizedWeight(torch.nn.Module):
     def dequantize(self) -> Tensor:
         """The plain weight that it stands for."""
         return self.packed.dequantize()
-
-    @property
-    def format(self) -> str:
-        return self.packed.format
-
-    @property
-    def group_size(self) -> int:
-        return self.packed.group_size
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.packed.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.packed.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.packed.device
 
     def extra_repr(self) -> str:
         return f"{'×'.join(map(str, self.shape))}, {self.packed.encoded.packing}, {self.dtype}"
@@ -126,11 +112,11 @@ def as_tensor(x: Any, name: str, weight: Weight) -> Any:
     if not isinstance(weight, QuantizedWeight):
         return weight
     checks.tensors(x=x)
-    if x.dtype != weight.dtype and not any_autocast():
+    if x.dtype != (packed := weight.packed).dtype and not any_autocast():
         raise InputError(
             f"x is {x.dtype}, but {name} is packed for {weight.dtype}; cast x, or call .to() on {name}"
         )
-    return weight.packed
+    return packed
 
 
 QuantizedWeight.__module__ = "autogemm"  # as a pickle names it, wherever it comes to live
