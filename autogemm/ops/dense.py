@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from autogemm.ops import checks, composite
-from autogemm.ops.affine import epilogue_of, kind_of
-from autogemm.ops.eligibility import PLAIN, autocast, is_ours
+from autogemm.ops.eligibility import PLAIN, autocast, defer, hand_over, is_ours, is_proxy
 from autogemm.ops.gemms import gemm_for
 from autogemm.ops.operator import call_eagerly
-from autogemm.ops.overrides import defer, hand_over, is_proxy
 from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor
 from autogemm.problem.formats import Packing
+from autogemm.problem.layout import addend_kind, epilogue_of
 from autogemm.problem.signature import Operand, Signature
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import FUNCTIONS
@@ -76,7 +75,7 @@ def addmm_by(call: Call, c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: fl
         checks.addmm(a, b, c)
         return call(_addmm(None, alpha != 1), (a, b), () if alpha == 1 else (alpha,))
     scalars = () if alpha == beta == 1 else (alpha, beta)
-    return call(_addmm(kind_of(c), bool(scalars)), (a, b, c), scalars)
+    return call(_addmm(addend_kind(c.shape, c.stride()), bool(scalars)), (a, b, c), scalars)
 
 
 def linear(

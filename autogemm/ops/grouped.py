@@ -8,11 +8,11 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
+from autogemm.ops.eligibility import hand_over, is_claimed
 from autogemm.ops.gemms import gemm_of
 from autogemm.ops.operator import call, opaque_to_dynamo
-from autogemm.ops.overrides import hand_over, is_claimed
 from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor
-from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.problem.layout import block_shapes
 from autogemm.runtime import stock
 
 
@@ -103,8 +103,8 @@ def scaled_grouped_mm(
     (count, k, n), m = b.shape, a.shape[0]
     if (a.stride(1) != 1 or b.stride(1) != 1) and k > 1 and a.numel() and b.numel():
         raise InputError("scaled_grouped_mm takes a row-major a and a column-major b, such as weight.mT")
-    depth, width = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
-    rows, blocks = ((m,), (count, n)), ((m, depth), (count, depth, width))
+    of_a, of_b = block_shapes(m, n, k)
+    rows, blocks = ((m,), (count, n)), (of_a, (count, *of_b))
     shapes = tuple(scale_a.shape), tuple(scale_b.shape)
     if (
         shapes != (rows if scale_a.dim() == 1 else blocks)

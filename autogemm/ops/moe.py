@@ -14,9 +14,8 @@ from autogemm import settings
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, parse
 from autogemm.errors import InputError
 from autogemm.ops import checks, grouped
-from autogemm.ops.eligibility import autocast, is_ours
+from autogemm.ops.eligibility import autocast, hand_over, is_ours, is_proxy
 from autogemm.ops.operator import is_training, opaque_to_dynamo
-from autogemm.ops.overrides import hand_over, is_proxy
 from autogemm.ops.quantized import PackedTensor, Weight, as_tensor
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.runtime.evaluate import evaluate

@@ -9,10 +9,10 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.ops.eligibility import is_ours
+from autogemm.ops.eligibility import hand_over, is_claimed, is_ours
 from autogemm.ops.gemms import gemm_of
 from autogemm.ops.operator import call, opaque_to_dynamo
-from autogemm.ops.overrides import hand_over, is_claimed
+from autogemm.problem.layout import block_shapes, scaling_by_shapes
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import eight_bit, invariance, stock
 from autogemm.runtime.dispatch import Gemm
@@ -72,7 +72,7 @@ def _torchs_recipe(tensors: Sequence[Tensor], out_dtype: torch.dtype, fast_accum
     a, b, *biases, scale_a, scale_b = tensors
     if out_dtype not in checks.FLOATS and (a.dtype == torch.int8 or out_dtype not in _TORCHS_OUT_DTYPES):
         raise InputError(f"out_dtype must be one of {', '.join(map(str, checks.FLOATS))}, not {out_dtype!r}")
-    (m, k_blocks), _ = _block_shapes(a, b)
+    (m, k_blocks), _ = block_shapes(a.shape[0], b.shape[1], b.shape[0])
     has_b_by_column = scale_b.shape == (k_blocks, b.shape[1])
     has_a_by_block = scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
     if has_b_by_column and has_a_by_block and k_blocks % eight_bit.SCALE_PADDING:
@@ -98,21 +98,12 @@ def _torchs_recipe(tensors: Sequence[Tensor], out_dtype: torch.dtype, fast_accum
         raise InputError(_accepted(a, b, scale_a, scale_b)) from error
 
 
-def _block_shapes(a: Tensor, b: Tensor) -> tuple[tuple[int, int], tuple[int, int]]:
-    k_blocks, n_blocks = (-(-size // SCALE_BLOCK) for size in b.shape)
-    return (a.shape[0], k_blocks), (k_blocks, n_blocks)
-
-
 def scaling_of(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
     """None for a recipe that no kernel takes."""
     if not scale_a.dtype == scale_b.dtype == torch.float32 or a.dtype not in (*checks.FP8, torch.int8):
         return None
-    if scale_a.numel() == scale_b.numel() == 1 and max(scale_a.dim(), scale_b.dim()) <= 2:
-        return "tensor"
-    shapes = (scale_a.shape, scale_b.shape)
-    if shapes == ((a.shape[0], 1), (1, b.shape[1])):
-        return "row"
-    return "block" if shapes == _block_shapes(a, b) and a.dtype in checks.FP8 else None
+    scaling = scaling_by_shapes(a.shape[0], b.shape[1], b.shape[0], scale_a.shape, scale_b.shape)
+    return None if scaling == "block" and a.dtype is torch.int8 else scaling
 
 
 def _check_int8(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *bias: Tensor) -> None:
@@ -142,7 +133,7 @@ def _check(a: Tensor, b: Tensor, *rest: Tensor) -> None:
 
 
 def _accepted(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str:
-    blocks = "{} and {} for 1×128 by 128×128 blocks of fp8".format(*_block_shapes(a, b))
+    blocks = "{} and {} for 1×128 by 128×128 blocks of fp8".format(*block_shapes(len(a), b.shape[1], len(b)))
     given = " and ".join(f"{tuple(scale.shape)} {scale.dtype}" for scale in (scale_a, scale_b))
     rows = f"({len(a)}, 1) and (1, {b.shape[1]})"
     return f"the scales are {given}; they must be float32, and one number each, {rows}, or {blocks}"

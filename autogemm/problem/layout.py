@@ -6,12 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autogemm import dtypes
-from autogemm.epilogue import Expr, Input
+from autogemm import dtypes, settings
+from autogemm.epilogue import ACC, Expr, Input, Scalar, call
 from autogemm.errors import InputError
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.problem import Problem
-from autogemm.problem.signature import ALIGNED, STRIDED, Operand, Role, Signature
+from autogemm.problem.signature import ALIGNED, SCALE_BLOCK, STRIDED, Operand, Role, Signature
+
+# By the values of torch's ScalingType for A and for B.
+SCALING_TYPES: dict[tuple[int, ...], str] = {(0, 0): "tensor", (1, 1): "row", (4, 5): "block"}
+_ONE_NUMBER = ((), (1,), (1, 1))
 
 
 class Layout(NamedTuple):
@@ -115,8 +119,39 @@ def _settled(
     return replace(signature, a=a, b=b, out=out, epilogue=str(signature.expression.rewrite(typed)))
 
 
+def epilogue_of(c: str | None, is_scaled: bool, activation: str | None = None, residual: bool = False) -> str:
+    """The epilogue `activation(alpha * acc + beta * c) + residual`. `c` is a kind of input."""
+    value: Expr = Scalar(0) * ACC if is_scaled else ACC
+    if c:
+        value += Scalar(1) * Input(c, 0) if is_scaled else Input(c, 0)
+    value = call(activation, value) if activation else value
+    if residual:
+        value += Input("full", 1 if c else 0)
+    return "" if value == ACC else str(value)
+
+
 def addend_kind(shape: Sequence[int], strides: Sequence[int]) -> str:
-    """Of the epilogue input that holds a tensor which is broadcast to the output."""
+    """The kind of epilogue input that holds a tensor which is broadcast to the output.
+
+    One row of a matrix looks like a vector, so batch-invariant mode takes every matrix as a full one.
+    """
+    if len(shape) < 2:
+        return "row"
     varies = [size > 1 and stride > 0 for size, stride in zip(shape, strides, strict=True)]
-    along_m, along_n = any(varies[:-1]), any(varies[-1:])
-    return "full" if along_m and along_n else "col" if along_m else "row"
+    along_m, along_n = any(varies[:-1]), varies[-1]
+    return "full" if settings.batch_invariant() or (along_m and along_n) else "col" if along_m else "row"
+
+
+def block_shapes(m: int, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The shapes of the block scales of A and of B."""
+    depth = -(-k // SCALE_BLOCK)
+    return (m, depth), (depth, -(-n // SCALE_BLOCK))
+
+
+def scaling_by_shapes(m: int, n: int, k: int, of_a: Sequence[int], of_b: Sequence[int]) -> str | None:
+    """The scaling that torch._scaled_mm reads from the shapes of fp32 scales; None for one that we lack."""
+    if of_a in _ONE_NUMBER and of_b in _ONE_NUMBER:
+        return "tensor"
+    if (of_a, of_b) == ((m, 1), (1, n)):
+        return "row"
+    return "block" if (of_a, of_b) == block_shapes(m, n, k) else None

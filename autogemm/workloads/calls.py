@@ -24,7 +24,6 @@ _REAL_DTYPES = re.compile(
 
 # For each of BLAS's column-major transposes: the order of the matrix that a row-major program holds.
 BLAS_ORDERS = {"n": "r", "t": "c", "c": "c"}
-SCALING_TYPES = {("0", "0"): "tensor", ("1", "1"): "row", ("4", "5"): "block"}  # torch's, for A and B
 
 
 def dtype_named(spelling: object) -> str:

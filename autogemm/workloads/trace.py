@@ -1,6 +1,5 @@
 """A PyTorch profiler trace, recorded with record_shapes=True."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,8 +9,7 @@ from typing import Any
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
-from autogemm.problem.layout import Matrix, addend_kind
-from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.problem.layout import SCALING_TYPES, Matrix, addend_kind, scaling_by_shapes
 from autogemm.workloads import calls, jsontext
 from autogemm.workloads.reading import LineError, Reading, Row, UnservedError
 
@@ -167,10 +165,12 @@ def _addmm(call: _Call, reading: Reading) -> Problem:
 
 def _scaled_mm(call: _Call, reading: Reading) -> Problem:
     if call.name == "_scaled_mm_v2":
-        recipes = call.value(3).strip("[]"), call.value(6).strip("[]")
-        scaling, bias, out, fast = calls.SCALING_TYPES.get(recipes), 8, 9, 11
+        recipes = re.findall("[0-9]+", f"{call.value(3)} {call.value(6)}")
+        scaling, bias, out, fast = SCALING_TYPES.get(tuple(map(int, recipes))), 8, 9, 11
     else:
-        scaling, bias, out, fast = _scaling(call), 4, 6, 7
+        (m, k), (_, n), *scales = call.dims[:4]
+        scaling = scaling_by_shapes(m, n, k, *scales) if call.types[2:4] == ("float", "float") else None
+        bias, out, fast = 4, 6, 7
     if scaling is None:
         raise UnservedError("the scales are not fp32 by tensor, row or 128×128 block")
     epilogue = calls.affine(call.addend(bias) if call.is_tensor(bias) else None)
@@ -178,17 +178,6 @@ def _scaled_mm(call: _Call, reading: Reading) -> Problem:
     return _pose(
         call, reading, 0, call.out_dtype(out), epilogue=epilogue, scaling=scaling, fast_accum=is_fast
     )
-
-
-def _scaling(call: _Call) -> str | None:
-    (m, k), (_, n), scales = call.dims[0], call.dims[1], call.dims[2:4]
-    if call.types[2:4] != ("float", "float"):
-        return None
-    if all(math.prod(dims) == 1 for dims in scales):
-        return "tensor"
-    k_blocks, n_blocks = -(-k // SCALE_BLOCK), -(-n // SCALE_BLOCK)
-    by_shape = {((m, k_blocks), (k_blocks, n_blocks)): "block", ((m, 1), (1, n)): "row"}
-    return by_shape.get(scales)
 
 
 def _grouped_mm(call: _Call, reading: Reading) -> Problem:

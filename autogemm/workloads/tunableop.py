@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
+from autogemm.problem.layout import SCALING_TYPES
 from autogemm.workloads import calls, cells
 from autogemm.workloads.reading import Reading, Row, UnservedError, shown
 
@@ -84,7 +85,7 @@ def _problem(operator: str, signature: str, reading: Reading) -> Problem:
     has_bias = found["bias"] not in (None, "none")
     bias = calls.addend("row", calls.dtype_named(found["bias"])) if has_bias else None
     by_rows = found["rowwise"] or "0"
-    scaling = calls.SCALING_TYPES.get((found["scale_a"] or by_rows, found["scale_b"] or by_rows))
+    scaling = SCALING_TYPES.get((int(found["scale_a"] or by_rows), int(found["scale_b"] or by_rows)))
     if scaling is None:
         raise UnservedError("only tensor, row and 1x128 by 128x128 block scales are supported")
     a, b, out = types  # unlike the sizes, in torch's order

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,10 +45,6 @@ def _minimum(x: Expr, high: Expr) -> Expr:
     return call("minimum", x, high)
 
 
-def _named(op: str) -> Callable[..., Expr]:
-    return lambda *args: call(op, *args)
-
-
 # Casts between floats are dropped: all is computed in fp32, as in Inductor's own fused kernels.
 # An operation that gives an integer or a bool ends a chain, since fp32 neither wraps nor truncates.
 _RULES: dict[Any, Callable[..., Expr]] = {
@@ -55,18 +52,18 @@ _RULES: dict[Any, Callable[..., Expr]] = {
     aten.add.Scalar: lambda x, y, alpha=None: x + _scaled(y, alpha),
     aten.sub.Tensor: lambda x, y, alpha=None: x - _scaled(y, alpha),
     aten.sub.Scalar: lambda x, y, alpha=None: x - _scaled(y, alpha),
-    aten.mul.Tensor: _named("mul"),
-    aten.mul.Scalar: _named("mul"),
-    aten.div.Tensor: _named("div"),
-    aten.div.Scalar: _named("div"),
+    aten.mul.Tensor: partial(call, "mul"),
+    aten.mul.Scalar: partial(call, "mul"),
+    aten.div.Tensor: partial(call, "div"),
+    aten.div.Scalar: partial(call, "div"),
     aten.reciprocal.default: lambda x: call("div", 1, x),
     aten.pow.Tensor_Scalar: _power,
-    aten.clamp_min.default: _named("maximum"),
+    aten.clamp_min.default: partial(call, "maximum"),
     aten.clamp_max.default: _minimum,
-    aten.maximum.default: _named("maximum"),
-    aten.minimum.default: _named("minimum"),
+    aten.maximum.default: partial(call, "maximum"),
+    aten.minimum.default: partial(call, "minimum"),
     **{
-        getattr(aten, op).default: _named(op)
+        getattr(aten, op).default: partial(call, op)
         for op in ("neg", "abs", "exp", "erf", "tanh", "sigmoid", "relu")
     },
 }

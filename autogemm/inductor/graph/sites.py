@@ -8,17 +8,16 @@ from typing import Any, Literal, cast
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn.functional import ScalingType
 
 from autogemm import dtypes, settings
 from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
 from autogemm.ops import gemms
-from autogemm.ops.affine import epilogue_of, kind_of
 from autogemm.ops.scaled import scaling_of
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.layout import SCALING_TYPES, addend_kind, epilogue_of
 from autogemm.problem.signature import Operand, Role, Signature, numbered
 from autogemm.problem.span import Size, Span
 from autogemm.runtime.host import torch_dtype
@@ -153,7 +152,7 @@ def _affine(node: Node, given: Given) -> Site | None:
     if not all(isinstance(x, int | float) and x and math.isfinite(x) for x in (alpha, beta)):
         return None
     scalars = () if alpha == beta == 1 else (float(alpha), float(beta))
-    epilogue = epilogue_of(kind_of(meta_of(c)), bool(scalars))
+    epilogue = epilogue_of(addend_kind(meta_of(c).shape, meta_of(c).stride()), bool(scalars))
     return _site(node, {"a": a, "b0": b, "input0": c}, scalars, epilogue=epilogue)
 
 
@@ -166,15 +165,10 @@ def _scaled(node: Node, given: Given) -> Site | None:
 
 
 _SCALED = ("a", "b0", "scale_a", "scale_b")
-_V2_SCALINGS: dict[tuple[int, ...], str] = {
-    (ScalingType.TensorWise.value, ScalingType.TensorWise.value): "tensor",
-    (ScalingType.RowWise.value, ScalingType.RowWise.value): "row",
-    (ScalingType.BlockWise1x128.value, ScalingType.BlockWise128x128.value): "block",
-}
 
 
 def _scaled_v2(node: Node, given: Given) -> Site | None:
-    scaling = _V2_SCALINGS.get((*given["recipe_a"], *given["recipe_b"]))
+    scaling = SCALING_TYPES.get((*given["recipe_a"], *given["recipe_b"]))
     is_swizzled = any((*given["swizzle_a"], *given["swizzle_b"]))
     if scaling is None or is_swizzled or tuple(given.get("contraction_dim", ())) not in ((), (1, 0)):
         return None

@@ -6,22 +6,17 @@ Every linear layer answers with random numbers. What the next one receives shows
 import contextlib
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from autogemm.epilogue import ACTIVATIONS
+from autogemm.runtime.evaluate import FUNCTIONS
 from autogemm.workloads.layer import Gating, Layer
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
 _SPREAD = 8  # wide enough to meet a clamp
 _TOLERANCE = 5e-5  # the two forms of GELU differ by ten times this
 
@@ -73,8 +68,8 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 def _guesses(layer: Layer, outputs: dict[Layer, Tensor]) -> Iterator[tuple[str, Gating, Tensor]]:
     own = outputs[layer]
-    for name, function in _ACTIVATIONS.items():
-        active = function(own)
+    for name in ACTIVATIONS:
+        active = FUNCTIONS[name](own)
         yield name, "", active
         for other, up in outputs.items():
             if other != layer and (other.n, other.k) == (layer.n, layer.k):
