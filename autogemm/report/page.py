@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import jinja2
-
 from autogemm.kernel import ATEN
 from autogemm.report import plots, wording
 from autogemm.report.summary import Summary
+from autogemm.templates.render import environment
 from autogemm.version import VERSION
 
 _COLOURS = {"hopper": "#1a9e77", "cutlass": "#3f7fe0", "triton": "#e0912a", ATEN: "#8a93a0"}
@@ -21,19 +20,11 @@ def render(summaries: Sequence[Summary], workload: Sequence[str] = ()) -> str:
     families = {trial.family for result in results for trial in (*result.finalists, *result.trials)}
     colours = {family: colour for family, colour in _COLOURS.items() if family in families}
     colours |= dict(zip(sorted(families - set(colours)), itertools.cycle(_SPARE_COLOURS)))
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        number=wording.number, duration=wording.duration, of=wording.count, ticks=_ticks
-    )
-    environment.globals.update(plots=plots, wording=wording, ATEN=ATEN, VERSION=VERSION)
-    page = environment.get_template("page.html.j2")
-    return page.render(summaries=summaries, workload=workload, colours=colours, ours=_COLOURS["hopper"])
+    filters = {"number": wording.number, "duration": wording.duration, "of": wording.count, "ticks": _ticks}
+    names = {"plots": plots, "wording": wording, "ATEN": ATEN, "VERSION": VERSION}
+    ours = _COLOURS["hopper"]
+    page = environment(Path(__file__).parent, is_html=True, **filters).get_template("page.html.j2")
+    return page.render(names, summaries=summaries, workload=workload, colours=colours, ours=ours)
 
 
 def _ticks(shares: Iterable[float]) -> str:

@@ -1,6 +1,7 @@
-"""The Jinja environment of templates/."""
+"""Renders the kernels' templates. A bundle's header and the report take their environment from here too."""
 
 import functools
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from autogemm.epilogue import Epilogue, Program, lower
@@ -11,23 +12,24 @@ if TYPE_CHECKING:
 
 
 def render(template: str, **values: Any) -> str:
-    return _environment().get_template(template).render(**values)
+    return environment(TEMPLATES, lowered=_lowered).get_template(template).render(**values)
 
 
 @functools.cache
-def _environment() -> "jinja2.Environment":
+def environment(folder: Path, is_html: bool = False, **filters: Any) -> "jinja2.Environment":
     import jinja2  # not at the top: serving a tuned call never renders
 
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(TEMPLATES),
+    made = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        autoescape=is_html,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
         auto_reload=False,
     )
-    environment.filters["lowered"] = _lowered
-    return environment
+    made.filters.update(filters)
+    return made
 
 
 def _lowered(epilogue: Epilogue, **spellings: str) -> Program:

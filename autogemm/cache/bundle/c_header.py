@@ -8,24 +8,18 @@ from autogemm.cache.results import Result
 from autogemm.cache.store import Extent
 from autogemm.problem import Problem
 from autogemm.problem.span import SIZES
-
-_TEMPLATE = Path(__file__).with_name("autogemm_kernels.h.j2")
+from autogemm.templates.render import environment
 
 
 def render(bundle: Bundle) -> str:
-    import jinja2
-
     kernels = [
         (result, binary, [Extent.of(result.span).along(size)[0] for size in SIZES])
         for result in sorted((result for _, result in bundle.results), key=_order)
         if (binary := bundle.binary(result)) and binary.file.endswith(".so")
     ]
-    environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, trim_blocks=True, keep_trailing_newline=True
-    )
-    environment.filters.update(literal=_literal, operation=_operation)
     symbols = sorted({binary.symbol for _, binary, _ in kernels})
-    return environment.from_string(_TEMPLATE.read_text()).render(kernels=kernels, symbols=symbols)
+    templates = environment(Path(__file__).parent, literal=_literal, operation=_operation)
+    return templates.get_template("autogemm_kernels.h.j2").render(kernels=kernels, symbols=symbols)
 
 
 def _operation(problem: Problem) -> str:
