@@ -139,15 +139,15 @@ class Entry(NamedTuple):
 
 
 def read(path: Path, decode: Callable[[Entry], T]) -> T | None:
-    """None where the entry is missing or damaged, as `decode` may say by a ValueError or a TypeError."""
+    """None where the entry is missing or damaged, or `decode` fails for what it holds."""
     try:
         return decode(Entry.parse(path.read_bytes(), str(path), "upgrade, or use another cache"))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise CacheError(f"cannot read {path}: {error.strerror}") from error
-    except (ValueError, TypeError, RecursionError):
-        report_damage(path)
+    except (ValueError, TypeError, LookupError, RecursionError):
+        warn_once(f"{path} is damaged, and will be made again when it is needed")
         return None
 
 
@@ -163,10 +163,6 @@ def remembered(tool: str, key: str, ask: Callable[[], str]) -> str:
         with contextlib.suppress(CacheError):
             write_entry(note, entry)
     return str(entry[tool])
-
-
-def report_damage(path: Path) -> None:
-    warn_once(f"{path} is damaged, and will be made again when it is needed")
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -124,11 +123,7 @@ def _catalog(
         return msgspec.convert([row for row in rows if only in (None, (row[2], row[4]))], list[Operation])
 
     def stored() -> list[Operation] | None:
-        if (entry := cache.read_entry(path)) is not None:
-            with contextlib.suppress(LookupError, TypeError, msgspec.ValidationError):
-                return chosen(entry["rows"])
-            cache.report_damage(path)
-        return None
+        return cache.read(path, lambda entry: chosen(entry.fields["rows"]))
 
     if (operations := stored()) is not None:
         return operations

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.machinery
 import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -64,7 +63,8 @@ class Installation:
     @cached_property
     def content_digest(self) -> str:
         """Of the generator and the headers. Reading them all is slow, so the cache remembers the answer."""
-        files = sorted([*_stamps(self.include), *_stamps(self.generator, descend=False)])
+        paths = (f"{folder}/{name}" for folder, _, names in os.walk(self.include) for name in names)
+        files = {path: cache.version(path) for path in (*paths, *map(str, self.generator.glob("*.py")))}
         return cache.remembered(
             "cutlass", digest(files), lambda: digest(self.generator_digest, tree_digest(self.include))
         )
@@ -96,12 +96,3 @@ def _text(path: Path) -> str:
         return path.read_text(errors="replace")
     except OSError:
         return ""
-
-
-def _stamps(folder: Path | str, descend: bool = True) -> Iterator[tuple[str, int, int]]:
-    for entry in os.scandir(folder):
-        if entry.is_file():
-            status = entry.stat()
-            yield entry.path, status.st_size, status.st_ctime_ns
-        elif descend and entry.is_dir():
-            yield from _stamps(entry.path)
