@@ -9,6 +9,7 @@ from workload_files import LLAMA, counts, problems
 
 import autogemm
 from autogemm import workloads
+from autogemm.problem.layout import SCALING_TYPES
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import arrange
 
@@ -91,6 +92,22 @@ def test_a_config(posed, tokens):
 def test_a_cutlass_problem_with_beta(posed):
     item = {"m": 4, "n": 8, "k": 16, "layout": "ttt", "beta": 2} | {f"dtype_{x}": "bf16" for x in "abd"}
     assert problems([item]) == [posed(autogemm.addmm, ones(4, 8), ones(4, 16), ones(16, 8), beta=2)]
+
+
+def test_an_addend_of_one_row_under_batch_invariance(posed, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
+    item = {"m": 1, "n": 8, "k": 16, "layout": "ttt", "beta": 2} | {f"dtype_{x}": "bf16" for x in "abd"}
+    (problem,) = problems([item])
+    assert problem.in_mode() == posed(autogemm.addmm, ones(1, 8), ones(1, 16), ones(16, 8), beta=2)
+
+
+def test_scalings_have_torchs_numbers():
+    kinds = torch.nn.functional.ScalingType
+    assert {
+        (kinds.TensorWise.value, kinds.TensorWise.value): "tensor",
+        (kinds.RowWise.value, kinds.RowWise.value): "row",
+        (kinds.BlockWise1x128.value, kinds.BlockWise128x128.value): "block",
+    } == SCALING_TYPES
 
 
 def test_a_trace_that_torch_records(posed, tmp_path):
