@@ -22,32 +22,21 @@ _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 T = TypeVar("T")
 
 
+def _infix(op: str) -> tuple[Callable[[Expr, Expr | float], Expr], Callable[[Expr, float], Expr]]:
+    """The method of an arithmetic operator, and its reflection."""
+    return lambda left, right: call(op, left, right), lambda right, left: call(op, left, right)
+
+
 class Expr:
     """A value for each output element, computed in fp32.
 
     Its parts may be shared. Only `walk` and `str` go through a shared part once for each use.
     """
 
-    def __add__(self, other: Expr | float) -> Expr:
-        return call("add", self, other)
-
-    def __radd__(self, other: float) -> Expr:
-        return call("add", other, self)
-
-    def __sub__(self, other: Expr | float) -> Expr:
-        return call("sub", self, other)
-
-    def __rsub__(self, other: float) -> Expr:
-        return call("sub", other, self)
-
-    def __mul__(self, other: Expr | float) -> Expr:
-        return call("mul", self, other)
-
-    def __rmul__(self, other: float) -> Expr:
-        return call("mul", other, self)
-
-    def __truediv__(self, other: Expr | float) -> Expr:
-        return call("div", self, other)
+    __add__, __radd__ = _infix("add")
+    __sub__, __rsub__ = _infix("sub")
+    __mul__, __rmul__ = _infix("mul")
+    __truediv__, __rtruediv__ = _infix("div")
 
     @property
     def nodes(self) -> KeysView[Expr]:
