@@ -144,13 +144,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
         addend("bias", bias, (*x.shape[:-1], *weight.shape[:-1]))
 
 
-def residual(y: Tensor, residual: Tensor) -> None:
-    """It may broadcast or promote the output."""
-    tensors(x=y, residual=residual)
-    if not y.is_nested and broadcast(y.shape, residual.shape) is None:
-        addend("residual", residual, y.shape)
-
-
 def gated_linear(x: Tensor, gate: Tensor, up: Tensor) -> None:
     alike(x=x, gate=gate, up=up)
     if gate.shape != up.shape or gate.dim() != 2:

@@ -64,7 +64,10 @@ def linear(
 
 
 def add_residual(y: Tensor, residual: Tensor) -> Tensor:
-    checks.residual(y, residual)
+    """It may broadcast or promote the output."""
+    checks.tensors(x=y, residual=residual)
+    if not y.is_nested and checks.broadcast(y.shape, residual.shape) is None:
+        checks.addend("residual", residual, y.shape)
     return y + residual
 
 

@@ -112,7 +112,7 @@ def _product(gemm: Gemm, tensors: Sequence[Tensor]) -> Tensor:
     return gemm.fallback(tensors)[0]
 
 
-# The operator's kernels, by the names that integrations/operators.py gives them.
+# The operator's kernels, by the names that integrations/autoload.py gives them.
 
 
 def run(tensors: Sequence[Tensor], signature: str, scalars: Sequence[float] = ()) -> Tensor:

@@ -15,7 +15,7 @@ import autogemm
 from autogemm import ops
 from autogemm.cache import store
 from autogemm.device import CPU
-from autogemm.integrations.operators import SCHEMAS
+from autogemm.integrations.autoload import SCHEMAS
 
 OPS = torch.ops.autogemm
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn

@@ -13,7 +13,7 @@ from autogemm.errors import InputError
 from autogemm.workloads import config_keys
 from autogemm.workloads.architectures import ARCHITECTURES
 from autogemm.workloads.built import transformers as built
-from autogemm.workloads.names import LayerIndex
+from autogemm.workloads.quantization import LayerIndex
 
 TWO = {"num_hidden_layers": 2}
 SMALL = TWO | {
