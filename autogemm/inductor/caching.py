@@ -6,24 +6,25 @@ budget, would stay that way long after the cause had gone. Its key is made befor
 
 import contextlib
 import functools
-import types
 from collections.abc import Iterator
 from typing import Any
 
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-from torch._guards import CompileContext
+from torch._guards import TracingContext
 from torch._inductor.codecache import FxGraphCache
 
 from autogemm.log import or_torch
 
-_INCOMPLETE = "autogemm_is_incomplete"  # an attribute of the compile's context
-_OUTSIDE_DYNAMO = types.SimpleNamespace()
+# An attribute of the compile's tracing context. A compile has one even outside Dynamo, and shares it with
+# its backward graph.
+_INCOMPLETE = "autogemm_is_incomplete"
 
 
 def leave_uncached() -> None:
-    """Says that the compile under way lacks work of ours which a later one could do."""
-    _guard_saves()
-    setattr(CompileContext.try_get() or _OUTSIDE_DYNAMO, _INCOMPLETE, True)
+    """Says that the compile under way, if any, lacks work of ours which a later one could do."""
+    if context := TracingContext.try_get():
+        _guard_saves()
+        setattr(context, _INCOMPLETE, True)
 
 
 @contextlib.contextmanager
@@ -44,5 +45,4 @@ def _guard_saves() -> None:
 
 
 def _save(theirs: Any, *args: Any, **kwargs: Any) -> Any:
-    is_incomplete = hasattr(CompileContext.try_get() or _OUTSIDE_DYNAMO, _INCOMPLETE)
-    return None if is_incomplete else theirs(*args, **kwargs)
+    return None if hasattr(TracingContext.try_get(), _INCOMPLETE) else theirs(*args, **kwargs)
