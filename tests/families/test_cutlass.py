@@ -165,6 +165,12 @@ def test_a_stored_config_renders_the_same_source():
             assert FAMILY.source(stored) == FAMILY.source(kernel)
 
 
+def test_a_profiler_shows_what_a_kernel_is():
+    offered = (c.kernel for c in candidates(Problem(4096, 4096, 4096)) if c.knobs.splits == 1)
+    kernel = next(each for each in offered if each.name == "128x256x64 cooperative cluster=2x1")
+    assert "using Kernel = gemm_bf16_128x256x64_cooperative_cluster_2x1;" in FAMILY.source(kernel).text
+
+
 def test_only_kernels_that_wait_for_all_their_inputs_may_start_early():
     def starts_early(problem):
         flags = {FAMILY.source(candidate.kernel).flags for candidate in candidates(problem)[::10]}

@@ -15,6 +15,7 @@ from autogemm.runtime import host, launchers
 from autogemm.tuning import samples
 
 GPU, PROBLEM = REFERENCE["sm_80"], Problem(5, 200, 1024, epilogue="s0 * acc")
+NAME = "gemm_bf16_triton_16x64x128_w4_s4"  # as a profiler shows it
 
 
 @pytest.fixture
@@ -62,7 +63,7 @@ def launches(monkeypatch):
 
 def test_a_split_is_two_launches_that_share_a_workspace(binary, launches):
     (first, first_grid, given), (second, second_grid, same) = launches(binary, 3)
-    assert (first, first_grid, second, second_grid) == ("gemm", (4, 3), "reduce", (6, 1))
+    assert (first, first_grid, second, second_grid) == (NAME, (4, 3), f"{NAME}_reduce", (6, 1))
     assert given == same and given["workspace"]
     assert [given[field] for field in ("a", "b.0", "out.0", "m", "n", "splits")] == [1, 2, 3, 5, 200, 3]
 
@@ -71,6 +72,6 @@ def test_a_launch_description_of_the_first_release_runs_unsplit(binary, launches
     old = replace(
         binary, launch={k: v for k, v in binary.launch.items() if k not in ("helpers", "persistent")}
     )
-    assert [(name, grid) for name, grid, _ in launches(old, 1)] == [("gemm", (4, 1))]
+    assert [(name, grid) for name, grid, _ in launches(old, 1)] == [(NAME, (4, 1))]
     with pytest.raises(UnsupportedError):
         launches(old, 2)

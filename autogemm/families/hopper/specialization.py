@@ -35,19 +35,6 @@ class Specialization:
         return cls(replace(seen, a=a, b=b, out=out), transposed)
 
     @property
-    def name(self) -> str:
-        """How a kernel's name starts in a profile, such as "routed_gated_gemm_bf16_int4"."""
-        signature, a, b = self.signature, self.signature.a, self.signature.b
-        words = (
-            signature.norm and f"{signature.norm}_norm",
-            "routed" if signature.top else "grouped" * signature.grouped,
-            "gated" * signature.gated,
-            "gemm",
-            *dict.fromkeys((a.dtype, b.packing.name if b.packing else b.dtype)),
-        )
-        return "_".join(filter(None, words))
-
-    @property
     def a_is_k_major(self) -> bool:
         return self.signature.a.order == "r"
 
