@@ -15,7 +15,7 @@ from torch._inductor.choices import InductorChoices
 
 import autogemm
 from autogemm.errors import ToolchainError
-from autogemm.inductor.hooks import autoload, probe, support
+from autogemm.inductor.hooks import autoload, support
 from autogemm.inductor.select import choices, contest, race
 from autogemm.tuning import api
 
@@ -51,10 +51,11 @@ def test_a_later_torch_gets_stock_code_and_one_line_that_names_what_it_lacks(pla
     assert line.endswith("this torch lacks torch._inductor.select_algorithm.add_preprocessing_fn")
 
 
-def test_the_probe_sees_a_name_that_we_import(monkeypatch):
+def test_the_probe_sees_a_name_that_we_import(monkeypatch, caplog):
+    monkeypatch.setattr(support, "NEWEST", (2, 0))
     monkeypatch.delitem(sys.modules, choices.__name__)
     monkeypatch.delattr(select_algorithm, "TritonTemplateCaller")
-    assert "TritonTemplateCaller" in probe.obstacle()
+    assert support.steps_aside() and "TritonTemplateCaller" in caplog.text
 
 
 @pytest.mark.parametrize("error", [ToolchainError("no nvcc"), ZeroDivisionError("a bug")])

@@ -4,7 +4,6 @@ from types import ModuleType
 from typing import Any
 
 from autogemm.imports import when_imported
-from autogemm.inductor.hooks import probe
 from autogemm.log import warn_once
 
 # Lowering imports this module, and so does generated code that comes from Inductor's cache.
@@ -37,4 +36,4 @@ def _join(selector: ModuleType) -> None:
         selector.extern_kernels.autogemm = first_call
         selector.add_preprocessing_fn(offer)
     except AttributeError as error:
-        warn_once(f"torch.compile runs without autogemm: {probe.lacks(f'select_algorithm:{error.name}')}")
+        warn_once(f"torch.compile runs without autogemm: this torch lacks {_SELECTOR}.{error.name}")
