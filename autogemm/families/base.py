@@ -1,6 +1,5 @@
 """What a kernel family provides. A family imports no torch, and needs no GPU to list its candidates."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from autogemm.device import Device
 from autogemm.kernel import Candidate, Kernel, Source
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
-from autogemm.problem.signature import Signature
 
 # Words of `Signature.features`, spelled out so that no family claims one that is added later.
 HALF = frozenset({"fp16", "bf16"})
@@ -75,17 +73,3 @@ class LibraryFamily(BaseFamily):
     @abstractmethod
     def launcher(self, candidate: Candidate, problem: Problem, matrices: Mapping[str, Matrix]) -> Launcher:
         """For tensors that lie as `matrices`, by slot. Raises UnsupportedError to decline them."""
-
-
-def profile_name(signature: Signature, tiling: str) -> str:
-    """The identifier that a profiler shows for a kernel, such as "gated_gemm_bf16_int4_skinny_8x64x256"."""
-    a, b = signature.a, signature.b
-    words = (
-        signature.norm and f"{signature.norm}_norm",
-        "routed" if signature.top else "grouped" * signature.grouped,
-        "gated" * signature.gated,
-        "gemm",
-        *dict.fromkeys((a.dtype, b.packing.name if b.packing else b.dtype)),
-        re.sub(r"\W", "_", tiling),
-    )
-    return "_".join(filter(None, words))

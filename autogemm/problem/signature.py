@@ -264,6 +264,18 @@ class Signature:
         for index in range(NORMS.index(self.norm) + 1 if self.norm else 0):
             yield slot(f"norm{index}", "norm", self.a.dtype, (ONE, ONE, K), None)
 
+    def kernel_name(self, tiling: str) -> str:
+        """The identifier that a profiler shows, such as "routed_gated_gemm_bf16_int4_skinny_8x64x256"."""
+        words = (
+            self.norm and f"{self.norm}_norm",
+            "routed" if self.top else "grouped" * self.grouped,
+            "gated" * self.gated,
+            "gemm",
+            *dict.fromkeys((self.a.dtype, self.b.packing.name if self.b.packing else self.b.dtype)),
+            *tiling.replace("=", " ").split(),
+        )
+        return "_".join(filter(None, words))
+
     def having(self, role: Role) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.role == role]
 

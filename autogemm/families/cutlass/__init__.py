@@ -7,7 +7,7 @@ from autogemm import cutlass_bridge
 from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
-from autogemm.families.base import BLOCK_SCALES, HALF, TENSOR_CORE_TYPES, Family, profile_name
+from autogemm.families.base import BLOCK_SCALES, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.cutlass import space
 from autogemm.families.cutlass.spec import SCHEDULES, Spec
 from autogemm.kernel import BuildCost, Candidate, Kernel, Source
@@ -64,7 +64,7 @@ class CutlassFamily(Family):
         text = render(
             f"cutlass/{interface}.cu.j2",
             symbol=kernel.symbol,
-            title=profile_name(spec.signature, spec.name + " stream_k" * spec.stream_k),
+            title=spec.signature.kernel_name(spec.name + " stream_k" * spec.stream_k),
             spec=spec,
             slots=spec.signature.slots,
             epilogue=epilogue.transposed() if spec.swapped else epilogue,

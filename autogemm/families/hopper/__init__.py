@@ -7,15 +7,7 @@ from dataclasses import asdict
 import msgspec
 
 from autogemm.device import Device
-from autogemm.families.base import (
-    BLOCK_SCALES,
-    FUSIONS,
-    GENERAL,
-    HALF,
-    TENSOR_CORE_TYPES,
-    Family,
-    profile_name,
-)
+from autogemm.families.base import BLOCK_SCALES, FUSIONS, GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
@@ -63,7 +55,7 @@ class HopperFamily(Family):
         text = render(
             f"hopper/{template}.cu.j2",
             symbol=kernel.symbol,
-            name=profile_name(gemm.signature, config.name(gemm)),
+            name=gemm.signature.kernel_name(config.name(gemm)),
             gemm=gemm,
             signature=gemm.signature,
             config=config,

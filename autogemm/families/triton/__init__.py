@@ -9,7 +9,7 @@ import msgspec
 from autogemm import dtypes, settings
 from autogemm.compiler.backends import package_version
 from autogemm.device import Device, arch
-from autogemm.families.base import GENERAL, HALF, TENSOR_CORE_TYPES, Family, profile_name
+from autogemm.families.base import GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper import HopperFamily
 from autogemm.families.triton.decoding import Decoding
 from autogemm.families.triton.parameters import Tensor, parameters
@@ -59,7 +59,7 @@ class TritonFamily(Family):
             multiples |= tensor.multiples
         text = render(
             "triton/gemm.py.j2",
-            title=profile_name(signature, f"triton_{tile.name}"),
+            title=signature.kernel_name(f"triton_{tile.name}"),
             signature=signature,
             tile=tile,
             capability=kernel.config.get("capability"),
