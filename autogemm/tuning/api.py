@@ -99,8 +99,7 @@ def run_each(
             effort,
             budget,
             functools.partial(observer, device),
-            builder=where.builder,
-            evaluator=where.evaluator,
+            where,
         )
         for device in work
     }

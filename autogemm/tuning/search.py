@@ -32,6 +32,22 @@ class Evaluator(Protocol):
     ) -> list[Trial] | Failure: ...
 
 
+def race_or_blame(
+    evaluator: Evaluator, problem: Problem, trials: Sequence[Trial], seconds: float
+) -> list[Trial] | Failure:
+    """A race that fails is nobody's in particular, so each entrant then runs alone to find whose.
+
+    None is then timed, and the culprits have their failures. A Failure is given where there is no culprit.
+    """
+    timed = evaluator.race(problem, trials, seconds)
+    if not isinstance(timed, Failure) or timed.is_transient:
+        return timed
+    alone = (None if trial.is_torch else evaluator.race(problem, [trial]) for trial in trials)
+    faults = [outcome if isinstance(outcome, Failure) else None for outcome in alone]
+    blamed = [replace(x, time_us=None, noise=0, failure=f) for x, f in zip(trials, faults, strict=True)]
+    return blamed if any(faults) else timed
+
+
 class Search:
     """Extends `result`, and never runs again what that has tried. `save` is called now and then."""
 
@@ -69,11 +85,12 @@ class Search:
         variants = {candidate: candidate.variants for candidate in plan}
         refinable = [trial for trial in self._fastest() if variants.get(trial.candidate)]
         self._screen(
-            Trial(Candidate(best.candidate.kernel, knobs), best.binary)
+            Trial(Candidate(best.candidate.kernel, knobs, best.candidate.tiling), best.binary)
             for best in refinable[: self._effort.refined]
             for knobs in variants[best.candidate]
         )
-        self._race()
+        if self._fastest() or (self.is_complete and not self._doubted()):
+            self._race()
         for trial in self._doubted():
             assert trial.failure
             self.is_complete = False
@@ -175,27 +192,19 @@ class Search:
         return [*{trial.candidate: trial for trial in chosen}.values(), *torch]
 
     def _race(self) -> None:
-        """A failure here belongs to nobody in particular, so each entrant then runs alone to find whose."""
+        """Runs again without those that fail in it."""
         problem, entrants, seconds = self._start.problem, self._entrants(), self._effort.race_seconds
-        if not self._fastest() and (self._doubted() or not self.is_complete):
-            return
-        while isinstance(
-            timed := self._evaluator.race(problem, entrants, seconds) if entrants else [], Failure
-        ):
-            alone = [
-                (trial, self._evaluator.race(problem, [trial])) for trial in entrants if not trial.is_torch
-            ]
-            culprits = [replace(t, time_us=None, failure=f) for t, f in alone if isinstance(f, Failure)]
-            if timed.is_transient or not culprits:
-                logger().warning("%s could not be timed: %s", problem, timed.detail)
-                self.is_complete = False
-                return
+        raced = race_or_blame(self._evaluator, problem, entrants, seconds) if entrants else []
+        if isinstance(raced, Failure):
+            logger().warning("%s could not be timed: %s", problem, raced.detail)
+            self.is_complete = False
+        elif culprits := [trial for trial in raced if trial.failure]:
             for culprit in culprits:
                 self._note(culprit)
-            entrants = self._entrants()
-        self._finalists = tuple(
-            sorted(timed, key=lambda x: (x.is_torch and problem.batch_invariant, x.time_us or 0))
-        )
+            self._race()
+        else:
+            raced.sort(key=lambda x: (x.is_torch and problem.batch_invariant, x.time_us or 0))
+            self._finalists = tuple(raced)
 
 
 def _trial_of(candidate: Candidate, builds: Builds) -> Trial:

@@ -4,19 +4,18 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 from autogemm.cache import locks, store
 from autogemm.cache.results import Result
-from autogemm.compiler.builder import Builder, Outcome
+from autogemm.compiler.builder import Outcome
 from autogemm.device import Device
 from autogemm.families import BaseFamily
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning import toolchain
-from autogemm.tuning.cards import Deadline, OpenEvaluator, Task, share
 from autogemm.tuning.goal import Goal
+from autogemm.tuning.machines import Deadline, Machines, Task
 from autogemm.tuning.planner import Plan, Planner, pending, untimed
 from autogemm.tuning.search import Evaluator
 from autogemm.tuning.shortlist import PRESETS, Effort
@@ -36,10 +35,7 @@ class Progress:
 
 
 class Session:
-    """One tune. `devices` are GPUs of one model. `observer` may be called from any thread.
-
-    `builder` and `evaluator` open what builds for a device and what times on it.
-    """
+    """One tune. `devices` are GPUs of one model, among `where`. `observer` may be called from any thread."""
 
     def __init__(
         self,
@@ -48,12 +44,9 @@ class Session:
         effort: str,
         budget: float | None,
         observer: Callable[[Progress], None],
-        *,
-        builder: Callable[[Device], AbstractContextManager[Builder]],
-        evaluator: OpenEvaluator,
+        where: Machines,
     ) -> None:
-        self._open_builder, self._open_evaluator = builder, evaluator
-        self._devices, self._device, self._families = devices, devices[0], families
+        self._devices, self._device, self._families, self._where = devices, devices[0], families, where
         self.deadline = Deadline(budget)
         self._has_fast_family = not all(family.builds_slowly for family in families.values())
         # Where every family builds slowly, "what is already built" would be nothing at all.
@@ -70,7 +63,7 @@ class Session:
         preset = PRESETS[self.goal.effort]
         effort = preset.without_gpu() if self._device.index is None else preset
         results = []
-        with self._open_builder(self._device) as builder:
+        with self._where.builder(self._device) as builder:
             planner = Planner(self._device, self._families, builder)
             self._count(searches=len(spans))
             plans = []
@@ -102,10 +95,9 @@ class Session:
         rounds = [(goal, list(filter(goal.undone, asked))) for goal, asked in rounds]
         if count := sum(len(wanted) for _, wanted in rounds):
             self._count(searches=count)
-            with self._open_builder(self._device) as builder:
+            with self._where.builder(self._device) as builder:
                 sweeps = self._sweeps(rounds, Planner(self._device, self._families, builder))
-                at_once = min(len(self._devices), len(distinct))
-                share(sweeps, self._devices, at_once, self._open_evaluator, self.deadline)
+                self._where.share(sweeps, self._devices, len(distinct), self.deadline)
         return [result for span in spans for result in self._best_known(span)]
 
     def _best_known(self, span: Span) -> list[Result]:
@@ -118,6 +110,7 @@ class Session:
 
     def _sweeps(self, rounds: Sequence[tuple[Goal, Sequence[Span]]], planner: Planner) -> Iterator[Task]:
         """Plans the spans as their sweeps are asked for."""
+        yield lambda _: None  # opens an evaluator, whose worker then imports torch during the first plan
         for goal, spans in rounds:
             # Fast builds gain little from sharing files, and the GPU should not wait for plans.
             is_slow = goal.effort != "quick" and all(span.exact for span in spans)

@@ -12,7 +12,6 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from autogemm.cache import binaries, store
 from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
@@ -39,14 +38,6 @@ class _Unfinished(Exception):
     """The time is up, or the machine is in trouble. What was found so far holds."""
 
 
-class _Screened(NamedTuple):
-    """The pool's best at one size."""
-
-    plan: Sequence[Candidate]
-    race: Result
-    rivals: Sequence[Candidate]  # its finalists, the fastest first
-
-
 class Sweep:
     """Searches what `goal` lacks of `span`. Its caller holds the span's lock."""
 
@@ -66,20 +57,18 @@ class Sweep:
 
     def run(self) -> None:
         """Stores each cell as it is found. Ends early if a race cannot be run."""
+        splits = 2 + (self._plan.effort.least > 1)
         waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
         with contextlib.suppress(_Unfinished):
             while waiting and self._plan.chosen:  # with no cell planned, torch would race alone
                 waiting.remove(cell := min(waiting))
                 try:
-                    self._add(*cell)
+                    if self._span.exact:
+                        self._resume()
+                    else:
+                        store.save(self._model, *self._ranges(*cell, splits))
                 finally:
                     waiting.update(self._drop_barred())
-
-    def _add(self, first: int, last: int) -> None:
-        if self._span.exact:
-            self._resume()
-        else:
-            store.save(self._model, *self._ranges(first, last, splits=2 + (self._plan.effort.least > 1)))
 
     def _drop_barred(self) -> Iterator[tuple[int, int]]:
         """Removes the ranges of the barred kernels, and gives their cells."""
@@ -110,16 +99,16 @@ class Sweep:
         finally:
             save(replace(search.result, searched=searched))
 
-    def _ranges(
-        self, first: int, last: int, splits: int, screened: _Screened | None = None
-    ) -> Iterator[Result]:
-        screened = screened or self._screen(last)
-        races, rivals = {last: screened.race}, screened.rivals
+    def _ranges(self, first: int, last: int, splits: int, screened: Result | None = None) -> Iterator[Result]:
+        """`screened` is the race of the pool's best at `last`."""
+        screened = screened or self._race(last, self._entrants(last))
+        races = {last: screened}
+        rivals = [replace(x.candidate, variants=()) for x in screened.finalists if not x.is_torch]
         if self._span.problem.batch_invariant:
-            yield self._invariant_range(first, screened)
+            yield self._invariant_range(first, races, rivals)
             return
         # A cell's end is where its tiles are full.
-        hopeful = [each for each in rivals if _gain(screened.race, each) > -_TIE]
+        hopeful = [each for each in rivals if _gain(screened, each) > -_TIE]
         if first < last:
             races[first] = self._race(first, hopeful)
         leader = max(hopeful, key=lambda each: _lead(races, each), default=None)
@@ -145,18 +134,12 @@ class Sweep:
                 return
         yield self._range(races, leader, serves=False)
 
-    def _screen(self, size: int) -> _Screened:
-        plan = self._entrants(size)
-        race = self._race(size, plan)
-        return _Screened(plan, race, [_as_planned(x, plan) for x in race.finalists if not x.is_torch])
-
-    def _invariant_range(self, first: int, screened: _Screened) -> Result:
+    def _invariant_range(self, first: int, races: dict[int, Result], rivals: Sequence[Candidate]) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""
-        races = {getattr(screened.race.problem, self._span.varies): screened.race}
         if first not in races:
-            canonical = (each for each in screened.plan if each.is_canonical)
-            races[first] = self._race(first, [*screened.rivals, *canonical])
-        for rival in screened.rivals:
+            canonical = (each for each in self._entrants(max(races)) if each.is_canonical)
+            races[first] = self._race(first, [*rivals, *canonical])
+        for rival in rivals:
             if all(_finalist(race, rival) for race in races.values()):
                 self._holder = rival
                 return self._range(races, rival, serves=True)
@@ -239,12 +222,6 @@ def _edges(first: int, last: int) -> list[int]:
     """One past each size at which a library's tiles may end."""
     tile = max(64, 2 ** last.bit_length() // 32)
     return [edge + 1 for edge in range(first + -first % tile, last - 1, tile)]
-
-
-def _as_planned(trial: Trial, plan: Sequence[Candidate]) -> Candidate:
-    """A trial's candidate, with the tiling that the plan has for its kernel, and no variants left to try."""
-    planned = next(each for each in plan if each.kernel == trial.candidate.kernel)
-    return replace(planned, knobs=trial.candidate.knobs, variants=())
 
 
 def _finalist(race: Result, candidate: Candidate) -> Trial | None:

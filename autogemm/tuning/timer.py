@@ -1,6 +1,7 @@
 """The one timer, for the tuner, torch.compile and the benchmarks. docs/performance.md gives its reasons."""
 
 import contextlib
+import functools
 import itertools
 import math
 import random
@@ -136,11 +137,7 @@ class Timer:
         return graph.replay
 
 
-_streams: dict[torch.device, torch.cuda.Stream] = {}
-
-
+@functools.cache
 def _side_stream(where: torch.device) -> torch.cuda.Stream:
     """One for all timers, since cuBLAS keeps a workspace for each stream that it has seen."""
-    if where not in _streams:
-        _streams[where] = torch.cuda.Stream(where)
-    return _streams[where]
+    return torch.cuda.Stream(where)

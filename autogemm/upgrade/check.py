@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from autogemm import device as devices
@@ -62,13 +62,8 @@ def check_upgrade(
             device = _device(where.targets(arch), snapshots, progress)
             if compile and where.nodes and device.index is None:
                 progress(f"Nothing will be run: the Ray cluster has no {device.arch} GPU that can be used")
-            check = _Check(_side(found[0], device), _side(found[1], device), device, where, progress)
-            if not check.generate():
-                return check.report("the generator failed")
-            check.compare_catalogs()
-            if not compile:
-                return check.report("compiling was turned off")
-            return check.report(check.build() or check.run(threshold / 100) or "")
+            both = [_side(each, device) for each in found]
+            return _Check(both, device, where, progress).report(compile, threshold / 100)
 
 
 def _arch(arch: str | None, snapshots: list[Evidence]) -> str | None:
@@ -99,38 +94,35 @@ def _side(found: Installation | Evidence, device: Device) -> Side:
 
 
 class _Check:
-    """`build` and `run` give the reason why they could not, or None."""
+    """A stage gathers the evidence that no snapshot holds, and compares. It may give a reason to stop."""
 
     def __init__(
-        self, old: Side, new: Side, device: Device, where: Machines, progress: Callable[[str], None]
+        self, both: Sequence[Side], device: Device, where: Machines, progress: Callable[[str], None]
     ) -> None:
-        self.old, self.new, self._device, self._where, self._progress = old, new, device, where, progress
-        self._live = [side for side in (old, new) if side.family]
+        self._both, self._device, self._where, self._progress = both, device, where, progress
+        self._old, self._new = (side.evidence for side in both)
+        self._old_family, self._new_family = (side.family for side in both)
+        self._live = [side for side in both if side.family]
         self._cases: list[cases.Case] = []
         self._findings: list[Finding] = []
         self._summaries: dict[str, str] = {}
 
-    def report(self, obstacle: str) -> Report:
+    def report(self, compiles: bool, threshold: float) -> Report:
+        obstacle = self._generate() or self._catalog(compiles) or self._build() or self._run(threshold) or ""
         skipped = {stage: obstacle for stage in STAGES if stage not in self._summaries}
-        old, new = self.old.evidence, self.new.evidence
-        learned = new if "catalog" in self._summaries else None
-        return Report(
-            old.version, new.version, new.arch, tuple(self._findings), self._summaries, skipped, learned
-        )
+        subject = self._old.version, self._new.version, self._new.arch
+        learned = None if "catalog" in skipped else self._new
+        return Report(*subject, tuple(self._findings), self._summaries, skipped, learned)
 
-    def _record(self, stage: str, summary: str, findings: Iterable[Finding] = ()) -> None:
-        self._summaries[stage] = summary
-        self._findings += findings
-
-    def generate(self) -> bool:
+    def _generate(self) -> str | None:
         self._progress("Running the generators")
         with ThreadPoolExecutor(2) as pool:
-            old, new = (pool.submit(gather.enumerate_kernels, s, self._device) for s in (self.old, self.new))
+            old, new = (pool.submit(gather.enumerate_kernels, side, self._device) for side in self._both)
         try:
             old.result()
         except GeneratorError as error:
             raise InputError(f"the old version cannot serve as a baseline: {error}") from None
-        if not self.old.evidence.operations:
+        if not self._old.operations:
             raise InputError(
                 f"the old version cannot serve as a baseline: it has no kernel for {self._device.arch}, so "
                 "nothing would be compared; give a later version, or write the snapshot again"
@@ -138,59 +130,56 @@ class _Check:
         try:
             new.result()
         except GeneratorError as error:
-            finding = Finding("generator", error.step, True, str(error))
-            self._record("generator", f"it fails to {error.step}", [finding])
-            return False
-        self._record(
-            "generator", "it imports, enumerates and emits" if self.new.family else "as in the snapshot"
-        )
-        return True
+            self._summaries["generator"] = f"it fails to {error.step}"
+            self._findings.append(Finding("generator", error.step, True, str(error)))
+            return "the generator failed"
+        summary = "it imports, enumerates and emits" if self._new_family else "as in the snapshot"
+        self._summaries["generator"] = summary
+        return None
 
-    def compare_catalogs(self) -> None:
-        old, new = self.old.evidence, self.new.evidence
-        summary = f"{count(len(old.operations), 'kernel')} before, and {len(new.operations):,} now"
-        self._record("catalog", summary, compare.catalogs(old, new))
+    def _catalog(self, compiles: bool) -> str | None:
+        before, now = len(self._old.operations), len(self._new.operations)
+        self._summaries["catalog"] = f"{count(before, 'kernel')} before, and {now:,} now"
+        self._findings += compare.catalogs(self._old, self._new)
+        return None if compiles else "compiling was turned off"
 
-    def build(self) -> str | None:
-        old, new = self.old.evidence, self.new.evidence
-        relied_on = set()
-        if (family := self.old.family or self.new.family) and (self.new.family or new.builds):
-            stored = list(cases.relied_on(self._device))
+    def _build(self) -> str | None:
+        if not self._new_family and not self._new.builds:
+            return "the snapshot holds no builds"
+        stored = list(cases.relied_on(self._device)) if self._live else []
+        if family := self._old_family or self._new_family:
             self._cases = list(dict.fromkeys([*self._sample(family), *stored]))
-            relied_on = {case.candidate.kernel for case in stored}
             labels = {case.candidate.kernel: str(case) for case in self._cases}
             self._progress(
                 f"Building {count(len(labels), 'kernel')} with {count(len(self._live), 'version')}"
             )
             gather.build(self._live, labels, self._device, self._where)
-        if not self.new.family and not new.builds:
-            return "the snapshot holds no builds"
-        summary = f"{count(len(new.builds), 'kernel')}, {len(relied_on)} of them from stored results"
-        self._record("build", summary, compare.builds(old, new))
+        built, relied_on = len(self._new.builds), len({case.candidate.kernel for case in stored})
+        self._summaries["build"] = f"{count(built, 'kernel')}, {relied_on} of them from stored results"
+        self._findings += compare.builds(self._old, self._new)
         return None
 
     def _sample(self, family: CutlassFamily) -> list[cases.Case]:
         """A kernel that the search itself leaves out with the new version cannot break it."""
         offered = cases.search_space(family, self._device)
-        new = (self.new.family or family).installation
+        new = (self._new_family or family).installation
         withdrawn = {case for case in offered if not rules.is_accepted(case.spec, new)}
         if names := tuple(sorted(map(str, withdrawn))):
             message = f"the search leaves out kernels that the new version refuses, such as {names[0]}"
             self._findings.append(Finding("build", "withdrawn", False, message, names))
         return cases.sample([case for case in offered if case not in withdrawn], self._device)
 
-    def run(self, threshold: float) -> str | None:
-        old, new = self.old.evidence, self.new.evidence
-        if not self.new.family and not new.runs:
+    def _run(self, threshold: float) -> str | None:
+        if not self._new_family and not self._new.runs:
             return "the snapshot holds no runs"
         if self._live and self._device.index is None:
             return f"there is no {self._device.arch} GPU"
         if self._live:
             self._time(threshold)
-        if not new.runs:
+        if not self._new.runs:
             return "no kernel compiled"
-        summary = f"{count(len(new.runs), 'problem')} on {new.bench}"
-        self._record("run", summary, compare.runs(old, new, threshold))
+        self._summaries["run"] = f"{count(len(self._new.runs), 'problem')} on {self._new.bench}"
+        self._findings += compare.runs(self._old, self._new, threshold)
         return None
 
     def _time(self, threshold: float) -> None:
@@ -201,7 +190,7 @@ class _Check:
         cards = self._where.cards(self._device) if self._where.nodes else [self._device]
         cards = gather.run_all(self._live, self._cases, self._where, cards, _RACE_SECONDS)
         # A card's clock wanders, so a slowdown has to show twice. A disturbance may have passed.
-        findings = compare.runs(self.old.evidence, self.new.evidence, threshold)
+        findings = compare.runs(self._old, self._new, threshold)
         suspects = {finding.kernels[0] for finding in findings if finding.kind in ("slower", "noisy")}
         again = [case for case in self._cases if str(case) in suspects]
         gather.run_all(self._live, again, self._where, cards, _CONFIRMATION_SECONDS)

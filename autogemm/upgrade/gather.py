@@ -17,16 +17,15 @@ from autogemm.families.cutlass import CutlassFamily
 from autogemm.families.cutlass.space import cuda_version
 from autogemm.kernel import Failure, Kernel
 from autogemm.problem import Problem
-from autogemm.tuning.cards import Deadline, share
-from autogemm.tuning.machines import Machines
-from autogemm.tuning.search import Evaluator
+from autogemm.tuning.machines import Deadline, Machines
+from autogemm.tuning.search import Evaluator, race_or_blame
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
 
 _DTYPES = ("bf16", "tf32", "int8", "e4m3")  # one for each of the generator's functions that the tuner calls
 
 
-@dataclass
+@dataclass(eq=False)
 class Side:
     """OLD or NEW. A snapshot has no family, and its evidence is complete from the start."""
 
@@ -88,7 +87,7 @@ def run_all(
 ) -> list[Device]:
     """Each case runs whole on one card, and again on another if that is lost. Gives those that are left."""
     tasks = [functools.partial(run, sides, case, seconds) for case in cases]
-    left = share(tasks, cards, min(len(cards), len(tasks)), where.evaluator, Deadline())
+    left = where.share(tasks, cards, len(cards), Deadline())
     if not left:
         raise ClusterError(f"the cluster has lost every {cards[0].name}; run the check again")
     return left
@@ -96,41 +95,24 @@ def run_all(
 
 def run(sides: Sequence[Side], case: Case, seconds: float, evaluator: Evaluator) -> None:
     """Verifies each side's binary, then races those that are right against each other and torch."""
-    entrants: list[tuple[Side, Trial]] = []
-    for side in sides:
-        if binary := side.binaries.get(case.candidate.kernel):
-            trial = evaluator.trial(case.problem, Trial(case.candidate, binary))
-            if trial.failure:
-                side.evidence.runs[case.key] = _failed(trial.failure, case)
-            else:
-                entrants.append((side, trial))
-    if entrants:
-        timed = evaluator.race(case.problem, [*(trial for _, trial in entrants), Trial(TORCH)], seconds)
-        if isinstance(timed, Failure):
-            _blame(entrants, case, evaluator, timed)
-            return
-        torch = timed[-1]
-        for (side, _), own in zip(entrants, timed, strict=False):
-            side.evidence.runs[case.key] = Run(
-                str(case), "", own.time_us or 0, own.noise, torch.time_us or 0, torch.noise
-            )
-
-
-def _blame(
-    entrants: Sequence[tuple[Side, Trial]], case: Case, evaluator: Evaluator, failure: Failure
-) -> None:
-    """A race that fails is nobody's in particular, so each entrant runs alone."""
-    outcomes = [(side, evaluator.race(case.problem, [trial], 0.25)) for side, trial in entrants]
-    if not any(isinstance(outcome, Failure) for _, outcome in outcomes):
-        raise ToolchainError(f"{case} could not be timed: {failure.detail}; run the check again")
-    for side, outcome in outcomes:
+    trials = {
+        side: evaluator.trial(case.problem, Trial(case.candidate, binary))
+        for side in sides
+        if (binary := side.binaries.get(case.candidate.kernel))
+    }
+    torch = Trial(TORCH)
+    if entrants := {side: trial for side, trial in trials.items() if not trial.failure}:
+        raced = race_or_blame(evaluator, case.problem, [*entrants.values(), torch], seconds)
+        if isinstance(raced, Failure):
+            raise ToolchainError(f"{case} could not be timed: {raced.detail}; run the check again")
+        *ours, torch = raced
+        trials.update(zip(entrants, ours, strict=True))
+    for side, own in trials.items():
         side.evidence.runs[case.key] = (
-            _failed(outcome, case) if isinstance(outcome, Failure) else Run(str(case))
+            Run(str(case), f"{own.failure.cause}: {_lasting(own.failure, str(case)).detail}")
+            if own.failure
+            else Run(str(case), "", own.time_us or 0, own.noise, torch.time_us or 0, torch.noise)
         )
-
-
-def _failed(failure: Failure, case: Case) -> Run:
-    return Run(str(case), f"{failure.cause}: {_lasting(failure, str(case)).detail}")
 
 
 def _lasting(failure: Failure, subject: str) -> Failure:

@@ -1,12 +1,11 @@
 """What a family of another package can count on."""
 
-import contextlib
 import ctypes
-from concurrent.futures import Future
 from dataclasses import replace
 
 import pytest
 import torch
+from scripted import ScriptedMachines
 
 import autogemm
 from autogemm import Problem, families
@@ -71,12 +70,6 @@ class Scripted(Evaluator):
         return replace(trial, time_us=10.0 - dict(trial.candidate.knobs.own).get("algorithm", 0), noise=0.0)
 
 
-class NoBuilder:
-    def submit(self, sources) -> list[Future]:
-        assert not list(sources)
-        return []
-
-
 @pytest.fixture
 def libraries(monkeypatch, empty_cache, launches):
     installed = {name: Library(name) for name in ("one", "other")}
@@ -88,15 +81,7 @@ def libraries(monkeypatch, empty_cache, launches):
 def tune(libraries):
     """The result, and the families whose kernels were tried for it."""
     evaluator = Scripted()
-    session = Session(
-        [CPU],
-        libraries,
-        "quick",
-        None,
-        lambda _: None,
-        builder=lambda _: contextlib.nullcontext(NoBuilder()),
-        evaluator=lambda *_: contextlib.nullcontext(evaluator),
-    )
+    session = Session([CPU], libraries, "quick", None, lambda _: None, ScriptedMachines(evaluator))
     (result,) = session.tune([Span.exactly(PROBLEM)])
     return result, set(evaluator.tried) - {"aten"}
 

@@ -1,10 +1,10 @@
 """Tables, on a made-up GPU whose kernels' times are staircases and whose torch rises smoothly."""
 
-import contextlib
 import math
 from dataclasses import replace
 
 import pytest
+from scripted import ScriptedMachines
 
 from autogemm import Problem
 from autogemm.cache import store
@@ -63,23 +63,9 @@ class Scripted(Evaluator):
         ]
 
 
-class NoBuilder:
-    def submit(self, sources):
-        return list(sources)
-
-
 def sweep(span=SPAN, evaluator=None, effort="quick"):
-    opened = contextlib.nullcontext(evaluator or Scripted())
-    builder = contextlib.nullcontext(NoBuilder())
-    session = Session(
-        [GPU],
-        {"tiles": Tiles()},
-        effort,
-        None,
-        lambda _: None,
-        builder=lambda _: builder,
-        evaluator=lambda *_: opened,
-    )
+    where = ScriptedMachines(evaluator or Scripted())
+    session = Session([GPU], {"tiles": Tiles()}, effort, None, lambda _: None, where)
     return Series(tuple(session.tune([span])))
 
 

@@ -284,6 +284,18 @@ def test_a_wrong_result_is_a_regression_and_lack_of_memory_is_no_verdict(bench):
         bench.check()
 
 
+def test_a_race_that_fails_is_laid_on_the_version_that_fails_alone(bench):
+    def failing(is_at_fault):
+        return lambda _, trials, seconds=0: Failure("crash", "SIGSEGV") if is_at_fault(trials) else trials
+
+    bench.race = failing(lambda trials: any(trial.binary == "new" for trial in trials))
+    (finding,) = bench.check().findings
+    assert finding.regression and finding.message.endswith("crash: SIGSEGV")
+    bench.race = failing(lambda trials: len(trials) > 1)
+    with pytest.raises(ToolchainError, match="could not be timed: SIGSEGV"):
+        bench.check()
+
+
 def test_a_check_in_which_nothing_compiles_fails(bench, tmp_path, capsys):
     bench.build = replace(bench.build, error="unsupported gpu architecture")
     (tmp_path / "old.json").write_text(bench.check().to_snapshot())
