@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autogemm import device, workloads
+import shape_classes
+
+from autogemm import device
 from autogemm.device import Device
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,8 +25,8 @@ def steps(gpu: Device, effort: str) -> Iterator[tuple[str, list[str]]]:
     yield "env", ["-m", "autogemm", "env"]
     yield "differential tests", ["-m", "pytest", "-q", "--show-capture=no", "tests/gpu/test_differential.py"]
     for table in (f"benchmarks/{name}" for name in TABLES):
-        rows = [row for row in workloads.rows(ROOT / table) if gpu.facts.has_fp8 or not row.problem.scaling]
-        for label in dict.fromkeys(row.labels["class"] for row in rows):
+        rows = shape_classes.read(ROOT / table)
+        for label in dict.fromkeys(x for x, problem in rows if gpu.facts.has_fp8 or not problem.scaling):
             yield f"{table} {label}", ["benchmarks/suite.py", table, "--classes", label, "--effort", effort]
 
 

@@ -17,18 +17,19 @@ from pathlib import Path
 from typing import Any
 
 import peers
+import shape_classes
 import torch
+from error_meter import ErrorMeter
 from suite_cases import Function, case_for
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
-from autogemm import Problem, device, dtypes, workloads
+from autogemm import Problem, device, dtypes
 from autogemm.cache import locks
 from autogemm.cache.results import Result
 from autogemm.problem.span import Span
 from autogemm.tuning import api, samples
 from autogemm.tuning.timer import Timer
-from autogemm.tuning.verify import Verifier
 
 PEERS = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}  # the timer adds the graphs
 CUDA = torch.device("cuda")
@@ -95,8 +96,8 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     copies = list(map(case.arguments, duplicates))
     functions = {"autogemm": case.ours, "eager": case.eager}
     functions |= compiled(problem) if options.peers and problem.epilogue else {}
-    verifier = Verifier(problem, operands)
-    errors = {name: verifier.relative_error(function(*copies[0])) for name, function in functions.items()}
+    meter = ErrorMeter(problem, operands)
+    errors = {name: meter.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
         libraries = peers.strongest(problem.replace(batch_invariant=False), duplicates, timer)
@@ -136,7 +137,7 @@ def run(
 
 def main() -> None:
     options = parse_arguments()
-    rows = [(row.labels.get("class", "all"), row.problem) for row in workloads.rows(options.table)]
+    rows = shape_classes.read(options.table)
     rows = [(label, problem) for label, problem in rows if label in (options.classes or [label])]
     if options.precompile:
         precompile([problem for _, problem in rows if problem.epilogue], options.precompile)

@@ -100,19 +100,6 @@ class Verifier:
 
         return _mismatch([out[:, self._order] for out in outs], map(widened, self._reference()))
 
-    def relative_error(self, out: Tensor) -> float:
-        """Of a first output that was computed elsewhere: ‖out − reference‖ / ‖reference‖."""
-        out = out.reshape(self._operands["out0"].shape)[:, self._order]
-        norms = [
-            (
-                float((out[:, x.rows].to(x.expected.dtype) - x.expected).float().norm()),
-                float(x.expected.float().norm()),
-            )
-            for x in self._reference()
-            if x.output == 0
-        ]
-        return math.hypot(*(error for error, _ in norms)) / math.hypot(*(size for _, size in norms))
-
     def _has_passed(self) -> bool:
         return bool(self._passed) and all(map(torch.equal, self._out_bytes(), self._passed))
 

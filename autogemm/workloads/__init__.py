@@ -1,5 +1,5 @@
 """Reads the GEMMs in a user's file, and plans which of them to tune. Only building a model imports torch."""
 
-from autogemm.workloads.formats import read, rows
+from autogemm.workloads.formats import read
 
-__all__ = ["read", "rows"]
+__all__ = ["read"]

@@ -28,10 +28,6 @@ def read_profile(text: str, reading: Reading) -> Iterator[Row]:
                 yield Row(problem)
 
 
-def is_problem_list(text: str) -> bool:
-    return jsontext.opens_with(text, "[")
-
-
 def read_problem_list(text: str, reading: Reading) -> Iterator[Row]:
     for line, item in jsontext.items(text, text.index("["), is_last=True):
         with reading.row(line):

@@ -48,7 +48,7 @@ def quantization_beside(config: Path, reading: Reading) -> dict[str, Any] | None
     for name, method in _QUANTIZATIONS.items():
         if config.name == "config.json" and os.path.exists(file := config.with_name(name)):
             try:
-                if not jsontext.opens_with(text := source.load(file), "{"):
+                if not jsontext.is_object(text := source.load(file)):
                     raise InputError("is not a JSON object")
                 settings = jsontext.document(text)
             except InputError as error:

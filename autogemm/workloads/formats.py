@@ -11,7 +11,18 @@ from autogemm.errors import InputError
 from autogemm.problem.formats import Packing
 from autogemm.problem.problem import Problem
 from autogemm.problem.span import Span
-from autogemm.workloads import calls, cells, cutlass, folders, huggingface, source, table, trace, tunableop
+from autogemm.workloads import (
+    calls,
+    cells,
+    cutlass,
+    folders,
+    huggingface,
+    jsontext,
+    source,
+    table,
+    trace,
+    tunableop,
+)
 from autogemm.workloads.reading import LineError, Reading, Row, Tokens, Workload, shown
 
 
@@ -26,8 +37,8 @@ class Format:
 # The first that recognises a text reads it, so a narrower test stands before a wider one.
 FORMATS = (
     Format(trace.is_trace, trace.read_trace, ("dtype", "layout")),
-    Format(huggingface.is_config, huggingface.read_config, ("dtype", "scaling"), packs=True),
-    Format(cutlass.is_problem_list, cutlass.read_problem_list, ("dtype", "scaling")),
+    Format(jsontext.is_object, huggingface.read_config, ("dtype", "scaling"), packs=True),
+    Format(jsontext.is_array, cutlass.read_problem_list, ("dtype", "scaling")),
     Format(cutlass.profile_header, cutlass.read_profile, ("dtype", "scaling")),
     Format(tunableop.is_tunableop, tunableop.read_tunableop, ("dtype", "fast_accum")),
     Format(table.header_of, table.read_table),
@@ -51,26 +62,18 @@ def read(
     reading = _reading(tokens, tp, defaults or {})
     counts: Counter[Problem] = Counter()
     spans: dict[Span, None] = {}  # an ordered set
-    for row in _rows(path, reading):
+    for row in rows(path, reading):
         if row.varies:
             spans[Span(row.problem, row.varies, row.first, getattr(row.problem, row.varies))] = None
         else:
             counts[row.problem] += row.count
     if not counts and not spans:
-        raise InputError(f"{path}: holds no GEMM to tune{_reasons(reading)}")
+        reasons = [f"; {count} skipped: {reason}" for reason, count in reading.skipped.items()]
+        raise InputError(f"{path}: holds no GEMM to tune{''.join(reasons[:5])}")
     if not reading.uses_tokens and (reading.tokens or tp > 1):
         reading.note("--tokens and --tp do not apply, since the file gives its own sizes")
     exact = set(counts if reading.uses_tokens else ())
     return Workload(counts, [], exact, list(spans), reading.skipped, list(reading.notes))
-
-
-def rows(path: str | os.PathLike[str], *, defaults: Mapping[str, Any] | None = None) -> Iterator[Row]:
-    """Each row in turn, with its labels, and none merged. A row that cannot be served is an error."""
-    reading = _reading((), 1, defaults or {})
-    found = list(_rows(path, reading))
-    if reading.skipped:
-        raise InputError(f"{path}: not every row can be served{_reasons(reading)}")
-    return iter(found)
 
 
 def _reading(tokens: Iterable[int | Tokens], tp: int, defaults: Mapping[str, Any]) -> Reading:
@@ -89,7 +92,8 @@ def _reading(tokens: Iterable[int | Tokens], tp: int, defaults: Mapping[str, Any
     return Reading(ends, tp, flags, packing, has_group_size=group_size is not None)
 
 
-def _rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
+def rows(path: str | os.PathLike[str], reading: Reading) -> Iterator[Row]:
+    """Each row that can be served, in turn. An error names the file."""
     try:
         reading.file = folders.file_of(path, reading)
         text = source.load(reading.file)
@@ -136,7 +140,3 @@ def _format_of(text: str) -> Format:
             "MxNxK, a TunableOp file, a config.json, a profiler trace or a CUTLASS problem list",
         )
     raise InputError("is empty")
-
-
-def _reasons(reading: Reading) -> str:
-    return "".join(f"; {count} skipped: {reason}" for reason, count in list(reading.skipped.items())[:5])

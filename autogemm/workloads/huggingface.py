@@ -27,10 +27,6 @@ _DEPTH = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
 _TRACE = "record a profiler trace of the model and tune that"
 
 
-def is_config(text: str) -> bool:
-    return jsontext.opens_with(text, "{")
-
-
 def read_config(text: str, reading: Reading) -> Iterator[Row]:
     config = jsontext.document(text)
     _check(config)

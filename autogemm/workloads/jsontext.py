@@ -10,10 +10,9 @@ from autogemm.workloads.reading import LineError
 _DECODER = json.JSONDecoder(strict=False)  # the profiler leaves control characters in kernel names
 _GAP = re.compile(r"[\s,]*")
 
-
-def opens_with(text: str, bracket: str) -> bool:
-    """Whether the text begins as an object, "{", or as an array of objects, "["."""
-    return re.match(r"\s*\{\s*[\"'}/]" if bracket == "{" else r"\s*\[\s*[{\]]", text) is not None
+# Whether a text begins as an object, or as an array of objects.
+is_object = re.compile(r"\s*\{\s*[\"'}/]").match
+is_array = re.compile(r"\s*\[\s*[{\]]").match
 
 
 def document(text: str) -> dict[str, Any]:
@@ -43,11 +42,9 @@ def _value(text: str, position: int) -> tuple[Any, int]:
     try:
         return _DECODER.raw_decode(text, position)
     except json.JSONDecodeError as error:
-        is_cut = error.msg.startswith("Unterminated") or _skip(text, error.pos) == len(text)
-        cause = "the JSON stops midway; copy or record the file again" if is_cut else error.msg
-        raise LineError(
-            error.lineno, cause if is_cut else f"bad JSON at column {error.colno}: {cause}"
-        ) from None
+        if error.msg.startswith("Unterminated") or _skip(text, error.pos) == len(text):
+            raise LineError(error.lineno, "the JSON stops midway; copy or record the file again") from None
+        raise LineError(error.lineno, f"bad JSON at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):
         line = text.count("\n", 0, position) + 1
         raise LineError(line, "the JSON is nested too deeply, or holds too long a number") from None

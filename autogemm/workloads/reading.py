@@ -30,11 +30,10 @@ class LineError(InputError):
 
 @dataclass(frozen=True)
 class Row:
-    """One GEMM where the file names it. `labels` are a table's other columns, by their lower-case names."""
+    """One GEMM where the file names it."""
 
     problem: Problem
     count: int = 1
-    labels: Mapping[str, str] = field(default_factory=dict)
     varies: Size | None = None  # from `first` up to the problem's own
     first: int = 1
 

@@ -44,13 +44,12 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
     for line, record in cells.records(text, header):
         named = {column_of[name]: cell for name, cell in record.items() if name}
         given = {c: cell for c, cell in named.items() if c in KNOWN and cell.lower() not in _NOTHING}
-        others = {column: cell for column, cell in named.items() if column not in KNOWN}
         with reading.row(line):
             if _TOTALS.fullmatch(next(iter(record.values()))) and not given.keys() & {"op", "dtype"}:
                 raise UnservedError("the row sums up others")
             if not given.keys() & {*SIZES, "shape"}:
                 raise UnservedError("the row has no sizes")
-            columns.refuse_doubtful(others)
+            columns.refuse_doubtful({column: cell for column, cell in named.items() if column not in KNOWN})
             count = cells.whole_number("count", given.pop("count", "1"), header.delimiter)
             if not count:
                 raise UnservedError("the count is 0")
@@ -58,7 +57,7 @@ def read_table(text: str, reading: Reading) -> Iterator[Row]:
             if varies == "k" and "weights" in given:
                 raise UnservedError("the K of quantized weights cannot vary")
             if has_m:
-                yield Row(problem(*given.items()), count, others, varies)
+                yield Row(problem(*given.items()), count, varies)
             for each in tokens:
                 ends = [problem(*given.items(), ("m", str(m))) for m in each]
                 yield from (Row(x, varies=varies) for x in ends) if varies else [Row.between(ends, count)]

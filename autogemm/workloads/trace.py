@@ -61,9 +61,9 @@ class _Event:
 
 
 def is_trace(text: str) -> bool:
-    if jsontext.opens_with(text, "["):  # before 1.9, the events were the whole file
+    if jsontext.is_array(text):  # before 1.9, the events were the whole file
         return '"ph"' in text[:4096]
-    return jsontext.opens_with(text, "{") and _EVENTS.search(text) is not None
+    return bool(jsontext.is_object(text) and _EVENTS.search(text))
 
 
 def read_trace(text: str, reading: Reading) -> Iterator[Row]:
@@ -77,7 +77,7 @@ def read_trace(text: str, reading: Reading) -> Iterator[Row]:
 
 
 def _threads(text: str) -> list[list[_Event]]:
-    found = None if jsontext.opens_with(text, "[") else _EVENTS.search(text)
+    found = None if jsontext.is_array(text) else _EVENTS.search(text)
     threads: dict[str, list[_Event]] = defaultdict(list)
     shared: dict[_Call, _Call] = {}  # so that an event costs no more than its times
     for line, event in jsontext.items(text, found.end() - 1 if found else text.index("[")):

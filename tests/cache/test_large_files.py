@@ -31,9 +31,8 @@ def test_a_command_under_a_memory_cap_says_so_in_one_line(command, tmp_path):
 def test_what_would_pass_the_limit_of_a_container_is_refused_beforehand(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available_gigabytes", lambda: 1e-9)
     (tmp_path / "shapes.txt").write_text("16x64x64")
-    for read in (workloads.read, workloads.rows):
-        with pytest.raises(InputError, match=r"shapes\.txt: is too large for the memory"):
-            read(tmp_path / "shapes.txt")
+    with pytest.raises(InputError, match=r"shapes\.txt: is too large for the memory"):
+        workloads.read(tmp_path / "shapes.txt")
     assert run("import", BUNDLE).refused(2, "too large for the memory")
 
 

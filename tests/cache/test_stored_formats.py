@@ -12,11 +12,13 @@ from pathlib import Path
 import pytest
 from command_line import run
 
-from autogemm import Problem, workloads
+from autogemm import Problem
 from autogemm.cache import binaries, schema, store
 from autogemm.kernel import digest
 from autogemm.problem.span import Span
 from autogemm.upgrade.evidence import Evidence
+from autogemm.workloads.formats import rows
+from autogemm.workloads.reading import Reading
 
 FORMATS = Path(__file__).parents[1] / "formats"
 RELEASED = FORMATS / "0.1.0"
@@ -83,7 +85,7 @@ def test_results_and_a_table_of_0_2_0_open_whole(file, empty_cache):
 
 def test_what_the_record_mode_of_0_2_0_noted():
     lines = (FORMATS / "0.2.0/problems.jsonl").read_text().splitlines()
-    assert [(row.problem, row.varies) for row in workloads.rows(FORMATS / "0.2.0/untuned.csv")] == [
+    assert [(row.problem, row.varies) for row in rows(FORMATS / "0.2.0/untuned.csv", Reading())] == [
         *((Problem(**json.loads(line)["given"]), None) for line in lines),
         (Problem(96, 256, 512), "m"),
         (Problem(256, 512, 64, layout="crr"), "k"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from error_meter import ErrorMeter
 
 from autogemm import Problem, device, families
 from autogemm.runtime import fallback
@@ -32,7 +33,7 @@ def small_pieces(request, monkeypatch):
 def test_one_wrong_element_is_found_in_the_last_piece(options):
     problem = Problem(50, 300, 272, **options)
     operands = samples.sample(problem, torch.device("cpu"))
-    verifier, values = verify.Verifier(problem, operands), [value.clone() for value in fallback.run(operands)]
+    verifier, values = ErrorMeter(problem, operands), [value.clone() for value in fallback.run(operands)]
 
     def run():
         for out, value in zip(operands.having("out"), values, strict=True):
@@ -117,7 +118,7 @@ def test_gated_and_routed_fp8_are_described_and_verified(features, scaling):
 def test_an_e4m3_output_is_described_and_verified(features):
     problem = Problem(24, 144, 272, out_dtype="e4m3", **features)
     operands = samples.sample(problem, torch.device("cpu"))
-    verifier, (value,) = verify.Verifier(problem, operands), fallback.run(operands)
+    verifier, (value,) = ErrorMeter(problem, operands), fallback.run(operands)
     assert value.dtype == operands["out0"].dtype == torch.float8_e4m3fn
     assert verifier.fault(lambda: operands["out0"].copy_(value)) is None
     assert verifier.torch_fault([value]) is None and verifier.relative_error(value) < 0.04

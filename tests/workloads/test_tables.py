@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import shape_classes
 from workload_files import counts, problems, read
 
 from autogemm import Problem, workloads
@@ -175,16 +176,16 @@ def test_limits(tmp_path, monkeypatch):
         read(gzip.compress(b" " * (1 << 20)) * 1000)
 
 
-def test_rows_keep_their_order_repeats_and_labels(tmp_path):
+def test_a_benchmarks_rows_keep_their_order_repeats_and_classes(tmp_path):
     file = tmp_path / "suite.csv"
     file.write_text("Class,m,n,k\ndecode,1,8,8\nmid,1,8,8\n")
-    assert [(row.problem, row.labels) for row in workloads.rows(file)] == [
-        (Problem(1, 8, 8), {"class": "decode"}),
-        (Problem(1, 8, 8), {"class": "mid"}),
+    assert shape_classes.read(file) == [
+        ("decode", Problem(1, 8, 8)),
+        ("mid", Problem(1, 8, 8)),
     ]
     file.write_text("m,n,k\n1,8,8\n0,8,8\n")
     with pytest.raises(InputError, match="a matrix is empty"):
-        workloads.rows(file)
+        shape_classes.read(file)
 
 
 def test_reading_imports_no_torch():
@@ -206,4 +207,4 @@ def test_what_the_record_mode_notes_reads_back_whole(empty_cache):
         Problem(8, 64, 128, **groups, dtype="e4m3", scaling="block"),
     ]
     untuned.add(map(Span.exactly, problems))
-    assert [row.problem for row in workloads.rows(untuned.path())] == problems
+    assert list(workloads.read(untuned.path()).counts.elements()) == problems

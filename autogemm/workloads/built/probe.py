@@ -55,15 +55,12 @@ def _run(block: nn.Module, x: Tensor) -> list[Tensor]:
     """Runs a block, and gives any result. One that needs more than `x` fails, having shown what it could."""
     if all(weight.dim() < 2 for weight in block.parameters()):
         state = {name: torch.ones(weight.shape) for name, weight in block.named_parameters()}
-        needed = [p for p in inspect.signature(block.forward).parameters.values() if _is_required(p)]
+        parameters = inspect.signature(block.forward).parameters.values()
+        needed = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         with contextlib.suppress(Exception), torch.no_grad():
             result = torch.func.functional_call(block.eval(), state, (x, *[None] * (len(needed) - 1)))
             return [result] if isinstance(result, Tensor) else []
     return []
-
-
-def _is_required(parameter: inspect.Parameter) -> bool:
-    return parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
 
 
 def _guesses(layer: Layer, outputs: dict[Layer, Tensor]) -> Iterator[tuple[str, Gating, Tensor]]:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 
 import transformers
-from torch import nn
 
 from autogemm.errors import InputError
 from autogemm.workloads.built import building, modules
@@ -58,7 +57,8 @@ def _assumptions(settings: Mapping[str, Any], model: Any) -> Iterator[str]:
 def _language_model(model: Any) -> Model:
     head = model.get_output_embeddings()
     text = getattr(model.config, "text_config", None)
-    parts = {name: part for name, part in model.named_modules() if _is_built_from(part, text)}
+    models = {name: x for name, x in model.named_modules() if isinstance(x, transformers.PreTrainedModel)}
+    parts = [name for name, part in models.items() if type(part.config) is type(text)]
     if not parts:
         return modules.read(model, head=head)
     # Of nested parts, the outermost holds the others.
@@ -102,7 +102,3 @@ def _model_class(config: Any) -> Any:
             return mapping[type(config)]
     base = transformers.MODEL_MAPPING[type(config)]
     return base[0] if isinstance(base, tuple) else base
-
-
-def _is_built_from(part: nn.Module, config: object) -> bool:
-    return isinstance(part, transformers.PreTrainedModel) and type(part.config) is type(config)
