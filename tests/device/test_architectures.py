@@ -17,7 +17,7 @@ FUTURE = replace(device.REFERENCE["sm_120a"], name="NVIDIA X1", arch="sm_190a", 
 def build(problem, gpu):
     (kernel,) = spills.best_ranked("triton", problem, gpu)
     with Builder(gpu) as builder:
-        return builder.build([families.registry()["triton"].source(kernel)])[0]
+        return builder.submit([families.registry()["triton"].source(kernel)])[0].result()
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def test_a_newer_gpu_gets_one_notice(monkeypatch, caplog):
 def test_a_gpu_that_no_compiler_knows_gets_ptx_for_its_driver():
     binary = build(Problem(16, 512, 4096), FUTURE)
     code, second = binary.path.read_bytes(), binary.launch["helpers"]["reduce"]["offset"]
-    for ptx, entry in ((code[:second], b".entry gemm"), (code[second:], b".entry reduce")):
-        assert b".target sm_89" in ptx and entry in ptx and ptx.index(0) == len(ptx) - 1
+    for ptx, name in ((code[:second], binary.symbol), (code[second:], f"{binary.symbol}_reduce")):
+        assert b".target sm_89" in ptx and f".entry {name}(".encode() in ptx and ptx.index(0) == len(ptx) - 1
 
 
 def test_an_owners_check_leaves_out_fp8_where_there_is_none():
