@@ -9,7 +9,6 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from autogemm import cache
@@ -32,39 +31,22 @@ _OWN_FILES = (
 SECTIONS = tuple(dict.fromkeys(pattern.partition("/")[0] for pattern in _OWN_FILES))
 
 
-@dataclass(frozen=True)
-class Usage:
-    files: int = 0
-    bytes: int = 0
-
-    @classmethod
-    def of(cls, paths: Iterable[Path]) -> "Usage":
-        sizes = []
-        for path in paths:
-            with contextlib.suppress(FileNotFoundError):  # a running tune has moved it into place
-                sizes.append(path.lstat().st_size)
-        return cls(len(sizes), sum(sizes))
+def sizes(paths: Iterable[Path]) -> list[int]:
+    """The bytes of each file that is still there."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):  # a running tune has moved it into place
+            found.append(path.lstat().st_size)
+    return found
 
 
-def usage() -> dict[str, Usage]:
-    return {section: Usage.of(_files(section)) for section in SECTIONS}
-
-
-def prune(dry_run: bool = False) -> Usage:
-    """Deletes the binaries that no result serves with, and what killed processes left."""
-    return _delete(_unneeded, dry_run)
-
-
-def clear(dry_run: bool = False) -> Usage:
-    return _delete(lambda: list(_files(*SECTIONS)), dry_run)
-
-
-def _delete(choose: Callable[[], list[Path]], dry_run: bool) -> Usage:
+def delete(choose: Callable[[], Iterable[Path]], dry_run: bool) -> list[int]:
+    """Deletes `files` or the `unneeded` ones, which it lists while no tune runs. Gives their sizes."""
     if dry_run or not cache.root().exists():
-        return Usage.of(choose())
+        return sizes(choose())
     with locks.deleting():
-        paths = choose()
-        freed = Usage.of(paths)
+        paths = list(choose())
+        freed = sizes(paths)
         for path in paths:
             try:
                 path.unlink(missing_ok=True)
@@ -74,10 +56,10 @@ def _delete(choose: Callable[[], list[Path]], dry_run: bool) -> Usage:
     return freed
 
 
-def _files(*sections: str) -> Iterator[Path]:
-    """A symlink counts as a file, whatever it points to."""
+def files(*sections: str) -> Iterator[Path]:
+    """Our files in these sections, or in all. A symlink counts as a file, whatever it points to."""
     root, own = cache.root(), re.compile("|".join(_OWN_FILES), re.S)
-    tops = (root / section for section in sections if not (root / section).is_symlink())
+    tops = (root / section for section in sections or SECTIONS if not (root / section).is_symlink())
     for parent, folders, names in itertools.chain(*map(os.walk, tops)):
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         for path in (Path(parent, name) for name in (*names, *links)):
@@ -93,23 +75,24 @@ def _remove_empty_folders(deleted: Iterable[Path]) -> None:
             (root / folder).rmdir()
 
 
-def _unneeded() -> list[Path]:
-    """A runner-up that beat torch serves where the winner declines a nearby M, or its family is left out.
+def unneeded() -> list[Path]:
+    """The binaries that no result serves with, and what killed processes left.
 
+    A runner-up that beat torch serves where the winner declines a nearby M, or its family is left out.
     A search that was interrupted keeps all that it has tried, so that it can resume.
     """
     serving = {
         trial.binary for _, x in store.everything() for trial in (x.kernels if x.measured else x.trials)
     }
-    built = binaries.found(path.stem for path in _files("binaries") if path.suffix == ".json")
-    files = {binary.file for binary in built if binary.key in serving}
+    built = binaries.found(path.stem for path in files("binaries") if path.suffix == ".json")
+    libraries = {binary.file for binary in built if binary.key in serving}
     # The other kernels of a library that stays cost nothing to keep.
     kept = {
         path
         for binary in built
-        if binary.file in files
+        if binary.file in libraries
         for path in (binary.path, binary.source_path, binaries.entry_path(binary.key))
     }
-    leftovers = [path for path in _files(*SECTIONS) if re.fullmatch(ASIDE, path.name)]
-    unused = [path for path in _files("binaries") if path not in kept]
-    return list(dict.fromkeys([*unused, *leftovers, *_files("scratch", "locks")]))
+    leftovers = [path for path in files() if re.fullmatch(ASIDE, path.name)]
+    unused = [path for path in files("binaries") if path not in kept]
+    return list(dict.fromkeys([*unused, *leftovers, *files("scratch", "locks")]))

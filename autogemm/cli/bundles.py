@@ -35,7 +35,7 @@ def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) ->
         f"{wording.count(len(contents.binaries), 'kernel')}, "
         f"for {', '.join(sorted({result.gpu for _, result in contents.results}))}"
     )
-    if needs := ", ".join(bundle.needs(contents)):
+    if needs := ", ".join(need for need, _ in bundle.needs(contents)):
         output.line(f"Its kernels need {needs}.")
 
 
@@ -47,14 +47,9 @@ def import_(
     gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     contents = bundle.unpack(file)
     merged = bundle.merge(contents, replace)
-    fates = {
-        "replaced": merged["replaced"],
-        "already there": merged["unchanged"],
-        "not taken": merged["declined"],
-    }
-    others = "".join(f", {count:,} {fate}" for fate, count in fates.items() if count)
+    others = "".join(f", {merged[x]:,} {x}" for x in ("replaced", "already there", "not taken") if merged[x])
     output.line(f"{cache.root()}: {wording.count(merged['added'], 'result')} added{others}")
-    if merged["declined"]:
+    if merged["not taken"]:
         output.note("Where the cache had a result of its own, that stays; --replace takes the bundle's.")
     theirs, ours = {model for model, _ in contents.results}, {gpu.model for gpu in device.gpus()}
     if ours and theirs and not ours & theirs:

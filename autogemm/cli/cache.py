@@ -1,6 +1,5 @@
 """autogemm cache"""
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
@@ -26,14 +25,13 @@ def _start(context: typer.Context) -> None:
 @app.command("list")
 def list_sections(as_json: options.Json = False) -> None:
     """Print where the cache is, and what it holds."""
-    usage = upkeep.usage()
+    sizes = {section: upkeep.sizes(upkeep.files(section)) for section in upkeep.SECTIONS}
     if as_json:
-        sections = {name: asdict(used) for name, used in usage.items()}
+        sections = {name: {"files": len(each), "bytes": sum(each)} for name, each in sizes.items()}
         output.as_json({"path": str(cache.root()), "sections": sections})
         return
-    total = upkeep.Usage(sum(u.files for u in usage.values()), sum(u.bytes for u in usage.values()))
-    every = usage | {"total": total}
-    rows = [(name, f"{u.files:,}", filesize.decimal(u.bytes)) for name, u in every.items()]
+    sizes["total"] = [size for each in sizes.values() for size in each]
+    rows = [(name, f"{len(each):,}", filesize.decimal(sum(each))) for name, each in sizes.items()]
     output.line(str(cache.root()))
     output.table(("section", "files", "size"), rows, right=("files", "size"))
 
@@ -41,15 +39,15 @@ def list_sections(as_json: options.Json = False) -> None:
 @app.command()
 def prune(dry_run: DryRun = False) -> None:
     """Delete the kernels that no result needs."""
-    _tell(upkeep.prune(dry_run), dry_run)
+    _tell(upkeep.delete(upkeep.unneeded, dry_run), dry_run)
 
 
 @app.command()
 def clear(dry_run: DryRun = False) -> None:
     """Delete all results, kernels and catalogs."""
-    _tell(upkeep.clear(dry_run), dry_run)
+    _tell(upkeep.delete(upkeep.files, dry_run), dry_run)
 
 
-def _tell(freed: upkeep.Usage, dry_run: bool) -> None:
-    amount = f"{wording.count(freed.files, 'file')} ({filesize.decimal(freed.bytes)})"
+def _tell(freed: list[int], dry_run: bool) -> None:
+    amount = f"{wording.count(len(freed), 'file')} ({filesize.decimal(sum(freed))})"
     output.line(f"{'Would delete' if dry_run else 'Deleted'} {amount} from {cache.root()}")

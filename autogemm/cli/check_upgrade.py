@@ -1,7 +1,6 @@
 """autogemm check-upgrade"""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +9,6 @@ import typer
 from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.errors import InputError
-from autogemm.tuning.machines import Node
 
 _VERSION = "A checkout, an unpacked wheel, a wheel file, a version to download, a snapshot, or 'installed'."
 
@@ -38,12 +36,6 @@ def check_upgrade(
     for path in filter(None, files):
         _require_folder(path)
     threshold = check.THRESHOLD_PERCENT if threshold is None else threshold
-    cluster: list[Node] = []
-
-    def joined(found: Sequence[Node]) -> None:
-        cluster.extend(found)
-        tables.announce(found)
-
     report = check.check_upgrade(
         old,
         new,
@@ -52,14 +44,14 @@ def check_upgrade(
         threshold=threshold,
         ray=ray,
         progress=output.note,
-        joined=joined,
+        joined=tables.announce,
     )
     if as_json:
-        output.as_json({**report.to_json(), **tables.as_json(cluster=cluster)})
+        output.as_json({**report.to_json(), **tables.as_json(cluster=report.nodes)})
     else:
         for line in str(report).splitlines():
             output.line(line)
-        tables.nodes(cluster)
+        tables.nodes(report.nodes)
     texts = (report.to_junit, report.to_markdown, report.to_snapshot)
     for file, text in zip(files, texts, strict=True):
         if file:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
 
 from autogemm import settings
 from autogemm.cache import binaries
@@ -18,7 +17,7 @@ from autogemm.compiler.processes import execute, python_module
 from autogemm.device import Device
 from autogemm.device.arch import Arch
 from autogemm.errors import ToolchainError
-from autogemm.kernel import ABI_VERSION, Source, digest
+from autogemm.kernel import Source, digest
 from autogemm.templates import headers
 
 _TIMEOUT_SECONDS = 1800
@@ -49,58 +48,21 @@ def package_version(name: str) -> str | None:
         return None
 
 
-class Backend(Protocol):
-    largest_batch: int
-
-    def key(self, source: Source) -> str:
-        """Changes with anything that could change the binary."""
-
-    def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
-        """Writes the sources into `folder`, and gives the command that builds them there."""
-
-    def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
-        """Moves what the command built into the cache."""
-
-    def control(self, sources: Sequence[Source]) -> Source:
-        """A source with the same headers and flags, that builds wherever the machine is in order."""
-
-
-def for_compiler(compiler: str, device: Device) -> Backend:
-    """Raises ToolchainError where it is missing, or does not suit the device."""
-    return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.facts)
-
-
-def build(
-    backend: Backend, sources: Sequence[Source], folder: Path, interrupt: Callable[[], None] = lambda: None
-) -> tuple[int, str]:
-    """The compiler's status and its log, in English. A low priority spares the worker's launches."""
-    environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
-    command = backend.prepare(sources, folder)
-    return execute(command, _TIMEOUT_SECONDS, interrupt, niceness=10, cwd=folder, env=environment)
-
-
 class NvccBackend:
     largest_batch = 8
 
     def __init__(self, device: Device) -> None:
         self._nvcc, self._flags = nvcc.find(device), nvcc.flags(device.arch)
-        self._trees: dict[Path, str] = {}
+        self._tree_digest = functools.cache(headers.tree_digest)
 
     def key(self, source: Source) -> str:
-        for folder in set(source.include_dirs) - set(self._trees):
-            self._trees[folder] = headers.tree_digest(folder)
-        text, trees = source.preamble + source.text, [self._trees[folder] for folder in source.include_dirs]
-        return digest(
-            text,
-            self._flags,
-            source.flags,
-            self._nvcc.version,
-            headers.own_headers(text),
-            trees,
-            *settings.nvcc_flags(),
-        )
+        """Changes with anything that could change the binary."""
+        text = source.preamble + source.text
+        included = headers.own_headers(text), list(map(self._tree_digest, source.include_dirs))
+        return digest(text, self._flags, source.flags, self._nvcc.version, *included, *settings.nvcc_flags())
 
     def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
+        """Writes the sources into `folder`, and gives the command that builds them there."""
         first = sources[0]
         # Each kernel gets its own file name in diagnostics, which tells whose error spoiled a batch.
         texts = [f'#line 1 "{source.symbol}.cu"\n{source.text}' for source in sources]
@@ -111,15 +73,13 @@ class NvccBackend:
         )
 
     def collect(self, sources: Sequence[Source], folder: Path, log: str) -> list[Binary]:
-        file = binaries.add_file(
-            (folder / "kernels.so").read_bytes(), ".so", (folder / "kernels.cu").read_text()
-        )
-        return [
-            Binary(self.key(s), file, s.symbol, diagnostics.resources(log, s.symbol), abi=ABI_VERSION)
-            for s in sources
-        ]
+        """Moves what the command built into the cache."""
+        library, text = (folder / "kernels.so").read_bytes(), (folder / "kernels.cu").read_text()
+        file = binaries.add_file(library, ".so", text)
+        return [Binary(self.key(s), file, s.symbol, diagnostics.resources(log, s.symbol)) for s in sources]
 
     def control(self, sources: Sequence[Source]) -> Source:
+        """A source with the same headers and flags, that builds wherever the machine is in order."""
         includes = re.findall(r"^#include\b.*\n", "".join(source.text for source in sources), re.M)
         return replace(sources[0], symbol="autogemm_control", text="".join([*includes, _CUDA_CONTROL]))
 
@@ -145,7 +105,24 @@ class TritonBackend:
         file = binaries.add_file((folder / "kernel.cubin").read_bytes(), ".cubin", sources[0].text)
         launch = json.loads((folder / "launch.json").read_text())
         symbol, resources = launch.pop("function"), diagnostics.resources(log, "")
-        return [Binary(self.key(sources[0]), file, symbol, resources, launch, ABI_VERSION)]
+        return [Binary(self.key(sources[0]), file, symbol, resources, launch)]
 
     def control(self, sources: Sequence[Source]) -> Source:
         return TRITON_CONTROL
+
+
+Backend = NvccBackend | TritonBackend
+
+
+def for_compiler(compiler: str, device: Device) -> Backend:
+    """Raises ToolchainError where it is missing, or does not suit the device."""
+    return NvccBackend(device) if compiler == "nvcc" else TritonBackend(device.facts)
+
+
+def build(
+    backend: Backend, sources: Sequence[Source], folder: Path, interrupt: Callable[[], None] = lambda: None
+) -> tuple[int, str]:
+    """The compiler's status and its log, in English. A low priority spares the worker's launches."""
+    environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}
+    command = backend.prepare(sources, folder)
+    return execute(command, _TIMEOUT_SECONDS, interrupt, niceness=10, cwd=folder, env=environment)

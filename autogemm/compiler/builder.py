@@ -20,7 +20,7 @@ from autogemm.compiler.admission import Admission
 from autogemm.device import Device
 from autogemm.device.memory import available_gigabytes
 from autogemm.errors import ToolchainError
-from autogemm.kernel import Failure, Source
+from autogemm.kernel import Failure, Source, digest
 from autogemm.log import logger
 
 Outcome = Binary | Failure
@@ -46,6 +46,8 @@ class Builder:
     The machine's trouble is never stored. Where it lacks memory or disk for a build, the outcome is a
     transient Failure. Where it can build nothing of the kind, a future raises ToolchainError or CacheError.
     """
+
+    _STEP = "build"  # what a job's lock is for
 
     def __init__(self, device: Device, admission: Admission | None = None) -> None:
         self._device = device
@@ -88,9 +90,6 @@ class Builder:
                 self._pool.submit(self._build, batch)
         return futures
 
-    def build(self, sources: Iterable[Source]) -> list[Outcome]:
-        return [future.result() for future in self.submit(sources)]
-
     def _batches(self, jobs: list[Job]) -> list[list[Job]]:
         """As many files as can build at once, but never so many that each is mostly its headers."""
         cost, largest = jobs[0].source.cost, self._backend(jobs[0].source.compiler).largest_batch
@@ -102,17 +101,14 @@ class Builder:
     def _build(self, jobs: list[Job]) -> None:
         try:
             with contextlib.ExitStack() as held:
-                for key in sorted(map(self._lock_key, jobs)):  # one order, so processes cannot deadlock
-                    held.enter_context(locks.entry(key, self._stop_if_closed))
+                for key in sorted(job.key for job in jobs):  # one order, so processes cannot deadlock
+                    held.enter_context(locks.entry(digest(self._STEP, key), self._stop_if_closed))
                 if unbuilt := [job for job in jobs if not _answer_from_cache(job)]:
                     self._make(unbuilt)
         except BaseException as error:
             for job in jobs:
                 if not job.future.done():
                     job.future.set_exception(error)
-
-    def _lock_key(self, job: Job) -> str:
-        return job.key
 
     def _make(self, jobs: list[Job]) -> None:
         """Finishes each of one batch, or raises."""

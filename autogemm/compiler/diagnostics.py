@@ -32,24 +32,18 @@ _STEERING = (
 
 def resources(log: str, symbol: str) -> Resources:
     """A kernel's functions have its symbol in their mangled names."""
-    reports = [
-        part for part in log.split("Compiling entry function")[1:] if symbol in part.partition("\n")[0]
-    ]
-
-    def most(pattern: str) -> int:
-        return max((int(number) for part in reports for number in re.findall(pattern, part)), default=0)
-
+    parts = log.split("Compiling entry function")[1:]
+    own = "".join(part for part in parts if symbol in part.partition("\n")[0])
+    registers, spill_bytes, shared_bytes = (
+        max(map(int, re.findall(pattern, own)), default=0)
+        for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    )
     warnings = {
         re.sub(r"\s*(?:in|for) (?:the )?function '.*", "", text).strip()
         for text in re.findall(r"Potential Performance Loss: (.*)", log)
         if symbol in text or "function '" not in text
     }
-    return Resources(
-        most(r"Used (\d+) registers"),
-        most(r"(\d+) bytes spill stores"),
-        most(r"(\d+) bytes smem"),
-        (*sorted(warnings),),
-    )
+    return Resources(registers, spill_bytes, shared_bytes, tuple(sorted(warnings)))
 
 
 def first_error(log: str) -> str | None:

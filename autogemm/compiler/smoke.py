@@ -32,18 +32,16 @@ def main() -> None:
     compiler, index, folder = sys.argv[1:]
     result = ctypes.c_int()
     try:
-        (_run_library if compiler == "nvcc" else _run_cubin)(Path(folder), int(index), result)
+        if compiler == "triton":
+            _run_cubin(Path(folder), int(index), result)
+        elif status := ctypes.CDLL(f"{folder}/kernels.so").smoke(int(index), ctypes.byref(result)):
+            raise LaunchError(driver.error_name(status))
     except OSError as error:
         sys.exit(f"{error}; set AUTOGEMM_CACHE_DIR to a disk that may hold programs")
     except LaunchError as error:
         sys.exit(f"{error}; check in nvidia-smi that the GPU is free, and its driver as new as the compiler")
     if result.value != 1:
         sys.exit(f"it wrote {result.value} in place of 1; check the GPU with nvidia-smi -q")
-
-
-def _run_library(folder: Path, index: int, result: ctypes.c_int) -> None:
-    if status := ctypes.CDLL(str(folder / "kernels.so")).smoke(index, ctypes.byref(result)):
-        raise LaunchError(driver.error_name(status))
 
 
 def _run_cubin(folder: Path, index: int, result: ctypes.c_int) -> None:

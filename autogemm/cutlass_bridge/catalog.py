@@ -1,18 +1,29 @@
-"""The generator's GEMM operations, as plain data in the cache."""
+"""The generator's GEMM operations, as plain data in the cache.
 
-from __future__ import annotations
+The generator runs in a process of its own, through a link in the cache: importing it parses `sys.argv` and
+writes to `builtins`, and one process could hold only one version.
+"""
 
+import json
+import sys
+import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
 from autogemm import cache
 from autogemm.cache import locks
-from autogemm.cutlass_bridge import process
-from autogemm.cutlass_bridge.installation import Installation
+from autogemm.compiler.diagnostics import last_line
+from autogemm.compiler.processes import execute
+from autogemm.cutlass_bridge.installation import PACKAGE, Installation
 from autogemm.device.arch import Arch
+from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import digest
+
+_SCRIPT = Path(__file__).with_name("script.py")
+_TIMEOUT_SECONDS = 600
 
 # The function that makes the kernels of each generation and type; of several, the first that exists.
 _FUNCTIONS = {
@@ -40,6 +51,14 @@ _CLASSES = {"fp16": "half", "bf16": "half", "e4m3": "fp8", "e5m2": "fp8", "tf32"
 # clusters of up to 2, tiles up to 16 instructions deep, and every width. sm_100 refuses clusters under 4.
 _LEVELS = {90: 1253, 100: 1493}
 _BLOCKWISE_LEVEL = 1212  # tiles one block of scales deep, and widths that are powers of two
+
+
+class GeneratorError(ToolchainError):
+    """`step` is "import", "enumerate" or "emit"; `place` is a file and line of the generator."""
+
+    def __init__(self, step: str, exception: str, place: str) -> None:
+        super().__init__(f"CUTLASS's generator fails to {step}: {exception} ({place})")
+        self.step, self.exception, self.place = step, exception, place
 
 
 class Operation(NamedTuple):
@@ -116,7 +135,7 @@ def _catalog(
     installation: Installation, request: Mapping[str, Any], only: tuple[str, str] | None = None
 ) -> list[Operation]:
     """The generator's answer to a request, which is asked once. `only` picks B's dtype and a layout."""
-    key = digest(request, installation.generator_digest, digest(process.SCRIPT.read_text()))
+    key = digest(request, installation.generator_digest, digest(_SCRIPT.read_text()))
     path = cache.root() / "catalogs" / f"{key}.json"
 
     def chosen(rows: list[Any]) -> list[Operation]:
@@ -130,6 +149,34 @@ def _catalog(
     with locks.entry(key):
         if (operations := stored()) is not None:
             return operations
-        rows = process.ask(installation, request)
+        rows = _ask(installation, request)
         cache.write_entry(path, {"request": request, "rows": rows})
     return chosen(rows)
+
+
+def link(installation: Installation) -> Path:
+    """The generator imports itself as cutlass_library, whatever its own folder is called."""
+    path = cache.root() / "links" / installation.generator_digest / PACKAGE
+    with cache.writing(path):
+        if not path.is_symlink() and path.exists():
+            raise CacheError(f"{path} should be a link to CUTLASS's generator, but is not a link; remove it")
+        if not path.is_symlink() or path.readlink() != installation.generator:
+            aside = path.with_name(f".{uuid.uuid4().hex}.tmp")
+            aside.symlink_to(installation.generator, target_is_directory=True)
+            aside.replace(path)
+    return path
+
+
+def _ask(installation: Installation, request: Mapping[str, Any]) -> list[list[Any]]:
+    """The rows that script.py gives for a request."""
+    # -I -S: the standard library alone, so that no other installed cutlass_library can be picked up.
+    command = [sys.executable, "-I", "-S", "-B", str(_SCRIPT), str(link(installation)), json.dumps(request)]
+    with cache.scratch() as folder, cache.writing(folder / "reply.json"):
+        status, log = execute(command, _TIMEOUT_SECONDS, cwd=folder)
+        if status != 0 or not (folder / "reply.json").is_file():
+            cause = f"it ended with status {status}: {last_line(log)}"
+            raise GeneratorError("enumerate", cause, "generator.py")
+        reply = json.loads((folder / "reply.json").read_bytes())
+    if "error" in reply:
+        raise GeneratorError(**reply["error"])
+    return list(reply["rows"])

@@ -2,7 +2,7 @@
 
     python script.py LINK REQUEST
 
-process.py runs this file by its path, with the standard library alone. The answer goes to reply.json.
+catalog.py runs this file by its path, with the standard library alone. The answer goes to reply.json.
 A row holds the fields of catalog.Operation, in order.
 """
 

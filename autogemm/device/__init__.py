@@ -50,7 +50,7 @@ def _typical(arch: Arch) -> Device:
     return Device(name, arch.name, card.sm_count, shared, l2, card.bandwidth_gbs, card.clock_ghz)
 
 
-REFERENCE = {name: _typical(arch) for name, arch in ARCHS.items() if arch.card}
+REFERENCE = {name: _typical(arch) for name, arch in ARCHS.items()}
 
 # Served only by families of other packages that ask for it.
 CPU = Device(f"CPU {platform.machine()}", "cpu", 1, 0, 1 << 20, 20, 3.0, index=0, uuid="cpu")
@@ -70,9 +70,7 @@ def parse_arch(text: str) -> str:
 def target(arch: str | None = None) -> Device:
     """The first GPU here, or the first of `arch`; failing that, a typical card that is not here."""
     arch = parse_arch(arch) if arch else None
-    if gpu := next((gpu for gpu in gpus() if arch in (None, gpu.arch)), None):
-        return gpu
-    return _typical(ARCHS[arch or DEFAULT_ARCH])
+    return next((gpu for gpu in gpus() if arch in (None, gpu.arch)), None) or REFERENCE[arch or DEFAULT_ARCH]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """The kernels that a check builds and runs: a sample, and those that the user's results rely on."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -171,13 +171,11 @@ def _cost(case: Case, device: Device) -> tuple[float, str]:
     return estimate_us(case.problem, device, case.candidate), case.spec.name
 
 
-def relied_on(device: Device) -> Iterator[Case]:
+def relied_on(device: Device) -> list[Case]:
     """This architecture's stored winners that are CUTLASS kernels. One with many ranges runs at its last."""
-    cases = {
-        (store.lock_key(model, result.span), result.winner.candidate): Case(
-            result.problem, result.winner.candidate
-        )
+    last = {
+        (store.lock_key(model, result.span), result.winner.candidate): result
         for model, result in store.everything()
         if result.arch == device.arch and result.measured and result.family == FAMILY
     }
-    yield from cases.values()
+    return [Case(result.problem, result.winner.candidate) for result in last.values()]

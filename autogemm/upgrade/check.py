@@ -112,7 +112,7 @@ class _Check:
         skipped = {stage: obstacle for stage in STAGES if stage not in self._summaries}
         subject = self._old.version, self._new.version, self._new.arch
         learned = None if "catalog" in skipped else self._new
-        return Report(*subject, tuple(self._findings), self._summaries, skipped, learned)
+        return Report(*subject, tuple(self._findings), self._summaries, skipped, learned, self._where.nodes)
 
     def _generate(self) -> str | None:
         self._progress("Running the generators")
@@ -146,7 +146,7 @@ class _Check:
     def _build(self) -> str | None:
         if not self._new_family and not self._new.builds:
             return "the snapshot holds no builds"
-        stored = list(cases.relied_on(self._device)) if self._live else []
+        stored = cases.relied_on(self._device) if self._live else []
         if family := self._old_family or self._new_family:
             self._cases = list(dict.fromkeys([*self._sample(family), *stored]))
             labels = {case.candidate.kernel: str(case) for case in self._cases}

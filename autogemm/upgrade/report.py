@@ -1,13 +1,14 @@
 """The outcome of a check, and its formats."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
 from autogemm.errors import AutogemmError
 from autogemm.report.wording import count
+from autogemm.tuning.machines import Node
 from autogemm.upgrade.evidence import Evidence
 
 STAGES = ("generator", "catalog", "build", "run")
@@ -33,6 +34,7 @@ class Report:
     summaries: Mapping[str, str]  # what each stage that ran has covered
     skipped: Mapping[str, str]  # why each other stage did not run
     evidence: Evidence | None = field(default=None, repr=False, compare=False)  # of the new version
+    nodes: Sequence[Node] = field(default=(), repr=False, compare=False)  # of the cluster, with their work
 
     @property
     def regressions(self) -> tuple[Finding, ...]:

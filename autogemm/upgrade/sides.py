@@ -1,10 +1,8 @@
 """Turns OLD or NEW, as the user wrote it, into a copy of CUTLASS or a snapshot."""
 
-import contextlib
 import os
 import re
 import shutil
-import subprocess
 import sys
 import zipfile
 import zlib
@@ -16,6 +14,7 @@ from autogemm.cache import locks
 from autogemm.cache.binaries import checksum
 from autogemm.compiler.backends import package_version
 from autogemm.compiler.diagnostics import last_line
+from autogemm.compiler.processes import execute
 from autogemm.cutlass_bridge import Installation, locate
 from autogemm.errors import InputError, ToolchainError
 from autogemm.kernel import digest
@@ -100,11 +99,8 @@ def _download(version: str, folder: Path) -> Path:
         raise InputError(f"pip is needed to download nvidia-cutlass {version}; install it, or give a wheel")
     options = ["--no-deps", "--only-binary=:all:", "--no-input", "--disable-pip-version-check"]
     command = [*pip, "download", *options, f"--dest={folder}", f"nvidia-cutlass=={version}"]
-    cause = f"no end in {_DOWNLOAD_SECONDS} s"
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        cause = last_line(
-            subprocess.run(command, capture_output=True, text=True, timeout=_DOWNLOAD_SECONDS).stderr
-        )
-        for wheel in folder.glob("*.whl"):
-            return wheel
+    status, log = execute(command, _DOWNLOAD_SECONDS)
+    if not status and (wheel := next(folder.glob("*.whl"), None)):
+        return wheel
+    cause = last_line(log)
     raise InputError(f"cannot download nvidia-cutlass {version} ({cause}); give a wheel or a checkout")

@@ -75,7 +75,7 @@ def test_the_example_runs_a_bundled_kernel(bundle, tmp_path, monkeypatch):
 
     (library,) = tmp_path.glob("binaries/*.so")
     needed = subprocess.run(["ldd", library], capture_output=True, text=True, check=True).stdout
-    assert "glibc 2." in str(needs(unpack(bundle))) and not unmet(unpack(bundle))
+    assert "glibc 2." in str(dict(needs(unpack(bundle)))) and not unmet(unpack(bundle))
     assert not any(name in needed for name in ("libtorch", "libpython", "libcudart"))
 
     symbol = (tmp_path / "include/autogemm_kernels.h").read_text().split("\nint ")[1].split("_prepare")[0]

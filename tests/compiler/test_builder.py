@@ -34,7 +34,7 @@ from autogemm.device import CPU
 from autogemm.kernel import Source
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with Builder(CPU) as builder:
-    print(builder.build([Source("one", "int one() { return 1; }")])[0].file)
+    print(builder.submit([Source("one", "int one() { return 1; }")])[0].result().file)
 """
 BATCHED = BuildCost(seconds=60, seconds_each=1)
 
@@ -47,7 +47,7 @@ def source(number, body=None, **fields):
 
 def build(*sources):
     with Builder(CPU) as builder:
-        return builder.build(sources)
+        return [job.result() for job in builder.submit(sources)]
 
 
 def value_of(binary):
@@ -169,7 +169,7 @@ def test_triton_is_blamed_for_a_kernel_only_when_it_builds_another(tmp_path, mon
         patch.setenv("PYTHONPATH", str(tmp_path))
         assert isinstance(builder.submit([bad])[0].exception(), ToolchainError)
     with Builder(REFERENCE["sm_90a"]) as builder:
-        (failure,) = builder.build([bad])
+        failure = builder.submit([bad])[0].result()
         assert (
             failure.detail.startswith("NameError('undefined_name")
             and binaries.load(builder.key(bad)) == failure

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from cutlass_copies import planted_copy, release
 
-from autogemm.cutlass_bridge import GeneratorError, Installation, locate, mainloops, process, survey
+from autogemm.cutlass_bridge import GeneratorError, Installation, catalog, locate, mainloops, survey
 from autogemm.device.arch import ARCHS
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.upgrade import sides
@@ -58,7 +58,7 @@ def test_a_generator_in_a_folder_of_another_name_is_imported(tmp_path, empty_cac
 
 @pytest.mark.parametrize("target", ["gone", "."])
 def test_a_stale_link_heals(empty_cache, tmp_path, target):
-    link = process.link(locate())
+    link = catalog.link(locate())
     link.unlink()
     link.symlink_to(tmp_path / target)
     assert ampere(locate())
@@ -66,7 +66,7 @@ def test_a_stale_link_heals(empty_cache, tmp_path, target):
 
 
 def test_a_file_in_the_place_of_the_link_is_left_alone(empty_cache):
-    link = process.link(locate())
+    link = catalog.link(locate())
     link.unlink()
     link.write_text("mine")
     with pytest.raises(CacheError, match="is not a link; remove it"):
@@ -76,7 +76,7 @@ def test_a_file_in_the_place_of_the_link_is_left_alone(empty_cache):
 
 def test_a_catalog_is_made_once_for_each_cuda(empty_cache, monkeypatch):
     first = ampere(locate())
-    monkeypatch.setattr(process, "ask", lambda *_: [])
+    monkeypatch.setattr(catalog, "_ask", lambda *_: [])
     assert ampere(locate()) == first
     assert mainloops(locate(), 80, "12.8", "bf16", "bf16", "rc") == []
 

@@ -217,7 +217,7 @@ def test_the_best_ranked_kernels_build_for_each_architecture():
     def build(arch):
         kernels = [shortlisted(problem, arch)[0].kernel for problem in BUILDS[arch]]
         with Builder(REFERENCE[arch]) as builder:
-            return builder.build(map(FAMILY.source, kernels))
+            return [job.result() for job in builder.submit(map(FAMILY.source, kernels))]
 
     with ThreadPoolExecutor(min(2, settings.max_jobs())) as pool:
         outcomes = dict(zip(BUILDS, pool.map(build, BUILDS), strict=True))

@@ -16,7 +16,7 @@ HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
 
 def build(source, gpu=HOPPER):
     with Builder(gpu) as builder:
-        (built,) = builder.build([source])
+        built = builder.submit([source])[0].result()
     assert not isinstance(built, Failure), built
     return built
 

@@ -48,7 +48,10 @@ DEMANDING = [
 
 def test_demanding_kernels_build_with_no_spill_and_no_serialised_wgmma():
     with Builder(HOPPER) as builder:
-        outcomes = builder.build(FAMILY.source(kernels(problem)[name]) for problem, name in DEMANDING)
+        outcomes = [
+            job.result()
+            for job in builder.submit(FAMILY.source(kernels(problem)[name]) for problem, name in DEMANDING)
+        ]
     for (problem, name), outcome in zip(DEMANDING, outcomes, strict=True):
         assert not isinstance(outcome, Failure), (str(problem), name, outcome)
         assert outcome.resources.registers > 0

@@ -117,7 +117,7 @@ def test_a_family_that_says_nothing_is_spared_what_is_newer_than_0_1_0():
 def test_a_library_of_a_later_c_interface_is_never_called(planted):
     family = families.registry()["planted"]
     with Builder(CPU) as builder:
-        (binary,) = builder.build([family.source(family.offers(PROBLEM, CPU)[0].kernel)])
+        binary = builder.submit([family.source(family.offers(PROBLEM, CPU)[0].kernel)])[0].result()
     later = replace(binaries.load(binary.key), abi=binary.abi + 1)
     with pytest.raises(LoadError, match="upgrade autogemm"):
         launchers.bind_binary(

@@ -169,7 +169,7 @@ def test_what_it_cannot_do_has_no_candidates():
 def build(problem, tile, arch):
     device = REFERENCE[arch]
     with Builder(device) as builder:
-        (binary,) = builder.build([FAMILY.source(candidate_of(problem, tile, device).kernel)])
+        binary = builder.submit([FAMILY.source(candidate_of(problem, tile, device).kernel)])[0].result()
     assert isinstance(binary, Binary), binary
     assert binary.launch["shared_bytes"] <= device.shared_memory
     tool = Path(triton.knobs.nvidia.cuobjdump.path)

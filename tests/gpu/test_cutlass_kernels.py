@@ -96,7 +96,10 @@ def kernel_of(family, case):
 def build(names):
     family = CutlassFamily()
     with Builder(HOPPER) as builder:
-        outcomes = builder.build(family.source(kernel_of(family, CASES[name])) for name in names)
+        outcomes = [
+            job.result()
+            for job in builder.submit(family.source(kernel_of(family, CASES[name])) for name in names)
+        ]
     return dict(zip(names, outcomes, strict=True))
 
 

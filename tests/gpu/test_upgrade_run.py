@@ -41,12 +41,14 @@ def versions(shared_cache, tmp_path_factory):
         if found["old"]:
             pairs.append((CutlassFamily(sides.resolve(found["old"])), installed))
         with Builder(gpu) as builder:
-            builder.build(
+            jobs = builder.submit(
                 family.source(case.candidate.kernel)
                 for pair in pairs
                 for case in sample(pair[0], gpu)
                 for family in pair
             )
+            for job in jobs:
+                job.result()
         yield found
 
 

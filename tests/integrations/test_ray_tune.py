@@ -283,7 +283,7 @@ def test_a_node_tells_the_bits_that_batch_invariance_compares(cluster):
     with machines_at(cluster.address) as where:
         (card,) = where.targets()
         with where.builder(card) as builder, where.evaluator(card, lambda: None) as judge:
-            (binary,) = builder.build([family.source(candidate.kernel)])
+            binary = builder.submit([family.source(candidate.kernel)])[0].result()
             theirs = judge.trial(problem, Trial(candidate, binary.key))
     with contextlib.closing(client.Worker(CPU)) as worker:
         assert theirs.bits and theirs.bits == worker.trial(problem, Trial(candidate, binary.key)).bits
@@ -297,7 +297,9 @@ def test_short_trials_share_a_round_trip_and_a_crash_among_them_costs_no_other(c
     with machines_at(cluster.address) as where:
         (card,) = where.targets()
         with where.builder(card) as builder, where.evaluator(card, lambda: None) as judge:
-            built = builder.build(family.source(each.kernel) for each in candidates)
+            built = [
+                job.result() for job in builder.submit(family.source(each.kernel) for each in candidates)
+            ]
             trials = [Trial(each, binary.key) for each, binary in zip(candidates, built, strict=True)]
             judged = list(judge.trials(problem, [*trials, trials[0]]))
             assert [each.failure and each.failure.cause for each in judged] == [None, "crash", "wrong", None]

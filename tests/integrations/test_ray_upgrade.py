@@ -50,7 +50,7 @@ def test_cases_are_shared_among_the_cards_and_outlive_one(cluster, monkeypatch):
         (device,) = where.targets()
         (candidate,) = family.offers(problems[0], device)
         with where.builder(device) as builder:
-            (binary,) = builder.build([family.source(candidate.kernel)])
+            binary = builder.submit([family.source(candidate.kernel)])[0].result()
         sides = [
             gather.Side(Evidence(name, "sm_90a"), family, {candidate.kernel: binary.key}) for name in "12"
         ]

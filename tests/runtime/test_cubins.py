@@ -23,7 +23,7 @@ def binary():
     family = families.registry()["triton"]
     kernel = next(c.kernel for c in family.offers(PROBLEM, GPU) if c.kernel.name.startswith("16x64"))
     with Builder(GPU) as builder:
-        return builder.build([family.source(kernel)])[0]
+        return builder.submit([family.source(kernel)])[0].result()
 
 
 @pytest.fixture

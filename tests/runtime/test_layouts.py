@@ -53,7 +53,7 @@ def everywhere(planted, launches, monkeypatch):
         candidate = family.offers(problem, CPU)[0]
         if (symbol := candidate.kernel.symbol) not in keys:
             with Builder(CPU) as builder:
-                keys[symbol] = builder.build([family.source(candidate.kernel)])[0].key
+                keys[symbol] = builder.submit([family.source(candidate.kernel)])[0].result().key
         finalists = Trial(candidate, keys[symbol], 1.0), Trial(TORCH, None, 2.0)
         result = Result(problem, "", "", finalists, searched={"planted": "quick"})
         return lookup.Range(along or "m", 1, MAX_SIZE, result)

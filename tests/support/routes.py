@@ -24,7 +24,7 @@ def choose_without_timing(jobs, device, _budget=None):
         finalists = [Trial(TORCH, None, 1e6)]
         if offer := next(offers, None):
             with Builder(device) as builder:
-                (binary,) = builder.build([offer[0].source(offer[1].kernel)])
+                binary = builder.submit([offer[0].source(offer[1].kernel)])[0].result()
             finalists.insert(0, Trial(offer[1], binary.key, 1.0))
         searched = dict.fromkeys(fast, "quick")
         store.save(

@@ -13,7 +13,7 @@ from autogemm.cache import binaries, locks, races, store
 from autogemm.cache.binaries import FILE, Binary, checksum, is_whole
 from autogemm.cache.results import Result
 
-Fate = Literal["added", "replaced", "unchanged", "declined"]  # declined: the cache has its own, which stays
+Fate = Literal["added", "replaced", "already there", "not taken"]  # the last, where the cache keeps its own
 
 
 @dataclass(frozen=True)
@@ -123,13 +123,13 @@ def _merge_ranges(
     """Takes each cell that the cache lacks. A local search that gives way is kept as an earlier one."""
     span = replace(theirs[0].span, last=theirs[-1].span.last)
     ours = store.ranges(model, span)
-    fate: Fate = "unchanged"
+    fate: Fate = "already there"
     for cell in span.cells():
         new, old = store.within(cell, theirs), store.within(cell, ours)
         is_known = all((x.finalists, x.probes) in [(y.finalists, y.probes) for y in old] for x in new)
         is_preferred = replace_local and not store.lacking(cell, new, bool)
         if not (is_known or is_preferred or store.lacking(cell, old, _can_serve)):
-            fate = fate if fate == "replaced" else "declined"
+            fate = fate if fate == "replaced" else "not taken"
             continue
         for result in new:
             install(result)  # first, so that no stored range ever lacks its binary

@@ -20,14 +20,9 @@ _GLIBC = rb"\0GLIBC_" + _NUMBER  # the versions of the symbols that a library as
 _GLIBCXX = rb"\0GLIBCXX_" + _NUMBER
 
 
-def needs(bundle: Bundle) -> list[str]:
-    """The oldest driver and libraries that will do, in words."""
-    return [need for need, _ in _compared(bundle)]
-
-
 def unmet(bundle: Bundle) -> list[str]:
     """The needs that this machine fails, each with what it has."""
-    return [f"{need}, and this machine has {instead}" for need, instead in _compared(bundle) if instead]
+    return [f"{need}, and this machine has {instead}" for need, instead in needs(bundle) if instead]
 
 
 def require_loadable(bundle: Bundle) -> None:
@@ -37,8 +32,8 @@ def require_loadable(bundle: Bundle) -> None:
         raise ValueError(f"they need {lacks[0]}")
 
 
-def _compared(bundle: Bundle) -> Iterator[tuple[str, str | None]]:
-    """Each need, and what this machine has in its place, or None if it is met."""
+def needs(bundle: Bundle) -> Iterator[tuple[str, str | None]]:
+    """The oldest driver and libraries that will do, each with what this machine has if that is older."""
     on_gpu = [bundle.binary(result) for _, result in bundle.results if result.arch != "cpu"]
     if device_code := [bundle.files[name] for name in {binary.file for binary in on_gpu if binary}]:
         major, cuda = max(_newest(_CUDA, device_code), driver.OLDEST_CUDA)[0], driver.cuda_version()
@@ -49,10 +44,8 @@ def _compared(bundle: Bundle) -> Iterator[tuple[str, str | None]]:
         yield f"glibc {_dotted(glibc)} or later", _dotted(own) or "another C library" if own < glibc else None
     if glibcxx := _newest(_GLIBCXX, bundle.files.values()):
         own = _own_glibcxx()
-        yield (
-            f"a libstdc++ with GLIBCXX_{_dotted(glibcxx)}",
-            _dotted(own) or "none" if own < glibcxx else None,
-        )
+        lacking = (_dotted(own) or "none") if own < glibcxx else None
+        yield f"a libstdc++ with GLIBCXX_{_dotted(glibcxx)}", lacking
 
 
 @functools.cache

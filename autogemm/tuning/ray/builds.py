@@ -23,7 +23,7 @@ from autogemm.compiler.builder import Builder, Job, Outcome, gigabytes_for
 from autogemm.device import Device
 from autogemm.device.memory import available_gigabytes
 from autogemm.errors import CacheError, ToolchainError
-from autogemm.kernel import Failure, Source, digest
+from autogemm.kernel import Failure, Source
 from autogemm.log import logger
 from autogemm.tuning.ray.nodes import NodePool, RayNode, on_nodes, reason
 
@@ -88,16 +88,14 @@ class ClusterBuilder(Builder):
     Leaving it cancels the tasks that still run. A future raises ClusterError once no node can build.
     """
 
+    _STEP = "send"  # a node that shares this cache must be free to lock the build
+
     def __init__(self, device: Device, pool: NodePool) -> None:
         nodes = [node for node in pool.nodes if node.cores]
         cores, gigabytes = sum(node.cores for node in nodes), sum(node.gigabytes for node in nodes)
         super().__init__(device, Admission(cores or 1, gigabytes or 1))
         self._nodes = pool
         self._tree, self._zipping = functools.cache(lambda path: ray.put(_zipped(path))), threading.Lock()
-
-    def _lock_key(self, job: Job) -> str:
-        """The lock on sending a job. A node that shares this cache locks the job's own key to build it."""
-        return digest("sent", job.key)
 
     def _make(self, jobs: list[Job]) -> None:
         outcomes: Mapping[str, Outcome] | None = None

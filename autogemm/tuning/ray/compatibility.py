@@ -12,8 +12,6 @@ from autogemm.version import VERSION
 
 Tools = Mapping[str, str | None]  # None for one that is missing
 
-_COMPILERS = ("nvcc", "triton")
-
 
 def tools(device: Mapping[str, Any]) -> Tools:
     """This machine's tool versions. Plain data comes in and goes out, so that any release can answer."""
@@ -40,27 +38,24 @@ def _libraries() -> Tools:
 def conflict(ours: Tools, theirs: Tools) -> str | None:
     """Why a node can do nothing for us."""
     only_to_time = {"torch", "driver", *_libraries()}
-    return _other([tool for tool in ours if tool not in only_to_time], ours, theirs)
+    return _misfit([tool for tool in ours if theirs.get(tool) and tool not in only_to_time], ours, theirs)
 
 
 def cannot_build(ours: Tools, theirs: Tools) -> str | None:
-    return _lack(_COMPILERS, ours, theirs)
+    return _misfit(("nvcc", "triton"), ours, theirs)
 
 
 def cannot_time(ours: Tools, theirs: Tools) -> str | None:
     nvcc, cuda = ours["nvcc"], theirs["driver"]
     if nvcc and cuda and int(nvcc.partition(".")[0]) > int(cuda.partition(".")[0]):
         return f"its driver, for CUDA {cuda}, cannot run the kernels of nvcc {nvcc}"
-    needed = ["torch", *_libraries()]
-    return _lack(needed, ours, theirs) or _other(needed, ours, theirs)
+    return _misfit(("torch", *_libraries()), ours, theirs)
 
 
-def _other(names: Sequence[str], ours: Tools, theirs: Tools) -> str | None:
-    for tool in names:
-        if ours.get(tool) and theirs.get(tool) and ours[tool] != theirs[tool]:
+def _misfit(names: Sequence[str], ours: Tools, theirs: Tools) -> str | None:
+    for tool in filter(ours.get, names):
+        if not theirs.get(tool):
+            return f"it lacks {tool}"
+        if theirs[tool] != ours[tool]:
             return f"it has {tool} {theirs[tool]}, and this machine has {ours[tool]}"
     return None
-
-
-def _lack(names: Sequence[str], ours: Tools, theirs: Tools) -> str | None:
-    return next((f"it lacks {tool}" for tool in names if ours.get(tool) and not theirs.get(tool)), None)
