@@ -33,6 +33,8 @@ class Expr:
     Its parts may be shared. Only `walk` and `str` go through a shared part once for each use.
     """
 
+    args: tuple[Expr, ...] = ()  # only an Apply has any
+
     __add__, __radd__ = _infix("add")
     __sub__, __rsub__ = _infix("sub")
     __mul__, __rmul__ = _infix("mul")
@@ -51,16 +53,12 @@ class Expr:
         """Calls `visit` once for each node, with what it gave for that node's arguments."""
         done: dict[int, T] = {}  # by identity, since 0.0 equals -0.0
         for node in _arguments_first(self, lambda node: id(node) in done):
-            done[id(node)] = visit(node, tuple(done[id(arg)] for arg in _args(node)))
+            done[id(node)] = visit(node, tuple(done[id(arg)] for arg in node.args))
         return done[id(self)]
 
     def rewrite(self, rule: Callable[[Expr], Expr]) -> Expr:
         """This expression with `rule` applied to every node, arguments first."""
         return self.fold(lambda node, args: rule(Apply(node.op, args) if isinstance(node, Apply) else node))
-
-
-def _args(node: Expr) -> tuple[Expr, ...]:
-    return node.args if isinstance(node, Apply) else ()
 
 
 def _arguments_first(root: Expr, is_done: Callable[[Expr], bool]) -> Iterator[Expr]:
@@ -70,7 +68,7 @@ def _arguments_first(root: Expr, is_done: Callable[[Expr], bool]) -> Iterator[Ex
         if is_open:
             yield node
         elif not is_done(node):
-            pending += [(node, True), *((arg, False) for arg in reversed(_args(node)))]
+            pending += [(node, True), *((arg, False) for arg in reversed(node.args))]
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,7 @@ class Lazy:
     args: tuple[Any, ...]
 
     def __init__(self, op: Callable[..., Any], *args: Any) -> None:
-        object.__setattr__(self, "op", op)
-        object.__setattr__(self, "args", args)
+        vars(self).update(op=op, args=args)
 
 
 Value: TypeAlias = Node | Lazy
@@ -73,8 +72,6 @@ def is_static(size: Any) -> bool:
 
 def same(first: Any, second: Any) -> bool:
     """Of two sizes or shapes: whether they are equal in every call."""
-    if isinstance(first, tuple):
-        return len(first) == len(second) and all(map(same, first, second))
     return statically_known_true(sym_eq(first, second))
 
 

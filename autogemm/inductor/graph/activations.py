@@ -30,9 +30,9 @@ _MOST_DISTANCE = 12  # in operations, from an activation to the nearest use of i
 @functools.lru_cache(maxsize=1024)
 def recognise(expression: Expr) -> Expr:
     """An equal expression, with activations named, and the product first in each sum and product."""
+    expression = _as_named(expression) or expression
     if not isinstance(expression, Apply):
         return expression
-    expression = _as_named(expression) or expression
     args = [recognise(arg) for arg in expression.args]
     return Apply(expression.op, tuple(sorted(args, key=_rank) if expression.op in ("add", "mul") else args))
 
@@ -43,24 +43,22 @@ def _rank(expression: Expr) -> int:
     return -1 if is_scalar else 0 if ACC in nodes else 1 if UP in nodes else 2
 
 
-def _as_named(expression: Apply) -> Apply | None:
+def _as_named(expression: Expr) -> Expr | None:
     if not any(isinstance(node, Apply) and node.op in _CURVES for node in expression.nodes):
         return None
     for x in _candidates(expression):
         factors = _parts_without(x, expression)
-        if factors is not None and len(factors) <= 1 and (form := _form_of(expression, (x, *factors))):
-            meanings: dict[Expr, Expr] = dict(zip((_X, _G), (x, *factors), strict=False))
-            named = form.rewrite(lambda node, meanings=meanings: meanings.get(node, node))  # type: ignore[misc]
-            return named if isinstance(named, Apply) else None
+        if factors is not None and len(factors) <= 1 and (named := _named_form(expression, (x, *factors))):
+            return named
     return None
 
 
-def _candidates(expression: Apply) -> list[Expr]:
+def _candidates(expression: Expr) -> list[Expr]:
     """What the expression may be an activation of, the outermost first."""
     near: set[Expr] = set()
     level: set[Expr] = {expression}
     for _ in range(_MOST_DISTANCE):
-        level = {arg for node in level if isinstance(node, Apply) for arg in node.args} - near
+        level = {arg for node in level for arg in node.args} - near
         near |= level
     return [node for node in expression.nodes if node in near and _varies(node)][::-1]
 
@@ -84,11 +82,12 @@ def _parts_without(x: Expr, expression: Expr) -> set[Expr] | None:
     return parts
 
 
-def _form_of(expression: Expr, variables: tuple[Expr, ...]) -> Expr | None:
+def _named_form(expression: Expr, variables: tuple[Expr, ...]) -> Expr | None:
     """The form that has the same values, as a function of x or of x and a factor."""
-    found = _values(expression, variables)
-    forms = _UNARY if len(variables) == 1 else _BINARY
-    return next((form for form in forms if all(map(_is_close, _POINTS, found, _values(form)))), None)
+    found, forms = _values(expression, variables), _UNARY if len(variables) == 1 else _BINARY
+    form = next((form for form in forms if all(map(_is_close, _POINTS, found, _values(form)))), None)
+    meanings: dict[Expr, Expr] = dict(zip((_X, _G), variables, strict=False))
+    return form and form.rewrite(lambda node: meanings.get(node, node))
 
 
 def _is_close(point: tuple[float, float], first: float, second: float) -> bool:

@@ -1,9 +1,8 @@
 """Follows a product through the pointwise operations after it, and finds the best place to stop."""
 
 import enum
-import heapq
 import operator
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ from autogemm.inductor.values import (
     hint,
     meta_of,
     same,
+    sources,
     value,
 )
 
@@ -64,7 +64,7 @@ class Step:
     shape: Sequence[Any] | None = None  # the argument that reshapes the product to it
     terms: int = 1
     depth: int = 0
-    helpers: tuple[Node, ...] = ()  # nodes that it recomputes, although they are not from the product
+    helpers: frozenset[Node] = frozenset()  # nodes that it recomputes, although they are not from the product
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Reader(enum.Flag):
 
     FROM_MEMORY = enum.auto()  # since Inductor does not write its kernel
     IN_PASSING = enum.auto()
+    # As a bias's gradient does. Inductor splits such a sum, and then cannot write a chain from within it.
     SUMMING_ROWS = enum.auto()
 
 
@@ -138,29 +139,21 @@ class Tracer:
 
     def best(self) -> Chain | None:
         """Of the chains that end after each further node, the one that saves the most traffic."""
-        best, best_score = None, 0.0
-        for _ in self._grow():
+        best, best_score, place = None, 0.0, self._order.__getitem__
+        pending = sorted({user for node in self._steps for user in _followed(node)}, key=place)
+        while pending and len(self._steps) < _MOST_STEPS:
+            node = pending.pop(0)
+            try:
+                self._steps[node] = self._follow(node)
+            except NotExpressible:
+                continue
+            pending = sorted({*pending, *_followed(node)}, key=place)
             if (chain := self._cut()) and chain.epilogue.outputs[0].nodes >= {*self._accumulators}:
                 written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
                 score = chain.saved_bytes + chain.has_own_kernel - written / 16
                 if score >= best_score:
                     best, best_score = chain, score
         return best and _tidy(best)
-
-    def _grow(self) -> Iterator[None]:
-        seen = {user for node in self._steps for user in _followed(node)}
-        pending = [(self._order[node], node.name, node) for node in seen]
-        heapq.heapify(pending)
-        while pending and len(self._steps) < _MOST_STEPS:
-            *_, node = heapq.heappop(pending)
-            try:
-                self._steps[node] = self._follow(node)
-            except NotExpressible:
-                continue
-            for user in {*_followed(node)} - seen:
-                seen.add(user)
-                heapq.heappush(pending, (self._order[user], user.name, user))
-            yield
 
     def _follow(self, node: Node) -> Step:
         if node in self._taken or node in self._steps or not has_hints(node):
@@ -169,7 +162,7 @@ class Tracer:
             source: Any = node.args[0]
             if not same(value(node).shape[-1:], value(source).shape[-1:]):
                 raise NotExpressible
-            return replace(self._steps[source], shape=node.args[1], helpers=())  # type: ignore[arg-type]
+            return replace(self._steps[source], shape=node.args[1])  # type: ignore[arg-type]
         operands = pointwise.operands_of(node) or []
         ours = [x for x in operands if isinstance(x, Node) and x in self._steps]
         if not ours or not all(same(value(x).shape, value(node).shape) for x in ours):
@@ -190,17 +183,12 @@ class Tracer:
         depth = 1 + max(step.depth for step in steps)
         if terms > _MOST_TERMS or depth > _MOST_DEPTH:
             raise NotExpressible
-        helpers = tuple(
-            helper
-            for x, step in zip(operands, steps, strict=True)
-            if not (isinstance(x, Node) and x in self._steps)
-            for helper in step.helpers
-        )
+        helpers = frozenset[Node]().union(*(step.helpers for step in steps))
         args = [
             pointwise.promoted(step.expression, node) if self._is_integer(x, step) else step.expression
             for x, step in zip(operands, steps, strict=True)
         ]
-        return Step(pointwise.express(node, args), node, None, terms, depth, helpers)
+        return Step(pointwise.RULES[node.target](*args), node, None, terms, depth, helpers)
 
     def _is_integer(self, x: Any, step: Step) -> bool:
         """An integer product still counts as one after a cast to fp32."""
@@ -246,7 +234,7 @@ class Tracer:
         if len(self._helpers) >= _MOST_HELPERS:  # a recurrence, of which no part is worth doing again
             return None
         reads = {node for node in step.expression.nodes if isinstance(node, Input) and node.kind == "full"}
-        return replace(step, helpers=(*step.helpers, x)) if len(reads) <= 1 or len(x.users) == 1 else None
+        return replace(step, helpers=step.helpers | {x}) if len(reads) <= 1 or len(x.users) == 1 else None
 
     def _kind(self, x: Node, user: Node) -> str:
         shape, whole = tuple(value(x).shape), tuple(value(user).shape)
@@ -278,10 +266,11 @@ class Tracer:
         if len(epilogue.inputs) > MAX_INPUTS:
             return None
         operands = list(self._inputs)
+        full = [operands[x.index] for x in epilogue.inputs if x.kind == "full"]
 
         # What the unfused chain reads and writes, less what the kernels after it read if it is fused.
         saved = len(seeds) * self._site.out_dtype.itemsize
-        saved += sum(_itemsize(operands[x.index]) for x in epilogue.inputs if x.kind == "full")
+        saved += sum(value(node).dtype.itemsize for node in sources(full))
         has_own_kernel = True
         for tensor in tensors:
             if any(steps[seed].tensor is tensor for seed in seeds):
@@ -295,7 +284,7 @@ class Tracer:
             saved += out_dtype.itemsize * (is_stored - is_absorbed)
             has_own_kernel &= not is_absorbed
         results = {node: Placement(tensors.index(steps[node].tensor), steps[node].shape) for node in used}
-        nodes = frozenset({*steps, *(helper for step in steps.values() for helper in step.helpers)})
+        nodes = frozenset(steps).union(*(step.helpers for step in steps.values()))
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
 
     def _readers_outside(self, node: Node) -> Reader:
@@ -316,10 +305,6 @@ def _tidy(chain: Chain) -> Chain:
     return replace(chain, epilogue=epilogue, inputs=tuple(chain.inputs[x.index] for x in used))
 
 
-def _itemsize(operand: Value) -> int:
-    return _itemsize(operand.args[0]) if isinstance(operand, Lazy) else int(value(operand).dtype.itemsize)
-
-
 def is_view(node: Node) -> bool:
     if node.target is operator.getitem:
         return isinstance(node.args[0], Node) and is_view(node.args[0])
@@ -327,21 +312,13 @@ def is_view(node: Node) -> bool:
 
 
 def _reader(node: Node) -> Reader:
-    if _reads_memory(node):
-        return Reader.FROM_MEMORY
-    return Reader.SUMMING_ROWS if _sums_rows(node) else Reader.IN_PASSING
-
-
-def _reads_memory(node: Node) -> bool:
-    """Whether a node needs its arguments in memory, because Inductor does not write its kernel."""
     op = node.target
-    return op in sites.READERS or op in needs_realized_inputs or op not in lowerings
-
-
-def _sums_rows(node: Node) -> bool:
-    """As a bias's gradient does. Inductor splits such a sum, and then cannot write a chain from within it."""
-    return node.target is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
+    if op in sites.READERS or op in needs_realized_inputs or op not in lowerings:
+        return Reader.FROM_MEMORY
+    sums_rows = op is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
+    return Reader.SUMMING_ROWS if sums_rows else Reader.IN_PASSING
 
 
 def _is_inlined(node: Node) -> bool:
-    return node.op == "call_function" and node.target is not operator.getitem and not _reads_memory(node)
+    is_computed = node.op == "call_function" and node.target is not operator.getitem
+    return is_computed and _reader(node) is not Reader.FROM_MEMORY

@@ -23,6 +23,7 @@ from autogemm.inductor.values import (
     hint,
     is_static,
     meta_of,
+    resolve,
     same,
     sources,
     value,
@@ -68,7 +69,8 @@ class Finder:
 
     def find(self) -> list[Fusion]:
         found = []
-        for fusion in itertools.chain(self._gated(), self._chains(), self._side_by_side()):
+        chains = (self._chain([Seed(x, x, x.node)]) for x in self._products if x.node not in self._taken)
+        for fusion in itertools.chain(self._gated(), chains, self._side_by_side()):
             if fusion and self._is_free(fusion) and self._is_promising(fusion):
                 self._taken |= fusion.nodes
                 found.append(fusion)
@@ -78,14 +80,13 @@ class Finder:
         return [fusion for fusion in found if not any(site.node in stuck for site in fusion.products)]
 
     def _is_free(self, fusion: Fusion) -> bool:
-        """Reads move to the last of its nodes, so nothing may be written in between."""
+        """Whether it can be one node. Its reads move to its last, so nothing may be written in between."""
         places = [self._order[node] for node in fusion.nodes]
         first, last = (bisect.bisect(self._mutations, place) for place in (min(places), max(places)))
-        return first == last and not (fusion.nodes & self._taken or self._is_circular(fusion))
-
-    def _is_circular(self, fusion: Fusion) -> bool:
+        if first != last or fusion.nodes & self._taken:
+            return False
         products = [site.node for site in fusion.products]
-        return any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))
+        return not any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))
 
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
@@ -125,9 +126,6 @@ class Finder:
             if start is not None and (half := site.columns(start, start + width // 2))
         ]
         yield self._chain(halves, (*path, *splits)) if len(halves) == 2 else None
-
-    def _chains(self) -> Iterator[Fusion | None]:
-        return (self._chain([Seed(x, x, x.node)]) for x in self._products if x.node not in self._taken)
 
     def _chain(self, seeds: Sequence[Seed], between: Sequence[Node] = ()) -> Fusion | None:
         """One product or two, with the best chain after them. Of two, the activated one becomes the gate."""
@@ -178,14 +176,13 @@ def _has_parts(site: Site) -> bool:
 
 def _is_linear(site: Site) -> bool:
     """A 2-D product of floats, with at most a bias for each column."""
-    widths = [tuple(meta_of(x).shape[-1:]) for x in (site.node, *site.having("input"))]  # type: ignore[arg-type]
+    width, biases = meta_of(site.node).shape[-1], resolve(site.having("input"), meta_of)
     return (
         not site.signature.scaling
         and value(site.a).dim() == 2
         and value(site.a).is_floating_point()
         and site.signature.epilogue in ("", "acc + row0")
-        and len(set(widths)) == 1
-        and all(meta_of(x).numel() == widths[0][0] for x in site.having("input"))  # type: ignore[arg-type]
+        and all(bias.shape[-1:] == (width,) and bias.numel() == width for bias in biases)
     )
 
 

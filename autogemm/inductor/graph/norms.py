@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,18 +14,10 @@ from autogemm.inductor.graph.chains import Placement, is_view
 from autogemm.inductor.graph.fusions import Fusion, mutates
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.values import CAST, RESHAPES, Lazy, aten, is_static, same, value
-from autogemm.problem.signature import numbered
+from autogemm.problem.signature import NORMS, numbered
 
 _MOST_ROWS = 16  # every block measures and rewrites every row
 _CASTS = ({torch.bfloat16, torch.float32}, {torch.float16, torch.float32})
-
-
-@dataclass(frozen=True)
-class _Norm:
-    kind: str
-    x: Node
-    factors: tuple[Node, ...]
-    eps: float
 
 
 class _Mismatch(Exception):
@@ -38,22 +30,16 @@ def find(site: Site) -> Fusion | None:
     if a.dim() != 2 or not all(map(is_static, a.shape)) or a.shape[0] > _MOST_ROWS or a.shape[1] % 8:
         return None
     try:
-        norm = _match(site.a)
+        x, factors, eps = _match(site.a)
     except _Mismatch:
         return None
-    inner = set(_between(site.a, {norm.x, *norm.factors}))
-    if not _is_in_memory(norm.x) or any(not node.users.keys() <= {*inner, site.node} for node in inner):
+    inner = set(_between(site.a, {x, *factors}))
+    is_shared = any(not node.users.keys() <= {*inner, site.node} for node in inner)
+    is_shared |= site.a in (operand for name, operand in site.values.items() if name != "a")
+    if is_shared or not _is_in_memory(x) or _is_written_between(site.node, inner):
         return None
-    if site.a in (x for name, x in site.values.items() if name != "a") or _is_written_between(
-        site.node, inner
-    ):
-        return None
-    signature = replace(site.signature, norm=norm.kind, norm_eps=norm.eps)
-    values = {
-        **site.values,
-        "a": Lazy(aten.reshape.default, norm.x, tuple(a.shape)),
-        **numbered("norm", norm.factors),
-    }
+    signature = replace(site.signature, norm=NORMS[len(factors) - 1], norm_eps=eps)
+    values = {**site.values, "a": Lazy(aten.reshape.default, x, tuple(a.shape)), **numbered("norm", factors)}
     fused = replace(site, signature=signature, values=values)
     if (call := fused.call()) is None:
         return None
@@ -62,8 +48,11 @@ def find(site: Site) -> Fusion | None:
     return Fusion(fused, call, (site,), results, frozenset({*inner, site.node}))
 
 
-def _match(node: Node) -> _Norm:
-    """`(x - mean) * rsqrt(variance + eps) * weight + bias`, or `x * rsqrt(mean(x ** 2) + eps) * weight`."""
+def _match(node: Node) -> tuple[Node, list[Node], float]:
+    """The x, the weight with any bias, and the eps of a norm.
+
+    It is `(x - mean) * rsqrt(variance + eps) * weight + bias`, or `x * rsqrt(mean(x ** 2) + eps) * weight`.
+    """
     like, factors = value(node), []
 
     def without_factor(node: Node, op: Any) -> Node:
@@ -87,24 +76,19 @@ def _match(node: Node) -> _Norm:
         measured, dims = _arguments(moments, aten.var_mean.correction, correction=0, keepdim=True)
         is_same = moments is others and (first, second) == (0, 1)
     else:
-        x, (squares, dims, keeps) = centred, _arguments(spread, aten.mean.dim, count=3)
+        x, (squares, dims, *keepdim) = centred, _arguments(spread, aten.mean.dim)
         measured, power = _arguments(squares, aten.pow.Tensor_Scalar)
-        is_same = keeps and power == 2
+        is_same = keepdim == [True] and power == 2
     is_by_row = list(dims) in ([-1], [value(measured).dim() - 1]) and value(measured).dtype == torch.float32
-    is_alike = (
-        value(x).dtype == like.dtype
-        and same(value(x).shape[-1], like.shape[-1])
-        and same(value(x).numel(), like.numel())
-    )
+    has_its_rows = same((value(x).shape[-1], value(x).numel()), (like.shape[-1], like.numel()))
+    is_alike = has_its_rows and value(x).dtype == like.dtype
     if not (is_same and is_by_row and is_alike and _bare(measured) is x and isinstance(eps, float)):
         raise _Mismatch
-    return _Norm("layer" if has_bias else "rms", x, tuple(reversed(factors)), eps)
+    return x, factors[::-1], eps
 
 
-def _arguments(node: Any, *targets: Any, count: int | None = None, **keywords: object) -> tuple[Any, ...]:
+def _arguments(node: Any, *targets: Any, **keywords: object) -> tuple[Any, ...]:
     if not isinstance(node, Node) or node.target not in targets or node.kwargs != keywords:
-        raise _Mismatch
-    if count not in (None, len(node.args)):
         raise _Mismatch
     return node.args
 

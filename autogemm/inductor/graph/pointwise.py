@@ -47,7 +47,9 @@ def _minimum(x: Expr, high: Expr) -> Expr:
 
 # Casts between floats are dropped: all is computed in fp32, as in Inductor's own fused kernels.
 # An operation that gives an integer or a bool ends a chain, since fp32 neither wraps nor truncates.
-_RULES: dict[Any, Callable[..., Expr]] = {
+RULES: dict[Any, Callable[..., Expr]] = {  # from a node's `operands_of` to its value
+    CAST: lambda x: x,
+    aten.where.self: partial(call, "relu_grad"),
     aten.add.Tensor: lambda x, y, alpha=None: x + _scaled(y, alpha),
     aten.add.Scalar: lambda x, y, alpha=None: x + _scaled(y, alpha),
     aten.sub.Tensor: lambda x, y, alpha=None: x - _scaled(y, alpha),
@@ -79,14 +81,7 @@ def operands_of(node: Node) -> list[Any] | None:
         mask, zero, gradient = node.args
         is_cut = isinstance(mask, Node) and mask.target is aten.le.Scalar and mask.args[1] == 0
         return [gradient, mask.args[0]] if is_cut and filled_with(zero) == 0 else None  # type: ignore[union-attr]
-    return [*node.args, *node.kwargs.values()] if node.target in _RULES else None
-
-
-def express(node: Node, operands: list[Expr]) -> Expr:
-    """A node's value, from those of `operands_of` it."""
-    if node.target is CAST:
-        return operands[0]
-    return call("relu_grad", *operands) if node.target is aten.where.self else _RULES[node.target](*operands)
+    return [*node.args, *node.kwargs.values()] if node.target in RULES else None
 
 
 def promoted(integer: Expr, user: Node) -> Expr:

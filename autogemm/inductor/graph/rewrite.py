@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def is_sum_of_products(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "mm_plus_mm" and set(node.kwargs) == set(_FOUR_MATRICES)
 
 
-class Rewriter:
+class Rewriter(AbstractContextManager["Rewriter"]):
     """A context manager, which leaves the graph in order and without the nodes that were replaced.
 
     Their users change only at the end, so that one with many arguments, such as a `cat`, changes once.
@@ -40,9 +41,6 @@ class Rewriter:
         self._graph = graph
         self._replaced: dict[Node, Node] = {}
         self._is_changed = False
-
-    def __enter__(self) -> "Rewriter":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._is_changed:

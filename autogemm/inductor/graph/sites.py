@@ -27,6 +27,7 @@ OWN = torch.ops.autogemm.gemm.default
 _DTYPES = tuple(dtypes.DTYPES)
 _MOST_BOUNDED = 1 << 17  # a higher bound on a size is as good as none
 _SLOTS = {"self": "a", "mat2": "b0", "bias": "input0", "offs": "offsets"}  # by ATen's names for them
+_SCALED = ("a", "b0", "scale_a", "scale_b")
 
 Given = dict[str, Any]  # the arguments of a node that are not None, by their slots or else their names
 
@@ -162,9 +163,6 @@ def _scaled(node: Node, given: Given) -> Site | None:
         return None
     epilogue, fast_accum = "acc + row0" if "input0" in given else "", given.get("use_fast_accum", False)
     return _site(node, given, epilogue=epilogue, scaling=scaling, fast_accum=fast_accum)
-
-
-_SCALED = ("a", "b0", "scale_a", "scale_b")
 
 
 def _scaled_v2(node: Node, given: Given) -> Site | None:
