@@ -55,9 +55,7 @@ def _trust_packed_tensors(torch: ModuleType) -> None:
 
 
 def _packed_tensor(*args: Any) -> Any:
-    from autogemm.ops import PackedTensor
-
-    return PackedTensor(*args)
+    return _imported("PackedTensor")(*args)
 
 
 def _register_experts(moe: ModuleType) -> None:

@@ -106,10 +106,8 @@ def scaled_grouped_mm(
     of_a, of_b = block_shapes(m, n, k)
     rows, blocks = ((m,), (count, n)), (of_a, (count, *of_b))
     shapes = tuple(scale_a.shape), tuple(scale_b.shape)
-    if (
-        shapes != (rows if scale_a.dim() == 1 else blocks)
-        or not scale_a.dtype == scale_b.dtype == torch.float32
-    ):
+    are_fp32 = scale_a.dtype == scale_b.dtype == torch.float32
+    if shapes != (rows if scale_a.dim() == 1 else blocks) or not are_fp32:
         raise InputError(
             f"the scales are {shapes} of {scale_a.dtype}; they must be float32, "
             f"and {rows} for rows or {blocks} for blocks"

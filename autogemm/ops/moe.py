@@ -58,12 +58,7 @@ def experts(
     if x.dim() != 2 or x.shape[1] != hidden or gate_up.shape != (count, 2 * inner, hidden):
         shapes = ", ".join(map(checks.shape_of, (x, gate_up, down)))
         raise InputError(f"x, gate_up and down are {shapes}; they must be (T, H), (E, 2I, H) and (E, H, I)")
-    if (
-        indices.dim() != 2
-        or indices.shape != weights.shape
-        or indices.shape[0] != x.shape[0]
-        or not indices.shape[1]
-    ):
+    if indices.shape != weights.shape or indices.shape[:-1] != x.shape[:1] or not indices.shape[1]:
         raise InputError(
             f"indices are {checks.shape_of(indices)} and weights {checks.shape_of(weights)}; "
             f"both must be ({x.shape[0]}, top)"

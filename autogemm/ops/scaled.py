@@ -77,15 +77,10 @@ def _torchs_recipe(tensors: Sequence[Tensor], out_dtype: torch.dtype, fast_accum
     has_a_by_block = scale_a.shape == (-(-m // SCALE_BLOCK), k_blocks)
     if has_b_by_column and has_a_by_block and k_blocks % eight_bit.SCALE_PADDING:
         scale_a = scale_a.mT.repeat_interleave(SCALE_BLOCK, 1)[:, :m].contiguous().mT  # these need no padding
-    is_known = scale_a.element_size() == 1 or (
-        scale_a.dtype == scale_b.dtype == torch.float32
-        and (
-            scale_a.numel() == scale_b.numel() == 1
-            or scaling_of(a, b, scale_a, scale_b) == "row"
-            or (has_b_by_column and (has_a_by_block or scale_a.shape == (m, k_blocks)))
-        )
-    )
-    if a.dtype == torch.int8 or not is_known:
+    are_fp32 = scale_a.dtype == scale_b.dtype == torch.float32
+    are_usual = scale_a.numel() == scale_b.numel() == 1 or scaling_of(a, b, scale_a, scale_b) == "row"
+    are_blocks = has_b_by_column and (has_a_by_block or scale_a.shape == (m, k_blocks))
+    if a.dtype == torch.int8 or not (scale_a.element_size() == 1 or (are_fp32 and (are_usual or are_blocks))):
         raise InputError(_accepted(a, b, scale_a, scale_b))
     if not torch.compiler.is_compiling():
         invariance.forbid_torch(a, "only torch takes these scales", "use row or block scales")

@@ -116,14 +116,7 @@ class Problem:
         return self.signature.b.packing
 
     def shape(self, slot: Slot) -> tuple[int, int, int]:
-        sizes = {
-            "one": 1,
-            "batch": self.out_batch,
-            "groups": self.batch,
-            "m": self.m,
-            "n": self.n,
-            "k": self.k,
-        }
+        sizes = vars(self) | {"one": 1, "out_batch": self.out_batch}
         sizes |= {f"n{index}": width for index, width in enumerate(self.b_widths)}
         matrices, rows, cols = (-(-sizes[axis.size] // axis.block) * axis.each for axis in slot.axes)
         return matrices, rows, cols

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ SCALE_BLOCK = 128
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
 
 NORMS = ("rms", "layer")
+_UNPACKED: dict[str, Any] = {"weights": "", "group_size": None, "zero_points": False}
 
 Role = Literal["a", "b", "input", "scale", "groups", "norm", "out"]
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Operand:
 
 
 class Axis(NamedTuple):
-    """The size of this name, in steps of `block` and rounded up. `Problem.shape` gives the numbers."""
+    """The Problem's size of this name, in steps of `block` and rounded up. `Problem.shape` computes it."""
 
     size: str
     block: int = 1
@@ -52,7 +53,7 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, Axis, Axis]
-ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "batch", "groups", "m", "n", "k"))
+ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "out_batch", "batch", "m", "n", "k"))
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Signature:
         weights: str = "",
         group_size: int | None = None,
         zero_points: bool = False,
-        **fields: Any,
+        **own: Any,
     ) -> Signature:
         """Builds one from the keywords that a Problem takes. Those that are left out stay open."""
         packing = Packing.of(weights, group_size, zero_points) if weights else None
@@ -123,7 +124,7 @@ class Signature:
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
         )
         b_count = 2 if op == "gated_linear" else b_count
-        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", **fields)
+        return cls(a, b, out, epilogue, b_count, op == "grouped_mm", **own)
 
     def __hash__(self) -> int:
         return hash(self.text)  # a string keeps its hash, and a launch at a new size asks for this one
@@ -131,26 +132,15 @@ class Signature:
     @cached_property
     def keywords(self) -> dict[str, Any]:
         """The arguments of `of` that give this signature."""
-        a, b, out, packing = self.a, self.b, self.out, self.b.packing
+        a, b, out = self.operands
+        own = (each.name for each in fields(self) if each.name not in ("a", "b", "out", "grouped"))
         return {
-            "op": self.op,
+            **{name: getattr(self, name) for name in ("op", "layout", "scaling", *own)},
             "dtype": a.dtype,
-            "layout": self.layout,
-            "epilogue": self.epilogue,
-            "out_dtype": out.dtype,
             "b_dtype": b.dtype,
-            "scaling": self.scaling,
-            "fast_accum": self.fast_accum,
+            "out_dtype": out.dtype,
             "alignment": (a.alignment, b.alignment, out.alignment),
-            "b_count": self.b_count,
-            "weights": packing.name if packing else "",
-            "group_size": packing and packing.group_size,
-            "zero_points": bool(packing and packing.zero_points),
-            "norm": self.norm,
-            "norm_eps": self.norm_eps,
-            "top": self.top,
-            "along_k": self.along_k,
-            "batch_invariant": self.batch_invariant,
+            **(b.packing.keywords if b.packing else _UNPACKED),
         }
 
     @cached_property

@@ -99,12 +99,10 @@ def _projections(gate: Any, up: Any) -> tuple[str, str] | None:
 
 
 def _tree(node: Any) -> Any:
-    """A node as (op, target, *arguments), with each argument a tree too."""
+    """A node as (op, target, *arguments), each a tree too. A node among its keywords matches nothing."""
     if not isinstance(node, fx.Node):
         return node
     if node.op == "placeholder":
         return "input"
-    keywords = (
-        x for name, x in node.kwargs.items() if name != "inplace"
-    )  # a node among them matches nothing
+    keywords = (x for name, x in node.kwargs.items() if name != "inplace")
     return node.op, node.target, *map(_tree, node.args), *keywords

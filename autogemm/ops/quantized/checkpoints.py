@@ -136,14 +136,12 @@ def torchao(tensor: Any) -> Encoded:
     return _TORCHAO[kind](tensor, size)
 
 
-def _integers(tensor: Any, size: int | None) -> Encoded:
+def _bytes(tensor: Any, size: int | None) -> Encoded:
+    """Those that have a byte for each weight."""
     is_int4 = str(getattr(tensor, "target_dtype", "")) in [f"torch.int{bits}" for bits in (1, 2, 3, 4)]
-    parts = tensor.qdata, tensor.scale, tensor.zero_point
-    return exact(*parts, format="int4" if is_int4 else "int8", group_size=size, dtype=tensor.dtype)
-
-
-def _float8(tensor: Any, size: int | None) -> Encoded:
-    return exact(tensor.qdata, tensor.scale, format="e4m3", group_size=size, dtype=tensor.dtype)
+    format = "e4m3" if tensor.qdata.is_floating_point() else "int4" if is_int4 else "int8"
+    zeros = None if format == "e4m3" else tensor.zero_point
+    return exact(tensor.qdata, tensor.scale, zeros, format=format, group_size=size, dtype=tensor.dtype)
 
 
 def _int4(tensor: Any, size: int | None) -> Encoded:
@@ -182,9 +180,9 @@ def _fp4(tensor: Any, _: int | None) -> Encoded:
 
 
 _TORCHAO = {
-    "Int8Tensor": _integers,
-    "IntxUnpackedToInt8Tensor": _integers,
-    "Float8Tensor": _float8,
+    "Int8Tensor": _bytes,
+    "IntxUnpackedToInt8Tensor": _bytes,
+    "Float8Tensor": _bytes,
     "Int4Tensor": _int4,
     "Int4TilePackedTo4dTensor": _int4_tiles,
     "MXTensor": _fp4,

@@ -40,6 +40,15 @@ class Encoded(NamedTuple):
         words, row_scales, *order = map(function, self.tensors)
         return Encoded(words, row_scales, self.packing, self.k, self.dtype, *order)
 
+    def in_order(self, order: Tensor | None) -> Encoded:
+        """With an `order` from outside, which is checked."""
+        if order is not None and not order.is_meta:
+            is_permutation = torch.equal(order.sort().values.cpu(), torch.arange(self.k, device="cpu"))
+            if self.words.dim() != 2 or not is_permutation:
+                raise InputError(f"order must be a permutation of the {self.k} inputs of a single matrix")
+            order = order.to(self.words.device, torch.int32)
+        return self._replace(order=order)
+
     def gathered(self, x: Tensor) -> Tensor:
         """With its last dimension in the order of the packed columns."""
         return x if self.order is None else x.index_select(-1, self.order)
@@ -70,8 +79,7 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
     (n, k), count = weight.shape, packing.groups_in(weight.shape[1])
     step = SLAB_ROWS * math.ceil(max(n / _PIECES, _LEAST_PIECE / k) / SLAB_ROWS)
     pieces = weight.split(step)
-    if flawed := sum(int((~piece.float().isfinite()).sum()) for piece in pieces):
-        raise InputError(f"weight must be finite, but {flawed} are NaN or infinite")
+    _require_finite("weight", *pieces)
     largest = torch.stack([piece.float().abs().amax() for piece in pieces]).amax() / format.largest
 
     def round_piece(piece: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,17 +151,7 @@ def exact(
     _require_finite("tensor_scale", each)
     row_scales = row_scales * each.reshape(-1, 1).squeeze(0)
     words = bits.pack(bits.Unpacked(codes, stored, zeros), packing)
-    encoded = Encoded(words, row_scales.contiguous(), packing, values.shape[-1], dtype)
-    return encoded._replace(order=checked_order(order, encoded))
-
-
-def checked_order(order: Tensor | None, encoded: Encoded) -> Tensor | None:
-    if order is None or order.is_meta:
-        return order
-    is_permutation = torch.equal(order.sort().values.cpu(), torch.arange(encoded.k, device="cpu"))
-    if encoded.words.dim() != 2 or not is_permutation:
-        raise InputError(f"order must be a permutation of the {encoded.k} inputs of a single matrix")
-    return order.to(encoded.words.device, torch.int32)
+    return Encoded(words, row_scales.contiguous(), packing, values.shape[-1], dtype).in_order(order)
 
 
 def converted(old: Encoded, dtype: torch.dtype) -> Encoded:
@@ -312,6 +310,6 @@ def _require_matrices(name: str, tensor: Tensor) -> None:
         )
 
 
-def _require_finite(name: str, tensor: Tensor) -> None:
-    if not tensor.isfinite().all():
-        raise InputError(f"{name} must be finite, but {int((~tensor.isfinite()).sum())} are NaN or infinite")
+def _require_finite(name: str, *pieces: Tensor) -> None:
+    if flawed := sum(int((~piece.float().isfinite()).sum()) for piece in pieces):
+        raise InputError(f"{name} must be finite, but {flawed} are NaN or infinite")

@@ -10,7 +10,7 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.ops import checks
-from autogemm.ops.quantized.encoding import Encoded, checked_order
+from autogemm.ops.quantized.encoding import Encoded
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
 from autogemm.runtime.host import torch_dtype
 
@@ -60,4 +60,4 @@ def read(state: Mapping[str, Tensor], prefix: str = "") -> Encoded:
             f"{prefix}words must be {wanted} of int32, not {checks.shape_of(words)} of {words.dtype}"
         )
     encoded = Encoded(words, row_scales.view(torch.float32), packing, header.k, torch_dtype(header.dtype))
-    return encoded._replace(order=checked_order(state.get(f"{prefix}order"), encoded))
+    return encoded.in_order(state.get(f"{prefix}order"))

@@ -151,13 +151,10 @@ class PackedTensor(_Computed):
     def for_kernels(self, x: Tensor, is_transposed: bool = False) -> Encoded | None:
         """Its parts, if a kernel can multiply `x` by it as an (N, K) weight; or as a (K, N) one."""
         encoded = self.encoded
-        fits = (
-            x.dtype is self.dtype is encoded.dtype
-            and x.shape[-1:] == (encoded.k,)
-            and x.device == self.device
-        )
+        is_alike = x.dtype is self.dtype is encoded.dtype and x.device == self.device
+        fits = x.shape[-1:] == (encoded.k,) and self.is_transposed == is_transposed
         is_trained = self.requires_grad and torch.is_grad_enabled()
-        return encoded if fits and self.is_transposed == is_transposed and not is_trained else None
+        return encoded if is_alike and fits and not is_trained else None
 
     @property
     def data(self) -> Tensor:
