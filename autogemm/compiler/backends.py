@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from autogemm import settings
+from autogemm import settings, templates
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import diagnostics, nvcc
@@ -18,7 +18,6 @@ from autogemm.device import Device
 from autogemm.device.arch import Arch
 from autogemm.errors import ToolchainError
 from autogemm.kernel import Source, digest
-from autogemm.templates import headers
 
 _TIMEOUT_SECONDS = 1800
 
@@ -53,12 +52,12 @@ class NvccBackend:
 
     def __init__(self, device: Device) -> None:
         self._nvcc, self._flags = nvcc.find(device), nvcc.flags(device.arch)
-        self._tree_digest = functools.cache(headers.tree_digest)
+        self._tree_digest = functools.cache(templates.tree_digest)
 
     def key(self, source: Source) -> str:
         """Changes with anything that could change the binary."""
         text = source.preamble + source.text
-        included = headers.own_headers(text), list(map(self._tree_digest, source.include_dirs))
+        included = templates.own_headers(text), list(map(self._tree_digest, source.include_dirs))
         return digest(text, self._flags, source.flags, self._nvcc.version, *included, *settings.nvcc_flags())
 
     def prepare(self, sources: Sequence[Source], folder: Path) -> list[str]:
@@ -67,7 +66,7 @@ class NvccBackend:
         # Each kernel gets its own file name in diagnostics, which tells whose error spoiled a batch.
         texts = [f'#line 1 "{source.symbol}.cu"\n{source.text}' for source in sources]
         (folder / "kernels.cu").write_text("\n".join([first.preamble, *texts]))
-        includes = (headers.INCLUDE, *first.include_dirs)
+        includes = (templates.INCLUDE, *first.include_dirs)
         return self._nvcc.command(
             Path("kernels.cu"), Path("kernels.so"), (*self._flags, *first.flags), includes
         )
@@ -92,7 +91,7 @@ class TritonBackend:
         self._version = package_version("triton")
         if self._version is None:
             raise ToolchainError("Triton is not installed; pip install triton")
-        self._program = headers.tree_digest(Path(__file__).parent, "triton_aot.py")
+        self._program = templates.tree_digest(Path(__file__).parent, "triton_aot.py")
 
     def key(self, source: Source) -> str:
         return digest(source.text, self._capabilities, self._version, self._program)

@@ -12,7 +12,7 @@ from pathlib import Path
 from autogemm import cache, settings
 from autogemm.errors import ToolchainError
 from autogemm.kernel import digest
-from autogemm.templates.headers import tree_digest
+from autogemm.templates import tree_digest
 
 PACKAGE = "cutlass_library"
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import pkgutil
 from collections.abc import Iterable
 
 from autogemm import settings
@@ -12,7 +13,6 @@ from autogemm.log import warn_once
 
 __all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_serves", "registry", "select"]
 
-_GROUP = "autogemm.families"
 _OWN = {
     "hopper": "autogemm.families.hopper:HopperFamily",
     "triton": "autogemm.families.triton:TritonFamily",
@@ -23,10 +23,8 @@ _OWN = {
 
 @functools.cache
 def registry() -> dict[str, BaseFamily]:
-    families = {
-        name: importlib.metadata.EntryPoint(name, path, _GROUP).load()() for name, path in _OWN.items()
-    }
-    for entry in importlib.metadata.entry_points(group=_GROUP):
+    families = {name: pkgutil.resolve_name(path)() for name, path in _OWN.items()}
+    for entry in importlib.metadata.entry_points(group="autogemm.families"):
         try:
             if entry.name in (*families, ATEN):
                 raise ValueError("its name is taken")

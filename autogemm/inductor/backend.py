@@ -14,7 +14,7 @@ from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
 from autogemm.runtime import host
-from autogemm.templates.headers import tree_digest
+from autogemm.templates import tree_digest
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
 

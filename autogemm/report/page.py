@@ -7,7 +7,7 @@ from pathlib import Path
 from autogemm.kernel import ATEN
 from autogemm.report import plots, wording
 from autogemm.report.summary import Summary
-from autogemm.templates.render import environment
+from autogemm.templates import environment
 from autogemm.version import VERSION
 
 _COLOURS = {"hopper": "#1a9e77", "cutlass": "#3f7fe0", "triton": "#e0912a", ATEN: "#8a93a0"}

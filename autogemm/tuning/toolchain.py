@@ -3,11 +3,10 @@
 import functools
 from collections.abc import Collection
 
-from autogemm import families
+from autogemm import families, templates
 from autogemm.compiler import nvcc
 from autogemm.compiler.backends import package_version
 from autogemm.device import Device
-from autogemm.templates import headers
 
 
 def current(device: Device | None = None) -> dict[str, str | None]:
@@ -27,4 +26,4 @@ def owners(tools: Collection[str]) -> set[str] | None:
 
 @functools.cache
 def _installed() -> dict[str, str | None]:
-    return {"torch": package_version("torch"), "templates": headers.version()}
+    return {"torch": package_version("torch"), "templates": templates.version()}

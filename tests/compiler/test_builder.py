@@ -12,7 +12,7 @@ import children
 import pytest
 from fake_cuda import fake_nvcc
 
-from autogemm import cache
+from autogemm import cache, templates
 from autogemm.cache import binaries
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import diagnostics
@@ -23,7 +23,6 @@ from autogemm.compiler.processes import execute
 from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import BuildCost, Source
-from autogemm.templates import headers
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -179,7 +178,7 @@ def test_triton_is_blamed_for_a_kernel_only_when_it_builds_another(tmp_path, mon
 @pytest.mark.parametrize(
     ("owner", "name", "expected"),
     [
-        (headers, "own_headers", ToolchainError),
+        (templates, "own_headers", ToolchainError),
         (subprocess, "Popen", ToolchainError),
         (Path, "write_text", CacheError),
         (os, "fsync", CacheError),
@@ -210,7 +209,7 @@ def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):
         with Builder(REFERENCE[arch]) as builder:
             return builder.key(source)
 
-    monkeypatch.setattr(headers, "INCLUDE", tmp_path)
+    monkeypatch.setattr(templates, "INCLUDE", tmp_path)
     (tmp_path / "autogemm_outer.h").write_text('#include "autogemm_inner.h"')
     (tmp_path / "autogemm_inner.h").write_text("// 1")
     (tmp_path / "tree/deep").mkdir(parents=True)

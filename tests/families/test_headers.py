@@ -4,12 +4,11 @@ import ctypes
 from dataclasses import replace
 from pathlib import Path
 
-from autogemm import Problem, device
+from autogemm import Problem, device, templates
 from autogemm.compiler.builder import Builder
 from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import ABI_VERSION, Failure, Source
 from autogemm.runtime import abi
-from autogemm.templates import headers
 
 HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
 
@@ -66,5 +65,5 @@ def test_the_common_headers_need_no_hopper_instruction():
     }
     template __global__ void autogemm::repack<uint16_t>(Matrix, Matrix);
     """
-    source = Source("autogemm_portable", text, preamble=headers.including("common"))
+    source = Source("autogemm_portable", text, preamble=templates.including("common"))
     assert build(source, device.REFERENCE["sm_80"]).resources.registers > 0

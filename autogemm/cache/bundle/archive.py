@@ -21,7 +21,7 @@ from autogemm.cache.races import RACE
 from autogemm.cache.schema import KEY, MODEL
 from autogemm.device.memory import require_memory
 from autogemm.errors import CacheError, InputError
-from autogemm.templates.headers import INCLUDE
+from autogemm.templates import INCLUDE
 from autogemm.version import VERSION
 
 MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ from autogemm.cache.results import Result
 from autogemm.cache.store import Extent
 from autogemm.problem import Problem
 from autogemm.problem.span import SIZES
-from autogemm.templates.render import environment
+from autogemm.templates import environment
 
 
 def render(bundle: Bundle) -> str:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from autogemm import cutlass_bridge
+from autogemm import cutlass_bridge, templates
 from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
@@ -13,8 +13,6 @@ from autogemm.families.cutlass.spec import SCHEDULES, Spec
 from autogemm.kernel import BuildCost, Candidate, Kernel, Source
 from autogemm.log import warn_once
 from autogemm.problem import Problem
-from autogemm.templates import headers
-from autogemm.templates.render import render
 
 _BLOCK_SCALES_SINCE = (4, 2)
 _TYPES = {
@@ -61,7 +59,7 @@ class CutlassFamily(Family):
     def source(self, kernel: Kernel) -> Source:
         spec = Spec.from_config(kernel.config)
         interface, epilogue = "3x" if spec.is_3x else "2x", spec.signature.scaled_expression
-        text = render(
+        text = templates.render(
             f"cutlass/{interface}.cu.j2",
             symbol=kernel.symbol,
             title=spec.signature.kernel_name(spec.name + " stream_k" * spec.stream_k),
@@ -82,7 +80,7 @@ class CutlassFamily(Family):
             identity = self.installation.identity
         except ToolchainError:
             identity = None
-        return {"cutlass": identity, "cutlass templates": headers.version("common", "cutlass")}
+        return {"cutlass": identity, "cutlass templates": templates.version("common", "cutlass")}
 
     def _generations(self, problem: Problem, device: Device) -> tuple[int, ...]:
         """An older copy's 3.x kernels would build for a later GPU, and do nothing on it."""

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import msgspec
 
+from autogemm import templates
 from autogemm.device import Device
 from autogemm.families.base import BLOCK_SCALES, FUSIONS, GENERAL, HALF, TENSOR_CORE_TYPES, Family
 from autogemm.families.hopper.persistent import Persistent
@@ -13,8 +14,6 @@ from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
 from autogemm.kernel import Candidate, Kernel, Knobs, Source, Tiling
 from autogemm.problem import Problem
-from autogemm.templates import headers
-from autogemm.templates.render import render
 
 TileConfig = Persistent | Skinny
 
@@ -52,7 +51,7 @@ class HopperFamily(Family):
     def source(self, kernel: Kernel) -> Source:
         template, gemm = kernel.config["template"], msgspec.convert(kernel.config["gemm"], Specialization)
         config = _TEMPLATES[template](**kernel.config["tile"])
-        text = render(
+        text = templates.render(
             f"hopper/{template}.cu.j2",
             symbol=kernel.symbol,
             name=gemm.signature.kernel_name(config.name(gemm)),
@@ -61,11 +60,11 @@ class HopperFamily(Family):
             config=config,
         )
         # Left free, the compiler could fuse a product into a sum in one kernel, and not in another.
-        flags = ("--fmad=false",) * gemm.signature.batch_invariant
-        return Source(kernel.symbol, text, preamble=headers.including(*_FOLDERS), flags=(_HOST_LEVEL, *flags))
+        flags = (_HOST_LEVEL, *["--fmad=false"] * gemm.signature.batch_invariant)
+        return Source(kernel.symbol, text, preamble=templates.including(*_FOLDERS), flags=flags)
 
     def toolchain(self) -> dict[str, str | None]:
-        return {"hopper templates": headers.version(*_FOLDERS)}
+        return {"hopper templates": templates.version(*_FOLDERS)}
 
 
 @functools.lru_cache(maxsize=32)

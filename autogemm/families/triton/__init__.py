@@ -6,7 +6,7 @@ from dataclasses import asdict
 
 import msgspec
 
-from autogemm import dtypes, settings
+from autogemm import dtypes, settings, templates
 from autogemm.compiler.backends import package_version
 from autogemm.device import Device, arch
 from autogemm.families.base import GENERAL, HALF, TENSOR_CORE_TYPES, Family
@@ -17,8 +17,6 @@ from autogemm.families.triton.tiles import Space, Tile
 from autogemm.kernel import BuildCost, Candidate, Kernel, Knobs, Source
 from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
-from autogemm.templates import headers
-from autogemm.templates.render import render
 
 
 class TritonFamily(Family):
@@ -49,15 +47,13 @@ class TritonFamily(Family):
                 yield Candidate(built, first, tiling, tuple(others))
 
     def source(self, kernel: Kernel) -> Source:
-        signature, tile = (
-            msgspec.convert(kernel.config["signature"], Signature),
-            Tile(**kernel.config["tile"]),
-        )
+        signature = msgspec.convert(kernel.config["signature"], Signature)
+        tile = Tile(**kernel.config["tile"])
         tensors = {name: Tensor(slot, signature) for name, slot in signature.slots.items()}
         multiples = dict(kernel.config["multiples"])
         for tensor in tensors.values():
             multiples |= tensor.multiples
-        text = render(
+        text = templates.render(
             "triton/gemm.py.j2",
             title=signature.kernel_name(f"triton_{tile.name}"),
             signature=signature,
@@ -71,7 +67,7 @@ class TritonFamily(Family):
         return Source(kernel.symbol, text, "triton", cost=BuildCost(seconds=2, seconds_each=2))
 
     def toolchain(self) -> dict[str, str | None]:
-        versions = {"triton": package_version("triton"), "triton templates": headers.version("triton")}
+        versions = {"triton": package_version("triton"), "triton templates": templates.version("triton")}
         return versions | ({"triton arch": name} if (name := settings.triton_arch()) else {})
 
 

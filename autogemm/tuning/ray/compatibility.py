@@ -4,9 +4,8 @@ import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from autogemm import families, settings
+from autogemm import families, settings, templates
 from autogemm.device import Device, driver
-from autogemm.templates import headers
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
 
@@ -15,7 +14,7 @@ Tools = Mapping[str, str | None]  # None for one that is missing
 
 def tools(device: Mapping[str, Any]) -> Tools:
     """This machine's tool versions. Plain data comes in and goes out, so that any release can answer."""
-    code = headers.tree_digest(headers.TEMPLATES.parent, "*.py")
+    code = templates.tree_digest(templates.TEMPLATES.parent, "*.py")
     return {
         "autogemm": f"{VERSION}+{code[:8]}",
         "processor": platform.machine(),
