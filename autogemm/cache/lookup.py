@@ -26,6 +26,10 @@ class Range:
     result: Result | None  # the race that decides; None in a gap, where nothing is tuned
 
     @property
+    def is_finished(self) -> bool:
+        return self.result is not None and self.result.is_finished
+
+    @property
     def kernels(self) -> tuple[Trial, ...]:
         return self.result.kernels if self.result else ()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from autogemm.ops import checks, composite
 from autogemm.ops.eligibility import PLAIN, autocast, defer, hand_over, is_ours, is_proxy
 from autogemm.ops.gemms import gemm_for
-from autogemm.ops.operator import call_eagerly
+from autogemm.ops.operator import call_eagerly, known_linear
 from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor
 from autogemm.problem.formats import Packing
 from autogemm.problem.layout import addend_kind, epilogue_of
@@ -90,6 +90,10 @@ def linear(
 
     activation: "relu", "gelu", "gelu_tanh", "silu" or None.
     """
+    if activation is None and residual is None:
+        y = known_linear(BARE, (x, weight)) if bias is None else known_linear(BIASED, (x, weight, bias))
+        if y is not None:
+            return y
     others: tuple[Tensor, ...] = (x,) if bias is None else (x, bias)
     others = others if residual is None else (*others, residual)
     if type(weight) not in PLAIN and isinstance(weight, _PACKED):
@@ -187,6 +191,9 @@ def _linear(has_bias: bool, activation: str | None, has_residual: bool, packing:
 
     epilogue = epilogue_of("row" if has_bias else None, False, activation, has_residual)
     return gemm_for(Signature(b=Operand(order="c", packing=packing), epilogue=epilogue), check, weights=True)
+
+
+BARE, BIASED = (_linear(has_bias, None, False, None) for has_bias in (False, True))
 
 
 def _gated_linear(activation: str, packing: Packing | None) -> Gemm:

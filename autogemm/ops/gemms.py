@@ -10,13 +10,16 @@ from autogemm.device import Device
 from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
 from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.ranges import Dear
 
 _shared = functools.cache(Gemm)  # by all its arguments, however a caller spelled them
 
 
-def gemm_for(signature: Signature, check: Callable[..., None] | None = None, weights: bool = False) -> Gemm:
+def gemm_for(
+    signature: Signature, check: Callable[..., None] | None = None, weights: bool = False, dear: Dear = "none"
+) -> Gemm:
     """Its first calls tune."""
-    return _shared(signature, _tune, check, weights)
+    return _shared(signature, _tune, check, weights, dear=dear)
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from autogemm.runtime.evaluate import evaluate
 
 Product = Callable[[Gemm, Sequence[Tensor]], Tensor]  # runs a GEMM of the backward pass
 
-_MATMUL, _LINEAR = (gemm_for(Signature(), None, weights) for weights in (False, True))
+_MATMUL, _LINEAR = (gemm_for(Signature(), None, weights, "libraries") for weights in (False, True))
 _ALONG_K = gemm_for(Signature(grouped=True, along_k=True))
 
 
@@ -60,11 +60,9 @@ class Gradient(torch.autograd.Function):
         ctx: Any, done: tuple[Gemm, Sequence[float], Sequence[Tensor], Product], *tensors: Tensor
     ) -> Any:
         gemm, scalars, outs, product = done
-        (a, b), (_, needs_a, needs_b) = tensors[:2], ctx.needs_input_grad[:3]
-        count = len(gemm.signature.expression.inputs)
-        ctx.save_for_backward(
-            a if needs_b else None, b if needs_a else None, *tensors[2 + count :], *outs[1:]
-        )
+        (a, b, *rest), needs = tensors, ctx.needs_input_grad
+        rest = rest and rest[len(gemm.signature.expression.inputs) :]
+        ctx.save_for_backward(a if needs[2] else None, b if needs[1] else None, *rest, *outs[1:])
         ctx.call = gemm, scalars, product, a.shape[-1], b.shape, bool(b.stride(-1) == 1)
         if len(outs) > 1:
             ctx.set_materialize_grads(False)

@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from autogemm.epilogue import ACC, UP, Expr
 from autogemm.imports import when_imported
 from autogemm.ops import gradient
-from autogemm.ops.eligibility import is_ours
+from autogemm.ops.eligibility import PLAIN, is_ours
 from autogemm.ops.gemms import gemm_for, parse
-from autogemm.runtime import host, invariance
+from autogemm.runtime import host, invariance, stock
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import new_outputs
 
@@ -62,11 +63,40 @@ def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]
         return _in_steps(gemm, tensors, scalars)
     # Both passes of a checkpoint must save the same tensors, whoever runs the GEMM in each.
     if signature.grouped or signature.b.packing or host.has_saved_tensor_hooks():
-        outs = trained.run(tensors, scalars)
-    elif not (outs := trained.launch(tensors, scalars)):
+        outs: Sequence[Tensor] | None = trained.run(tensors, scalars)
+    elif not (outs := (trained if host.may_be_recomputed() else _choosy(trained)).launch(tensors, scalars)):
         return gemm.fallback(tensors, scalars)[0]  # torch has won, and its own autograd costs the host least
     joined = _join((trained, scalars, outs, _product), *tensors)
-    return joined if len(outs) == 1 else joined[0]  # type: ignore[no-any-return]
+    return joined if isinstance(joined, Tensor) else joined[0]
+
+
+def known_linear(gemm: Gemm, tensors: Sequence[Any]) -> Tensor | None:
+    """`call` for a plain layer, if a recent call had such tensors: they then need no checks.
+
+    A model makes hundreds of these in a step. Those of a checkpoint go the long way, in both its passes.
+    """
+    if is_compiling() or host.is_overridden():
+        return None
+    for x in tensors:
+        if type(x) not in PLAIN or x.is_nested:  # torch's guards abort the process on a nested one
+            return None
+    if needs_grad := host.needs_grad(tensors):
+        if host.may_be_recomputed():
+            return None
+        gemm = _choosy(gemm)
+    if gemm.is_torchs(tensors, not needs_grad):
+        return stock.linear(*tensors)
+    if host.is_intercepted() or (outs := gemm.launch(tensors, (), (), True)) is None:
+        return None
+    if not outs:
+        return stock.linear(*tensors)
+    return _join((gemm, (), outs, _product), *tensors) if needs_grad else outs[0]
+
+
+@functools.cache
+def _choosy(gemm: Gemm) -> Gemm:
+    """Its twin for a call whose gradient torch's own autograd would otherwise take."""
+    return gemm_for(gemm.signature, gemm.check, gemm.weights, "all")
 
 
 def is_training(tensors: Sequence[Tensor]) -> bool:
@@ -105,8 +135,10 @@ def _in_steps(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -
 
 def _product(gemm: Gemm, tensors: Sequence[Tensor]) -> Tensor:
     """A GEMM of a backward pass. The wrappers of `is_grads_batched` look plain, but lack storage."""
-    if not torch.is_grad_enabled() and is_ours(tensors):
-        return gemm.run(tensors)[0]
+    if not (torch.is_grad_enabled() or is_compiling() or host.is_intercepted()):
+        outs = () if gemm.is_torchs(tensors) else gemm.launch(tensors, (), (), True)
+        if outs is not None:
+            return (outs or gemm.fallback(tensors))[0]
     if torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1]):
         return call(gemm, tensors)
     return gemm.fallback(tensors)[0]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal
 
 import torch
+from torch import Size as Shape
 from torch import Tensor
 
 from autogemm import families, settings
@@ -17,11 +16,12 @@ from autogemm.cache.results import Trial
 from autogemm.errors import LaunchError
 from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
-from autogemm.runtime import abi, host, invariance, journal, launchers, routes
+from autogemm.runtime import abi, host, invariance, journal, launchers, ranges, routes
 from autogemm.runtime.fallback import Fallback
-from autogemm.runtime.layouts import Layout, LayoutReader
+from autogemm.runtime.layouts import Guard, Layout, LayoutReader
 from autogemm.runtime.operands import arrange, new_outputs
-from autogemm.runtime.routes import Bound, Route, Tuner
+from autogemm.runtime.ranges import Dear, Tuner
+from autogemm.runtime.routes import UNBOUND, Route
 
 # A call's place in a compiled graph, after a kernel that lets it start early. After a "fence", no kernel from
 # before that call is in flight; "steady" promises that none since has written the B.
@@ -30,31 +30,6 @@ LaunchOrder = Literal["early", "fence", "steady"]
 _MOST_LAYOUTS = 1 << 12  # only calls in which several sizes vary, as attention's do, ever come near it
 _MOST_RECENT = 16  # more than the shapes of a model's layers
 _address = Tensor.data_ptr
-
-
-class _Path(NamedTuple):
-    route: Route | None  # None: only torch takes such tensors
-    out_dims: tuple[int, ...] = ()  # those after the ones that hold the size
-    has_sized_out: bool = True
-    dtype: torch.dtype = torch.float32
-    device_index: int = -1
-    copies: bool = False  # the kernel reads copies of some tensors, which each call has to make
-
-
-_TORCH = _Path(None)
-
-
-class _Call(NamedTuple):
-    """What a call does, which another may repeat with no look at its layout."""
-
-    launch: launchers.Launch | None
-    kernel: Trial | None
-    out: tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # sizes and strides
-    device_index: int
-    copies: bool
-
-
-_Recent = tuple[Hashable, Callable[..., bool], Callable[[], bool], _Call]  # modes, `host.guards`, the call
 
 
 class Gemm:
@@ -74,14 +49,16 @@ class Gemm:
         check: Callable[..., None] | None = None,
         weights: bool = False,
         order: LaunchOrder | None = None,
+        dear: Dear = "none",
     ) -> None:
         self.signature, self.check, self.weights = signature, check, weights and not signature.b.packing
         self.fallback = Fallback(signature, self.weights)
-        self._tuner, self._order = tuner, order
+        self._tuner, self._order, self._dear = tuner, order, dear
         self._read = LayoutReader(signature, self.weights).read
         self._has_two_outputs = len(signature.having("out")) == 2
-        self._paths: dict[Hashable, _Path] = {}
-        self._recent: tuple[_Recent, ...] = ()
+        self._routes: dict[Hashable, Route | None] = {}  # by layout. None: only torch takes such tensors.
+        self._recent: tuple[tuple[int, Callable[..., bool], Guard, Route | None], ...] = ()
+        self._torchs: dict[tuple[Shape, Shape], tuple[int, Callable[..., bool]]] = {}  # by A and B
         self._all.add(self)
 
     def run(
@@ -90,61 +67,87 @@ class Gemm:
         """The outputs, from a kernel or else torch, with no gradient. `outs` must not overlap `tensors`."""
         if launched := self.launch(tensors, scalars, outs):
             return launched
+        return self.run_on_torch(tensors, scalars, outs)
+
+    def run_on_torch(
+        self, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
         if host.needs_grad(tensors):
             tensors = [x.detach() for x in tensors]
         values = self.fallback(tensors, scalars, outs)
-        if outs:
-            return [
-                out if value is out else out.copy_(value) for out, value in zip(outs, values, strict=True)
-            ]
-        return [value.contiguous().detach() if value._is_view() else value.contiguous() for value in values]
+        if not outs:
+            return [x.contiguous().detach() if x._is_view() else x.contiguous() for x in values]
+        for out, value in zip(outs, values, strict=True):
+            if value is not out:
+                out.copy_(value)
+        return outs
 
     def launch(
-        self, tensors: Sequence[Tensor], scalars: Sequence[float] = (), outs: Sequence[Tensor] = ()
-    ) -> Sequence[Tensor]:
-        """The outputs; or nothing, having done nothing, where the caller should use `fallback`.
+        self,
+        tensors: Sequence[Tensor],
+        scalars: Sequence[float] = (),
+        outs: Sequence[Tensor] = (),
+        if_known: bool = False,
+    ) -> Sequence[Tensor] | None:
+        """The outputs; or none, having done nothing, where the caller should use `fallback`.
 
-        This is the host's whole cost of a tuned call.
+        This is the host's whole cost of a tuned call. With `if_known` the tensors may be any but nested ones,
+        and the result is None unless a recent call had their like.
         """
         given = (*tensors, *outs) if outs else tensors
+        count, dims = len(given), None
+        is_alike: Callable[..., bool] | None
+        for its_count, is_alike, guard, route in self._recent:  # noqa: B007
+            if its_count == count and is_alike(*given) and (dims := guard.dims(given)) is not None:
+                break
+        if dims is None and if_known:
+            return None
         try:
             pointers = list(map(_address, given))
         except RuntimeError:  # the wrappers of `is_grads_batched` look plain, but lack storage
             return ()
         is_aligned = math.gcd(16, *pointers) == 16 and 0 not in pointers
-        modes = len(given), is_aligned, settings.batch_invariant(), host.blas_settings()
-        for its_modes, has_tensors_like, has_settings, call in self._recent:  # noqa: B007
-            if its_modes == modes and has_tensors_like(*given) and has_settings():
-                break
-        else:
-            call = self._prepare(tensors, outs, modes, is_aligned)
-        launch, kernel, out_layout, device_index, copies = call
-        if device_index >= 0 and device_index != host.current_device():
-            with torch.cuda.device(device_index):
-                return self.launch(tensors, scalars, outs)
+        if dims is None or not is_aligned:
+            route, dims = self._recognize(tensors, outs, is_aligned)
+            is_alike = None
+        _, _, _, launch, kernel, out = bound = route.at(dims) if route else UNBOUND
         if self._order == "fence" and not _is_a_fence(kernel):
             tensors[0].new_zeros(1)  # a plain launch waits for all before it
-        if launch is None:
+        if not (launch and route and kernel):
+            if route and is_alike and bound.met and bound.met.is_lasting and self._order != "fence":
+                if len(self._torchs) > _MOST_RECENT:
+                    self._torchs.clear()
+                self._torchs[given[0].shape, given[1].shape] = count, is_alike
             return ()
+        if (device_index := route.device_index) >= 0 and device_index != host.current_device():
+            with torch.cuda.device(device_index):
+                return self.launch(tensors, scalars, outs)
         results = outs
         if not outs:
             empty = host.empty_cuda if device_index >= 0 else host.empty_cpu
-            results = (empty(*out_layout),)
-            pointers.append(results[0].data_ptr())
-            if self._has_two_outputs:
-                results = (*results, empty(*out_layout))
-                pointers.append(results[1].data_ptr())
-        if copies:
+            results = (empty(*out), empty(*out)) if self._has_two_outputs else (empty(*out),)
+            pointers += map(_address, results)
+        if route.copies:
             operands = arrange(self.signature, self.oriented(tensors), results)  # alive until the launch
             pointers = operands.addresses
         try:
             launch(pointers, scalars)
         except LaunchError as error:
-            assert kernel
-            routes.retire(kernel, error)
-            self._recent = ()
+            route.retire(kernel, error)
             return self.launch(tensors, scalars, outs)
         return results
+
+    def is_torchs(self, given: Sequence[Tensor], is_a_layer: bool = False) -> bool:
+        """Whether a recent call of just such tensors and outputs went to `fallback`, as this one then may.
+
+        That is right for any tensors, so this spares most of the checks, and costs a fifth of `launch`.
+        It overlooks alignment, which may differ between layers, so their checkpoints get no such answer.
+        """
+        recent = self._torchs and self._torchs.get((given[0].shape, given[1].shape))
+        if not recent or settings.batch_invariant() or (is_a_layer and host.may_be_recomputed()):
+            return False
+        count, is_alike = recent
+        return count == len(given) and is_alike(*given)
 
     def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The arguments, with each B as (K, N)."""
@@ -153,71 +156,61 @@ class Gemm:
             x.mT if self.weights and slot.role == "b" else x for slot, x in zip(slots, tensors, strict=True)
         ]
 
-    def _prepare(
-        self, tensors: Sequence[Tensor], outs: Sequence[Tensor], modes: Hashable, is_aligned: bool
-    ) -> _Call:
-        """For a call that is like none of the recent ones."""
+    def _recognize(
+        self, tensors: Sequence[Tensor], outs: Sequence[Tensor], is_aligned: bool
+    ) -> tuple[Route | None, Shape]:
+        """For a call that is like none of the recent ones. It joins them, if a guard could know it."""
         given = (*tensors, *outs)
         layout = self._read(given)
         is_tf32 = tensors[0].dtype is torch.float32 and host.allows_tf32()
         key = layout.key, settings.batch_invariant(), host.restriction(), is_tf32
-        path = self._paths.get(key) or self._add_path(key, layout, tensors, outs)
-        bound = path.route.at(layout.size) if path.route else Bound(0, None)
-        shape = (*(layout.dims if path.has_sized_out else ()), *path.out_dims)
-        out = shape, _dense_strides(shape), path.dtype
-        call = _Call(bound.launch, bound.kernel, out, path.device_index, path.copies)
-        are_distinct = len(set(map(id, given))) == len(given)  # or else no guard would ever pass
-        if is_aligned and are_distinct and bound.is_lasting:
-            self._recent = ((modes, *host.guards(given), call), *self._recent[: _MOST_RECENT - 1])
-        return call
+        if (route := self._routes.get(key)) is None and key not in self._routes:
+            if self.check:
+                self.check(*tensors)
+            with torch.no_grad():
+                route = self._new_route(layout, self.oriented(tensors), outs)
+            if len(self._routes) >= _MOST_LAYOUTS:
+                self._routes.clear()
+            self._routes[key] = route
+        if is_aligned and len(set(map(id, given))) == len(given):  # no guard passes one tensor given twice
+            guard = Guard(layout, given, self.signature.top)
+            self._recent = ((len(given), guard.is_alike, guard, route), *self._recent[: _MOST_RECENT - 1])
+        return route, layout.dims
 
-    def _add_path(
-        self, key: Hashable, layout: Layout, tensors: Sequence[Tensor], outs: Sequence[Tensor]
-    ) -> _Path:
-        if self.check:
-            self.check(*tensors)
-        with torch.no_grad():
-            path = self._find_path(layout, self.oriented(tensors), outs)
-        if len(self._paths) >= _MOST_LAYOUTS:
-            self._paths.clear()
-        return self._paths.setdefault(key, path)
-
-    def _find_path(self, layout: Layout, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> _Path:
+    def _new_route(self, layout: Layout, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> Route | None:
         device = host.device_of(tensors[0].device)
         if device is None or not all(map(_is_in_memory, tensors)):
-            return _TORCH
+            return None
         if not families.any_serves(device.kind):
             invariance.forbid_torch(tensors[0], "AUTOGEMM_FAMILIES leaves no family", "unset it")
-            return _TORCH
+            return None
         outs = outs or new_outputs(self.signature, tensors)
         operands = arrange(self.signature, tensors, outs)
         problem = operands.problem()
         copied = [x.data_ptr() != at for x, at in zip((*tensors, *outs), operands.addresses, strict=True)]
-        is_misshapen = problem and layout.varies and getattr(problem, layout.varies) != layout.size
+        is_misshapen = problem and layout.varies and getattr(problem, layout.varies) != layout.dims.numel()
         if problem is None or is_misshapen or any(copied[len(tensors) :]):
             if settings.batch_invariant() and all(x.numel() for x in (*tensors, *outs)):
                 raise invariance.broken(
                     f"no kernel takes a {tensors[0].dtype} tensor with strides {tensors[0].stride()} here",
                     "use dense tensors of a GEMM's usual dtypes",
                 )
-            return _TORCH
+            return None
         if not (problem := _as_torch_allows(problem)):
-            return _TORCH
+            return None
         overlap = abi.LOADS_EARLY if self._order == "steady" else abi.STARTS_EARLY
         placement = operands.placement(overlap if self._order and not any(copied) else 0)
-        route = Route(problem, layout.varies, placement, device, self._tuner)
-        has_sized_out = layout.varies != "k"
-        out_dims = outs[0].shape[len(layout.dims) if has_sized_out else 0 :]
-        return _Path(
-            route, tuple(out_dims), has_sized_out, outs[0].dtype, tensors[0].get_device(), any(copied)
-        )
+        table = ranges.ranges_of(problem, layout.varies, device, self._tuner, self._dear)
+        return Route(table, layout, placement, outs[0], any(copied))
 
     @classmethod
     def forget_routes(cls) -> None:
         """Makes the next calls look at the store again."""
         for gemm in list(cls._all):
-            gemm._paths.clear()
+            gemm._routes.clear()
+            gemm._torchs.clear()
             gemm._recent = ()
+        ranges.forget()
         routes.retired.clear()
         launchers.forget()
 
@@ -235,10 +228,6 @@ def _as_torch_allows(problem: Problem) -> Problem | None:
         return problem.replace(batch_invariant=True)
     journal.note(journal.Entry(problem, "torch", reason=restriction))
     return None
-
-
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1]
 
 
 def _is_in_memory(tensor: Tensor) -> bool:

@@ -28,13 +28,18 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "silu_grad": torch.ops.aten.silu_backward,
 }
 # The usual last steps of an epilogue, in the form that takes `out`.
-_WRITING: dict[str, Callable[..., Tensor]] = {
+WRITING: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "mul": torch.mul,
     "relu": functools.partial(torch.clamp_min, min=0),
     "silu": torch.ops.aten.silu.out,
-    "gelu": torch.ops.aten.gelu.out,
-    "gelu_tanh": functools.partial(torch.ops.aten.gelu.out, approximate="tanh"),
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "silu_grad": lambda g, x, out: torch.ops.aten.silu_backward.grad_input(g, x, grad_input=out),
+    "gelu_grad": lambda g, x, out: torch.ops.aten.gelu_backward.grad_input(g, x, grad_input=out),
+    "gelu_tanh_grad": lambda g, x, out: torch.ops.aten.gelu_backward.grad_input(
+        g, x, approximate="tanh", grad_input=out
+    ),
 }
 _TAKE_NUMBERS = ("add", "sub", "mul", "div")
 
@@ -51,11 +56,13 @@ def evaluate(
     The first output is written to `out`, where that spares the caller a copy.
     """
     values, last = _Values(known, inputs, scalars), epilogue.outputs[0]
-    if out is not None and isinstance(last, Apply) and last.op in _WRITING and last not in known:
+    if out is not None and isinstance(last, Apply) and last.op in WRITING and last not in known:
         arguments = [values[arg] for arg in last.args]
         fit = all(isinstance(x, Tensor) and x.dtype == out.dtype for x in arguments)
-        if fit and any(x.shape == out.shape for x in arguments):
-            values[last] = _WRITING[last.op](*arguments, out=out)
+        fit &= out.is_cuda or out.is_contiguous()  # oneDNN's gelu ignores the strides of its output
+        needed = all if last.op.endswith("_grad") else any  # torch's gradients do not broadcast
+        if fit and needed(x.shape == out.shape for x in arguments):
+            values[last] = WRITING[last.op](*arguments, out=out)
     results, shape = map(values.tensor, epilogue.outputs), values.like.shape
     return tuple(x if x.shape == shape else x.expand(shape) for x in results)
 
@@ -84,7 +91,7 @@ class _Values(dict[Expr, Any]):
         if node.op in _TAKE_NUMBERS and any(isinstance(self[arg], Tensor) for arg in node.args):
             return getattr(operator, node.op.replace("div", "truediv"))(*(self[arg] for arg in node.args))
         if function := FUNCTIONS.get(node.op):
-            tensors = list(map(self.tensor, node.args))  # torch's gradients of activations do not broadcast
+            tensors = list(map(self.tensor, node.args))
             are_unlike = node.op.endswith("_grad") and tensors[0].shape != tensors[1].shape
             return function(*torch.broadcast_tensors(*tensors) if are_unlike else tensors)
         definition = OPERATIONS[node.op].definition

@@ -1,7 +1,7 @@
 """A GEMM in torch's own operations. It is the rival in every race, and what runs where no kernel does."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
 from autogemm.problem.signature import GROUPS, Signature
 from autogemm.runtime import eight_bit, groups, host, packing, stock
-from autogemm.runtime.evaluate import evaluate
+from autogemm.runtime.evaluate import WRITING, evaluate
 from autogemm.runtime.operands import Operands, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
@@ -31,13 +31,14 @@ class Fallback:
         self._widens = "e4m3 output" in signature.features or not _is_safe_in_16_bits(epilogue)
         self._added = None if signature.b_count > 1 or signature.grouped else _added_by_gemm(epilogue)
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
+        self._in_place = None if weights or self._widens else _in_place(signature, self._added)
         is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
         self._one_call = stock.linear if is_layer else stock.matmul if signature == Signature() else None
 
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[float] = (), outs: Sequence[Tensor] = ()
     ) -> Sequence[Tensor]:
-        """The outputs. The first is `outs[0]` where torch can write there; the others are new tensors."""
+        """The outputs. Each is the one of `outs` where torch can write there, and else a new tensor."""
         a = tensors[0]
         if host.any_autocast():
             with torch._C._DisableAutocast():
@@ -48,7 +49,10 @@ class Fallback:
             and a.dtype is not torch.int8
             and (tensors[1].dim() == 2 or not self._weights)
         ):
-            return (self._one_call(*tensors),)
+            is_mm = not self._weights and a.dim() == tensors[1].dim() == 2  # as matmul finds, more slowly
+            return ((stock.mm if is_mm else self._one_call)(*tensors),)
+        if outs and self._in_place and self._in_place(tensors, outs):
+            return outs
         given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
         out = outs[0] if outs else None
         known = self._products(given, scalars, _widened(dtype) if self._widens else dtype, out)
@@ -200,6 +204,35 @@ def _added_by_gemm(epilogue: Epilogue) -> tuple[Expr, Input] | None:
             if uses.count(node) == uses.count(ACC):
                 return node, c
     return None
+
+
+def _in_place(signature: Signature, added: tuple[Expr, Input] | None) -> Callable[..., bool] | None:
+    """For one GEMM of torch's and at most one step after it, which is all that most compiled calls are.
+
+    The function writes the outputs as directly as Inductor's own code would, and tells whether it could.
+    """
+    epilogue, product = signature.expression, added[0] if added else ACC
+    first, *second = epilogue.outputs
+    step = WRITING.get(first.op) if isinstance(first, Apply) and first != product else None
+    nodes = first.args if isinstance(first, Apply) and step else (first,)
+    inputs = [node for node in nodes[1:] if isinstance(node, Input) and node.kind == "full"]
+    is_short = [*nodes] == [product, *inputs] and second in ([], [product] * bool(step))
+    is_bare = signature.b_count == 1 and len(signature.arguments) == 2 + len(epilogue.inputs)
+    if not (is_short and is_bare) or epilogue.scalar_count or any(x.dtype for x in epilogue.inputs[:-1]):
+        return None
+
+    def write(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
+        a, b, out = tensors[0], tensors[1], outs[-1]
+        if not (
+            len(outs) > len(second) and a.dim() == b.dim() == 2 and a.dtype is out.dtype is tensors[-1].dtype
+        ):
+            return False
+        stock.addmm(tensors[2 + added[1].index], a, b, out=out) if added else stock.mm(a, b, out=out)
+        if step:
+            step(out, *[tensors[2 + node.index] for node in inputs], out=outs[0])
+        return True
+
+    return write
 
 
 def _group_of_each_row(given: Named) -> Tensor:

@@ -18,6 +18,12 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.c
 current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside one
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_has_functorch = torch._C._are_functorch_transforms_active
+_is_fwd_grad_enabled = torch._C._is_fwd_grad_enabled
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+is_overridden: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 # What Dynamo and Inductor use around each compiled graph. These allocate on the current device.
@@ -26,24 +32,30 @@ empty_cuda: Callable[..., Tensor] = _native._empty_strided_cuda
 empty_cpu: Callable[..., Tensor] = _native._empty_strided_cpu
 
 
-def guards(tensors: Sequence[Tensor]) -> tuple[Callable[..., bool], Callable[[], bool]]:
-    """Tests of whether later tensors differ from these only in their addresses and values, and of whether
-    torch's settings are the same, but for `blas_settings`. They keep no tensor alive."""
-    alike = _native.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+def guards(
+    tensors: Sequence[Tensor], sizes: Sequence[Sequence[int | None]], strides: Sequence[Sequence[int | None]]
+) -> tuple[Callable[..., bool], Callable[[], bool]]:
+    """Tests of whether later tensors are like these, with such sizes and strides (None is any), and of
+    whether torch's settings are the same, but for `other_settings`. They keep no tensor alive."""
+    alike = _native.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
     return alike.check, _native.GlobalStateGuard().check
 
 
-def blas_settings() -> tuple[int | None, int]:
-    return torch._C._get_sm_carveout_experimental(), torch._C._get_blas_preferred_backend().value  # type: ignore[attr-defined]
+_carved_out: Any = torch._C._get_sm_carveout_experimental
+_preferred_blas: Any = torch._C._get_blas_preferred_backend
+
+
+def other_settings() -> tuple[int | None, int, bool]:
+    return _carved_out(), _preferred_blas().value, settings.batch_invariant()
 
 
 def is_intercepted() -> bool:
     """Whether something records or transforms torch's operations, and would miss a launch of ours."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        _dispatch_modes()
+        or is_overridden()
+        or _has_functorch()
+        or _is_tracing()
         or forward_ad._current_level >= 0
     )
 
@@ -68,14 +80,14 @@ def may_be_recomputed() -> bool:
     and then within the backward pass. The other sort runs under hooks for saved tensors.
     """
     return (
-        not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        or torch._C._current_graph_task_id() != -1
-        or has_saved_tensor_hooks()
+        backward_pass() >= 0
+        or not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or _saved_tensor_hooks(True) is not None
     )
 
 
 def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _saved_tensor_hooks(True) is not None
 
 
 # Where torch cannot say which library it takes by default, that is cuBLAS.
@@ -104,7 +116,9 @@ def allows_tf32() -> bool:
 
 
 def is_capturing(device: Device) -> bool:
-    return device.kind == "cuda" and torch.cuda.is_current_stream_capturing()
+    """The default stream never is, which takes a tenth of the time to see."""
+    is_on_side_stream = device.kind == "cuda" and current_stream(device.index or 0)
+    return bool(is_on_side_stream) and torch.cuda.is_current_stream_capturing()
 
 
 def device_of(where: torch.device) -> Device | None:

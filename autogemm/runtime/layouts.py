@@ -1,16 +1,15 @@
-"""Reduces a call's tensors to a key for their layout, and the one size that may differ within that layout.
+"""Reduces a call's tensors to their layout: all about them but their addresses and one size."""
 
-This runs at every new size, so it makes no view and no object that it can avoid.
-"""
-
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Size as Shape
 from torch import Tensor
 
 from autogemm.problem.problem import MAX_SIZE
 from autogemm.problem.signature import BATCH, Signature, Slot
 from autogemm.problem.span import SIZES, Size
+from autogemm.runtime import host
 
 # Of a shape: the dimensions that hold the size, and the others.
 _Split = tuple[slice, slice]
@@ -23,8 +22,46 @@ _WHOLE: _Split = slice(None), slice(0)
 class Layout(NamedTuple):
     key: tuple[Hashable, ...]  # calls with equal keys differ only in their size and their addresses
     varies: Size | None  # None where broadcasting decides the sizes, and the key has them all
-    size: int
-    dims: tuple[int, ...]  # that hold the size in a tensor of the call
+    dims: Shape  # that hold the size in a tensor of the call. The size is their product.
+    holders: Mapping[int, slice]  # those tensors by place, with where they have it; none if it is not free
+
+
+class Guard:
+    """Knows the later calls of a layout, at any size, in a tenth of the time that it takes to read one.
+
+    `is_alike` is torch's own test of all that the size leaves as it is. `dims` tests the rest.
+    """
+
+    def __init__(self, layout: Layout, tensors: Sequence[Tensor], top: int) -> None:
+        self._holders, self._top = layout.holders, top
+        # With several dimensions that vary, so do the strides.
+        self._dense = [place for place, held in self._holders.items() if len(tensors[place].shape[held]) > 1]
+        sizes, strides = [[*x.shape] for x in tensors], [[*x.stride()] for x in tensors]
+        for place, held in self._holders.items():
+            free = [None] * len(sizes[place][held])
+            sizes[place][held] = free
+            if place in self._dense:
+                strides[place][held] = free  # type: ignore[assignment]
+        self.is_alike, self._has_settings = host.guards(tensors, sizes, strides)
+        self._modes = host.other_settings()
+        self._last = [tensors[place].shape for place in self._holders], layout.dims
+
+    def dims(self, tensors: Sequence[Tensor]) -> Shape | None:
+        """`Layout.dims` for tensors that are alike; None if their layout or a setting differs after all."""
+        if not self._has_settings() or host.other_settings() != self._modes:
+            return None
+        for place in self._dense:
+            if not tensors[place].is_contiguous():
+                return None
+        shapes, (last, dims) = [tensors[place].shape for place in self._holders], self._last
+        if shapes == last:
+            return dims
+        own, *others = map(Shape.__getitem__, shapes, self._holders.values())
+        dims = _of_others(own, self._top)
+        if not _is_free(own, dims) or any(held != dims for held in others):
+            return None
+        self._last = shapes, dims
+        return dims
 
 
 class LayoutReader:
@@ -45,30 +82,29 @@ class LayoutReader:
         a = tensors[0]
         varies = self._known or self._varying(a, tensors[1])
         splits = self._splits[varies]
-        dims = own = a.shape[splits[0][0] if varies else slice(0)]  # type: ignore[index]
-        if self._top:
-            dims = type(own)([own.numel() * self._top])
-        size = dims.numel()
+        own = a.shape[splits[0][0] if varies else slice(0)]  # type: ignore[index]
+        dims, holders = _of_others(own, self._top), {}
+        is_free = _is_free(own, dims)
         strides: Hashable
-        # A lone row has no strides to speak of, and no kernel takes a size past the most.
-        key: list[Hashable] = [varies, len(own), min(own.numel(), 2), size > MAX_SIZE]
-        for x, split, is_scale in zip(tensors, splits, self._scales, strict=False):
+        key: list[Hashable] = [varies, len(own), min(own.numel(), 2), is_free]
+        for place, (x, split, is_scale) in enumerate(zip(tensors, splits, self._scales, strict=False)):
             shape, pointer = x.shape, x.data_ptr()
-            if not split:
-                extents, strides = shape, x.stride()
-            elif (held := shape[split[0]]) != (own if x is a else dims):
+            extents, strides = shape, x.stride()
+            if split and (held := shape[split[0]]) != (dims if place else own):
                 # If it is broadcast only in part, A's dimensions decide whether it fits, and folds.
-                extents, strides = shape, (x.stride(), held.numel() == 1 or own)
-            elif x.is_contiguous():
-                extents, strides = shape[split[1]], None
-            elif len(own) != 1:  # whether its dimensions fold depends on their sizes
-                extents, strides = shape, x.stride()
-            else:
-                extents, strides = shape[split[1]], x.stride()
-                strides = "by columns" if is_scale and strides == (1, size) else strides  # as blocks' are
+                strides = strides, held.numel() == 1 or own
+                is_free &= held.numel() == 1
+            elif split:
+                holders[place], extents = split[0], shape[split[1]]
+                if x.is_contiguous():
+                    strides = None
+                elif len(own) != 1:  # whether its dimensions fold depends on their sizes
+                    extents, is_free = shape, False
+                elif is_scale and strides == (1, dims.numel()):  # as those of blocks are
+                    strides, is_free = "by columns", False
             is_unreadable = not pointer or x.is_neg() or x._is_zerotensor()
             key += extents, strides, x.dtype, x.device, None if is_unreadable else pointer & 15
-        return Layout(tuple(key), varies, size, dims)
+        return Layout(tuple(key), varies, dims, holders if is_free else {})
 
     def _varying(self, a: Tensor, b: Tensor) -> Size | None:
         """As `span.varying_sizes` has it, from the tensors of a dense GEMM."""
@@ -76,6 +112,16 @@ class LayoutReader:
             return "batch" if a.dim() > 2 and a.shape[:-2] == b.shape[:-2] else None
         is_transposed = self._may_sum_tokens and a.dim() == 2 and a.stride(0) == b.stride(1) == 1
         return "k" if is_transposed and a.shape[0] > 1 and b.shape[1] > 1 else "m"
+
+
+def _of_others(own: Shape, top: int) -> Shape:
+    """The dimensions that hold the size, from those of A. A routed GEMM has `top` rows for each of A's."""
+    return Shape([own.numel() * top]) if top else own
+
+
+def _is_free(own: Shape, dims: Shape) -> bool:
+    """A lone row has no strides to speak of, and no kernel takes a size past the most."""
+    return own.numel() > 1 and dims.numel() <= MAX_SIZE
 
 
 def _split(slot: Slot, size: Size | None) -> _Split | None:

@@ -16,7 +16,7 @@ from autogemm.device import Device
 from autogemm.log import logger, or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Span, varying_sizes
-from autogemm.runtime.routes import stored_result
+from autogemm.runtime.ranges import stored_result
 from autogemm.tuning.cost import least_us
 
 if TYPE_CHECKING:

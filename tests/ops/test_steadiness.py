@@ -6,31 +6,34 @@ from dataclasses import replace
 
 import pytest
 import torch
-from routes import choose_without_timing, torch_has_won
+from routes import choose_without_timing, torch_has_won, tune_at_once
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autogemm
 from autogemm.cache import lookup, store
 from autogemm.device import CPU
-from autogemm.runtime import dispatch, launchers, routes
+from autogemm.runtime import dispatch, launchers, ranges
 from autogemm.runtime.operands import arrange
-from autogemm.tuning import on_demand
 
 
 @pytest.fixture(autouse=True)
 def kernels(planted, no_results, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+    tune_at_once(monkeypatch)
 
 
 @pytest.fixture
 def called(monkeypatch):
     """The signature of each call that asks for a kernel."""
     seen, launch = [], dispatch.Gemm.launch
-    monkeypatch.setattr(
-        dispatch.Gemm, "launch", lambda gemm, *x: seen.append(gemm.signature) or launch(gemm, *x)
-    )
+
+    def recorded(gemm, *arguments):
+        if (outs := launch(gemm, *arguments)) is not None:
+            seen.append(gemm.signature)
+        return outs
+
+    monkeypatch.setattr(dispatch.Gemm, "launch", recorded)
     return seen
 
 
@@ -90,6 +93,22 @@ def test_a_checkpoints_gradients_are_right_if_a_tune_changes_the_winner_midway(
     assert launches
 
 
+@pytest.mark.parametrize(("torch_us", "trains_on_it"), [(1.1, False), (1.2, True)])
+def test_autograd_goes_to_python_only_for_a_kernel_that_leads_clearly(torch_us, trains_on_it, launches):
+    x, weight = torch.randn(4, 8), torch.randn(8, 8, requires_grad=True)
+    autogemm.linear(x, weight.detach())
+    result = store.load(CPU.model, launches.pop())
+    store.save(
+        CPU.model, replace(result, finalists=(result.winner, replace(result.baseline, time_us=torch_us)))
+    )
+    dispatch.Gemm.forget_routes()
+    for _ in range(3):
+        assert ("Gradient" in autogemm.linear(x, weight).grad_fn.name()) == trains_on_it
+        with torch.no_grad():
+            autogemm.linear(x, weight)
+    assert len(launches) == 3 + 3 * trains_on_it
+
+
 def test_inference_is_still_fused(called):
     for mode in (torch.no_grad, torch.inference_mode):
         with mode():
@@ -102,13 +121,13 @@ def test_a_size_keeps_its_kernel_when_a_later_call_tunes(launches, monkeypatch):
     for m in (64, 40):  # the second is served by the first one's search
         autogemm.linear(x[:m], weight)
 
-    def torch_wins_everywhere(jobs, device, _budget):
+    def torch_wins_everywhere(jobs, device, *_):
         choose_without_timing(jobs, device)
         for m in (3, 40, 64):
             result = store.load(CPU.model, jobs[0].at(3))
             store.save(CPU.model, replace(result, problem=jobs[0].at(m), finalists=(result.baseline,)))
 
-    monkeypatch.setattr(on_demand, "_tune", torch_wins_everywhere)
+    tune_at_once(monkeypatch, torch_wins_everywhere)
     for m in (3, 40, 64):
         autogemm.linear(x[:m], weight)
     assert lookup.lookup(CPU.model, launches[1]).result.winner.is_torch
@@ -161,7 +180,7 @@ def test_a_setting_of_torchs_leaves_the_call_to_torch_while_it_is_on(name, launc
 @pytest.mark.parametrize("name", ["deterministic", "split of K"])
 def test_packed_weights_then_get_kernels_whose_bits_depend_on_no_timing(name, monkeypatch):
     asked = []
-    monkeypatch.setattr(on_demand, "_tune", lambda jobs, *_: asked.extend(job.problem for job in jobs))
+    tune_at_once(monkeypatch, lambda jobs, *_: asked.extend(job.problem for job in jobs))
     x, weight = torch.randn(4, 128).bfloat16(), autogemm.quantize(torch.randn(64, 128), "int4")
     with SETTINGS[name]():
         assert torch.equal(autogemm.linear(x, weight), nn.functional.linear(x, weight.dequantize()))
@@ -174,7 +193,7 @@ def test_nothing_is_kept_for_each_size(monkeypatch):
     for m in range(2, len(x)):
         autogemm.linear(x[:m], weight)
         autogemm.matmul(x[:m].T, x[:m])
-    assert sum(len(gemm._paths) for gemm in dispatch.Gemm._all) == 2
+    assert sum(len(gemm._routes) for gemm in dispatch.Gemm._all) == 2
     assert len(autogemm.summary()) - before < 60
 
 
@@ -198,7 +217,7 @@ def test_a_route_binds_each_size_as_a_first_call_would(monkeypatch):
     monkeypatch.setattr(launchers, "bind", lambda *x: bound.append(x[1:]) or bind(*x))
     autogemm.addmm(*[torch.ones(2, 2)] * 3)
     result = store.load(CPU.model, bound[0][0])
-    monkeypatch.setattr(routes, "stored_range", lambda _, __, along: lookup.Range(along, 1, 99, result))
+    monkeypatch.setattr(ranges, "stored_range", lambda _, __, along: lookup.Range(along, 1, 99, result))
     for _ in range(3000):
         m, n, k, batch = (rng.choice((1, 2, 4, 5)) for _ in range(4))
         a, b, c = matrix(rng, m, k), matrix(rng, k, n), torch.randn(m + 1, n)[:m]

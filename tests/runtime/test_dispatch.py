@@ -1,22 +1,22 @@
 """A call that looks like a recent one must get that one's launch only if it lies the same way."""
 
+import math
 import weakref
 
 import pytest
 import torch
-from routes import choose_without_timing
+from routes import tune_at_once
 
 import autogemm
 from autogemm.ops.gemms import gemm_for, gemm_of
 from autogemm.problem.signature import Signature
 from autogemm.runtime import dispatch, layouts
-from autogemm.tuning import on_demand
 
 
 @pytest.fixture(autouse=True)
 def kernels(planted, no_results, launches, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+    tune_at_once(monkeypatch)
 
 
 @pytest.fixture
@@ -45,10 +45,10 @@ def test_the_layers_of_a_model_each_repeat_their_last_call(reads, launches):
         lambda x: torch.randn(33)[1:].view(4, 8),
         lambda x: torch._neg_view(x),
         lambda x: torch._efficientzerotensor(x.shape),
-        lambda x: x[:3],
+        lambda x: x[:1],
         lambda x: x[None],
     ],
-    ids=["strides", "alignment", "negated", "no memory", "size", "rank"],
+    ids=["strides", "alignment", "negated", "no memory", "one row", "rank"],
 )
 def test_a_tensor_that_differs_is_read_anew(other, reads):
     x, weight = torch.randn(4, 8), torch.randn(16, 8)
@@ -56,6 +56,24 @@ def test_a_tensor_that_differs_is_read_anew(other, reads):
     check(other(x), weight)
     check(x, weight)
     assert len(reads) == 2
+
+
+@pytest.mark.parametrize(
+    "shape", [lambda size: (size, 8), lambda size: (2, size, 8), lambda size: (size, 3, 8)]
+)
+def test_another_size_is_known_with_no_look_at_its_layout(shape, reads, launches):
+    weight = torch.randn(16, 8)
+    for size in (4, 7, 2, 4):
+        check(torch.randn(shape(size)), weight)
+    assert len(reads) == 1
+    assert [problem.m for problem in launches] == [math.prod(shape(size)) // 8 for size in (4, 7, 2, 4)]
+
+
+def test_tensors_that_disagree_about_the_size_are_not_taken_for_a_recent_call():
+    a, b = torch.randn(4, 8), torch.randn(8, 16)
+    autogemm.addmm(torch.randn(4, 16), a, b)
+    with pytest.raises(autogemm.AutogemmError):
+        autogemm.addmm(torch.randn(5, 16), a, b)
 
 
 def test_a_call_with_out_is_not_taken_for_one_without():
@@ -66,9 +84,8 @@ def test_a_call_with_out_is_not_taken_for_one_without():
 
 
 def test_few_calls_are_remembered_and_none_of_their_tensors():
-    weight = torch.randn(16, 8)
-    for m in range(1, 60):
-        check(x := torch.randn(m, 8), weight)
+    for pitch in range(8, 4 * 30, 4):
+        check(x := torch.randn(4, pitch)[:, :8], weight := torch.randn(16, 8))
     assert max(len(gemm._recent) for gemm in dispatch.Gemm._all) == dispatch._MOST_RECENT
     held = [weakref.ref(x), weakref.ref(weight)]
     del x, weight

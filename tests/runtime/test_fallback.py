@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from random_epilogues import random_epilogue
+from routes import tune_at_once
 
 import autogemm
 from autogemm import Problem
@@ -15,7 +16,7 @@ from autogemm.epilogue import ACC, parse
 from autogemm.errors import InputError
 from autogemm.runtime import fallback, groups, stock
 from autogemm.runtime.evaluate import evaluate
-from autogemm.tuning import on_demand, samples
+from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -26,7 +27,7 @@ def served_by_torch(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "torch wins":
         request.getfixturevalue("planted")
-        monkeypatch.setattr(on_demand, "_tune", lambda *_: None)
+        tune_at_once(monkeypatch, lambda *_: None)
 
 
 def integers(*shape):
@@ -169,6 +170,12 @@ def test_torchs_last_step_writes_the_output_itself(epilogue):
     problem = Problem(9, 8, 7, dtype="fp32", epilogue=epilogue)
     operands = samples.sample(problem, torch.device("cpu"))
     assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
+
+
+def test_torchs_last_step_is_right_for_an_output_by_columns():
+    x, out = torch.randn(3, 4), torch.empty(4, 3).mT
+    (y,) = evaluate(parse("gelu(acc)"), {ACC: x}, [], (), out)
+    torch.testing.assert_close(y, torch.nn.functional.gelu(x))
 
 
 def test_an_epilogues_intermediates_are_freed_without_the_garbage_collector():

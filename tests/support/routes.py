@@ -33,6 +33,10 @@ def choose_without_timing(jobs, device, _budget=None):
     on_demand._met.clear()
 
 
+def tune_at_once(monkeypatch, tuner=choose_without_timing):
+    monkeypatch.setattr(on_demand, "_tune", tuner)
+
+
 def torch_has_won(_model, problem, along=None):
     result = Result(problem, "", "", (Trial(TORCH, None, 1.0),), searched={"any": "quick"})
     return lookup.Range(along or "m", 1, 2**31 - 1, result)

@@ -63,10 +63,13 @@ class Matmul:
     def __init__(self, matrices: tuple[Storage, ...], options: Mapping[Option, Any]) -> None:
         dtype, self._alignments = matrices[0].dtype, [matrix.alignment for matrix in matrices]
         factors = _TYPES["int32" if dtype == "int8" else "fp32"]
+        self._made: list[tuple[str, c_void_p]] = []
+        weakref.finalize(self, _destroy, self._made)
         self.description = self._create("MatmulDesc", _COMPUTE.get(dtype, _COMPUTE_32F), factors)
         for option, value in options.items():
             self.set(option, value)
-        self.layouts = [self._layout(matrix) for matrix in matrices]
+        distinct = {matrix: self._layout(matrix) for matrix in dict.fromkeys(matrices)}
+        self.layouts = [distinct[matrix] for matrix in matrices]
 
     def set(self, option: Option, value: Any) -> None:
         _set("MatmulDesc", self.description, option, value)
@@ -92,15 +95,21 @@ class Matmul:
     def _layout(self, matrix: Storage) -> c_void_p:
         sizes = map(c_int64, (matrix.rows, matrix.cols, matrix.leading))
         layout = self._create("MatrixLayout", _TYPES[matrix.dtype], *sizes)
-        _set("MatrixLayout", layout, _BATCH_COUNT, c_int32(matrix.batch))
-        _set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(matrix.batch_stride))
+        if matrix.batch > 1:
+            _set("MatrixLayout", layout, _BATCH_COUNT, c_int32(matrix.batch))
+            _set("MatrixLayout", layout, _BATCH_STRIDE, c_int64(matrix.batch_stride))
         return layout
 
     def _create(self, kind: str, *args: object) -> c_void_p:
         made = c_void_p()
         call(f"{kind}Create", byref(made), *args)
-        weakref.finalize(self, call, f"{kind}Destroy", made)
+        self._made.append((kind, made))
         return made
+
+
+def _destroy(made: list[tuple[str, c_void_p]]) -> None:
+    for kind, each in made:
+        call(f"{kind}Destroy", each)
 
 
 @functools.cache

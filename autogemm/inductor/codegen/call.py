@@ -63,7 +63,8 @@ class Runner:
         self.has_second_output = len(call.problem.expression.outputs) == 2
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        self._gemm.run(tensors, self._scalars, outs)
+        gemm = self._gemm  # a graph's tensors are always aligned alike, so `is_torchs` says what `run` would
+        (gemm.run_on_torch if gemm.is_torchs((*tensors, *outs)) else gemm.run)(tensors, self._scalars, outs)
 
 
 _runners: dict[str, Runner] = {}

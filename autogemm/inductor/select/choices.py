@@ -27,7 +27,7 @@ from autogemm.inductor.graph import sites
 from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
 from autogemm.runtime import eight_bit, journal
-from autogemm.runtime.routes import stored_result
+from autogemm.runtime.ranges import stored_result
 from autogemm.tuning.cost import least_us
 from autogemm.tuning.on_demand import is_missing
 from autogemm.tuning.timer import Contender

@@ -16,7 +16,7 @@ from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import race, report, standalone
 from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
-from autogemm.runtime.routes import stored_result
+from autogemm.runtime.ranges import stored_result
 from autogemm.tuning.cost import least_us
 from autogemm.tuning.timer import Contender
 

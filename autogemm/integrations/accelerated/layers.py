@@ -19,7 +19,7 @@ from autogemm.integrations.accelerated import gating
 from autogemm.integrations.accelerated.gating import Plan
 from autogemm.ops import PackedTensor, checks, dense
 from autogemm.ops.eligibility import PLAIN, is_ours
-from autogemm.ops.operator import call_eagerly, is_training
+from autogemm.ops.operator import call_eagerly, is_training, known_linear
 from autogemm.ops.quantized import Encoded, SavedTensor, stored
 from autogemm.runtime.host import any_autocast, needs_grad
 
@@ -95,6 +95,11 @@ class Linear(Layer):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.operands()
         is_transposed, y = self.holds_transposes(), None
+        gemm, tensors = (
+            (dense.BARE, (input, weight)) if bias is None else (dense.BIASED, (input, weight, bias))
+        )
+        if not is_transposed and (y := known_linear(gemm, tensors)) is not None:
+            return y
         if isinstance(weight, PackedTensor):
             if is_ours((input,) if bias is None else (input, bias)):
                 y = dense.packed_linear(input, weight, bias, is_transposed=is_transposed)
