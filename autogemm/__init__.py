@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     )
     from autogemm.runtime.journal import summary
     from autogemm.tuning.api import tune
+    from autogemm.tuning.beside.cells import wait
     from autogemm.upgrade import check_upgrade
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "scaled_mm",
     "summary",
     "tune",
+    "wait",
 ]
 
 # All others are in autogemm.ops.
@@ -61,6 +63,7 @@ _HOMES = {
     "packed_state_dict": "autogemm.integrations.accelerated.saving",
     "summary": "autogemm.runtime.journal",
     "tune": "autogemm.tuning.api",
+    "wait": "autogemm.tuning.beside.cells",
 }
 
 _autoload.install()

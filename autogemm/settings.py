@@ -97,6 +97,12 @@ def budget() -> float | None:
     return float(text) if text else None
 
 
+def seconds(what: str, value: object) -> float:
+    if isinstance(value, bool) or not (isinstance(value, int | float) and value >= 0):
+        raise InputError(f"{what} must be a number of seconds, not {value!r}")
+    return value
+
+
 def batch_invariant() -> bool:
     """Read at every call. `os.environ` takes a microsecond to miss a name, so its own dict is asked first."""
     is_set = b"AUTOGEMM_BATCH_INVARIANT" in os.environ._data  # type: ignore[attr-defined]

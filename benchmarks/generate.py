@@ -1,7 +1,7 @@
 """transformers' eager `generate` with `accelerate`, beside stock: tokens a second, and the first one's wait.
 
 The model has the layers of Llama 2 7B, with random weights. Each wait is that of a fresh process, and they
-run one at a time. Decoding is tuned at its own M, which is quicker than the table that it would set off.
+run one at a time.
 """
 
 import argparse
@@ -57,7 +57,8 @@ def measure(args: argparse.Namespace) -> dict[str, object]:
         figures["accelerate"] = seconds(lambda: autogemm.accelerate(model, weights=weights))
     figures["first"] = generate(model, 1)
     if stock:
-        autogemm.tune([entry.problem.with_m(args.batch) for entry in autogemm.summary()], effort="quick")
+        generate(model, 2)
+        autogemm.wait()
 
         def rate(model: torch.nn.Module) -> float:
             return args.batch * args.tokens / (generate(model, args.tokens + 1) - generate(model, 1))

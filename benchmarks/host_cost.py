@@ -69,6 +69,7 @@ def with_backward() -> None:
         m, n, k = result.problem.m, result.problem.n, result.problem.k
         x, weight, grad = randn(m, k).requires_grad_(), randn(n, k).requires_grad_(), randn(m, n)
         step(autogemm.linear)
+        autogemm.wait()  # for the backward pass's GEMMs
         rounds = ([microseconds(step, each, calls=50) for each in FUNCTIONS] for _ in range(ROUNDS))
         show(f"{m}x{n}x{k} with backward", result.kernel, rounds)
 

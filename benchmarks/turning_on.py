@@ -1,29 +1,37 @@
 """What it costs to turn autogemm on, from empty caches. Each figure comes from a process of its own.
 
 decoder:  the first call of a compiled 7B-class decoder of four layers, and the first at another batch size
+generate: the first token after `accelerate`, and the longest wait for a later one, over 20 seconds
 training: compiled steps of 24 MLPs, as GPT-2 medium has them, whose sequence length changes at each one
 eager:    the same steps through `autogemm.linear` and `F.linear`, with no compile
-memory:   the tuner's peak on the GPU, for a gated GEMM
+settled:  GEMMs at the sizes that `wait()` has tuned, beside the same from whole tables
+memory:   the most that the worker adds to the GPU's memory, for a gated GEMM
 tune:     `autogemm tune` of one shape, beside importing torch and making a first CUDA call
+
+These are whole jobs, timed from outside: from empty caches, and again from those that they left.
+
+lora, lora_compiled: Llama 3.2 1B with adapters of rank 16, at a new length in each step
+embeddings:          BERT-base, compiled, with a new batch and length in each step
 """
 
 import argparse
 import functools
+import itertools
 import os
 import random
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from statistics import mean
+from collections.abc import Callable, Iterator
+from statistics import geometric_mean, mean
 
 import torch
 import torch.nn.functional as F
 
-import autogemm
-from autogemm import Problem, device
-from autogemm.tuning.worker import Bench
+OURS = "autogemm"
+randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -51,29 +59,78 @@ def decoder(backend: str) -> str:
     return f"first call {first:.1f} s, at another batch size {second:.1f} s"
 
 
-def training(backend: str, is_compiled: bool = True) -> str:
-    linear = F.linear if is_compiled or backend != "autogemm" else autogemm.linear
-    draw = random.Random(0)
-    lengths = [8 * draw.randint(64, 1024) for _ in range(200)]
-    randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-    layers = [
-        [randn(shape).div_(100).requires_grad_() for shape in ((4096, 1024), (1024, 4096))] for _ in range(24)
-    ]
+def generate(backend: str) -> str:
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
-    def loss(x: torch.Tensor) -> torch.Tensor:
+    class Clock(list[float]):
+        def put(self, _token: torch.Tensor) -> None:
+            self.append(time.perf_counter())
+
+        def end(self) -> None:
+            """transformers' streamers have this."""
+
+    with torch.device("cuda"):
+        config = LlamaConfig(num_hidden_layers=8, eos_token_id=None, pad_token_id=0)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        prompt = torch.randint(3, config.vocab_size, (1, 128))
+    torch.cuda.synchronize()
+    start, clocks = time.perf_counter(), []
+    accelerate(model, backend)
+    while time.perf_counter() < start + 20:
+        clocks.append(clock := Clock())
+        model.generate(prompt, max_new_tokens=128, do_sample=False, streamer=clock)
+    gaps = [later - earlier for earlier, later in itertools.pairwise([*itertools.chain(*clocks)][1:])]
+    later = f"later ones {mean(gaps) * 1e3:.2f} ms, at most {max(gaps):.3f} s"
+    return f"first token {clocks[0][1] - start:.2f} s; {later}"
+
+
+def accelerate(model: torch.nn.Module, backend: str) -> torch.nn.Module:
+    if backend == OURS:
+        import autogemm
+
+        autogemm.accelerate(model)
+    return model
+
+
+def training(backend: str, is_compiled: bool = True) -> str:
+    """Stock's steps take turns with ours, since two processes differ by more than the two do.
+
+    Each has lengths of its own, 8 from the other's: cuBLAS takes long over a size only the first time.
+    """
+    import autogemm
+
+    shapes = (4096, 1024), (1024, 4096)
+    layers = [[randn(shape).div_(100).requires_grad_() for shape in shapes] for _ in range(24)]
+
+    def loss(x: torch.Tensor, linear: Callable[..., torch.Tensor] = F.linear) -> torch.Tensor:
         for up, down in layers:
             x = x + linear(F.gelu(linear(x, up)), down)
         return x.square().mean()
 
-    model = torch.compile(loss, backend=backend) if is_compiled else loss
+    models = [functools.partial(loss, linear=autogemm.linear), loss]
+    if is_compiled:  # Dynamo knows a function by its line, and would share what it learns of the sizes
+        models[0] = torch.compile(lambda x: loss(x), backend=backend)
+        models[1] = torch.compile(lambda x: loss(x))
+    draw = random.Random(0)
+    pairs = [draw.sample((16 * i, 16 * i + 8), 2) for i in draw.sample(range(32, 512), 403)]
 
-    def step(length: int) -> None:
-        model(randn(length, 1024)).backward()
+    def step(pair: list[int]) -> list[float]:
+        def one(index: int) -> float:
+            return seconds(lambda: models[index](randn(pair[index], 1024)).backward())
 
-    times, again = ([seconds(functools.partial(step, length)) for length in lengths] for _ in range(2))
-    early = ", ".join(f"{each:.1f}" for each in times[:3])
-    later = f"{mean(times[3:]) * 1e3:.2f} ms, at most {max(times[3:]):.3f} s"
-    return f"first steps {early} s; later ones {later}; each length again {mean(again[3:]) * 1e3:.2f} ms"
+        times = {index: one(index) for index in sorted((0, 1), key=pair.__getitem__)}  # either may go first
+        return [times[0], times[1]]
+
+    def means(some: list[list[int]]) -> str:
+        return "{:.2f} ms against {:.2f}".format(
+            *(mean(times) * 1e3 for times in zip(*map(step, some), strict=True))
+        )
+
+    first = ", ".join(f"{ours:.1f} s against {stock:.1f}" for ours, stock in map(step, pairs[:3]))
+    return (
+        f"first steps {first}; new lengths {means(pairs[3:203])}; wait() {seconds(autogemm.wait):.1f} s; "
+        f"other new lengths {means(pairs[203:])}; those again {means(pairs[203:])}"
+    )
 
 
 def eager(backend: str) -> str:
@@ -81,27 +138,104 @@ def eager(backend: str) -> str:
 
 
 @torch.no_grad()
+def settled(_backend: str) -> str:
+    import autogemm
+    from autogemm import device
+    from autogemm.problem.span import Span
+    from autogemm.runtime.dispatch import Gemm
+    from autogemm.tuning import api
+    from autogemm.tuning.timer import Timer
+
+    shapes, sizes, gpu = ((4608, 3584), (3584, 18944)), (3, 24, 57, 110, 200), device.target()
+
+    def speedups() -> Iterator[float]:
+        for (n, k), m in itertools.product(shapes, sizes):
+            problem = autogemm.Problem(m, n, k)
+            timer = Timer(gpu, problem.bytes_moved, problem.flops)
+            copies = [(randn(m, k), randn(n, k)) for _ in range(timer.copies)]
+            calls = [lambda i, f=f, copies=copies: f(*copies[i]) for f in (autogemm.linear, F.linear)]
+            ours, theirs = timer.race(calls, 0.1)
+            yield theirs.time_us / ours.time_us
+
+    for (n, k), m in itertools.product(
+        shapes, (1, *sizes)
+    ):  # each GEMM's first size is not among those timed
+        autogemm.linear(randn(m, k), randn(n, k))
+    autogemm.wait()
+    met = list(speedups())
+    os.environ["AUTOGEMM_CACHE_DIR"] += "-whole"
+    api.run([Span(autogemm.Problem(1, *shape), "m", 1, 256) for shape in shapes], gpu, effort="quick")
+    Gemm.forget_routes()
+    ratios = [ours / whole for ours, whole in zip(met, speedups(), strict=True)]
+    return f"{geometric_mean(ratios):.3f} of the tables' speed, from {min(ratios):.3f} to {max(ratios):.3f}"
+
+
+@torch.no_grad()
 def memory(_backend: str) -> str:
-    """The worker's own class, in this process, checks and times the finalists of a search."""
-    problem = Problem(16384, 14336, 4096, op="gated_linear")
-    (result,) = autogemm.tune([problem], effort="quick")
-    bench = Bench(problem, device.target())
-    for trial in sorted(result.finalists, key=lambda trial: not trial.is_torch):
-        bench.trial(trial)
-    return (
-        f"{torch.cuda.max_memory_reserved() / 1e9:.1f} GB, for operands of {problem.bytes_moved / 1e9:.2f} GB"
-    )
+    import autogemm
+
+    problem = autogemm.Problem(16384, 14336, 4096, op="gated_linear")
+    tuning = threading.Thread(target=autogemm.tune, args=([problem],), kwargs={"effort": "quick"})
+    before = least = torch.cuda.mem_get_info()[0]
+    tuning.start()
+    while tuning.is_alive():
+        least = min(least, torch.cuda.mem_get_info()[0])
+        time.sleep(0.002)
+    return f"{(before - least) / 1e9:.2f} GB, for operands of {problem.bytes_moved / 1e9:.2f} GB"
+
+
+def lora(backend: str, is_compiled: bool = False) -> str:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 128256}
+    with torch.device("cuda"):
+        config = LlamaConfig(num_hidden_layers=16, tie_word_embeddings=True, use_cache=False, **sizes)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        adapters = LoraConfig(r=16, target_modules="all-linear")
+        model = get_peft_model(model, adapters, autocast_adapter_dtype=False)
+    optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 1e-5, fused=True)
+    model = torch.compile(model, backend=backend) if is_compiled else accelerate(model, backend)
+
+    def step(length: int) -> None:
+        tokens = torch.randint(config.vocab_size, (8, length), device="cuda")
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    lengths = random.Random(0).sample(range(200, 513), 300)
+    return f"its steps took {seconds(lambda: list(map(step, lengths))):.1f} s"
+
+
+def lora_compiled(backend: str) -> str:
+    return lora(backend, is_compiled=True)
+
+
+@torch.no_grad()
+def embeddings(backend: str) -> str:
+    from transformers import BertConfig, BertModel
+
+    with torch.device("cuda"):
+        model = torch.compile(BertModel(BertConfig()).bfloat16().eval(), backend=backend)
+    draw = random.Random(0)
+
+    def step(_: int) -> None:
+        tokens = torch.randint(30000, (draw.randint(2, 32), draw.randint(16, 256)), device="cuda")
+        model(tokens).pooler_output.cpu()
+
+    return f"its steps took {seconds(lambda: list(map(step, range(6000)))):.1f} s"
 
 
 def tune(backend: str) -> str:
     ours = ["-m", "autogemm", "tune", "48x5120x3584", "--effort", "quick"]
-    command = ours if backend == "autogemm" else ["-c", "import torch; torch.ones(1).cuda()"]
+    command = ours if backend == OURS else ["-c", "import torch; torch.ones(1).cuda()"]
     start = time.perf_counter()
     subprocess.run([sys.executable, *command], check=True, capture_output=True)
     return f"{time.perf_counter() - start:.1f} s"
 
 
-CASES = {case.__name__: case for case in (decoder, training, eager, memory, tune)}
+JOBS = (lora, lora_compiled, embeddings)
+CASES = {x.__name__: x for x in (decoder, generate, training, eager, settled, memory, tune, *JOBS)}
 
 
 def main() -> None:
@@ -113,14 +247,20 @@ def main() -> None:
         if options.alone:
             print(f"{name}, {options.alone}: {CASES[name](options.alone)}", flush=True)
             return
-        for backend in ("autogemm",) if name == "memory" else ("inductor", "autogemm"):
+        for backend in (OURS,) if name in ("training", "eager", "settled", "memory") else ("inductor", OURS):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
                 caches = {
                     f"{tool}_CACHE_DIR": f"{folder}/{tool}"
                     for tool in ("AUTOGEMM", "TORCHINDUCTOR", "TRITON")
                 }
                 command = [sys.executable, __file__, "--cases", name, "--alone", backend]
-                subprocess.run(command, env=os.environ | caches, check=False)
+                for state in ("empty caches", "those caches") if CASES[name] in JOBS else ("empty caches",):
+                    start = time.perf_counter()
+                    subprocess.run(command, env=os.environ | caches, check=False)
+                    print(
+                        f"{name}, {backend}: {time.perf_counter() - start:.1f} s in all, from {state}",
+                        flush=True,
+                    )
 
 
 if __name__ == "__main__":

@@ -18,5 +18,7 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 print(autogemm.accelerate(model, weights=weights))
 
 prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+model.generate(**prompt, max_new_tokens=2)  # runs at once, on torch
+autogemm.wait()  # a long run needs none: it is tuned as it goes
 print(tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0]))
 print(autogemm.summary())

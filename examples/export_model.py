@@ -20,7 +20,8 @@ if step == "build":
     model = nn.Sequential(nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1024)).to(device, x.dtype)
     autogemm.accelerate(model)
     with torch.no_grad():
-        y = model(x)  # tunes; exporting does not
+        y = model(x)
+    autogemm.wait()  # tunes what that has met; exporting does not
     torch._inductor.aoti_compile_and_package(torch.export.export(model, (x,)), package_path=package)
 else:
     y = torch._inductor.aoti_load_package(package)(x)

@@ -1,10 +1,13 @@
+import contextlib
 import gc
 import importlib.metadata
 import os
 import shutil
 import sys
 import tempfile
+import threading
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import pytest
@@ -51,9 +54,15 @@ def forget():
     if dispatch := sys.modules.get("autogemm.runtime.dispatch"):
         dispatch.Gemm.forget_routes()
     if on_demand := sys.modules.get("autogemm.tuning.on_demand"):
-        on_demand._troubled.clear()
-        on_demand._unfinished.clear()
         on_demand._met.clear()
+    if awaited := sys.modules.get("autogemm.tuning.awaited"):
+        awaited._troubled.clear()
+        awaited._unfinished.clear()
+        awaited.link.close_all()
+    if cells := sys.modules.get("autogemm.tuning.beside.cells"):
+        cells.forget()
+    if tuning := sys.modules.get("autogemm.inductor.tuning"):
+        tuning.is_a_server = False
 
 
 @pytest.fixture(scope="session")
@@ -80,6 +89,25 @@ def isolated_settings(monkeypatch, request, shared_cache, worker_id):
     forget()
     log.warn_once.cache_clear()
     log._warnings.clear()
+
+
+@pytest.fixture(autouse=True)
+def kernels_at_once(monkeypatch, request):
+    """On a GPU, each call waits for its kernel, however small it is and whatever else the card runs.
+
+    A test that takes `as_a_user` gets none of this.
+    """
+    if request.node.get_closest_marker("gpu") and "as_a_user" not in request.fixturenames:
+        request.getfixturevalue("tuner_in_a_thread")
+        monkeypatch.setattr("autogemm.tuning.on_demand._waits", lambda *_: True)
+        monkeypatch.setattr("autogemm.tuning.beside.paused._MOST_NOISE", 1e9)
+        monkeypatch.setattr("autogemm.tuning.cost._THIN", 0)
+        monkeypatch.setattr("autogemm.tuning.cost._SHORT_US", 0)
+
+
+@pytest.fixture
+def as_a_user(empty_cache):
+    """The tuner is a process of its own, and starts from nothing."""
 
 
 @pytest.fixture(autouse=True)
@@ -114,6 +142,33 @@ def planted(monkeypatch):
     monkeypatch.syspath_prepend(PLANTED)
     monkeypatch.setenv("PYTHONPATH", str(PLANTED), prepend=os.pathsep)
     forget()
+
+
+@pytest.fixture
+def tuner_in_a_thread(monkeypatch):
+    """The program's tuner runs in this process, where it sees what a test has patched."""
+    from autogemm.tuning.beside import link, tuner  # imports torch
+
+    class Thread(threading.Thread):
+        def __init__(self, _command, pass_fds, **_):
+            super().__init__(daemon=True)
+            self.process, self._connection = self, Connection(os.dup(*pass_fds))
+            self.start()
+
+        def run(self):
+            with contextlib.suppress(SystemExit), self._connection as connection:
+                tuner.Tuner(connection, connection.recv()[1]).serve()
+
+        def poll(self):
+            return None if self.is_alive() else 0
+
+        def wait(self):
+            return 0
+
+        def kill(self):
+            """It ends once its connection is closed."""
+
+    monkeypatch.setattr(link, "Child", Thread)
 
 
 @pytest.fixture

@@ -64,9 +64,10 @@ def any_size(model: str, problem: Problem) -> Result | None:
 
 
 def _verdict(table: Table, extent: Extent) -> Result | None:
-    """Its result, unless that search was cut short before it decided anything."""
+    """Its result, unless that search was cut short before it decided anything, or only torch was timed."""
     result = table.get(extent)
-    return result if result and (result.measured or result.is_torch_wrong) else None
+    is_raced = result and result.measured and (result.is_finished or result.trials or result.kernels)
+    return result if result and (is_raced or result.is_torch_wrong) else None
 
 
 def _cut(

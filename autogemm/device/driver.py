@@ -1,8 +1,10 @@
 """The few calls that autogemm makes to the CUDA driver, through ctypes."""
 
+import contextlib
 import ctypes
 import enum
 import functools
+from collections.abc import Iterator
 
 from autogemm.errors import LaunchError
 
@@ -10,6 +12,7 @@ OLDEST_CUDA = (12, 3)  # that builds our kernels
 MAX_DYNAMIC_SHARED_BYTES = 8  # of CUfunction_attribute
 _INVALID_CONTEXT = 201
 _NO_DEVICE = 100
+_RELAXED_CAPTURE = 2
 _RELEASES = {12: 525, 13: 580}  # the first driver that runs what any toolkit of a major version builds
 _REMEDIES = {
     34: "a toolkit's stub hides the driver; take its stubs folder out of LD_LIBRARY_PATH",
@@ -92,6 +95,17 @@ def use_device(index: int) -> None:
     if not context:
         call("cuDevicePrimaryCtxRetain", ctypes.byref(context), number("cuDeviceGet", index))
         call("cuCtxSetCurrent", context)
+
+
+@contextlib.contextmanager
+def sparing_captures() -> Iterator[None]:
+    """Lets this thread query the GPU. Otherwise that would break a capture that another thread has begun."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
 def launch(index: int, *args: object) -> None:

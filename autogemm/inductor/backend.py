@@ -5,11 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._dynamo.callback import callback_handler
 from torch._inductor import config, custom_graph_pass, list_mode_options
 
 from autogemm import cache, families, settings
 from autogemm.cache import store
 from autogemm.errors import InputError
+from autogemm.inductor import tuning
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
@@ -57,14 +59,11 @@ def compile_graph(
     """The backend that Dynamo knows as "autogemm"."""
     from torch._inductor.compile_fx import compile_fx
 
-    from autogemm.inductor import tuning
-
-    with or_torch("tune"):
-        tuning.expect(example_inputs)
     return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
 
 
 _options = options
+callback_handler.register_start_callback(tuning.expect)  # Dynamo takes as long as the worker to start
 
 
 def _is_option(name: str) -> bool:
@@ -122,6 +121,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
         state: list[object] = [
             settings.families(),
             settings.max_m(),
+            tuning.is_a_server,
             settings.budget(),
             settings.batch_invariant(),
             host.restriction(),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch._inductor import config
@@ -62,9 +63,12 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     if config.epilogue_fusion and not config.emulate_precision_casts:
         with or_stock("look for fusions"):
             fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
-    tuning.tune_missing(
-        [Span.exactly(call.problem) for call in (*calls.values(), *(x.call for x in fusions))], device
-    )
+    recalled = {id(x): known for x in fusions if (known := contest.recalled(x, device))}
+    own = [call for call in calls.values() if call.to_tune(device)]
+    new = [fusion for fusion in fusions if id(fusion) not in recalled]
+    calls_to_tune = *own, *(call for fusion in new for call in (fusion.call, *contest.rivals(fusion)))
+    jobs = [Span.exactly(call.problem) for call in calls_to_tune]
+    tuning.tune_missing(jobs, device, meanwhile=lambda: contest.rehearse(new, device))
 
     fused = {site.node for fusion in fusions for site in fusion.products}
     singles = [
@@ -77,8 +81,9 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
     for fusion in (*fusions, *singles):
         with or_stock("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
-            if (verdict := contest.winner(fusion, device, may_reduce)) != contest.UNFUSED:
-                changes.append((fusion, verdict))
+            verdict, gain = recalled.get(id(fusion)) or contest.winner(fusion, device, may_reduce)
+            if verdict != contest.UNFUSED:
+                changes.append((replace(fusion, call=replace(fusion.call, gain=gain)), verdict))
     for fusion, verdict in changes:
         for site in fusion.products:
             del calls[site.node]
@@ -87,8 +92,8 @@ def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewri
         if verdict == contest.FUSED:
             rewriter.fuse(fusion)
     won = [fusion.call for fusion, verdict in changes if verdict == contest.FUSED]
-    # Where a size is dynamic, only what has won is worth a table.
-    tuning.tune_missing([call.job for call in (*calls.values(), *won)], device)
+    # Only what has won is worth a whole range.
+    tuning.tune_missing([job for call in (*calls.values(), *won) for job in call.to_tune(device)], device)
     for site in products:
         if site.is_direct and site.node in calls:
             rewriter.fuse(Fusion.alone(site, calls[site.node]))
@@ -108,7 +113,7 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter:
                     f"no kernel takes {node.target} with these dtypes, or with so many dynamic sizes",
                     "compile with static sizes",
                 )
-    tuning.tune_missing([fusion.call.job for fusion in fusions], device)
+    tuning.tune_missing([job for fusion in fusions for job in fusion.call.to_tune(device)], device)
     for fusion in fusions:
         rewriter.fuse(fusion)
 

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch._guards import CompileContext
@@ -12,10 +12,13 @@ from autogemm import families, settings
 from autogemm.cache import store
 from autogemm.device import Device
 from autogemm.inductor import caching
-from autogemm.log import warn_once
+from autogemm.log import or_torch, warn_once
 from autogemm.problem.span import Span
 from autogemm.runtime import host
-from autogemm.tuning import on_demand
+from autogemm.tuning import awaited
+from autogemm.tuning.beside import link
+
+is_a_server = False  # its start tunes all that it can run, since no request may wait
 
 _spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile
 
@@ -28,21 +31,23 @@ def served_device(where: torch.device) -> Device | None:
     return None
 
 
-def expect(inputs: Sequence[object]) -> None:
-    """Starts the worker where this graph is sure to need it, so that it imports torch meanwhile."""
-    for where in {x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda}:
-        device = host.device_of(where)
-        may_tune = settings.mode() == "tune" and settings.budget() != 0
-        if device and may_tune and not any(store.files(device.model)):
-            from autogemm.tuning import client  # not at the top: serving never needs the tuner
-
-            with client.borrow(device):
-                pass
+def expect(_compile: object = None) -> None:
+    """Starts the tuner where a compile is sure to need it, so that its worker imports torch meanwhile."""
+    with or_torch("tune"):
+        device = torch.cuda.is_initialized() and host.device_of(torch.device("cuda", host.current_device()))
+        if device and awaited.may_tune(device) and not any(store.files(device.model)):
+            with (tuner := link.to(device)).lock:
+                tuner.start()
 
 
-def tune_missing(jobs: Iterable[Span], device: Device) -> None:
+def wants_whole_ranges() -> bool:
+    """Whether a dynamic size is tuned over all its values ahead, and not as they are met."""
+    return is_a_server or settings.mode() == "record"
+
+
+def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None] | None = None) -> None:
     with spending():
-        is_done = on_demand.tune_missing(jobs, device, seconds_left())
+        is_done = awaited.tune_missing(jobs, device, seconds_left(), meanwhile)
     if not is_done and settings.mode() == "tune":
         caching.leave_uncached()
 

@@ -59,8 +59,10 @@ def _add_pass(inductor_options: dict[str, Any]) -> None:
     """vLLM takes one pass, of its own class. The user's runs before ours."""
     from vllm.compilation.passes.inductor_pass import CallableInductorPass
 
+    from autogemm.inductor import tuning
     from autogemm.inductor.backend import options
 
+    tuning.is_a_server = True
     if isinstance(getattr(inductor_options.get(_SLOT), "callable", None), _Passes):
         return  # a draft model shares the config
     ours = options(**{name: inductor_options[name] for name in _SHARED_OPTIONS if name in inductor_options})
@@ -78,7 +80,7 @@ class _Passes(list[Any]):
 
 def _take_layers(model: nn.Module, scheduler: Any) -> None:
     from autogemm.runtime import host
-    from autogemm.tuning import on_demand
+    from autogemm.tuning import awaited
 
     layers = [(layer, getattr(scheduler, limit)) for layer, limit in _plain_layers(model)]
     for where in {layer.weight.device for layer, _ in layers}:
@@ -88,7 +90,7 @@ def _take_layers(model: nn.Module, scheduler: Any) -> None:
         here = [(layer, most) for layer, most in layers if layer.weight.device == where]
         with or_torch("tune"):
             spans = [span for layer, most in here if (span := _span(layer, most))]
-            on_demand.tune_missing(spans, device, settings.budget())
+            awaited.tune_missing(spans, device, settings.budget())
         for layer, _ in here:
             layer.quant_method.__class__ = _method(layer.quant_method.__class__)
 

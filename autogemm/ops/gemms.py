@@ -9,8 +9,9 @@ from autogemm.cache import migrations
 from autogemm.device import Device
 from autogemm.problem import Problem
 from autogemm.problem.signature import Signature
+from autogemm.problem.span import Size
 from autogemm.runtime.dispatch import Gemm
-from autogemm.runtime.ranges import Dear
+from autogemm.runtime.ranges import Dear, Pending
 
 _shared = functools.cache(Gemm)  # by all its arguments, however a caller spelled them
 
@@ -18,7 +19,7 @@ _shared = functools.cache(Gemm)  # by all its arguments, however a caller spelle
 def gemm_for(
     signature: Signature, check: Callable[..., None] | None = None, weights: bool = False, dear: Dear = "none"
 ) -> Gemm:
-    """Its first calls tune."""
+    """What it meets untuned goes to the tuner."""
     return _shared(signature, _tune, check, weights, dear=dear)
 
 
@@ -33,7 +34,7 @@ def parse(text: str) -> Gemm:
     return gemm_of(**migrations.signature_keywords(json.loads(text)))
 
 
-def _tune(problem: Problem, device: Device) -> None:
+def _tune(problem: Problem, varies: Size | None, device: Device) -> Pending | None:
     from autogemm.tuning import on_demand  # not at the top: a frozen server never needs the tuner
 
-    on_demand.first_call(problem, device)
+    return on_demand.for_call(problem, varies, device)

@@ -21,7 +21,7 @@ from autogemm.runtime.fallback import Fallback
 from autogemm.runtime.layouts import Guard, Layout, LayoutReader
 from autogemm.runtime.operands import arrange, new_outputs
 from autogemm.runtime.ranges import Dear, Tuner
-from autogemm.runtime.routes import UNBOUND, Route
+from autogemm.runtime.routes import UNBOUND, Bound, Route
 
 # A call's place in a compiled graph, after a kernel that lets it start early. After a "fence", no kernel from
 # before that call is in flight; "steady" promises that none since has written the B.
@@ -38,6 +38,7 @@ class Gemm:
     tuner:   is offered each problem that no finished search serves.
     check:   sees the tensors of each new layout first, and raises if they do not fit together.
     weights: each plain B comes as (N, K), which spares the caller a view.
+    gain:    for a compiled graph's fusion, over the code that it replaced.
     """
 
     _all: ClassVar[weakref.WeakSet[Gemm]] = weakref.WeakSet()
@@ -49,16 +50,17 @@ class Gemm:
         check: Callable[..., None] | None = None,
         weights: bool = False,
         order: LaunchOrder | None = None,
+        gain: float = 0,
         dear: Dear = "none",
     ) -> None:
         self.signature, self.check, self.weights = signature, check, weights and not signature.b.packing
         self.fallback = Fallback(signature, self.weights)
-        self._tuner, self._order, self._dear = tuner, order, dear
+        self._tuner, self._order, self._gain, self._dear = tuner, order, gain, dear
         self._read = LayoutReader(signature, self.weights).read
         self._has_two_outputs = len(signature.having("out")) == 2
         self._routes: dict[Hashable, Route | None] = {}  # by layout. None: only torch takes such tensors.
         self._recent: tuple[tuple[int, Callable[..., bool], Guard, Route | None], ...] = ()
-        self._torchs: dict[tuple[Shape, Shape], tuple[int, Callable[..., bool]]] = {}  # by A and B
+        self._torchs: dict[tuple[Shape, Shape], tuple[int, Callable[..., bool], Bound]] = {}  # by A and B
         self._all.add(self)
 
     def run(
@@ -110,14 +112,14 @@ class Gemm:
         if dims is None or not is_aligned:
             route, dims = self._recognize(tensors, outs, is_aligned)
             is_alike = None
-        _, _, _, launch, kernel, out = bound = route.at(dims) if route else UNBOUND
+        _, _, _, launch, kernel, out, saved_us = bound = route.at(dims) if route else UNBOUND
         if self._order == "fence" and not _is_a_fence(kernel):
             tensors[0].new_zeros(1)  # a plain launch waits for all before it
         if not (launch and route and kernel):
-            if route and is_alike and bound.met and bound.met.is_lasting and self._order != "fence":
+            if route and is_alike and self._order != "fence":
                 if len(self._torchs) > _MOST_RECENT:
                     self._torchs.clear()
-                self._torchs[given[0].shape, given[1].shape] = count, is_alike
+                self._torchs[given[0].shape, given[1].shape] = count, is_alike, bound
             return ()
         if (device_index := route.device_index) >= 0 and device_index != host.current_device():
             with torch.cuda.device(device_index):
@@ -135,6 +137,7 @@ class Gemm:
         except LaunchError as error:
             route.retire(kernel, error)
             return self.launch(tensors, scalars, outs)
+        journal.totals.saved_us += saved_us
         return results
 
     def is_torchs(self, given: Sequence[Tensor], is_a_layer: bool = False) -> bool:
@@ -143,11 +146,14 @@ class Gemm:
         That is right for any tensors, so this spares most of the checks, and costs a fifth of `launch`.
         It overlooks alignment, which may differ between layers, so their checkpoints get no such answer.
         """
-        recent = self._torchs and self._torchs.get((given[0].shape, given[1].shape))
+        recent = self._torchs and self._torchs.get(shapes := (given[0].shape, given[1].shape))
         if not recent or settings.batch_invariant() or (is_a_layer and host.may_be_recomputed()):
             return False
-        count, is_alike = recent
-        return count == len(given) and is_alike(*given)
+        count, is_alike, bound = recent
+        if count == len(given) and is_alike(*given) and bound.holds():
+            return True
+        self._torchs.pop(shapes, None)  # or each call of a winner would come this far
+        return False
 
     def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The arguments, with each B as (K, N)."""
@@ -201,7 +207,7 @@ class Gemm:
         overlap = abi.LOADS_EARLY if self._order == "steady" else abi.STARTS_EARLY
         placement = operands.placement(overlap if self._order and not any(copied) else 0)
         table = ranges.ranges_of(problem, layout.varies, device, self._tuner, self._dear)
-        return Route(table, layout, placement, outs[0], any(copied))
+        return Route(table, layout, placement, outs[0], any(copied), self._gain)
 
     @classmethod
     def forget_routes(cls) -> None:

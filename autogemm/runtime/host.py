@@ -4,6 +4,7 @@ The public spellings of these take several microseconds together, as much as the
 """
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ current_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 backward_pass: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside one
+in_a_layer = ContextVar("in_a_layer", default=False)  # of an accelerated model
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 _has_functorch = torch._C._are_functorch_transforms_active
 _is_fwd_grad_enabled = torch._C._is_fwd_grad_enabled

@@ -5,7 +5,7 @@ import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 from autogemm import families, settings
 from autogemm.cache import binaries, lookup
@@ -16,14 +16,26 @@ from autogemm.errors import NotTunedError
 from autogemm.log import or_torch
 from autogemm.problem.problem import MAX_SIZE, Problem
 from autogemm.problem.span import Size, cells
-from autogemm.runtime import host, invariance
+from autogemm.runtime import invariance, journal
 
 # The kernels that cost the host more than torch's call does, and so must lead it clearly. Any kernel does
 # where it puts a layer's autograd into Python, and a library's does in a backward pass.
 Dear = Literal["none", "libraries", "all"]
 _CLEAR_SPEEDUP, _CLEAR_US = 1.15, 5
 
-Tuner = Callable[[Problem, Device], None]
+
+class Pending(Protocol):
+    """Sizes that may be tuned while the program runs."""
+
+    pick: Trial | None  # a verified kernel that serves meanwhile
+    version: int  # rises each time that something better is to take over
+
+    def note(self, size: int, version: int) -> bool:
+        """Hears of a call that would use this version. False if a later one is to serve it."""
+
+
+# Is told of a size that no finished search serves, and which size varies. It may tune that before it returns.
+Tuner = Callable[[Problem, Size | None, Device], Pending | None]
 
 
 @dataclass(slots=True)
@@ -32,14 +44,15 @@ class Met:
     last: int
     result: Result | None
     kernels: tuple[Trial, ...]  # to try before torch's call, fastest first
-    is_lasting: bool = True  # False where a capture has put off the tuning
-    is_noted: bool = False
+    pending: Pending | None = None
+    version: int = 0  # of `pending`, when the range was read
+    entry: journal.Entry | None = None
 
 
 class Ranges:
     """Of `problem`, along the size `varies`. With no such size, the calls' size is 1.
 
-    A range that has served a call stays, whatever is stored later.
+    A range that has served a call stays, whatever is stored later, until its `pending` says otherwise.
     All layouts share it, so a checkpoint's recompute gets the kernel that its forward got.
     """
 
@@ -61,16 +74,14 @@ class Ranges:
 
     def look_up(self, size: int) -> Met:
         """Adds the range of a size that is new."""
-        problem, device = self.problem_at(size), self.device
+        problem, device, pending = self.problem_at(size), self.device, None
         found = stored_range(problem, device, self._varies)
-        is_offered = self._tuner is not None and not found.is_finished and settings.tunes_or_records()
-        is_postponed = is_offered and host.is_capturing(device)
-        if self._tuner and is_offered and not is_postponed:
-            self._tuner(problem, device)
-            found = stored_range(problem, device, self._varies)
+        if is_offered := self._tuner is not None and not found.is_finished and settings.tunes_or_records():
+            pending = self._tuner(problem, self._varies, device)
+            found = found if pending else stored_range(problem, device, self._varies)
         first, last = (found.first, found.last) if self._varies else (size, size)
         if not found.is_finished:  # the tuner hears of a second size, and then of each further cell
-            low, high = next(cells(size, size)) if self._met or not is_offered else (size, size)
+            low, high = next(cells(size, size)) if pending or self._met or not is_offered else (size, size)
             first, last = max(first, low), min(last, high)
         if problem.batch_invariant and not found.kernels:
             found = replace(found, result=lookup.any_size(device.model, problem))
@@ -78,13 +89,18 @@ class Ranges:
             raise invariance.untuned(problem, device)
         if found.result is None and settings.mode() == "strict":
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
-        kernels = found.kernels
+        kernels = found.kernels or ((pending.pick,) if pending and pending.pick else ())
         if self._dear != "none" and not problem.batch_invariant:
             kernels = tuple(
                 x for x in kernels if (self._dear == "libraries" and x.binary) or _leads(x, found)
             )
-        met = Met(first, last, found.result, kernels, is_lasting=not is_postponed)
-        return met if is_postponed else self._add(met, size)
+        met = Met(first, last, found.result, kernels, pending, pending.version if pending else 0)
+        return self._add(met, size)
+
+    def drop(self, met: Met) -> None:
+        with self._changing:
+            self._met = [each for each in self._met if each is not met]
+        journal.strike(met.entry)
 
     def _add(self, new: Met, size: int) -> Met:
         """Keeps as much of a range around `size` as no earlier one has."""
@@ -106,7 +122,7 @@ forget = _shared.cache_clear
 def ranges_of(
     problem: Problem, varies: Size | None, device: Device, tuner: Tuner | None, dear: Dear
 ) -> Ranges:
-    """With no tuner, a later caller may as well see what is stored by then."""
+    """With no tuner, no kernel ever changes, and a later caller may as well see what is stored by then."""
     make = _shared if tuner else Ranges
     return make(problem.resized(**{varies: 1}) if varies else problem, varies, device, tuner, dear)
 

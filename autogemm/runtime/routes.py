@@ -10,8 +10,7 @@ from torch import Tensor
 from autogemm import settings
 from autogemm.cache.results import Trial
 from autogemm.errors import LaunchError, MissingBinaryError, UnsupportedError
-from autogemm.log import logger, warn_once
-from autogemm.problem import Problem
+from autogemm.log import warn_once
 from autogemm.runtime import host, invariance, journal, launchers
 from autogemm.runtime.layouts import Layout
 from autogemm.runtime.operands import Placement
@@ -29,6 +28,12 @@ class Bound(NamedTuple):
     launch: launchers.Launch | None = None  # None: torch's call is the fastest, or the only one
     kernel: Trial | None = None
     out: tuple[tuple[int, ...], tuple[int, ...], torch.dtype] = (), (), torch.float32  # sizes and strides
+    saved_us: float = 0
+
+    def holds(self) -> bool:
+        """For one call. False where something better is to take over."""
+        met = self.met
+        return not (met and met.pending) or met.pending.note(self.size, met.version)
 
 
 UNBOUND = Bound(None)
@@ -38,12 +43,13 @@ class Route:
     """For tensors that lie as `placement` says, and an output like `out`. It keeps only its last size.
 
     copies: the kernel reads copies of some tensors, which each call has to make.
+    gain:   what the compiler's race found for this fusion, over the code that it replaced.
     """
 
     def __init__(
-        self, ranges: Ranges, layout: Layout, placement: Placement, out: Tensor, copies: bool
+        self, ranges: Ranges, layout: Layout, placement: Placement, out: Tensor, copies: bool, gain: float
     ) -> None:
-        self._ranges, self._placement = ranges, placement
+        self._ranges, self._placement, self._gain = ranges, placement, gain
         self.device_index, self.copies = out.get_device(), copies
         self._has_sized_out = layout.varies != "k"
         self._out = tuple(out.shape[len(layout.dims) if self._has_sized_out else 0 :]), out.dtype
@@ -52,7 +58,10 @@ class Route:
     def at(self, dims: Shape) -> Bound:
         """For one call, whose size these dimensions hold."""
         bound = self._last
-        if bound.dims != dims or not (bound.met and bound.met.is_lasting):
+        if bound.dims != dims:
+            bound = self._last = self._bind(dims)
+        while (met := bound.met) and met.pending and not bound.holds():
+            self._ranges.drop(met)
             bound = self._last = self._bind(dims)
         return bound
 
@@ -67,7 +76,7 @@ class Route:
     def _bind(self, dims: Shape) -> Bound:
         size = dims.numel()
         met = self._ranges.known(size)
-        if met and met.is_noted and not met.kernels:
+        if met and met.entry and not met.kernels:
             return Bound(dims, met, size)
         with self._on_device():
             return self._bind_fastest(met or self._ranges.look_up(size), dims)
@@ -90,12 +99,12 @@ class Route:
             raise invariance.untuned(problem, self._ranges.device)
         if kernel is None and met.result and met.result.is_torch_wrong:
             raise LaunchError(f"no kernel takes {problem}, and torch's own call gave wrong values for it")
-        if not met.is_noted or kernel is not (met.kernels or (None,))[0]:
-            met.is_noted = True
-            _note(problem, met, kernel)
+        if met.entry is None or kernel is not (met.kernels or (None,))[0]:
+            journal.strike(met.entry)
+            met.entry = journal.note_choice(problem, met.result, kernel, self._gain, bool(met.kernels))
         shape = (*dims, *self._out[0]) if self._has_sized_out else self._out[0]
         out = shape, _dense_strides(shape), self._out[1]
-        return Bound(dims, met, size, launch, kernel, out)
+        return Bound(dims, met, size, launch, kernel, out, journal.saved_us(met.entry, met.result, size))
 
     def _on_device(self) -> contextlib.AbstractContextManager[object]:
         is_current = self.device_index < 0 or self.device_index == host.current_device()
@@ -107,16 +116,3 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     for extent in shape[:0:-1]:
         strides.append(strides[-1] * extent)
     return tuple(strides[::-1])
-
-
-def _note(problem: Problem, met: Met, kernel: Trial | None) -> None:
-    result = met.result
-    if kernel is None or result is None:
-        logger().info("%s runs on torch" if result else "%s is not tuned: torch runs it", problem)
-        journal.note(journal.Entry(problem, "torch", reason=journal.why_torch(result)))
-        return
-    logger().info(
-        "%s runs on %s %s, tuned at M=%d", problem, kernel.family, kernel.candidate, result.problem.m
-    )
-    speedup = result.baseline_us / kernel.time_us if result.baseline_us and kernel.time_us else None
-    journal.note(journal.Entry(problem, f"{kernel.family} {kernel.candidate}", speedup))

@@ -47,6 +47,8 @@ def tune(
         families = list(families)
     _checked_effort(effort, budget)  # before a cluster is started
     registry.select(families)
+    if beside := sys.modules.get("autogemm.tuning.beside.cells"):  # its tuner may hold a lock that we need
+        beside.forget()
     with machines_at(ray) as where:
         targets = where.targets()
         if ray and targets[0].index is None:

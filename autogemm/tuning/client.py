@@ -31,6 +31,7 @@ from autogemm.tuning.search import Evaluator
 START_SECONDS = 300  # importing torch from a cold network disk
 HANG_SECONDS = 10  # and more for a large problem
 IDLE_SECONDS = 30  # a model's first calls come in a burst; after it, the GPU memory goes back
+SPARED_MEMORY = 0.1  # of the card: room for a running program to grow into while the worker gives way
 _OUT_OF_MEMORY = re.compile("out.of.memory|ALLOC_FAILED", re.I)
 # The timer allocates during captures, and a problem itself says whether TF32 is allowed.
 _NOT_INHERITED = (
@@ -39,6 +40,12 @@ _NOT_INHERITED = (
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE",
 )
 _FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_KILLED = Failure("resources", "the worker was killed, perhaps for want of memory")
+
+
+def worker_bytes(problem: Problem) -> float:
+    """The most GPU memory that a worker takes: its context, its verifier, and the operands."""
+    return 1.5e9 + 2 * problem.bytes_moved
 
 
 class Worker(Evaluator):
@@ -48,6 +55,8 @@ class Worker(Evaluator):
         self.device, self.interrupt = device, interrupt
         self._process: _Process | None = None
         self._loaded: Problem | None = None
+        self.gives_way = False  # it ends where the GPU's memory runs short, as it always does when idle
+        self.has_given_way = False  # a new process would take that memory again
 
     def start(self) -> None:
         """Returns at once, so that torch is imported while kernels build."""
@@ -71,10 +80,18 @@ class Worker(Evaluator):
             return replace(trial, failure=reply)
         return replace(trial, time_us=reply["time_us"], bits=reply.get("bits"))
 
+    def screen(self, problem: Problem, trials: Sequence[Trial]) -> list[Trial] | Failure:
+        """Times verified candidates briefly, one after another."""
+        return self._time(problem, trials, {}, len(trials))
+
     def race(self, problem: Problem, trials: Sequence[Trial], seconds: float = 0.25) -> list[Trial] | Failure:
         """Times verified candidates against each other, and gives them back in the same order."""
-        request = {"race": [encode_trial(trial) for trial in trials], "seconds": seconds}
-        reply = self._ask(problem, request, len(trials) + seconds)
+        return self._time(problem, trials, {"seconds": seconds}, len(trials) + seconds)
+
+    def _time(
+        self, problem: Problem, trials: Sequence[Trial], how: Mapping[str, float], weight: float
+    ) -> list[Trial] | Failure:
+        reply = self._ask(problem, {"time": [encode_trial(trial) for trial in trials], **how}, weight)
         if isinstance(reply, Failure):
             return reply
         return [replace(trial, **timing) for trial, timing in zip(trials, reply["timings"], strict=True)]
@@ -82,22 +99,25 @@ class Worker(Evaluator):
     def release_memory(self) -> None:
         if self._loaded:
             self._loaded = None
-            self._exchange({}, START_SECONDS)
+            self._exchange({"spares": SPARED_MEMORY}, START_SECONDS)
 
     def _ask(self, problem: Problem, request: Mapping[str, Any], weight: float) -> dict[str, Any] | Failure:
+        if self.gives_way and (self.has_given_way or (self._process and not self._process.is_alive)):
+            return _KILLED
         self.start()
         assert self._process
         if not self._process.is_ready and isinstance(failure := self._exchange(None, START_SECONDS), Failure):
             raise ToolchainError(f"cannot run torch on {self.device.name}: {failure.detail}")
         seconds = (HANG_SECONDS + problem.flops / 2e10 / self.device.sm_count * 10) * weight
         self.interrupt()
+        common = {"problem": problem.to_json(), "spares": SPARED_MEMORY * self.gives_way}
         with locks.gpu(self.device, self.interrupt):
             if self._loaded != problem:
-                loaded = self._exchange({"problem": problem.to_json()}, START_SECONDS)
+                loaded = self._exchange(common, START_SECONDS)
                 if isinstance(loaded, Failure):
                     return Failure("resources", loaded.detail)  # whatever went wrong, no candidate did it
                 self._loaded = problem
-            return self._exchange({"problem": problem.to_json(), **request}, seconds)
+            return self._exchange({**common, **request}, seconds)
 
     def _exchange(self, request: Mapping[str, Any] | None, seconds: float) -> dict[str, Any] | Failure:
         assert self._process
@@ -108,6 +128,7 @@ class Worker(Evaluator):
             raise
         if isinstance(reply, Failure):
             self.close()
+            self.has_given_way = reply is _KILLED
             return _attributed(reply)
         return _attributed(Failure(**reply["failure"])) if "failure" in reply else reply
 
@@ -159,7 +180,7 @@ class _Process:
     def _cause_of_death(self) -> Failure:
         status = self._child.process.wait()
         if -status in _FROM_OUTSIDE:
-            return Failure("resources", "the worker was killed, perhaps for want of memory")
+            return _KILLED
         self._log.seek(0)
         return Failure("crash", signal.Signals(-status).name if status < 0 else last_line(self._log.read()))
 
@@ -186,7 +207,7 @@ def borrow(device: Device, interrupt: Callable[[], None] = lambda: None) -> Iter
     try:
         if expiry:
             expiry.cancel()
-        worker.interrupt = interrupt
+        worker.interrupt, worker.gives_way, worker.has_given_way = interrupt, False, False
         worker.start()
         yield worker
         worker.interrupt = lambda: None

@@ -11,6 +11,9 @@ from autogemm.device import Device
 from autogemm.kernel import Candidate, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
+from autogemm.problem.span import varying_sizes
+
+_THIN, _SHORT_US = 32, 0.75
 
 _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
@@ -56,6 +59,22 @@ def least_us(problem: Problem, device: Device) -> float:
     """The card's limit, by its memory or by its tensor cores."""
     flops_per_us = tensor_rate(problem, device) * device.sm_count * device.clock_ghz * 1e3 * _LOADED_CLOCK
     return max(problem.bytes_moved / device.bandwidth_gbs / 1e3, problem.flops / flops_per_us)
+
+
+def floor_us(problem: Problem, device: Device) -> float:
+    """What no call can beat: the card's limit, and a launch."""
+    return least_us(problem, device) + _LAUNCH_US
+
+
+def can_repay(problem: Problem, device: Device) -> bool:
+    """Whether a kernel could gain enough to be worth tuning unasked.
+
+    A GEMM of a few microseconds is all launch, and an adapter's or a router's only streams its tokens.
+    """
+    if device.kind != "cuda" or problem.weights or problem.batch_invariant:
+        return True
+    other = problem.m if varying_sizes(problem)[0] == "k" else problem.k
+    return min(other, max(problem.b_widths)) > _THIN and least_us(problem, device) > _SHORT_US
 
 
 def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float:

@@ -87,10 +87,9 @@ class Planner:
         ]
 
     def _choose(self, cells: Sequence[Span], effort: Effort) -> dict[Problem, list[Candidate]]:
-        """An exact size has a shortlist of its own. Cells share a pool, so that a table needs few builds."""
+        """One cell has a shortlist of its own. Several share a pool, so that a table needs few builds."""
         problems = [cell.at(cell.last) for cell in cells]
-        is_exact = any(cell.exact for cell in cells)
-        chosen = [self._shortlist(problems[0], effort)] if is_exact else self._pool(problems, effort)
+        chosen = [self._shortlist(problems[0], effort)] if len(cells) == 1 else self._pool(problems, effort)
         self._promised.update(candidate.kernel for each in chosen for candidate in each)
         return dict(zip(problems, chosen, strict=True))
 

@@ -6,7 +6,10 @@ It answers requests from tuning/client.py, each in JSON. The first names the dev
 import functools
 import json
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from multiprocessing.connection import Connection
@@ -26,7 +29,7 @@ from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 from autogemm.tuning.verify import Verifier, checksum
 
-_KEPT_BYTES = 3 << 29  # between problems: a table has dozens, and to free memory takes longer than a race
+_KEPT_BYTES = 3 << 28  # between problems: a table has dozens, and to free memory takes longer than a race
 
 
 class Bench:
@@ -70,9 +73,12 @@ class Bench:
     def _cancelling(self) -> Operands:
         return samples.cancelling(self.problem, self._copies[0])
 
-    def race(self, trials: Iterable[Trial], seconds: float) -> dict[str, Any]:
-        timings = self._timer.race([self._contender(trial) for trial in trials], seconds)
-        return {"timings": [asdict(timing) for timing in timings]}
+    def time(self, trials: Iterable[Trial], seconds: float | None) -> dict[str, Any]:
+        """In a race of so many seconds; or with none, by a screening of each."""
+        contenders = [self._contender(trial) for trial in trials]
+        if seconds is None:
+            return {"timings": [{"time_us": self._timer.screen(each)} for each in contenders]}
+        return {"timings": [asdict(timing) for timing in self._timer.race(contenders, seconds)]}
 
     def _contender(self, trial: Trial) -> Contender:
         key = trial.binary, trial.candidate
@@ -93,9 +99,11 @@ class Server:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._bench: Bench | None = None
+        self.spares = 0.0  # the share of the card's memory that must stay free
         torch.set_grad_enabled(False)
         if device.kind == "cuda":
             torch.cuda.set_device(host.torch_device(device))
+            threading.Thread(target=self._give_way, daemon=True).start()
         # Loads cuBLAS and the kernels of the checks, while the first builds still run. The activation
         # allocates during a capture, as a kernel's workspace does, so it shows whether this process can.
         warm_up = Bench(Problem(64, 64, 64, epilogue="relu"), device)
@@ -105,8 +113,8 @@ class Server:
         """Lets an error through where it may have broken the CUDA context: the client starts afresh."""
         try:
             bench = self._bench_for(Problem.from_json(request["problem"]))
-            if "race" in request:
-                return bench.race(map(decode_trial, request["race"]), request["seconds"])
+            if "time" in request:
+                return bench.time(map(decode_trial, request["time"]), request.get("seconds"))
             return bench.trial(decode_trial(request["trial"])) if "trial" in request else {}
         except UnsupportedError as error:
             failure = Failure("unsupported", str(error))
@@ -124,7 +132,20 @@ class Server:
         self._bench = None
         if self._device.kind == "cuda":
             torch.cuda.empty_cache()
+            self._end_if_short()  # now, and not under the next request, which may have no need to give way
         return {}
+
+    def _give_way(self) -> None:
+        while True:
+            time.sleep(0.02)
+            self._end_if_short()
+
+    def _end_if_short(self) -> None:
+        """Only the end of this process frees all that it holds. Its client takes that for want of memory."""
+        if spares := self.spares:
+            free, total = torch.cuda.mem_get_info(self._device.index)
+            if free < spares * total:
+                os.kill(os.getpid(), signal.SIGKILL)
 
     def _bench_for(self, problem: Problem) -> Bench:
         if self._bench is None or self._bench.problem != problem or self._bench.is_spoiled:
@@ -145,7 +166,8 @@ def main() -> None:
             if server is None:
                 server, reply = Server(Device(**request)), {}
             else:
-                reply = server.answer(request) if request else server.release()
+                server.spares = request["spares"]
+                reply = server.answer(request) if "problem" in request else server.release()
         except Exception as error:
             message = str(error).strip().partition("\n")[0]
             reply = {"fatal": f"{type(error).__name__}: {message}"}

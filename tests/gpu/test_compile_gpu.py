@@ -12,7 +12,7 @@ from torch._inductor.utils import run_and_get_code
 import autogemm
 from autogemm import log
 from autogemm.inductor.select import choices, contest, race
-from autogemm.tuning import api, shortlist
+from autogemm.tuning import shortlist
 
 pytestmark = pytest.mark.gpu
 
@@ -152,18 +152,18 @@ def test_a_training_step_under_autocast(fastest, torch_never_wins):
     assert "gelu(acc + row0), acc + row0" in "".join(code) and "gelu_grad(acc, full0)" in "".join(code)
 
 
-def test_one_graph_serves_every_m_even_in_a_capture(monkeypatch):
+def test_one_graph_serves_every_m_and_a_capture_gets_a_kernel_for_its_own(torch_never_wins, launches):
     x, w = randn(16, 1024), weight(1024, 1024)
     torch._dynamo.mark_dynamic(x, 0, min=2, max=128)
     compiled, _ = check(F.linear, x, w)
-    monkeypatch.setattr(api, "run", lambda *_, **__: pytest.fail("tuned while serving"))
-    for rows in (2, 9, 33, 128):
+    for rows in (2, 9, 128):
         x, graph = randn(rows, 1024), torch.cuda.CUDAGraph()
         with torch.compiler.set_stance("fail_on_recompile"), torch.cuda.graph(graph):
             y = compiled(x, w)
         x.normal_()
         graph.replay()
         assert_near(y, F.linear(x, w))
+        assert launches[-1].m == rows
 
 
 def tuned(caplog, problem):

@@ -165,15 +165,12 @@ def test_a_captured_call_replays_with_new_values(each_family, launches):
     assert len(launches) == 1
 
 
-def test_an_untuned_call_in_a_capture_goes_to_torch_and_tunes_afterwards(may_tune, launches):
+def test_an_untuned_call_in_a_capture_is_tuned_for_it(may_tune, launches):
     x, weight = random(40, 80), random(56, 80)
-    F.linear(x, weight)  # cuBLAS cannot start inside a capture
     graph, y = captured(lambda: autogemm.linear(x, weight))
     graph.replay()
     close(y, exact(x, weight))
-    assert not launches and store.load(GPU.model, Problem(40, 56, 80)) is None
-    close(autogemm.linear(x, weight), y)
-    assert len(launches) == 1
+    assert len(launches) == 1 and store.load(GPU.model, Problem(40, 56, 80)).is_finished
 
 
 def test_a_thread_that_has_never_used_cuda(each_family, launches):

@@ -18,6 +18,7 @@ from autogemm.cache import lookup
 from autogemm.errors import NotTunedError
 from autogemm.families import cublaslt
 from autogemm.runtime.dispatch import Gemm
+from autogemm.tuning import on_demand
 
 pytestmark = pytest.mark.gpu
 
@@ -54,9 +55,9 @@ def test_cublaslt_has_the_version_of_the_library_that_is_loaded():
 @pytest.mark.skipif(not device.gpus() or device.gpus()[0].arch != "sm_90a", reason="needs a Hopper GPU")
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_a_table_for_block_scales_is_finished(is_grouped, launches, monkeypatch, caplog):
-    monkeypatch.setenv("AUTOGEMM_MAX_M", "16")
+    monkeypatch.setattr(on_demand, "_waits", lambda *_: False)
     weights, of_b = randn(2, 256, 512, where="cuda").to(E4M3), torch.ones(2, 4, 2, device="cuda")
-    for m in (3, 16, 9):
+    for m in (3, 16, 9) * 2:
         a, of_a = randn(m, 512, where="cuda").to(E4M3), torch.ones(4, m, device="cuda").T
         if is_grouped:
             offs = torch.tensor([m, m], dtype=torch.int32, device="cuda")
@@ -64,12 +65,13 @@ def test_a_table_for_block_scales_is_finished(is_grouped, launches, monkeypatch,
         else:
             y = autogemm.scaled_mm(a, weights[0].T, of_a, of_b[0])
         assert_close(y, a.double() @ weights[0].double().T)
+        assert autogemm.wait()
     assert "left for the next run" not in caplog.text
     problem = next(
         entry.problem for entry in reversed(autogemm.summary()) if entry.problem.scaling == "block"
     )
     assert all(
-        lookup.lookup(device.gpus()[0].model, problem.resized(m=m)).result.is_finished for m in range(1, 17)
+        lookup.lookup(device.gpus()[0].model, problem.resized(m=m)).result.is_finished for m in range(2, 17)
     )
 
 

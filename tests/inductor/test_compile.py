@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import LARGE, OURS, K, M, N, check, four_gemms, tensors
+from routes import tune_at_once
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -24,7 +25,7 @@ from autogemm.errors import InputError
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import choices, contest
 from autogemm.kernel import Candidate, Kernel
-from autogemm.tuning import on_demand
+from autogemm.tuning import awaited
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times")
@@ -76,7 +77,7 @@ def test_where_torch_wins_the_code_calls_torch(planted):
     assert OURS not in code and "extern_kernels.mm(" in code
 
 
-def test_one_graph_serves_every_m_without_tuning(tunings, launches, fastest):
+def test_one_graph_serves_every_m_that_it_has_met_once_they_are_tuned(tunings, launches, fastest):
     fastest(contest.FUSED)
     w, b = tensors((N, K), (N,))
 
@@ -87,6 +88,10 @@ def test_one_graph_serves_every_m_without_tuning(tunings, launches, fastest):
     torch._dynamo.mark_dynamic(x, 1, min=2, max=16)
     compiled = torch.compile(function, backend=compile_graph)
     compiled(x)
+    for rows in (2, 3, 7, 16):
+        (x,) = tensors((2, rows, K))
+        torch.testing.assert_close(compiled(x), function(x))
+    assert len(tunings) == 1 and autogemm.wait()
     tuned, graphs = len(tunings), counters["stats"]["unique_graphs"]
     for rows in (2, 3, 7, 16):
         launches.clear()
@@ -208,8 +213,8 @@ def test_a_compile_that_could_not_tune_is_not_cached(trouble, planted, fixed_tim
 
     def compile_anew():
         torch._dynamo.reset()
-        on_demand._troubled.clear()
-        on_demand._unfinished.clear()
+        awaited._troubled.clear()
+        awaited._unfinished.clear()
         counters.clear()
         code = check(lambda a, b: a @ b, *tensors((M, K), (K, N)))
         return OURS in code, counters["inductor"]["fxgraph_cache_hit"]
@@ -220,7 +225,7 @@ def test_a_compile_that_could_not_tune_is_not_cached(trouble, planted, fixed_tim
         torch._functorch.config.patch(enable_autograd_cache=True),
     ):
         with monkeypatch.context() as broken:
-            broken.setattr(on_demand, "_tune", full if trouble == "a full disk" else lambda *_: None)
+            tune_at_once(broken, full if trouble == "a full disk" else lambda *_: None)
             assert compile_anew() == (False, 0)
         assert [compile_anew(), compile_anew()] == [(True, 0), (True, 1)]
 

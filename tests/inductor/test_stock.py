@@ -59,11 +59,11 @@ def test_the_probe_sees_a_name_that_we_import(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("error", [ToolchainError("no nvcc"), ZeroDivisionError("a bug")])
-def test_a_failure_of_ours_leaves_stock_code(planted, monkeypatch, caplog, error):
+def test_a_failure_of_ours_leaves_stock_code(planted, tuner_in_a_thread, monkeypatch, caplog, error):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(api, "run", fail)
+    monkeypatch.setattr(api, "run_each", fail)
     assert OURS not in check(lambda a, b: (a @ b, a.T @ a), *tensors((M, K), (K, N)))
     (line,) = warnings(caplog)
     assert str(error) in line

@@ -16,11 +16,13 @@ from autogemm import Problem
 from autogemm.cache import binaries, store, untuned
 from autogemm.cache.series import Series, split
 from autogemm.device import CPU
+from autogemm.inductor import tuning
 from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.select import contest, race
 from autogemm.problem.span import Span
 from autogemm.runtime import journal
 from autogemm.runtime.dispatch import Gemm
-from autogemm.tuning import api
+from autogemm.tuning import api, awaited
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "planted", "fixed_times")
@@ -32,6 +34,7 @@ PROBLEM = Problem(1, N, K, dtype="fp32")
 def few_rows(monkeypatch):
     monkeypatch.setenv("AUTOGEMM_MAX_M", "96")
     monkeypatch.setattr(journal, "_entries", {})
+    monkeypatch.setattr(journal, "totals", journal.Totals())
 
 
 def linear(m):
@@ -39,17 +42,26 @@ def linear(m):
     torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
 
 
-def test_a_second_m_gets_a_table_and_no_later_one_tunes(tunings, launches, capsys):
+def test_only_a_first_call_waits_and_then_the_cells_that_were_met_are_tuned(tunings, launches, capsys):
     for m in (6, 6, 20, 1, 33, 48, 70, 500):
         linear(m)
-    assert tunings == [[PROBLEM.with_m(6)], [Span(PROBLEM.with_m(20), "m", 1, 96)]]
+    assert tunings == [[PROBLEM.with_m(6)]] and [problem.m for problem in launches] == [6, 6]
+    assert autogemm.summary().pending == 4  # the last lies past AUTOGEMM_MAX_M
+
+    assert autogemm.wait()
+    assert sorted((span.first, span.last) for span in tunings[1]) == [(1, 1), (17, 32), (33, 48), (65, 96)]
+    for m in (20, 1, 33, 48, 70, 500):
+        linear(m)
     assert [problem.m for problem in launches] == [6, 6, 20, 1, 33, 48]  # torch wins from LARGE
-    assert capsys.readouterr().err.count("autogemm: tuning") == 2
+    assert capsys.readouterr().err.count("autogemm: tuning") == len(tunings) == 2
 
     fates = {entry.problem.m: (entry.runs, entry.speedup, entry.reason) for entry in autogemm.summary()}
     assert fates[33] == ("planted none", 2, "")
     assert (fates[70], fates[500]) == (("torch", None, "no kernel beat it"), ("torch", None, "not tuned"))
-    assert "1..33x12x8 fp32 rcr  planted none  2.00×" in str(autogemm.summary())
+    whole, *rows = str(summary := autogemm.summary()).splitlines()
+    assert summary.saved_seconds == pytest.approx(6e-6) and summary.tuning_seconds > 0
+    assert "of GPU time saved" in whole and whole.endswith("0 ranges pending")
+    assert "1..33x12x8 fp32 rcr  planted none  2.00×" in rows[1]
 
 
 def test_a_new_size_in_a_known_range_reads_no_table_and_its_own_result_goes_before(launches, monkeypatch):
@@ -64,17 +76,20 @@ def test_a_new_size_in_a_known_range_reads_no_table_and_its_own_result_goes_befo
     assert [problem.m for problem in launches] == [17, 20]
 
 
-def test_training_tunes_nothing_after_its_second_length(tunings, launches):
-    (weight,) = tensors((N, K), requires_grad=True)
-    for step, tokens in enumerate((5, 20, 9, 40, 33)):
+def test_a_backward_pass_never_waits_and_its_cells_are_tuned_too(tunings, launches):
+    def step(tokens):
         (x,) = tensors((tokens, K), requires_grad=True)
-        tunings.clear(), launches.clear()
+        launches.clear()
         ours, theirs = (
             torch.autograd.grad(f(x, weight).sin().sum(), (x, weight)) for f in (autogemm.linear, F.linear)
         )
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
-        assert (len(launches), bool(tunings)) == (3, step < 2)
-    assert sorted(each.span.varies for each in split(x for _, x in store.everything())[1]) == ["k", "m", "m"]
+        return len(launches)
+
+    (weight,) = tensors((N, K), requires_grad=True)
+    assert (step(20), len(tunings)) == (1, 1)
+    assert autogemm.wait() and step(20) == 3
+    assert sorted(each.span.varies for each in split(x for _, x in store.everything())[1]) == ["k", "m"]
 
 
 @pytest.mark.parametrize(
@@ -90,11 +105,32 @@ def test_one_graph_serves_every_k_or_batch(varies, function, shapes, tunings, la
         torch._dynamo.mark_dynamic(x, 0, min=2, max=16)
     compiled = torch.compile(function, backend=compile_graph)
     compiled(*first)
-    tunings.clear(), launches.clear()
     with torch.compiler.set_stance("fail_on_recompile"):
+        for size in (2, 9, 16):
+            compiled(*tensors(*shapes(size)))
+        assert len(tunings) == 1 and autogemm.wait()
+        tunings.clear(), launches.clear()
         for size in (2, 9, 16):
             torch.testing.assert_close(compiled(*tensors(*shapes(size))), function(*tensors(*shapes(size))))
     assert ([getattr(problem, varies) for problem in launches], tunings) == ([2, 9, 16], [])
+
+
+def test_a_recompile_for_a_dynamic_size_tunes_and_races_nothing(tunings, fastest, launches):
+    races, (w, b) = fastest(contest.FUSED), tensors((N, K), (N,))
+    compiled = torch.compile(lambda x: F.linear(x, w, b).relu(), backend=compile_graph)
+    for m in (6, 20):
+        (x,) = tensors((m, K))
+        torch.testing.assert_close(compiled(x), F.linear(x, w, b).relu())
+    assert (len(tunings), len(races)) == (1, 1)
+    assert autogemm.wait()
+    compiled(x)
+    assert (launches[-1].m, launches[-1].epilogue) == (20, "relu(acc + row0)")
+
+
+def test_a_fusions_gain_is_over_the_code_that_it_replaced(monkeypatch):
+    monkeypatch.setattr(race, "measure", lambda *_: {contest.FUSED: 10.0, contest.UNFUSED: 12.5})
+    check(lambda x, w: F.linear(x, w).relu(), *tensors((6, K), (N, K)))
+    assert [entry.speedup for entry in autogemm.summary() if entry.problem.epilogue] == [1.25]
 
 
 def test_a_static_graph_takes_a_tables_kernel(tunings):
@@ -112,7 +148,8 @@ def test_with_no_budget_torch_runs_everything(tunings, monkeypatch):
 def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     asked = []
     monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
-    monkeypatch.setattr(api, "run", lambda spans, _, budget, **__: asked.append((spans, budget)))
+    monkeypatch.setattr(awaited, "_tune", lambda spans, _, budget, *__: asked.append((spans, budget)))
+    monkeypatch.setattr(tuning, "is_a_server", True)  # which tunes again, for whole ranges
     x, small, large = tensors((6, K), (N, K), (4 * N, K))
     torch._dynamo.mark_dynamic(x, 0)
     check(lambda *all: (all[0] @ all[1].T, (all[0] + 1) @ all[2].T), x, small, large)

@@ -11,12 +11,11 @@ import transformers
 from accelerate import hooks
 from children import output_of, start
 from closeness import error
-from routes import choose_without_timing
+from routes import tune_at_once
 from tiny_models import build, gradients, logits, tokens
 from torch import nn
 
 import autogemm
-from autogemm.tuning import on_demand
 
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 GATED = "gated MLP, silu"
@@ -25,7 +24,7 @@ GATED = "gated MLP, silu"
 @pytest.fixture
 def kernels(planted, no_results, launches, monkeypatch):
     """The launches, where a kernel wins at every size. In a real race, torch would beat the planted one."""
-    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+    tune_at_once(monkeypatch)
     return launches
 
 
@@ -132,9 +131,9 @@ def test_copies_and_saved_forms_are_whole_and_apart(kernels, tmp_path):
 SHARDED = """
 import sys, torch, autogemm
 from torch.distributed.fsdp import fully_shard
-from routes import choose_without_timing, on_demand
+from routes import tuning_at_once
 from tiny_models import build, dequantize_into, gradients
-on_demand._tune = choose_without_timing
+(tuning := tuning_at_once()).__enter__()
 def quantized():
     autogemm.accelerate(model := build(dtype=torch.bfloat16), weights="int4")
     return model

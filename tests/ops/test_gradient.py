@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from routes import choose_without_timing
+from routes import tune_at_once
 from torch._dynamo import compiled_autograd
 
 import autogemm
-from autogemm.tuning import on_demand
 
 OFFSETS, INDICES = torch.tensor([1, 4], dtype=torch.int32), torch.tensor([[0, 1], [1, 0], [1, 1], [0, 1]])
 
@@ -38,7 +37,7 @@ FUNCTIONS = {
 def forward(request, planted, no_results, monkeypatch):
     """An output, and its leaves."""
     torch.manual_seed(0)
-    monkeypatch.setattr(on_demand, "_tune", choose_without_timing)
+    tune_at_once(monkeypatch)
     function, *shapes = FUNCTIONS[request.param]
     leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
     return function(*leaves), leaves

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from routes import choose_without_timing
+from routes import choose_without_timing, tune_at_once
 from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import autogemm
 from autogemm.errors import InputError
 from autogemm.runtime import host
-from autogemm.tuning import on_demand
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -42,7 +41,7 @@ def ran(request, monkeypatch, launches, no_results):
     has_kernel = request.param == "kernel"
     if request.param != "no family":
         request.getfixturevalue("planted")
-        monkeypatch.setattr(on_demand, "_tune", choose_without_timing if has_kernel else lambda *_: None)
+        tune_at_once(monkeypatch, choose_without_timing if has_kernel else lambda *_: None)
 
     def check(count):
         seen = len(launches)

@@ -6,11 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from random_calls import Caller
-from routes import choose_without_timing, wrongness
+from routes import choose_without_timing, tune_at_once, wrongness
 from torch.overrides import TorchFunctionMode
 
 import autogemm
-from autogemm.tuning import on_demand
 
 LEGAL = [call for seed in range(60) if (call := Caller(seed, "cpu").call()).expected is not None]
 CALLS = [call for call in LEGAL if call.out is None and not call.autocast]
@@ -22,7 +21,7 @@ def served(request, monkeypatch, no_results):
     if request.param != "no family":
         request.getfixturevalue("planted")
         tuner = choose_without_timing if request.param == "kernel" else lambda *_: None
-        monkeypatch.setattr(on_demand, "_tune", tuner)
+        tune_at_once(monkeypatch, tuner)
     return request.param
 
 

@@ -36,7 +36,7 @@ def fresh_compiler(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture
-def fixed_times(monkeypatch):
+def fixed_times(monkeypatch, tuner_in_a_thread):
     def fixed(problem, trial):
         if trial.failure:
             return trial
@@ -44,23 +44,24 @@ def fixed_times(monkeypatch):
             trial, noise=0.0, time_us=2.0 if not trial.binary else 1.0 if problem.m < LARGE else 3.0
         )
 
-    screen, final = client.Worker.trial, client.Worker.race
-    monkeypatch.setattr(client.Worker, "trial", lambda self, p, *rest: fixed(p, screen(self, p, *rest)))
+    verify, final = client.Worker.trial, client.Worker.race
+    monkeypatch.setattr(client.Worker, "trial", lambda self, p, *rest: fixed(p, verify(self, p, *rest)))
+    monkeypatch.setattr(client.Worker, "screen", lambda _, p, trials: [fixed(p, x) for x in trials])
     monkeypatch.setattr(
         client.Worker, "race", lambda self, p, trials, *_: [fixed(p, x) for x in final(self, p, trials, 0.01)]
     )
 
 
 @pytest.fixture
-def tunings(monkeypatch, planted):
+def tunings(monkeypatch, planted, tuner_in_a_thread):
     """The spans of each call of the tuner, with each exact one as its problem."""
-    calls, run = [], api.run
+    calls, run = [], api.run_each
 
-    def noting(spans, *args, **more):
-        calls.append([span.problem if span.exact else span for span in spans])
-        return run(spans, *args, **more)
+    def noting(work, *args, **more):
+        calls.extend([span.problem if span.exact else span for span in spans] for spans in work.values())
+        return run(work, *args, **more)
 
-    monkeypatch.setattr(api, "run", noting)
+    monkeypatch.setattr(api, "run_each", noting)
     return calls
 
 

@@ -13,10 +13,10 @@ from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.compiler.builder import Builder
 from autogemm.errors import InputError
 from autogemm.runtime.dispatch import Gemm
-from autogemm.tuning import on_demand
+from autogemm.tuning import awaited, on_demand
 
 
-def choose_without_timing(jobs, device, _budget=None):
+def choose_without_timing(jobs, device, *_):
     """Stands in for the tuner. The first kernel that a fast family offers wins, at the size that was met."""
     fast = {name: f for name, f in families.select(device_kind=device.kind).items() if not f.builds_slowly}
     for problem in (job.problem for job in jobs):
@@ -30,11 +30,18 @@ def choose_without_timing(jobs, device, _budget=None):
         store.save(
             device.model, Result(problem, device.name, device.arch, tuple(finalists), searched=searched)
         )
-    on_demand._met.clear()
+
+
+@contextlib.contextmanager
+def tuning_at_once(tuner=choose_without_timing):
+    """Each call that is not tuned waits for `tuner`, as only a tensor function's first does."""
+    with mock.patch.object(awaited, "_tune", tuner), mock.patch.object(on_demand, "_waits", lambda *_: True):
+        yield
 
 
 def tune_at_once(monkeypatch, tuner=choose_without_timing):
-    monkeypatch.setattr(on_demand, "_tune", tuner)
+    monkeypatch.setattr(awaited, "_tune", tuner)
+    monkeypatch.setattr(on_demand, "_waits", lambda *_: True)
 
 
 def torch_has_won(_model, problem, along=None):
@@ -74,12 +81,11 @@ def routes(call, seed, device, backend):
     """Each with its name and its circumstances. The frozen one is first, so that it often has no result."""
     frozen = mock.patch.dict(os.environ, AUTOGEMM_MODE="frozen")
     torch_wins = mock.patch.object(lookup, "lookup", torch_has_won)
-    tuning = mock.patch.object(on_demand, "_tune", choose_without_timing)
     yield "frozen", frozen, eagerly
-    yield "eager", tuning, eagerly
+    yield "eager", tuning_at_once(), eagerly
     yield "torch as the winner", torch_wins, eagerly
     if device == "cuda":
-        yield "captured", tuning, captured
+        yield "captured", tuning_at_once(), captured
         yield "captured with torch as the winner", torch_wins, captured
     # torch.compile leaves the graph to resize an `out`, and to raise.
     options = {"fullgraph": call.expected is not None and call.out is None, "dynamic": seed % 8 == 0}

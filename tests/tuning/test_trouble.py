@@ -41,7 +41,7 @@ def untuned(planted, no_results, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def workers(monkeypatch):
+def workers(monkeypatch, tuner_in_a_thread):
     """Gains an item for each worker that starts. `workers.code` runs in it first."""
 
     class Started(list):
@@ -77,6 +77,7 @@ def test_a_worker_that_cannot_start_is_tried_once(workers, caplog):
     workers.code = "raise SystemExit('CUDA error: out of memory')"
     for m, n in [(8, 12), (8, 32), (100, 12)] * 2:
         call(m, n)
+        autogemm.wait()
     assert len(workers) == 1 and len(warnings(caplog)) == 1 and "out of memory" in caplog.text
 
 
@@ -85,7 +86,7 @@ def test_what_stops_every_kernel_is_not_stored_and_not_tried_again(workers, capl
     for m in (8, 8, 9, 8, 10, 500):
         call(m)
     assert len(warnings(caplog)) == 1 and store.load(CPU.model, PROBLEM) is None
-    assert len(workers) == 2  # for a search, and for a table
+    assert len(workers) == 1
     workers.code = ""
     (result,) = api.run([Span.exactly(PROBLEM)], CPU, effort="quick")
     assert result.best_generated and not result.failures
@@ -125,19 +126,20 @@ def test_four_threads_share_one_worker(workers):
     assert len(workers) == 1 and store.load(CPU.model, PROBLEM).measured
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)); {CALL}; {CALL}",
-        f"import threading as t; t.Thread(target=lambda: (t.main_thread().join(), {CALL})).start()",
-    ],
-    ids=["full disk", "after main has returned"],
-)
-def test_a_first_call_warns_once_and_runs_on_torch(code):
-    process = children.start(SET_UP + code)
+def test_on_a_full_disk_a_first_call_warns_once_and_runs_on_torch():
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"
+    process = children.start(f"{SET_UP}{limit}; {CALL}; {CALL}")
     _, err = process.communicate(timeout=300)
     assert process.returncode == 0 and "Traceback" not in err
     assert err.count("so torch's own code runs") == 1
+
+
+def test_a_first_call_tunes_after_the_main_thread_has_returned():
+    late = f"import threading as t; t.Thread(target=lambda: (t.main_thread().join(), {CALL})).start()"
+    process = children.start(SET_UP + late)
+    _, err = process.communicate(timeout=300)
+    assert process.returncode == 0 and "Traceback" not in err
+    assert store.load(CPU.model, PROBLEM).measured
 
 
 def test_with_no_home_the_remedy_is_named(monkeypatch, caplog, capsys):
@@ -161,7 +163,7 @@ def test_locks_work_on_nfs_which_locks_only_files_that_are_open_for_writing(monk
     assert api.run([Span.exactly(PROBLEM)], CPU, effort="quick")[0].measured
 
 
-def test_a_disk_with_no_locks_is_named(monkeypatch, caplog):
+def test_a_disk_with_no_locks_is_named(monkeypatch, caplog, tuner_in_a_thread):
     def flock(*_):
         raise OSError(errno.ENOSYS, "Function not implemented")
 

@@ -203,6 +203,7 @@ def test_a_tuned_m_is_served_with_nvcc_gone(tune, torch_never_wins, launches, mo
     for m, has_warned in ((1999, False), (100, True)):
         x = torch.randn(m, 8)
         torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
+        autogemm.wait()
         assert ("cannot tune" in caplog.text) == has_warned
     assert [problem.m for problem in launches] == [1999]
 

@@ -13,12 +13,16 @@ from torch import Tensor
 
 from autogemm import settings
 from autogemm.cache import migrations
+from autogemm.device import Device
 from autogemm.errors import CacheError
+from autogemm.inductor import tuning
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm, LaunchOrder
-from autogemm.tuning import on_demand
+from autogemm.runtime.ranges import Tuner
+from autogemm.tuning import awaited, on_demand
+from autogemm.tuning.cost import can_repay
 
 FORMAT = 1
 
@@ -29,11 +33,19 @@ class Call:
     dynamic: tuple[Size, int, int] | None = None  # the size that varies, with its least and its most
     scalars: tuple[float, ...] = ()
     order: LaunchOrder | None = None
+    gain: float = 0  # of a fusion, in its race against the code that it replaces
 
     @property
     def job(self) -> Span:
-        """What has to be tuned for every call to be served."""
+        """All the sizes that its calls may have."""
         return Span(self.problem, *self.dynamic) if self.dynamic else Span.exactly(self.problem)
+
+    def to_tune(self, device: Device) -> list[Span]:
+        """What a compile waits for: its own sizes, unless they vary and another compile has had the GEMM."""
+        if tuning.wants_whole_ranges():
+            return [self.job]
+        is_known = self.dynamic and not awaited.is_new(self.problem, self.dynamic[0], device)
+        return [Span.exactly(self.problem)] if not is_known and can_repay(self.problem, device) else []
 
     def __str__(self) -> str:
         fields = {
@@ -41,6 +53,7 @@ class Call:
             "dynamic": self.dynamic,
             "scalars": self.scalars,
             "order": self.order,
+            "gain": self.gain,
         }
         return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
 
@@ -51,15 +64,14 @@ class Call:
             raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
         fields = migrations.graph_call(fields)
         dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
-        order = fields.pop("order", None)
-        return cls(Problem.from_json(fields), dynamic or None, scalars, order)
+        order, gain = fields.pop("order", None), fields.pop("gain", 0)
+        return cls(Problem.from_json(fields), dynamic or None, scalars, order, gain)
 
 
 class Runner:
-    """Never tunes: a size that is past its table goes to torch."""
-
-    def __init__(self, call: Call) -> None:
-        self._gemm, self._scalars = Gemm(call.problem.signature, tuner=None, order=call.order), call.scalars
+    def __init__(self, call: Call, tuner: Tuner | None = None) -> None:
+        self._gemm = Gemm(call.problem.signature, tuner, order=call.order, gain=call.gain)
+        self._scalars = call.scalars
         self.has_second_output = len(call.problem.expression.outputs) == 2
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
@@ -82,7 +94,7 @@ def run(*tensors: Tensor, gemm: str, out: Tensor) -> None:
 def _first_call(text: str, where: torch.device) -> Runner:
     """Tunes again what the store has lost since the graph was compiled."""
     call, device = Call.parse(text), host.device_of(where)
-    if device and not host.is_capturing(device):
-        on_demand.tune_missing([call.job], device, settings.budget())
-    _runners[text] = Runner(call)
+    if device:
+        awaited.tune_missing(call.to_tune(device), device, settings.budget())
+    _runners[text] = Runner(call, None if tuning.is_a_server else on_demand.for_graph)
     return _runners[text]

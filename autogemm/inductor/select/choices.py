@@ -28,8 +28,8 @@ from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
 from autogemm.runtime import eight_bit, journal
 from autogemm.runtime.ranges import stored_result
-from autogemm.tuning.cost import least_us
-from autogemm.tuning.on_demand import is_missing
+from autogemm.tuning import awaited
+from autogemm.tuning.cost import can_repay, least_us
 from autogemm.tuning.timer import Contender
 
 # A template that wins alone may lose again once Inductor has fused other code into it, untimed.
@@ -89,8 +89,13 @@ def choose(choices: list[Any]) -> list[Any] | None:
     if eight_bit.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
     ranges = store.ranges(device.model, call.job) if call.dynamic else []
+    may_gain = can_repay(call.job.at(call.job.last), device)
+    if call.dynamic and may_gain and awaited.may_tune(device) and not tuning.wants_whole_ranges():
+        report.log(node, call.problem, "its sizes are tuned as they are met", {})
+        return [ours]
     if result is None:
-        journal.note(journal.Entry(call.problem, "inductor", reason=journal.why_torch(None)))
+        reason = journal.why_torch(None) if may_gain else "too small to gain"
+        journal.note(journal.Entry(call.problem, "inductor", reason=reason))
         return [ours] if ranges else None
     if not result.measured:
         return [ours]
@@ -124,7 +129,7 @@ def may_race_templates(call: Call, device: Device) -> bool:
     if call.dynamic:
         return False
     result = stored_result(call.problem, device)
-    return result is None or _leaves_room(result, device)
+    return can_repay(call.problem, device) and (result is None or _leaves_room(result, device))
 
 
 def _is_torch_call(choice: Any, node: Node | None) -> bool:
@@ -137,10 +142,11 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
-    if settings.tunes_or_records() and is_missing(call.job, device):
-        tuning.tune_missing([each.job for each in (call, *_later_calls(V.graph.current_node))], device)
+    if settings.tunes_or_records() and any(awaited.is_missing(job, device) for job in call.to_tune(device)):
+        calls = call, *_later_calls(V.graph.current_node)
+        tuning.tune_missing([job for each in calls for job in each.to_tune(device)], device)
     result = stored_result(call.problem, device)
-    if result is None and settings.mode() == "strict":
+    if result is None and settings.mode() == "strict" and can_repay(call.problem, device):
         raise NotTunedError(f"{call.problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
     return result
 

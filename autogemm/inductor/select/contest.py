@@ -8,20 +8,26 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from autogemm.cache import store
+from autogemm.cache.races import Times
 from autogemm.device import Device
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import race, report, standalone
+from autogemm.kernel import digest
+from autogemm.log import or_torch
+from autogemm.problem.span import varying_sizes
 from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
 from autogemm.runtime.ranges import stored_result
-from autogemm.tuning.cost import least_us
+from autogemm.tuning.cost import can_repay, least_us
 from autogemm.tuning.timer import Contender
 
 FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
 
+_TAIL = "what follows the GEMMs"
 _MARGIN = 1.01  # in a tie, the graph stays as it is
 _WORTH_TUNING = 0.03
 _CHAINED = 3
@@ -29,6 +35,8 @@ _CHAINED = 3
 
 def is_promising(fusion: Fusion, device: Device) -> bool:
     """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for."""
+    if not can_repay(fusion.call.problem, device):
+        return False
     if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
         return True
     return _saved_us(fusion, device) > _WORTH_TUNING * least_us(fusion.call.problem, device)
@@ -41,30 +49,58 @@ def _saved_us(fusion: Fusion, device: Device) -> float:
     return fusion.saved_bytes * elements / device.bandwidth_gbs / 1e3
 
 
-def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
-    """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of these one-row GEMMs."""
-    plain = [call for site in fusion.products if (call := site.call())]
+def rivals(fusion: Fusion) -> list[Call]:
+    """The plain GEMMs that it would replace."""
+    return [call for site in fusion.products if (call := site.call())]
+
+
+def rehearse(fusions: Sequence[Fusion], device: Device) -> None:
+    """Has Inductor build its side of each race. That also starts Triton, which the compile needs anyway."""
+    for problem, fusion in {x.call.problem: x for x in fusions if x.has_own_kernel}.items():
+        with or_torch("race a fusion"), race.really_running(device):
+            _enter(fusion, (), [_TAIL], race.RandomTensors(problem, device, 1))[_TAIL](0)
+
+
+def winner(fusion: Fusion, device: Device, may_reduce: bool) -> tuple[str, float]:
+    """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of a one-row GEMM; and its gain."""
+    problem, plain = fusion.call.problem, rivals(fusion)
     results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
-    kernels = [report.kernel_of(result) for result in results if result]
+    kernels = [report.kernel_of(result) for result in results if result and result.is_finished]
     if len(kernels) <= len(fusion.products):
-        return UNFUSED
+        return UNFUSED, 0
     is_fusion = fusion.site != fusion.products[0]
     names = [FUSED] * (is_fusion and kernels[0] != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
     key = names, kernels, [str(call.problem) for call in plain], fusion.has_own_kernel
     enter = functools.partial(_enter, fusion, plain, names)
-    times = race.race(fusion.call.problem, device, key, enter) if len(names) > 1 else None
+    times = race.race(problem, device, key, enter) if names[1:] else {UNFUSED: 1.0}
     if not times:
-        return UNFUSED
+        return UNFUSED, 0
     if is_fusion:
         times = {name: time + _saved_us(fusion, device) * (name != FUSED) for name, time in times.items()}
+        race.remember(problem, device, _at_any_size(fusion), {x: times[x] for x in times if x != REDUCTION})
+    labels = {FUSED: f"fused {kernels[0]}", UNFUSED: UNFUSED if is_fusion else kernels[0]}
+    best, gain = _best(times)
+    if names[1:]:
+        report.log(
+            fusion.site.node, problem, labels.get(best, best), {labels.get(x, x): times[x] for x in times}
+        )
+    return best, gain
+
+
+def recalled(fusion: Fusion, device: Device) -> tuple[str, float] | None:
+    """For a dynamic size: the verdict of this fusion's first race, whatever size that had."""
+    times = race.recall(device, _at_any_size(fusion)) if fusion.call.dynamic else None
+    return _best(times) if times else None
+
+
+def _best(times: Times) -> tuple[str, float]:
     best = min(times, key=lambda name: times[name] * (1 if name == UNFUSED else _MARGIN))
-    labels = {
-        FUSED: f"fused {kernels[0]}",
-        UNFUSED: UNFUSED if is_fusion else kernels[0],
-        REDUCTION: REDUCTION,
-    }
-    report.log(fusion.site.node, fusion.call.problem, labels[best], {labels[x]: times[x] for x in times})
-    return best
+    return best, round(times[UNFUSED] / times[best], 2)
+
+
+def _at_any_size(fusion: Fusion) -> str:
+    problems = (call.problem for call in (fusion.call, *rivals(fusion)))
+    return digest([store.series(x, varying_sizes(x)[0]) for x in problems], fusion.has_own_kernel)
 
 
 def norm_wins(fusion: Fusion, device: Device) -> bool:
@@ -138,19 +174,21 @@ def _enter(
         outs = new_outputs(fusion.site.signature, values.resolve(fusion.site.operands, values.meta_of))
         return gemm(fusion.site, fusion.call, random.like(outs))
 
+    def tail() -> Contender:
+        return inductor(nodes, list(fusion.results))
+
     def unfused() -> Contender:
         steps = [
             gemm(site, call, [[tensors[site.node]] for tensors in copies])
             for site, call in zip(fusion.products, plain, strict=True)
         ]
-        if fusion.has_own_kernel:
-            steps.append(inductor(nodes, list(fusion.results)))
+        steps += [tail()] if fusion.has_own_kernel else []
         return lambda copy: [step(copy) for step in steps]
 
     def reduction() -> Contender:
         return inductor(sources, list(fusion.results) if fusion.has_own_kernel else products)
 
-    makers = {FUSED: fused, UNFUSED: unfused, REDUCTION: reduction}
+    makers = {FUSED: fused, UNFUSED: unfused, REDUCTION: reduction, _TAIL: tail}
     return {name: makers[name]() for name in names}
 
 

@@ -19,6 +19,7 @@ from autogemm.tuning import samples, toolchain
 from autogemm.tuning.timer import Contender, Timer
 
 _FINALISTS = 3
+_SECONDS = 0.1
 
 
 class RandomTensors:
@@ -58,20 +59,33 @@ def race(
     `enter` gives the contenders, with ours first. It is always among the finalists.
     """
     name = digest(problem.to_json(), key)
-    tools = {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
-    times = races.load(device.model, name, tools)
+    times = recall(device, name)
     if times or settings.mode() != "tune":
         return times
     if host.is_capturing(device) or tuning.seconds_left() == 0:
         caching.leave_uncached()
         return None
     with tuning.spending(), locks.entry(digest(device.model, name)):
-        if not (times := races.load(device.model, name, tools)):
-            with _really_running(device):
+        if not (times := recall(device, name)):
+            with really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
-            races.save(device.model, name, problem, tools, times)
+            remember(problem, device, name, times)
     return times
+
+
+def recall(device: Device, name: str) -> Times | None:
+    return races.load(device.model, name, _tools())
+
+
+def remember(problem: Problem, device: Device, name: str, times: Times) -> None:
+    """The first times stand, so that all ranks agree."""
+    if settings.mode() == "tune" and not recall(device, name):
+        races.save(device.model, name, problem, _tools(), times)
+
+
+def _tools() -> dict[str, str | None]:
+    return {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
 
 
 def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -> Times:
@@ -81,12 +95,12 @@ def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -
     with locks.gpu(device):
         if len(rivals) > _FINALISTS:
             rivals = sorted(rivals, key=lambda name: timer.screen(contenders[name]))[:_FINALISTS]
-        timings = timer.race([contenders[name] for name in (ours, *rivals)])
+        timings = timer.race([contenders[name] for name in (ours, *rivals)], _SECONDS)
     return {name: timing.time_us for name, timing in zip((ours, *rivals), timings, strict=True)}
 
 
 @contextlib.contextmanager
-def _really_running(device: Device) -> Iterator[None]:
+def really_running(device: Device) -> Iterator[None]:
     """A compile may be under fake tensors, autocast and another current device."""
     current = torch.cuda.device(device.index) if device.kind == "cuda" else contextlib.nullcontext()
     with _disable_current_modes(), torch.no_grad(), torch.autocast(device.kind, enabled=False), current:

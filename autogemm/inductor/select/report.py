@@ -1,13 +1,16 @@
-"""What won, and by how much: a line for each GEMM in the log, at the info level."""
+"""What won, and by how much: a line for each race in the log, at the info level."""
 
 import re
 from collections.abc import Mapping
 
+from torch._guards import CompileContext
 from torch.fx import Node
 
 from autogemm.cache.results import Result
 from autogemm.log import logger
 from autogemm.problem import Problem
+
+_logged: set[object] = set()
 
 
 def kernel_of(result: Result) -> str:
@@ -29,7 +32,9 @@ def log(node: Node, problem: Problem, winner: str, times: Mapping[str, float]) -
         if name != winner and winner in times
     ]
     outcome = f"{winner} {times[winner]:.1f} µs, against {', '.join(rivals)}" if rivals else winner
-    logger().info("%s, %s: %s", _place(node), problem, outcome)
+    if (line := (CompileContext.current_compile_id(), problem, outcome)) not in _logged:  # by another layer
+        _logged.add(line)
+        logger().info("%s, %s: %s", _place(node), problem, outcome)
 
 
 def _place(node: Node) -> str:

@@ -5,7 +5,8 @@ whatever finds it by its class or its name still does. Pickled models name these
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +22,9 @@ from autogemm.ops import PackedTensor, checks, dense
 from autogemm.ops.eligibility import PLAIN, is_ours
 from autogemm.ops.operator import call_eagerly, is_training, known_linear
 from autogemm.ops.quantized import Encoded, SavedTensor, stored
-from autogemm.runtime.host import any_autocast, needs_grad
+from autogemm.runtime.host import any_autocast, in_a_layer, needs_grad
+
+T = TypeVar("T")
 
 PLAN = "_autogemm_plan"  # a Gated module's attribute
 
@@ -102,13 +105,12 @@ class Linear(Layer):
             return y
         if isinstance(weight, PackedTensor):
             if is_ours((input,) if bias is None else (input, bias)):
-                y = dense.packed_linear(input, weight, bias, is_transposed=is_transposed)
+                y = _at_once(dense.packed_linear, input, weight, bias, None, None, is_transposed)
             input = input.contiguous() if y is None else input  # or torch multiplies by copies of the weight
         elif is_ours((input, weight) if bias is None else (input, weight, bias)):
             if _is_for_kernels(input, weight):
-                y = dense.linear_by(
-                    call_eagerly, input, weight.mT if is_transposed else weight, bias, None, None
-                )
+                weight = weight.mT if is_transposed else weight
+                y = _at_once(dense.linear_by, call_eagerly, input, weight, bias, None, None)
         elif _is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
             y = torch.ops.autogemm.linear(input, weight.mT if is_transposed else weight, bias)
         return super().forward(input) if y is None else y
@@ -135,7 +137,8 @@ class Experts(Layer):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         from autogemm.integrations import experts  # not at the top: it imports transformers
 
-        return experts.forward(self, *args, **kwargs)
+        forward = functools.partial(experts.forward, self, *args, **kwargs)
+        return forward() if is_compiling() else _at_once(forward)
 
     def weight_names(self) -> tuple[str, ...]:
         from autogemm.integrations import experts
@@ -193,6 +196,15 @@ def _new(mixin: type, base: type) -> nn.Module:
     return object.__new__(_derived(mixin, base))
 
 
+def _at_once(function: Callable[..., T], *args: Any) -> T:
+    """Calls one of our functions, whose first call then does not wait for the tuner."""
+    token = in_a_layer.set(True)
+    try:
+        return function(*args)
+    finally:
+        in_a_layer.reset(token)
+
+
 def _is_exporting() -> bool:
     """torch 2.11's Dynamo takes `torch.compiler.is_exporting()` for true in any compile."""
     return torch.compiler._is_exporting_flag
@@ -226,9 +238,8 @@ def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
         return None
     if is_training((x,)) or needs_grad((of_gate, of_up)):
         return None
-    return dense.gated_linear(
-        x, *(of_gate.chunk(2) if gate is up else (of_gate, of_up)), activation=plan.activation
-    )
+    halves = of_gate.chunk(2) if gate is up else (of_gate, of_up)
+    return _at_once(lambda: dense.gated_linear(x, *halves, activation=plan.activation))
 
 
 def _is_bare(layer: nn.Module) -> bool:

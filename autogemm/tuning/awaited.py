@@ -1,0 +1,105 @@
+"""Tuning that a program waits for. Where it cannot be done, the program goes on with torch."""
+
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from autogemm import families, settings
+from autogemm.cache import binaries, store, untuned
+from autogemm.cache.results import Result
+from autogemm.device import Device
+from autogemm.log import or_torch
+from autogemm.problem import Problem
+from autogemm.problem.span import Size, Span
+from autogemm.runtime.ranges import stored_result
+from autogemm.tuning.beside import link
+from autogemm.tuning.beside.messages import Request
+from autogemm.tuning.cost import least_us
+
+# Neither is tried again in this process: a model would pay for it in every layer and at every step.
+_troubled: set[object] = set()  # the scopes in which the tuner itself has failed
+_unfinished: set[object] = set()
+
+
+def tune_missing(
+    jobs: Iterable[Span], device: Device, budget: float | None, meanwhile: Callable[[], None] | None = None
+) -> bool:
+    """Tunes or records those that nothing serves, as the mode says, and tells whether all are now served.
+
+    One that is given often counts more. `meanwhile` runs as the first kernels build, if any do.
+    """
+    if not settings.tunes_or_records():
+        return False
+    with or_torch("tune"):
+        scope, counts = _scope(device), Counter(jobs)
+        missing = [job for job in counts if is_missing(job, device)]
+        wanted = [job for job in missing if _identity(scope, job) not in _unfinished]
+        if scope in _troubled or not wanted:
+            return not missing
+        wanted.sort(key=lambda job: -counts[job] * least_us(job.problem, device))
+        with noting_trouble(device):
+            if settings.mode() == "record":
+                untuned.add(wanted)
+            elif budget is None or budget > 0:
+                _tune(wanted, device, budget, meanwhile)
+        left = [_identity(scope, job) for job in missing if is_missing(job, device)]
+        _unfinished.update(left)
+        return not left
+    return False
+
+
+def is_missing(job: Span, device: Device) -> bool:
+    """Whether a size of it lacks a finished search. An exact one needs none if a wider range serves it."""
+    if job.exact:
+        result = stored_result(job.problem, device)
+        return result is None or not result.is_finished
+    allowed = families.allowed(device.kind)
+
+    def is_usable(result: Result) -> bool:
+        return binaries.can_run(result) and any(allowed is None or x in allowed for x in result.searched)
+
+    return bool(store.lacking(job, store.ranges(device.model, job), is_usable))
+
+
+def is_new(problem: Problem, varies: Size, device: Device) -> bool:
+    """Whether no search of this GEMM has finished, at any value of the size that varies."""
+    table, here = store.table(device.model, problem), store.Extent.of(Span.exactly(problem))
+    results = (table.get(extent) for extent in table.extents if extent.meets(here, ignoring=varies))
+    return not any(result and result.is_finished and binaries.can_run(result) for result in results)
+
+
+def may_tune(device: Device) -> bool:
+    return settings.mode() == "tune" and settings.budget() != 0 and _scope(device) not in _troubled
+
+
+@contextlib.contextmanager
+def noting_trouble(device: Device) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        _troubled.add(_scope(device))
+        raise
+
+
+def _scope(device: Device) -> object:
+    return settings.cache_dir(), settings.families(), settings.mode(), device
+
+
+def _identity(scope: object, job: Span) -> object:
+    """The same for spans that differ only in the size at which they were met."""
+    return scope, job.at(job.first), job.varies, job.last, job.exact
+
+
+def _tune(
+    jobs: Sequence[Span], device: Device, budget: float | None, meanwhile: Callable[[], None] | None
+) -> None:
+    deadline = time.monotonic() + (budget or math.inf)
+    with (tuner := link.to(device)).lock:
+        tuner.finish(deadline)  # what it was doing beside the program
+        if (left := deadline - time.monotonic()) > 0:
+            tuner.send(Request("search", jobs, is_awaited=True, budget=left))
+            if meanwhile:
+                meanwhile()
+            tuner.finish()

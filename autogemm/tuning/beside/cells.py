@@ -1,0 +1,217 @@
+"""The cells that a program runs untuned. Each is tuned once that would have paid for itself.
+
+A cell's stake is its calls so far, times the most that a kernel could save on each. Until torch's call has
+been timed, that is taken to be as much again as the roofline. At a stake of `PRICE_US` a cell gets its next
+step: first that timing, and then a search. So tuning costs a program about what it could have saved, and a
+second run of the same program finds nothing left to do.
+"""
+
+import atexit
+import functools
+import math
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+import torch
+
+from autogemm import settings
+from autogemm.cache import store
+from autogemm.cache.results import Trial
+from autogemm.device import Device, driver
+from autogemm.log import or_torch
+from autogemm.problem.span import Span
+from autogemm.runtime import host, journal
+from autogemm.tuning import awaited
+from autogemm.tuning.beside import link
+from autogemm.tuning.beside.messages import Done, Picked, Request, Work
+from autogemm.tuning.beside.recompute import Recomputes
+from autogemm.tuning.client import SPARED_MEMORY, worker_bytes
+from autogemm.tuning.cost import floor_us
+
+PRICE_US = 2e5
+_ATTEND_EVERY_SECONDS = 0.005
+_SEARCHED_TOGETHER = 4  # few, so that the order can change, and a wait need not sit through many
+
+
+class Cell:
+    """A `ranges.Pending`."""
+
+    def __init__(self, span: Span, queue: "Queue", is_compiled: bool) -> None:
+        self.span, self._queue, self._recomputes = span, queue, Recomputes(is_compiled)
+        self.pick: Trial | None = None
+        self.version = self.latest = self.calls = self.size = 0
+        self._link = queue.link
+        self.work: Work | None = "pick" if span.problem.weights else "survey"
+        self._floor_us, self._is_read = floor_us(span.at(span.last), queue.device), False
+        # torch unpacks a packed weight for each call, which no one should have to wait out.
+        self._room_us = PRICE_US if span.problem.weights else self._floor_us
+        self.due_at = PRICE_US / self._room_us
+        journal.totals.pending.add(self)
+
+    def note(self, size: int, version: int) -> bool:
+        self.size = size
+        if host.is_capturing(self._link.device):
+            self._queue.tune_for_capture(self)
+        elif self.calls >= self.due_at or self._link.listener:
+            self._queue.attend()
+        if self.latest != self.version and self._recomputes.are_done():
+            self.version = self.latest
+        if version != self.version:
+            return False
+        self.calls += 1
+        if host.may_be_recomputed():
+            self._recomputes.count()
+        return True
+
+    @property
+    def stake_us(self) -> float:
+        return self.calls * self._room_us
+
+    def is_due(self, is_exiting: bool) -> bool:
+        """Only then is the store read, which takes as long as a hundred calls."""
+        if self.calls >= self.due_at and not self._is_read:
+            self._read_store()
+        return self.calls >= self.due_at or (is_exiting and self.stake_us >= PRICE_US)
+
+    def _read_store(self) -> None:
+        """Works out its next step, and the count of calls at which that is due."""
+        span, device, self._is_read = self.span, self._link.device, True
+        if not awaited.is_missing(span, device):
+            self.work, self.latest = None, self.latest + 1
+            journal.totals.pending.discard(self)
+        elif not span.problem.weights and (surveyed := store.within(span, store.ranges(device.model, span))):
+            self.work, self._room_us = "search", (surveyed[-1].baseline_us or math.inf) - self._floor_us
+        self.due_at = PRICE_US / self._room_us if self.work and self._room_us > 0 else math.inf
+
+    def conclude(self, work: Work) -> None:
+        """After a request. One that came to nothing is repeated after many more calls, or at the exit."""
+        self._read_store()
+        if self.work == "pick":
+            self.work = "search"
+        elif self.work in (work, "survey"):
+            self.due_at = max(self.due_at, 8 * self.calls)
+
+
+class Queue:
+    """The cells of one device."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.link = device, link.to(device)
+        self.cells: dict[tuple[Span, bool], Cell] = {}
+        self._attend_at = 0.0
+
+    def attend(self) -> None:
+        """Hears the tuner, and gives it the cells that are due. It waits only for a pause."""
+        if time.monotonic() < self._attend_at or not self.link.lock.acquire(blocking=False):
+            return
+        try:
+            with or_torch("tune"), awaited.noting_trouble(self.device):
+                self.link.attend()
+                is_idle = self.link.listener is None
+                if is_idle and (cells := self._next()) and self._has_memory_for(cells):
+                    self._send(cells[0].work or "search", cells, is_awaited=False)
+        finally:
+            self._attend_at = time.monotonic() + (_ATTEND_EVERY_SECONDS if self.link.listener else 0.5)
+            self.link.lock.release()
+
+    def finish(self, deadline: float, is_exiting: bool) -> None:
+        """Searches all cells; or at an exit, those that are due once torch's call has been timed."""
+        finish = functools.partial(self.link.finish, deadline, _AT_EXIT if is_exiting else link.ONCE)
+        with or_torch("tune"), awaited.noting_trouble(self.device), self.link.lock:
+            if (
+                finish()
+                and is_exiting
+                and (cells := [x for x in self._due(is_exiting) if x.work == "survey"])
+            ):
+                self._send("survey", cells, is_awaited=deadline == math.inf)
+                finish()
+            if self.link.listener is None and (cells := self._due(is_exiting, all_of_them=not is_exiting)):
+                self._send("search", cells, is_awaited=deadline == math.inf)
+                finish()
+
+    def tune_for_capture(self, cell: Cell) -> None:
+        """A capture keeps its kernels for good. Its other GEMMs were last called at the same size."""
+        Recomputes.end_step()
+        alike = (each for each in list(self.cells.values()) if each.work and each.size == cell.size)
+        jobs = {x: x.span if x.span.exact else Span.exactly(x.span.at(x.size)) for x in alike}
+        awaited.tune_missing(jobs.values(), self.device, settings.budget())
+        for each, job in jobs.items():
+            each.latest += not awaited.is_missing(job, self.device)
+
+    def _due(self, is_exiting: bool = False, all_of_them: bool = False) -> list[Cell]:
+        """The highest stakes first."""
+        waiting = [cell for cell in list(self.cells.values()) if cell.work]
+        due = [cell for cell in waiting if all_of_them or cell.is_due(is_exiting)]
+        return sorted(due, key=lambda cell: -cell.stake_us) if awaited.may_tune(self.device) else []
+
+    def _next(self) -> list[Cell]:
+        due = self._due()
+        for work, most in (("pick", None), ("survey", None), ("search", _SEARCHED_TOGETHER)):
+            if cells := [cell for cell in due if cell.work == work]:
+                return cells[:most]
+        return []
+
+    def _has_memory_for(self, cells: Sequence[Cell]) -> bool:
+        if self.device.kind != "cuda":
+            return True
+        with driver.sparing_captures():
+            free, total = torch.cuda.mem_get_info(self.device.index)
+        return free > SPARED_MEMORY * total + max(worker_bytes(x.span.at(x.span.last)) for x in cells)
+
+    def _send(self, work: Work, cells: Sequence[Cell], is_awaited: bool) -> None:
+        def hear(message: Picked | Done) -> None:
+            if isinstance(message, Picked):
+                for cell in (cell for cell in cells if cell.span == message.span):
+                    cell.pick, cell.latest = message.trial, cell.latest + 1
+            else:
+                for cell in cells:
+                    cell.conclude(work)
+
+        self.link.send(Request(work, [cell.span for cell in cells], is_awaited), hear)
+
+
+_AT_EXIT = "for the next run; Ctrl-C skips this"
+_queues: dict[Device, Queue] = {}
+os.register_at_fork(after_in_child=_queues.clear)
+
+
+def cell_for(span: Span, device: Device, is_compiled: bool) -> Cell:
+    _finish_at_exit()
+    queue = _queues.get(device) or _queues.setdefault(device, Queue(device))
+    key = span, is_compiled
+    return queue.cells.get(key) or queue.cells.setdefault(key, Cell(span, queue, is_compiled))
+
+
+def wait(timeout: float | None = None) -> bool:
+    """Tunes all the sizes that have run untuned so far, so that the next calls use their winners.
+
+    Call it after a benchmark's warm-up, and before an export of the cache. It tells whether all are done.
+    After `timeout` seconds it returns, and the tuning goes on beside the program.
+    """
+    deadline = time.monotonic() + (math.inf if timeout is None else settings.seconds("timeout", timeout))
+    for queue in list(_queues.values()):
+        queue.finish(deadline, is_exiting=False)
+    Recomputes.end_step()
+    return not journal.totals.pending
+
+
+def forget() -> None:
+    """Ends the tuners. The next calls find their cells anew."""
+    link.close_all()
+    _queues.clear()
+    journal.totals.pending.clear()
+
+
+@functools.cache
+def _finish_at_exit() -> None:
+    @atexit.register
+    def finish() -> None:
+        """Not after an error or Ctrl-C."""
+        try:
+            deadline = time.monotonic() + (settings.budget() or math.inf)
+            for queue in () if hasattr(sys, "last_value") else list(_queues.values()):
+                queue.finish(deadline, is_exiting=True)
+        except KeyboardInterrupt:
+            pass

@@ -1,0 +1,40 @@
+"""What a program and its tuner say to each other, beside the `Progress` of a session."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from autogemm.cache.results import Trial
+from autogemm.problem.span import Span
+
+# survey: time only torch's call. pick: verify the cost model's first choice. search: tune.
+Work = Literal["survey", "pick", "search"]
+
+
+class Request(NamedTuple):
+    """One is under way at a time."""
+
+    work: Work
+    spans: Sequence[Span]
+    is_awaited: bool  # the program stands still, and so needs neither cores nor more of the GPU's memory
+    budget: float = math.inf
+
+
+class Pause(NamedTuple):
+    """Asks for a quiet GPU. The answer is the `time.monotonic` until which it stays so. 0 gives it back."""
+
+    seconds: float
+
+
+class Picked(NamedTuple):
+    span: Span
+    trial: Trial
+
+
+class Logged(NamedTuple):
+    level: int
+    text: str
+
+
+class Done(NamedTuple):
+    error: Exception | None
