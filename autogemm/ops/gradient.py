@@ -1,23 +1,27 @@
 """The gradient of a GEMM, derived from its signature."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from autogemm.epilogue import ACC, ACTIVATIONS, OPERATIONS, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.ops.eligibility import is_ours
 from autogemm.ops.gemms import gemm_for
+from autogemm.ops.shortcut import Shortcut, as_rows
 from autogemm.problem.signature import Signature
-from autogemm.runtime import groups, packing
+from autogemm.runtime import groups, host, packing
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
 
 Product = Callable[[Gemm, Sequence[Tensor]], Tensor]  # runs a GEMM of the backward pass
 
 _MATMUL, _LINEAR = (gemm_for(Signature(), None, weights, "libraries") for weights in (False, True))
+_MOST_SHORTCUTS = 16  # more than the shapes of a model's layers
 _ALONG_K = gemm_for(Signature(grouped=True, along_k=True))
 
 
@@ -72,9 +76,13 @@ class Gradient(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         """Autograd itself sums each gradient over the dimensions that were broadcast."""
         (gemm, scalars, product, k, b_shape, is_b_row_major), (a, b, *rest) = ctx.call, ctx.saved_tensors
+        grad, key = grads[0], None
+        if gemm.fallback.is_layer and grad is not None and not (is_compiling() or host.is_intercepted()):
+            key = grad.shape, b_shape, a is None, b is None
+            if (shortcut := _MATMUL.shortcuts.get(key)) and (both := shortcut(grad, a, b)):
+                return (None, *both, grad) if gemm.signature.epilogue else (None, *both)
         signature, needs = gemm.signature, ctx.needs_input_grad[1:]
         found: list[Tensor | None] = [None] * len(needs)
-        grad = grads[0]
         if signature.epilogue:
             leaves = _through_epilogue(signature.expression, grads, rest[-1] if grads[1:] else None, scalars)
             for node in signature.expression.inputs:
@@ -97,10 +105,22 @@ class Gradient(torch.autograd.Function):
             if signature.grouped:
                 of_b = _of_grouped_b(signature, a, grad, rest[-1], b_shape[0], swaps, product)
             else:
-                left, right = (_rows(a), _rows(grad)) if len(b_shape) == 2 else (a, grad)
+                left, right = (as_rows(a), as_rows(grad)) if len(b_shape) == 2 else (a, grad)
                 of_b = product(_MATMUL, (right.mT, left) if swaps else (left.mT, right))
             found[1] = of_b if is_b_row_major else of_b.mT
+        if key and is_b_row_major and len(b_shape) == 2 and not torch.is_grad_enabled():
+            _keep_shortcut(key, grad, a, b)
         return None, *found
+
+
+def _keep_shortcut(key: Hashable, grad: Tensor, a: Tensor | None, b: Tensor | None) -> None:
+    given = [each for each in (grad, a, b) if each is not None]
+    is_plain = len(given) > 1 and is_ours(given) and not host.any_autocast()
+    if is_plain and all(torch._C._has_storage(each) and each.is_contiguous() for each in given):
+        if len(_MATMUL.shortcuts) > _MOST_SHORTCUTS:
+            _MATMUL.shortcuts.clear()
+        if (shortcut := Shortcut(_MATMUL, grad, a, b)).is_open:
+            _MATMUL.shortcuts[key] = shortcut
 
 
 def _through_epilogue(
@@ -128,11 +148,6 @@ def _through_activation(activation: str, grad: Tensor, argument: Tensor) -> Tens
     definition = OPERATIONS[name].definition if activation == "silu" and torch.is_grad_enabled() else None
     formula = definition(*operands) if definition else call(name, *operands)
     return evaluate(Epilogue((formula,)), {ACC: grad}, [argument], ())[0]
-
-
-def _rows(x: Tensor) -> Tensor:
-    """As a matrix. `is_grads_batched` cannot flatten."""
-    return x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
 
 
 def _of_grouped_a(signature: Signature, grad: Tensor, b: Tensor, chosen: Tensor, product: Product) -> Tensor:

@@ -135,10 +135,8 @@ def _in_steps(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]) -
 
 def _product(gemm: Gemm, tensors: Sequence[Tensor]) -> Tensor:
     """A GEMM of a backward pass. The wrappers of `is_grads_batched` look plain, but lack storage."""
-    if not (torch.is_grad_enabled() or is_compiling() or host.is_intercepted()):
-        outs = () if gemm.is_torchs(tensors) else gemm.launch(tensors, (), (), True)
-        if outs is not None:
-            return (outs or gemm.fallback(tensors))[0]
+    if not torch.is_grad_enabled() and is_ours(tensors):
+        return gemm.run(tensors)[0]
     if torch._C._has_storage(tensors[0]) and torch._C._has_storage(tensors[1]):
         return call(gemm, tensors)
     return gemm.fallback(tensors)[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Size as Shape
@@ -61,6 +61,7 @@ class Gemm:
         self._routes: dict[Hashable, Route | None] = {}  # by layout. None: only torch takes such tensors.
         self._recent: tuple[tuple[int, Callable[..., bool], Guard, Route | None], ...] = ()
         self._torchs: dict[tuple[Shape, Shape], tuple[int, Callable[..., bool], Bound]] = {}  # by A and B
+        self.shortcuts: dict[Hashable, Any] = {}  # what callers have made of `bound_for`
         self._all.add(self)
 
     def run(
@@ -155,6 +156,13 @@ class Gemm:
         self._torchs.pop(shapes, None)  # or each call of a winner would come this far
         return False
 
+    def bound_for(self, tensors: Sequence[Tensor]) -> Bound | None:
+        """What runs such tensors where they are aligned, if a recent call had their like and copied none."""
+        for count, is_alike, guard, route in self._recent:
+            if count == len(tensors) and is_alike(*tensors) and (dims := guard.dims(tensors)) is not None:
+                return route.at(dims) if route and not route.copies else None
+        return None
+
     def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The arguments, with each B as (K, N)."""
         slots = self.signature.arguments
@@ -215,6 +223,7 @@ class Gemm:
         for gemm in list(cls._all):
             gemm._routes.clear()
             gemm._torchs.clear()
+            gemm.shortcuts.clear()
             gemm._recent = ()
         ranges.forget()
         routes.retired.clear()

@@ -32,8 +32,8 @@ class Fallback:
         self._added = None if signature.b_count > 1 or signature.grouped else _added_by_gemm(epilogue)
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
         self._in_place = None if weights or self._widens else _in_place(signature, self._added)
-        is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
-        self._one_call = stock.linear if is_layer else stock.matmul if signature == Signature() else None
+        self.is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
+        self._one_call = stock.linear if self.is_layer else stock.matmul if signature == Signature() else None
 
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[float] = (), outs: Sequence[Tensor] = ()

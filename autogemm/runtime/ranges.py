@@ -21,7 +21,7 @@ from autogemm.runtime import invariance, journal
 # The kernels that cost the host more than torch's call does, and so must lead it clearly. Any kernel does
 # where it puts a layer's autograd into Python, and a library's does in a backward pass.
 Dear = Literal["none", "libraries", "all"]
-_CLEAR_SPEEDUP, _CLEAR_US = 1.15, 5
+_CLEAR_SPEEDUP, _CLEAR_US = 1.2, 12
 
 
 class Pending(Protocol):

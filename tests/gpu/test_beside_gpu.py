@@ -42,7 +42,11 @@ def run_until(is_done, step):
 def test_a_winner_takes_over_while_another_thread_captures():
     (model, x), scratch, captures = layer(), torch.zeros(8, device="cuda"), []
     expected, is_over = x.double() @ model.weight.double().T, threading.Event()
-    assert_close(model(x), expected)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        # torch may not allocate from the driver during a capture, so it has all that it needs before.
+        model(x)
+        torch.empty(1 << 25, device="cuda")
 
     def capture():
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -56,7 +60,7 @@ def test_a_winner_takes_over_while_another_thread_captures():
 
     (thread := threading.Thread(target=capture)).start()
     try:
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(stream):
             run_until(lambda: not autogemm.summary().pending, lambda: time.sleep(model(x).dim() / 1e4))
         assert thread.is_alive() and captures
     finally:

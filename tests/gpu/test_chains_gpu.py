@@ -60,7 +60,7 @@ def test_a_weight_is_never_read_before_it_is_written():
 
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_a_block_with_its_norms_fused(monkeypatch, is_quantized, launches):
-    monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
+    monkeypatch.setattr(contest, "winner", lambda *_: (contest.FUSED, 0))
     monkeypatch.setattr(
         contest, "is_promising", lambda *_, **__: True
     )  # a norm reads what the residual's fusion wrote

@@ -19,7 +19,7 @@ def we_always_win(planted, empty_cache, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     monkeypatch.setattr(choices, "stored_result", lambda problem, _: Result(problem, "CPU", "cpu", (ours,)))
     monkeypatch.setattr(contest, "is_promising", lambda *_, **__: True)
-    monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
+    monkeypatch.setattr(contest, "winner", lambda *_: (contest.FUSED, 0))
     torch._dynamo.reset()
     with config.patch({"fx_graph_cache": False, "compile_threads": 1, "cpp.vec_isa_ok": False}):
         yield

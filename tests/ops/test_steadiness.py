@@ -1,6 +1,7 @@
 """What must not change under a running program: a call's bits, torch's settings, the host's memory."""
 
 import contextlib
+import math
 import random
 from dataclasses import replace
 
@@ -93,7 +94,7 @@ def test_a_checkpoints_gradients_are_right_if_a_tune_changes_the_winner_midway(
     assert launches
 
 
-@pytest.mark.parametrize(("torch_us", "trains_on_it"), [(1.1, False), (1.2, True)])
+@pytest.mark.parametrize(("torch_us", "trains_on_it"), [(1.1, False), (1.3, True)])
 def test_autograd_goes_to_python_only_for_a_kernel_that_leads_clearly(torch_us, trains_on_it, launches):
     x, weight = torch.randn(4, 8), torch.randn(8, 8, requires_grad=True)
     autogemm.linear(x, weight.detach())
@@ -107,6 +108,38 @@ def test_autograd_goes_to_python_only_for_a_kernel_that_leads_clearly(torch_us, 
         with torch.no_grad():
             autogemm.linear(x, weight)
     assert len(launches) == 3 + 3 * trains_on_it
+
+
+@pytest.mark.parametrize("has_torch_won", [False, True])
+@pytest.mark.parametrize("needs", [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(("rows", "has_bias"), [((4,), False), ((2, 3), True)])
+def test_a_backward_pass_like_the_last_takes_a_shortcut_and_any_other_does_not(
+    rows, has_bias, needs, has_torch_won, called, launches, monkeypatch
+):
+    def step(grad, x):
+        leaves = x.requires_grad_(needs[0]), torch.randn(12, 8, requires_grad=needs[1])
+        leaves += (torch.randn(12, requires_grad=True),) * has_bias
+        ours, wanted = autogemm.linear(*leaves), [each for each in leaves if each.requires_grad]
+        called.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(lookup, "lookup", torch_has_won if has_torch_won else lookup.lookup)
+            found = torch.autograd.grad(ours, wanted, grad)
+        torch.testing.assert_close(found, torch.autograd.grad(nn.functional.linear(*leaves), wanted, grad))
+        return len(called)
+
+    def usual():
+        return step(torch.randn(*rows, 12), torch.randn(*rows, 8))
+
+    assert [usual() for _ in range(3)] == [sum(needs), 0, 0]
+    assert len(launches) == 3 + 3 * sum(needs) * (not has_torch_won)
+    misaligned = torch.randn(1 + math.prod(rows) * 12)[1:].view(*rows, 12)
+    for grad in (misaligned, torch.randn(12).expand(*rows, 12), torch.randn(*rows, 24)[..., ::2]):
+        assert step(grad, torch.randn(*rows, 8)) == sum(needs)
+    step(torch.randn(*rows, 12), torch.randn(*rows, 16)[..., :8])
+    usual()
+    with SETTINGS["deterministic"]():
+        launches.clear(), usual()
+        assert not launches
 
 
 def test_inference_is_still_fused(called):

@@ -16,7 +16,7 @@ from autogemm.tuning.search import Evaluator
 PAUSE_SECONDS = 0.15  # more only where a few calls of the GEMM itself take longer
 _RACE_SECONDS = 0.06
 _ATTEMPTS = 3
-_MOST_NOISE = 0.06  # a quiet card has a tenth of this
+_MOST_NOISE = 0.06  # far more than a quiet card has
 _DISTURBED = Failure("resources", "other work on the GPU disturbed the timing")
 
 # Asks for so many seconds, and gives the `time.monotonic` at which the program will go on.
