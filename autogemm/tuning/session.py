@@ -112,9 +112,9 @@ class Session:
         """Plans the spans as their sweeps are asked for."""
         yield lambda _: None  # opens an evaluator, whose worker then imports torch during the first plan
         for goal, spans in rounds:
-            # Fast builds gain less from sharing files, and the GPU should not wait long for plans.
-            together = 4 if goal.effort == "quick" else _PLANNED_TOGETHER
-            for chunk in _chunks(spans, 1 if any(span.cells()[1:] for span in spans) else together):
+            # Fast builds gain little from sharing files, and the GPU should not wait for plans.
+            is_slow = goal.effort != "quick" and all(span.exact for span in spans)
+            for chunk in _chunks(spans, _PLANNED_TOGETHER if is_slow else 1):
                 if not self.deadline.has_time():
                     return
                 plans = self._plan(planner, chunk, goal, PRESETS[goal.effort])

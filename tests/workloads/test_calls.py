@@ -29,7 +29,9 @@ def posed(monkeypatch):
     """Makes a call of a tensor function, and gives the Problem that it looked up."""
     seen = []
 
-    def launch(self, tensors, scalars=(), outs=()):
+    def launch(self, tensors, scalars=(), outs=(), if_known=False):
+        if if_known:
+            return None
         seen.append(arrange(self.signature, self.oriented(tensors), outs, scalars).problem())
         return outs
 
