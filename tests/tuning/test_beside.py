@@ -197,6 +197,11 @@ def test_a_disturbed_timing_is_thrown_away(noises, pauses, kept):
     assert timed[0].time_us == kept if kept else isinstance(timed, Failure) and timed.is_transient
 
 
+def test_batch_invariance_gets_a_kernel_on_a_card_that_is_never_quiet():
+    paused = Paused(Scripted(0.3, 0.3, 0.2), lambda _: nullcontext(time.monotonic() + 9))
+    assert paused.race(CELL.problem.replace(batch_invariant=True), [Trial(TORCH)])[0].time_us == 1.2
+
+
 @pytest.mark.parametrize(
     ("problem", "is_worth_it"),
     [

@@ -52,13 +52,14 @@ class Paused(Evaluator):
     ) -> list[Trial] | Failure:
         """A timing is thrown away if it outlasts its pause, or if another stream or thread ran through it."""
         device = self.worker.device
-        for _ in range(_ATTEMPTS):
+        for attempt in range(1, _ATTEMPTS + 1):
             with self._pause(max(PAUSE_SECONDS, 2e-6 * samples * least_us(problem, device))) as until:
                 timed = measure()
                 is_in_time = time.monotonic() < until
             if isinstance(timed, Failure):
                 return timed
-            is_steady = device.kind != "cuda" or statistics.median(x.noise for x in timed) < _MOST_NOISE
-            if is_in_time and is_steady:
+            # Batch invariance has no fallback, so on a card that is never quiet any sound kernel must do.
+            is_judged = device.kind == "cuda" and not (problem.batch_invariant and attempt == _ATTEMPTS)
+            if is_in_time and (not is_judged or statistics.median(x.noise for x in timed) < _MOST_NOISE):
                 return timed
         return _DISTURBED
