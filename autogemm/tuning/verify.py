@@ -1,5 +1,6 @@
 """Checks a kernel, element by element, against a float64 reference."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,11 +21,11 @@ from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
 from autogemm.tuning.samples import POISON, raw_bytes
 
-# These keep the verifier within about 1 GB.
-_CHUNK_ELEMENTS = 1 << 22  # of an output, in a dozen float64 temporaries
-_SLAB_ELEMENTS = 1 << 25
-_HELD_ELEMENTS = 1 << 26
-_COMPARED_BYTES = 1 << 26
+# These keep the verifier within about 0.5 GB.
+_CHUNK_ELEMENTS = 1 << 21  # of an output, in a dozen float64 temporaries
+_SLAB_ELEMENTS = 1 << 24
+_HELD_ELEMENTS = 1 << 25
+_HASHED_LINES, _LINE_WORDS = 1 << 13, 1 << 10  # a line is shorter than the guard bytes that end a buffer
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 _ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
@@ -63,7 +64,7 @@ class Verifier:
         self._inputs = [operands[slot.name] for slot in operands.signature.arguments]
         self._input_checksum = checksum(self._inputs)
         self._held: list[_Piece] | None = None
-        self._passed: list[Tensor] = []  # the last outputs that matched the reference, as bytes
+        self._passed: Tensor | None = None  # the hashes of the last outputs that matched the reference
         self._by_group, self._order = _sorted_by_group(operands)
 
     def fault(self, run: Callable[[], object]) -> str | None:
@@ -72,14 +73,12 @@ class Verifier:
         Most kernels give the same bits as the one before, and need no second look at the reference.
         """
         outs = self._operands.having("out")
-        self._poison_and(run)
-        if not self._has_passed():
-            self._passed = []
+        hashes = self._hashes_after(run)
+        if self._passed is None or not torch.equal(hashes, self._passed):
             if problem := _mismatch([out[:, self._order] for out in outs], self._reference()):
                 return problem
-            self._passed = [run.clone() for run in self._out_bytes()]
-        self._poison_and(run)
-        if not self._has_passed():
+            self._passed = hashes
+        if not torch.equal(self._hashes_after(run), hashes):
             return "two runs gave different bits"
         for out in outs:
             out.view(_INTEGERS[out.element_size()]).fill_(-1)
@@ -100,22 +99,29 @@ class Verifier:
 
         return _mismatch([out[:, self._order] for out in outs], map(widened, self._reference()))
 
-    def _has_passed(self) -> bool:
-        return bool(self._passed) and all(map(torch.equal, self._out_bytes(), self._passed))
-
-    def _out_bytes(self) -> list[Tensor]:
-        return [run for out in self._operands.having("out") for run in raw_bytes(out).split(_COMPARED_BYTES)]
-
     def _reference(self) -> Iterable[_Piece]:
         outs = self._operands.having("out")
         if self._held is None and len(outs) * outs[0].numel() <= _HELD_ELEMENTS:
             self._held = _joined(list(_pieces(self._problem, self._by_group)))
         return _pieces(self._problem, self._by_group) if self._held is None else self._held
 
-    def _poison_and(self, run: Callable[[], object]) -> None:
-        for out in self._operands.having("out"):
-            raw_bytes(out).fill_(POISON)
+    def _hashes_after(self, run: Callable[[], object]) -> Tensor:
+        """Poisons the outputs, runs, and hashes them. A copy to compare with would double their memory."""
+        buffers = [raw_bytes(out).fill_(POISON) for out in self._operands.having("out")]
         run()
+        return torch.cat([hashes for buffer in buffers for hashes in _hashed_lines(buffer)])
+
+
+def _hashed_lines(buffer: Tensor) -> Iterator[Tensor]:
+    """Each word has a random factor of its own, so two lines that differ agree with a chance under 2**-32."""
+    lines = buffer[: len(buffer) // 4 * 4].view(torch.int32).unfold(0, _LINE_WORDS, _LINE_WORDS)
+    return ((some * _factors(buffer.device)).sum(1) for some in lines.split(_HASHED_LINES))
+
+
+@functools.cache
+def _factors(where: torch.device) -> Tensor:
+    random = torch.Generator().manual_seed(0)
+    return torch.randint(-(2**63), 2**63 - 1, (_LINE_WORDS,), generator=random, device="cpu").to(where)
 
 
 def _sorted_by_group(operands: Operands) -> tuple[Operands, Tensor | slice]:

@@ -78,7 +78,17 @@ def test_bits_that_have_passed_are_not_checked_again_and_others_are(monkeypatch)
     verdicts = [
         verifier.fault(lambda x=x: operands["out0"].copy_(x)) for x in (value, value, -value, -value, value)
     ]
-    assert ([bool(each) for each in verdicts], len(checks)) == ([False, False, True, True, False], 4)
+    assert ([bool(each) for each in verdicts], len(checks)) == ([False, False, True, True, False], 3)
+
+
+@pytest.mark.parametrize("places", [(0, 2), (5, 1029), (-1, -2)], ids=["in a line", "two lines", "the last"])
+def test_values_that_have_passed_fail_when_two_change_places(places):
+    problem = Problem(50, 300, 272, dtype="fp32")
+    operands = samples.sample(problem, torch.device("cpu"))
+    verifier, value = verify.Verifier(problem, operands), fallback.run(operands)[0].clone()
+    assert verifier.fault(lambda: operands["out0"].copy_(value)) is None
+    value.view(-1)[list(places)] = value.view(-1)[list(places[::-1])]
+    assert verifier.fault(lambda: operands["out0"].copy_(value)).startswith("2 elements are wrong")
 
 
 @pytest.mark.parametrize("scaling", ["row", "block"])
