@@ -45,7 +45,7 @@ def _count(name: str) -> int | None:
 
 # Each gives None where its variable is not set.
 cuda_home = partial(_path, "CUDA_HOME")
-cutlass_dir = partial(_path, "AUTOGEMM_CUTLASS_DIR")
+cutlass_dir = partial(_text, "AUTOGEMM_CUTLASS_DIR")
 effort = partial(_choice, "AUTOGEMM_EFFORT", EFFORTS)
 families = partial(_text, "AUTOGEMM_FAMILIES")
 max_m = partial(_count, "AUTOGEMM_MAX_M")

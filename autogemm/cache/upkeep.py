@@ -24,6 +24,7 @@ _OWN_FILES = (
     rf"catalogs/({KEY}\.json|{ASIDE})",
     rf"links/{KEY}/(cutlass_library|{ASIDE})",
     rf"wheels/{KEY}/.+",
+    rf"checkouts/{KEY}/.+",
     rf"toolchains/({KEY}\.json|{ASIDE})",
     r"scratch/tmp\w{8}/.+",
     rf"locks/{KEY}\.lock",

@@ -10,7 +10,7 @@ from autogemm.cli import options, output, tables
 from autogemm.cli.options import argument, option
 from autogemm.errors import InputError
 
-_VERSION = "A checkout, an unpacked wheel, a wheel file, a version to download, a snapshot, or 'installed'."
+_VERSION = "A checkout, git+URL@TAG, a wheel, a version to download, a snapshot, or 'installed'."
 
 
 def check_upgrade(

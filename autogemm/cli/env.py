@@ -131,7 +131,7 @@ def _kernel(compiler: str) -> str:
 
 def _cutlass() -> str:
     found = locate()
-    return f"{found.version} at {found.generator}"
+    return f"{found.version}{found.commit_note} at {found.generator}"
 
 
 def _cache() -> str:

@@ -2,5 +2,15 @@
 
 from autogemm.cutlass_bridge.catalog import GeneratorError, Operation, mainloops, survey
 from autogemm.cutlass_bridge.installation import Installation, locate
+from autogemm.cutlass_bridge.repository import Repository, is_url
 
-__all__ = ["GeneratorError", "Installation", "Operation", "locate", "mainloops", "survey"]
+__all__ = [
+    "GeneratorError",
+    "Installation",
+    "Operation",
+    "Repository",
+    "is_url",
+    "locate",
+    "mainloops",
+    "survey",
+]

@@ -5,13 +5,18 @@ from __future__ import annotations
 import importlib.machinery
 import os
 import re
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from autogemm import cache, settings
-from autogemm.errors import ToolchainError
+from autogemm.cache import locks
+from autogemm.cutlass_bridge.repository import Repository, is_url
+from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import digest
+from autogemm.log import logger
 from autogemm.templates import tree_digest
 
 PACKAGE = "cutlass_library"
@@ -22,6 +27,10 @@ _LAYOUTS = (
     (f"python/{PACKAGE}", "include"),  # a checkout
     ("tools/library/scripts", "include"),  # a checkout before 3.2.1
 )
+_COMMIT = "autogemm-commit"  # a file that we add to a copy from a repository
+
+# Why a repository could not be fetched. A program asks for CUTLASS often, and waits for the network once.
+_unfetched: dict[tuple[Repository, Path], str] = {}
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,41 @@ class Installation:
             if os.path.isfile(root / generator / "generator.py") and os.path.isdir(root / include):
                 return cls(root, root / generator, root / include)
         return None
+
+    @classmethod
+    def kept(cls, home: Path, origin: str, fill: Callable[[Path], object]) -> Installation:
+        """The copy at `home` in the cache. If there is none, one process has `fill` write it to a new folder.
+
+        That folder is then renamed into place, so a copy in the cache is always whole.
+        """
+        if found := cls.at(home):
+            return found
+        with locks.adding(), locks.entry(home.name):
+            if not cls.at(home):
+                with cache.scratch() as folder, cache.writing(home):
+                    fill(aside := folder / "copy")
+                    if cls.at(aside):
+                        shutil.rmtree(home, ignore_errors=True)
+                        aside.rename(home)
+            if found := cls.at(home):
+                return found
+        raise ToolchainError(f"{origin} holds no {PACKAGE} with headers; give a copy of CUTLASS")
+
+    @classmethod
+    def fetched(cls, repository: Repository) -> Installation:
+        """Fetched once: if the tag or branch moves later, the copy stays at its commit."""
+
+        def fill(folder: Path) -> None:
+            logger().info("fetching %s", repository)
+            paths = ["CMakeLists.txt", *(path for layout in _LAYOUTS for path in layout)]
+            cache.write_bytes(folder / _COMMIT, repository.fetch(paths, folder).encode())
+
+        return cls.kept(_home(repository), str(repository), fill)
+
+    @property
+    def commit(self) -> str:
+        """Empty, unless we fetched it."""
+        return _text(self.path / _COMMIT)
 
     @cached_property
     def version(self) -> str:
@@ -74,11 +118,18 @@ class Installation:
         """The version, and what tells a patched copy from the release."""
         return f"{self.version}+{self.content_digest[:8]}"
 
+    @property
+    def commit_note(self) -> str:
+        """To follow the version, in what people read."""
+        return f" (commit {self.commit[:12]})" if self.commit else ""
+
 
 def locate() -> Installation:
     """AUTOGEMM_CUTLASS_DIR, or else the package nvidia-cutlass. Raises ToolchainError."""
     if chosen := settings.cutlass_dir():
-        if found := Installation.at(chosen):
+        if is_url(chosen):
+            return _from_setting(chosen)
+        if found := Installation.at(Path(os.path.expanduser(chosen))):
             return found
         raise ToolchainError(
             f"AUTOGEMM_CUTLASS_DIR is {chosen}, which is neither a checkout of CUTLASS nor an unpacked "
@@ -89,6 +140,27 @@ def locate() -> Installation:
         if found := Installation.at(Path(folder)) or Installation.at(Path(folder).parent.parent):
             return found
     raise ToolchainError("CUTLASS was not found; pip install nvidia-cutlass, or set AUTOGEMM_CUTLASS_DIR")
+
+
+def _from_setting(text: str) -> Installation:
+    try:
+        repository = Repository.parse(text)
+    except ToolchainError as error:
+        raise ToolchainError(f"AUTOGEMM_CUTLASS_DIR cannot be read: {error}") from None
+    if found := Installation.at(home := _home(repository)):
+        return found
+    if settings.mode() != "tune":  # a server builds nothing, and must not wait for the network
+        raise ToolchainError(f"{repository} is not in the cache, and only AUTOGEMM_MODE=tune fetches it")
+    if (repository, home) not in _unfetched:
+        try:
+            return Installation.fetched(repository)
+        except (ToolchainError, CacheError) as error:
+            _unfetched[repository, home] = str(error)
+    raise ToolchainError(_unfetched[repository, home])
+
+
+def _home(repository: Repository) -> Path:
+    return cache.root() / "checkouts" / digest(str(repository))
 
 
 def _text(path: Path) -> str:

@@ -41,7 +41,7 @@ def check_upgrade(
     """What moving from one version of CUTLASS to another breaks, as `autogemm check-upgrade` tells it.
 
     old, new:  a checkout, an unpacked wheel, a wheel file, a version of nvidia-cutlass to download,
-               a snapshot, or "installed".
+               git+URL@TAG, a snapshot, or "installed".
     arch:      by default that of a snapshot, or else of the GPU, or else sm_90a.
     compile:   False stops after the catalog, in seconds.
     threshold: the slowdown, in percent, that is a regression if it is also past the noise.
@@ -90,7 +90,7 @@ def _bench(device: Device) -> str:
 def _side(found: Installation | Evidence, device: Device) -> Side:
     if isinstance(found, Evidence):
         return Side(found)
-    return Side(Evidence(found.identity, device.arch), CutlassFamily(found))
+    return Side(Evidence(found.identity + found.commit_note, device.arch), CutlassFamily(found))
 
 
 class _Check:

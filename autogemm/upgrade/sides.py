@@ -6,16 +6,15 @@ import shutil
 import sys
 import zipfile
 import zlib
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from autogemm import cache
-from autogemm.cache import locks
 from autogemm.cache.binaries import checksum
 from autogemm.compiler.backends import package_version
 from autogemm.compiler.diagnostics import last_line
 from autogemm.compiler.processes import execute
-from autogemm.cutlass_bridge import Installation, locate
+from autogemm.cutlass_bridge import Installation, Repository, is_url, locate
 from autogemm.errors import InputError, ToolchainError
 from autogemm.kernel import digest
 from autogemm.upgrade.evidence import Evidence
@@ -31,27 +30,30 @@ def resolve(side: str | os.PathLike[str]) -> Installation | Evidence:
     """A path that exists wins over a version of the same spelling. Raises InputError."""
     if not isinstance(side, str | os.PathLike) or not str(side).strip():
         raise InputError(f"a version of CUTLASS is a path or a number such as '4.2.0', not {side!r}")
+    try:
+        return _resolve(os.fspath(side))
+    except ToolchainError as error:
+        raise InputError(str(error)) from None
+
+
+def _resolve(side: str) -> Installation | Evidence:
+    if is_url(side):
+        return Installation.fetched(Repository.parse(side))
     path = Path(os.path.expanduser(side))
     if os.path.isdir(path):
-        return _found(path, f"{side} is neither a checkout of CUTLASS nor an unpacked nvidia-cutlass wheel")
+        if installation := Installation.at(path):
+            return installation
+        raise InputError(f"{side} is neither a checkout of CUTLASS nor an unpacked nvidia-cutlass wheel")
     if os.path.exists(path):
         return _from_wheel(path) if path.suffix == ".whl" or zipfile.is_zipfile(path) else Evidence.read(path)
     if side == INSTALLED:
-        try:
-            return locate()
-        except ToolchainError as error:
-            raise InputError(str(error)) from None
-    if version := _VERSION.fullmatch(str(side)):
-        return _unpacked(digest("nvidia-cutlass", version[1]), lambda folder: _download(version[1], folder))
+        return locate()
+    if version := _VERSION.fullmatch(side):
+        return _from_index(version[1])
     raise InputError(
-        f"{side} does not exist; give a checkout, a wheel, a snapshot, a version like 4.2.0, or {INSTALLED}"
+        f"{side} does not exist; give a checkout, git+URL@TAG, a wheel, a snapshot, a version like 4.2.0, "
+        f"or {INSTALLED}"
     )
-
-
-def _found(path: Path, otherwise: str) -> Installation:
-    if installation := Installation.at(path):
-        return installation
-    raise InputError(otherwise)
 
 
 def _from_wheel(wheel: Path) -> Installation:
@@ -59,24 +61,15 @@ def _from_wheel(wheel: Path) -> Installation:
         key = checksum(wheel.read_bytes())
     except OSError as error:
         raise InputError(f"cannot read {wheel}: {error.strerror}") from None
-    return _unpacked(key, lambda _: wheel)
+    return Installation.kept(cache.root() / "wheels" / key, wheel.name, partial(_extract, wheel))
 
 
-def _unpacked(key: str, get_wheel: Callable[[Path], Path]) -> Installation:
-    """Unpacked aside and renamed into place, so that a folder in the cache is always whole."""
-    home = cache.root() / "wheels" / key
-    with locks.entry(key):
-        if installation := Installation.at(home):
-            return installation
-        with cache.scratch() as folder, cache.writing(home):
-            wheel, unpacked = get_wheel(folder), folder / "unpacked"
-            _extract(wheel, unpacked)
-            _found(
-                unpacked, f"{wheel.name} holds no cutlass_library with headers; give a nvidia-cutlass wheel"
-            )
-            shutil.rmtree(home, ignore_errors=True)
-            unpacked.rename(home)
-    return _found(home, f"{home} has gone; try again")
+def _from_index(version: str) -> Installation:
+    return Installation.kept(
+        cache.root() / "wheels" / digest("nvidia-cutlass", version),
+        f"nvidia-cutlass {version}",
+        lambda folder: _extract(_download(version, folder.parent), folder),
+    )
 
 
 def _extract(wheel: Path, folder: Path) -> None:
