@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 import autogemm
 from autogemm import Problem, device
 from autogemm.cache import store
+from autogemm.ops import operator
 from autogemm.problem.span import Span
 from autogemm.tuning import api
 
@@ -59,8 +61,12 @@ def new_sizes(n: int = 5120, k: int = 3584) -> None:
     show(f"{len(rounds)} new M, x{n}x{k}", "its table's", rounds)
 
 
+@mock.patch.object(operator, "_choosy", lambda gemm, _: gemm)
 def with_backward() -> None:
-    """The gradients of both operands, as a layer that trains has them."""
+    """The gradients of both operands, as a layer that trains has them.
+
+    These kernels save too little to be given such a layer. They are forced on it, to show what one costs.
+    """
 
     def step(linear: Linear) -> object:
         return torch.autograd.grad(linear(x, weight), (x, weight), grad)

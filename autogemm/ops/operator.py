@@ -64,7 +64,11 @@ def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]
     # Both passes of a checkpoint must save the same tensors, whoever runs the GEMM in each.
     if signature.grouped or signature.b.packing or host.has_saved_tensor_hooks():
         outs: Sequence[Tensor] | None = trained.run(tensors, scalars)
-    elif not (outs := (trained if host.may_be_recomputed() else _choosy(trained)).launch(tensors, scalars)):
+    else:
+        outs = (trained if host.may_be_recomputed() else _choosy(trained, tensors[0])).launch(
+            tensors, scalars
+        )
+    if not outs:
         return gemm.fallback(tensors, scalars)[0]  # torch has won, and its own autograd costs the host least
     joined = _join((trained, scalars, outs, _product), *tensors)
     return joined if isinstance(joined, Tensor) else joined[0]
@@ -83,7 +87,7 @@ def known_linear(gemm: Gemm, tensors: Sequence[Any]) -> Tensor | None:
     if needs_grad := host.needs_grad(tensors):
         if host.may_be_recomputed():
             return None
-        gemm = _choosy(gemm)
+        gemm = _choosy(gemm, tensors[0])
     if gemm.is_torchs(tensors, not needs_grad):
         return stock.linear(*tensors)
     if host.is_intercepted() or (outs := gemm.launch(tensors, (), (), True)) is None:
@@ -93,9 +97,13 @@ def known_linear(gemm: Gemm, tensors: Sequence[Any]) -> Tensor | None:
     return _join((gemm, (), outs, _product), *tensors) if needs_grad else outs[0]
 
 
+def _choosy(gemm: Gemm, x: Tensor) -> Gemm:
+    """For a call whose gradient torch's own autograd would otherwise take. A replay needs no Python."""
+    return gemm if x.is_cuda and host.is_capturing_on(x.get_device()) else _dear(gemm)
+
+
 @functools.cache
-def _choosy(gemm: Gemm) -> Gemm:
-    """Its twin for a call whose gradient torch's own autograd would otherwise take."""
+def _dear(gemm: Gemm) -> Gemm:
     return gemm_for(gemm.signature, gemm.check, gemm.weights, "all")
 
 

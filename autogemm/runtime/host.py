@@ -118,9 +118,12 @@ def allows_tf32() -> bool:
 
 
 def is_capturing(device: Device) -> bool:
+    return device.kind == "cuda" and is_capturing_on(device.index or 0)
+
+
+def is_capturing_on(index: int) -> bool:
     """The default stream never is, which takes a tenth of the time to see."""
-    is_on_side_stream = device.kind == "cuda" and current_stream(device.index or 0)
-    return bool(is_on_side_stream) and torch.cuda.is_current_stream_capturing()
+    return bool(current_stream(index)) and torch.cuda.is_current_stream_capturing()
 
 
 def device_of(where: torch.device) -> Device | None:

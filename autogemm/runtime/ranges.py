@@ -18,10 +18,11 @@ from autogemm.problem.problem import MAX_SIZE, Problem
 from autogemm.problem.span import Size, cells
 from autogemm.runtime import invariance, journal
 
-# The kernels that cost the host more than torch's call does, and so must lead it clearly. Any kernel does
-# where it puts a layer's autograd into Python, and a library's does in a backward pass.
+# The kernels that cost the host more than torch's call does, and so must save the GPU as much. Any kernel
+# does where it puts a layer's autograd into Python, and a library's does in a backward pass. A large ratio
+# is not enough: where GEMMs are short, the host sets the pace.
 Dear = Literal["none", "libraries", "all"]
-_CLEAR_SPEEDUP, _CLEAR_US = 1.2, 12
+_HOST_US = 12
 
 
 class Pending(Protocol):
@@ -147,7 +148,7 @@ def stored_result(problem: Problem, device: Device) -> Result | None:
 
 def _leads(kernel: Trial, found: Range) -> bool:
     ours, torch = kernel.time_us, found.result and found.result.baseline_us
-    return not (ours and torch) or torch > min(_CLEAR_SPEEDUP * ours, ours + _CLEAR_US)
+    return not (ours and torch) or torch > ours + _HOST_US
 
 
 def _last(met: Met) -> int:
