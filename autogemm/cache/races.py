@@ -16,15 +16,25 @@ from autogemm.cache.schema import KEY, MODEL, Amount
 from autogemm.problem import Problem
 
 Times = dict[str, float]  # microseconds, by the contender's name
+FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
 
 RACE = re.compile(rf"races/{MODEL}/{KEY}\.json")
 
 
 def load(model: str, key: str, toolchain: Mapping[str, str | None]) -> Times | None:
     entry = cache.read_entry(_path(model, key)) or {}
-    if entry.get("toolchain") == toolchain:
-        with contextlib.suppress(ValueError):
-            return msgspec.convert(entry.get("times"), dict[str, Amount])
+    return _times(entry) if entry.get("toolchain") == toolchain else None
+
+
+def gain(model: str, key: str) -> float:
+    """Of a fusion over the code that it replaced; 0 if that is no longer known."""
+    times = _times(cache.read_entry(_path(model, key)) or {}) or {}
+    return round(times.get(UNFUSED, 0) / times[FUSED], 2) if times.get(FUSED) else 0
+
+
+def _times(entry: Mapping[str, Any]) -> Times | None:
+    with contextlib.suppress(ValueError):
+        return msgspec.convert(entry.get("times"), dict[str, Amount])
     return None
 
 

@@ -11,7 +11,8 @@ from torch._inductor import config, custom_graph_pass, list_mode_options
 from autogemm import cache, families, settings
 from autogemm.cache import store
 from autogemm.errors import InputError
-from autogemm.inductor import tuning
+from autogemm.imports import when_imported
+from autogemm.inductor import guessing, tuning
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
@@ -64,6 +65,7 @@ def compile_graph(
 
 _options = options
 callback_handler.register_start_callback(tuning.expect)  # Dynamo takes as long as the worker to start
+when_imported("torch._inductor.compile_fx", guessing.install)
 
 
 def _is_option(name: str) -> bool:

@@ -1,23 +1,29 @@
 """Our work on a graph before it is lowered: tune all its GEMMs together, and keep the fusions that win."""
 
 import contextlib
+import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch._inductor import config
+from torch._inductor.virtualized import V
+from torch._subclasses import FakeTensorMode
 from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
+from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.device import Device
-from autogemm.inductor import tuning
+from autogemm.inductor import guessing, tuning
 from autogemm.inductor.caching import or_stock
+from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import norms, sites
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
+from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import aten, same, value
 from autogemm.problem.span import Span
@@ -32,11 +38,7 @@ def optimize(graph: Graph) -> None:
         for where in dict.fromkeys(value(node).device for node in gemms):
             if device := tuning.served_device(where):
                 _prepare(graph, [node for node in gemms if value(node).device == where], device)
-                with Rewriter(graph) as rewriter:
-                    (_make_invariant if is_invariant else _optimize)(graph, where, device, rewriter)
-                if config.epilogue_fusion and not (config.emulate_precision_casts or is_invariant):
-                    with Rewriter(graph) as rewriter:
-                        _fuse_norms(graph, where, device, rewriter)
+                (_make_invariant if is_invariant else _optimize)(graph, where, device)
 
 
 def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
@@ -55,51 +57,80 @@ def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
                     rewriter.to_reduction(node)
 
 
-def _optimize(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
+def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     products = [site for site in map(sites.read, graph.nodes) if site and value(site.node).device == where]
     calls = {site.node: call for site in products if (call := site.call())}
     products = [site for site in products if site.node in calls]
     fusions = []
-    if config.epilogue_fusion and not config.emulate_precision_casts:
+    if may_fuse := config.epilogue_fusion and not config.emulate_precision_casts:
         with or_stock("look for fusions"):
             fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
-    recalled = {id(x): known for x in fusions if (known := contest.recalled(x, device))}
-    own = [call for call in calls.values() if call.to_tune(device)]
+    recalled = {id(x): verdict for x in fusions if (verdict := contest.recalled(x, device))}
     new = [fusion for fusion in fusions if id(fusion) not in recalled]
-    calls_to_tune = *own, *(call for fusion in new for call in (fusion.call, *contest.rivals(fusion)))
-    jobs = [Span.exactly(call.problem) for call in calls_to_tune]
-    tuning.tune_missing(jobs, device, meanwhile=lambda: contest.rehearse(new, device))
-
     fused = {site.node for fusion in fusions for site in fusion.products}
+    own = [call for node, call in calls.items() if node not in fused and call.to_tune(device)]
+    jobs = [Span.exactly(call.problem) for call in (*own, *(y for x in new for y in contest.to_tune(x)))]
+    rehearse = functools.partial(contest.rehearse, new, device)
+
+    if guessing.may_begin() and tuning.start(jobs, device, rehearse):
+        twin = copy.deepcopy(graph)
+        _apply(graph, products, calls, [(x, recalled.get(id(x), FUSED)) for x in fusions])
+        guessing.holds_if(functools.partial(_comes_to, _outline(graph), twin, V.fake_mode, where, device))
+        return
+    tuning.tune_missing(jobs, device, rehearse)
     singles = [
         Fusion.alone(site, calls[site.node])
         for site in products
         if site.node not in fused and _is_stock_reduction(site.node, device)
     ]
     # All are raced before any is applied, while each still refers to the graph that it was found in.
-    changes = []
+    verdicts = []
     for fusion in (*fusions, *singles):
         with or_stock("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
-            verdict, gain = recalled.get(id(fusion)) or contest.winner(fusion, device, may_reduce)
-            if verdict != contest.UNFUSED:
-                changes.append((replace(fusion, call=replace(fusion.call, gain=gain)), verdict))
-    for fusion, verdict in changes:
-        for site in fusion.products:
-            del calls[site.node]
-            if verdict == contest.REDUCTION:
-                rewriter.to_reduction(site.node)
-        if verdict == contest.FUSED:
-            rewriter.fuse(fusion)
-    won = [fusion.call for fusion, verdict in changes if verdict == contest.FUSED]
+            verdicts.append((fusion, recalled.get(id(fusion)) or contest.winner(fusion, device, may_reduce)))
     # Only what has won is worth a whole range.
-    tuning.tune_missing([job for call in (*calls.values(), *won) for job in call.to_tune(device)], device)
-    for site in products:
-        if site.is_direct and site.node in calls:
-            rewriter.fuse(Fusion.alone(site, calls[site.node]))
+    kept = _apply(graph, products, calls, verdicts)
+    tuning.tune_missing([job for call in kept for job in call.to_tune(device)], device)
+    if may_fuse:
+        _fuse_norms(graph, where, device)
 
 
-def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
+def _apply(
+    graph: Graph, products: Sequence[Site], calls: Mapping[Node, Call], verdicts: Sequence[tuple[Fusion, str]]
+) -> list[Call]:
+    """Rewrites the graph as its races have ended, and gives the calls that it then has."""
+    changes = [(fusion, verdict) for fusion, verdict in verdicts if verdict != UNFUSED]
+    replaced = {site.node for fusion, _ in changes for site in fusion.products}
+    plain = [site for site in products if site.node not in replaced]
+    with Rewriter(graph) as rewriter:
+        for fusion, verdict in changes:
+            if verdict == FUSED:
+                rewriter.fuse(replace(fusion, call=replace(fusion.call, race=contest.name_of(fusion))))
+            else:
+                for site in fusion.products:
+                    rewriter.to_reduction(site.node)
+        for site in plain:
+            if site.is_direct:
+                rewriter.fuse(Fusion.alone(site, calls[site.node]))
+    return [*(calls[x.node] for x in plain), *(x.call for x, verdict in changes if verdict == FUSED)]
+
+
+def _comes_to(
+    guessed: list[object], graph: Graph, fake_mode: FakeTensorMode, where: torch.device, device: Device
+) -> bool:
+    """Waits for the tuner, and tells whether the races make of this graph what was guessed."""
+    with V.set_fake_mode(fake_mode), _disable_current_modes():
+        tuning.finish(device)
+        _optimize(graph, where, device)
+    return _outline(graph) == guessed
+
+
+def _outline(graph: Graph) -> list[object]:
+    return [node.args[1] if node.target is planned_gemm else node.target for node in graph.nodes]
+
+
+def _make_invariant(graph: Graph, where: torch.device, device: Device) -> None:
     """Every GEMM becomes a call of ours. None is fused, since what can be fused depends on M."""
     fusions = []
     for node in graph.nodes:
@@ -114,11 +145,12 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device, rewriter:
                     "compile with static sizes",
                 )
     tuning.tune_missing([job for fusion in fusions for job in fusion.call.to_tune(device)], device)
-    for fusion in fusions:
-        rewriter.fuse(fusion)
+    with Rewriter(graph) as rewriter:
+        for fusion in fusions:
+            rewriter.fuse(fusion)
 
 
-def _fuse_norms(graph: Graph, where: torch.device, device: Device, rewriter: Rewriter) -> None:
+def _fuse_norms(graph: Graph, where: torch.device, device: Device) -> None:
     gemms = [
         sites.of_fused(node) if node.target is planned_gemm else sites.read(node) for node in graph.nodes
     ]
@@ -126,10 +158,11 @@ def _fuse_norms(graph: Graph, where: torch.device, device: Device, rewriter: Rew
         fusion for site in gemms if site and value(site.a).device == where and (fusion := norms.find(site))
     ]
     tuning.tune_missing([Span.exactly(fusion.call.problem) for fusion in fusions], device)
-    for fusion in fusions:
-        with or_stock("race a fusion"):
-            if contest.norm_wins(fusion, device):
-                rewriter.fuse(fusion)
+    with Rewriter(graph) as rewriter:
+        for fusion in fusions:
+            with or_stock("race a fusion"):
+                if contest.norm_wins(fusion, device):
+                    rewriter.fuse(fusion)
 
 
 def _is_stock_reduction(node: Node, device: Device) -> bool:

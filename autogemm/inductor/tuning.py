@@ -52,6 +52,16 @@ def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], N
         caching.leave_uncached()
 
 
+def start(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None]) -> bool:
+    """As `awaited.start`. A server's graph waits for whole ranges, which outlast any compile."""
+    return not is_a_server and awaited.start(jobs, device, seconds_left(), meanwhile)
+
+
+def finish(device: Device) -> None:
+    with spending():
+        awaited.finish(device)
+
+
 def seconds_left() -> float | None:
     budget = settings.budget()
     return None if budget is None else max(0, budget - _spent[CompileContext.current_compile_id()])

@@ -33,21 +33,44 @@ def tune_missing(
     if not settings.tunes_or_records():
         return False
     with or_torch("tune"):
-        scope, counts = _scope(device), Counter(jobs)
-        missing = [job for job in counts if is_missing(job, device)]
-        wanted = [job for job in missing if _identity(scope, job) not in _unfinished]
+        scope, (missing, wanted) = _scope(device), _missing(jobs, device)
         if scope in _troubled or not wanted:
             return not missing
-        wanted.sort(key=lambda job: -counts[job] * least_us(job.problem, device))
         with noting_trouble(device):
             if settings.mode() == "record":
                 untuned.add(wanted)
             elif budget is None or budget > 0:
-                _tune(wanted, device, budget, meanwhile)
+                _tune(wanted, device, budget, meanwhile, True)
         left = [_identity(scope, job) for job in missing if is_missing(job, device)]
         _unfinished.update(left)
         return not left
     return False
+
+
+def start(jobs: Iterable[Span], device: Device, budget: float | None, meanwhile: Callable[[], None]) -> bool:
+    """As `tune_missing`, but returns after `meanwhile`, and tells whether the tuner has begun.
+
+    If so, the caller must keep off the GPU until it has called `finish`.
+    """
+    with or_torch("tune"):
+        if may_tune(device) and budget != 0 and (wanted := _missing(jobs, device)[1]):
+            with noting_trouble(device):
+                _tune(wanted, device, budget, meanwhile, False)
+            return True
+    return False
+
+
+def finish(device: Device) -> None:
+    with or_torch("tune"), noting_trouble(device), (tuner := link.to(device)).lock:
+        tuner.finish()
+
+
+def _missing(jobs: Iterable[Span], device: Device) -> tuple[list[Span], list[Span]]:
+    """Those that nothing serves, and those of them that are worth a try, the costliest first."""
+    scope, counts = _scope(device), Counter(jobs)
+    missing = [job for job in counts if is_missing(job, device)]
+    wanted = (job for job in missing if _identity(scope, job) not in _unfinished)
+    return missing, sorted(wanted, key=lambda job: -counts[job] * least_us(job.problem, device))
 
 
 def is_missing(job: Span, device: Device) -> bool:
@@ -93,7 +116,11 @@ def _identity(scope: object, job: Span) -> object:
 
 
 def _tune(
-    jobs: Sequence[Span], device: Device, budget: float | None, meanwhile: Callable[[], None] | None
+    jobs: Sequence[Span],
+    device: Device,
+    budget: float | None,
+    meanwhile: Callable[[], None] | None,
+    waits: bool,
 ) -> None:
     deadline = time.monotonic() + (budget or math.inf)
     with (tuner := link.to(device)).lock:
@@ -102,4 +129,4 @@ def _tune(
             tuner.send(Request("search", jobs, is_awaited=True, budget=left))
             if meanwhile:
                 meanwhile()
-            tuner.finish()
+            tuner.finish() if waits else tuner.pause_ahead()

@@ -12,6 +12,7 @@ import autogemm
 from autogemm import device
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Trial
+from autogemm.inductor import guessing
 from autogemm.tuning import client
 from autogemm.tuning.beside import cells, link
 
@@ -93,6 +94,37 @@ def test_the_worker_gives_way_when_memory_runs_short(monkeypatch):
         monkeypatch.setattr(client, "SPARED_MEMORY", 0.9999)
         worker.release_memory()
         assert worker._process is None
+
+
+def test_a_first_compile_works_on_a_guess_and_ends_tuned(monkeypatch, launches):
+    guesses, holds_if = [], guessing.holds_if
+    monkeypatch.setattr(guessing, "holds_if", lambda check: (guesses.append(check), holds_if(check)))
+    (model, x), (up, _) = layer(), layer()
+    weights = model.weight, up.weight
+
+    def gated(x, gate, up):
+        return nn.functional.silu(x @ gate.T) * (x @ up.T)
+
+    result = torch.compile(gated, backend="autogemm")(x, *weights)
+    assert_close(result, gated(*(each.double() for each in (x, *weights))))
+    assert guesses and launches[-1].signature.gated and not autogemm.summary().pending
+
+
+def test_a_captured_training_step_gets_the_kernels_that_an_eager_one_declines(launches):
+    (model, x), graph = layer(), torch.cuda.CUDAGraph()
+    with torch.enable_grad():
+        x.requires_grad_()
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            stream.wait_stream(torch.cuda.default_stream())
+            torch.autograd.grad(model(x).sum(), x)
+            assert autogemm.wait()
+            (expected,) = torch.autograd.grad(model(x).sum(), x)
+        assert not launches
+        with torch.cuda.graph(graph, stream=stream):
+            (found,) = torch.autograd.grad(model(x).sum(), x)
+    graph.replay()
+    assert launches
+    assert_close(found, expected)
 
 
 def test_reduce_overhead_captures_tuned_kernels_for_a_new_size():

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from closeness import assert_close, randn
-from torch._inductor.utils import run_and_get_code
+from compiling import run_and_get_code
 
 import autogemm
 from autogemm.inductor.select import contest
@@ -60,7 +60,7 @@ def test_a_weight_is_never_read_before_it_is_written():
 
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_a_block_with_its_norms_fused(monkeypatch, is_quantized, launches):
-    monkeypatch.setattr(contest, "winner", lambda *_: (contest.FUSED, 0))
+    monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
     monkeypatch.setattr(
         contest, "is_promising", lambda *_, **__: True
     )  # a norm reads what the residual's fusion wrote

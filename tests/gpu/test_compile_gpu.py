@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import run_and_get_code
 from torch._inductor import config, select_algorithm
-from torch._inductor.utils import run_and_get_code
 
 import autogemm
 from autogemm import log

@@ -11,12 +11,11 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LARGE, OURS, K, M, N, check, four_gemms, tensors
+from compiling import LARGE, OURS, K, M, N, check, four_gemms, run_and_get_code, tensors
 from routes import tune_at_once
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.utils import run_and_get_code
 
 import autogemm
 from autogemm.cache import store

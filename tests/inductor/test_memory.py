@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import run_and_get_code
 from torch._inductor import config
-from torch._inductor.utils import run_and_get_code
 
 from autogemm.cache.results import Result, Trial
 from autogemm.inductor.backend import compile_graph
@@ -19,7 +19,7 @@ def we_always_win(planted, empty_cache, monkeypatch, tmp_path_factory):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
     monkeypatch.setattr(choices, "stored_result", lambda problem, _: Result(problem, "CPU", "cpu", (ours,)))
     monkeypatch.setattr(contest, "is_promising", lambda *_, **__: True)
-    monkeypatch.setattr(contest, "winner", lambda *_: (contest.FUSED, 0))
+    monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
     torch._dynamo.reset()
     with config.patch({"fx_graph_cache": False, "compile_threads": 1, "cpp.vec_isa_ok": False}):
         yield

@@ -6,12 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import OURS, K, M, N, check, check_gradients, tensors
+from compiling import OURS, K, M, N, check, check_gradients, run_and_get_code, tensors
 from torch._inductor import config, ir, select_algorithm
 from torch._inductor.autotune_process import TensorMeta
 from torch._inductor.codegen.subgraph import SubgraphTemplate
 from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from autogemm import device

@@ -14,7 +14,7 @@ from torch._inductor import config
 
 from autogemm import cache, log
 from autogemm.inductor.codegen import call
-from autogemm.inductor.select import race
+from autogemm.inductor.select import choices, race
 from autogemm.tuning import api, client
 
 
@@ -25,6 +25,7 @@ def fresh_compiler(monkeypatch, tmp_path_factory):
     for folder in ("races", "tables"):
         shutil.rmtree(cache.root() / folder, ignore_errors=True)
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+    monkeypatch.setattr(choices, "_leaves_room", lambda *_: False)  # a CPU has no templates to race
     torch._dynamo.reset()
     log.warn_once.cache_clear()
     call._runners.clear()

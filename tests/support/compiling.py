@@ -1,9 +1,10 @@
 """Helpers for tests that compile a function on the CPU."""
 
 import logging
+import re
 
 import torch
-from torch._inductor.utils import run_and_get_code
+from torch._inductor import utils
 
 from autogemm.inductor.backend import compile_graph
 
@@ -14,6 +15,13 @@ M, N, K, LARGE = 6, 12, 8, 64
 def tensors(*shapes, requires_grad=False):
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator, requires_grad=requires_grad) for shape in shapes]
+
+
+def run_and_get_code(function, *args):
+    """With the code that each graph ends up with: not that of a race, nor of a wrong guess."""
+    result, code = utils.run_and_get_code(function, *args)
+    graphs = {name[0]: each for each in code if (name := re.search(r"# AOT ID: \['.*", each))}
+    return result, list(graphs.values())
 
 
 def check(function, *args, **how):
@@ -32,7 +40,7 @@ def check_gradients(function, *args):
 
     result, code = run_and_get_code(step, torch.compile(function, backend=compile_graph))
     torch.testing.assert_close(result, step(function), rtol=1e-4, atol=1e-4)
-    return [each for each in code if "# AOT ID: ['" in each]  # not what was compiled for a race
+    return code
 
 
 def warnings(caplog):

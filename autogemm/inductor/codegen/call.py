@@ -12,10 +12,11 @@ import torch
 from torch import Tensor
 
 from autogemm import settings
-from autogemm.cache import migrations
+from autogemm.cache import migrations, races
 from autogemm.device import Device
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
+from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
 from autogemm.runtime import host
@@ -33,7 +34,7 @@ class Call:
     dynamic: tuple[Size, int, int] | None = None  # the size that varies, with its least and its most
     scalars: tuple[float, ...] = ()
     order: LaunchOrder | None = None
-    gain: float = 0  # of a fusion, in its race against the code that it replaces
+    race: str = ""  # for a fusion: what its times are stored as, beside those of the code that it replaces
 
     @property
     def job(self) -> Span:
@@ -53,7 +54,7 @@ class Call:
             "dynamic": self.dynamic,
             "scalars": self.scalars,
             "order": self.order,
-            "gain": self.gain,
+            "race": self.race,
         }
         return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
 
@@ -64,19 +65,22 @@ class Call:
             raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
         fields = migrations.graph_call(fields)
         dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
-        order, gain = fields.pop("order", None), fields.pop("gain", 0)
-        return cls(Problem.from_json(fields), dynamic or None, scalars, order, gain)
+        order, race = fields.pop("order", None), fields.pop("race", "")
+        return cls(Problem.from_json(fields), dynamic or None, scalars, order, race)
 
 
 class Runner:
-    def __init__(self, call: Call, tuner: Tuner | None = None) -> None:
-        self._gemm = Gemm(call.problem.signature, tuner, order=call.order, gain=call.gain)
+    def __init__(self, call: Call, tuner: Tuner | None = None, gain: float = 0) -> None:
+        self._gemm = Gemm(call.problem.signature, tuner, order=call.order, gain=gain)
         self._scalars = call.scalars
         self.has_second_output = len(call.problem.expression.outputs) == 2
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         gemm = self._gemm  # a graph's tensors are always aligned alike, so `is_torchs` says what `run` would
         (gemm.run_on_torch if gemm.is_torchs((*tensors, *outs)) else gemm.run)(tensors, self._scalars, outs)
+
+    def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
+        self._gemm.run_on_torch(tensors, self._scalars, outs)
 
 
 _runners: dict[str, Runner] = {}
@@ -94,7 +98,10 @@ def run(*tensors: Tensor, gemm: str, out: Tensor) -> None:
 def _first_call(text: str, where: torch.device) -> Runner:
     """Tunes again what the store has lost since the graph was compiled."""
     call, device = Call.parse(text), host.device_of(where)
+    gain = 0.0
     if device:
         awaited.tune_missing(call.to_tune(device), device, settings.budget())
-    _runners[text] = Runner(call, None if tuning.is_a_server else on_demand.for_graph)
+        with or_torch("use the cache"):
+            gain = races.gain(device.model, call.race) if call.race else 0
+    _runners[text] = Runner(call, None if tuning.is_a_server else on_demand.for_graph, gain)
     return _runners[text]

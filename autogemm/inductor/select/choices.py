@@ -4,7 +4,7 @@ Inductor's own timer picks wrongly between close rivals, so ours decides and Ind
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.errors import NotTunedError
-from autogemm.inductor import tuning, values
+from autogemm.inductor import guessing, tuning, values
 from autogemm.inductor.codegen import lowering
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph import sites
@@ -93,6 +93,10 @@ def choose(choices: list[Any]) -> list[Any] | None:
     if call.dynamic and may_gain and awaited.may_tune(device) and not tuning.wants_whole_ranges():
         report.log(node, call.problem, "its sizes are tuned as they are met", {})
         return [ours]
+    if may_gain and guessing.is_under_way():
+        is_ours = not (result and result.is_finished and result.winner.is_torch)
+        guessing.holds_if(functools.partial(_has_won, is_ours, node, call, device))
+        return [ours if is_ours else torch_call]
     if result is None:
         reason = journal.why_torch(None) if may_gain else "too small to gain"
         journal.note(journal.Entry(call.problem, "inductor", reason=reason))
@@ -114,19 +118,34 @@ def choose(choices: list[Any]) -> list[Any] | None:
                 for inputs in _PROLOGUES:  # each tile would repeat a prologue
                     setattr(templates[rival], inputs, OrderedSet())
                 return [templates[rival]]
-    report.log(node, call.problem, winner, times)
     is_ours = not all(each.winner.is_torch for each in (result, *ranges))
-    if not is_ours:
-        journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
+    _announce(node, call, result, times, is_ours)
     # Those of backends that our timer cannot run, such as Inductor's CUTLASS, are left for its own.
     known = ExternKernelCaller | TritonTemplateCaller | SubgraphChoiceCaller
     others = [] if config.autotune_in_subproc else [c for c in choices if not isinstance(c, known)]
     return [ours if is_ours else torch_call, *others]
 
 
+def _has_won(is_ours: bool, node: Node, call: Call, device: Device) -> bool:
+    """Whether the tuner has decided as was guessed, and has left no race for Inductor's templates."""
+    result = stored_result(call.problem, device)
+    if not (result and result.is_finished and result.measured) or result.winner.is_torch == is_ours:
+        return False
+    if "TRITON" in config.max_autotune_gemm_backends and may_race_templates(call, device):
+        return False
+    _announce(node, call, result, report.times_of(result), is_ours)
+    return True
+
+
+def _announce(node: Node, call: Call, result: Result, times: Mapping[str, float], is_ours: bool) -> None:
+    report.log(node, call.problem, report.kernel_of(result), times)
+    if not is_ours:
+        journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
+
+
 def may_race_templates(call: Call, device: Device) -> bool:
     """Inductor takes a second to write a GEMM's templates, so it is asked for them only then."""
-    if call.dynamic:
+    if call.dynamic or guessing.is_under_way():
         return False
     result = stored_result(call.problem, device)
     return can_repay(call.problem, device) and (result is None or _leaves_room(result, device))
@@ -142,7 +161,8 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
-    if settings.tunes_or_records() and any(awaited.is_missing(job, device) for job in call.to_tune(device)):
+    may_wait = settings.tunes_or_records() and not guessing.is_under_way()
+    if may_wait and any(awaited.is_missing(job, device) for job in call.to_tune(device)):
         calls = call, *_later_calls(V.graph.current_node)
         tuning.tune_missing([job for each in calls for job in each.to_tune(device)], device)
     result = stored_result(call.problem, device)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from autogemm.cache import store
-from autogemm.cache.races import Times
+from autogemm.cache.races import FUSED, REDUCTION, UNFUSED, Times
 from autogemm.device import Device
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
@@ -25,12 +25,11 @@ from autogemm.runtime.ranges import stored_result
 from autogemm.tuning.cost import can_repay, least_us
 from autogemm.tuning.timer import Contender
 
-FUSED, UNFUSED, REDUCTION = "fused", "unfused", "Inductor's reduction"
-
 _TAIL = "what follows the GEMMs"
 _MARGIN = 1.01  # in a tie, the graph stays as it is
 _WORTH_TUNING = 0.03
 _CHAINED = 3
+_FEW_ROWS = 64
 
 
 def is_promising(fusion: Fusion, device: Device) -> bool:
@@ -54,48 +53,74 @@ def rivals(fusion: Fusion) -> list[Call]:
     return [call for site in fusion.products if (call := site.call())]
 
 
+def to_tune(fusion: Fusion) -> list[Call]:
+    """What its race needs."""
+    return [fusion.call, *(() if _is_favourite(fusion) else rivals(fusion))]
+
+
+def _is_favourite(fusion: Fusion) -> bool:
+    """With few rows, a launch that is saved outweighs what tuning the plain GEMMs could add to their side.
+
+    So it races them as stock runs them, and they are tuned only if it loses. On packed weights, torch is too
+    slow to be a rival.
+    """
+    problem = fusion.call.problem
+    saves_a_launch = fusion.has_own_kernel or len(fusion.products) > 1
+    return saves_a_launch and problem.out_batch * problem.m <= _FEW_ROWS and not problem.weights
+
+
 def rehearse(fusions: Sequence[Fusion], device: Device) -> None:
     """Has Inductor build its side of each race. That also starts Triton, which the compile needs anyway."""
     for problem, fusion in {x.call.problem: x for x in fusions if x.has_own_kernel}.items():
         with or_torch("race a fusion"), race.really_running(device):
-            _enter(fusion, (), [_TAIL], race.RandomTensors(problem, device, 1))[_TAIL](0)
+            _enter(fusion, (), [_TAIL], False, race.RandomTensors(problem, device, 1))[_TAIL](0)
 
 
-def winner(fusion: Fusion, device: Device, may_reduce: bool) -> tuple[str, float]:
-    """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of a one-row GEMM; and its gain."""
+def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
+    """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of a one-row GEMM."""
     problem, plain = fusion.call.problem, rivals(fusion)
     results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
-    kernels = [report.kernel_of(result) for result in results if result and result.is_finished]
-    if len(kernels) <= len(fusion.products):
-        return UNFUSED, 0
+    own, *theirs = [report.kernel_of(x) if x and x.is_finished else None for x in results]
+    if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or _is_favourite(fusion)):
+        return UNFUSED
     is_fusion = fusion.site != fusion.products[0]
-    names = [FUSED] * (is_fusion and kernels[0] != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
-    key = names, kernels, [str(call.problem) for call in plain], fusion.has_own_kernel
-    enter = functools.partial(_enter, fusion, plain, names)
-    times = race.race(problem, device, key, enter) if names[1:] else {UNFUSED: 1.0}
-    if not times:
-        return UNFUSED, 0
+    names = [FUSED] * (is_fusion and own != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
+
+    def key(kernels: Sequence[str | None]) -> object:
+        return names, [own, *kernels], [str(call.problem) for call in plain], fusion.has_own_kernel
+
+    # A race that has been run against tuned rivals stands.
+    is_stock = _is_favourite(fusion) and not race.recall(device, race.name_of(problem, key(theirs)))
+    enter = functools.partial(_enter, fusion, plain, names, is_stock)
+    kernels = ["torch"] * len(plain) if is_stock else theirs
+    if not (times := race.race(problem, device, key(kernels), enter) if names[1:] else {UNFUSED: 1.0}):
+        return UNFUSED
     if is_fusion:
         times = {name: time + _saved_us(fusion, device) * (name != FUSED) for name, time in times.items()}
-        race.remember(problem, device, _at_any_size(fusion), {x: times[x] for x in times if x != REDUCTION})
-    labels = {FUSED: f"fused {kernels[0]}", UNFUSED: UNFUSED if is_fusion else kernels[0]}
-    best, gain = _best(times)
+        for name in {name_of(fusion), _at_any_size(fusion)}:
+            race.remember(problem, device, name, {x: times[x] for x in times if x != REDUCTION})
+    labels, best = {FUSED: f"fused {own}", UNFUSED: UNFUSED if is_fusion else own}, _best(times)
     if names[1:]:
         report.log(
             fusion.site.node, problem, labels.get(best, best), {labels.get(x, x): times[x] for x in times}
         )
-    return best, gain
+    return best
 
 
-def recalled(fusion: Fusion, device: Device) -> tuple[str, float] | None:
+def recalled(fusion: Fusion, device: Device) -> str | None:
     """For a dynamic size: the verdict of this fusion's first race, whatever size that had."""
     times = race.recall(device, _at_any_size(fusion)) if fusion.call.dynamic else None
     return _best(times) if times else None
 
 
-def _best(times: Times) -> tuple[str, float]:
-    best = min(times, key=lambda name: times[name] * (1 if name == UNFUSED else _MARGIN))
-    return best, round(times[UNFUSED] / times[best], 2)
+def name_of(fusion: Fusion) -> str:
+    """What the times that decide it are stored as. That is known before any kernel is."""
+    any_size = _at_any_size(fusion)
+    return any_size if fusion.call.dynamic else race.name_of(fusion.call.problem, any_size)
+
+
+def _best(times: Times) -> str:
+    return min(times, key=lambda name: times[name] * (1 if name == UNFUSED else _MARGIN))
 
 
 def _at_any_size(fusion: Fusion) -> str:
@@ -148,7 +173,7 @@ def _overlaps(fusion: Fusion) -> bool:
 
 
 def _enter(
-    fusion: Fusion, plain: Sequence[Call], names: Collection[str], random: race.RandomTensors
+    fusion: Fusion, plain: Sequence[Call], names: Collection[str], is_stock: bool, random: race.RandomTensors
 ) -> dict[str, Contender]:
     # Each linear layer has its own view of a shared input. As one tensor, it is in L2 for the later ones.
     twins = {site.a: fusion.site.a for site in fusion.products if site.a is not fusion.site.a}
@@ -161,7 +186,7 @@ def _enter(
         tensors.update({twin: tensors[original] for twin, original in twins.items()})
 
     def gemm(site: Site, call: Call, outs: Sequence[Sequence[Tensor]]) -> Contender:
-        runner = Runner(call)
+        runner = Runner(call).on_torch if is_stock and site is not fusion.site else Runner(call)
         return lambda copy: runner(values.resolve(site.operands, copies[copy].__getitem__), outs[copy])
 
     def inductor(given: Sequence[Node], wanted: Sequence[Node]) -> Contender:

@@ -58,7 +58,7 @@ def race(
 
     `enter` gives the contenders, with ours first. It is always among the finalists.
     """
-    name = digest(problem.to_json(), key)
+    name = name_of(problem, key)
     times = recall(device, name)
     if times or settings.mode() != "tune":
         return times
@@ -72,6 +72,10 @@ def race(
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
             remember(problem, device, name, times)
     return times
+
+
+def name_of(problem: Problem, key: object) -> str:
+    return digest(problem.to_json(), key)
 
 
 def recall(device: Device, name: str) -> Times | None:

@@ -73,6 +73,11 @@ class Link:
                 journal.totals.tuning_seconds += lost
                 self._next_pause_at = time.monotonic() + lost * (_ranks() / SHARE - 1)
 
+    def pause_ahead(self) -> None:
+        """Grants all the pauses of the request under way, for a program that has work only for the host."""
+        if self._drain(_DRAIN_SECONDS):
+            self._grant(math.inf)
+
     def finish(self, deadline: float = math.inf, why: str = ONCE) -> bool:
         """Stands still until any request under way is done. False if the deadline comes first."""
         if self.listener is None:

@@ -21,7 +21,10 @@ class Request(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Asks for a quiet GPU. The answer is the `time.monotonic` until which it stays so. 0 gives it back."""
+    """Asks for a quiet GPU. The answer is the `time.monotonic` until which it stays so. 0 gives it back.
+
+    An infinite answer holds for the rest of the request, and may come unasked.
+    """
 
     seconds: float
 

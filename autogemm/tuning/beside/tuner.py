@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import sys
 import threading
@@ -35,12 +36,13 @@ class Tuner(Machines, logging.Handler):
     def __init__(self, connection: Connection, device: Device) -> None:
         super().__init__()
         self._connection, self._device, self._sending = connection, device, threading.Lock()
-        self._is_awaited, self._told_at = False, 0.0
+        self._is_awaited, self._told_at, self._quiet_until = False, 0.0, 0.0
 
     def serve(self) -> None:
         while True:
-            request: Request = self._receive()  # type: ignore[assignment]
-            self._is_awaited = request.is_awaited
+            if not isinstance(request := self._receive(), Request):
+                continue  # a pause that was granted ahead, and never needed
+            self._is_awaited, self._quiet_until = request.is_awaited, 0
             try:
                 {"survey": self._survey, "pick": self._pick, "search": self._search}[request.work](request)
             except Exception as error:
@@ -110,9 +112,13 @@ class Tuner(Machines, logging.Handler):
 
     @contextlib.contextmanager
     def _pause(self, seconds: float) -> Iterator[float]:
+        if self._quiet_until == math.inf:
+            yield math.inf
+            return
         self._send(Pause(seconds))
         try:
-            yield self._receive()  # type: ignore[misc]
+            self._quiet_until = self._receive()  # type: ignore[assignment]
+            yield self._quiet_until
         finally:
             self._send(Pause(0))
 
