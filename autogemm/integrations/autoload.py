@@ -19,7 +19,13 @@ SCHEMAS = {
     "ScalarType? out_dtype=None",
     "experts": "Tensor x, Tensor gate_up, Tensor down, Tensor indices, Tensor weights, "
     "Tensor? gate_up_bias=None, Tensor? down_bias=None, *, str activation='silu'",
+    "linear_cross_entropy": "Tensor x, Tensor weight, Tensor target, Tensor? bias=None, *, "
+    "int ignore_index=-100, str reduction='mean', float label_smoothing=0.0, float? softcap=None",
 }
+_HEAD = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? scales, bool[] needs, "
+    "int ignore_index, float label_smoothing, float? softcap"
+)
 
 _GEMM_KERNELS = {"CompositeExplicitAutograd": "run", "Meta": "fake", "Autograd": "autograd"}
 
@@ -34,11 +40,14 @@ def install() -> None:
 
 
 def _define_operators(torch: ModuleType) -> None:
-    """`torch.ops.autogemm`: the one operator `gemm`, and for torch.export a name for each tensor function."""
+    """`torch.ops.autogemm`: the one operator `gemm`, a loop over it, and a name for each tensor function."""
     library, tags = torch.library.Library("autogemm", "FRAGMENT"), (torch.Tag.needs_exact_strides,)
     library.define("gemm(Tensor[] tensors, str signature, float[] scalars=[]) -> Tensor", tags=tags)
     for key, kernel in _GEMM_KERNELS.items():
         library.impl("gemm", functools.partial(_call, f"operator:{kernel}"), key)
+    library.define(f"head({_HEAD}) -> Tensor[]")
+    library.impl("head", lambda *args: _imported("head.chunks:run")(*args), "CompositeExplicitAutograd")
+    library.impl("head", lambda *args: _imported("head.chunks:fake")(*args), "Meta")
     for name, arguments in SCHEMAS.items():
         library.define(f"{name}({arguments}) -> Tensor", tags=tags)
         library.impl(name, functools.partial(_call, f"documented:{name}"), "CompositeImplicitAutograd")

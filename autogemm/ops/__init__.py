@@ -2,6 +2,7 @@
 
 from autogemm.ops.dense import addmm, gated_linear, linear, matmul
 from autogemm.ops.grouped import grouped_mm, scaled_grouped_mm
+from autogemm.ops.head import linear_cross_entropy
 from autogemm.ops.moe import experts
 from autogemm.ops.quantized import PackedTensor, QuantizedWeight, quantize
 from autogemm.ops.scaled import scaled_mm
@@ -14,6 +15,7 @@ __all__ = [
     "gated_linear",
     "grouped_mm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "quantize",
     "scaled_grouped_mm",

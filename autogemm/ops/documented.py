@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.ops import checks, composite, dense, grouped, moe, scaled
+from autogemm.ops import checks, composite, dense, grouped, head, moe, scaled
 from autogemm.ops.eligibility import autocast
 from autogemm.ops.operator import call
 
@@ -53,3 +53,4 @@ def _by_name(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 scaled_mm, experts = _by_name(scaled.scaled_mm), _by_name(moe.experts)
 grouped_mm, scaled_grouped_mm = _by_name(grouped.grouped_mm), _by_name(grouped.scaled_grouped_mm)
+linear_cross_entropy = head.compute

@@ -46,6 +46,7 @@ def calls(requires_grad):
         ("grouped_mm", (new(6, 16), new(3, 16, 32), offs), {}),
         ("scaled_grouped_mm", (a8, b8, torch.rand(6), torch.rand(3, 32), offs), {}),
         ("experts", (new(3, 16), new(3, 32, 16), new(3, 16, 16), *routing), {"activation": "gpt_oss"}),
+        ("linear_cross_entropy", (x, w, torch.tensor([[3, -100, 0], [31, 7, 7]]), bias), {"softcap": 5.0}),
     ]
     by_keyword = [
         ("linear", (x, w, bias), {"activation": "gelu", "residual": residual}),
