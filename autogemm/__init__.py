@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autogemm.inductor.backend import options
     from autogemm.integrations.accelerated import accelerate
     from autogemm.integrations.accelerated.saving import packed_state_dict
+    from autogemm.integrations.loss import fuse_loss
     from autogemm.ops import (
         PackedTensor,
         QuantizedWeight,
@@ -42,6 +43,7 @@ __all__ = [
     "addmm",
     "check_upgrade",
     "experts",
+    "fuse_loss",
     "gated_linear",
     "grouped_mm",
     "linear",
@@ -61,6 +63,7 @@ __all__ = [
 _HOMES = {
     "accelerate": "autogemm.integrations.accelerated",
     "check_upgrade": "autogemm.upgrade",
+    "fuse_loss": "autogemm.integrations.loss",
     "options": "autogemm.inductor.backend",
     "packed_state_dict": "autogemm.integrations.accelerated.saving",
     "summary": "autogemm.runtime.journal",

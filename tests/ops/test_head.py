@@ -3,6 +3,7 @@
 import math
 import re
 import subprocess
+import weakref
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import triton_interpreter
 from closeness import error
 from heads import assert_as_close_as_stock, operands, step, stock
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from triton.backends.compiler import GPUTarget
@@ -320,3 +322,35 @@ def test_the_loops_operator_passes_opcheck(small_chunks):
         torch.library.opcheck(
             torch.ops.autogemm.head, (x, weight, bias, target, scales, needs, -100, 0.1, None)
         )
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that were alive at once, of the tensors that are made under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes, self._alive = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        for is_new, values in enumerate((args, result)):
+            for storage in (x.untyped_storage() for x in tree_leaves(values) if isinstance(x, torch.Tensor)):
+                self._alive.setdefault(storage, storage.nbytes() * is_new)
+        self.bytes = max(self.bytes, sum(self._alive.values()))
+        return result
+
+
+@pytest.mark.parametrize(("is_trained", "gigabytes"), [(True, 3.83), (False, 0.69)])
+def test_a_large_head_takes_under_a_third_of_stocks_memory(is_trained, gigabytes, monkeypatch):
+    """Meta tensors go the GPU's way, with torch's GEMMs. The kernel allocates only the losses."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    monkeypatch.setattr(loss.Loss, "_launch", lambda self, logits, target, *_: target.float())
+
+    def peak(function):
+        x = torch.empty(8192, 4096, dtype=BF16, device="meta", requires_grad=True)
+        weight, target = x.new_empty(128256, 4096).requires_grad_(is_trained), x.new_empty(8192).long()
+        with Peak() as counted, Inside():
+            function(x, weight, target).backward()
+        return round(counted.bytes / 1e9, 2)
+
+    assert peak(linear_cross_entropy) == gigabytes < peak(stock) / 3 == 12.61 / 3

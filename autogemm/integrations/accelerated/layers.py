@@ -105,12 +105,12 @@ class Linear(Layer):
             return y
         if isinstance(weight, PackedTensor):
             if is_ours((input,) if bias is None else (input, bias)):
-                y = _at_once(dense.packed_linear, input, weight, bias, None, None, is_transposed)
+                y = at_once(dense.packed_linear, input, weight, bias, None, None, is_transposed)
             input = input.contiguous() if y is None else input  # or torch multiplies by copies of the weight
         elif is_ours((input, weight) if bias is None else (input, weight, bias)):
             if _is_for_kernels(input, weight):
                 weight = weight.mT if is_transposed else weight
-                y = _at_once(dense.linear_by, call_eagerly, input, weight, bias, None, None)
+                y = at_once(dense.linear_by, call_eagerly, input, weight, bias, None, None)
         elif _is_exporting() and not hasattr(type(weight), "__tensor_flatten__"):
             y = torch.ops.autogemm.linear(input, weight.mT if is_transposed else weight, bias)
         return super().forward(input) if y is None else y
@@ -138,7 +138,7 @@ class Experts(Layer):
         from autogemm.integrations import experts  # not at the top: it imports transformers
 
         forward = functools.partial(experts.forward, self, *args, **kwargs)
-        return forward() if is_compiling() else _at_once(forward)
+        return forward() if is_compiling() else at_once(forward)
 
     def weight_names(self) -> tuple[str, ...]:
         from autogemm.integrations import experts
@@ -196,7 +196,7 @@ def _new(mixin: type, base: type) -> nn.Module:
     return object.__new__(_derived(mixin, base))
 
 
-def _at_once(function: Callable[..., T], *args: Any) -> T:
+def at_once(function: Callable[..., T], *args: Any) -> T:
     """Calls one of our functions, whose first call then does not wait for the tuner."""
     token = in_a_layer.set(True)
     try:
@@ -224,7 +224,7 @@ def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
         return None
     if plan.activator:
         activator = children[plan.activator]
-        if _is_watched(activator) or activations.name_of(activator) != plan.activation:
+        if is_watched(activator) or activations.name_of(activator) != plan.activation:
             return None
     of_gate, of_up = gate.operands()[0], up.operands()[0]
     is_packed = isinstance(of_gate, PackedTensor)
@@ -239,16 +239,16 @@ def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
     if is_training((x,)) or needs_grad((of_gate, of_up)):
         return None
     halves = of_gate.chunk(2) if gate is up else (of_gate, of_up)
-    return _at_once(lambda: dense.gated_linear(x, *halves, activation=plan.activation))
+    return at_once(lambda: dense.gated_linear(x, *halves, activation=plan.activation))
 
 
 def _is_bare(layer: nn.Module) -> bool:
     """Whether a call of it is one of our GEMMs by an (N, K) weight, and nothing else."""
-    is_linear = isinstance(layer, Linear) and not layer.holds_transposes() and not _is_watched(layer)
+    is_linear = isinstance(layer, Linear) and not layer.holds_transposes() and not is_watched(layer)
     return is_linear and layer.operands()[1] is None  # type: ignore[operator]
 
 
-def _is_watched(module: nn.Module) -> bool:
+def is_watched(module: nn.Module) -> bool:
     """Whether a call of it does more than run its class's forward."""
     return bool(
         module._forward_hooks

@@ -55,7 +55,7 @@ def compute(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """The function's body, and its operator's. What is not ours goes to torch, which also words the errors."""
+    """The function's body, and its operator's. torch gets what is not ours, and words the errors."""
     checks.tensors(x=x, weight=weight, target=target, **({} if bias is None else {"bias": bias}))
     if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
         raise InputError(f"softcap must be a positive number or None, not {softcap!r}")

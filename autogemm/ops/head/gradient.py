@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autogemm.ops.head import chunks
 from autogemm.ops.head.loss import Loss
 from autogemm.runtime import host, stock
 
@@ -57,23 +56,24 @@ class _Chunked(torch.autograd.Function):
             factor = grad.new_ones(())
         else:  # a mean of no rows sends infinity
             factor = (grad / _LIFT).where((target != ctx.loss.ignore_index).any(), 0)
-        of_x, of_bias, *slabs = sums
-        parts = zip(([of_x], slabs, [of_bias]), (x, weight, bias), needs, strict=True)
-        return (
-            *(_rounded(each, factor, like) if need else None for each, like, need in parts),
-            None,
-            None,
-            None,
-        )
+        return *rounded(sums, factor, (x, weight, bias), needs), None, None, None
 
 
-def _rounded(parts: Sequence[Tensor], factor: Tensor, like: Tensor) -> Tensor:
-    """Scales sums, and rounds them once into one tensor. They stay as they are, for a second backward."""
-    whole, first = like.new_empty(like.shape), 0
-    for part in parts:
-        torch.mul(part, factor, out=whole.narrow(0, first, part.shape[0]))
-        first += part.shape[0]
-    return whole
+def rounded(
+    sums: Sequence[Tensor], factor: Tensor, inputs: Sequence[Any], needs: Sequence[bool]
+) -> Gradients:
+    """Scales the sums of `chunks.run`, and rounds them once. They stay as they are, for a second backward."""
+
+    def joined(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+        whole, first = like.new_empty(like.shape), 0
+        for part in parts:
+            torch.mul(part, factor, out=whole.narrow(0, first, part.shape[0]))
+            first += part.shape[0]
+        return whole
+
+    of_x, of_bias, *slabs = sums
+    each = zip(([of_x], slabs, [of_bias]), inputs, needs, strict=True)
+    return tuple(joined(parts, like) if need else None for parts, like, need in each)
 
 
 class OfLogits(torch.autograd.Function):
