@@ -60,7 +60,12 @@ def compile_graph(
     """The backend that Dynamo knows as "autogemm"."""
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, example_inputs, config_patches=_options(mode, **(options or {})))
+    patches = _options(mode, **(options or {}))
+    if graph.graph.find_nodes(op="call_function", target=torch.nn.functional.cross_entropy):
+        from autogemm.inductor import heads
+
+        heads.optimize(graph, patches)
+    return compile_fx(graph, example_inputs, config_patches=patches)
 
 
 _options = options

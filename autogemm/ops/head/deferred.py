@@ -51,8 +51,8 @@ class DeferredLogits:
         if self.ndim != 2 or any(each is not None for each in (weight, size_average, reduce)):
             _refuse("a cross-entropy with class weights or more dimensions")
         x, bias = self.x, self.bias
-        if not math.isclose(factor := self.scale * (self.cap or 1), 1):
-            x, bias = x * factor, None if bias is None else bias * factor
+        if self.factor != 1:
+            x, bias = x * self.factor, None if bias is None else bias * self.factor
         with torch.autocast(x.device.type, enabled=False):
             return linear_cross_entropy(
                 *(x, self.weight, target, bias),
@@ -61,6 +61,12 @@ class DeferredLogits:
                 label_smoothing=label_smoothing,
                 softcap=self.cap,
             )
+
+    @property
+    def factor(self) -> float:
+        """Of the logits, before the cap as `linear_cross_entropy` takes it."""
+        factor = self.scale * (self.cap or 1)
+        return 1 if abs(factor - 1) < 1e-12 else factor
 
     @property
     def shape(self) -> torch.Size:
