@@ -17,7 +17,7 @@ from torch.fx.operator_schemas import normalize_function
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.functional import cross_entropy
 
-from autogemm.inductor.values import hint, same
+from autogemm.inductor.values import aten, hint, same
 from autogemm.ops import checks
 from autogemm.ops.head.deferred import DeferredLogits, LogitsNeededError
 from autogemm.ops.head.loss import Loss
@@ -45,7 +45,7 @@ class Head:
         """Does to x what the chain does to the rows of the logits."""
         for node in self.chain:
             x = x[node.args[1]] if node.target is operator.getitem else x
-            x = x.flatten(0, -2) if node.target in _RESHAPES else x
+            x = torch.flatten(x, 0, -2) if node.target in _RESHAPES else x
         return x
 
     def unfused(self) -> GraphModule:
@@ -59,6 +59,7 @@ class Head:
         return GraphModule({}, graph)
 
     def fuse(self) -> None:
+        """With no calls of methods: on new nodes, they would keep the graph out of AOTAutograd's cache."""
         last = self.chain[-1]
         with last.graph.inserting_before(last):
             tracer = GraphAppendingTracer(last.graph)
@@ -69,7 +70,7 @@ class Head:
                 (self.rows(x), weight, target, *bias),
                 {"reduction": self.reduction, **self.loss._asdict()},
             )
-            last.replace_all_uses_with(value.to(example(last).dtype).node)
+            last.replace_all_uses_with(aten.to.dtype(value, example(last).dtype).node)
         for node in reversed(self.chain):
             last.graph.erase_node(node)
 
