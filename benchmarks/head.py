@@ -1,8 +1,8 @@
 """A model's head with its loss, forward and backward: time and peak memory, beside stock torch and Liger.
 
-Prints a Markdown table. Liger is in it if `liger-kernel` is installed. It sums the weight's gradient in 16 bits
-unless it is told otherwise, so it has two rows. The error is of that gradient, or with a frozen weight of x's,
-against fp32.
+Prints a Markdown table. Liger is in it if `liger-kernel` is installed. It sums the weight's gradient in 16
+bits unless it is told otherwise, so it has two rows. The error, against fp32, is of that gradient, or with a
+frozen weight of x's.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def in_fp32(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 def sample(step: Callable[[], Tensor], where: torch.device) -> tuple[float, float]:
     """Milliseconds, and the most gigabytes beyond the operands. A CPU does not count those.
 
-    The time is the wall's: these steps are too large to keep a CUDA graph of each, and Liger's reads the device.
+    The time is the wall's, since these steps are too large to keep a CUDA graph of each.
     """
     if is_cuda := where.type == "cuda":
         torch.cuda.synchronize()

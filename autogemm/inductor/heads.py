@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
 from autogemm.cache import store
+from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.caching import or_stock
@@ -22,7 +23,6 @@ from autogemm.inductor.graph import heads
 from autogemm.inductor.graph.heads import Head, example
 from autogemm.inductor.hooks import support
 from autogemm.inductor.select import race, report
-from autogemm.inductor.select.contest import FUSED, UNFUSED
 from autogemm.inductor.values import is_static
 from autogemm.kernel import digest
 from autogemm.ops.head import chunks, gradient, is_one_chunk

@@ -1,4 +1,4 @@
-"""`linear_cross_entropy` on a GPU. A kernel that fails gives way to torch, so each test also reads the log."""
+"""`linear_cross_entropy` on a GPU. A kernel that fails gives way to torch, so each test reads the log."""
 
 import logging
 import subprocess
@@ -12,7 +12,8 @@ from tiny_models import build, gradients
 
 import autogemm
 from autogemm import linear_cross_entropy
-from autogemm.inductor.select import contest, race
+from autogemm.cache.races import FUSED
+from autogemm.inductor.select import race
 from autogemm.ops.head import chunks
 
 pytestmark = pytest.mark.gpu
@@ -105,7 +106,7 @@ def test_the_backend_races_a_head_and_runs_it_fused(mode, empty_cache, monkeypat
 
     def rigged(*args):
         print(times := measure(*args))
-        return times | {contest.FUSED: 1.0} if contest.FUSED in times else times
+        return times | {FUSED: 1.0} if FUSED in times else times
 
     monkeypatch.setattr(race, "measure", rigged)
     caplog.set_level(logging.INFO, "autogemm")

@@ -7,9 +7,9 @@ from compiling import warnings
 from heads import operands, step
 from tiny_models import build, tokens
 
+from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.graph import heads
-from autogemm.inductor.select import contest
 from autogemm.ops.head import chunks
 
 pytest_plugins = ["compile_fixtures"]
@@ -141,7 +141,7 @@ def runs(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("winner", [contest.FUSED, contest.UNFUSED])
+@pytest.mark.parametrize("winner", [FUSED, UNFUSED])
 def test_it_is_fused_only_if_it_wins(winner, planted, fixed_times, fastest, runs, monkeypatch, caplog):
     def is_fused(compiled, rows):
         tensors = operands(rows, 12)
@@ -151,10 +151,10 @@ def test_it_is_fused_only_if_it_wins(winner, planted, fixed_times, fastest, runs
         return bool(runs)
 
     races, compiled = fastest(winner), torch.compile(plain, backend=compile_graph)
-    assert is_fused(compiled, 16) == (winner == contest.FUSED)
-    assert [list(times) for times in races if contest.FUSED in times] == [[contest.FUSED, contest.UNFUSED]]
+    assert is_fused(compiled, 16) == (winner == FUSED)
+    assert [list(times) for times in races if FUSED in times] == [[FUSED, UNFUSED]]
     races.clear()
-    if winner == contest.FUSED:
+    if winner == FUSED:
         assert is_fused(compiled, 24)  # a dynamic graph takes the verdict
         torch.compiler.reset()
         monkeypatch.setenv("AUTOGEMM_MODE", "frozen")

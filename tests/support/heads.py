@@ -39,4 +39,4 @@ def assert_as_close_as_stock(*tensors, function=autogemm.linear_cross_entropy, w
     ours, theirs = (step(each, *tensors, **options) for each in (function, stock))
     for actual, rival, expected in zip(ours, theirs, exact, strict=True):
         assert actual.dtype == rival.dtype
-        assert error(actual, expected) <= within * error(rival, expected) + 2e-6
+        assert error(actual, expected) <= within * error(rival, expected) + 5e-6

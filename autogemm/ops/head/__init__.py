@@ -6,6 +6,7 @@ gradient  autograd for both
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,11 +38,11 @@ def linear_cross_entropy(
     x is (..., K), and target has a class for each of its rows.
     softcap: the logits z become `softcap * tanh(z / softcap)` first.
     """
-    function = torch.ops.autogemm.linear_cross_entropy if is_compiling() else compute
-    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing, "softcap": softcap}
+    options = {"reduction": reduction, **Loss(ignore_index, label_smoothing, softcap)._asdict()}
     if is_claimed(x, weight, target, bias):
-        return hand_over(linear_cross_entropy, x, weight, target, bias, reduction=reduction, **options)
-    return function(x, weight, target, bias, reduction=reduction, **options)  # type: ignore[arg-type]
+        return hand_over(linear_cross_entropy, x, weight, target, bias, **options)
+    function = torch.ops.autogemm.linear_cross_entropy if is_compiling() else compute
+    return function(x, weight, target, bias, **options)
 
 
 def compute(
@@ -49,17 +50,16 @@ def compute(
     weight: Tensor,
     target: Tensor,
     bias: Tensor | None = None,
-    *,
-    ignore_index: int = -100,
     reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    softcap: float | None = None,
+    **options: Any,
 ) -> Tensor:
     """The function's body, and its operator's. torch gets what is not ours, and words the errors."""
     checks.tensors(x=x, weight=weight, target=target, **({} if bias is None else {"bias": bias}))
-    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
+    shape, loss = target.shape, Loss(**options)
+    if (softcap := loss.softcap) is not None and not (
+        isinstance(softcap, int | float) and 0 < softcap < math.inf
+    ):
         raise InputError(f"softcap must be a positive number or None, not {softcap!r}")
-    shape, loss = target.shape, Loss(ignore_index, label_smoothing, softcap)
     if x.dim() and shape == x.shape[:-1]:
         x, target = x.reshape(target.numel(), x.shape[-1]), target.flatten()
     elif x.dim() > 2:
