@@ -47,7 +47,7 @@ class Format(ABC):
     @staticmethod
     @abstractmethod
     def level(code: Any) -> Any:
-        """In operators alone: Python, torch and Triton all run it."""
+        """In operators alone: Python, torch and Triton all run it. Each step must be exact in 16 bits."""
 
 
 class Int4(Format):
@@ -83,7 +83,7 @@ class E4m3(Format):
     def level(code: Any) -> Any:
         exponent = code >> 3 & 15
         is_normal = (exponent + 15) >> 4
-        return ((8 * is_normal + (code & 7)) << (exponent - is_normal)) * (1 - (code >> 6 & 2)) / 512
+        return (8 * is_normal + (code & 7)) * (1 - (code >> 6 & 2)) / 512 * (1 << (exponent - is_normal))
 
 
 class Mxfp4(Format):

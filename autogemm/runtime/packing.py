@@ -116,10 +116,10 @@ def widened(scales: Tensor, format: Format) -> Tensor:
     """Groups' scales as they are stored, in fp32."""
     if format.scale == "half":
         return scales.float()
-    wide: Tensor = (
-        E4m3.level(scales.int()) / 256 if format.scale == "e4m3" else (scales.int() << 23).view(torch.float32)
-    )
-    return wide.float()
+    if format.scale == "e8m0":
+        return (scales.int() << 23).view(torch.float32)
+    wide: Tensor = E4m3.level(scales.int()).float() / 256
+    return wide
 
 
 def narrowed(scales: Tensor, format: Format, dtype: torch.dtype, offsets: Tensor | None = None) -> Tensor:

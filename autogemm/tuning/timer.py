@@ -60,7 +60,7 @@ class Timer:
             where = host.torch_device(device)
             self._stream, self._pool = _side_stream(where), torch.cuda.graph_pool_handle()
             self._tiny = torch.zeros(1, device=where)
-            self._ballast = torch.zeros(2 * device.l2_bytes // 4, device=where)
+            self._ballast = torch.zeros(2 * device.l2_bytes // 4, dtype=torch.float32, device=where)
 
     def screen(self, contender: Contender) -> float:
         """A quick estimate, in microseconds."""

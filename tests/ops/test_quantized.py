@@ -59,6 +59,18 @@ def test_each_format_has_its_own_error_and_no_more(form, dtype):
     )
 
 
+@pytest.mark.parametrize("default", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+def test_torchs_default_dtype_changes_no_bit(form, default):
+    weight = randn(70, 128, scale=1e-4) * (torch.arange(70) > 0)[:, None]
+    expected = quantize(weight, *form[:2], zero_points=form[2]).dequantize()
+    torch.set_default_dtype(default)
+    try:
+        assert torch.equal(quantize(weight, *form[:2], zero_points=form[2]).dequantize(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_zeros_stay_zeros_and_each_expert_is_packed_alone(form):
     experts = randn(3, 70, 128) * torch.tensor([1, 0, 1e-4], dtype=torch.bfloat16)[:, None, None]

@@ -20,6 +20,7 @@ HALF = (torch.bfloat16, torch.float16)
 
 _PIECES = 16  # that a weight is rounded in: a piece's temporaries take a dozen times its size
 _LEAST_PIECE = 1 << 16  # weights
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Encoded(NamedTuple):
@@ -97,7 +98,7 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
         used = (
             scales.to(dtype) if offsets is not None else 1 if stored is None else bits.widened(stored, format)
         )
-        steps = (used * row_scales[:, None]).clamp_min(torch.finfo().tiny)
+        steps = (used * row_scales[:, None]).clamp_min(_TINY)
         levels = groups / steps[..., None]
         if packing.zero_points:
             zeros = (-low.clamp_max(0) / steps).round().clamp(0, 15).byte()
@@ -178,14 +179,14 @@ def _split(
     scales: Tensor, packing: Packing, dtype: torch.dtype, offsets: Tensor | None, largest: Tensor
 ) -> tuple[Tensor | None, Tensor]:
     """Into the groups' scales as they are stored, and the rows'. In e4m3, `largest` is stored as 448."""
-    format, most = packing.format, scales.abs().amax(-1).clamp_min(torch.finfo().tiny)
+    format, most = packing.format, scales.abs().amax(-1).clamp_min(_TINY)
     if not packing.scale_bytes:
         return None, scales[..., 0].contiguous()
     if format.is_integer:
         _require_finite(f"scales in {dtype}", most.to(dtype))
         rows = torch.ones_like(most)
     elif format.scale == "e4m3":
-        rows = (largest.clamp_min(torch.finfo().tiny) * (256 / 448)).expand_as(most).contiguous()
+        rows = (largest.clamp_min(_TINY) * (256 / 448)).expand_as(most).contiguous()
     else:
         rows = (most.view(torch.int32) >> 23 << 23).view(torch.float32)
     return bits.narrowed(scales / rows[..., None], format, dtype, offsets), rows
