@@ -35,6 +35,7 @@ from autogemm.tuning.cost import can_repay
 from autogemm.tuning.timer import Contender
 
 _MARGIN = 1.01  # in a tie, the graph stays as it is
+_VERIFIED_ROWS = 8
 
 
 def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
@@ -101,6 +102,19 @@ def _problems(head: Head, needs: Sequence[bool], metas: Sequence[Tensor]) -> lis
     return [problem for problem in found if problem]
 
 
+def _verify(head: Head, weight: Tensor, target: Tensor) -> None:
+    """The tuner has verified the GEMMs, but not the kernel between them. The random weight gives logits."""
+    target = target[:_VERIFIED_ROWS]
+    logits = (4 * len(weight[0]) ** 0.5 * weight[:, : len(target)].mT).contiguous()
+    exact, target = logits.double().requires_grad_(), target[: len(logits)]
+    with torch.enable_grad():
+        (expected := head.loss.in_torch(exact, target)).sum().backward()
+    losses = head.loss.of_rows(logits, target, torch.ones_like(target, dtype=torch.float32), logits)
+    torch.testing.assert_close(
+        (losses, logits), (expected, exact.grad), rtol=0.01, atol=1e-4, check_dtype=False
+    )
+
+
 def _enter(
     head: Head,
     needs: Sequence[bool],
@@ -113,6 +127,7 @@ def _enter(
     for _, weight, *_, target in copies:
         weight *= weight.shape[1] ** -0.5
         target %= len(weight)
+    _verify(head, copies[0][1], copies[0][-1])
 
     def leaves(copy: int) -> list[Tensor]:
         return [

@@ -11,6 +11,7 @@ from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.graph import heads
 from autogemm.ops.head import chunks
+from autogemm.ops.head.loss import Loss
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -160,3 +161,14 @@ def test_it_is_fused_only_if_it_wins(winner, planted, fixed_times, fastest, runs
         monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
         assert is_fused(compiled, 16)
     assert not races and not warnings(caplog)
+
+
+def test_a_loss_kernel_that_is_wrong_is_never_fused(planted, fixed_times, fastest, runs, monkeypatch, caplog):
+    fastest(FUSED)
+    monkeypatch.setattr(Loss, "_gradient", lambda _, logits, *__: logits.softmax(1))
+    tensors = operands(16, 12)
+    compiled = torch.compile(plain, backend=compile_graph)
+    step(compiled, *tensors)
+    runs.clear()
+    torch.testing.assert_close(step(compiled, *tensors), step(plain, *tensors))
+    assert not runs and "cannot fuse a head with its loss" in caplog.text
