@@ -61,8 +61,8 @@ def forget():
         awaited.link.close_all()
     if cells := sys.modules.get("autogemm.tuning.beside.cells"):
         cells.forget()
-    if tuning := sys.modules.get("autogemm.inductor.tuning"):
-        tuning.is_a_server = False
+    if serving := sys.modules.get("autogemm.tuning.serving"):
+        serving.server = None
 
 
 @pytest.fixture(scope="session")

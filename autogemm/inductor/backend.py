@@ -18,7 +18,7 @@ from autogemm.kernel import digest
 from autogemm.log import or_torch
 from autogemm.runtime import host
 from autogemm.templates import tree_digest
-from autogemm.tuning import toolchain
+from autogemm.tuning import serving, toolchain
 from autogemm.version import VERSION
 
 _SLOT = "post_grad_custom_post_pass"
@@ -107,7 +107,8 @@ class Pass(custom_graph_pass.CustomGraphPass):
     def __call__(self, graph: torch.fx.Graph) -> None:
         for theirs in self.before:
             theirs(graph)
-        setattr(config, _DESCENT, self.descends and not settings.batch_invariant())
+        descends = self.descends or getattr(config, _DESCENT)  # vLLM turns it on for some of its graphs
+        setattr(config, _DESCENT, descends and not settings.batch_invariant())
         if support.is_listed() and not support.steps_aside():
             from autogemm.inductor import passes
             from autogemm.inductor.hooks import launches, stock
@@ -128,7 +129,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
         state: list[object] = [
             settings.families(),
             settings.max_m(),
-            tuning.is_a_server,
+            serving.server and serving.server.captured,
             settings.budget(),
             settings.batch_invariant(),
             host.restriction(),

@@ -15,10 +15,8 @@ from autogemm.inductor import caching
 from autogemm.log import or_torch, warn_once
 from autogemm.problem.span import Span
 from autogemm.runtime import host
-from autogemm.tuning import awaited
+from autogemm.tuning import awaited, serving
 from autogemm.tuning.beside import link
-
-is_a_server = False  # its start tunes all that it can run, since no request may wait
 
 _spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile
 
@@ -42,7 +40,7 @@ def expect(_compile: object = None) -> None:
 
 def wants_whole_ranges() -> bool:
     """Whether a dynamic size is tuned over all its values ahead, and not as they are met."""
-    return is_a_server or settings.mode() == "record"
+    return bool(serving.server) or settings.mode() == "record"
 
 
 def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None] | None = None) -> None:
@@ -54,7 +52,7 @@ def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], N
 
 def start(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None]) -> bool:
     """As `awaited.start`. A server's graph waits for whole ranges, which outlast any compile."""
-    return not is_a_server and awaited.start(jobs, device, seconds_left(), meanwhile)
+    return not serving.server and awaited.start(jobs, device, seconds_left(), meanwhile)
 
 
 def finish(device: Device) -> None:

@@ -126,9 +126,11 @@ def linear_by(
     addends: tuple[Tensor, ...] = () if bias is None else (bias,)
     addends = addends if residual is None else (*addends, residual)
     if isinstance(weight, Encoded):
-        gemm = _linear(bias is not None, activation, residual is not None, weight.packing)
+        gemm = linear_gemm(bias is not None, activation, residual is not None, weight.packing)
         return call(gemm, (weight.gathered(x), weight.words, *addends, weight.row_scales), ())
-    return call(_linear(bias is not None, activation, residual is not None, None), (x, weight, *addends), ())
+    return call(
+        linear_gemm(bias is not None, activation, residual is not None, None), (x, weight, *addends), ()
+    )
 
 
 def packed_linear(
@@ -185,7 +187,7 @@ def _addmm(c_kind: str | None, is_scaled: bool) -> Gemm:
 
 
 @functools.cache
-def _linear(has_bias: bool, activation: str | None, has_residual: bool, packing: Packing | None) -> Gemm:
+def linear_gemm(has_bias: bool, activation: str | None, has_residual: bool, packing: Packing | None) -> Gemm:
     def check(x: Tensor, weight: Tensor, *rest: Tensor) -> None:
         checks.linear(x, _like(x, weight, rest[-1]) if packing else weight, *rest[:has_bias])
 
@@ -193,7 +195,7 @@ def _linear(has_bias: bool, activation: str | None, has_residual: bool, packing:
     return gemm_for(Signature(b=Operand(order="c", packing=packing), epilogue=epilogue), check, weights=True)
 
 
-BARE, BIASED = (_linear(has_bias, None, False, None) for has_bias in (False, True))
+BARE, BIASED = (linear_gemm(has_bias, None, False, None) for has_bias in (False, True))
 
 
 def _gated_linear(activation: str, packing: Packing | None) -> Gemm:

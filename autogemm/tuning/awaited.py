@@ -122,7 +122,10 @@ def _tune(
     meanwhile: Callable[[], None] | None,
     waits: bool,
 ) -> None:
-    deadline = time.monotonic() + (budget or math.inf)
+    """Ranks that want the same jobs start at different ones, and then find the others' done."""
+    deadline, (rank, ranks) = time.monotonic() + (budget or math.inf), link.place()
+    first = rank % len(jobs) if ranks >= len(jobs) else rank * len(jobs) // ranks
+    jobs = [*jobs[first:], *jobs[:first]]
     with (tuner := link.to(device)).lock:
         tuner.finish(deadline)  # what it was doing beside the program
         if (left := deadline - time.monotonic()) > 0:

@@ -7,7 +7,7 @@ from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span, cells, varying_sizes
 from autogemm.runtime import host
-from autogemm.tuning import awaited
+from autogemm.tuning import awaited, serving
 from autogemm.tuning.beside.cells import Cell, cell_for
 from autogemm.tuning.cost import can_repay
 
@@ -17,7 +17,9 @@ _met: dict[object, Span] = {}  # for each GEMM and each size that may vary: what
 def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
     """A tensor function's very first call of a GEMM waits for a search at its sizes. No layer's call does."""
     with or_torch("tune"):
-        if settings.mode() == "record":
+        if serving.server:
+            _for_server(problem, varies, device)
+        elif settings.mode() == "record":
             awaited.tune_missing([_to_record(problem)], device, None)
         elif _waits(problem, varies, device):
             awaited.tune_missing([Span.exactly(problem)], device, settings.budget())
@@ -28,8 +30,16 @@ def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | No
 
 def for_graph(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
     with or_torch("tune"):
-        return _cell(problem, varies, device, is_compiled=True)
+        if not serving.server:
+            return _cell(problem, varies, device, is_compiled=True)
+        _for_server(problem, varies, device)
     return None
+
+
+def _for_server(problem: Problem, varies: Size | None, device: Device) -> None:
+    assert serving.server
+    span = Span.open_ended(problem, varies, settings.max_m()) if varies else Span.exactly(problem)
+    serving.server.meet(span, device)
 
 
 def _waits(problem: Problem, varies: Size | None, device: Device) -> bool:

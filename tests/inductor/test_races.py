@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from autogemm import device
 from autogemm.inductor import passes
-from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.backend import Pass, compile_graph
 from autogemm.inductor.select import choices, contest
 
 pytest_plugins = ["compile_fixtures"]
@@ -139,3 +139,9 @@ def test_we_know_how_this_torch_names_the_inputs_of_a_prologue():
         {choices._PROLOGUES[0]},
         {*choices._PROLOGUES[1:]},
     )
+
+
+def test_coordinate_descent_that_is_turned_on_after_our_options_stays_on():
+    with config.patch(coordinate_descent_tuning=True):
+        Pass((), descends=False)(torch.fx.Graph())
+        assert config.coordinate_descent_tuning

@@ -16,13 +16,12 @@ from autogemm import Problem
 from autogemm.cache import binaries, store, untuned
 from autogemm.cache.series import Series, split
 from autogemm.device import CPU
-from autogemm.inductor import tuning
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest, race
 from autogemm.problem.span import Span
 from autogemm.runtime import journal
 from autogemm.runtime.dispatch import Gemm
-from autogemm.tuning import api, awaited
+from autogemm.tuning import api, awaited, serving
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "planted", "fixed_times")
@@ -149,7 +148,7 @@ def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     asked = []
     monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
     monkeypatch.setattr(awaited, "_tune", lambda spans, _, budget, *__: asked.append((spans, budget)))
-    monkeypatch.setattr(tuning, "is_a_server", True)  # which tunes again, for whole ranges
+    monkeypatch.setattr(serving, "server", serving.Server(512))  # which tunes again, for whole ranges
     x, small, large = tensors((6, K), (N, K), (4 * N, K))
     torch._dynamo.mark_dynamic(x, 0)
     check(lambda *all: (all[0] @ all[1].T, (all[0] + 1) @ all[2].T), x, small, large)

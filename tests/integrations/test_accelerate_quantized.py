@@ -10,8 +10,7 @@ import torch
 import transformers
 from children import output_of, start
 from closeness import error
-from compressed_tensors import quantization
-from compressed_tensors.compressors import ModelCompressor
+from quantized_checkpoints import compressed_checkpoint
 from tiny_models import build, dequantize_into, gradients, logits, tokens
 from torch import nn
 from torch.nn.utils import prune
@@ -136,23 +135,6 @@ def test_a_model_that_reads_a_weight_itself_still_runs():
         error(logits(model), logits(dequantize_into(build("mamba", BF16, time_step_rank=32), model)))
         < ROUNDING
     )
-
-
-def compressed_checkpoint(folder, scheme):
-    model = build(dtype=BF16)
-    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
-    quantization.apply_quantization_config(model, config)
-    for layer in model.modules():
-        if hasattr(layer, "weight_scale"):
-            groups = layer.weight.data.unflatten(1, (layer.weight_scale.shape[1], -1))
-            arguments = layer.quantization_scheme.weights
-            scales, zeros = quantization.utils.calculate_qparams(*groups.aminmax(dim=2), arguments)
-            layer.weight_scale.data.copy_(scales)
-            layer.weight_zero_point.data.copy_(zeros)
-    compressor = ModelCompressor.from_pretrained_model(model)
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
 
 
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A16"])

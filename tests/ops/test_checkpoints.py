@@ -3,18 +3,12 @@
 import pytest
 import torch
 from closeness import assert_close, randn
+from quantized_checkpoints import words
 
 from autogemm import QuantizedWeight
 from autogemm.errors import InputError
 
 N, K, GROUP = 128, 256, 64
-
-
-def words(fields, bits, places=None):
-    """Along the last dimension: field i of a word's run goes to the place `places[i]`."""
-    count = 32 // bits
-    shifts = bits * torch.tensor(places or range(count))
-    return (fields.long().unflatten(-1, (-1, count)) << shifts).sum(-1).to(torch.int32)
 
 
 def drawn(bits):

@@ -22,7 +22,7 @@ from autogemm.problem.span import Size, Span
 from autogemm.runtime import host
 from autogemm.runtime.dispatch import Gemm, LaunchOrder
 from autogemm.runtime.ranges import Tuner
-from autogemm.tuning import awaited, on_demand
+from autogemm.tuning import awaited, on_demand, serving
 from autogemm.tuning.cost import can_repay
 
 FORMAT = 1
@@ -44,7 +44,7 @@ class Call:
     def to_tune(self, device: Device) -> list[Span]:
         """What a compile waits for: its own sizes, unless they vary and another compile has had the GEMM."""
         if tuning.wants_whole_ranges():
-            return [self.job]
+            return [serving.server.table(self.job) if serving.server else self.job]
         is_known = self.dynamic and not awaited.is_new(self.problem, self.dynamic[0], device)
         return [Span.exactly(self.problem)] if not is_known and can_repay(self.problem, device) else []
 
@@ -103,5 +103,5 @@ def _first_call(text: str, where: torch.device) -> Runner:
         awaited.tune_missing(call.to_tune(device), device, settings.budget())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0
-    _runners[text] = Runner(call, None if tuning.is_a_server else on_demand.for_graph, gain)
+    _runners[text] = Runner(call, on_demand.for_graph, gain)
     return _runners[text]

@@ -15,7 +15,7 @@ from autogemm.inductor import caching, tuning
 from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.runtime import host
-from autogemm.tuning import samples, toolchain
+from autogemm.tuning import samples, serving, toolchain
 from autogemm.tuning.timer import Contender, Timer
 
 _FINALISTS = 3
@@ -26,7 +26,7 @@ class RandomTensors:
     """Random tensors for the contenders of one race, in as many copies as the timer rotates over."""
 
     def __init__(self, problem: Problem, device: Device, copies: int) -> None:
-        self.where, self._problem, self._copies = host.torch_device(device), problem, copies
+        self.where, self._problem, self.copies = host.torch_device(device), problem, copies
         self._random = torch.Generator(self.where).manual_seed(0)  # the user's random state stays as it is
 
     def like(self, metas: Sequence[Tensor]) -> list[list[Tensor]]:
@@ -37,7 +37,7 @@ class RandomTensors:
                 (buffer.clone() if copy else buffer).as_strided(x.shape, x.stride(), x.storage_offset())
                 for buffer, x in zip(buffers, metas, strict=True)
             ]
-            for copy in range(self._copies)
+            for copy in range(self.copies)
         ]
 
     def _buffer(self, meta: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def race(
         return None
     with tuning.spending(), locks.entry(digest(device.model, name)):
         if not (times := recall(device, name)):
-            with really_running(device):
+            with unnoticed(device), really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
             remember(problem, device, name, times)
@@ -109,3 +109,18 @@ def really_running(device: Device) -> Iterator[None]:
     current = torch.cuda.device(device.index) if device.kind == "cuda" else contextlib.nullcontext()
     with _disable_current_modes(), torch.no_grad(), torch.autocast(device.kind, enabled=False), current:
         yield
+
+
+@contextlib.contextmanager
+def unnoticed(device: Device) -> Iterator[None]:
+    """Leaves the allocator's peak as it was, in a server, which sizes its KV cache by that."""
+    if not serving.server or device.kind != "cuda":
+        yield
+        return
+    peak = torch.cuda.max_memory_allocated(device.index)
+    try:
+        yield
+    finally:
+        torch.cuda.reset_peak_memory_stats(device.index)
+        if (gap := peak - torch.cuda.memory_allocated(device.index)) > 0:
+            torch.empty(gap, dtype=torch.uint8, device=host.torch_device(device))

@@ -71,7 +71,7 @@ class Link:
                 # The GPU does the program's own work during a drain, so only one that fails is a loss.
                 lost = time.monotonic() - (drained_at if is_drained else start)
                 journal.totals.tuning_seconds += lost
-                self._next_pause_at = time.monotonic() + lost * (_ranks() / SHARE - 1)
+                self._next_pause_at = time.monotonic() + lost * (place()[1] / SHARE - 1)
 
     def pause_ahead(self) -> None:
         """Grants all the pauses of the request under way, for a program that has work only for the host."""
@@ -175,9 +175,10 @@ class Link:
             raise
 
 
-def _ranks() -> int:
+def place() -> tuple[int, int]:
+    """This process's rank in its job, and the number of ranks."""
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.get_world_size() if is_distributed else 1
+    return (torch.distributed.get_rank(), torch.distributed.get_world_size()) if is_distributed else (0, 1)
 
 
 _links: dict[Device, Link] = {}
@@ -187,10 +188,13 @@ def to(device: Device) -> Link:
     return _links.get(device) or _links.setdefault(device, Link(device))
 
 
-def close_all() -> None:
+def close_all() -> bool:
+    """Tells whether any had a tuner."""
+    had_one = any(link._process for link in list(_links.values()))
     for link in list(_links.values()):
         with link.lock:
             link.close()
+    return had_one
 
 
 def _disown_all() -> None:

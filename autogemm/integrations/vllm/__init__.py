@@ -1,0 +1,68 @@
+"""The vLLM plugin. vLLM loads every plugin that is installed, so this one waits to be asked for.
+
+engine    a worker's start, within which all tuning happens
+compiling our pass, among vLLM's
+rivals    checks and races a call of ours against vLLM's own kernel
+plain     unquantized linear layers
+packed    linear layers with quantized weights and 16-bit activations
+scaled    fp8 products
+experts   unquantized experts
+
+No class of vLLM's is swapped, since it checks exact types.
+"""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from autogemm import patching
+from autogemm.errors import InputError
+from autogemm.imports import when_imported
+from autogemm.log import warn_once
+
+
+@functools.cache
+def register() -> None:
+    """Runs in each of vLLM's processes."""
+    when_imported("vllm.model_executor.model_loader.base_loader", _wrap_loader)
+
+
+def _wrap_loader(module: ModuleType) -> None:
+    """Loading is the step of a worker that precedes compiling, sizing the KV cache and capturing."""
+    theirs = module.BaseModelLoader.load_model
+
+    @functools.wraps(theirs)
+    def load_model(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_wanted(vllm_config):
+            return theirs(self, vllm_config, *args, **kwargs)
+        from autogemm.integrations.vllm import compiling, engine, experts, packed, plain, scaled
+
+        def process(model: Any, *rest: Any, theirs: Any = module.process_weights_after_loading) -> None:
+            packed.offer(model)
+            theirs(model, *rest)
+
+        engine.begin(vllm_config)
+        compiling.add_pass(vllm_config.compilation_config.inductor_compile_config)
+        with patching.attribute(module, "process_weights_after_loading", process):
+            model = theirs(self, vllm_config, *args, **kwargs)
+        compiling.add_to_key(vllm_config, packed.taken(model))
+        plain.take(model)
+        scaled.install()
+        if not vllm_config.lora_config:  # adapters are applied within vLLM's kernel for experts
+            experts.install()
+        return model
+
+    module.BaseModelLoader.load_model = load_model
+
+
+def _is_wanted(config: Any) -> bool:
+    from vllm import envs
+
+    extra = config.additional_config
+    wanted = extra.get("autogemm", False) if isinstance(extra, dict) else False
+    if not isinstance(wanted, bool):
+        raise InputError(f'"autogemm" in additional_config must be true or false, not {wanted!r}')
+    if wanted and envs.VLLM_BATCH_INVARIANT:
+        warn_once("vLLM runs without autogemm: VLLM_BATCH_INVARIANT needs vLLM's own kernels")
+        return False
+    return wanted

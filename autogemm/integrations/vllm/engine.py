@@ -1,0 +1,64 @@
+"""A worker's start: it loads the model, runs it once to size the KV cache, and then warms up and captures."""
+
+import functools
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from autogemm.imports import when_imported
+from autogemm.tuning import serving
+from autogemm.tuning.beside import link
+
+_USUALLY_CAPTURED = 512  # for an engine that captures nothing
+_RELEASE_SECONDS = 2
+
+
+def begin(config: Any) -> None:
+    """For each model that loads, a draft model too."""
+    captured = max(config.compilation_config.cudagraph_capture_sizes or [_USUALLY_CAPTURED])
+    serving.server = serving.Server(min(captured, config.scheduler_config.max_num_batched_tokens))
+    _watch_workers()
+
+
+def end() -> None:
+    link.close_all()
+    if serving.server:
+        serving.server.is_starting = False
+
+
+@functools.cache
+def _watch_workers() -> None:
+    when_imported("vllm.v1.worker.gpu_worker", _wrap_worker)
+
+
+def _wrap_worker(module: ModuleType) -> None:
+    worker, measure = module.Worker, module.Worker.determine_available_memory
+
+    @functools.wraps(measure)
+    def determine_available_memory(self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.model_runner.profile_run = _followed(self.model_runner.profile_run, _release_memory)
+        return measure(self, *args, **kwargs)
+
+    worker.determine_available_memory = determine_available_memory
+    worker.compile_or_warm_up_model = _followed(worker.compile_or_warm_up_model, end)
+
+
+def _followed(theirs: Callable[..., Any], ours: Callable[[], None]) -> Callable[..., Any]:
+    @functools.wraps(theirs)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        result = theirs(*args, **kwargs)
+        ours()
+        return result
+
+    return both
+
+
+def _release_memory() -> None:
+    """vLLM is about to count all that the card holds against the KV cache, the tuner's worker included."""
+    free, deadline = torch.cuda.mem_get_info()[0], time.monotonic() + _RELEASE_SECONDS
+    if link.close_all():
+        while torch.cuda.mem_get_info()[0] <= free and time.monotonic() < deadline:
+            time.sleep(0.05)

@@ -1,0 +1,113 @@
+"""A call of ours takes the place of one of vLLM's only where it gives the same values, and is faster."""
+
+import bisect
+import functools
+import importlib.metadata
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from autogemm import families, settings
+from autogemm.device import Device
+from autogemm.inductor.select import race
+from autogemm.log import logger, warn_once
+from autogemm.problem import Problem
+from autogemm.runtime import host
+from autogemm.tuning import serving
+from autogemm.tuning.timer import Contender
+
+# Given so many tokens, which copy of the weights to use, and a source of random numbers: our call and vLLM's,
+# on the same new inputs. Each gives its output.
+Pair = Callable[[int, int, torch.Generator], tuple[Callable[[], Tensor], Callable[[], Tensor]]]
+
+MARGIN = 1.02
+
+_OURS = "autogemm"
+_RACED = (1, 8, 16, 32, 64, 128, 256)  # tokens, as far as they are captured
+_MOST_ERROR = 0.03  # of a row, relative. Two right kernels differ by their roundings, a sixth of this.
+
+
+@dataclass(frozen=True)
+class Speedups:
+    """Of ours over vLLM's, by the number of tokens. There are none where ours must not run."""
+
+    raced: Mapping[int, float] = field(default_factory=dict)
+
+    @functools.cached_property
+    def _sizes(self) -> list[int]:
+        return sorted(self.raced)
+
+    def wins_at(self, tokens: int) -> bool:
+        """Between two races, ours must have won both."""
+        sizes = self._sizes
+        if not 0 < tokens <= (sizes[-1] if sizes else 0):
+            return False
+        above = bisect.bisect_left(sizes, tokens)
+        return min(self.raced[sizes[above]], self.raced[sizes[above - (sizes[above] != tokens)]]) > MARGIN
+
+
+def device_for(tensor: Tensor) -> Device | None:
+    """Its device, if a race may be run there now."""
+    device, server = host.device_of(tensor.device), serving.server
+    is_open = device and server and server.is_starting and not host.is_capturing(device)
+    return device if device and is_open and families.any_serves(device.kind) else None
+
+
+def compare(rival: str, problem: Problem, pair: Pair, device: Device, most: int | None = None) -> Speedups:
+    """`problem` has the M of one token. Whatever goes wrong leaves the calls to `rival`, with a warning."""
+    assert serving.server
+    top = min(filter(None, (serving.server.captured, settings.max_m(), most)))
+    random = torch.Generator(host.torch_device(device)).manual_seed(0)
+    try:
+        with race.unnoticed(device), race.really_running(device):
+            ours, theirs = (call().float() for call in pair(top, 0, random))  # this tunes our table
+            error = (ours - theirs).norm(dim=-1) - _MOST_ERROR * theirs.norm(dim=-1)
+            if not bool((error <= 0).all()):
+                warn_once(f"vLLM keeps {rival} for {problem}: its values differ from ours")
+                return Speedups()
+        sizes = [*(size for size in _RACED if size < top), top]
+        raced = dict(_race(rival, problem, sizes, lambda size, copy: pair(size, copy, random), device))
+    except Exception as error:
+        if settings.mode() == "strict":
+            raise
+        logger().debug("the failure came from:", exc_info=True)
+        warn_once(f"vLLM keeps {rival}: {str(error).strip().partition(chr(10))[0]}")
+        return Speedups()
+    return Speedups(raced if len(raced) == len(sizes) else {})
+
+
+def random_rows(count: int, width: int, like: Tensor, random: torch.Generator) -> Tensor:
+    """Of magnitudes from 1 to 32, so that a clamp in vLLM's kernel shows."""
+    rows = torch.randn(count, width, generator=random, device=like.device)
+    return (rows * 2 ** (torch.arange(count, device=like.device)[:, None] % 6)).to(like.dtype)
+
+
+def _race(
+    rival: str,
+    problem: Problem,
+    sizes: list[int],
+    pair: Callable[[int, int], tuple[Callable[[], Tensor], Callable[[], Tensor]]],
+    device: Device,
+) -> Iterator[tuple[int, float]]:
+    """A race is stored, so none is run while our side lacks its table."""
+
+    def enter(size: int, random: race.RandomTensors) -> dict[str, Contender]:
+        calls = [pair(size, copy) for copy in range(random.copies)]
+        return {_OURS: lambda copy: calls[copy][0](), rival: lambda copy: calls[copy][1]()}
+
+    key = rival, _version()
+    for size in sizes:
+        sized = problem.with_m(size * problem.m)
+        times = race.recall(device, race.name_of(sized, key))
+        if not times and serving.server and serving.server.is_tuned:
+            times = race.race(sized, device, key, functools.partial(enter, size))
+            logger().info("%s: %s", sized, ", ".join(f"{x} {us:.1f} µs" for x, us in (times or {}).items()))
+        if times:
+            yield size, times[rival] / times[_OURS]
+
+
+@functools.cache
+def _version() -> str:
+    return importlib.metadata.version("vllm")

@@ -1,0 +1,142 @@
+"""fp8 products, with a scale for each tensor, row or block.
+
+Ours stand behind vLLM's own operators, whose weights they read as they are. So its graphs are untouched, and
+so are its fusions of a norm or an activation with the quantizing. Each size goes to the faster kernel.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autogemm import dtypes
+from autogemm.integrations.vllm import rivals
+from autogemm.ops.gemms import gemm_of
+from autogemm.problem import Problem
+from autogemm.problem.signature import SCALE_BLOCK
+
+# out, a (M, K), b (K, N), their scales, and a bias: the arguments of vLLM's `cutlass_scaled_mm`.
+Product = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], object]
+
+_libraries: list[object] = []  # one that is collected takes its kernels with it
+
+
+@functools.cache
+def install(key: str = "CUDA") -> None:
+    _override("_C", "cutlass_scaled_mm", key, _for_cutlass)
+    _override("vllm", "fp8_gemm_nt_op", key, _for_deep_gemm)
+
+
+def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any]], Any]) -> None:
+    """If vLLM has that operator. It has by now, where the model needs it."""
+    operator = getattr(getattr(torch.ops, space), name, None)
+    if operator is None or not operator.default.has_kernel_for_dispatch_key(key):
+        return
+    kernel = torch.library.get_kernel(operator.default, key)
+    theirs = functools.partial(kernel.call_boxed, torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
+    _libraries.append(library := torch.library.Library(space, "IMPL"))
+    library.impl(name, ours(theirs), key, allow_override=True)
+
+
+def _for_cutlass(theirs: Product) -> Product:
+    return functools.partial(_Choice("cutlass_scaled_mm").run, theirs)
+
+
+def _for_deep_gemm(theirs: Callable[..., Any]) -> Callable[..., None]:
+    choice = _Choice("DeepGEMM", padding=4)
+
+    def run(a: Tensor, scale_a: Tensor, weight: Tensor, scales: Tensor, out: Tensor, is_e8m0: bool) -> None:
+        def product(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, _: object) -> None:
+            theirs(a, scale_a, b.mT, scale_b.mT, out, is_e8m0)
+
+        choice.run(product, out, a, weight.mT, scale_a, scales.mT, None)
+
+    return run
+
+
+class _Choice:
+    """`padding`: vLLM keeps each column of A's scales a multiple of this apart."""
+
+    def __init__(self, rival: str, padding: int = 1) -> None:
+        self._rival, self._padding, self._speedups = rival, padding, dict[object, rivals.Speedups]()
+
+    def run(
+        self,
+        theirs: Product,
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        scale_a: Tensor,
+        scale_b: Tensor,
+        bias: Tensor | None = None,
+    ) -> None:
+        """One row's scale looks like a tensor's, and may be treated as either."""
+        tensors = out, a, b, scale_a, scale_b, bias
+        key = a.dtype, b.shape, scale_a.shape[1:], scale_a.dtype, scale_b.shape, out.dtype, bias is None
+        if (speedups := self._speedups.get(key)) is None and (device := rivals.device_for(a)):
+            speedups = rivals.Speedups()
+            if (scaling := _scaling(*tensors[1:5])) and len(a) > 1:
+                sort: dict[str, Any] = {"scaling": scaling, "out_dtype": dtypes.parse(out.dtype)}
+                problem = Problem(
+                    1, *b.shape[::-1], dtype="e4m3", epilogue="bias" * (bias is not None), **sort
+                )
+                rival = f"{self._rival} with scales of {[*scale_a.shape[1:]]} and {[*scale_b.shape]}"
+                speedups = rivals.compare(
+                    rival, problem, _pair(theirs, self._padding, *tensors), device, len(a)
+                )
+            self._speedups[key] = speedups
+        (_ours if speedups and speedups.wins_at(len(a)) else theirs)(*tensors)
+
+
+def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
+    """None for what we leave to vLLM: int8, and the packed scales of Blackwell."""
+    if not (a.dtype == b.dtype == torch.float8_e4m3fn and scale_a.dtype == scale_b.dtype == torch.float32):
+        return None
+    if scale_a.numel() in (1, len(a)) and scale_b.numel() in (1, b.shape[1]):
+        return "tensor" if scale_a.numel() == scale_b.numel() == 1 and scale_a.dim() < 2 else "row"
+    return "block" if scale_b.shape == tuple(-(-size // SCALE_BLOCK) for size in b.shape) else None
+
+
+def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> None:
+    """As in vLLM's kernels, the tensor cores sum all of K unless blocks have scales."""
+    scaling = _scaling(a, b, scale_a, scale_b)
+    if scaling == "row":
+        scale_a, scale_b = scale_a.view(-1, 1).expand(len(a), 1), scale_b.view(1, -1).expand(1, b.shape[1])
+    biases = () if bias is None else (bias.data,)
+    _gemm(scaling, bool(biases), out.dtype).run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
+
+
+@functools.cache
+def _gemm(scaling: str, has_bias: bool, dtype: torch.dtype) -> Any:
+    output = {"epilogue": "acc + row0" * has_bias, "out_dtype": dtypes.parse(dtype)}
+    return gemm_of(scaling=scaling, fast_accum=scaling != "block", **output)
+
+
+def _pair(
+    theirs: Product,
+    padding: int,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+) -> rivals.Pair:
+    weights = functools.cache(lambda copy: b.clone() if copy else b)
+
+    def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
+        rows, scales = rivals.random_rows(tokens, a.shape[1], a, random), torch.ones_like(scale_a)
+        if scale_a.numel() > 1:  # they are powers of two, as DeepGEMM may need
+            scales = scale_a.new_empty(scale_a.shape[1], tokens + -tokens % padding).mT[:tokens]
+            scales.copy_(2.0 ** torch.randint(-2, 2, scales.shape, generator=random, device=a.device))
+
+        def call(product: Product, out: Tensor) -> Tensor:
+            product(out, rows, weights(copy), scales, scale_b, bias)
+            return out
+
+        weights(copy)
+        return [functools.partial(call, each, out.new_empty(tokens, b.shape[1])) for each in (_ours, theirs)]
+
+    return pair

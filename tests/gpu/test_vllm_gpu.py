@@ -1,0 +1,70 @@
+"""The plugin in vLLM's real engine, against stock vLLM and the plain model in fp32."""
+
+import importlib.util
+import json
+
+import pytest
+import torch
+from children import output_of, start
+from quantized_checkpoints import compressed_checkpoint, written_checkpoint
+from tiny_models import build, tokens
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
+
+PRIVATE = {
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+ENGINE = """
+import json, sys
+import autogemm
+from autogemm.integrations.vllm import rivals
+from vllm import LLM, SamplingParams
+
+rivals.MARGIN = 0  # ours runs wherever it gives vLLM's values
+folder, is_ours, ids = json.loads(sys.argv[1])
+llm = LLM(
+    folder, skip_tokenizer_init=True, max_model_len=32, max_num_batched_tokens=32, max_num_seqs=16,
+    kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05, additional_config={"autogemm": is_ours},
+)
+(answer,) = llm.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=1, prompt_logprobs=0))
+found = [each[token].logprob for each, token in zip(answer.prompt_logprobs[1:], ids[1:])]
+print("\\nfound", json.dumps([found, [str(entry.problem) for entry in autogemm.summary()]]))
+"""
+
+
+def plain(folder, kind):
+    (model := build(kind, torch.bfloat16)).save_pretrained(folder)
+    return model.float()
+
+
+@pytest.mark.parametrize(
+    ("writer", "how", "word"),
+    [
+        (plain, "qwen2", "bf16"),
+        (plain, "mixtral", "grouped_mm"),
+        (written_checkpoint, "gptq", "int4"),
+        (written_checkpoint, "awq", "int4"),
+        (compressed_checkpoint, "W4A16", "int4"),
+        (compressed_checkpoint, "W8A16", "int8"),
+        (compressed_checkpoint, "NVFP4A16", "nvfp4"),
+        (compressed_checkpoint, "MXFP4A16", "mxfp4"),
+        (compressed_checkpoint, "FP8_DYNAMIC", "e4m3"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp_path):
+    model, ids = writer(tmp_path, how), tokens(rows=1, length=16)
+    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+    given = (json.dumps([str(tmp_path), is_ours, ids[0].tolist()]) for is_ours in (False, True))
+    engines = [start(ENGINE, each, **PRIVATE) for each in given]
+    (stock, _), (ours, met) = (
+        json.loads(output_of(x).split("\nfound ")[-1].splitlines()[0]) for x in engines
+    )
+    assert any(word in problem for problem in met)
+    assert (torch.tensor(ours) - expected).norm() <= 1.5 * (torch.tensor(stock) - expected).norm()

@@ -1,0 +1,209 @@
+"""Ours against the kernels of vLLM for fp8 and for experts. Those need a GPU, so others stand in for them."""
+
+import enum
+import functools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from closeness import assert_close, randn
+
+from autogemm.inductor.select import race
+from autogemm.integrations.vllm import engine, experts, rivals, scaled
+from autogemm.tuning import awaited, serving
+
+M, N, K, CAPTURED = 40, 256, 384, 32
+FP8 = torch.float8_e4m3fn
+Activation = enum.Enum("Activation", {name: name for name in ("silu", "gelu", "relu2")})
+
+
+@pytest.fixture(autouse=True)
+def starting(monkeypatch, empty_cache, interpreted):
+    """Gives the times of vLLM's kernel in the races to come, in which ours takes 1."""
+    times = []
+
+    def measure(_timer, contenders, _device):
+        for contender in contenders.values():
+            contender(0)
+        return dict(zip(contenders, (1.0, times.pop(0) if times else 2.0), strict=True))
+
+    monkeypatch.setattr(race, "measure", measure)
+    monkeypatch.setattr(rivals, "_version", lambda: "0")
+    monkeypatch.setattr(rivals, "_RACED", (1, 8))
+    monkeypatch.setattr(serving, "server", serving.Server(CAPTURED))
+    return times
+
+
+def spread(scales, shape):
+    for axis, size in enumerate(shape):
+        scales = scales.repeat_interleave(size // scales.shape[axis], axis)
+    return scales
+
+
+def product(a, b, scale_a, scale_b, bias=None):
+    scale_b = scale_b.reshape(1, -1) if scale_b.numel() in (1, N) else scale_b
+    scale_a = scale_a.reshape(1, 1) if scale_a.dim() < 2 else scale_a
+    plain = (a.float() * spread(scale_a, a.shape)) @ (b.float() * spread(scale_b, b.shape))
+    return plain if bias is None else plain + bias
+
+
+@pytest.fixture
+def operators(monkeypatch):
+    """vLLM's two, with ours behind them. Gives the M of each call that reaches vLLM's own kernel."""
+    called = []
+
+    def cutlass(out, a, b, scale_a, scale_b, bias):
+        called.append(len(a))
+        out.copy_(product(a, b, scale_a, scale_b, bias))
+
+    def deep_gemm(a, scale_a, weight, scales, out, _is_e8m0):
+        cutlass(out, a, weight.T, scale_a, scales.T, None)
+
+    scoped = functools.partial(torch.library._scoped_library, kind="FRAGMENT")
+    monkeypatch.setattr(scaled, "_libraries", [])
+    with scoped("_C") as compiled, scoped("vllm") as own:
+        compiled.define(
+            "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor s, Tensor t, Tensor? bias) -> ()"
+        )
+        own.define("fp8_gemm_nt_op(Tensor a, Tensor s, Tensor w, Tensor t, Tensor! out, bool e8m0) -> ()")
+        compiled.impl("cutlass_scaled_mm", cutlass, "CPU")
+        own.impl("fp8_gemm_nt_op", deep_gemm, "CPU")
+        scaled.install.__wrapped__("CPU")
+        yield called
+        for library in scaled._libraries:
+            library._destroy()
+
+
+def multiply(m, of_a=(), of_b=(), has_bias=False, deep_gemm=False):
+    """The scales have these shapes, where -1 stands for M."""
+    a, weight = randn(m, K).to(FP8), randn(N, K).to(FP8)
+    scale_a = (torch.rand([m if size < 0 else size for size in of_a[::-1]]) + 0.5).t()
+    scale_b, bias = torch.rand(of_b) + 0.5, randn(N) if has_bias else None
+    out = torch.empty(m, N, dtype=torch.bfloat16)
+    if deep_gemm:
+        torch.ops.vllm.fp8_gemm_nt_op(a, scale_a, weight, scale_b.T, out, False)
+    else:
+        torch.ops._C.cutlass_scaled_mm(out, a, weight.T, scale_a, scale_b, bias)
+    assert_close(out, product(a, weight.T, scale_a, scale_b, bias))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"of_a": (1,), "of_b": (), "has_bias": True},
+        {"of_a": (-1, 1), "of_b": (N, 1), "has_bias": True},
+        {"of_a": (1,), "of_b": (N, 1)},
+        {"of_a": (-1, 1), "of_b": (1,)},
+        {"of_a": (-1, 3), "of_b": (3, 2)},
+        {"of_a": (-1, 3), "of_b": (3, 2), "deep_gemm": True},
+    ],
+    ids=str,
+)
+def test_fp8_is_ours_as_far_as_the_engine_captures(how, operators, interpreted):
+    multiply(M, **how)
+    engine.end()
+    operators.clear(), interpreted.clear()
+    for m in (1, 5, CAPTURED, CAPTURED + 1):
+        multiply(m, **how)
+    assert operators == [CAPTURED + 1] and [problem.m for problem in interpreted] == [1, 5, CAPTURED]
+
+
+def test_each_size_goes_to_the_faster_and_one_between_two_races_needs_both(operators, starting):
+    starting += [2.0, 1.01, 2.0]  # at 1, 8 and 32
+    multiply(M)
+    operators.clear()
+    for m in (1, 2, 8, 9, 32):
+        multiply(m)
+    assert operators == [2, 8, 9]
+
+
+def test_a_gemm_that_the_start_never_ran_stays_vllms(operators, interpreted):
+    engine.end()
+    multiply(8)
+    assert operators == [8] and not interpreted
+
+
+def test_no_race_is_stored_while_our_side_lacks_its_table(operators, empty_cache):
+    serving.server.is_tuned = False
+    multiply(M), multiply(8)
+    assert operators[-1] == 8 and not (empty_cache / "races").exists()
+
+
+def layer(x, w1, w2, weights, ids, activation, limit=float("inf")):
+    """An index of -1 adds nothing."""
+    gate, up = torch.einsum("th,tkih->tki", x.float(), w1[ids].float()).chunk(2, -1)
+    hidden = getattr(F, activation.value, F.relu)(gate.clamp_max(limit)) * up
+    return torch.einsum("tki,tkhi,tk->th", hidden, w2[ids].float(), weights * (ids >= 0))
+
+
+@pytest.fixture
+def run_experts():
+    class TritonExperts:
+        limit, called = float("inf"), 0
+
+        def apply(
+            self, *, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, expert_map, **_
+        ):
+            ids = topk_ids if expert_map is None else expert_map[topk_ids].where(topk_ids >= 0, -1)
+            self.called += 1
+            output.copy_(layer(hidden_states, w1, w2, topk_weights, ids, activation, self.limit))
+
+    experts.wrap(SimpleNamespace(TritonExperts=TritonExperts))
+    w1, w2 = randn(4, 64, 32, scale=0.2), randn(4, 32, 32, scale=0.2)
+
+    def run(kernel, tokens, activation=Activation.silu, expert_map=None):
+        """Tells whether vLLM's kernel gave the values."""
+        count = 4 if expert_map is None else len(expert_map)
+        weights, ids = torch.rand(tokens, count).topk(2)
+        ids[-1], x, before = -1, randn(tokens, 32), kernel.called
+        given = {"hidden_states": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids.int()}
+        more = {"global_num_experts": count, "apply_router_weight_on_input": False, "expert_map": expert_map}
+        kernel.apply(output=(output := torch.empty_like(x)), activation=activation, **given, **more)
+        local = ids if expert_map is None else expert_map[ids].where(ids >= 0, -1)
+        assert_close(output, layer(x, w1, w2, weights, local, activation, kernel.limit), 0.02)
+        return kernel.called > before
+
+    return TritonExperts, run
+
+
+@pytest.mark.parametrize(
+    "how", [{}, {"activation": Activation.gelu, "expert_map": torch.tensor([-1, 0, 1, -1, 2, 3]).int()}]
+)
+def test_experts_are_ours_as_far_as_the_engine_captures(how, run_experts, interpreted):
+    kernel, run = run_experts[0](), run_experts[1]
+    run(kernel, M, **how)
+    engine.end()
+    interpreted.clear()
+    assert [run(kernel, tokens, **how) for tokens in (5, M)] == [False, True]
+    assert [problem.m for problem in interpreted] == [10, 10]
+
+
+def test_a_layer_that_does_what_we_do_not_know_of_stays_vllms(run_experts, caplog):
+    kind, run = run_experts
+    plain, clamped, other = kind(), kind(), kind()
+    clamped.limit = 10
+    for _ in range(2):
+        ran = run(plain, 8), run(clamped, 8), run(other, 8, Activation.relu2)
+    assert ran == (False, True, True) and "its values differ from ours" in caplog.text
+
+
+def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_after_its_warm_up(monkeypatch):
+    events = []
+
+    class Worker:
+        model_runner = SimpleNamespace(profile_run=lambda: events.append("profile"))
+
+        def determine_available_memory(self):
+            self.model_runner.profile_run()
+            events.append("measure")
+            return 7
+
+        def compile_or_warm_up_model(self):
+            return serving.server.is_starting
+
+    monkeypatch.setattr(awaited.link, "close_all", lambda: events.append("close"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 0))
+    engine._wrap_worker(SimpleNamespace(Worker=Worker))
+    assert Worker().determine_available_memory() == 7 and events == ["profile", "close", "measure"]
+    assert Worker().compile_or_warm_up_model() and not serving.server.is_starting

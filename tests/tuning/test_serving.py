@@ -1,0 +1,53 @@
+"""A server tunes whole tables while it starts, and nothing after."""
+
+import pytest
+import torch
+
+import autogemm
+from autogemm import Problem
+from autogemm.device import CPU
+from autogemm.problem.span import Span
+from autogemm.tuning import awaited, serving
+from autogemm.tuning.beside import link
+
+pytestmark = pytest.mark.usefixtures("planted", "empty_cache")
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    spans = []
+    monkeypatch.setattr(serving, "server", serving.Server(captured=16))
+    monkeypatch.setattr(awaited, "_tune", lambda jobs, *_: spans.extend(jobs))
+    return spans
+
+
+def test_a_table_goes_as_far_as_the_start_runs_and_a_plain_one_as_far_as_it_captures(asked):
+    x, weight = torch.randn(100, 8), torch.randn(12, 8)
+    (
+        autogemm.linear(x, weight),
+        autogemm.gated_linear(x, weight, weight + 1),
+        autogemm.linear(x[:9], weight[1:]),
+    )
+    assert [(x.problem.op, x.first, x.last) for x in asked] == [
+        ("matmul", 1, 16),
+        ("gated_linear", 1, 100),
+        ("matmul", 1, 9),
+    ]
+    assert not serving.server.is_tuned
+
+
+def test_no_request_tunes(asked):
+    serving.server.is_starting = False
+    for m in (4, 100):
+        autogemm.linear(torch.randn(m, 8), torch.randn(12, 8))
+    assert autogemm.wait() and not asked
+
+
+@pytest.mark.parametrize(("ranks", "firsts"), [(2, [1, 3]), (8, [1, 2, 3, 4, 1, 2, 3, 4])])
+def test_ranks_start_at_different_jobs(ranks, firsts, monkeypatch):
+    jobs, sent = [Span.exactly(Problem(m, 8, 8)) for m in (1, 2, 3, 4)], []
+    monkeypatch.setattr(link.Link, "send", lambda _, request: sent.append(request.spans))
+    for rank in range(ranks):
+        monkeypatch.setattr(link, "place", lambda rank=rank: (rank, ranks))
+        awaited._tune(jobs, CPU, None, None, True)
+    assert [spans[0].last for spans in sent] == firsts and all({*spans} == {*jobs} for spans in sent)
