@@ -13,8 +13,9 @@ from autogemm.epilogue import ACC, ACTIVATIONS, OPERATIONS, Apply, Const, Epilog
 from autogemm.ops.eligibility import is_ours
 from autogemm.ops.gemms import gemm_for
 from autogemm.ops.shortcut import Shortcut, as_rows
+from autogemm.ops.unpacking import unpacked
 from autogemm.problem.signature import Signature
-from autogemm.runtime import groups, host, packing
+from autogemm.runtime import groups, host
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.evaluate import evaluate
 
@@ -94,7 +95,7 @@ class Gradient(torch.autograd.Function):
         if needs[0]:
             weights = gemm.weights
             if packed := signature.b.packing:
-                b, weights = packing.dequantize(b, rest[0], packed, k, grad.dtype), True
+                b, weights = unpacked(b, rest[0], packed, k, grad.dtype), True
             if signature.grouped:
                 found[0] = _of_grouped_a(signature, grad, b if weights else b.mT, rest[-1], product)
             else:

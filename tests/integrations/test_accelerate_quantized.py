@@ -89,7 +89,7 @@ def test_lora_trains_on_it(formats, tmp_path):
         pair.append(peft.get_peft_model(each, config))
     ours, theirs = map(gradients, pair)
     assert len(ours) == 8
-    assert formats() == ["int4"] * 14
+    assert formats() == ["int4"] * (14 + 11)  # all but the first q, k and v are unpacked for a gradient
     assert all(error(ours[name], theirs[name]) < 0.1 for name in theirs)
     pair[0].save_pretrained(tmp_path)
     assert (tmp_path / "adapter_model.safetensors").exists()

@@ -15,6 +15,7 @@ import autogemm
 from autogemm import QuantizedWeight, quantize
 from autogemm.errors import InputError
 from autogemm.ops.quantized import encoding
+from autogemm.ops.unpacking import unpacked
 from autogemm.problem.formats import Format
 from autogemm.runtime import packing
 
@@ -124,6 +125,16 @@ def test_linear_is_that_of_the_dequantized_weight(runner, form):
     expected = F.gelu(F.linear(x.double(), weight.dequantize().double(), bias.double())) + residual
     assert_close(autogemm.linear(x, weight, bias, activation="gelu", residual=residual), expected)
     assert runner.launched(1)
+
+
+@pytest.mark.parametrize("form", FORMATS, ids=str)
+@pytest.mark.parametrize("shape", [(72, 256), (2, 64, 128)], ids=["layer", "experts"])
+def test_a_kernel_unpacks_it_exactly_for_a_backward_pass(form, shape, interpreted):
+    shape = (*shape[:-1], 192) if form[1] in (32, 64, -1) else shape  # its last record is short
+    weight = quantize(randn(*shape, scale=0.05), *form[:2], zero_points=form[2])
+    parts = weight.packed.encoded
+    assert torch.equal(unpacked(*parts[:5]), weight.dequantize())
+    assert [(problem.op, problem.k) for problem in interpreted] == [("grouped_mm", 128)]
 
 
 def test_gating_groups_gradients_and_odd_inputs(runner):
