@@ -10,6 +10,7 @@ class DType:
     size: int  # bytes
     torch_name: str
     aliases: tuple[str, ...] = ()
+    values: int = 1  # in each element of a tensor
 
 
 DTYPES = {
@@ -19,13 +20,16 @@ DTYPES = {
     "tf32": DType(4, "float32", ("tfloat32",)),  # fp32 operands that may be multiplied as TF32
     "e4m3": DType(1, "float8_e4m3fn", ("fp8", "e4m3fn", "fp8_e4m3")),
     "e5m2": DType(1, "float8_e5m2", ("fp8_e5m2",)),
+    "e2m1": DType(1, "float4_e2m1fn_x2", values=2),
+    "e8m0": DType(1, "float8_e8m0fnu"),  # only as scales
     "int8": DType(1, "int8", ("s8", "i8")),
     "int32": DType(4, "int32", ("s32", "i32")),
 }
 HALF = ("fp16", "bf16")
 FP8 = ("e4m3", "e5m2")
 FLOATS = (*HALF, "fp32")
-OPERANDS = (*FLOATS, "tf32", *FP8, "int8")
+SCALED = (*FP8, "e2m1")  # these come with scales
+OPERANDS = (*FLOATS, "tf32", *SCALED, "int8")
 
 _SPELLINGS = {
     spelling: name
@@ -48,6 +52,15 @@ def parse(spelling: object, allowed: tuple[str, ...] = OPERANDS, what: str = "dt
 
 def size(name: str) -> int:
     return DTYPES[name].size
+
+
+def values_in(name: str) -> int:
+    """Of one element. A Problem's K counts values, and a tensor's shape and strides count elements."""
+    return DTYPES[name].values
+
+
+def bytes_of(name: str, values: int) -> int:
+    return values * size(name) // values_in(name)
 
 
 def outputs(dtype: str, has_epilogue: bool = False) -> tuple[str, ...]:

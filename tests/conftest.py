@@ -214,6 +214,17 @@ def interpreted(launches, monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def bytewise(launches, monkeypatch):
+    """`launches`, where a kernel in Python runs each CPU call in MXFP8, MXFP4 or NVFP4."""
+    from microscaled_calls import BytewiseFamily  # imports torch
+
+    family = BytewiseFamily(None)
+    monkeypatch.setitem(families.registry(), "triton", family)
+    monkeypatch.setattr(lookup, "lookup", family.has_won)
+    return launches
+
+
+@pytest.fixture
 def watched_nvcc(monkeypatch, tmp_path):
     watched = WatchedNvcc(tmp_path)
     monkeypatch.setenv("AUTOGEMM_NVCC", str(watched.path))

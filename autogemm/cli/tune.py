@@ -46,7 +46,8 @@ def tune(
     ] = None,
     epilogue: Annotated[str | None, option("--epilogue STEPS", "What to fuse, such as bias,gelu.")] = None,
     scaling: Annotated[
-        str | None, option("--scaling KIND", "For fp8: tensor (default), row or block.")
+        str | None,
+        option("--scaling KIND", "tensor (default), row, block, mxfp8, mxfp4, nvfp4 or nvfp4_global."),
     ] = None,
     fast_accum: Annotated[bool | None, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = None,
     weights: options.Weights = None,

@@ -44,8 +44,14 @@ _FUNCTIONS = {
     (100, "fp8"): ["GenerateSM100_TensorOp_fp8_UMMA_gemm"],
     (100, "block"): ["GenerateSM100_TensorOp_fp8_UMMA_gemm_with_blockwise"],
     (120, "block"): ["GenerateSM120_TensorOp_fp8_UMMA_gemm_with_blockwise"],
+    (100, "micro fp8"): ["GenerateSM100_TensorOp_mixed_8bits_UMMA_gemm_with_block_scaled"],
+    (100, "micro fp4"): ["GenerateSM100_TensorOp_fp4_UMMA_gemm_with_block_scaled"],
+    (103, "micro fp4"): ["GenerateSM103_TensorOp_fp4_ultra_UMMA_gemm_with_block_scaled"],
+    (120, "micro fp8"): ["GenerateSM120_TensorOp_mixed_8bits_UMMA_gemm_with_block_scaled"],
+    (120, "micro fp4"): ["GenerateSM120_TensorOp_fp4_UMMA_gemm_with_block_scaled"],
 }
 _CLASSES = {"fp16": "half", "bf16": "half", "e4m3": "fp8", "e5m2": "fp8", "tf32": "tf32", "int8": "int8"}
+_CLASSES |= {"e2m1": "fp4"}
 
 # The digits are pruning, cluster size, tile multiplier and instruction width. 1253 is unpruned, with
 # clusters of up to 2, tiles up to 16 instructions deep, and every width. sm_100 refuses clusters under 4.
@@ -90,14 +96,18 @@ def mainloops(
     layout: str,
     is_grouped: bool = False,
     is_blockwise: bool = False,
+    is_microscaled: bool = False,
 ) -> list[Operation]:
     """The main loops for A and B of these dtypes and this layout, far past the generator's default level.
 
-    generation:   the compute capability that they were written for: 75, 80, 89, 90, 100 or 120.
-    is_blockwise: whether they scale fp8 block by block.
-    cuda:         the toolkit's version, such as "13.0".
+    generation:     the compute capability that they were written for: 75, 80, 89, 90, 100, 103 or 120.
+    is_blockwise:   whether they scale fp8 block by block, between MMAs.
+    is_microscaled: whether the MMA itself applies scales, which CUTLASS calls "block scaled".
+    cuda:           the toolkit's version, such as "13.0".
     """
-    functions = _FUNCTIONS.get((generation, "block" if is_blockwise else _CLASSES.get(a, "")))
+    types = "block" if is_blockwise else "micro " * is_microscaled + _CLASSES.get(a, "")
+    scales = "Blockwise" * is_blockwise + "BlockScaled" * is_microscaled
+    functions = _FUNCTIONS.get((generation, types))
     if functions is None:
         return []
     a, b = (dtype.replace("tf32", "fp32") for dtype in (a, b))  # as they lie in memory
@@ -107,7 +117,7 @@ def mainloops(
         "level": _BLOCKWISE_LEVEL if is_blockwise and generation == 90 else _LEVELS.get(generation, 0),
         "kernels": "all",
         "functions": functions,
-        "kind": "Grouped" * is_grouped + "Blockwise" * is_blockwise + "Universal" + "3x" * (generation >= 90),
+        "kind": "Grouped" * is_grouped + scales + "Universal" + "3x" * (generation >= 90),
         "a": a,
     }
     operations = _catalog(installation, request, (b, layout))

@@ -44,6 +44,11 @@ class Arch:
         return self.capability >= 80
 
     @property
+    def has_microscaling(self) -> bool:
+        """Whether its tensor cores take MXFP8, MXFP4 and NVFP4."""
+        return self.capability >= 100
+
+    @property
     def portable(self) -> "Arch":
         """Itself; or for one that is not in the table, the row whose PTX is sure to run on it."""
         if self.name in ARCHS:

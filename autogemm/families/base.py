@@ -14,6 +14,9 @@ HALF = frozenset({"fp16", "bf16"})
 BLOCK_SCALES = frozenset({"group scales", "block scales"})
 # With every way of scaling those of 8 bits.
 TENSOR_CORE_TYPES = HALF | BLOCK_SCALES | {"tf32", "e4m3", "e5m2", "int8", "tensor scales", "row scales"}
+MICROSCALED = frozenset(
+    {"e4m3", "e5m2", "e2m1", "mxfp8 scales", "mxfp4 scales", "nvfp4 scales", "nvfp4_global scales"}
+)
 FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
 GENERAL = FUSIONS | {"batch invariance", "strided"}  # what our own kernels take beside nearly all else
 

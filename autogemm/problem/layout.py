@@ -104,7 +104,12 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
     batch = outputs if signature.along_k else matrices["b0"].shape[0]
     shapes = [matrices[slot.name].shape for slot in signature.having("b") if "parts" in signature.features]
     parts = [SLAB_ROWS * rows if b.packing else cols for _, rows, cols in shapes]
-    return Problem.of(settled, m, n, k, batch, parts)
+    problem = Problem.of(settled, m, n, k * dtypes.values_in(a.dtype), batch, parts)
+    for slot in signature.having("scale"):
+        x = matrices.get(slot.name) if slot.is_swizzled else None
+        if x and (x.dtype, x.shape) != (slot.operand.dtype, problem.shape(slot)):
+            raise InputError(f"{slot.name} is not the swizzled scales of {signature.scaling}")
+    return problem
 
 
 @functools.lru_cache(1024)

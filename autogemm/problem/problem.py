@@ -24,12 +24,14 @@ MAX_SIZE = 2**31 - 1
 class Problem:
     """`out[m, n] = epilogue(a[m, k] @ b[k, n])`, `batch` times.
 
-    op:         "matmul"; "gated_linear", with two B of width `n`; "scaled_mm", for fp8; or
+    op:         "matmul"; "gated_linear", with two B of width `n`; "scaled_mm", for fp8 and fp4; or
                 "grouped_mm", where `batch` counts the groups and `m` the rows of all together.
-    dtype:      of A, and of B unless `b_dtype` is given. "tf32" is fp32 with TF32 allowed.
+    dtype:      of A, and of B unless `b_dtype` is given. "tf32" is fp32 with TF32 allowed. By default
+                it is bf16, or the one that the scaling names.
     layout:     "r" (row-major) or "c" for A, B and the output. `F.linear` is "rcr".
     epilogue:   steps such as "bias,gelu", or an expression such as "gelu(acc + row0)".
-    scaling:    for fp8: "tensor", "row" or "block".
+    scaling:    for fp8: "tensor", "row", "block" or "mxfp8". For fp4, where K counts values and not
+                bytes: "mxfp4", "nvfp4", or "nvfp4_global", which has a second scale for each tensor.
     fast_accum: for fp8: torch's `use_fast_accum`.
     alignment:  in bytes, up to 16, of the rows or columns of A, B and the output; 0 for an operand
                 with no unit stride. By default, that of dense tensors.
@@ -51,7 +53,7 @@ class Problem:
     k: int
     _: KW_ONLY
     op: str = "matmul"
-    dtype: str = "bf16"
+    dtype: str = ""
     layout: str = "rcr"
     batch: int = 1
     epilogue: str = ""
@@ -95,12 +97,13 @@ class Problem:
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
         """For a signature whose dtypes are all settled."""
-        return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
+        own_k = k if signature.b.packing or signature.microscaling else None
+        return cls._of(signature, n, batch, tuple(parts), own_k).resized(m=m, k=k)
 
     @classmethod
     @lru_cache(1024)
     def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
-        """At any M, and at any K unless a weight's groups must divide it."""
+        """At any M, and at any K unless a weight's groups or fp4's pairs must divide it."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
         return cls(1, n, k or 1, batch=batch, parts=parts, **keywords)
 
@@ -141,9 +144,10 @@ class Problem:
 
     @property
     def contiguous_extents(self) -> tuple[int, int, int]:
-        """The length of A, B and the output along their unit strides."""
+        """The length of A, B and the output along their unit strides, in elements."""
         a, b, out = (letter == "r" for letter in self.layout)
-        return (self.k if a else self.m, math.gcd(*self.b_widths) if b else self.k, self.n if out else self.m)
+        k = self.k // dtypes.values_in(self.dtype)
+        return (k if a else self.m, math.gcd(*self.b_widths) if b else k, self.n if out else self.m)
 
     @property
     def dense_alignment(self) -> tuple[int, ...]:

@@ -10,15 +10,17 @@ from autogemm import dtypes, epilogue
 from autogemm.epilogue import UP, Epilogue, Expr, Input
 from autogemm.errors import InputError
 from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signature
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
 MAX_PARTS = 3
 
+_INPUTS_BESIDE_FOUR_SCALES = 4  # they share an array of autogemm_call
 _ALIGNMENTS = (STRIDED, 1, 2, 4, 8, ALIGNED)
 _DTYPES = {
-    "scaled_mm": dtypes.FP8,
+    "scaled_mm": dtypes.SCALED,
     "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
     "gated_linear": (*dtypes.FLOATS, "tf32", *dtypes.FP8),
 }
@@ -26,20 +28,24 @@ _DTYPES = {
 
 def spelled(op: str, dtype: object, layout: str, epilogue: object, **given: Any) -> Signature:
     """The signature for a Problem's keywords as people write them, with every default filled in."""
-    a = dtypes.parse(dtype)
+    scaling = given["scaling"] and one_of("scaling", given["scaling"], tuple(SCALINGS))
+    if micro := MICROSCALINGS.get(scaling):
+        a = dtypes.parse(dtype or micro.values[0], micro.values, f"dtype for {scaling}")
+        given["fast_accum"] = False  # the instruction has one precision
+    elif (a := dtypes.parse("bf16" if dtype == "" else dtype)) == "e2m1":
+        raise InputError("e2m1 needs its scaling named: mxfp4, nvfp4 or nvfp4_global")
     is_fp8 = a in dtypes.FP8
     if str(op).strip().lower() in ("matmul", "linear"):
-        op = "scaled_mm" if is_fp8 else "matmul"  # torch multiplies fp8 in no other way
+        op = "scaled_mm" if a in dtypes.SCALED else "matmul"  # torch multiplies these in no other way
     if (op := one_of("op", op, OPS)) in _DTYPES:
         dtypes.parse(a, _DTYPES[op], f"dtype for {op}")
     if not re.fullmatch("[rc]{3}", orders := str(layout).strip().lower()):
         raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
-    scaling = given["scaling"] or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
+    given["scaling"] = scaling or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
     text, given["out_dtype"], is_gated = _epilogue(epilogue, op, a, given["out_dtype"])
     if not given["weights"] and (given["group_size"] or given["zero_points"]):
         raise InputError("group_size and zero_points belong to quantized weights; name their format")
     given["b_dtype"] = dtypes.parse(given["b_dtype"] or a, dtypes.FP8 if is_fp8 else (a,), "b_dtype")
-    given["scaling"] = scaling and one_of("scaling", scaling, tuple(SCALINGS))
     given["norm"] = one_of("norm", given["norm"], NORMS) if given["norm"] else ""
     given["b_count"] = 2 if is_gated else given["b_count"]
     return Signature.of(op, text, dtype=a, layout=orders, **given)
@@ -62,7 +68,11 @@ def _epilogue(given: object, op: str, dtype: str, out_dtype: object) -> tuple[st
 def check(signature: Signature) -> None:
     """Raises InputError for features that contradict each other."""
     a, layout, features = signature.a, signature.layout, signature.features
-    if a.dtype not in dtypes.FP8 and (signature.scaling or signature.fast_accum):
+    if signature.microscaling and (signature.op != "scaled_mm" or signature.b_count > 1):
+        raise InputError(f"{signature.scaling} belongs to scaled_mm, with one B")
+    if signature.scaling == "nvfp4_global" and len(signature.having("input")) > _INPUTS_BESIDE_FOUR_SCALES:
+        raise InputError(f"with nvfp4_global, an epilogue has at most {_INPUTS_BESIDE_FOUR_SCALES} inputs")
+    if a.dtype not in dtypes.SCALED and (signature.scaling or signature.fast_accum):
         raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
     if signature.gated and layout[2] != "r" and not signature.grouped:
         raise InputError(f"gated_linear has a row-major output, so its layout cannot be {layout}")
@@ -88,6 +98,8 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
     layout, is_batched = signature.layout, batch > 1 and not signature.grouped
     if signature.scaling and not signature.grouped and (layout != "rcr" or is_batched):
         raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
+    if k % dtypes.values_in(signature.a.dtype):
+        raise InputError(f"{signature.a.dtype} has two values in a byte, so K must be even, not {k}")
     if parts and (signature.op != "matmul" or layout[2] != "r" or len(parts) > MAX_PARTS or sum(parts) != n):
         raise InputError(f"parts are up to {MAX_PARTS} widths that add up to n, for a row-major matmul")
     if (what := _of_a_layer(signature)) and (

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
+from autogemm.problem.microscaling import MICROSCALINGS, TILE_BYTES, TILE_LINES, Microscaling
 
 ALIGNED = 16  # bytes: what TMA and the widest loads need
 STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
@@ -17,6 +18,7 @@ SCALE_BLOCK = 128
 
 # By the name that a Problem has for both: how A is scaled, and how B is.
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
+SCALINGS |= {name: (name, name) for name in MICROSCALINGS}
 
 NORMS = ("rms", "layer")
 _UNPACKED: dict[str, Any] = {"weights": "", "group_size": None, "zero_points": False}
@@ -30,7 +32,7 @@ class Operand:
     """How a matrix is stored. With no dtype it is open, and the tensors of a call settle it.
 
     scaling: what shares one scale. "tensor": all of it. "row": a row of A, or a column of B. "group": 128
-             of such a line along K. "block": a group of each of 128 lines.
+             of such a line along K. "block": a group of each of 128 lines. Or one of MICROSCALINGS.
     packing: of quantized weights, whose `dtype` is then what they are decoded to.
     """
 
@@ -67,6 +69,7 @@ class Slot:
     axes: Axes
     kind: str | None = None  # of one that the epilogue reads: along which of M and N it varies
     scales: str = ""  # of a scale: the slot whose values it multiplies
+    is_swizzled: bool = False  # of a scale: each row is the tiles of 128 lines, as in microscaling.py
 
     @property
     def array(self) -> str:
@@ -162,6 +165,10 @@ class Signature:
         pair = self.a.scaling, self.b.scaling
         return next((name for name, each in SCALINGS.items() if each == pair), None)
 
+    @cached_property
+    def microscaling(self) -> Microscaling | None:
+        return MICROSCALINGS.get(self.scaling or "")
+
     @property
     def op(self) -> str:
         """The tensor function whose work this is."""
@@ -202,7 +209,7 @@ class Signature:
     def slots(self) -> dict[str, Slot]:
         """Every tensor of a call, by name, in the order in which callers pass them. The outputs are last."""
         slots = [
-            Slot("a", "a", 0, self.a, (BATCH, Axis("m", self.top or 1), K)),
+            Slot("a", "a", 0, self.a, (BATCH, Axis("m", self.top or 1), self._depth)),
             *map(self._b_slot, range(self.b_count)),
             *(replace(slot, index=i) for i, slot in enumerate(self._further_slots())),
             *(
@@ -217,11 +224,16 @@ class Signature:
         """What counts the B. Each has its own row vectors and scales."""
         return GROUPS if self.grouped and not self.along_k else BATCH
 
+    @property
+    def _depth(self) -> Axis:
+        """K, in the elements of A and B."""
+        return Axis("k", self.microscaling.values_per_byte) if self.microscaling else K
+
     def _b_slot(self, index: int) -> Slot:
         """A packed one has a line of records for each slab of its rows."""
         matrices, width = self._of_b, f"n{index}"
         if not (packing := self.b.packing):
-            return Slot(f"b{index}", "b", index, self.b, (matrices, K, Axis(width)))
+            return Slot(f"b{index}", "b", index, self.b, (matrices, self._depth, Axis(width)))
         axes = matrices, Axis(width, SLAB_ROWS), Axis("k", RECORD_DEPTH, packing.record_bytes // 4)
         return Slot(f"b{index}", "b", index, Operand("int32", packing=packing), axes)
 
@@ -236,8 +248,14 @@ class Signature:
             matrices = of_b if x.kind == "row" else BATCH
             yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
         sides = ("scale_a", "a", self.a, M), ("scale_b", "b0", self.b, N), ("scale_up", "b1", self.b, N)
+        micro = self.microscaling
+        for name, scaled, _, _ in sides[:2] if micro and micro.has_global_scale else ():
+            yield slot(f"global_{name}", "scale", "fp32", (BATCH, M, N), "one", scaled)
         for name, scaled, operand, lines in sides[: 2 + self.gated]:
-            if operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
+            if micro:
+                tiles = ONE, Axis(lines.size, TILE_LINES), Axis("k", micro.tile_depth, TILE_BYTES)
+                yield Slot(name, "scale", 0, Operand(micro.scale), tiles, None, scaled, is_swizzled=True)
+            elif operand.scaling in ("tensor", "row"):  # constant along K, so the epilogue can apply it
                 kind = "one" if operand.scaling == "tensor" else "col" if lines == M else "row"
                 yield slot(name, "scale", "fp32", (of_b if kind == "row" else BATCH, M, N), kind, scaled)
             elif operand.scaling:
@@ -261,6 +279,7 @@ class Signature:
             "routed" if self.top else "grouped" * self.grouped,
             "gated" * self.gated,
             "gemm",
+            self.microscaling and self.scaling,
             *dict.fromkeys((self.a.dtype, self.b.packing.name if self.b.packing else self.b.dtype)),
             *tiling.replace("=", " ").split(),
         )
@@ -270,8 +289,8 @@ class Signature:
         return [slot for slot in self.slots.values() if slot.role == role]
 
     def scale_of(self, name: str) -> Slot | None:
-        """The slot of the scales that multiply the slot `name`, if it has any."""
-        return next((slot for slot in self.slots.values() if slot.scales == name), None)
+        """The slot of the scales that multiply the slot `name`, if it has any; of two levels, the finer."""
+        return next((slot for slot in reversed(self.slots.values()) if slot.scales == name), None)
 
     @cached_property
     def arguments(self) -> list[Slot]:

@@ -89,7 +89,7 @@ class Summary:
         peaks: dict[str, float] = {}
         for result in results:
             dtype = result.problem.dtype
-            kind = "16-bit" if dtype in dtypes.HALF else "8-bit" if dtypes.size(dtype) == 1 else dtype
+            kind = "16-bit" if dtype in dtypes.HALF else "8-bit" if dtype in (*dtypes.FP8, "int8") else dtype
             rated = gpu and tensor_rate(result.problem, gpu) * gpu.sm_count * gpu.clock_ghz / 1e3
             peaks[kind] = max(peaks.get(kind, 0), rated or result.tflops or 0)
         return Roof(gpu.bandwidth_gbs if gpu else max(r.gbps or 0 for r in results), peaks, gpu is not None)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
 from autogemm.problem.signature import GROUPS, Signature
-from autogemm.runtime import eight_bit, groups, host, packing, stock
+from autogemm.runtime import eight_bit, groups, host, microscaled, packing, stock
 from autogemm.runtime.evaluate import WRITING, evaluate
 from autogemm.runtime.operands import Operands, out_dtype
 
@@ -127,6 +127,9 @@ class Fallback:
 
     def _scaled(self, given: Named, name: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
         signature, (scale_a, scale_b) = self._signature, self._scales(given, name)
+        if signature.microscaling:
+            scales = [given[slot.name] for slot in signature.having("scale")]
+            return microscaled.scaled_mm(given["a"], given[name], scales, str(signature.scaling), bias, dtype)
         return eight_bit.scaled_mm(
             given["a"], given[name], scale_a, scale_b, signature.scaling, bias, dtype, signature.fast_accum
         )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Size as Shape
 from torch import Tensor
 
+from autogemm.problem.microscaling import TILE_LINES
 from autogemm.problem.problem import MAX_SIZE
 from autogemm.problem.signature import BATCH, Signature, Slot
 from autogemm.problem.span import SIZES, Size
@@ -72,7 +73,7 @@ class LayoutReader:
         self._splits = {
             size: [_split(slot, size) for slot in signature.slots.values()] for size in (*SIZES, None)
         }
-        self._scales = [slot.role == "scale" for slot in signature.slots.values()]
+        self._slots = list(signature.slots.values())
         is_by_rows = signature.grouped or signature.scaling or signature.b.packing or signature.norm
         self._known: Size | None = "k" if signature.along_k else "m" if is_by_rows else None
         self._may_sum_tokens = not weights
@@ -87,10 +88,12 @@ class LayoutReader:
         is_free = _is_free(own, dims)
         strides: Hashable
         key: list[Hashable] = [varies, len(own), min(own.numel(), 2), is_free]
-        for place, (x, split, is_scale) in enumerate(zip(tensors, splits, self._scales, strict=False)):
+        for place, (x, split, slot) in enumerate(zip(tensors, splits, self._slots, strict=False)):
             shape, pointer = x.shape, x.data_ptr()
             extents, strides = shape, x.stride()
-            if split and (held := shape[split[0]]) != (dims if place else own):
+            if split and slot.is_swizzled:  # its length must go on fitting M, which no guard would see to
+                strides, is_free = (strides, -(-dims.numel() // TILE_LINES)), False
+            elif split and (held := shape[split[0]]) != (dims if place else own):
                 # If it is broadcast only in part, A's dimensions decide whether it fits, and folds.
                 strides = strides, held.numel() == 1 or own
                 is_free &= held.numel() == 1
@@ -100,7 +103,7 @@ class LayoutReader:
                     strides = None
                 elif len(own) != 1:  # whether its dimensions fold depends on their sizes
                     extents, is_free = shape, False
-                elif is_scale and strides == (1, dims.numel()):  # as those of blocks are
+                elif slot.role == "scale" and strides == (1, dims.numel()):  # as those of blocks are
                     strides, is_free = "by columns", False
             is_unreadable = not pointer or x.is_neg() or x._is_zerotensor()
             key += extents, strides, x.dtype, x.device, None if is_unreadable else pointer & 15

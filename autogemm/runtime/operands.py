@@ -22,6 +22,7 @@ from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix, pose
+from autogemm.problem.microscaling import TILE_LINES
 from autogemm.problem.signature import GROUPS, Role, Signature, Slot
 from autogemm.runtime import host
 
@@ -170,6 +171,9 @@ def arrange(
             return x[None, :, None]
         if signature.along_k or (signature.top and slot.role == "a"):
             return x[(None,) * (3 - x.dim())]
+        if slot.is_swizzled:
+            tiles = -(-(m if slot.scales == "a" else n) // TILE_LINES)
+            return x.contiguous().view(1, tiles, x.numel() // max(tiles, 1))
         if slot.role == "scale" and slot.kind == "one":
             x = x.reshape(())
         if slot.kind and GROUPS in slot.axes:

@@ -144,10 +144,16 @@ def _require_allowed(session: Session, spans: Sequence[Span], device: Device) ->
 
 
 def _can_run(problem: Problem, device: Device) -> bool:
-    return problem.dtype not in dtypes.FP8 or device.kind != "cuda" or device.facts.has_fp8
+    if device.kind != "cuda" or problem.dtype not in dtypes.SCALED:
+        return True
+    return device.facts.has_microscaling if problem.signature.microscaling else device.facts.has_fp8
 
 
 def require_support(problem: Problem, device: Device) -> None:
+    if problem.signature.microscaling and not _can_run(problem, device):
+        raise InputError(
+            f"{device.name} ({device.arch}) has no {problem.scaling}, which needs sm_100a or later"
+        )
     if not _can_run(problem, device):
         raise InputError(
             f"{device.name} ({device.arch}) has no fp8; it takes fp16, bf16, fp32, tf32 and int8"

@@ -52,7 +52,7 @@ def tensor_rate(problem: Problem, device: Device) -> float:
     """FLOP for each SM and cycle."""
     if problem.dtype == "fp32":
         return _FMA_FLOP_PER_CYCLE
-    return device.facts.tensor_flop * 2 / dtypes.size(problem.dtype)
+    return device.facts.tensor_flop * 2 * dtypes.values_in(problem.dtype) / dtypes.size(problem.dtype)
 
 
 def least_us(problem: Problem, device: Device) -> float:
@@ -149,7 +149,7 @@ def _step(
 ) -> tuple[float, float]:
     """The cycles that one k-step of one tile takes, and its energy in cycles of the tensor cores."""
     width = tiling.n * (2 if problem.signature.gated else 1)
-    depth, rows = tiling.k * dtypes.size(problem.dtype), min(tiling.m, problem.m)
+    depth, rows = dtypes.bytes_of(problem.dtype, tiling.k), min(tiling.m, problem.m)
     tall, wide = tiling.instruction
     left, right = (width, tiling.m) if tiling.swapped else (tiling.m, width)
     instructions = math.ceil(left / tall) * math.ceil(right / wide)

@@ -10,6 +10,7 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.problem import Problem
 from autogemm.problem.formats import Packing
+from autogemm.problem.microscaling import TILE_BYTES, TILE_SCALES
 from autogemm.problem.signature import ALIGNED, GROUPS, SCALE_BLOCK, STRIDED, Slot
 from autogemm.runtime import packing
 from autogemm.runtime.host import torch_dtype
@@ -19,6 +20,7 @@ POISON = 0xFF  # NaN in every float type
 _GUARD_BYTES = 1 << 14
 _DRAWN_AT_ONCE = 1 << 27
 _MAGNIFIED = {"fp16": 2**12, "bf16": 2**18, "tf32": 2**18, "fp32": 2**18}
+_E2M1_RMS = 2.93  # of its 16 codes
 _SCALARS = (0.75, -1.25, 0.5, 1.5)
 
 
@@ -44,10 +46,10 @@ def poisoned(
 
 
 def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
-    """The products come out near 1 in size, which is where activations bend. int8 uses its whole range."""
+    """The products come out near 1 in size, which is where activations bend. int8 and fp4 use all codes."""
     random = torch.Generator(where).manual_seed(seed)
     signature = problem.signature
-    of_b = problem.k**-0.5  # in B's scales, if it has any
+    of_b = 1 if signature.microscaling else problem.k**-0.5  # in B's scales, if it has any
     if (how := problem.packing) and not how.scale_bytes:
         of_b *= 3 / packing.levels(how.format, where).max().item()
 
@@ -56,6 +58,8 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             return matrix.copy_(
                 torch.randint(-128, 128, matrix.shape, generator=random, device=where, dtype=torch.int8)
             )
+        if matrix.dtype == torch.float4_e2m1fn_x2:
+            return filled(matrix.view(torch.int8), scale).view(matrix.dtype)
         for part in matrix.split(max(1, _DRAWN_AT_ONCE // matrix[0].numel())):
             part.copy_(torch.randn(part.shape, generator=random, device=where).mul_(scale))
         return matrix
@@ -67,6 +71,10 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
         dtype, order, (matrices, rows, cols) = slot.operand.dtype, slot.operand.order, problem.shape(slot)
         if slot.role == "groups":
             return grouping(problem, where, skew=0.5, seed=seed)
+        if slot.is_swizzled:
+            return poisoned((1, rows, cols), dtype, "r", ALIGNED, where).copy_(
+                _swizzled(problem, slot, random)
+            )
         if slot.role == "norm":
             return filled(poisoned((1, 1, cols), dtype, "r", ALIGNED, where), 0.3).add_(slot.name == "norm0")
         if slot.role in ("a", "b"):
@@ -97,6 +105,16 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
 
     tensors = {name: make(slot).expand(problem.shape(slot)) for name, slot in signature.slots.items()}
     return Operands(signature, tensors, _SCALARS[: signature.expression.scalar_count])
+
+
+def _swizzled(problem: Problem, slot: Slot, random: torch.Generator) -> Tensor:
+    """Scales that differ by up to 8 times, so that a misplaced one shows. Past the end of K they are 0."""
+    (_, rows, cols), where = problem.shape(slot), random.device
+    size = problem.k**-0.25 / (_E2M1_RMS if problem.dtype == "e2m1" else 1)  # e4m3 could not hold all of it
+    scales = torch.rand(rows, cols, generator=random, device=where).mul_(3).sub_(2).exp2_().mul_(size)
+    places = torch.arange(cols, device=where)
+    starts = (places // TILE_BYTES * TILE_SCALES + places % TILE_SCALES) * slot.axes[2].block // TILE_SCALES
+    return scales.masked_fill_(starts >= problem.k, 0)
 
 
 def _packed(shape: tuple[int, int, int], how: Packing, dtype: str, random: torch.Generator) -> Tensor:

@@ -15,7 +15,7 @@ from autogemm.epilogue import ACC, UP
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Slot
-from autogemm.runtime import fallback, groups, packing
+from autogemm.runtime import fallback, groups, microscaled, packing
 from autogemm.runtime.evaluate import evaluate
 from autogemm.runtime.host import torch_dtype
 from autogemm.runtime.operands import Operands
@@ -40,7 +40,7 @@ def accumulator_error(problem: Problem) -> float:
     """
     if problem.dtype == "int8":
         return 0
-    if problem.dtype in dtypes.FP8:  # these add up in 14 bits, until the sum is promoted
+    if problem.dtype in dtypes.SCALED:  # these may add up in 14 bits, until the sum is promoted
         return 6e-3 + (1.5e-5 * problem.k if problem.fast_accum else 0)
     if problem.norm:  # A is rounded after it
         return 1.5 * torch.finfo(torch_dtype(problem.dtype)).eps + 6e-8 * problem.k
@@ -167,7 +167,7 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
 
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
-    for rows, part in _chunks(problem, operands):
+    for rows, part in _chunks(problem, _unswizzled(problem, operands)):
         a = _dequantized(part, "a", slice(None))
         a = fallback.normalized(part.signature, a, part.having("norm"))
         products = [_product(a, part, slot.name) for slot in part.signature.having("b")]
@@ -179,6 +179,17 @@ def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
         typical = _typical(a, _dequantized(part, "b0", slice(0, 256)))
         for index, (expected, allowed) in enumerate(_outputs(problem, part, products, typical)):
             yield _Piece(index, rows, expected.float(), allowed.float())
+
+
+def _unswizzled(problem: Problem, operands: Operands) -> Operands:
+    """With a row of scales for each line, so that they can be cut where A and B are."""
+    if not (micro := operands.signature.microscaling):
+        return operands
+    sides = {"scale_a": problem.m, "scale_b": problem.n}
+    plain = {
+        x: microscaled.unswizzled(operands[x], micro, lines, problem.k)[None] for x, lines in sides.items()
+    }
+    return replace(operands, tensors={**operands.tensors, **plain})
 
 
 def _joined(pieces: Sequence[_Piece]) -> list[_Piece]:
@@ -198,13 +209,13 @@ def _chunks(problem: Problem, operands: Operands) -> Iterator[tuple[slice, Opera
     step = max(1, _CHUNK_ELEMENTS // max(len(operands["out0"]) * problem.n, problem.out_batch * problem.k))
     for group, (first, end) in enumerate(itertools.pairwise([0, *ends])):
         for start in range(first, end, step):
-            cuts = {M: slice(start, min(start + step, end))}
-            cuts |= {GROUPS: slice(group, group + 1)} if is_grouped else {}
+            cuts = {M.size: slice(start, min(start + step, end))}
+            cuts |= {GROUPS.size: slice(group, group + 1)} if is_grouped else {}
             part = {
-                name: x[*(cuts.get(axis, slice(None)) for axis in slots[name].axes)]
+                name: x[*(cuts.get(axis.size, slice(None)) for axis in slots[name].axes)]
                 for name, x in operands.tensors.items()
             }
-            yield cuts[M], replace(operands, tensors=part)
+            yield cuts[M.size], replace(operands, tensors=part)
 
 
 def _product(a: Tensor, operands: Operands, name: str) -> Tensor:
@@ -231,6 +242,11 @@ def _dequantized(operands: Operands, name: str, columns: slice) -> Tensor:
         a, slabs = operands["a"], matrix[:, columns.start // SLAB_ROWS : columns.stop // SLAB_ROWS]
         n = min(columns.stop, _width(operands, matrix)) - columns.start
         return packing.decode(slabs, how, n, a.shape[2], a.dtype).double().mT
+    if micro := operands.signature.microscaling:
+        if name == "a":
+            return microscaled.dequantized(matrix, operands["scale_a"], micro.block, torch.float64)
+        lines, scales = matrix[..., columns].mT, operands["scale_b"][:, columns]
+        return microscaled.dequantized(lines, scales, micro.block, torch.float64).mT
     wide, slot = matrix[..., columns].double(), operands.signature.scale_of(name)
     if slot is None or slot.kind:
         return wide

@@ -10,6 +10,7 @@ from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.formats import Packing
 from autogemm.problem.layout import Matrix, pose
+from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.rules import OPS
 from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, Signature
 from autogemm.settings import one_of
@@ -29,7 +30,7 @@ BLAS_ORDERS = {"n": "r", "t": "c", "c": "c"}
 def dtype_named(spelling: object) -> str:
     """Our name for a dtype. A type that we lack skips the row, and a misspelling is an error."""
     word = str(spelling).strip().lower().removeprefix("torch.").removeprefix("c10::")
-    if name := dtypes.lookup(_C_NAMES.get(word, word.replace("-", "_"))):
+    if (name := dtypes.lookup(_C_NAMES.get(word, word.replace("-", "_")))) and name != "e8m0":
         return name
     if _REAL_DTYPES.fullmatch(word) and not re.fullmatch(r"(?:bf|fp|f|float)(?!4|6|8|64|128)[0-9]+", word):
         raise UnservedError(f"dtype {shown(word)} is not supported")
@@ -63,18 +64,25 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
     """As Problem, but the very one that a call with dense tensors looks up.
 
     A single row or column is in both orders, and a call always names the same one of them.
-    scaled_mm is e4m3 unless told, and for int8 it is a matmul with the scales in its epilogue.
+    scaled_mm is `usual_dtype` unless told, and for int8 it is a matmul with the scales in its epilogue.
     """
     if str(fields.get("op")).strip().lower() == "scaled_mm" or fields.get("scaling"):
-        fields.setdefault("dtype", "e4m3")
+        fields.setdefault("dtype", usual_dtype(str(fields.get("scaling")).strip().lower()))
         if dtypes.lookup(fields["dtype"]) == "int8" and fields.get("op") != "grouped_mm":
             fields = _int8_scaled(fields)
+    if fields.get("dtype") == "e2m1" and not fields.get("scaling"):
+        raise UnservedError("e2m1 is supported only with its scaling named: mxfp4, nvfp4 or nvfp4_global")
     problem = Problem(m, n, k, **fields)
     if 1 not in (m, n, k) or problem.alignment != problem.dense_alignment:
         return problem
     matrices = zip(dense(problem.layout, m, n, k), _PREFERRED, strict=True)
     orders = (replace(matrix, dtype=problem.dtype).layout(preferred).order for matrix, preferred in matrices)
     return problem.replace(layout="".join(orders), alignment=())
+
+
+def usual_dtype(scaling: str | None, otherwise: str = "e4m3") -> str:
+    """Of operands that are scaled so."""
+    return MICROSCALINGS[scaling].values[0] if scaling in MICROSCALINGS else otherwise
 
 
 def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:

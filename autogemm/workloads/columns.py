@@ -42,7 +42,7 @@ _DOUBTFUL = re.compile(
     r"trans(pose|posed)?(_?[a-dw])?|.*dtype(_.*)?|(.*_)?layout(_.*)?|.*(row|col|column)_?major.*"
     r"|scale_?(a|b|ab)|(num_|n_)?(experts|groups)|grouped(_gemm)?|w_?bits|quant(ization)?(_type|_method)?"
 )
-_SCALED = (*dtypes.FP8, "int8")
+_SCALED = (*dtypes.SCALED, "int8")
 _OFF = ("0", "0.0", "false", "no", "none", "-", "n/a")
 
 
@@ -186,9 +186,9 @@ def _split_op(fields: dict[str, Any]) -> None:
 def _applicable(defaults: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
     """The flags, less those that make no sense for this row: --scaling in a table of fp8 and bf16, say."""
     op, dtype = fields.get("op"), fields.get("dtype")
-    if op == "scaled_mm" or dtype in dtypes.FP8:
+    if op == "scaled_mm" or dtype in dtypes.SCALED:
         unwanted = ["layout", "batch", *(["dtype"] if defaults.get("dtype") not in _SCALED else [])]
     else:
-        is_plain = dtype not in (None, "int8") or (op and defaults.get("dtype") not in dtypes.FP8)
+        is_plain = dtype not in (None, "int8") or (op and defaults.get("dtype") not in dtypes.SCALED)
         unwanted = ["scaling", "fast_accum"] if is_plain else []
     return {name: value for name, value in defaults.items() if name not in unwanted}

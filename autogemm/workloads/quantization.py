@@ -9,7 +9,7 @@ from itertools import combinations
 
 from autogemm import dtypes
 from autogemm.errors import InputError
-from autogemm.workloads import schemes
+from autogemm.workloads import calls, schemes
 from autogemm.workloads.layer import Layer, Role
 from autogemm.workloads.reading import Reading, shown
 from autogemm.workloads.schemes import Scheme, Settings, section
@@ -133,8 +133,9 @@ def _asked(used: Sequence[Scheme], reading: Reading) -> Scheme:
             "", packing=replace(own, group_size=flags.group_size) if reading.has_group_size else own
         )
     scaled = next((scheme for scheme in used if scheme.dtype), Scheme("", "e4m3"))
-    dtype = reading.defaults.get("dtype", scaled.dtype)
-    return Scheme(dtype, dtype, reading.defaults.get("scaling", scaled.scaling))
+    scaling = reading.defaults.get("scaling", scaled.scaling)
+    dtype = reading.defaults.get("dtype", calls.usual_dtype(scaling, scaled.dtype))
+    return Scheme(dtype, dtype, scaling)
 
 
 def _rules(settings: Settings, layers: set[Layer], index: LayerIndex) -> Iterator[_Rule]:

@@ -7,7 +7,7 @@ from autogemm import cutlass_bridge, templates
 from autogemm.cutlass_bridge import Installation
 from autogemm.device import Device
 from autogemm.errors import ToolchainError
-from autogemm.families.base import BLOCK_SCALES, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.base import BLOCK_SCALES, HALF, MICROSCALED, TENSOR_CORE_TYPES, Family
 from autogemm.families.cutlass import space
 from autogemm.families.cutlass.spec import SCHEDULES, Spec
 from autogemm.kernel import BuildCost, Candidate, Kernel, Source
@@ -22,6 +22,7 @@ _TYPES = {
     "tf32": "float",
     "e4m3": "cutlass::float_e4m3_t",
     "e5m2": "cutlass::float_e5m2_t",
+    "e2m1": "cutlass::float_e2m1_t",
     "int8": "int8_t",
     "int32": "int32_t",
 }
@@ -41,6 +42,7 @@ class CutlassFamily(Family):
         TENSOR_CORE_TYPES | {"fp32", "epilogue"},
         HALF | {"grouped"},
         BLOCK_SCALES | {"e4m3", "e5m2", "grouped"},
+        MICROSCALED | {"epilogue"},
     )
 
     def __init__(self, installation: Installation | None = None) -> None:
@@ -67,7 +69,7 @@ class CutlassFamily(Family):
             slots=spec.signature.slots,
             epilogue=epilogue.transposed() if spec.swapped else epilogue,
             schedule=SCHEDULES[spec.schedule],
-            tag=_tag(spec.schedule),
+            tag=SCHEDULES[spec.schedule].tag or _tag(spec.schedule),
             types=_TYPES,
         )
         preamble = f'#include "autogemm/cutlass/{"grouped" if spec.is_grouped else interface}.cuh"\n'
@@ -84,7 +86,8 @@ class CutlassFamily(Family):
 
     def _generations(self, problem: Problem, device: Device) -> tuple[int, ...]:
         """An older copy's 3.x kernels would build for a later GPU, and do nothing on it."""
-        generations, is_blockwise = device.facts.cutlass_generations, problem.scaling == "block"
+        generations = device.facts.cutlass_generations
+        is_blockwise = problem.scaling == "block" or problem.signature.microscaling
         since = max(device.facts.cutlass_since, _BLOCK_SCALES_SINCE if is_blockwise else (0, 0))
         if max(generations, default=0) < 90 or not self.installation.is_older_than(*since):
             return generations

@@ -20,9 +20,14 @@ _EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through share
 _LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
 
 
+def stage_depth(spec: Spec) -> int:
+    """An ultra tile goes through shared memory in thirds."""
+    return spec.tile[2] // (3 if SCHEDULES[spec.schedule].is_ultra else 1)
+
+
 def stage_bytes(spec: Spec) -> int:
-    rows, width, depth = spec.tile
-    return (rows + width) * depth * dtypes.size(spec.dtype) // SCHEDULES[spec.schedule].blocks
+    rows, width, _ = spec.tile
+    return dtypes.bytes_of(spec.dtype, (rows + width) * stage_depth(spec)) // SCHEDULES[spec.schedule].blocks
 
 
 def stages(spec: Spec, device: Device) -> int:
@@ -91,14 +96,14 @@ def _promotes(spec: Spec) -> bool:
 
 
 def tiling(spec: Spec, device: Device) -> Tiling:
-    rows, width, depth = spec.block_tile
+    rows, width, _ = spec.block_tile
     m, n = (width, rows) if spec.swapped else (rows, width)
     down, across = spec.cluster[::-1] if spec.swapped else spec.cluster
     tall, wide = (rows if spec.generation == 100 else 64, width) if spec.is_3x else spec.warp_tile[:2]
     return Tiling(
         m,
         n,
-        depth,
+        stage_depth(spec),
         stages=stages(spec, device),
         cluster=(down, across),
         instruction=(tall, wide),
@@ -120,6 +125,7 @@ def _efficiency(spec: Spec, device: Device) -> float:
         (spec.stream_k, 0.96),  # its scheduler takes registers and time from every tile
         (spec.has_rare_width, 0.9),  # no slower, but it has to be worth a build that takes half as long again
         (stages(spec, device) < 4, 0.94),
+        (spec.dtype == "e2m1" and device.arch == "sm_103a" and not SCHEDULES[spec.schedule].is_ultra, 0.95),
         (rows > 128 and _accumulators(spec) > 128, 0.95),  # the epilogue has few registers left
         (width <= 32 and depth * dtypes.size(spec.dtype) <= _LINE_BYTES, 0.85),  # mostly barriers
     )

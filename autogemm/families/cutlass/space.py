@@ -12,6 +12,7 @@ from autogemm.families.cutlass import rules
 from autogemm.families.cutlass.spec import SCHEDULES, Spec, is_fast_accum
 from autogemm.kernel import Candidate, Kernel, Knobs, Tiling
 from autogemm.problem import Problem
+from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import ALIGNED
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
@@ -37,6 +38,7 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
     is_grouped, is_blockwise = problem.signature.grouped, problem.scaling == "block"
+    needs_3x = is_grouped or is_blockwise or problem.signature.microscaling
     if _has_3x(problem, device, max(generations)) and _suits_tma(problem, alignment):
         generation = max(generations)
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
@@ -44,7 +46,7 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
         is_short = problem.m // (problem.batch if is_grouped else 1) <= min(_SMALL_M, problem.n)
         is_short &= generation != 120 and not (is_grouped and is_blockwise)  # these have no narrow tile
         swaps = [True] if must_swap else [False, True] if is_short else [False]
-    elif is_grouped or is_blockwise or (problem.dtype in dtypes.FP8 and 89 not in generations):
+    elif needs_3x or (problem.dtype in dtypes.FP8 and 89 not in generations):
         return []
     else:
         generation = 89 if problem.dtype in dtypes.FP8 else min(generations)
@@ -55,6 +57,8 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
 
 
 def _has_3x(problem: Problem, device: Device, generation: int) -> bool:
+    if problem.signature.microscaling:
+        return generation >= 100
     if generation == 120:
         return problem.scaling == "block"
     if generation == 100 and problem.signature.grouped and problem.scaling == "block":
@@ -78,8 +82,18 @@ def options(query: Query, device: Device, installation: Installation) -> list[Op
     base, is_grouped, is_blockwise = query.base, query.is_grouped, query.base.scaling == "block"
     a, b, _ = base.operands
     operands = a.dtype, b.dtype, a.order + b.order
-    has_one_precision = base.generation == 100 or is_blockwise
-    listed = mainloops(installation, base.generation, cuda_version(), *operands, is_grouped, is_blockwise)
+    has_one_precision = base.generation >= 100 or is_blockwise
+    if base.scaling in MICROSCALINGS:
+        listed = [
+            operation
+            for generation in (base.generation, 103)[: 1 + (device.arch == "sm_103a")]
+            for operation in mainloops(
+                installation, generation, cuda_version(), *operands, is_microscaled=True
+            )
+            if operation.schedule in SCHEDULES and base.scaling in SCHEDULES[operation.schedule].microscalings
+        ]
+    else:
+        listed = mainloops(installation, base.generation, cuda_version(), *operands, is_grouped, is_blockwise)
     if base.generation == 120 and is_grouped:
         listed = [operation._replace(schedule=f"PtrArray{operation.schedule}") for operation in listed]
     operations = [
@@ -154,7 +168,7 @@ def _fits(problem: Problem, spec: Spec) -> bool:
         return False  # A's scales would come in 16 bytes at a time
     (tall, wide, _), (down, across) = spec.block_tile, spec.cluster
     return (
-        wide <= max(2 * cols, 32)
+        wide <= max(2 * cols, 128 if spec.is_microscaled else 32)  # which has no narrow tile
         and tall <= max(2 * rows, 128)
         and (spec.generation == 100 or (down * tall < rows + tall and across * wide < cols + wide))
         and (wide > 8 or cols <= 8)

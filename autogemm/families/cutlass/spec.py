@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,6 +20,9 @@ class Schedule:
     consumers: int = 1  # warp groups that share one tile's accumulators
     blocks: int = 1  # that share one tile
     hides_epilogue: bool = False
+    microscalings: tuple[str, ...] = ()  # those that its MMA applies
+    tag: str = ""  # its name in C++, where that is not the generator's
+    is_ultra: bool = False  # sm_103's MMA for fp4, which is half as deep again
 
 
 _AUTO = "collective::EpilogueScheduleAuto"
@@ -38,6 +41,29 @@ _GEFORCE = {  # sm_120 and sm_121, which have no tensor memory
     "BlockwiseTmaWarpSpecializedCooperativeSm120": Schedule("cooperative", _AUTO, consumers=2),
 }
 _MULTISTAGE = Schedule("multistage", is_persistent=False)
+_MMA_KINDS = {"Mxf8f6f4": ("mxfp8",), "Mxf4": ("mxfp4",), "Nvf4": ("nvfp4", "nvfp4_global")}
+
+
+def _microscaled() -> Iterator[tuple[str, Schedule]]:
+    """The generator's names start with the kind of MMA, and those of C++ end with it."""
+    for kind, scalings in _MMA_KINDS.items():
+        for name, plain in (_BLACKWELL | _GEFORCE).items():
+            team, arch = name.partition("Specialized")[2][:-5], name[-5:]
+            tag = f"KernelTmaWarpSpecialized{team.removeprefix('Cooperative')}{kind}{arch}"
+            yield f"{kind}TmaWarpSpecialized{team}{arch}", replace(plain, microscalings=scalings, tag=tag)
+    for kind, block in (("Mxf4", 32), ("Nvf4", 16)):
+        for blocks in (1, 2):
+            ultra = Schedule(
+                f"{blocks}sm ultra",
+                f"NoSmemWarpSpecialized{blocks}Sm",
+                blocks=blocks,
+                hides_epilogue=True,
+                microscalings=_MMA_KINDS[kind],
+                tag=f"KernelTmaWarpSpecialized{blocks}SmBlockScaledMxNvf4UltraVs{block}Sm103",
+                is_ultra=True,
+            )
+            yield f"MxNvf4UltraTmaWarpSpecialized{blocks}SmVs{block}Sm103", ultra
+
 
 # Those of the generator's schedules that we build, by its names for them.
 SCHEDULES = {
@@ -53,6 +79,7 @@ SCHEDULES = {
     ),
     **{f"PtrArray{name}": replace(s, epilogue=f"PtrArray{name}") for name, s in _PERSISTENT.items()},
     **{f"PtrArray{name}": replace(s, epilogue=f"PtrArray{s.epilogue}") for name, s in _BLACKWELL.items()},
+    **dict(_microscaled()),
     "multiply_add": _MULTISTAGE,
     "multiply_add_saturate": _MULTISTAGE,
     "multiply_add_fast_accum": _MULTISTAGE,
@@ -114,6 +141,10 @@ class Spec(NamedTuple):
     @property
     def is_grouped(self) -> bool:
         return self.schedule.startswith("PtrArray")
+
+    @property
+    def is_microscaled(self) -> bool:
+        return bool(SCHEDULES[self.schedule].microscalings)
 
     @property
     def block_tile(self) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
@@ -166,7 +167,8 @@ def _can_fuse(site: Site) -> bool:
     signature = site.signature
     # A routed GEMM's zeros would pass an epilogue by, and a chain knows no vector for each group.
     takes_epilogue = not (signature.top or signature.along_k or (signature.grouped and signature.epilogue))
-    return holds_accumulator and takes_epilogue and is_static(value(site.node).shape[-1])
+    can_race = value(site.a).dtype != torch.float4_e2m1fn_x2  # a race makes its tensors by casting
+    return holds_accumulator and takes_epilogue and can_race and is_static(value(site.node).shape[-1])
 
 
 def _has_parts(site: Site) -> bool:

@@ -18,9 +18,10 @@ from autogemm.ops.scaled import scaling_of
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.layout import SCALING_TYPES, addend_kind, epilogue_of
+from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import Operand, Role, Signature, numbered
 from autogemm.problem.span import Size, Span
-from autogemm.runtime.host import torch_dtype
+from autogemm.runtime.host import device_of, torch_dtype
 from autogemm.runtime.operands import arrange
 
 OWN = torch.ops.autogemm.gemm.default
@@ -59,7 +60,8 @@ class Site:
     @property
     def is_direct(self) -> bool:
         """Whether our pass makes its call itself, since Inductor offers no choices for it."""
-        return self.node.target in (OWN, aten._scaled_grouped_mm.default)
+        is_swizzled = self.node.target is aten._scaled_mm_v2.default and self.signature.microscaling
+        return bool(is_swizzled) or self.node.target in (OWN, aten._scaled_grouped_mm.default)
 
     def beside(self, others: Sequence["Site"], is_gated: bool) -> "Site":
         """With the B of `others` too. Side by side, they share one bias and one vector of row scales."""
@@ -158,20 +160,30 @@ def _affine(node: Node, given: Given) -> Site | None:
 
 
 def _scaled(node: Node, given: Given) -> Site | None:
-    scaling = scaling_of(*(meta_of(given[name]) for name in _SCALED))
+    names = "a", "b0", "global_scale_a", "global_scale_b", "scale_a", "scale_b"
+    scaling = scaling_of(*(meta_of(given[name]) for name in names if name in given))
     if scaling is None or "scale_result" in given:
+        return None
+    device = device_of(value(node).device)
+    if scaling in MICROSCALINGS and device and device.kind == "cuda" and not device.facts.has_microscaling:
         return None
     epilogue, fast_accum = "acc + row0" if "input0" in given else "", given.get("use_fast_accum", False)
     return _site(node, given, epilogue=epilogue, scaling=scaling, fast_accum=fast_accum)
 
 
 def _scaled_v2(node: Node, given: Given) -> Site | None:
-    scaling = SCALING_TYPES.get((*given["recipe_a"], *given["recipe_b"]))
-    is_swizzled = any((*given["swizzle_a"], *given["swizzle_b"]))
-    if scaling is None or is_swizzled or tuple(given.get("contraction_dim", ())) not in ((), (1, 0)):
+    """The tensors tell the scaling, as they do for `_scaled_mm`. The recipes and swizzles must agree."""
+    of_a, of_b = given["scale_a"], given["scale_b"]
+    if not 1 <= len(of_a) == len(of_b) <= 2 or tuple(given.get("contraction_dim", ())) not in ((), (1, 0)):
         return None
-    site = _scaled(node, given | {"scale_a": given["scale_a"][0], "scale_b": given["scale_b"][0]})
-    return site if site and site.signature.scaling == scaling else None
+    scales = {"scale_a": of_a[0], "scale_b": of_b[0]}
+    scales |= {"global_scale_a": of_a[1], "global_scale_b": of_b[1]} if of_a[1:] else {}
+    if not (site := _scaled(node, given | scales)):
+        return None
+    recipes, swizzles = ((*given[f"{what}_a"], *given[f"{what}_b"]) for what in ("recipe", "swizzle"))
+    if micro := site.signature.microscaling:
+        return site if (recipes, swizzles) == (2 * micro.recipe, 2 * micro.swizzles) else None
+    return site if SCALING_TYPES.get(recipes) == site.signature.scaling and not any(swizzles) else None
 
 
 def _grouped(node: Node, given: Given) -> Site | None:

@@ -33,10 +33,14 @@ Stride stride_of(const Matrix& matrix) {
   return stride;
 }
 
+// The values in 16 bytes.
+template <class T>
+constexpr int TMA_VECTOR = 128 / cutlass::sizeof_bits<T>::value;
+
 template <class T, class Layout>
 bool suits_tma(const Matrix& matrix) {
   constexpr int64_t LONGEST = (int64_t{1} << 40) / sizeof(T);
-  return matrix.is<T, Layout, 16 / sizeof(T)>() && matrix.pitch<Layout>() < LONGEST &&
+  return matrix.is<T, Layout, TMA_VECTOR<T>>() && matrix.pitch<Layout>() < LONGEST &&
          matrix.batch_stride < LONGEST;
 }
 
@@ -70,6 +74,44 @@ struct BlockScales {
     cute::get<1>(cute::get<0>(std::get<!Swapped>(layouts).stride())) = int(b.col_stride);
   }
 };
+
+// Points a main loop whose MMA applies scales at those of its A and B. CUTLASS lays them out as torch does.
+template <class Kernel, class Mainloop = typename Kernel::CollectiveMainloop>
+void bind_scales(typename Kernel::Arguments& args, const void* of_a, const void* of_b) {
+  using Config = typename Mainloop::Sm1xxBlkScaledConfig;
+  args.mainloop.ptr_SFA = static_cast<const typename Mainloop::ElementSF*>(of_a);
+  args.mainloop.ptr_SFB = static_cast<const typename Mainloop::ElementSF*>(of_b);
+  args.mainloop.layout_SFA = Config::tile_atom_to_shape_SFA(args.problem_shape);
+  args.mainloop.layout_SFB = Config::tile_atom_to_shape_SFB(args.problem_shape);
+}
+
+// The scales of MXFP8, MXFP4 or NVFP4, one for each `block` values, in tiles of 128 lines by 4 scales.
+struct SwizzledScales {
+  int slot_a, slot_b, block;
+
+  // CUTLASS takes no strides for them, reads them by TMA, and indexes them in 32 bits.
+  bool are_dense(const Gemm& gemm) const {
+    const int64_t pitch = 512 * cute::ceil_div(int64_t{gemm.plan.k}, 4 * block);
+    const auto is_dense = [&](int slot, int64_t lines) {
+      const autogemm_strides& strides = gemm.plan.inputs[slot];
+      return strides.col == 1 && (strides.row == pitch || lines <= 128) &&
+             reinterpret_cast<uintptr_t>(gemm.call.inputs[slot]) % 16 == 0 &&
+             pitch * cute::ceil_div(lines, 128) < INT32_MAX;
+    };
+    return is_dense(slot_a, gemm.plan.m) && is_dense(slot_b, gemm.plan.n);
+  }
+
+  template <class Kernel>
+  void bind(typename Kernel::Arguments& args, const Gemm& gemm) const {
+    const void *a = gemm.call.inputs[slot_a], *b = gemm.call.inputs[slot_b];
+    bind_scales<Kernel>(args, gemm.swapped ? b : a, gemm.swapped ? a : b);
+  }
+};
+
+template <class Spec>
+Gemm gemm_of(const autogemm_plan& plan, const autogemm_call& call) {
+  return {plan, call, Spec::SWAPPED, cutlass::sizeof_bits<typename Spec::Kernel::ElementA>::value == 4 ? 2 : 1};
+}
 
 template <class Spec>
 void schedule(typename Spec::Kernel::TileSchedulerArguments& scheduler, const autogemm_plan& plan) {
@@ -108,7 +150,7 @@ typename Kernel::Arguments arguments(const Gemm& gemm) {
 template <class Spec>
 int prepare(autogemm_plan& plan, const autogemm_call& call) {
   using Kernel = typename Spec::Kernel;
-  const Gemm gemm{plan, call, Spec::SWAPPED};
+  const Gemm gemm = gemm_of<Spec>(plan, call);
   if (plan.splits < 0 || (plan.splits != 1 && !Spec::STREAM_K) || plan.swizzle < 1 || !Spec::takes(gemm)) {
     return AUTOGEMM_UNSUPPORTED;
   }
@@ -149,7 +191,7 @@ int launch(const typename Kernel::Arguments& args, void* workspace, cudaStream_t
 
 template <class Spec>
 int run(const autogemm_plan& plan, const autogemm_call& call) {
-  const Gemm gemm{plan, call, Spec::SWAPPED};
+  const Gemm gemm = gemm_of<Spec>(plan, call);
   void* workspace = plan.workspace_bytes ? call.workspace : nullptr;
   const bool is_dependent = WAITS_FOR_ITS_INPUTS && plan.overlap;
   return launch<typename Spec::Kernel>(arguments<Spec>(gemm), workspace, gemm.stream(), is_dependent);

@@ -57,6 +57,7 @@ struct Gemm {
   const autogemm_plan& plan;
   const autogemm_call& call;
   bool swapped;
+  int packed = 1;  // values along K in each element of A and B, which their strides in the plan count
 
   int m() const { return swapped ? plan.n : plan.m; }
   int n() const { return swapped ? plan.m : plan.n; }
@@ -67,8 +68,12 @@ struct Gemm {
   cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
 
  private:
-  Matrix given_a() const { return view(call.a, plan.m, plan.k, plan.a); }
-  Matrix given_b() const { return view(call.b[0], plan.k, plan.n, plan.b[0]); }
+  Matrix given_a() const {
+    return view(call.a, plan.m, plan.k, {packed * plan.a.batch, packed * plan.a.row, plan.a.col});
+  }
+  Matrix given_b() const {
+    return view(call.b[0], plan.k, plan.n, {packed * plan.b[0].batch, plan.b[0].row, packed * plan.b[0].col});
+  }
 
   Matrix view(const void* pointer, int rows, int cols, const autogemm_strides& strides) const {
     const Matrix matrix{pointer, rows, cols, strides.batch, strides.row, strides.col};
