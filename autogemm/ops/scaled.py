@@ -155,7 +155,7 @@ def _microscaling_of(a: Tensor, b: Tensor, scales: Sequence[Tensor]) -> str | No
 def _counts(a: Tensor, b: Tensor, micro: Microscaling) -> tuple[int, int]:
     """Of the swizzled scales of each."""
     k = a.shape[1] * micro.values_per_byte
-    return micro.count(a.shape[0], k), micro.count(b.shape[1], k)
+    return micro.scale_count(a.shape[0], k), micro.scale_count(b.shape[1], k)
 
 
 def _check_int8(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *bias: Tensor) -> None:

@@ -42,7 +42,7 @@ class Microscaling(NamedTuple):
         """Down so many lines, and along K."""
         return (lines + TILE_LINES - 1) // TILE_LINES, (k + self.tile_depth - 1) // self.tile_depth
 
-    def count(self, lines: int, k: int) -> int:
+    def scale_count(self, lines: int, k: int) -> int:
         """The scales of so many lines, with their padding."""
         down, along = self.tiles(lines, k)
         return down * along * TILE_BYTES

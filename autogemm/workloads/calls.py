@@ -86,8 +86,9 @@ def usual_dtype(scaling: str | None, otherwise: str = "e4m3") -> str:
 
 
 def _int8_scaled(fields: dict[str, Any]) -> dict[str, Any]:
-    plain = Problem(1, 1, 1, dtype="e4m3", scaling=fields.get("scaling"), epilogue=fields.get("epilogue", ""))
-    if plain.scaling == "block" or plain.epilogue not in ("", "acc + row0"):
+    scaling, steps = fields.get("scaling"), fields.get("epilogue", "")
+    plain = Problem(1, 1, 2, dtype=usual_dtype(scaling), scaling=scaling, epilogue=steps)
+    if plain.scaling not in ("tensor", "row") or plain.epilogue not in ("", "acc + row0"):
         raise InputError("scaled_mm for int8 takes tensor or row scales, and no epilogue but a bias")
     scaled = "acc * one0_fp32 * one1_fp32" if plain.scaling == "tensor" else "acc * col0_fp32 * row1_fp32"
     return fields | {

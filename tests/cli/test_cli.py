@@ -64,6 +64,8 @@ def test_version():
         ("tune 8x8x8 --batch many", "--batch"),
         ("tune 8x8x8 --epilogue bias,swoosh", "swoosh"),
         ("tune 8x8x8 --dtype bf16 --scaling row", "belong to scaled_mm"),
+        ("tune 8x8x8 --dtype int8 --scaling mxfp8", "int8 takes tensor or row scales"),
+        ("tune 8x8x8 --scaling nvfp4 --arch sm_90a", "has no nvfp4"),
         ("tune 8x8x8 --effort huge --dry-run", "--effort must be one of"),
         ("tune 8x8x8 --budget nan", "--budget must be"),
         ("tune 8x8x8 --budget 0", "--budget must be"),
@@ -92,6 +94,7 @@ def test_bad_input_gets_one_line(command, cause):
     [
         ("--dtype torch.float16 --layout RRR --batch 4", {"dtype": "fp16", "layout": "rrr", "batch": 4}),
         ("--epilogue bias,gelu --out-dtype fp32", {"epilogue": "bias,gelu", "out_dtype": "fp32"}),
+        ("--scaling mxfp4", {"dtype": "e2m1", "scaling": "mxfp4"}),
         ("--scaling row --fast-accum", {"dtype": "e4m3", "scaling": "row", "fast_accum": True}),
         ("--op gated_linear", {"op": "gated_linear"}),
     ],

@@ -1,8 +1,10 @@
 """The cutlass family's candidates, and a real build for each architecture."""
 
 import ctypes
+import itertools
 import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -124,6 +126,26 @@ def test_each_architecture_gets_the_kernels_that_it_can_run(arch, generations):
     for words, generation in zip(sorts, generations, strict=True):
         offered = FAMILY.offers(Problem(1024, 512, 512, **words), target(arch))
         assert {c.kernel.config["generation"] for c in offered} == {generation} - {None}, words
+
+
+@pytest.mark.parametrize(
+    ("scaling", "kind", "ultra"),
+    [
+        ("mxfp8", "Mxf8f6f4", None),
+        ("mxfp4", "Mxf4", "Vs32"),
+        ("nvfp4", "Nvf4", "Vs16"),
+        ("nvfp4_global", "Nvf4", "Vs16"),
+    ],
+)
+def test_each_microscaling_gets_its_own_instruction_on_blackwell_alone(scaling, kind, ultra):
+    def kinds(arch, m=1024, k=512):
+        offered = FAMILY.offers(Problem(m, 512, k, scaling=scaling), target(arch))
+        return {re.search("^(.*?)(Tma|Ultra.*(Vs..))", c.kernel.config["schedule"]) for c in offered}
+
+    for arch, m in itertools.product(("sm_100a", "sm_103a", "sm_110a", "sm_120a", "sm_121a"), (1, 1024)):
+        wanted = {kind, ultra} - {None} if arch == "sm_103a" else {kind}
+        assert {found[3] or found[1] for found in kinds(arch, m)} == wanted
+    assert not kinds("sm_89") and not kinds("sm_90a") and not kinds("sm_100a", k=520)
 
 
 def test_a_copy_that_is_too_old_for_a_gpu_names_one_that_is_not(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""MXFP8, MXFP4 and NVFP4 under the backend. torch has no such call for a CPU, so only ours can give a result."""
+"""MXFP8, MXFP4 and NVFP4 under the backend. On a CPU torch has no such call, so each result is ours."""
 
 import functools
 

@@ -35,7 +35,7 @@ def assert_product(result, a, b, bias=0):
 @pytest.mark.parametrize(("lines", "blocks"), [(1, 1), (128, 4), (129, 5), (300, 11)])
 def test_scales_lie_as_torchao_swizzles_them(lines, blocks):
     plain, micro = torch.rand(lines, blocks), MICROSCALINGS["mxfp8"]
-    assert micro.count(lines, 32 * blocks) == to_blocked(plain).numel()
+    assert micro.scale_count(lines, 32 * blocks) == to_blocked(plain).numel()
     assert torch.equal(microscaled.unswizzled(to_blocked(plain), micro, lines, 32 * blocks), plain)
 
 

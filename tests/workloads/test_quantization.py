@@ -156,6 +156,7 @@ def test_what_is_not_served_is_named_and_the_dtype_flag_lifts_it(config, setting
 
 def test_flags_quantize_a_plain_model():
     assert Problem(16, 6144, 4096, dtype="e4m3", scaling="row") in listed(None, dtype="fp8", scaling="row")
+    assert Problem(16, 6144, 4096, scaling="nvfp4") in listed(None, scaling="nvfp4")
     assert listed(None, weights="int4") == listed(GPTQ)
 
 
