@@ -117,7 +117,7 @@ def test_groups_get_kernels_of_their_own_and_short_groups_get_swapped_ones(arch)
         ("sm_90a", (90, 90, 90, 90, 90, 90)),
         ("sm_103a", (100, 80, 100, 100, 100, None)),
         ("sm_110a", (100, 100, 100, 100, 100, None)),
-        ("sm_121a", (80, 80, 89, 120, None, 120)),
+        ("sm_121a", (80, 80, {89, 120}, 120, None, 120)),
     ],
 )
 def test_each_architecture_gets_the_kernels_that_it_can_run(arch, generations):
@@ -125,7 +125,8 @@ def test_each_architecture_gets_the_kernels_that_it_can_run(arch, generations):
     sorts = [{"dtype": dtype} for dtype in ("fp16", "int8", "e4m3")] + [block, groups, block | groups]
     for words, generation in zip(sorts, generations, strict=True):
         offered = FAMILY.offers(Problem(1024, 512, 512, **words), target(arch))
-        assert {c.kernel.config["generation"] for c in offered} == {generation} - {None}, words
+        wanted = generation if isinstance(generation, set) else {generation} - {None}
+        assert {c.kernel.config["generation"] for c in offered} == wanted, words
 
 
 @pytest.mark.parametrize(
@@ -146,6 +147,14 @@ def test_each_microscaling_gets_its_own_instruction_on_blackwell_alone(scaling, 
         wanted = {kind, ultra} - {None} if arch == "sm_103a" else {kind}
         assert {found[3] or found[1] for found in kinds(arch, m)} == wanted
     assert not kinds("sm_89") and not kinds("sm_90a") and not kinds("sm_100a", k=520)
+
+
+def test_large_plain_fp8_on_sm_120_tries_the_mma_of_mxfp8_first():
+    def best(m):
+        return shortlisted(Problem(m, 4096, 4096, dtype="e4m3", scaling="row"), "sm_120a")[0].kernel
+
+    assert "UNIT_SCALES = true" in FAMILY.source(best(4096)).text
+    assert best(16).config["generation"] == 89
 
 
 def test_a_copy_that_is_too_old_for_a_gpu_names_one_that_is_not(tmp_path, caplog):

@@ -15,6 +15,7 @@ from autogemm.problem.signature import SCALE_BLOCK
 _WARP, _WARP_GROUP = 32, 128
 _STREAM_K_US = 4  # a memset, a plain launch and a reduction in turns
 _GROUPED_US = 4  # a kernel that fills in the tables, and a plain launch
+_MEMSET_US = 2
 _MOST_ACCUMULATORS = 208  # of a consumer thread's 232 registers
 _EPILOGUE_WIDTH = 32  # of the pieces in which a 3.x tile goes out through shared memory
 _LINE_BYTES = 128  # the depth of the generator's shallowest tile: one line of the swizzle
@@ -109,7 +110,9 @@ def tiling(spec: Spec, device: Device) -> Tiling:
         instruction=(tall, wide),
         swapped=spec.swapped,
         hides_epilogue=SCHEDULES[spec.schedule].hides_epilogue,
-        extra_us=_STREAM_K_US * spec.stream_k + _GROUPED_US * spec.is_grouped,
+        extra_us=_STREAM_K_US * spec.stream_k
+        + _GROUPED_US * spec.is_grouped
+        + _MEMSET_US * spec.has_unit_scales,
         efficiency=_efficiency(spec, device),
     )
 
@@ -118,7 +121,8 @@ def _efficiency(spec: Spec, device: Device) -> float:
     """Estimates: only their order matters."""
     if not spec.is_3x:  # mma.sync cannot keep later tensor cores busy, and narrow loads cost more
         narrowest = min(spec.alignment[:2]) * dtypes.size(spec.dtype)
-        return device.facts.mma_sync_share * math.pow(narrowest / 16, 0.25)
+        is_halved = spec.dtype in dtypes.FP8 and device.facts.has_microscaling  # see Spec.has_unit_scales
+        return device.facts.mma_sync_share * math.pow(narrowest / 16, 0.25) / (1 + is_halved)
     rows, width, depth = spec.tile
     handicaps = (
         (_promotes(spec), 0.85),

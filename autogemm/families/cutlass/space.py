@@ -38,21 +38,24 @@ def queries(problem: Problem, device: Device, generations: Sequence[int]) -> lis
     # CUTLASS moves whole vectors, so the lengths of the lines count as their pitches do.
     alignment = tuple(map(min, problem.alignment, problem.dense_alignment))
     is_grouped, is_blockwise = problem.signature.grouped, problem.scaling == "block"
-    needs_3x = is_grouped or is_blockwise or problem.signature.microscaling
-    if _has_3x(problem, device, max(generations)) and _suits_tma(problem, alignment):
-        generation = max(generations)
+    newest, is_fp8 = max(generations), problem.dtype in dtypes.FP8
+    forms: list[tuple[bool, int]] = []  # whether swapped, and the generation
+    if _has_3x(problem, device, newest) and _suits_tma(problem, alignment):
         # Hopper multiplies tf32 with two row-major operands only as the transposed product.
-        must_swap = generation == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
+        must_swap = newest == 90 and problem.dtype == "tf32" and problem.layout[:2] == "rr"
         is_short = problem.m // (problem.batch if is_grouped else 1) <= min(_SMALL_M, problem.n)
-        is_short &= generation != 120 and not (is_grouped and is_blockwise)  # these have no narrow tile
+        is_short &= newest != 120 and not (is_grouped and is_blockwise)  # these have no narrow tile
         swaps = [True] if must_swap else [False, True] if is_short else [False]
-    elif needs_3x or (problem.dtype in dtypes.FP8 and 89 not in generations):
-        return []
-    else:
-        generation = 89 if problem.dtype in dtypes.FP8 else min(generations)
-        swaps = [problem.layout[2] == "c"]  # its output is row-major
+        forms += [(swapped, newest) for swapped in swaps]
+    needs_3x = (
+        is_grouped or is_blockwise or problem.signature.microscaling or (is_fp8 and 89 not in generations)
+    )
+    if not needs_3x and (not forms or newest == 120):  # there, only 2.x has small tiles
+        forms.append(
+            (problem.layout[2] == "c", 89 if is_fp8 else min(generations))
+        )  # its output is row-major
     operands = (problem.dtype, problem.b_dtype, problem.out_dtype, problem.layout)
-    bases = [Spec(*operands, problem.epilogue, problem.scaling, swapped, generation) for swapped in swaps]
+    bases = [Spec(*operands, problem.epilogue, problem.scaling, *form) for form in forms]
     return [Query(base, is_grouped, problem.fast_accum, alignment) for base in bases]
 
 
@@ -60,7 +63,7 @@ def _has_3x(problem: Problem, device: Device, generation: int) -> bool:
     if problem.signature.microscaling:
         return generation >= 100
     if generation == 120:
-        return problem.scaling == "block"
+        return problem.dtype in dtypes.FP8
     if generation == 100 and problem.signature.grouped and problem.scaling == "block":
         return False  # it loads four of A's scales at once, so groups would have to start on multiples of 4
     return generation >= 90 and not (problem.dtype == "int8" and device.arch == "sm_103a")  # no such MMA
@@ -78,29 +81,30 @@ def cuda_version() -> str:
     return ".".join((nvcc.remembered_version() or _ASSUMED_CUDA).split(".")[:2])
 
 
-def options(query: Query, device: Device, installation: Installation) -> list[Option]:
-    base, is_grouped, is_blockwise = query.base, query.is_grouped, query.base.scaling == "block"
+def _listed(query: Query, device: Device, installation: Installation) -> list[Operation]:
+    """The generator's main loops for these operands and their scales, of the schedules that we build."""
+    base, is_blockwise = query.base, query.base.scaling == "block"
     a, b, _ = base.operands
-    operands = a.dtype, b.dtype, a.order + b.order
-    has_one_precision = base.generation >= 100 or is_blockwise
-    if base.scaling in MICROSCALINGS:
-        listed = [
-            operation
-            for generation in (base.generation, 103)[: 1 + (device.arch == "sm_103a")]
-            for operation in mainloops(
-                installation, generation, cuda_version(), *operands, is_microscaled=True
-            )
-            if operation.schedule in SCHEDULES and base.scaling in SCHEDULES[operation.schedule].microscalings
-        ]
-    else:
-        listed = mainloops(installation, base.generation, cuda_version(), *operands, is_grouped, is_blockwise)
-    if base.generation == 120 and is_grouped:
+    operands = cuda_version(), a.dtype, b.dtype, a.order + b.order
+    micro = base.scaling if base.scaling in MICROSCALINGS else None
+    if micro or (base.generation == 120 and not is_blockwise):  # plain fp8 is MXFP8 with scales of 1
+        names = {name for name, each in SCHEDULES.items() if (micro or "mxfp8") in each.microscalings}
+        generations = (100, 103) if device.arch == "sm_103a" else (base.generation,)
+        catalogs = (mainloops(installation, each, *operands, is_microscaled=True) for each in generations)
+        return [operation for listed in catalogs for operation in listed if operation.schedule in names]
+    listed = mainloops(installation, base.generation, *operands, query.is_grouped, is_blockwise)
+    if base.generation == 120 and query.is_grouped:
         listed = [operation._replace(schedule=f"PtrArray{operation.schedule}") for operation in listed]
+    return [operation for operation in listed if operation.schedule in SCHEDULES]
+
+
+def options(query: Query, device: Device, installation: Installation) -> list[Option]:
+    base = query.base
+    has_one_precision = base.generation >= 100 or base.scaling == "block"
     operations = [
         operation
-        for operation in listed
-        if operation.schedule in SCHEDULES
-        and not (operation.stream_k and is_grouped)  # listed, but has no scheduler
+        for operation in _listed(query, device, installation)
+        if not (operation.stream_k and query.is_grouped)  # listed, but has no scheduler
         and (has_one_precision or is_fast_accum(operation.schedule) == query.fast_accum)
     ]
     specs = _specs_3x(query, operations) if base.is_3x else _specs_2x(query, operations)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from autogemm.kernel import Kernel
+from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import Operand, Signature
 
 FAMILY = "cutlass"
@@ -147,6 +148,11 @@ class Spec(NamedTuple):
         return bool(SCHEDULES[self.schedule].microscalings)
 
     @property
+    def has_unit_scales(self) -> bool:
+        """Whether it takes plain fp8 through the MMA of MXFP8, which a GeForce card runs twice as fast."""
+        return self.is_microscaled and self.scaling not in MICROSCALINGS
+
+    @property
     def block_tile(self) -> tuple[int, ...]:
         return (self.tile[0] // SCHEDULES[self.schedule].blocks, *self.tile[1:])
 
@@ -163,6 +169,7 @@ class Spec(NamedTuple):
             "warps={}x{}x{}".format(*self.warps) if self.warps else "",
             "cluster={}x{}".format(*self.cluster) if self.cluster != (1, 1) else "",
             "swapped" if self.swapped else "",
+            "unit scales" if self.has_unit_scales else "",
         )
         return " ".join(filter(None, words))
 

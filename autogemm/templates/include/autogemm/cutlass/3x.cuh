@@ -85,6 +85,13 @@ void bind_scales(typename Kernel::Arguments& args, const void* of_a, const void*
   args.mainloop.layout_SFB = Config::tile_atom_to_shape_SFB(args.problem_shape);
 }
 
+// Plain fp8 can go through that MMA too, with scales of 1. A and B share them, at the start of the workspace.
+template <class Spec>
+int64_t unit_scale_bytes(const autogemm_plan& plan) {
+  const int64_t lines = std::max(plan.m, plan.n), depth = plan.k;
+  return Spec::UNIT_SCALES ? 512 * cute::ceil_div(lines, 128) * cute::ceil_div(depth, 128) : 0;
+}
+
 // The scales of MXFP8, MXFP4 or NVFP4, one for each `block` values, in tiles of 128 lines by 4 scales.
 struct SwizzledScales {
   int slot_a, slot_b, block;
@@ -143,6 +150,7 @@ typename Kernel::Arguments arguments(const Gemm& gemm) {
   args.epilogue.dD = stride_of<typename Kernel::StrideD>(gemm.out());
   args.hw_info.sm_count = gemm.plan.blocks;
   Spec::bind_inputs(args, gemm);
+  if constexpr (Spec::UNIT_SCALES) bind_scales<Kernel>(args, gemm.call.workspace, gemm.call.workspace);
   schedule<Spec>(args.scheduler, gemm.plan);
   return args;
 }
@@ -154,6 +162,7 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
   if (plan.splits < 0 || (plan.splits != 1 && !Spec::STREAM_K) || plan.swizzle < 1 || !Spec::takes(gemm)) {
     return AUTOGEMM_UNSUPPORTED;
   }
+  if (unit_scale_bytes<Spec>(plan) >= INT32_MAX) return AUTOGEMM_UNSUPPORTED;
   if (!Spec::PERSISTENT) {  // a block for each tile
     const int width = cute::size<1>(typename Kernel::TileShape{});
     if (!can_launch(dim3(1, gemm.n() / width + 2, plan.batch))) return AUTOGEMM_UNSUPPORTED;
@@ -162,7 +171,7 @@ int prepare(autogemm_plan& plan, const autogemm_call& call) {
   if (int status = set_up<Kernel>(entry, Kernel::SharedStorageSize, plan.blocks)) return status;
   const auto args = arguments<Spec>(gemm);
   if (!Kernel::can_implement(args)) return AUTOGEMM_UNSUPPORTED;
-  plan.workspace_bytes = Kernel::get_workspace_size(args);
+  plan.workspace_bytes = unit_scale_bytes<Spec>(plan) + Kernel::get_workspace_size(args);
   return AUTOGEMM_OK;
 }
 
@@ -192,7 +201,12 @@ int launch(const typename Kernel::Arguments& args, void* workspace, cudaStream_t
 template <class Spec>
 int run(const autogemm_plan& plan, const autogemm_call& call) {
   const Gemm gemm = gemm_of<Spec>(plan, call);
-  void* workspace = plan.workspace_bytes ? call.workspace : nullptr;
+  const int64_t units = unit_scale_bytes<Spec>(plan);
+  if constexpr (Spec::UNIT_SCALES) {
+    constexpr int ONE = 127;  // in e8m0
+    if (auto error = cudaMemsetAsync(call.workspace, ONE, units, gemm.stream())) return error;
+  }
+  void* workspace = plan.workspace_bytes > units ? static_cast<char*>(call.workspace) + units : nullptr;
   const bool is_dependent = WAITS_FOR_ITS_INPUTS && plan.overlap;
   return launch<typename Spec::Kernel>(arguments<Spec>(gemm), workspace, gemm.stream(), is_dependent);
 }
