@@ -23,6 +23,13 @@ def first_version(_scaling, a, b, scale_a, scale_b, bias):
     return torch._scaled_mm(a, b, scale_a, scale_b, bias, out_dtype=BF16)
 
 
+def second_version(scaling, a, b, scale_a, scale_b, bias):
+    """What F.scaled_mm calls. torch 2.11 cannot trace that function."""
+    if scaling == "mxfp8":
+        return torch.ops.aten._scaled_mm_v2(a, b, [scale_a], [3], [1], [scale_b], [3], [1], bias, BF16)
+    return torch.ops.aten._scaled_mm_v2(a, b, scale_a, [2, 0], [1, 0], scale_b, [2, 0], [1, 0], bias, BF16)
+
+
 def ours(_scaling, a, b, scale_a, scale_b, bias):
     return autogemm.scaled_mm(a, b, scale_a, scale_b, bias=bias)
 
@@ -30,8 +37,8 @@ def ours(_scaling, a, b, scale_a, scale_b, bias):
 @pytest.mark.parametrize(
     ("function", "scaling"),
     [
-        (torchs_call, "mxfp8"),
-        (torchs_call, "nvfp4_global"),
+        (second_version, "mxfp8"),
+        (second_version, "nvfp4_global"),
         (first_version, "nvfp4"),
         (ours, "nvfp4_global"),
     ],
