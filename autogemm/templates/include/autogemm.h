@@ -66,6 +66,9 @@ typedef struct {
  * each group of a grouped GEMM ends (1 x batch). A grouped GEMM has a row vector for each group, as it
  * has a B.
  *
+ * MXFP8, MXFP4 and NVFP4 have swizzled scales, seen as a row of tiles for each 128 of m or n. Any global
+ * scales of a and b come before them. For fp4, k counts values, and the strides of a and b count bytes.
+ *
  * A quantized b is its packed words, a row for each 64 of N. Its fp32 row scales take the place of scale_a,
  * with a second vector if it is gated. A routed GEMM has an int32 index for each row (m x 1) in place of the
  * groups' ends. A norm's weight, and then its bias, come last (1 x k). */
