@@ -232,7 +232,10 @@ BUILDS = {
         Problem(16, 4096, 1024, dtype="e4m3", scaling="row"),
         Problem(1024, 1536, 2048, op="grouped_mm", batch=128),
     ],
-    "sm_100a": [Problem(4096, 4096, 4096, epilogue="bias,gelu,residual")],
+    "sm_100a": [
+        Problem(4096, 4096, 4096, epilogue="bias,gelu,residual"),
+        Problem(4096, 4096, 4096, scaling="nvfp4_global", epilogue="bias"),
+    ],
     "sm_80": [
         Problem(512, 512, 16384, layout="rrc", epilogue=EVERY_LEAF),
         Problem(512, 512, 512, dtype="int8"),
@@ -257,6 +260,6 @@ def test_the_best_ranked_kernels_build_for_each_architecture():
         for binary in binaries:
             dynamic_bytes = ctypes.CDLL(str(binary.path))[f"{binary.symbol}_shared_bytes"]()
             assert 0 < dynamic_bytes + binary.resources.static_shared_bytes <= SHARED_BYTES[arch]
-    for binary in outcomes["sm_90a"]:
+    for binary in (*outcomes["sm_90a"], outcomes["sm_100a"][-1]):
         assert binary.resources.registers > 0
         assert (binary.resources.spill_bytes, binary.resources.warnings) == (0, ())
