@@ -58,7 +58,7 @@ class _Result(Struct):
 
 def _problem(m: int, k: int, **fields: Any) -> Problem:
     """The ranges of a table differ only in their sizes, so all else is checked once."""
-    fields["k"] = k if fields.get("weights") else 1  # a weight's groups must divide it
+    fields["k"] = k if fields.get("weights") else 2  # a weight's groups must divide it, and fp4's pairs
     return _problem_of_one_row(msgspec.json.encode(fields)).resized(m=m, k=k)
 
 

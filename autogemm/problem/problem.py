@@ -97,15 +97,14 @@ class Problem:
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
         """For a signature whose dtypes are all settled."""
-        own_k = k if signature.b.packing or signature.microscaling else None
-        return cls._of(signature, n, batch, tuple(parts), own_k).resized(m=m, k=k)
+        return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
 
     @classmethod
     @lru_cache(1024)
     def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
-        """At any M, and at any K unless a weight's groups or fp4's pairs must divide it."""
+        """At any M, and at any K unless a weight's groups must divide it. fp4 needs an even one."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
-        return cls(1, n, k or 1, batch=batch, parts=parts, **keywords)
+        return cls(1, n, k or 2, batch=batch, parts=parts, **keywords)
 
     def __repr__(self) -> str:
         return f"Problem({', '.join(f'{name}={value!r}' for name, value in self.to_json().items())})"

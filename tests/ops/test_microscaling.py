@@ -11,9 +11,11 @@ from torchao.prototype.mx_formats.utils import to_blocked
 
 import autogemm
 from autogemm import Problem, device
-from autogemm.cache.results import TORCH, Trial
+from autogemm.cache import store
+from autogemm.cache.results import TORCH, Result, Trial
 from autogemm.errors import InputError
 from autogemm.problem.microscaling import MICROSCALINGS
+from autogemm.problem.span import Span
 from autogemm.runtime import fallback, microscaled
 from autogemm.runtime.operands import arrange
 from autogemm.tuning import samples, verify
@@ -171,6 +173,13 @@ def test_scales_that_do_not_fit_get_one_line():
 def test_problems_that_mean_nothing_are_refused(keywords, message):
     with pytest.raises(InputError, match=message):
         Problem(**{"m": 16, "n": 16, "k": 64} | keywords)
+
+
+@every_scaling
+def test_a_result_is_read_back(scaling, empty_cache):
+    result = Result(Problem(M, N, K, scaling=scaling), "GPU", "sm_100a", (Trial(TORCH, time_us=1.0),))
+    store.save("gpu", result)
+    assert store.ranges("gpu", Span.exactly(result.problem)) == [result]
 
 
 def test_k_counts_values_and_traffic_counts_bytes():
