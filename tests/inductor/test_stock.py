@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from children import output_of, start
 from compiling import LARGE, OURS, K, M, N, check, four_gemms, tensors, warnings
 from torch._inductor import select_algorithm
 from torch._inductor.choices import InductorChoices
@@ -49,6 +50,16 @@ def test_a_later_torch_gets_stock_code_and_one_line_that_names_what_it_lacks(pla
     assert OURS not in check(torch.mm, *tensors((M, K), (K, N)))
     (line,) = warnings(caplog)
     assert line.endswith("this torch lacks torch._inductor.select_algorithm.add_preprocessing_fn")
+
+
+def test_importing_inductor_beside_us_makes_no_selector_which_would_start_cuda():
+    script = """
+import autogemm
+from torch._inductor import select_algorithm as selector
+print(selector._ALGORITHM_SELECTOR_CACHE, end=" ")
+print(selector.get_algorithm_selector_cache().preprocessing_fns[-1].__name__)
+"""
+    assert output_of(start(script)) == "None offer"
 
 
 def test_the_probe_sees_a_name_that_we_import(monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """Joins Inductor when Inductor is imported, so that `import autogemm` need not import it."""
 
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -34,6 +35,19 @@ def _join(selector: ModuleType) -> None:
 
     try:
         selector.extern_kernels.autogemm = first_call
-        selector.add_preprocessing_fn(offer)
+        _add_preprocessing(selector, offer)
     except AttributeError as error:
         warn_once(f"torch.compile runs without autogemm: this torch lacks {_SELECTOR}.{error.name}")
+
+
+def _add_preprocessing(selector: ModuleType, ours: Callable[[list[Any]], list[Any]]) -> None:
+    """Without making Inductor's selector before its time: that hashes Triton, and starts CUDA."""
+    kind, add = selector.AlgorithmSelectorCache, selector.add_preprocessing_fn
+    theirs = getattr(kind, "_register_default_preprocessing_fns", None)
+    if theirs and getattr(selector, "_ALGORITHM_SELECTOR_CACHE", True) is None:
+        kind._register_default_preprocessing_fns = lambda made: (
+            theirs(made),
+            made.add_preprocessing_fn(ours),
+        )
+    else:
+        add(ours)
