@@ -61,7 +61,7 @@ def forget():
         awaited.link.close_all()
     if cells := sys.modules.get("autogemm.tuning.beside.cells"):
         cells.forget()
-    if serving := sys.modules.get("autogemm.tuning.serving"):
+    if serving := sys.modules.get("autogemm.runtime.serving"):
         serving.server = None
 
 

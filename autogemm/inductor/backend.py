@@ -16,9 +16,9 @@ from autogemm.inductor import guessing, tuning
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
-from autogemm.runtime import host
+from autogemm.runtime import host, serving
 from autogemm.templates import tree_digest
-from autogemm.tuning import serving, toolchain
+from autogemm.tuning import toolchain
 from autogemm.version import VERSION
 
 _SLOT = "post_grad_custom_post_pass"

@@ -14,8 +14,8 @@ from autogemm.device import Device
 from autogemm.inductor import caching
 from autogemm.log import or_torch, warn_once
 from autogemm.problem.span import Span
-from autogemm.runtime import host
-from autogemm.tuning import awaited, serving
+from autogemm.runtime import host, serving
+from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
 
 _spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile

@@ -16,7 +16,7 @@ from autogemm.errors import NotTunedError
 from autogemm.log import or_torch
 from autogemm.problem.problem import MAX_SIZE, Problem
 from autogemm.problem.span import Size, cells
-from autogemm.runtime import invariance, journal
+from autogemm.runtime import invariance, journal, serving
 
 # The kernels that cost the host more than torch's call does, and so must save the GPU as much. Any kernel
 # does where it puts a layer's autograd into Python, and a library's does in a backward pass. A large ratio
@@ -77,7 +77,9 @@ class Ranges:
         """Adds the range of a size that is new."""
         problem, device, pending = self.problem_at(size), self.device, None
         found = stored_range(problem, device, self._varies)
-        if is_offered := self._tuner is not None and not found.is_finished and settings.tunes_or_records():
+        # A server will meet all the smaller sizes, of which a search at one size says little.
+        is_enough = found.is_finished and not (serving.server and found.result and found.result.span.exact)
+        if is_offered := self._tuner is not None and not is_enough and settings.tunes_or_records():
             pending = self._tuner(problem, self._varies, device)
             found = found if pending else stored_range(problem, device, self._varies)
         first, last = (found.first, found.last) if self._varies else (size, size)

@@ -6,8 +6,8 @@ from autogemm.device import Device
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span, cells, varying_sizes
-from autogemm.runtime import host
-from autogemm.tuning import awaited, serving
+from autogemm.runtime import host, serving
+from autogemm.tuning import awaited
 from autogemm.tuning.beside.cells import Cell, cell_for
 from autogemm.tuning.cost import can_repay
 
@@ -37,9 +37,9 @@ def for_graph(problem: Problem, varies: Size | None, device: Device) -> Cell | N
 
 
 def _for_server(problem: Problem, varies: Size | None, device: Device) -> None:
-    assert serving.server
-    span = Span.open_ended(problem, varies, settings.max_m()) if varies else Span.exactly(problem)
-    serving.server.meet(span, device)
+    if (server := serving.server) and server.is_starting:
+        span = Span.open_ended(problem, varies, settings.max_m()) if varies else Span.exactly(problem)
+        server.is_tuned &= awaited.tune_missing([server.table(span)], device, settings.budget())
 
 
 def _waits(problem: Problem, varies: Size | None, device: Device) -> bool:

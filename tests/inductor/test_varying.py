@@ -19,9 +19,9 @@ from autogemm.device import CPU
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest, race
 from autogemm.problem.span import Span
-from autogemm.runtime import journal
+from autogemm.runtime import journal, serving
 from autogemm.runtime.dispatch import Gemm
-from autogemm.tuning import api, awaited, serving
+from autogemm.tuning import api, awaited
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "planted", "fixed_times")

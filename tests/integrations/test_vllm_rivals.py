@@ -11,7 +11,8 @@ from closeness import assert_close, randn
 
 from autogemm.inductor.select import race
 from autogemm.integrations.vllm import engine, experts, rivals, scaled
-from autogemm.tuning import awaited, serving
+from autogemm.runtime import serving
+from autogemm.tuning import awaited
 
 M, N, K, CAPTURED = 40, 256, 384, 32
 FP8 = torch.float8_e4m3fn

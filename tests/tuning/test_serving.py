@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from routes import choose_without_timing
 
 import autogemm
 from autogemm import Problem
 from autogemm.device import CPU
 from autogemm.problem.span import Span
-from autogemm.tuning import awaited, serving
+from autogemm.runtime import serving
+from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
 
 pytestmark = pytest.mark.usefixtures("planted", "empty_cache")
@@ -34,6 +36,12 @@ def test_a_table_goes_as_far_as_the_start_runs_and_a_plain_one_as_far_as_it_capt
         ("matmul", 1, 9),
     ]
     assert not serving.server.is_tuned
+
+
+def test_a_search_at_the_size_that_a_start_runs_does_not_stand_for_a_table(asked):
+    choose_without_timing([Span.exactly(Problem(9, 12, 8, dtype="fp32"))], CPU)
+    autogemm.linear(torch.randn(9, 8), torch.randn(12, 8))
+    assert [(x.first, x.last) for x in asked] == [(1, 9)]
 
 
 def test_no_request_tunes(asked):

@@ -19,10 +19,10 @@ from autogemm.inductor import tuning
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
-from autogemm.runtime import host
+from autogemm.runtime import host, serving
 from autogemm.runtime.dispatch import Gemm, LaunchOrder
 from autogemm.runtime.ranges import Tuner
-from autogemm.tuning import awaited, on_demand, serving
+from autogemm.tuning import awaited, on_demand
 from autogemm.tuning.cost import can_repay
 
 FORMAT = 1

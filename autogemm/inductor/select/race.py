@@ -14,8 +14,8 @@ from autogemm.device import Device
 from autogemm.inductor import caching, tuning
 from autogemm.kernel import digest
 from autogemm.problem import Problem
-from autogemm.runtime import host
-from autogemm.tuning import samples, serving, toolchain
+from autogemm.runtime import host, serving
+from autogemm.tuning import samples, toolchain
 from autogemm.tuning.timer import Contender, Timer
 
 _FINALISTS = 3

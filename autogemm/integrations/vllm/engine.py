@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from autogemm.imports import when_imported
-from autogemm.tuning import serving
+from autogemm.runtime import serving
 from autogemm.tuning.beside import link
 
 _USUALLY_CAPTURED = 512  # for an engine that captures nothing

@@ -14,8 +14,7 @@ from autogemm.device import Device
 from autogemm.inductor.select import race
 from autogemm.log import logger, warn_once
 from autogemm.problem import Problem
-from autogemm.runtime import host
-from autogemm.tuning import serving
+from autogemm.runtime import host, serving
 from autogemm.tuning.timer import Contender
 
 # Given so many tokens, which copy of the weights to use, and a source of random numbers: our call and vLLM's,

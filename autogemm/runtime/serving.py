@@ -6,9 +6,7 @@ A start runs each GEMM at its largest size first, to see what memory that takes.
 from dataclasses import dataclass, replace
 
 from autogemm import settings
-from autogemm.device import Device
 from autogemm.problem.span import Span
-from autogemm.tuning import awaited
 
 
 @dataclass
@@ -27,11 +25,6 @@ class Server:
         if met.varies == "m" and is_plain and not (problem.weights or problem.parts):
             last = min(last, self.captured) if settings.mode() == "tune" else last
         return met if met.exact else replace(met, first=min(met.first, last), last=last)
-
-    def meet(self, met: Span, device: Device) -> None:
-        """Hears of a call that no finished search serves."""
-        if self.is_starting:
-            self.is_tuned &= awaited.tune_missing([self.table(met)], device, settings.budget())
 
 
 server: Server | None = None  # that this process is
