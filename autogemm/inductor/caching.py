@@ -6,7 +6,7 @@ budget, would stay that way long after the cause had gone. Its key is made befor
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
@@ -19,12 +19,16 @@ from autogemm.log import or_torch
 # its backward graph.
 _INCOMPLETE = "autogemm_is_incomplete"
 
+listeners: set[Callable[[], None]] = set()  # of such a compile: those who keep graphs in a cache of their own
+
 
 def leave_uncached() -> None:
     """Says that the compile under way, if any, lacks work of ours which a later one could do."""
     if context := TracingContext.try_get():
         _guard_saves()
         setattr(context, _INCOMPLETE, True)
+        for listener in listeners:
+            listener()
 
 
 @contextlib.contextmanager

@@ -25,9 +25,10 @@ def test_only_the_compile_that_lacks_our_work_is_left_uncached(monkeypatch, tmp_
         return counters["inductor"]["fxgraph_cache_hit"]
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    options = autogemm.options(fx_graph_cache=True)
+    options, heard = autogemm.options(fx_graph_cache=True), []
+    monkeypatch.setattr(caching, "listeners", {lambda: heard.append(True)})
     with monkeypatch.context() as broken:
         broken.setattr(stock, "guard", lambda _: caching.leave_uncached())
         assert [hits(), hits()] == [0, 0]
     caching.leave_uncached()  # as a graph's first call does, outside any compile
-    assert [hits(), hits()] == [0, 1]
+    assert [hits(), hits()] == [0, 1] and len(heard) == 2

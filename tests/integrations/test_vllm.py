@@ -80,6 +80,13 @@ def test_vllms_compiler_fuses_with_our_pass_and_its_cache_needs_no_tuner(serve, 
     assert first["tuned"].count(["matmul", 256, 128, 16]) == 1  # for its fusion's race, and no table
 
 
+def test_a_graph_whose_tuning_is_left_undone_runs_and_stays_out_of_vllms_cache(serve, checkpoint, tmp_path):
+    model = {"folder": checkpoint("plain", unquantized), "extra": ON, "mode": "VLLM_COMPILE"}
+    (served,) = serve(model, AUTOGEMM_BUDGET="0")
+    assert served["launches"] == [0, 0] and served["error"] < 1e-4
+    assert not [*tmp_path.glob("VLLM_CACHE_ROOT/**/model"), *tmp_path.glob("VLLM_CACHE_ROOT/**/artifact*")]
+
+
 def test_each_format_is_read_from_vllms_loader_and_packed_for_us(serve, checkpoint):
     models = [{"folder": checkpoint(*each), "extra": ON, "dtype": "bfloat16"} for each in WRITERS.items()]
     found = {

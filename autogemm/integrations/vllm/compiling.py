@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from autogemm.inductor import caching
 from autogemm.inductor.backend import options
 from autogemm.kernel import digest
 
@@ -23,6 +24,14 @@ def add_pass(inductor_options: dict[str, Any]) -> None:
         listed = _Passes(passes if isinstance(passes, list) else [passes])
         ours[_SLOT] = CallableInductorPass(listed, "-".join(str(each.uuid()) for each in listed))
     inductor_options.update(ours)
+    caching.listeners.add(_stop_caching)
+
+
+def _stop_caching() -> None:
+    """Otherwise vLLM keeps a graph that lacks our work, or ends its start because Inductor has not."""
+    from vllm import envs
+
+    envs.VLLM_DISABLE_COMPILE_CACHE = True
 
 
 def add_to_key(config: Any, packed_layers: list[str]) -> None:
