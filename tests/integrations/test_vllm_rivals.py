@@ -142,6 +142,7 @@ def layer(x, w1, w2, weights, ids, activation, limit=float("inf")):
 def run_experts():
     class TritonExperts:
         limit, called = float("inf"), 0
+        quant_config = SimpleNamespace(w1_bias=None, w2_bias=None, gemm1_clamp_limit=None)
 
         def apply(
             self, *, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, expert_map, **_
@@ -187,6 +188,13 @@ def test_a_layer_that_does_what_we_do_not_know_of_stays_vllms(run_experts, caplo
     for _ in range(2):
         ran = run(plain, 8), run(clamped, 8), run(other, 8, Activation.relu2)
     assert ran == (False, True, True) and "its values differ from ours" in caplog.text
+
+
+@pytest.mark.parametrize("declared", [{"gemm1_clamp_limit": 1e9}, {"w2_bias": torch.zeros(4, 32)}])
+def test_a_declared_clamp_or_bias_stays_vllms_though_no_value_shows_it(declared, run_experts):
+    kernel, run = run_experts[0](), run_experts[1]
+    kernel.quant_config = SimpleNamespace(**vars(kernel.quant_config) | declared)
+    assert run(kernel, 8) and run(kernel, 8)
 
 
 def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_after_its_warm_up(monkeypatch):

@@ -18,6 +18,8 @@ from autogemm.problem import Problem
 Arguments = dict[str, Any]  # of the `apply` of vLLM's experts
 
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # that gate, by the names that vLLM and we share
+# Values need not show these: a trainer's engine starts on tiny random weights, and gets the real ones later.
+_LACKED = ("w1_bias", "w2_bias", "gemm1_clamp_limit")
 _CHOICE = "_autogemm_speedups"
 
 
@@ -27,7 +29,7 @@ def install() -> None:
 
 
 def wrap(module: ModuleType) -> None:
-    """Each layer has an instance, and is checked by itself: a few may clamp, or have a bias."""
+    """Each layer has an instance, and is checked by itself."""
     theirs = module.TritonExperts.apply
 
     @functools.wraps(theirs)
@@ -35,7 +37,8 @@ def wrap(module: ModuleType) -> None:
         if args:
             return theirs(self, *args, **given)
         if _CHOICE not in vars(self) and (device := rivals.device_for(x := given["hidden_states"])):
-            problem, pair = _problem(given), functools.partial(_pair, functools.partial(theirs, self), given)
+            problem = _problem(given, self.quant_config)
+            pair = functools.partial(_pair, functools.partial(theirs, self), given)
             rival = f"TritonExperts with {given['global_num_experts']} experts"
             speedups = rivals.compare(rival, problem, pair, device, len(x)) if problem else rivals.Speedups()
             setattr(self, _CHOICE, speedups)
@@ -45,11 +48,13 @@ def wrap(module: ModuleType) -> None:
     module.TritonExperts.apply = apply
 
 
-def _problem(given: Arguments) -> Problem | None:
+def _problem(given: Arguments, declared: Any) -> Problem | None:
     """The first GEMM of one token. None for a layer that we lack."""
     x, weight, top = given["hidden_states"], given["w1"], given["topk_ids"].shape[1]
     is_plain = x.dtype == weight.dtype and x.dtype in HALF and not given["apply_router_weight_on_input"]
     if not is_plain or given["activation"].value not in _ACTIVATIONS:
+        return None
+    if any(getattr(declared, name) is not None for name in _LACKED):
         return None
     count, n, k = weight.shape
     return Problem(top, n, k, op="grouped_mm", dtype=dtypes.parse(x.dtype), batch=count, top=top)
