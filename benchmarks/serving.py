@@ -37,7 +37,7 @@ EXPERTS = {
 }
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 INT4["modules_in_block_to_quantize"] = ["self_attn", "mlp"]  # there is no file for vLLM to read them from
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}  # block scales would go to FlashInfer
 MODELS = {
     "bf16": DENSE,
     "int4": DENSE | {"quantization_config": INT4},
@@ -84,6 +84,7 @@ def two_starts(config: dict[str, Any], is_ours: bool) -> list[dict[str, float]]:
         Path(folder, "config.json").write_text(json.dumps(config))
         names = "AUTOGEMM_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
         environment = os.environ | {name: f"{folder}/{name}" for name in names}
+        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # a start would compile it, and no load uses it
         commands = ([sys.executable, __file__, "--alone", json.dumps([folder, is_ours, x])] for x in (0, 1))
         for command in commands:
             subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
