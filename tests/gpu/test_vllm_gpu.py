@@ -14,6 +14,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("
 PRIVATE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # which a start would compile
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -23,17 +24,21 @@ PRIVATE = {
 ENGINE = """
 import json, sys
 import autogemm
-from autogemm.integrations.vllm import rivals
+from autogemm.integrations.vllm import packed, rivals
+from autogemm.tuning import serving
 from vllm import LLM, SamplingParams
 
 rivals.MARGIN = 0  # ours runs wherever it gives vLLM's values
+rivals.warn_once = packed.warn_once = sys.exit  # and no layer is left to vLLM
 folder, is_ours, ids = json.loads(sys.argv[1])
 llm = LLM(
     folder, skip_tokenizer_init=True, max_model_len=32, max_num_batched_tokens=32, max_num_seqs=16,
     kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05, additional_config={"autogemm": is_ours},
 )
-(answer,) = llm.generate({"prompt_token_ids": ids}, SamplingParams(max_tokens=1, prompt_logprobs=0))
-found = [each[token].logprob for each, token in zip(answer.prompt_logprobs[1:], ids[1:])]
+assert not is_ours or serving.server.is_tuned
+sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
+answers = [x.prompt_logprobs for x in llm.generate([{"prompt_token_ids": row} for row in ids], sampling)]
+found = [[each[token].logprob for each, token in zip(x[1:], row[1:])] for x, row in zip(answers, ids)]
 print("\\nfound", json.dumps([found, [str(entry.problem) for entry in autogemm.summary()]]))
 """
 
@@ -59,12 +64,14 @@ def plain(folder, kind):
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp_path):
-    model, ids = writer(tmp_path, how), tokens(rows=1, length=16)
-    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
-    given = (json.dumps([str(tmp_path), is_ours, ids[0].tolist()]) for is_ours in (False, True))
+    model, ids = writer(tmp_path, how), tokens(rows=16, length=16)
+    expected = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+    given = (json.dumps([str(tmp_path), is_ours, ids.tolist()]) for is_ours in (False, True))
     engines = [start(ENGINE, each, **PRIVATE) for each in given]
     (stock, _), (ours, met) = (
         json.loads(output_of(x).split("\nfound ")[-1].splitlines()[0]) for x in engines
     )
     assert any(word in problem for problem in met)
-    assert (torch.tensor(ours) - expected).norm() <= 1.5 * (torch.tensor(stock) - expected).norm()
+    # A near tie in a router gives a few tokens large errors, in either engine.
+    ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
+    assert ours <= 1.5 * stock
