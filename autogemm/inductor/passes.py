@@ -68,8 +68,8 @@ def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     recalled = {id(x): verdict for x in fusions if (verdict := contest.recalled(x, device))}
     new = [fusion for fusion in fusions if id(fusion) not in recalled]
     fused = {site.node for fusion in fusions for site in fusion.products}
-    own = [call for node, call in calls.items() if node not in fused and call.to_tune(device)]
-    jobs = [Span.exactly(call.problem) for call in (*own, *(y for x in new for y in contest.to_tune(x)))]
+    jobs = [job for node, call in calls.items() if node not in fused for job in call.to_tune(device)]
+    jobs += [Span.exactly(call.problem) for fusion in new for call in contest.to_tune(fusion)]
     rehearse = functools.partial(contest.rehearse, new, device)
 
     if guessing.may_begin() and tuning.start(jobs, device, rehearse):

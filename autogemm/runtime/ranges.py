@@ -90,7 +90,7 @@ class Ranges:
             found = replace(found, result=lookup.any_size(device.model, problem))
         if not found.kernels and settings.batch_invariant():
             raise invariance.untuned(problem, device)
-        if found.result is None and settings.mode() == "strict":
+        if found.result is None and serving.must_be_tuned(problem):
             raise NotTunedError(f"{problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
         kernels = found.kernels or ((pending.pick,) if pending and pending.pick else ())
         if self._dear != "none" and not problem.batch_invariant:

@@ -6,6 +6,7 @@ A start runs each GEMM at its largest size first, to see what memory that takes.
 from dataclasses import dataclass, replace
 
 from autogemm import settings
+from autogemm.problem import Problem
 from autogemm.problem.span import Span
 
 
@@ -13,18 +14,25 @@ from autogemm.problem.span import Span
 class Server:
     captured: int  # the most tokens of a step that runs as a CUDA graph
     is_starting: bool = True
+    is_measuring: bool = False  # its peak of memory, by which it will size its KV cache
     is_tuned: bool = True  # no call of its start has gone without its table
 
     def table(self, met: Span) -> Span:
-        """What to tune of a span, whose problem has the size that was met.
-
-        A step that is too large to capture is bound by compute, where a plain GEMM ties with torch's.
-        """
-        problem, last = met.problem, min(met.last, getattr(met.problem, met.varies))
-        is_plain = problem.op == "matmul" and problem.epilogue in ("", "acc + row0")
-        if met.varies == "m" and is_plain and not (problem.weights or problem.parts):
-            last = min(last, self.captured) if settings.mode() == "tune" else last
+        """What to tune of a span, whose problem has the size that was met."""
+        last = min(met.last, getattr(met.problem, met.varies))
+        if met.varies == "m" and settings.mode() == "tune" and self.passes_over(met.at(last)):
+            last = self.captured
         return met if met.exact else replace(met, first=min(met.first, last), last=last)
+
+    def passes_over(self, problem: Problem) -> bool:
+        """A step that is too large to capture is bound by compute, where a plain GEMM ties with torch's."""
+        is_plain = problem.op == "matmul" and problem.epilogue in ("", "acc + row0")
+        return is_plain and not (problem.weights or problem.parts) and problem.m > self.captured
 
 
 server: Server | None = None  # that this process is
+
+
+def must_be_tuned(problem: Problem) -> bool:
+    """Strict mode asks for no more than a start would have tuned."""
+    return settings.mode() == "strict" and not (server and server.passes_over(problem))

@@ -148,10 +148,10 @@ def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     asked = []
     monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
     monkeypatch.setattr(awaited, "_tune", lambda spans, _, budget, *__: asked.append((spans, budget)))
-    monkeypatch.setattr(serving, "server", serving.Server(512))  # which tunes again, for whole ranges
+    monkeypatch.setattr(serving, "server", serving.Server(512))  # it tunes again after its races
     x, small, large = tensors((6, K), (N, K), (4 * N, K))
     torch._dynamo.mark_dynamic(x, 0)
-    check(lambda *all: (all[0] @ all[1].T, (all[0] + 1) @ all[2].T), x, small, large)
+    check(lambda *all: ((all[0] @ all[1].T).relu(), (all[0] + 1) @ all[2].T), x, small, large)
     (spans, first), (_, second) = asked
     assert [span.problem.n for span in spans] == [4 * N, N] and second < first <= 50
 

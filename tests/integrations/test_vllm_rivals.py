@@ -30,6 +30,7 @@ def starting(monkeypatch, empty_cache, interpreted):
         return dict(zip(contenders, (1.0, times.pop(0) if times else 2.0), strict=True))
 
     monkeypatch.setattr(race, "measure", measure)
+    monkeypatch.setattr(awaited, "tune_missing", lambda *_: True)  # the interpreter has won at each size
     monkeypatch.setattr(rivals, "_version", lambda: "0")
     monkeypatch.setattr(rivals, "_RACED", (1, 8))
     monkeypatch.setattr(serving, "server", serving.Server(CAPTURED))

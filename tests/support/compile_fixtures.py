@@ -45,6 +45,7 @@ def fixed_times(monkeypatch, tuner_in_a_thread):
             trial, noise=0.0, time_us=2.0 if not trial.binary else 1.0 if problem.m < LARGE else 3.0
         )
 
+    monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 0.5)
     verify, final = client.Worker.trial, client.Worker.race
     monkeypatch.setattr(client.Worker, "trial", lambda self, p, *rest: fixed(p, verify(self, p, *rest)))
     monkeypatch.setattr(client.Worker, "screen", lambda _, p, trials: [fixed(p, x) for x in trials])

@@ -7,6 +7,7 @@ from routes import choose_without_timing
 import autogemm
 from autogemm import Problem
 from autogemm.device import CPU
+from autogemm.errors import NotTunedError
 from autogemm.problem.span import Span
 from autogemm.runtime import serving
 from autogemm.tuning import awaited
@@ -42,6 +43,16 @@ def test_a_search_at_the_size_that_a_start_runs_does_not_stand_for_a_table(asked
     choose_without_timing([Span.exactly(Problem(9, 12, 8, dtype="fp32"))], CPU)
     autogemm.linear(torch.randn(9, 8), torch.randn(12, 8))
     assert [(x.first, x.last) for x in asked] == [(1, 9)]
+
+
+def test_strict_mode_asks_only_for_what_a_start_tunes(asked, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "strict")
+    x, weight = torch.randn(17, 8), torch.randn(12, 8)
+    torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
+    with pytest.raises(NotTunedError):
+        autogemm.gated_linear(x, weight, weight + 1)
+    with pytest.raises(NotTunedError):
+        autogemm.linear(x[:16], weight)
 
 
 def test_no_request_tunes(asked):

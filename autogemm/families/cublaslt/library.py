@@ -14,6 +14,7 @@ from ctypes import byref, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autogemm.device import driver
 from autogemm.errors import LaunchError, LoadError, UnsupportedError
 
 ALGORITHMS = 8
@@ -114,9 +115,10 @@ def _destroy(made: list[tuple[str, c_void_p]]) -> None:
 
 @functools.cache
 def handle(_device: int) -> c_void_p:
-    """Of the current device."""
+    """Of the current device. Making one may allocate, and its first use may be in a capture."""
     made = c_void_p()
-    call("Create", byref(made))
+    with driver.sparing_captures():
+        call("Create", byref(made))
     return made
 
 

@@ -26,7 +26,7 @@ from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph import sites
 from autogemm.inductor.select import race, report, standalone
 from autogemm.log import logger
-from autogemm.runtime import eight_bit, journal
+from autogemm.runtime import eight_bit, journal, serving
 from autogemm.runtime.ranges import stored_result
 from autogemm.tuning import awaited
 from autogemm.tuning.cost import can_repay, least_us
@@ -97,11 +97,11 @@ def choose(choices: list[Any]) -> list[Any] | None:
         is_ours = not (result and result.is_finished and result.winner.is_torch)
         guessing.holds_if(functools.partial(_has_won, is_ours, node, call, device))
         return [ours if is_ours else torch_call]
-    if result is None:
+    if result is None and not ranges:
         reason = journal.why_torch(None) if may_gain else "too small to gain"
         journal.note(journal.Entry(call.problem, "inductor", reason=reason))
-        return [ours] if ranges else None
-    if not result.measured:
+        return None
+    if result is None or not result.measured:
         return [ours]
 
     times, winner = report.times_of(result), report.kernel_of(result)
@@ -166,7 +166,7 @@ def _tuned(call: Call, device: Device) -> Result | None:
         calls = call, *_later_calls(V.graph.current_node)
         tuning.tune_missing([job for each in calls for job in each.to_tune(device)], device)
     result = stored_result(call.problem, device)
-    if result is None and settings.mode() == "strict" and can_repay(call.problem, device):
+    if result is None and serving.must_be_tuned(call.problem) and can_repay(call.problem, device):
         raise NotTunedError(f"{call.problem} is not tuned for {device.name}, and AUTOGEMM_MODE is strict")
     return result
 

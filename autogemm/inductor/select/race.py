@@ -113,8 +113,8 @@ def really_running(device: Device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def unnoticed(device: Device) -> Iterator[None]:
-    """Leaves the allocator's peak as it was, in a server, which sizes its KV cache by that."""
-    if not serving.server or device.kind != "cuda":
+    """Leaves the allocator's peak as it was, while a server is measuring that."""
+    if not (serving.server and serving.server.is_measuring) or device.kind != "cuda":
         yield
         return
     peak = torch.cuda.max_memory_allocated(device.index)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from autogemm import patching
 from autogemm.imports import when_imported
 from autogemm.runtime import serving
 from autogemm.tuning.beside import link
@@ -40,7 +41,8 @@ def _wrap_worker(module: ModuleType) -> None:
     @functools.wraps(measure)
     def determine_available_memory(self: Any, *args: Any, **kwargs: Any) -> Any:
         self.model_runner.profile_run = _followed(self.model_runner.profile_run, _release_memory)
-        return measure(self, *args, **kwargs)
+        with patching.attribute(serving.server, "is_measuring", True):
+            return measure(self, *args, **kwargs)
 
     worker.determine_available_memory = determine_available_memory
     worker.compile_or_warm_up_model = _followed(worker.compile_or_warm_up_model, end)
