@@ -151,7 +151,7 @@ def test_each_microscaling_gets_its_own_instruction_on_blackwell_alone(scaling, 
 
 def test_large_plain_fp8_on_sm_120_tries_the_mma_of_mxfp8_first():
     def best(m):
-        return shortlisted(Problem(m, 4096, 4096, dtype="e4m3", scaling="row"), "sm_120a")[0].kernel
+        return shortlisted(Problem(m, 4096, 4096, dtype="e4m3"), "sm_120a")[0].kernel
 
     assert "UNIT_SCALES = true" in FAMILY.source(best(4096)).text
     assert best(16).config["generation"] == 89

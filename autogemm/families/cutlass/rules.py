@@ -52,7 +52,8 @@ def is_sound(spec: Spec, device: Device) -> bool:
         )
         return fits and 0 < math.prod(spec.cluster) <= 4  # 0 is a cluster chosen at run time
     if spec.generation == 120:  # its dense ping-pong kernel spills
-        if spec.is_microscaled and (spec.stream_k or spec.tile[0] > 128):  # and so do these
+        is_bare_by_row = spec.scaling == "row" and not spec.epilogue
+        if spec.is_microscaled and (spec.stream_k or spec.tile[0] > 128 or is_bare_by_row):  # and so do these
             return False
         return _has_whole_blocks(spec) and (spec.is_grouped or SCHEDULES[spec.schedule].consumers == 2)
     is_deep = spec.tile[2] * dtypes.size(spec.dtype) > _LINE_BYTES

@@ -63,7 +63,7 @@ def _has_3x(problem: Problem, device: Device, generation: int) -> bool:
     if problem.signature.microscaling:
         return generation >= 100
     if generation == 120:
-        return problem.dtype in dtypes.FP8
+        return problem.scaling == "block" or problem.dtype == problem.b_dtype == "e4m3"
     if generation == 100 and problem.signature.grouped and problem.scaling == "block":
         return False  # it loads four of A's scales at once, so groups would have to start on multiples of 4
     return generation >= 90 and not (problem.dtype == "int8" and device.arch == "sm_103a")  # no such MMA
