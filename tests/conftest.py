@@ -198,6 +198,7 @@ def launches(monkeypatch):
         return lambda *arguments: (launched.append(problem), launch(*arguments))[1]
 
     monkeypatch.setattr(launchers, "bind", bind_counted)
+    monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 0)  # so that training takes small kernels too
     forget()
     return launched
 

@@ -110,7 +110,8 @@ def test_a_first_compile_works_on_a_guess_and_ends_tuned(monkeypatch, launches):
     assert guesses and launches[-1].signature.gated and not autogemm.summary().pending
 
 
-def test_a_captured_training_step_gets_the_kernels_that_an_eager_one_declines(launches):
+def test_a_captured_training_step_gets_the_kernels_that_an_eager_one_declines(launches, monkeypatch):
+    monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 12)
     (model, x), graph = layer(), torch.cuda.CUDAGraph()
     with torch.enable_grad():
         x.requires_grad_()

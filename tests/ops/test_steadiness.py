@@ -95,7 +95,10 @@ def test_a_checkpoints_gradients_are_right_if_a_tune_changes_the_winner_midway(
 
 
 @pytest.mark.parametrize(("torch_us", "trains_on_it"), [(2, False), (12.9, False), (13.1, True)])
-def test_autograd_goes_to_python_only_for_a_kernel_that_repays_the_host(torch_us, trains_on_it, launches):
+def test_autograd_goes_to_python_only_for_a_kernel_that_repays_the_host(
+    torch_us, trains_on_it, launches, monkeypatch
+):
+    monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 12)
     x, weight = torch.randn(4, 8), torch.randn(8, 8, requires_grad=True)
     autogemm.linear(x, weight.detach())
     result = store.load(CPU.model, launches.pop())
