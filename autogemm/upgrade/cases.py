@@ -16,7 +16,7 @@ from autogemm.tuning.cost import estimate_us
 
 Feature = tuple[object, ...]  # of a kernel's structure: what sends CUTLASS down another path as it compiles
 
-MAIN_LOOPS = ("multistage", "dense", "fp8", "grouped", "block-scaled", "grouped block-scaled")
+MAIN_LOOPS = ("multistage", "dense", "fp8", "grouped", "block-scaled", "grouped block-scaled", "microscaled")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Case:
         """One of MAIN_LOOPS. Each is a header of its own in CUTLASS, with its own limits."""
         if not self.spec.is_3x:
             return "multistage"
+        if self.spec.is_microscaled:
+            return "microscaled"
         if self.spec.is_grouped:
             return "grouped block-scaled" if self.spec.scaling else "grouped"
         if self.spec.scaling == "block":
@@ -127,6 +129,10 @@ OTHER_PROBLEMS = (
     Problem(2048, 2048, 2049, dtype="tf32"),
     Problem(2048, 2049, 2048, dtype="int8"),
     Problem(2048, 2048, 2048, op="grouped_mm", batch=8, dtype="e4m3", scaling="block"),
+    Problem(256, 4096, 4096, dtype="e4m3", scaling="mxfp8"),
+    Problem(256, 4096, 4096, dtype="e2m1", scaling="mxfp4"),
+    Problem(256, 4096, 4096, dtype="e2m1", scaling="nvfp4"),
+    Problem(256, 4096, 4096, dtype="e2m1", scaling="nvfp4_global"),
 )
 
 

@@ -31,7 +31,7 @@ def catalogs(old: Evidence, new: Evidence) -> Iterator[Finding]:
             message = f"{what} had {count(len(names), 'kernel')}, and now has none"
             yield Finding("catalog", "lost", True, message, tuple(sorted(names)))
     for dtype, number in old.tunable.items():
-        if number and not new.tunable.get(dtype):
+        if number and new.tunable.get(dtype) == 0:  # a snapshot may not have asked
             message = f"the tuner found {count(number, 'kernel')} for {dtype}, and now finds none"
             yield Finding("catalog", "lost", True, message)
     changes = {

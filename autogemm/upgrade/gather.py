@@ -22,7 +22,13 @@ from autogemm.tuning.search import Evaluator, race_or_blame
 from autogemm.upgrade.cases import Case
 from autogemm.upgrade.evidence import Build, Evidence, Run
 
-_DTYPES = ("bf16", "tf32", "int8", "e4m3")  # one for each of the generator's functions that the tuner calls
+# One for each of the generator's functions that the tuner calls, by its name in a snapshot.
+_PROBES = {
+    **{dtype: Problem(4096, 4096, 4096, dtype=dtype) for dtype in ("bf16", "tf32", "int8", "e4m3")},
+    "block scales": Problem(4096, 4096, 4096, dtype="e4m3", scaling="block"),
+    "mxfp8": Problem(4096, 4096, 4096, dtype="e4m3", scaling="mxfp8"),
+    "nvfp4": Problem(4096, 4096, 4096, dtype="e2m1", scaling="nvfp4"),
+}
 
 
 @dataclass(eq=False)
@@ -39,9 +45,8 @@ def enumerate_kernels(side: Side, device: Device) -> None:
     if side.family is None:
         return
     side.evidence.operations = cutlass_bridge.survey(side.family.installation, device.facts, cuda_version())
-    for dtype in _DTYPES:
-        candidates = side.family.offers(Problem(4096, 4096, 4096, dtype=dtype), device)
-        side.evidence.tunable[dtype] = len({candidate.kernel for candidate in candidates})
+    for name, problem in _PROBES.items():
+        side.evidence.tunable[name] = len({each.kernel for each in side.family.offers(problem, device)})
 
 
 def build(sides: Sequence[Side], labels: Mapping[Kernel, str], device: Device, where: Machines) -> None:

@@ -24,6 +24,8 @@ OPTIONS = [
     {"dtype": "e4m3", "b_dtype": "e5m2"},
     {"op": "grouped_mm", "batch": 4},
     {"op": "grouped_mm", "batch": 4, "dtype": "e4m3", "scaling": "block"},
+    {"dtype": "e4m3", "scaling": "mxfp8"},
+    *({"dtype": "e2m1", "scaling": scaling} for scaling in ("mxfp4", "nvfp4", "nvfp4_global")),
 ]
 
 
@@ -36,7 +38,7 @@ def sample(arch):
 def choices(problem, kernel):
     """Read from the stored config, and not through the sample's own idea of a feature."""
     spec = Spec.from_config(kernel.config)
-    sort = spec.is_3x and (problem.op, problem.scaling == "block")
+    sort = spec.is_3x and (problem.op, problem.scaling == "block", spec.is_microscaled)
     for name in ("schedule", "cluster", "stream_k", "swapped"):
         yield sort, name, getattr(spec, name)
     yield sort, "rows", spec.tile[0]
@@ -55,7 +57,7 @@ def test_the_sample_has_every_choice_of_the_search_in_few_kernels(arch):
     sampled = {choice for case in sample(arch) for choice in choices(case.problem, case.candidate.kernel)}
     assert len(offered) > 25
     assert offered - sampled == set()
-    assert len(sample(arch)) <= 30
+    assert len(sample(arch)) <= 35
 
 
 def test_the_sample_keeps_the_kernels_that_the_first_snapshots_hold():

@@ -89,6 +89,15 @@ def test_a_dropped_family_is_named_in_every_format(tmp_path, capsys):
     assert "| catalog | failed |" in (tmp_path / "r.md").read_text()
 
 
+def test_the_tuner_misses_a_function_that_was_renamed(tmp_path):
+    """CUTLASS's own library is as before."""
+    function = "GenerateSM90_TensorOp_fp8_WGMMA_gemm_with_blockwise"
+    report = quick("installed", planted_copy(tmp_path, ("generator.py", function, f"{function}_scales")))
+    (finding,) = report.findings
+    assert finding.regression
+    assert finding.message.endswith("for block scales, and now finds none")
+
+
 def test_a_layout_that_loses_all_its_kernels_is_a_regression(tmp_path):
     append = "    if self.filter(operation):"
     drop = "    if operation.A.layout.name != 'ColumnMajor' and self.filter(operation):"
