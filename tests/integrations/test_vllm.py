@@ -1,5 +1,6 @@
 """The plugin in a real vLLM, by way of tests/support/vllm_worker.py. It is skipped where there is no vLLM."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -28,7 +29,7 @@ ON, ROUNDING = {"autogemm": True}, 0.03
 WRITERS = {
     **{
         scheme: lambda folder, scheme=scheme: compressed_checkpoint(folder, scheme, "qwen2")
-        for scheme in ("W4A16", "W4A16_ASYM", "W8A16", "NVFP4A16", "MXFP4A16")
+        for scheme in ("W4A16", "W4A16_ASYM", "W8A16", "NVFP4A16", "MXFP4A16", "fp8")
     },
     "gptq": lambda folder: written_checkpoint(folder, "gptq", "qwen2"),
     "gptq in 8 bits": lambda folder: written_checkpoint(folder, "gptq", bits=8),
@@ -109,6 +110,14 @@ def test_other_weights_load_into_our_packing(serve, checkpoint):
 
     model = {"folder": checkpoint("first", WRITERS["W4A16"]), "reload": checkpoint("second", other)}
     (served,) = serve(model | {"extra": ON, "dtype": "bfloat16"})
+    assert served["packed"] == 8 and served["error"] < ROUNDING
+
+
+def test_activation_order_is_read(serve, checkpoint):
+    if not importlib.metadata.version("vllm").startswith("0.26."):
+        pytest.skip("later releases have dropped it")
+    folder = checkpoint("reordered", lambda folder: written_checkpoint(folder, "gptq", desc_act=True))
+    (served,) = serve({"folder": folder, "extra": ON, "dtype": "bfloat16"})
     assert served["packed"] == 8 and served["error"] < ROUNDING
 
 

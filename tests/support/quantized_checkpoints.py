@@ -20,9 +20,13 @@ def words(fields, bits, places=None):
 
 @torch.no_grad()
 def compressed_checkpoint(folder, scheme, kind="llama", **changes):
-    """By compressed-tensors itself, for one of its presets."""
+    """By compressed-tensors itself, for one of its presets, or for "fp8" weights alone."""
     model, plain = build(kind, torch.bfloat16, **changes), build(kind, torch.bfloat16, **changes).float()
-    config = quantization.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"])
+    fp8 = quantization.QuantizationArgs(num_bits=8, type="float", strategy="channel")
+    group = (
+        quantization.QuantizationScheme(targets=["Linear"], weights=fp8) if scheme == "fp8" else ["Linear"]
+    )
+    config = quantization.QuantizationConfig(config_groups={scheme: group}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
     for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):

@@ -87,11 +87,11 @@ def offer(model: nn.Module) -> None:
 
 def taken(model: nn.Module) -> list[str]:
     """The layers that have our packing, each with what a graph assumes of it."""
-    return [f"{name} {x.autogemm_signatures}" for name, x in model.named_modules() if _is_ours(x)]
+    return [f"{name} {x.autogemm_packing}" for name, x in model.named_modules() if _is_ours(x)]
 
 
 def _is_ours(layer: nn.Module) -> bool:
-    return hasattr(layer, "autogemm_signatures")
+    return hasattr(layer, "autogemm_packing")
 
 
 class _Processing:
@@ -144,11 +144,16 @@ class _Processing:
     def _pack(self, layer: Any, encoded: Encoded) -> None:
         """vLLM's other parameters stay, and are small."""
         words, scales = self._format.words, self._format.scales
-        for name, tensor in ((words, encoded.words), (scales, encoded.row_scales)):
-            layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
-        layer.register_buffer("autogemm_order", encoded.order, persistent=False)
+        if (before := vars(layer).setdefault("autogemm_packing", str(encoded))) != str(encoded):
+            raise InputError(f"a layer that has {before} cannot load {encoded}; start vLLM on these weights")
+        for name, x in (
+            (words, encoded.words),
+            (scales, encoded.row_scales),
+            ("autogemm_order", encoded.order),
+        ):
+            layer.register_parameter(name, None if x is None else nn.Parameter(x, requires_grad=False))
         gemms = [linear_gemm(has_bias, None, False, encoded.packing) for has_bias in (False, True)]
-        layer.autogemm_signatures = texts = tuple(gemm.signature.text for gemm in gemms)
+        texts = tuple(gemm.signature.text for gemm in gemms)
 
         def apply(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
             x = x if layer.autogemm_order is None else x.index_select(-1, layer.autogemm_order)

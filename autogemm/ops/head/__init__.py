@@ -83,7 +83,7 @@ def _of_rows(
     if not is_one_chunk(x.shape[0], weight.shape[0]):
         value = gradient.in_chunks(x, weight, bias, target, loss, reduction != "none")
     elif is_ours(operands):
-        value = gradient.OfLogits.apply(dense.linear(x, weight, bias), target, loss)
+        value = gradient.of_logits(dense.linear(x, weight, bias), target, loss)
     else:  # a compiler fuses this itself
         value = loss.in_torch(dense.linear(x, weight, bias), target)
     if reduction == "none":

@@ -27,7 +27,8 @@ def in_chunks(
         early = needs if is_early else [False] * 3
         losses, *sums = torch.ops.autogemm.head(x, weight, bias, target, scales, early, *loss)
         value: Tensor = losses.sum() if is_summed else losses
-    return _Chunked.apply(x, weight, bias, target, loss, (value, *sums)) if any(needs) else value
+    join: Callable[..., Tensor] = _Chunked.apply
+    return join(x, weight, bias, target, loss, (value, *sums)) if any(needs) else value
 
 
 class _Chunked(torch.autograd.Function):
@@ -92,6 +93,9 @@ class OfLogits(torch.autograd.Function):
             return *_by_autograd(torch.positive, (logits,), (True,), target, ctx.loss, grad), None, None
         ctx.loss.of_rows(logits, target, grad, out := torch.empty_like(logits))
         return out, None, None
+
+
+of_logits: Callable[[Tensor, Tensor, Loss], Tensor] = OfLogits.apply
 
 
 def _is_followed(grad: Tensor) -> bool:
