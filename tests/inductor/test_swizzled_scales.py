@@ -7,7 +7,7 @@ import torch
 from compiling import warnings
 from microscaled_calls import FP4, quantized, torchs_call
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.functional import SwizzleType
+from torch.nn.functional import ScalingType, SwizzleType
 
 import autogemm
 from autogemm.inductor.backend import compile_graph
@@ -67,12 +67,16 @@ def test_a_graph_runs_our_kernel_as_m_varies(function, scaling, bytewise, monkey
 @pytest.mark.parametrize(
     ("recipe", "swizzle", "is_taken"),
     [
-        ("nvfp4", SwizzleType.SWIZZLE_32_4_4, True),
-        ("nvfp4", SwizzleType.NO_SWIZZLE, False),
-        ("mxfp4", SwizzleType.SWIZZLE_32_4_4, False),
+        (ScalingType.BlockWise1x16, SwizzleType.SWIZZLE_32_4_4, True),
+        (ScalingType.BlockWise1x16, SwizzleType.NO_SWIZZLE, False),
+        (ScalingType.BlockWise1x32, SwizzleType.SWIZZLE_32_4_4, False),
     ],
 )
 def test_scales_are_read_only_as_the_call_declares_them(recipe, swizzle, is_taken):
-    a, call = quantized("nvfp4", 128, 256), functools.partial(torchs_call, recipe, swizzle=swizzle)
+    """The declaration changes after the trace, since only some versions of torch trace a false one."""
+    a, call = quantized("nvfp4", 128, 256), functools.partial(torchs_call, "nvfp4")
     graph = make_fx(lambda *x: call(*x), tracing_mode="fake")(a.data, a.data.T, a.scales, a.scales).graph
-    assert any(map(sites.read, graph.nodes)) == is_taken
+    (node,) = graph.find_nodes(op="call_function", target=torch.ops.aten._scaled_mm_v2.default)
+    for place, declared in {3: recipe, 4: swizzle, 6: recipe, 7: swizzle}.items():
+        node.update_arg(place, [declared.value])
+    assert bool(sites.read(node)) == is_taken
