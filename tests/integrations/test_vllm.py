@@ -78,7 +78,7 @@ def test_vllms_compiler_fuses_with_our_pass_and_its_cache_needs_no_tuner(serve, 
     (first,), (again,) = serve(model), serve(model, AUTOGEMM_MODE="strict")
     assert first["launches"] == again["launches"] == [7, 2] and max(first["error"], again["error"]) < 1e-4
     assert max(last for *_, last in first["tuned"]) == 16 and not again["tuned"]
-    assert first["tuned"].count(["matmul", 256, 128, 16]) == 1  # for its fusion's race, and no table
+    assert ["matmul", 256, 128, 16] not in first["tuned"]  # the merged gate and up, which are fused
 
 
 def test_a_graph_whose_tuning_is_left_undone_runs_and_stays_out_of_vllms_cache(serve, checkpoint, tmp_path):
