@@ -22,7 +22,7 @@ from autogemm.inductor.caching import or_stock
 from autogemm.inductor.graph import heads
 from autogemm.inductor.graph.heads import Head, example
 from autogemm.inductor.hooks import support
-from autogemm.inductor.select import race, report
+from autogemm.inductor.select import contest, race, report
 from autogemm.inductor.values import is_static
 from autogemm.kernel import digest
 from autogemm.ops.head import chunks, gradient, is_one_chunk
@@ -34,7 +34,6 @@ from autogemm.tuning import awaited
 from autogemm.tuning.cost import can_repay
 from autogemm.tuning.timer import Contender
 
-_MARGIN = 1.01  # in a tie, the graph stays as it is
 _VERIFIED_ROWS = 8
 
 
@@ -75,7 +74,7 @@ def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
         if not (times := race.race(problem, device, (key, len(metas[-1])), enter)):
             return False
         race.remember(problem, device, at_any_size, times)
-    best = FUSED if times[FUSED] * _MARGIN < times[UNFUSED] else UNFUSED
+    best = contest.fused_or_not(times)
     report.log(first, problem, f"{best} loss", {f"{name} loss": time for name, time in times.items()})
     return best == FUSED
 

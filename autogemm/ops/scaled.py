@@ -81,12 +81,14 @@ def _parts(rest: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
 @opaque_to_dynamo
 def _scaled(tensors: Sequence[Tensor], scaling: str, out_dtype: torch.dtype, fast_accum: bool) -> Tensor:
     a, b, (biases, scales) = tensors[0], tensors[1], _parts(tensors[2:])
-    gemm = _gemm(is_int8 := a.dtype is torch.int8, scaling, len(biases) > 0, out_dtype, fast_accum)
+    gemm = scaled_gemm(is_int8 := a.dtype is torch.int8, scaling, len(biases) > 0, out_dtype, fast_accum)
     return call(gemm, (a, b, *scales, *biases) if is_int8 else tensors)
 
 
 @functools.cache
-def _gemm(is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool) -> Gemm:
+def scaled_gemm(
+    is_int8: bool, scaling: str, has_bias: bool, out_dtype: torch.dtype, fast_accum: bool
+) -> Gemm:
     """The scales of int8 are inputs of its epilogue."""
     output = dtypes.parse(out_dtype)
     if is_int8:

@@ -119,6 +119,10 @@ def name_of(fusion: Fusion) -> str:
     return any_size if fusion.call.dynamic else race.name_of(fusion.call.problem, any_size)
 
 
+def fused_or_not(times: Times) -> str:
+    return FUSED if times[FUSED] * _MARGIN < times[UNFUSED] else UNFUSED
+
+
 def _best(times: Times) -> str:
     return min(times, key=lambda name: times[name] * (1 if name == UNFUSED else _MARGIN))
 
@@ -139,7 +143,7 @@ def norm_wins(fusion: Fusion, device: Device) -> bool:
     times = race.race(fusion.call.problem, device, key, functools.partial(_enter_chains, fusion, plain))
     if not times:
         return False
-    best = FUSED if times[FUSED] * _MARGIN < times[UNFUSED] else UNFUSED
+    best = fused_or_not(times)
     report.log(fusion.site.node, fusion.call.problem, best, times)
     return best == FUSED
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autogemm import dtypes
 from autogemm.integrations.vllm import rivals
-from autogemm.ops.gemms import gemm_of
+from autogemm.ops.scaled import scaled_gemm
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
 
@@ -105,13 +105,8 @@ def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, b
     if scaling == "row":
         scale_a, scale_b = scale_a.view(-1, 1).expand(len(a), 1), scale_b.view(1, -1).expand(1, b.shape[1])
     biases = () if bias is None else (bias.data,)
-    _gemm(scaling, bool(biases), out.dtype).run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
-
-
-@functools.cache
-def _gemm(scaling: str, has_bias: bool, dtype: torch.dtype) -> Any:
-    output = {"epilogue": "acc + row0" * has_bias, "out_dtype": dtypes.parse(dtype)}
-    return gemm_of(scaling=scaling, fast_accum=scaling != "block", **output)
+    gemm = scaled_gemm(False, scaling, bool(biases), out.dtype, scaling != "block")
+    gemm.run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
 
 
 def _pair(
