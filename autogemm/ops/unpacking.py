@@ -5,6 +5,7 @@ with a group for each, gives the plain values exactly. It is tuned and verified 
 """
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -19,19 +20,30 @@ from autogemm.runtime import packing as bits
 def unpacked(words: Tensor, row_scales: Tensor, packing: Packing, k: int, dtype: torch.dtype) -> Tensor:
     """As `packing.dequantize`, whose many steps a compiler fuses, and which runs until a kernel is tuned."""
     if is_ours((words, row_scales)):
-        gemm, (*leading, n) = gemm_of(op="grouped_mm", **packing.keywords), row_scales.shape
         with contextlib.suppress(NotTunedError):  # strict mode is about the program's own GEMMs
-            if outs := gemm.launch(_operands(words, row_scales, -(-k // RECORD_DEPTH), dtype)):
+            if outs := _launch(words, row_scales, packing, -(-k // RECORD_DEPTH), dtype):
+                *leading, n = row_scales.shape
                 return outs[0].view(*leading, -1, n)[..., :k, :].mT
     return bits.dequantize(words, row_scales, packing, k, dtype)
 
 
-def _operands(words: Tensor, row_scales: Tensor, records: int, dtype: torch.dtype) -> list[Tensor]:
-    *leading, n = row_scales.shape
-    groups = words.unflatten(-1, (records, -1)).transpose(-2, -3).contiguous().flatten(0, -3)
-    scales = row_scales.unsqueeze(-2).expand(*leading, records, n).contiguous().view(-1, n)
-    identities = torch.eye(RECORD_DEPTH, dtype=dtype, device=words.device).repeat(len(groups), 1)
-    ends = torch.arange(
-        RECORD_DEPTH, len(identities) + 1, RECORD_DEPTH, dtype=torch.int32, device=words.device
+def _launch(
+    words: Tensor, row_scales: Tensor, packing: Packing, records: int, dtype: torch.dtype
+) -> Sequence[Tensor] | None:
+    """The operands stay unwritten unless a kernel will read them: one is a copy of the whole weight."""
+    gemm = gemm_of(op="grouped_mm", **packing.keywords)
+    by_record = words.unflatten(-1, (records, -1)).transpose(-2, -3)
+    count = by_record.shape[:-2].numel()
+    operands = identities, groups, scales, ends = (
+        words.new_empty(count * RECORD_DEPTH, RECORD_DEPTH, dtype=dtype),
+        words.new_empty(count, *by_record.shape[-2:]),
+        row_scales.new_empty(count, row_scales.shape[-1]),
+        words.new_empty(count, dtype=torch.int32),
     )
-    return [identities, groups, scales, ends]
+    if not gemm.has_kernel(operands):
+        return None
+    identities.view(count, RECORD_DEPTH, RECORD_DEPTH).zero_().diagonal(0, 1, 2).fill_(1)
+    groups.view_as(by_record).copy_(by_record)
+    scales.view(*by_record.shape[:-2], -1).copy_(row_scales.unsqueeze(-2))
+    torch.arange(RECORD_DEPTH, len(identities) + 1, RECORD_DEPTH, out=ends)
+    return gemm.launch(operands)

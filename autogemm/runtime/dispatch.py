@@ -163,6 +163,13 @@ class Gemm:
                 return route.at(dims) if route and not route.copies else None
         return None
 
+    def has_kernel(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether `launch` would run one on these aligned tensors, which need hold no values yet."""
+        if (bound := self.bound_for(tensors)) is None:
+            route, dims = self._recognize(tensors, (), True)
+            bound = route.at(dims) if route else UNBOUND
+        return bound.launch is not None
+
     def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """The arguments, with each B as (K, N)."""
         slots = self.signature.arguments

@@ -137,6 +137,19 @@ def test_a_kernel_unpacks_it_exactly_for_a_backward_pass(form, shape, interprete
     assert [(problem.op, problem.k) for problem in interpreted] == [("grouped_mm", 128)]
 
 
+@pytest.mark.parametrize("mode", ["frozen", "strict"])
+def test_with_no_kernel_to_unpack_it_nothing_is_copied_for_one(mode, planted, no_results, monkeypatch):
+    def work(unpack):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            unpack(*parts[:5])
+        return [event.name for event in profile.events() if event.name in ("aten::copy_", "aten::fill_")]
+
+    monkeypatch.setenv("AUTOGEMM_MODE", mode)
+    parts = quantized().packed.encoded
+    assert torch.equal(unpacked(*parts[:5]), packing.dequantize(*parts[:5]))
+    assert work(unpacked) == work(packing.dequantize)
+
+
 def test_gating_groups_gradients_and_odd_inputs(runner):
     where = runner.where
     gate, up, x = quantized(where=where), quantized(where=where, seed=1), randn(10, K, where=where)
