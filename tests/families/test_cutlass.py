@@ -8,7 +8,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from cutlass_copies import relabelled_copy
+from cutlass_copies import BUILT_ONCE, EVERY_LEAF, relabelled_copy
 
 from autogemm import Problem, settings
 from autogemm.cache.binaries import Binary
@@ -23,7 +23,6 @@ from autogemm.tuning.cost import estimate_us
 from autogemm.tuning.shortlist import PRESETS, shortlist
 
 FAMILY = CutlassFamily()
-EVERY_LEAF = "s0 * acc * one0 + s1 * full1 + full2_fp32 * col3 + gelu(row4)"
 
 # The hardware's limits for a block and for a thread, apart from what the package believes of them.
 SHARED_BYTES = {"sm_80": 166_912, "sm_90a": 232_448, "sm_100a": 232_448}
@@ -228,7 +227,7 @@ def test_without_cutlass_the_family_says_so(monkeypatch, tmp_path):
 # Each file takes a minute. Dense kernels of an architecture share one, so none of them splits K on sm_90a.
 BUILDS = {
     "sm_90a": [
-        Problem(16, 4096, 1024, epilogue=EVERY_LEAF),
+        BUILT_ONCE,
         Problem(16, 4096, 1024, dtype="e4m3", scaling="row"),
         Problem(1024, 1536, 2048, op="grouped_mm", batch=128),
     ],

@@ -6,9 +6,14 @@ from pathlib import Path
 
 import pytest
 
+from autogemm import Problem
 from autogemm.cutlass_bridge import locate
 from autogemm.errors import InputError
 from autogemm.upgrade import sides
+
+EVERY_LEAF = "s0 * acc * one0 + s1 * full1 + full2_fp32 * col3 + gelu(row4)"
+# The family's tests and those of check-upgrade both take its best kernel for sm_90a, so they share a build.
+BUILT_ONCE = Problem(16, 4096, 1024, epilogue=EVERY_LEAF)
 
 
 def planted_copy(folder, *edits, generator="python/cutlass_library"):

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 from command_line import python
-from cutlass_copies import planted_copy, relabelled_copy, release
+from cutlass_copies import BUILT_ONCE, planted_copy, relabelled_copy, release
 
 import autogemm
 from autogemm import Problem, cli, device
@@ -22,6 +22,7 @@ from autogemm.upgrade import cases, check_upgrade, gather
 from autogemm.upgrade.evidence import Build, Evidence
 
 HOPPER = device.REFERENCE["sm_90a"]
+WORKHORSE = cases.Workhorse(BUILT_ONCE, ("pingpong",), (64, 16))
 SM90 = "def GenerateSM90(manifest, cuda_version):\n"
 
 
@@ -187,7 +188,7 @@ def test_unusable_input_exits_with_2(bad_inputs, capsys, words, cause):
 
 @pytest.mark.slow
 def test_real_wheels_build(monkeypatch):
-    sample_only(monkeypatch, cases.WORKHORSES[2])
+    sample_only(monkeypatch, WORKHORSE)
     report = check_upgrade(release("3.8.0"), release("4.2.0"), arch="sm_90a")
     assert report.ok, str(report)
     assert "compile" not in kinds(report.findings), str(report)
@@ -200,7 +201,7 @@ def test_real_wheels_build(monkeypatch):
 
 @pytest.mark.slow
 def test_a_header_that_does_not_compile_is_named(monkeypatch, tmp_path):
-    sample_only(monkeypatch, cases.WORKHORSES[2])
+    sample_only(monkeypatch, WORKHORSE)
     copy = planted_copy(tmp_path, ("cute/config.hpp", "#pragma once", '#pragma once\n#include "planted.h"'))
     (finding,) = check_upgrade("installed", copy, arch="sm_90a").regressions
     assert (finding.stage, finding.kind) == ("build", "compile")
