@@ -169,6 +169,12 @@ class Block(nn.Module):
         return y, autogemm.linear(x.to(BF16), self.packed)
 
 
+# Headers that are used once do not repay precompiling, and no vector instruction needs a trial build.
+QUICK_BUILD = {
+    "aot_inductor.precompile_headers": False,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "cpp.vec_isa_ok": False,
+}
 SERVE = """
 x, *expected = torch.load(sys.argv[2])
 model = torch._inductor.aoti_load_package(sys.argv[1])
@@ -186,7 +192,9 @@ def test_a_package_runs_our_kernels_from_a_bundle_with_no_compiler(planted, empt
             crown(CPU.model, problem, "planted")
     assert run("export", tmp_path / "tuned.zip").status == 0
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("rows", min=2)}])
-    package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "model.pt2"))
+    package = torch._inductor.aoti_compile_and_package(
+        program, package_path=str(tmp_path / "model.pt2"), inductor_configs=QUICK_BUILD
+    )
     shutil.unpack_archive(tmp_path / "tuned.zip", tmp_path / "served")
     settings = serving_settings(str(tmp_path / "served"), "frozen", str(tmp_path / "nowhere"))
     served = start(NO_PROCESSES + SERVE, package, tmp_path / "expected.pt", **settings)
