@@ -6,21 +6,32 @@ so are its fusions of a norm or an activation with the quantizing. Each size goe
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autogemm import dtypes
+from autogemm.device import Device
 from autogemm.integrations.vllm import rivals
 from autogemm.ops.scaled import scaled_gemm
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
 
-# out, a (M, K), b (K, N), their scales, and a bias: the arguments of vLLM's `cutlass_scaled_mm`.
-Product = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None], object]
+Product = Callable[..., object]  # takes the tensors of a Call
 
 _libraries: list[object] = []  # one that is collected takes its kernels with it
+
+
+class Call(NamedTuple):
+    """The arguments of vLLM's `cutlass_scaled_mm`."""
+
+    out: Tensor
+    a: Tensor  # (M, K)
+    b: Tensor  # (K, N)
+    scale_a: Tensor
+    scale_b: Tensor
+    bias: Tensor | None = None
 
 
 @functools.cache
@@ -62,32 +73,22 @@ class _Choice:
     def __init__(self, rival: str, padding: int = 1) -> None:
         self._rival, self._padding, self._speedups = rival, padding, dict[object, rivals.Speedups]()
 
-    def run(
-        self,
-        theirs: Product,
-        out: Tensor,
-        a: Tensor,
-        b: Tensor,
-        scale_a: Tensor,
-        scale_b: Tensor,
-        bias: Tensor | None = None,
-    ) -> None:
+    def run(self, theirs: Product, *tensors: Any) -> None:
         """One row's scale looks like a tensor's, and may be treated as either."""
-        tensors = out, a, b, scale_a, scale_b, bias
+        out, a, b, scale_a, scale_b, bias = call = Call(*tensors)
         key = a.dtype, b.shape, scale_a.shape[1:], scale_a.dtype, scale_b.shape, out.dtype, bias is None
         if (speedups := self._speedups.get(key)) is None and (device := rivals.device_for(a)):
-            speedups = rivals.Speedups()
-            if (scaling := _scaling(*tensors[1:5])) and len(a) > 1:
-                sort: dict[str, Any] = {"scaling": scaling, "out_dtype": dtypes.parse(out.dtype)}
-                problem = Problem(
-                    1, *b.shape[::-1], dtype="e4m3", epilogue="bias" * (bias is not None), **sort
-                )
-                rival = f"{self._rival} with scales of {[*scale_a.shape[1:]]} and {[*scale_b.shape]}"
-                speedups = rivals.compare(
-                    rival, problem, _pair(theirs, self._padding, *tensors), device, len(a)
-                )
-            self._speedups[key] = speedups
-        (_ours if speedups and speedups.wins_at(len(a)) else theirs)(*tensors)
+            speedups = self._speedups[key] = self._compare(theirs, call, device)
+        (_ours if speedups and speedups.wins_at(len(a)) else theirs)(*call)
+
+    def _compare(self, theirs: Product, call: Call, device: Device) -> rivals.Speedups:
+        out, a, b, scale_a, scale_b, bias = call
+        if not (scaling := _scaling(a, b, scale_a, scale_b)) or len(a) <= 1:
+            return rivals.Speedups()
+        sort: dict[str, Any] = {"scaling": scaling, "out_dtype": dtypes.parse(out.dtype)}
+        problem = Problem(1, *b.shape[::-1], dtype="e4m3", epilogue="bias" * (bias is not None), **sort)
+        rival = f"{self._rival} with scales of {[*scale_a.shape[1:]]} and {[*scale_b.shape]}"
+        return rivals.compare(rival, problem, _pair(theirs, self._padding, call), device, len(a))
 
 
 def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | None:
@@ -109,16 +110,8 @@ def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, b
     gemm.run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
 
 
-def _pair(
-    theirs: Product,
-    padding: int,
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-) -> rivals.Pair:
+def _pair(theirs: Product, padding: int, like: Call) -> rivals.Pair:
+    out, a, b, scale_a, scale_b, bias = like
     weights = functools.cache(lambda copy: b.clone() if copy else b)
 
     def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
