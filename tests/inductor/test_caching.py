@@ -32,3 +32,17 @@ def test_only_the_compile_that_lacks_our_work_is_left_uncached(monkeypatch, tmp_
         assert [hits(), hits()] == [0, 0]
     caching.leave_uncached()  # as a graph's first call does, outside any compile
     assert [hits(), hits()] == [0, 1] and len(heard) == 2
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_cached_graph_serves_no_weight_of_another_format(monkeypatch, tmp_path):
+    """These two have parts of the same shapes, and headers of the same length."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    x, plain = (each.bfloat16() for each in tensors((4, 128), (64, 128)))
+    with (
+        torch._inductor.config.patch(fx_graph_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True),
+    ):
+        for weight in (autogemm.quantize(plain, name).packed for name in ("int8", "e4m3")):
+            torch.compiler.reset()
+            assert torch.equal(torch.compile(lambda x, w: x @ w.T)(x, weight), x @ weight.T)

@@ -175,6 +175,8 @@ class PackedTensor(_Computed):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         facts = {"is_transposed": self.is_transposed, "dtype": self.dtype, "is_saved": self._is_saved}
+        # torch 2.11 knows a compiled graph by this pickle less its tensors' values, and so misses the header.
+        facts["packing"] = f"{self._facts[0]} for {self._facts[1]}"
         state = stored.write(self.encoded) | facts | {"is_parameter": isinstance(self, nn.Parameter)}
         return PackedTensor, (state, self.requires_grad)
 
