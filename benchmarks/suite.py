@@ -20,7 +20,7 @@ import peers
 import shape_classes
 import torch
 from error_meter import ErrorMeter
-from suite_cases import Function, case_for
+from suite_cases import Function, case_for, with_rounded_rows
 from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
@@ -84,9 +84,12 @@ def precompile(problems: list[Problem], jobs: int) -> None:
             list(pool.map(run_peers, problems))
 
 
-def measure(result: Result, skew: float | None, options: argparse.Namespace) -> dict[str, Any]:
-    """`skew` is the Zipf exponent of a grouped GEMM's group sizes."""
-    problem, case = result.problem, case_for(result.problem)
+def measure(result: Result, skew: float | None, rounds: bool, options: argparse.Namespace) -> dict[str, Any]:
+    """`skew` is the Zipf exponent of a grouped GEMM's group sizes.
+
+    If a call `rounds` its rows to 8 bits, that is timed too. The libraries, which would not, are left out.
+    """
+    problem, case = result.problem, (with_rounded_rows if rounds else case_for)(result.problem)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
     operands = samples.sample(problem, CUDA, seed=1)  # not the data that it was tuned on
     if skew is not None:
@@ -95,12 +98,14 @@ def measure(result: Result, skew: float | None, options: argparse.Namespace) -> 
     duplicates = [samples.duplicate(operands) for _ in range(timer.copies)]
     copies = list(map(case.arguments, duplicates))
     functions = {"autogemm": case.ours, "eager": case.eager}
-    functions |= compiled(problem) if options.peers and problem.epilogue else {}
+    functions |= compiled(problem) if options.peers and problem.epilogue and not rounds else {}
     meter = ErrorMeter(problem, operands)
     errors = {name: meter.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
-        libraries = peers.strongest(problem.replace(batch_invariant=False), duplicates, timer)
+        libraries = (
+            {} if rounds else peers.strongest(problem.replace(batch_invariant=False), duplicates, timer)
+        )
         raced = timer.race([*contenders, *libraries.values()], options.seconds)
     timings = dict(zip([*functions, *libraries], raced, strict=True))
     peer = min(list(functions)[1:], key=lambda name: timings[name].time_us)
@@ -129,7 +134,7 @@ def run(
     )
     for (label, problem), result in zip(rows, results, strict=True):
         for skew in (0.0, 1.0) if problem.op == "grouped_mm" else (None,):
-            figures = measure(result, skew, options)
+            figures = measure(result, skew, "_by_" in label, options)
             share = roofline_us(problem, peaks) / figures["time_us"]["autogemm"]
             yield {"class": f"{label}_zipf" if skew else label, **figures, "roofline": share}
             torch.cuda.empty_cache()

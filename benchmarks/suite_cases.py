@@ -11,6 +11,7 @@ from torch import Tensor
 import autogemm
 from autogemm import Problem
 from autogemm.ops.quantized.encoding import Encoded
+from autogemm.problem.formats import Packing
 from autogemm.runtime.operands import Operands
 
 Function = Callable[..., Tensor]
@@ -70,6 +71,26 @@ def _quantized(problem: Problem) -> Case:
         weight = autogemm.QuantizedWeight(Encoded(words, row_scales, problem.packing, problem.k, a.dtype))
         plain.append(plain[0].clone() if plain else weight.dequantize())
         return a, weight, plain[-1]
+
+    return Case(lambda x, weight, _: autogemm.linear(x, weight), lambda x, _, w: F.linear(x, w), arguments)
+
+
+def with_rounded_rows(problem: Problem) -> Case:
+    """A layer whose GEMM this is, from rows in 16 bits. torch has the same weight in 16 bits."""
+    has_blocks, plain = problem.scaling == "block", []
+    packing = problem.packing or Packing.of(
+        problem.dtype, 128 if has_blocks else -1, activations=problem.dtype
+    )
+
+    def arguments(operands: Operands) -> tuple[Any, ...]:
+        (a, b), dtype = _matrices(operands), operands["out0"].dtype
+        of_a, of_b = (each[0] for each in operands.having("scale") or operands.having("input"))
+        of_a, of_b = (of_a.repeat_interleave(128, 1), of_b.mT) if has_blocks else (of_a[:, :1], of_b[0])
+        weight = autogemm.QuantizedWeight(
+            Encoded(b.mT if packing.is_bytewise else b, of_b, packing, problem.k, dtype)
+        )
+        plain.append(plain[0].clone() if plain else weight.dequantize())
+        return (a.float() * of_a).to(dtype), weight, plain[-1]
 
     return Case(lambda x, weight, _: autogemm.linear(x, weight), lambda x, _, w: F.linear(x, w), arguments)
 

@@ -18,7 +18,7 @@ from autogemm.workloads.reading import Tokens, Workload
 
 def read(arguments: Sequence[str], tokens: str | None, tp: int | None, flags: Mapping[str, Any]) -> Workload:
     """Reads shapes and files. Of a verb's `flags`, Problem's keywords fill in what those leave unsaid."""
-    defaults = {name: flags[name] for name in KEYWORDS if flags.get(name) is not None}
+    defaults = {name: flags[name] for name in (*KEYWORDS, "activations") if flags.get(name) is not None}
     asked = [] if tokens is None else _token_counts(tokens)
     if tp is not None and tp < 1:
         raise InputError(f"--tp must be a positive whole number, not {tp}")

@@ -32,6 +32,9 @@ Tp = Annotated[int | None, option("--tp N", "Split a model's layers over N tenso
 Weights = Annotated[
     str | None, option("--weights FORMAT", "Quantize 16-bit weights: int4, int8, e4m3, mxfp4 or nvfp4.")
 ]
+Activations = Annotated[
+    str | None, option("--activations FORMAT", "With --weights, round the rows too: e4m3 or int8.")
+]
 GroupSize = Annotated[int | None, option("--group-size N", "Weights that share a scale; -1 for a whole row.")]
 Ray = Annotated[
     str | None,

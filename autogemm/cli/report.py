@@ -25,11 +25,13 @@ def report(
     layout: options.Layout = None,
     weights: options.Weights = None,
     group_size: options.GroupSize = None,
+    activations: options.Activations = None,
     tokens: options.Tokens = None,
     tp: options.Tp = None,
 ) -> None:
     """Write the results as one self-contained HTML page."""
     flags = {"dtype": dtype, "layout": layout, "weights": weights, "group_size": group_size}
+    flags |= {"activations": activations}
     given = inputs.read(what or (), tokens, tp, flags)
 
     from autogemm.report.page import render  # only here, since matplotlib is slow to import

@@ -52,6 +52,7 @@ def tune(
     fast_accum: Annotated[bool | None, option("--fast-accum", "For fp8: torch's use_fast_accum.")] = None,
     weights: options.Weights = None,
     group_size: options.GroupSize = None,
+    activations: options.Activations = None,
     tokens: options.Tokens = None,
     tp: options.Tp = None,
     effort: Annotated[str | None, option("--effort LEVEL", "quick, default or full.")] = None,

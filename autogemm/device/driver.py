@@ -108,6 +108,14 @@ def sparing_captures() -> Iterator[None]:
         call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
 
+def load(image: bytes, name: str) -> ctypes.c_void_p:
+    """A cubin's function, in the current context."""
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    call("cuModuleLoadData", ctypes.byref(module), image)
+    call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    return function
+
+
 def launch(index: int, *args: object) -> None:
     """cuLaunchKernel on the current device, which is `index`."""
     if status := _library().cuLaunchKernel(*args):

@@ -19,6 +19,7 @@ MICROSCALED = frozenset(
 )
 FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
 GENERAL = FUSIONS | {"batch invariance", "strided"}  # what our own kernels take beside nearly all else
+EIGHT_BIT_LAYERS = GENERAL | {"e4m3", "int8", "row scales", "scales of up", "grouped", "routed"}
 
 
 class BaseFamily(ABC):

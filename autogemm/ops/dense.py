@@ -15,7 +15,7 @@ from autogemm.ops import checks, composite
 from autogemm.ops.eligibility import PLAIN, autocast, defer, hand_over, is_ours, is_proxy
 from autogemm.ops.gemms import gemm_for
 from autogemm.ops.operator import call_eagerly, known_linear
-from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor
+from autogemm.ops.quantized import Encoded, PackedTensor, QuantizedWeight, Weight, as_tensor, eight_bit
 from autogemm.problem.formats import Packing
 from autogemm.problem.layout import addend_kind, epilogue_of
 from autogemm.problem.signature import Operand, Signature
@@ -126,6 +126,11 @@ def linear_by(
     addends: tuple[Tensor, ...] = () if bias is None else (bias,)
     addends = addends if residual is None else (*addends, residual)
     if isinstance(weight, Encoded):
+        if weight.packing.activations:
+            if bias is not None:
+                checks.linear(x, _like(x, weight.words, weight.rows), bias)
+            epilogue = _epilogue(bias is not None, activation, residual is not None)
+            return eight_bit.product(x, (weight,), addends, epilogue)
         gemm = linear_gemm(bias is not None, activation, residual is not None, weight.packing)
         return call(gemm, (weight.gathered(x), weight.words, *addends, weight.row_scales), ())
     return call(
@@ -167,6 +172,9 @@ def gated_linear(x: Tensor, gate: Weight, up: Weight, *, activation: str = "silu
         x, gate, up = autocast((x, gate, up)) if any_autocast() else (x, gate, up)
         first, second = gate.for_kernels(x), up.for_kernels(x)
         if first and second and first.can_pair(second) and x.dim() > 1:
+            if first.packing.activations:
+                checks.activation(activation)
+                return eight_bit.product(x, (first, second), (), f"{activation}(acc) * up")
             tensors = x, first.words, second.words, first.row_scales, second.row_scales
             return call_eagerly(_gated_linear(activation, first.packing), tensors)
     return defer(gated_linear, composite.gated_linear, x.contiguous(), gate, up, activation=activation)
@@ -187,11 +195,16 @@ def _addmm(c_kind: str | None, is_scaled: bool) -> Gemm:
 
 
 @functools.cache
+def _epilogue(has_bias: bool, activation: str | None, has_residual: bool) -> str:
+    return epilogue_of("row" if has_bias else None, False, activation, has_residual)
+
+
+@functools.cache
 def linear_gemm(has_bias: bool, activation: str | None, has_residual: bool, packing: Packing | None) -> Gemm:
     def check(x: Tensor, weight: Tensor, *rest: Tensor) -> None:
-        checks.linear(x, _like(x, weight, rest[-1]) if packing else weight, *rest[:has_bias])
+        checks.linear(x, _like(x, weight, rest[-1].shape) if packing else weight, *rest[:has_bias])
 
-    epilogue = epilogue_of("row" if has_bias else None, False, activation, has_residual)
+    epilogue = _epilogue(has_bias, activation, has_residual)
     return gemm_for(Signature(b=Operand(order="c", packing=packing), epilogue=epilogue), check, weights=True)
 
 
@@ -211,14 +224,14 @@ def _gated(activation: str, packing: Packing | None) -> Gemm:
     return gemm_for(signature, checks.gated_linear, weights=True)
 
 
-def _like(x: Tensor, words: Tensor, row_scales: Tensor) -> Tensor:
+def _like(x: Tensor, words: Tensor, rows: Sequence[int]) -> Tensor:
     """Stands for a packed weight in a check. `for_kernels` has seen to its K and its dtype."""
-    return words.new_empty((), dtype=x.dtype).expand(row_scales.shape[0], x.shape[-1])
+    return words.new_empty((), dtype=x.dtype).expand(rows[0], x.shape[-1])
 
 
 def _is_fusable(residual: Tensor, x: Tensor, weight: Tensor | Encoded) -> bool:
     """Whether a residual is just like the output. Any other would promote or broadcast it."""
-    n = (weight.row_scales if isinstance(weight, Encoded) else weight).shape[0]
+    n = (weight.rows if isinstance(weight, Encoded) else weight.shape)[0]
     return residual.dtype is x.dtype and residual.device == x.device and residual.shape == (*x.shape[:-1], n)
 
 
@@ -231,9 +244,7 @@ def _linear_in_steps(
     residual: Tensor | None,
 ) -> Tensor:
     """For a vector x, a bias that is no vector, or a residual that is unlike the output."""
-    checks.linear(
-        x, _like(x, weight.words, weight.row_scales) if isinstance(weight, Encoded) else weight, bias
-    )
+    checks.linear(x, _like(x, weight.words, weight.rows) if isinstance(weight, Encoded) else weight, bias)
     if bias is not None and bias.dim() != 1:
         y = linear_by(call, x, weight, None, None, None) + bias
         y = FUNCTIONS[activation](y) if activation else y

@@ -28,7 +28,8 @@ _ALONG_K = gemm_for(Signature(grouped=True, along_k=True))
 
 def is_derivable(signature: Signature) -> bool:
     """Whether its products have a gradient here. For all others, autograd follows torch's own operations."""
-    return signature.features.isdisjoint({"groups along K", "norm", "parts"}) and not signature.scaling
+    others = {"groups along K", "norm", "parts", "int8"}
+    return signature.features.isdisjoint(others) and not signature.a.scaling
 
 
 @functools.cache
@@ -97,7 +98,7 @@ class Gradient(torch.autograd.Function):
             if packed := signature.b.packing:
                 b, weights = unpacked(b, rest[0], packed, k, grad.dtype), True
             if signature.grouped:
-                found[0] = _of_grouped_a(signature, grad, b if weights else b.mT, rest[-1], product)
+                found[0] = of_grouped_a(signature.top, grad, b if weights else b.mT, rest[-1], product)
             else:
                 found[0] = product(_MATMUL if weights else _LINEAR, (grad, b))
         if needs[1]:
@@ -151,9 +152,8 @@ def _through_activation(activation: str, grad: Tensor, argument: Tensor) -> Tens
     return evaluate(Epilogue((formula,)), {ACC: grad}, [argument], ())[0]
 
 
-def _of_grouped_a(signature: Signature, grad: Tensor, b: Tensor, chosen: Tensor, product: Product) -> Tensor:
-    """`b` is (groups, N, K)."""
-    top = signature.top
+def of_grouped_a(top: int, grad: Tensor, b: Tensor, chosen: Tensor, product: Product) -> Tensor:
+    """The gradient of a grouped GEMM's rows. `b` is (groups, N, K)."""
     rows = product(gemm_for(Signature(grouped=True, top=min(top, 1))), (grad, b, chosen))
     if top:
         return rows if top == 1 else rows.reshape(-1, top, rows.shape[1]).sum(1)

@@ -11,7 +11,7 @@ from autogemm.ops import checks
 from autogemm.ops.eligibility import hand_over, is_claimed
 from autogemm.ops.gemms import gemm_of
 from autogemm.ops.operator import call, opaque_to_dynamo
-from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor
+from autogemm.ops.quantized import PackedTensor, QuantizedWeight, Weight, as_tensor, eight_bit
 from autogemm.problem.layout import block_shapes
 from autogemm.runtime import stock
 
@@ -68,6 +68,10 @@ def product(
     if bias is not None:
         inputs, keywords = (bias, *inputs), {"epilogue": "acc + row0", **keywords}
     if encoded := isinstance(weight, PackedTensor) and weight.for_kernels(x, is_transposed):
+        if encoded.packing.activations:
+            weights = encoded.halves() if is_gated else (encoded,)
+            inputs = tuple(half for each in inputs for half in each.chunk(2, 1)) if is_gated else inputs
+            return eight_bit.product(x, weights, inputs, groups=groups, top=int(top), **keywords)
         tensors, keywords = [encoded.words, *inputs, encoded.row_scales], keywords | encoded.packing.keywords
     else:
         weight = weight.plain() if isinstance(weight, PackedTensor) else weight

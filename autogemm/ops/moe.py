@@ -82,7 +82,9 @@ def _check_projection(x: Tensor, name: str, weight: Any, bias: Tensor | None) ->
 @opaque_to_dynamo
 def _gated(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tensor, top: int, gating: str) -> Tensor:
     """The first half of a layer: a row for each choice of each token. Packed rows part only between slabs."""
-    can_halve = not isinstance(weight, PackedTensor) or weight.shape[1] % (2 * SLAB_ROWS) == 0
+    can_halve = not isinstance(weight, PackedTensor) or (
+        weight.shape[1] % (2 * SLAB_ROWS) == 0 and not weight.encoded.packing.has_blocks
+    )
     if not can_halve or is_training((x,)) or needs_grad((weight,) if bias is None else (weight, bias)):
         # One GEMM for both halves, which also makes one of each gradient.
         gate, up = grouped.product(x, weight, chosen, bias, top=top).chunk(2, 1)

@@ -15,6 +15,7 @@ LINE_BYTES = 128  # a record is a whole number of these
 
 _SCALE_BYTES = {"half": 2, "affine": 4, "e8m0": 1, "e4m3": 1}
 _USUAL_GROUPS = (32, 64, 128)
+ACTIVATION_FORMATS = ("e4m3", "int8")
 
 
 class Format(ABC):
@@ -35,6 +36,7 @@ class Format(ABC):
     scale = "half"
     zero: int | None = None  # the code for 0, where a group may have a zero point in its place
     is_integer = False  # if so, users give its levels; otherwise its codes
+    activations: ClassVar[dict[str, tuple[int, ...]]] = {}  # those of 8 bits that it takes, with its groups
 
     places: tuple[int, ...] = ()  # where each bit of a half word's codes is stored, if not in order
 
@@ -54,6 +56,7 @@ class Int4(Format):
     name, bits, largest, is_integer = "int4", 4, 7.5, True
     groups: tuple[int, ...] = (128, 32, 64, WHOLE_ROW)
     zero: int | None = 8
+    activations: ClassVar = dict.fromkeys(ACTIVATION_FORMATS, groups)
     cuda = "Pair::biased<0xF>(codes) - Pair::biased<0xF>(zeros)"
 
     @staticmethod
@@ -63,11 +66,13 @@ class Int4(Format):
 
 class Int4Affine(Int4):
     name, groups, scale, zero = "int4_affine", (128, 32, 64), "affine", None
+    activations: ClassVar = {}
     cuda = "Pair::biased<0xF>(codes) - Pair::biased<0xF>(8 * Pair::BOTH)"
 
 
 class Int8(Format):
     name, bits, groups, largest, is_integer = "int8", 8, (WHOLE_ROW, *_USUAL_GROUPS), 127, True
+    activations: ClassVar = {"int8": (WHOLE_ROW,)}
     cuda = "Pair::biased<0x7F>(codes) - Pair::biased<0x80>(codes)"
 
     @staticmethod
@@ -77,6 +82,7 @@ class Int8(Format):
 
 class E4m3(Format):
     name, bits, groups, largest = "e4m3", 8, (WHOLE_ROW, *_USUAL_GROUPS), 448
+    activations: ClassVar = {"e4m3": (WHOLE_ROW, 128)}
     cuda = "Pair::e4m3(word, pair)"
 
     @staticmethod
@@ -105,22 +111,38 @@ class Nvfp4(Mxfp4):
 
 @dataclass(frozen=True)
 class Packing:
-    """How one weight is stored. A record is its codes, then its groups' scales, then their zero points."""
+    """How one weight is stored. A record is its codes, then its groups' scales, then their zero points.
+
+    With `activations`, it multiplies rows that are rounded to that format. Nothing is then decoded to 16
+    bits: 4-bit levels become the activations' type, and a group's scale, in fp16, multiplies its sum.
+    """
 
     name: str
     group_size: int
     zero_points: bool = False
+    activations: str = ""
 
     @classmethod
-    def of(cls, format: object, group_size: int | None = None, zero_points: bool = False) -> Packing:
+    def of(
+        cls,
+        format: object,
+        group_size: int | None = None,
+        zero_points: bool = False,
+        activations: object = "",
+    ) -> Packing:
         known = Format.known[one_of("the weight format", format, tuple(Format.known))]
-        group_size = known.groups[0] if group_size is None else group_size
-        if group_size not in known.groups:
-            sizes = [f"{size} (a whole row)" if size == WHOLE_ROW else str(size) for size in known.groups]
-            raise InputError(f"the group size of {known.name} is {' or '.join(sizes)}, not {group_size!r}")
+        rows = "" if activations in ("", None) else one_of("activations", activations, ACTIVATION_FORMATS)
+        if rows and rows not in known.activations:
+            fitting = (name for name, each in Format.known.items() if rows in each.activations)
+            raise InputError(f"{rows} activations need weights of {' or '.join(fitting)}, not {known.name}")
+        groups, what = known.activations.get(rows, known.groups), known.name + f" by {rows}" * bool(rows)
+        group_size = groups[0] if group_size is None else group_size
+        if group_size not in groups:
+            sizes = [f"{size} (a whole row)" if size == WHOLE_ROW else str(size) for size in groups]
+            raise InputError(f"the group size of {what} is {' or '.join(sizes)}, not {group_size!r}")
         if zero_points and known.zero is None:
             raise InputError(f"{known.name} has no zero points")
-        return cls(known.name, int(group_size), bool(zero_points))
+        return cls(known.name, int(group_size), bool(zero_points), rows)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -135,6 +157,16 @@ class Packing:
     @property
     def format(self) -> Format:
         return Format.known[self.name]
+
+    @property
+    def is_bytewise(self) -> bool:
+        """Whether the weight is a row-major matrix of the activations' type, which needs no records."""
+        return self.activations == self.name
+
+    @property
+    def has_blocks(self) -> bool:
+        """Whether 128×128 weights share a scale, and so do each 128 activations of a row."""
+        return self.is_bytewise and self.group_size != WHOLE_ROW
 
     @property
     def record_groups(self) -> int:
@@ -158,4 +190,5 @@ class Packing:
 
     def __str__(self) -> str:
         group = "row" if self.group_size == WHOLE_ROW else self.group_size
-        return self.name + f"/{group}" * (len(self.format.groups) > 1) + "+zeros" * self.zero_points
+        weights = self.name + f"/{group}" * (len(self.format.groups) > 1) + "+zeros" * self.zero_points
+        return f"{weights} by {self.activations}" if self.activations else weights

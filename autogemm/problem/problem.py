@@ -38,6 +38,7 @@ class Problem:
     parts:      the widths of up to three separate B that lie side by side in the output.
     weights:    the format of a quantized B, such as "int4". With it go `group_size`, which is -1 for a
                 whole row and by default the format's usual one, and whether it has `zero_points`.
+                int4 also takes a `dtype` of e4m3 or int8, whose rows then have a scale each.
     norm:       "rms" or "layer", applied to each row of A first, with `norm_eps`.
     top:        for grouped_mm, as a layer of experts has it: row i of the output is row i // top of A,
                 times the B that an index chooses.
@@ -209,9 +210,9 @@ class Problem:
         return cls(**data)
 
     def __str__(self) -> str:
-        b = self.packing or self.b_dtype
+        b = replace(self.packing, activations="") if self.packing else self.b_dtype
         types = self.dtype if b == self.dtype else f"{self.dtype}*{b}"
-        usual = dtypes.outputs(self.dtype, bool(self.epilogue))[0]
+        usual = dtypes.outputs(self.dtype, bool(self.epilogue or self.weights))[0]
         words = [
             f"{self.m}x{'+'.join(map(str, self.parts or (self.n,)))}x{self.k}",
             types if self.out_dtype == usual else f"{types}->{self.out_dtype}",

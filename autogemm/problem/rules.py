@@ -9,7 +9,7 @@ from typing import Any
 from autogemm import dtypes, epilogue
 from autogemm.epilogue import UP, Epilogue, Expr, Input
 from autogemm.errors import InputError
-from autogemm.problem.formats import SLAB_ROWS
+from autogemm.problem.formats import ACTIVATION_FORMATS, SLAB_ROWS
 from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signature
 from autogemm.settings import one_of
@@ -21,8 +21,8 @@ _INPUTS_BESIDE_FOUR_SCALES = 4  # they share an array of autogemm_call
 _ALIGNMENTS = (STRIDED, 1, 2, 4, 8, ALIGNED)
 _DTYPES = {
     "scaled_mm": dtypes.SCALED,
-    "grouped_mm": (*dtypes.HALF, *dtypes.FP8),
-    "gated_linear": (*dtypes.FLOATS, "tf32", *dtypes.FP8),
+    "grouped_mm": (*dtypes.HALF, *dtypes.FP8, "int8"),
+    "gated_linear": (*dtypes.FLOATS, "tf32", *dtypes.FP8, "int8"),
 }
 
 
@@ -34,16 +34,17 @@ def spelled(op: str, dtype: object, layout: str, epilogue: object, **given: Any)
         given["fast_accum"] = False  # the instruction has one precision
     elif (a := dtypes.parse("bf16" if dtype == "" else dtype)) == "e2m1":
         raise InputError("e2m1 needs its scaling named: mxfp4, nvfp4 or nvfp4_global")
-    is_fp8 = a in dtypes.FP8
+    is_packed = bool(given["weights"])
+    is_fp8 = a in dtypes.FP8 and not is_packed  # a packed weight has its own scales
     if str(op).strip().lower() in ("matmul", "linear"):
-        op = "scaled_mm" if a in dtypes.SCALED else "matmul"  # torch multiplies these in no other way
+        op = "scaled_mm" if a in dtypes.SCALED and not is_packed else "matmul"  # torch has no other way
     if (op := one_of("op", op, OPS)) in _DTYPES:
         dtypes.parse(a, _DTYPES[op], f"dtype for {op}")
     if not re.fullmatch("[rc]{3}", orders := str(layout).strip().lower()):
         raise InputError(f"layout is r or c for each of A, B and the output, as in rcr, not {layout!r}")
     given["scaling"] = scaling or (("tensor" if op == "scaled_mm" else "row") if is_fp8 else None)
-    text, given["out_dtype"], is_gated = _epilogue(epilogue, op, a, given["out_dtype"])
-    if not given["weights"] and (given["group_size"] or given["zero_points"]):
+    text, given["out_dtype"], is_gated = _epilogue(epilogue, op, a, given["out_dtype"], is_packed)
+    if not is_packed and (given["group_size"] or given["zero_points"]):
         raise InputError("group_size and zero_points belong to quantized weights; name their format")
     given["b_dtype"] = dtypes.parse(given["b_dtype"] or a, dtypes.FP8 if is_fp8 else (a,), "b_dtype")
     given["norm"] = one_of("norm", given["norm"], NORMS) if given["norm"] else ""
@@ -51,14 +52,16 @@ def spelled(op: str, dtype: object, layout: str, epilogue: object, **given: Any)
     return Signature.of(op, text, dtype=a, layout=orders, **given)
 
 
-def _epilogue(given: object, op: str, dtype: str, out_dtype: object) -> tuple[str, str, bool]:
+def _epilogue(
+    given: object, op: str, dtype: str, out_dtype: object, is_packed: bool
+) -> tuple[str, str, bool]:
     """Its one text, the output's dtype, and whether it is gated."""
     if not isinstance(given, str | Epilogue | Expr | None):
         raise InputError(f"epilogue must be text, such as 'bias,gelu', not {given!r}")
     fused = epilogue.parse(str(given or ""), gated=op == "gated_linear")
     if (is_gated := UP in fused.nodes) != (op == "gated_linear") and op != "grouped_mm":
         raise InputError("the epilogue of gated_linear uses both acc and up, and no other has an up")
-    outputs = dtypes.outputs(dtype, not fused.is_identity)
+    outputs = dtypes.outputs(dtype, is_packed or not fused.is_identity)
     out = dtypes.parse(out_dtype or outputs[0], outputs, f"out_dtype for {dtype}")
     fused = fused.rewrite(lambda x: replace(x, dtype=None) if isinstance(x, Input) and x.dtype == out else x)
     return "" if fused.is_identity else str(fused), out, is_gated
@@ -72,7 +75,9 @@ def check(signature: Signature) -> None:
         raise InputError(f"{signature.scaling} belongs to scaled_mm, with one B")
     if signature.scaling == "nvfp4_global" and len(signature.having("input")) > _INPUTS_BESIDE_FOUR_SCALES:
         raise InputError(f"with nvfp4_global, an epilogue has at most {_INPUTS_BESIDE_FOUR_SCALES} inputs")
-    if a.dtype not in dtypes.SCALED and (signature.scaling or signature.fast_accum):
+    if (packing := signature.b.packing) and packing.is_bytewise:
+        raise InputError(f"{a.dtype} by {a.dtype} needs no packing: leave out weights, and name a scaling")
+    if (packing or a.dtype not in dtypes.SCALED) and (signature.scaling or signature.fast_accum):
         raise InputError(f"scaling and fast_accum belong to scaled_mm, with {' or '.join(dtypes.FP8)}")
     if signature.gated and layout[2] != "r" and not signature.grouped:
         raise InputError(f"gated_linear has a row-major output, so its layout cannot be {layout}")
@@ -81,7 +86,7 @@ def check(signature: Signature) -> None:
     if not signature.grouped and (signature.top or signature.along_k):
         raise InputError("top and along_k belong to grouped_mm")
     if signature.along_k:
-        if layout != "crr" or not features.isdisjoint({"epilogue", "routed"}) or signature.scaling:
+        if layout != "crr" or not features.isdisjoint({"epilogue", "routed"}) or a.dtype not in dtypes.HALF:
             raise InputError("groups along K take 16 bits, the layout crr, and no epilogue or top")
     elif signature.grouped and signature.scaling and (signature.scaling == "tensor" or layout != "rcr"):
         raise InputError("grouped_mm in fp8 takes row or block scales, and the layout rcr")
@@ -90,7 +95,8 @@ def check(signature: Signature) -> None:
     if not (isinstance(signature.norm_eps, int | float) and 0 <= signature.norm_eps <= bool(signature.norm)):
         raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {signature.norm_eps!r}")
     if what := _of_a_layer(signature):
-        dtypes.parse(a.dtype, dtypes.HALF, f"dtype with {what}")
+        allowed = dtypes.HALF if signature.norm else dtypes.HALF + ACTIVATION_FORMATS
+        dtypes.parse(a.dtype, allowed, f"dtype with {what}")
 
 
 def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequence[int]) -> None:
@@ -120,5 +126,5 @@ def bad_alignment(alignment: object) -> InputError:
 
 
 def _of_a_layer(signature: Signature) -> str | None:
-    """What it has that only a linear layer in 16 bits can have."""
-    return "quantized weights" if signature.b.packing else "a norm" if signature.norm else None
+    """What it has that only a linear layer can have."""
+    return "a norm" if signature.norm else "quantized weights" if signature.b.packing else None

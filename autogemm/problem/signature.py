@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
-from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, Packing
+from autogemm.problem.formats import ACTIVATION_FORMATS, RECORD_DEPTH, SLAB_ROWS, Packing
 from autogemm.problem.microscaling import MICROSCALINGS, TILE_BYTES, TILE_LINES, Microscaling
 
 ALIGNED = 16  # bytes: what TMA and the widest loads need
@@ -121,8 +121,9 @@ class Signature:
         **own: Any,
     ) -> Signature:
         """Builds one from the keywords that a Problem takes. Those that are left out stay open."""
-        packing = Packing.of(weights, group_size, zero_points) if weights else None
-        scalings = (*SCALINGS[scaling], None) if scaling else (None,) * 3
+        activations = dtype if weights and dtype in ACTIVATION_FORMATS else ""
+        packing = Packing.of(weights, group_size, zero_points, activations) if weights else None
+        scalings = (*SCALINGS[scaling], None) if scaling else ("row" if activations else None, None, None)
         a, b, out = map(
             Operand, (dtype, b_dtype, out_dtype), layout, alignment, scalings, (None, packing, None)
         )
@@ -197,6 +198,7 @@ class Signature:
             "routed": self.top,
             "groups along K": self.along_k,
             "packed weights": self.b.packing,
+            "packed weights by 8 bits": self.b.packing and self.b.packing.activations,
             "norm": self.norm,
             "e4m3 output": self.out.dtype == "e4m3",
             "batch invariance": self.batch_invariant,
@@ -316,6 +318,26 @@ class Signature:
         """The same product, read as out' = b' @ a'."""
         a, b, out = (operand.transposed() for operand in (self.b, self.a, self.out))
         return replace(self, a=a, b=b, out=out, epilogue=self.epilogue and str(self.expression.transposed()))
+
+
+def keywords_for(packing: Packing, dtype: str, epilogue: str) -> dict[str, Any]:
+    """Of a Signature or a Problem: a product by such a weight, in a layer whose rows are of `dtype`.
+
+    A weight of bytes makes the GEMM of `scaled_mm`. As there, int8 has its scales as the epilogue's first
+    inputs, and every other scheme has them after those.
+    """
+    if not packing.activations:
+        return {"epilogue": epilogue, **packing.keywords}
+    keywords = {"dtype": packing.activations, "out_dtype": dtype, "epilogue": epilogue}
+    if not packing.is_bytewise:
+        return keywords | packing.keywords
+    if packing.name == "e4m3":
+        return keywords | {"scaling": "block" if packing.has_blocks else "row"}
+    own = parse(epilogue)
+    products = (ACC, UP) if UP in own.nodes else (ACC,)
+    moved: dict[Expr, Expr] = {x: replace(x, index=x.index + 1 + len(products)) for x in own.inputs}
+    moved |= {x: x * Input("col", 0, "fp32") * Input("row", i, "fp32") for i, x in enumerate(products, 1)}
+    return keywords | {"epilogue": str(own.rewrite(lambda node: moved.get(node, node)))}
 
 
 def numbered(role: Role, values: Iterable[T]) -> dict[str, T]:

@@ -31,6 +31,12 @@ def int_matmul(a: Tensor, b: Tensor) -> Tensor:
     return product[:m, :n].reshape(*a.shape[:-1], n)
 
 
+def int_grouped_mm(a: Tensor, b: Tensor, offs: Tensor) -> Tensor:
+    """torch has no grouped call for int8."""
+    out = a.new_zeros(a.shape[0], b.shape[2], dtype=torch.int32)
+    return groups.one_by_one(lambda group, rows: int_matmul(a[rows], b[group]), offs, out)
+
+
 def _padded(matrix: Tensor, rows: int, cols: int) -> Tensor:
     """Row-major and on 16 bytes, with so many more rows and columns of zeros."""
     if rows or cols:

@@ -29,7 +29,9 @@ class Fallback:
         self._names = [slot.name for slot in signature.arguments]
         self._inputs = signature.having("input")
         self._widens = "e4m3 output" in signature.features or not _is_safe_in_16_bits(epilogue)
-        self._added = None if signature.b_count > 1 or signature.grouped else _added_by_gemm(epilogue)
+        self._is_packed_by_8_bits = "packed weights by 8 bits" in signature.features
+        is_single = signature.b_count == 1 and not (signature.grouped or self._is_packed_by_8_bits)
+        self._added = _added_by_gemm(epilogue) if is_single else None
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
         self._in_place = None if weights or self._widens else _in_place(signature, self._added)
         self.is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
@@ -55,6 +57,9 @@ class Fallback:
             return outs
         given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
         out = outs[0] if outs else None
+        if self._is_packed_by_8_bits:  # fp32 holds both operands exactly
+            sums = self._products(given | {"a": a.float()}, scalars, torch.float32, None)
+            return self.finish({node: x * given["scale_a"] for node, x in sums.items()}, given, scalars)
         known = self._products(given, scalars, _widened(dtype) if self._widens else dtype, out)
         return self.finish(known, given, scalars, out)
 
@@ -72,7 +77,7 @@ class Fallback:
             known = {node: x.to(_widened(dtype)) for node, x in known.items()}
             inputs = [x.to(_widened(dtype)) for x in inputs]
         values = evaluate(signature.expression, known, inputs, scalars, out)
-        if signature.top and signature.epilogue:
+        if signature.top and (signature.epilogue or self._is_packed_by_8_bits):
             is_routed = groups.is_routed(given["indices"], given["b0"].shape[0])
             values = tuple(value.where(is_routed, 0) for value in values)
         return [value if value.dtype is dtype else value.to(dtype) for value in values]
@@ -116,7 +121,7 @@ class Fallback:
         if not (packed := signature.b.packing):
             return [b.mT for b in bs] if self._weights else bs
         bs = [torch.cat(bs)] if "parts" in signature.features else bs
-        scales = (given[slot.name] for slot in signature.having("scale"))
+        scales = (given[f"scale{index}"] for index in range(len(bs)))
         return [
             packing.dequantize(b, of_rows, packed, a.shape[-1], a.dtype).mT
             for b, of_rows in zip(bs, scales, strict=True)
@@ -144,13 +149,14 @@ class Fallback:
                 scale_a, scale_b = scales[0][order], scales[1]
                 return eight_bit.scaled_grouped_mm(rows, b, scale_a, scale_b, offs, signature.scaling, dtype)
             if not (packed := signature.b.packing):
-                return groups.grouped_mm(rows, b, offs)
-            (count, n), k = scales[0].shape, rows.shape[1]
+                grouped_mm = eight_bit.int_grouped_mm if a.dtype is torch.int8 else groups.grouped_mm
+                return grouped_mm(rows, b, offs)
+            (count, n), k = scales[-1].shape, rows.shape[1]
             total, step = rows.new_zeros(len(rows), n), max(1, _UNPACKED_AT_ONCE // (n * k))
             indices = groups.indices_of(offs, len(rows))
             for first in range(0, count, step):
                 some = slice(first, first + step)
-                plain = packing.dequantize(b[some], scales[0][some], packed, k, rows.dtype)
+                plain = packing.dequantize(b[some], scales[-1][some], packed, k, rows.dtype)
                 total = total + groups.routed_mm(rows, plain.mT, indices - first, 1)
             return total
 

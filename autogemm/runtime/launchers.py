@@ -134,10 +134,8 @@ def _error(status: int) -> LaunchError:
 @functools.cache
 def _function(file: str, offset: int, name: str, shared_bytes: int, _device_index: int) -> ctypes.c_void_p:
     _require_private(path := binaries.folder() / file)
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
     try:
-        driver.call("cuModuleLoadData", ctypes.byref(module), path.read_bytes()[offset:])
-        driver.call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+        function = driver.load(path.read_bytes()[offset:], name)
     except LaunchError as error:
         raise LoadError(f"{error}; `autogemm env` checks this machine") from None
     try:

@@ -125,9 +125,8 @@ def _as_passed(slot: Slot, x: Tensor) -> Tensor:
 def out_shape(signature: Signature, arguments: Sequence[Tensor]) -> tuple[int, ...]:
     given = dict(zip(signature.slots, arguments, strict=False))
     a, b = given["a"], given["b0"]
-    widths = [
-        given[slot.name].shape[-1] for slot in signature.having("scale" if signature.b.packing else "b")
-    ]
+    sized = signature.having("scale" if signature.b.packing else "b")
+    widths = [given[slot.name].shape[-1] for slot in sized if slot.scales != "a"]
     n = widths[0] if signature.gated else sum(widths)
     if signature.top:
         return (given["indices"].shape[0], n)
@@ -142,7 +141,7 @@ def out_dtype(signature: Signature, of_a: torch.dtype) -> torch.dtype:
     """The dtype that the signature names for its outputs, or else the usual one for such an A."""
     name = signature.out.dtype
     if not name and (known := dtypes.lookup(of_a)) in dtypes.OPERANDS:
-        name = dtypes.outputs(known, bool(signature.epilogue))[0]
+        name = dtypes.outputs(known, bool(signature.epilogue or signature.b.packing))[0]
     return host.torch_dtype(name) if name else of_a
 
 

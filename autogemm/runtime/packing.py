@@ -11,11 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS, E4m3, Format, Packing
+from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.runtime.host import torch_dtype
 
 # A slab's row is (warp, half, line), and a place along a record's K is (step, side, lane, element). A thread
 # is (warp, line, lane), and holds its pairs in the order (step, side, half), as an MMA's left operand does.
 _ROW, _DEPTH = (4, 2, 8), (8, 2, 4, 2)
 _BY_THREAD = (0, 4, 1, 3, 7, 5, 6, 2, 8)  # of (slab, *_ROW, record, *_DEPTH)
+# An MMA of 8 bits gives a thread four neighbours: there, a place along K is (step, lane, element, side).
+_DEPTH_BY_8_BITS, _BY_THREAD_BY_8_BITS = (8, 4, 2, 2), (0, 4, 1, 3, 6, 5, 8, 2, 7)
 _BY_LINE = (0, 4, 1, 3, 5, 2)  # of (slab, *_ROW, record, group)
 _BY_VECTOR = (0, 1, 3, 2, 4, 6, 5)  # of (slab, record, thread, vector, word, pair, element)
 _THREADS = 128
@@ -47,7 +51,9 @@ def nearest_codes(values: Tensor, format: Format) -> Tensor:
 
 
 def pack(weight: Unpacked, packing: Packing) -> Tensor:
-    """Gives (slabs, words) in int32."""
+    """Gives (slabs, words) in int32; or a bytewise weight itself."""
+    if packing.is_bytewise:
+        return weight.codes.clone(memory_format=torch.contiguous_format).view(torch_dtype(packing.name))
     *leading, n, k = weight.codes.shape
     slabs, records, bits = -(-n // SLAB_ROWS), -(-k // RECORD_DEPTH), packing.format.bits
 
@@ -55,7 +61,7 @@ def pack(weight: Unpacked, packing: Packing) -> Tensor:
         x = F.pad(x, (0, records * width - x.shape[-1], 0, slabs * SLAB_ROWS - n))
         return x.reshape(-1, *_ROW, records, *split).permute(order).flatten(2)
 
-    codes = tiled(weight.codes, RECORD_DEPTH, _DEPTH, _BY_THREAD).unflatten(2, _words(bits))
+    codes = tiled(weight.codes, RECORD_DEPTH, *_along_k(packing)).unflatten(2, _words(bits))
     codes = codes.permute(_BY_VECTOR).flatten(2).unflatten(2, (-1, 8 // bits))
     merged = sum((codes[..., i] << i * bits for i in range(1, 8 // bits)), codes[..., 0])
     sections = [_moved(merged, list(enumerate(packing.format.places)))]
@@ -84,16 +90,17 @@ def unpack(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) 
     codes = _moved(codes, [(place, bit) for bit, place in enumerate(packing.format.places)])
     codes = torch.stack([codes >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], 3)
     codes = _undone(codes, (*codes.shape[:2], *_words(bits)), _BY_VECTOR)
-    stored = {1: torch.uint8, 2: dtype, 4: torch.int32}.get(packing.scale_bytes)
+    stored = {1: torch.uint8, 2: scale_dtype(packing, dtype), 4: torch.int32}.get(packing.scale_bytes)
     return Unpacked(
-        untiled(codes, _DEPTH, _BY_THREAD, k),
+        untiled(codes, *_along_k(packing), k),
         by_group(scales.view(stored)) if stored else None,
         by_group(zeros) if packing.zero_points else None,
     )
 
 
 def decode(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) -> Tensor:
-    """What a kernel multiplies by: the (N, K) weight, short of its rows' scales."""
+    """What a kernel multiplies by: the (N, K) weight, short of its rows' scales. By 8 bits, it is exact."""
+    dtype = torch.float32 if packing.activations else dtype
     codes, scales, zeros = unpack(words, packing, n, k, dtype)
     table = levels(packing.format, words.device).to(dtype)
     values: Tensor = table[codes.int()].unflatten(-1, (packing.groups_in(k), -1))
@@ -108,8 +115,17 @@ def decode(words: Tensor, packing: Packing, n: int, k: int, dtype: torch.dtype) 
 
 
 def dequantize(words: Tensor, row_scales: Tensor, packing: Packing, k: int, dtype: torch.dtype) -> Tensor:
-    values = decode(words, packing, row_scales.shape[-1], k, dtype)
+    if packing.has_blocks:
+        scales = row_scales.repeat_interleave(SCALE_BLOCK, -2)[..., : words.shape[-2], :, None]
+        groups: Tensor = words.float().unflatten(-1, (-1, SCALE_BLOCK))
+        return (groups * scales).flatten(-2).to(dtype)
+    values = words.float() if packing.is_bytewise else decode(words, packing, row_scales.shape[-1], k, dtype)
     return (values * row_scales[..., None]).to(dtype)
+
+
+def scale_dtype(packing: Packing, dtype: torch.dtype) -> torch.dtype:
+    """Of groups' scales in 16 bits, for activations of `dtype`."""
+    return torch.float16 if packing.activations else dtype
 
 
 def widened(scales: Tensor, format: Format) -> Tensor:
@@ -153,6 +169,10 @@ def _moved(codes: Tensor, moves: list[tuple[int, int]]) -> Tensor:
     words = codes.contiguous().view(torch.int32)
     bits = ((words >> source & 0x10001) << target for source, target in moves)
     return functools.reduce(Tensor.bitwise_or_, bits).view(torch.uint8)
+
+
+def _along_k(packing: Packing) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return (_DEPTH_BY_8_BITS, _BY_THREAD_BY_8_BITS) if packing.activations else (_DEPTH, _BY_THREAD)
 
 
 def _words(bits: int) -> tuple[int, ...]:

@@ -96,7 +96,9 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             rows if slot.varies[0] else 1,
             cols if slot.varies[1] else 1,
         )
-        if slot.role == "scale" and how:  # powers of two, so that torch's route rounds no weight again
+        if slot.scales == "a" and problem.dtype == "int8":
+            return spread(*shape).mul_(2**-6)
+        if slot.role == "scale" and how and slot.scales != "a":  # powers of two: torch rounds no weight again
             return spread(*shape).square_().mul_(of_b).log2_().round_().exp2_()
         if slot.role == "scale":  # column-major, as cuBLAS wants those of blocks
             return spread(shape[0], shape[2], shape[1]).mul_(1 if slot.name == "scale_a" else of_b).mT
@@ -130,7 +132,8 @@ def _packed(shape: tuple[int, int, int], how: Packing, dtype: str, random: torch
     groups = (*leading, how.groups_in(k))
     wanted = torch.rand(groups, generator=random, device=where).add_(0.3).div_(table[lots].std())
     offsets = wanted.roll(1) - 0.3 if how.format.scale == "affine" else None
-    scales = packing.narrowed(wanted, how.format, torch_dtype(dtype), offsets) if how.scale_bytes else None
+    half = packing.scale_dtype(how, torch_dtype(dtype))
+    scales = packing.narrowed(wanted, how.format, half, offsets) if how.scale_bytes else None
     zeros = drawn(*groups) if how.zero_points else None
     return packing.pack(packing.Unpacked(drawn(*shape), scales, zeros), how)
 
@@ -184,7 +187,7 @@ def cancelling(problem: Problem, operands: Operands) -> Operands:
     factors[:half] = _MAGNIFIED.get(problem.dtype, 1)
     factors[half : 2 * half] = -factors[:half]
     copy["a"].copy_(copy["a"].float() * factors)
-    if problem.scaling:
+    if problem.signature.a.scaling:
         raw_bytes(copy["scale_a"]).view(torch.float32).mul_(_MAGNIFIED["fp16"])
     return copy
 

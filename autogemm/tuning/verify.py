@@ -38,7 +38,7 @@ def accumulator_error(problem: Problem) -> float:
     Tensor cores truncate as they add, so the error grows with K. One k-step left out of K = 16384
     would be 0.03.
     """
-    if problem.dtype == "int8":
+    if problem.dtype == "int8" and not problem.weights:
         return 0
     if problem.dtype in dtypes.SCALED:  # these may add up in 14 bits, until the sum is promoted
         return 6e-3 + (1.5e-5 * problem.k if problem.fast_accum else 0)

@@ -12,7 +12,7 @@ from autogemm.problem.formats import Packing
 from autogemm.problem.layout import Matrix, pose
 from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.rules import OPS
-from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, Signature
+from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, Signature, keywords_for
 from autogemm.settings import one_of
 from autogemm.workloads.reading import UnservedError, shown, unserved
 
@@ -66,6 +66,11 @@ def problem_for(m: int, n: int, k: int, **fields: Any) -> Problem:
     A single row or column is in both orders, and a call always names the same one of them.
     scaled_mm is `usual_dtype` unless told, and for int8 it is a matmul with the scales in its epilogue.
     """
+    if activations := fields.pop("activations", None):
+        if not (weights := fields.pop("weights", None)):
+            raise InputError("activations needs the format of the weights, as in --weights int4")
+        how = fields.pop("group_size", None), fields.pop("zero_points", False), activations
+        return packed(problem_for(m, n, k, **fields), Packing.of(weights, *how))
     if str(fields.get("op")).strip().lower() == "scaled_mm" or fields.get("scaling"):
         fields.setdefault("dtype", usual_dtype(str(fields.get("scaling")).strip().lower()))
         if dtypes.lookup(fields["dtype"]) == "int8" and fields.get("op") != "grouped_mm":
@@ -102,7 +107,15 @@ def packed(plain: Problem, packing: Packing) -> Problem:
     """The problem with packed weights, which set the order and the alignment of B."""
     a, _, out = plain.alignment
     layout = f"{plain.layout[0]}c{plain.layout[2]}"
-    return plain.replace(layout=layout, alignment=(a, ALIGNED, out), **packing.keywords)
+    if not packing.activations:
+        return plain.replace(layout=layout, alignment=(a, ALIGNED, out), **packing.keywords)
+    dtypes.parse(plain.dtype, dtypes.HALF, "the dtype of activations that are to be rounded")
+    packing.groups_in(plain.k)
+    if packing.has_blocks and plain.signature.gated:  # no kernel gates block scales
+        wanted = {"op": "grouped_mm", "n": 2 * plain.n} if plain.signature.grouped else {"op": "matmul"}
+        plain = plain.replace(epilogue="", **wanted)
+    keywords = keywords_for(packing, plain.out_dtype, plain.epilogue)
+    return plain.replace(layout=layout, alignment=(), b_dtype="", **keywords)
 
 
 def affine(addend: str | None, alpha: float = 1, beta: float = 1) -> str:

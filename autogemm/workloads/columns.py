@@ -7,7 +7,7 @@ from typing import Any
 
 from autogemm import dtypes, epilogue
 from autogemm.errors import InputError
-from autogemm.problem.formats import Format, Packing
+from autogemm.problem.formats import ACTIVATION_FORMATS, Format, Packing
 from autogemm.problem.problem import KEYWORDS, Problem
 from autogemm.problem.signature import ALIGNED, SCALINGS
 from autogemm.settings import one_of
@@ -18,7 +18,7 @@ SIZES = ("m", "n", "k")
 TIMES = "[xX×*✕]"
 _STEPS = ("alpha", "beta", "bias", "activation")
 _BLAS = ("transa", "transb", "lda", "ldb", "ldc", "ldd")
-KNOWN = (*KEYWORDS, *_STEPS, *_BLAS, "shape", "q_dtype_w", "count", "varies")
+KNOWN = (*KEYWORDS, *_STEPS, *_BLAS, "activations", "shape", "q_dtype_w", "count", "varies")
 
 _SPELLINGS = {
     "batch": "batch_count batch_size b",
@@ -153,12 +153,16 @@ def _epilogue(given: dict[str, str]) -> str:
 
 
 def _packing(given: dict[str, str], flags: Packing | None) -> dict[str, Any]:
-    """Problem's keywords, from the columns weights, group_size and zero_points."""
+    """Problem's keywords, from the columns weights, group_size, zero_points and activations."""
     fields: dict[str, Any] = {}
     if size := cells.group_size("group_size", given.get("group_size", "0")):
         fields["group_size"] = size
     if cells.boolean("zero_points", given.get("zero_points", "no")):
         fields["zero_points"] = True
+    if given.get("activations", "no").lower() not in _OFF:
+        fields["activations"] = one_of("activations", given["activations"], ACTIVATION_FORMATS)
+    elif flags and flags.activations and (fields or "weights" in given) and "activations" not in given:
+        fields["activations"] = flags.activations
     if "weights" in given:
         fields["weights"] = one_of("weights", given["weights"], tuple(Format.known))
     elif fields and flags:

@@ -85,10 +85,11 @@ def _reading(tokens: Iterable[int | Tokens], tp: int, defaults: Mapping[str, Any
     if "dtype" in flags:
         flags["dtype"] = dtypes.parse(flags["dtype"])
     weights, group_size = flags.pop("weights", None), flags.pop("group_size", None)
-    zero_points = flags.pop("zero_points", False)
-    if not weights and (group_size is not None or zero_points):
-        raise InputError("--group-size needs the format of the weights, as in --weights int4")
-    packing = Packing.of(weights, group_size, zero_points) if weights else None
+    zero_points, activations = flags.pop("zero_points", False), flags.pop("activations", None)
+    if not weights and (group_size is not None or zero_points or activations):
+        flag = "--activations" if activations else "--group-size"
+        raise InputError(f"{flag} needs the format of the weights, as in --weights int4")
+    packing = Packing.of(weights, group_size, zero_points, activations) if weights else None
     return Reading(ends, tp, flags, packing, has_group_size=group_size is not None)
 
 

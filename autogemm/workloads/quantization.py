@@ -9,6 +9,7 @@ from itertools import combinations
 
 from autogemm import dtypes
 from autogemm.errors import InputError
+from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.workloads import calls, schemes
 from autogemm.workloads.layer import Layer, Role
 from autogemm.workloads.reading import Reading, shown
@@ -129,6 +130,10 @@ def _asked(used: Sequence[Scheme], reading: Reading) -> Scheme:
     """The scheme that the flags ask for. What they do not say is as in the first of `used` that fits."""
     if flags := reading.packing:
         own = next((x.packing for x in used if x.packing and x.packing.name == flags.name), flags)
+        if flags.is_bytewise:
+            has_blocks = any((x.dtype, x.scaling) == (flags.name, "block") for x in used)
+            own = replace(flags, group_size=SCALE_BLOCK) if has_blocks else flags
+        own = replace(own, activations=flags.activations or own.activations)
         return Scheme(
             "", packing=replace(own, group_size=flags.group_size) if reading.has_group_size else own
         )

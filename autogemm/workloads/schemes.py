@@ -86,10 +86,16 @@ def compressed(group: Settings) -> Scheme:
     size = WHOLE_ROW if strategy in ("tensor", "channel") else _read(group_size, weights, "group_size")
     if is_float and bits == 4:
         return _packed(method, "mxfp4" if size == 32 else "nvfp4", size, has_inputs=bool(inputs))
-    if inputs or size is None or (is_float and bits != 8):
+    is_by_token = (inputs.get("strategy"), inputs.get("dynamic"), inputs.get("num_bits")) == (
+        "token",
+        True,
+        8,
+    )
+    rows = ("e4m3" if inputs.get("type") == "float" else "int8") if is_by_token and bits == 4 else ""
+    if (inputs and not rows) or size is None or (is_float and bits != 8):
         return Scheme(method)
     is_symmetric = _read(boolean, weights, "symmetric", usual=True)
-    return _packed(method, "e4m3" if is_float else f"int{bits}", size, not is_symmetric)
+    return _packed(method, "e4m3" if is_float else f"int{bits}", size, not is_symmetric, activations=rows)
 
 
 def _integer(method: str, settings: Settings) -> Scheme:
@@ -130,10 +136,15 @@ def _scaled(method: str, dtype: str | None, scaling: str, block: object) -> Sche
 
 
 def _packed(
-    method: str, format: str, size: int | None, has_zeros: bool = False, has_inputs: bool = False
+    method: str,
+    format: str,
+    size: int | None,
+    has_zeros: bool = False,
+    has_inputs: bool = False,
+    activations: str = "",
 ) -> Scheme:
     try:
-        scheme = Scheme(method, packing=Packing.of(format, size, has_zeros))
+        scheme = Scheme(method, packing=Packing.of(format, size, has_zeros, activations))
     except InputError as error:
         return Scheme(method, remark=str(error))
     remark = f"the checkpoint quantizes activations too, but {format} weights are tuned with 16-bit ones"

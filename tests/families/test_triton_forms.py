@@ -12,7 +12,7 @@ from autogemm.families.triton import TritonFamily
 from autogemm.families.triton.decoding import Decoding
 from autogemm.kernel import Knobs
 from autogemm.problem.formats import Format
-from autogemm.runtime import groups, packing
+from autogemm.runtime import fallback, groups, packing
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
 
@@ -126,6 +126,17 @@ def assert_decodes_exactly(problem, bind, name):
 @pytest.mark.parametrize("how", PACKINGS, ids=lambda how: "-".join(map(str, how.values())))
 def test_every_packing_is_decoded_exactly(how, dtype, bind):
     assert_decodes_exactly(Problem(256, 70, 256, dtype=dtype, **how), bind, "64x128")
+
+
+@pytest.mark.parametrize("dtype", ["e4m3", "int8"])
+@pytest.mark.parametrize(("group_size", "zero_points"), [(128, False), (64, True), (32, True), (-1, True)])
+def test_int4_by_8_bits_agrees_with_the_reference_and_with_torch(dtype, group_size, zero_points, bind):
+    how = {"weights": "int4", "group_size": group_size, "zero_points": zero_points, "dtype": dtype}
+    problem = Problem(5, 136, 384 if group_size > 0 else 300, epilogue="bias", **how)
+    operands = samples.sample(problem, CPU)
+    verifier = Verifier(problem, operands)
+    assert verifier.fault(bind(problem, operands, "16x128", splits=2)) is None
+    assert verifier.torch_fault(fallback.run(operands)) is None
 
 
 @pytest.mark.parametrize("weights", ["int4", "e4m3", "nvfp4"])

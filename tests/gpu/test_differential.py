@@ -27,6 +27,8 @@ pytestmark = pytest.mark.gpu
 SHAPES = int(os.environ.get("DIFFERENTIAL_SHAPES", 32))
 LARGE_SHARE = 0.15 if SHAPES > 2 else 0  # racecheck takes minutes over a large one
 GROUPS = {"op": "grouped_mm", "batch": 7}
+INT4_BY_E4M3 = {"weights": "int4", "dtype": "e4m3"}
+INT8_GATED = "silu(acc * col0_fp32 * row1_fp32) * (up * col0_fp32 * row2_fp32)"
 KINDS = {
     **{layout: {"layout": layout} for layout in ("rcr", "rrr", "crr", "ccr", "rcc", "crc")},
     "fp16": {"dtype": "fp16", "layout": "rrr", "epilogue": "bias"},
@@ -91,6 +93,17 @@ KINDS = {
     "mxfp4": {"weights": "mxfp4", "epilogue": "bias"},
     "nvfp4": {"weights": "nvfp4"},
     "nvfp4-fp16": {"weights": "nvfp4", "dtype": "fp16", "epilogue": "residual"},
+    "rows-int4-e4m3": {**INT4_BY_E4M3, "epilogue": "bias,gelu,residual"},
+    "rows-int4-e4m3-gated": {**INT4_BY_E4M3, "group_size": 64, "op": "gated_linear", "out_dtype": "fp16"},
+    "rows-int4-e4m3-routed": {**INT4_BY_E4M3, **GROUPS, "group_size": -1, "zero_points": True, "top": 2},
+    "rows-int4-int8": {"weights": "int4", "dtype": "int8", "group_size": 32, "zero_points": True},
+    "rows-e4m3-gated": {"dtype": "e4m3", "scaling": "row", "op": "gated_linear"},
+    "rows-e4m3-routed": {**GROUPS, "dtype": "e4m3", "top": 1, "epilogue": "acc * col0"},
+    "rows-e4m3-routed-gated": {**GROUPS, "dtype": "e4m3", "top": 3, "epilogue": "silu(acc) * up"},
+    "rows-block-routed": {**GROUPS, "dtype": "e4m3", "scaling": "block", "top": 2},
+    "rows-int8-gated": {"dtype": "int8", "op": "gated_linear", "epilogue": INT8_GATED},
+    "rows-int8-grouped": {**GROUPS, "dtype": "int8", "epilogue": "acc * col0_fp32 * row1_fp32 + row2"},
+    "rows-int8-routed-gated": {**GROUPS, "dtype": "int8", "top": 2, "epilogue": INT8_GATED},
     "rms-norm": {"norm": "rms", "norm_eps": 1e-5, "op": "gated_linear"},
     "rms-norm-int4": {"norm": "rms", "norm_eps": 1e-6, "weights": "int4"},
     "layer-norm": {
@@ -145,7 +158,9 @@ def choose_problem(kind, rng):
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
     k += -k % max(problem.group_size or 1, 8 if problem.norm else 1)
     parts = (768, 1536, n + -n % 64 * bool(problem.weights)) if problem.parts else ()
-    has_batch = problem.op in ("matmul", "gated_linear") and not (problem.weights or problem.norm)
+    has_batch = problem.op in ("matmul", "gated_linear") and not (
+        problem.weights or problem.norm or problem.scaling
+    )
     batch = rng.choice((1, 1, 3)) if has_batch and m < 2000 else problem.batch
     sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]
     alignment = [

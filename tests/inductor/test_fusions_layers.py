@@ -9,6 +9,7 @@ from fusing import apply, find, trace
 import autogemm
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import norms, sites
+from autogemm.ops.quantized import eight_bit
 
 X, WEIGHT, FACTORS = randn(2, 3, 128), randn(128, 128, scale=0.1), randn(128)
 
@@ -121,3 +122,17 @@ def test_a_norm_joins_a_fusion_and_follows_one():
     assert "rsqrt" not in module.code
     for pair in zip(module(*arguments), block(*arguments), strict=True):
         assert_close(*pair, 2e-2)
+
+
+@pytest.mark.parametrize(("weights", "activations"), [("int4", "e4m3"), ("e4m3", "e4m3"), ("int8", "int8")])
+def test_rounded_rows_take_an_epilogue_but_no_gate(weights, activations):
+    encoded = autogemm.quantize(randn(128, 128, scale=0.1), weights, activations=activations).packed.encoded
+
+    def mlp(x, words, row_scales):
+        weight = encoded._replace(words=words, row_scales=row_scales)
+        gate, up = (eight_bit.product(x, (weight,)) for _ in range(2))
+        return F.silu(gate) * up
+
+    found = problems(mlp, X, *encoded.tensors)
+    assert found and all(x.dtype == activations and not x.signature.gated for x in found)
+    assert any("silu" in x.epilogue for x in found)

@@ -148,13 +148,6 @@ def test_a_checkpoint_of_compressed_tensors_gets_our_kernels(scheme, formats, tm
     assert error(logits(load(tmp_path / "ours")), expected) < ROUNDING
 
 
-def test_a_scheme_with_quantized_activations_stays_as_it_is(tmp_path):
-    compressed_checkpoint(tmp_path, "W8A8")
-    model = load(tmp_path)
-    assert "activations too" in autogemm.accelerate(model).left["model.layers.0.mlp.up_proj"]
-    assert torch.equal(logits(model), logits(load(tmp_path)))
-
-
 def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(formats, tmp_path):
     model = build(dtype=BF16)
     quantize_(model.model.layers[0], Int8WeightOnlyConfig(version=2))

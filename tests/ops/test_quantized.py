@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from closeness import assert_close, error, randn
+from packed_layer import Layer
 from safetensors.torch import load, load_file, save
 from torch.optim import swa_utils
 
@@ -37,15 +38,6 @@ FORMATS = {
 
 def quantized(name="int4", group_size=None, zero_points=False, **how):
     return quantize(randn(N, K, scale=0.05, **how), name, group_size, zero_points=zero_points)
-
-
-class Layer(torch.nn.Module):
-    def __init__(self, weight):
-        super().__init__()
-        self.weight = weight
-
-    def forward(self, x):
-        return autogemm.linear(x, self.weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -293,7 +285,7 @@ MISTAKES = {
     "packed for torch.bfloat16": lambda: autogemm.linear(randn(1, K).float(), quantized()),
     "x is 1×8 and weight is 200×384": lambda: autogemm.linear(randn(1, 8), quantized()),
     "both be quantized or neither": lambda: autogemm.gated_linear(randn(1, K), quantized(), randn(N, K)),
-    "version 2 of the packed form": lambda: with_header(b'{"version": 2}'),
+    "version 3 of the packed form": lambda: with_header(b'{"version": 3}'),
     "no QuantizedWeight": lambda: with_header(b"{"),
 }
 

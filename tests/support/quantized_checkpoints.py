@@ -31,12 +31,14 @@ def compressed_checkpoint(folder, scheme, kind="llama", **changes):
     for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):
             arguments, whole = layer.quantization_scheme.weights, getattr(layer, "weight_global_scale", None)
-            ends = layer.weight.data.unflatten(1, (layer.weight_scale.shape[1], -1)).aminmax(dim=2)
+            rows, columns = (*layer.weight_scale.shape, 1)[:2]
+            blocks = layer.weight.data.view(rows, -1, columns, layer.in_features // columns)
+            ends = blocks.amin((1, 3)), blocks.amax((1, 3))
             if whole is not None:
                 whole.data.fill_(1024)  # vLLM needs one for all the layers that it merges
             scales, zeros = quantization.utils.calculate_qparams(*ends, arguments, whole)
-            layer.weight_scale.data.copy_(scales)
-            layer.weight_zero_point.data.copy_(zeros)
+            layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
+            layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_scale))
             stored = layer.weight_scale, layer.weight_zero_point, arguments
             plain.get_submodule(name).weight.copy_(
                 quantization.fake_quantize(layer.weight, *stored, global_scale=whole)

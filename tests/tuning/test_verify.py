@@ -109,9 +109,8 @@ def test_gated_and_routed_fp8_are_described_and_verified(features, scaling):
     for slot in problem.signature.having("scale"):  # each one counts
         wrong = replace(operands, tensors={**operands.tensors, slot.name: 2 * operands[slot.name]})
         assert "elements are wrong" in verifier.torch_fault(fallback.run(wrong))
-    assert not any(
-        family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values()
-    )
+    offers = (family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values())
+    assert any(offers) == (scaling == "row" or not problem.signature.gated)
 
 
 @pytest.mark.parametrize(

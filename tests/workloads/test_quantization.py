@@ -228,3 +228,41 @@ def test_the_flags_reach_shapes_and_ranges(tmp_path):
     given = inputs.read(["16x64x256", str(tmp_path)], "1-64", None, INT4 | {"group_size": 32})
     assert list(given.shapes) == [Problem(16, 64, 256, **INT4, group_size=32)]
     assert [span.problem.group_size for span in given.spans] == [32] * 8 + [None]
+
+
+@pytest.mark.parametrize(
+    ("flags", "keywords"),
+    [
+        ({"weights": "int4", "activations": "e4m3"}, {"weights": "int4", "dtype": "e4m3"}),
+        ({"weights": "e4m3", "activations": "e4m3"}, {"dtype": "e4m3", "scaling": "row"}),
+        (
+            {"weights": "e4m3", "activations": "e4m3", "group_size": 128},
+            {"dtype": "e4m3", "scaling": "block"},
+        ),
+        (
+            {"weights": "int8", "activations": "int8"},
+            {"dtype": "int8", "epilogue": "acc * col0_fp32 * row1_fp32"},
+        ),
+    ],
+    ids=str,
+)
+def test_activations_give_the_8_bit_gemm_of_a_shape_a_table_or_a_model(flags, keywords):
+    wanted = Problem(16, 4096, 4096, **keywords)
+    assert inputs.read(["16x4096x4096"], None, None, flags).shapes == [wanted]
+    assert list(read("m,n,k\n16,4096,4096", defaults=flags).counts) == [wanted]
+    assert problems(f"m,n,k,{','.join(flags)}\n16,4096,4096,{','.join(map(str, flags.values()))}") == [wanted]
+    assert {wanted, HEAD} <= listed(None, **flags).keys() and not quantized(None, EXPERTS, **flags).skipped
+
+
+def test_a_checkpoint_settles_what_activations_leaves_open():
+    w4a8 = compressed("int", 4, "group", BY_TOKEN | {"type": "float", "dynamic": True}, group_size=128)
+    assert Problem(16, 4096, 4096, weights="int4", dtype="e4m3") in listed(w4a8)
+    blocks = Problem(16, 4096, 4096, dtype="e4m3", scaling="block")
+    assert blocks in listed(FP8, weights="e4m3", activations="e4m3")
+
+
+def test_activations_need_weights():
+    with pytest.raises(InputError, match="needs the format of the weights"):
+        inputs.read(["16x4096x4096"], None, None, {"activations": "e4m3"})
+    with pytest.raises(InputError, match="needs the format of the weights"):
+        listed(None, activations="e4m3")

@@ -8,7 +8,15 @@ import msgspec
 
 from autogemm import templates
 from autogemm.device import Device
-from autogemm.families.base import BLOCK_SCALES, FUSIONS, GENERAL, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.base import (
+    BLOCK_SCALES,
+    EIGHT_BIT_LAYERS,
+    FUSIONS,
+    GENERAL,
+    HALF,
+    TENSOR_CORE_TYPES,
+    Family,
+)
 from autogemm.families.hopper.persistent import Persistent
 from autogemm.families.hopper.skinny import Skinny
 from autogemm.families.hopper.specialization import Specialization
@@ -30,6 +38,7 @@ class HopperFamily(Family):
         HALF | FUSIONS | {"norm", "packed weights", "parts", "strided"},
         HALF | GENERAL | {"grouped", "routed", "groups along K", "packed weights"},
         BLOCK_SCALES | GENERAL | {"e4m3", "e5m2", "row scales", "grouped"},
+        EIGHT_BIT_LAYERS,
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:

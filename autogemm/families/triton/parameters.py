@@ -42,7 +42,7 @@ def parameters(
     signature: Signature, tensors: Collection[Tensor], has_workspace: bool
 ) -> dict[str, tuple[str, str]]:
     """Each parameter's Triton type and its field in autogemm.h. Those of each call come first."""
-    sums = "*i32" if signature.top or signature.a.dtype == "int8" else "*fp32"
+    sums = "*i32" if signature.top or (signature.a.dtype == "int8" and not signature.b.packing) else "*fp32"
     parts = signature.b_count if "parts" in signature.features else 0
     return {
         **{tensor.name: (tensor.pointer_type, tensor.field) for tensor in tensors},

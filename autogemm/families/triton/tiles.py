@@ -50,6 +50,7 @@ _PACKED_TILES = (
     (64, 128, 256, 4),
     (128, 128, 256, 8),
 )
+_SCALING_TILE = (128, 64, 256, 4)  # two share an SM, so one multiplies while the other scales its sums
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SWIZZLES = (8, 1, 4, 16)
 _LARGE = 128 * 128  # accumulators
@@ -85,6 +86,8 @@ class Space:
         self._problem, self._device, self._instructions = problem, device, instructions
         self._size, self._products = dtypes.size(problem.dtype), 1 + problem.signature.gated
         self._promotes = problem.scaling == "block" or bool(problem.scaling and not problem.fast_accum)
+        self._scales_groups = bool(problem.packing and problem.packing.activations)  # after each step
+        self._promotes |= self._scales_groups
         self._has_tensor_cores = problem.dtype != "fp32" and instructions.has_async_copy
         self._has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
         extents = problem.contiguous_extents[: 1 if problem.packing else 2]
@@ -151,8 +154,9 @@ class Space:
     def _shapes(self) -> Iterator[Tile]:
         problem = self._problem
         shapes = _TENSOR_CORE_TILES if self._has_tensor_cores else _FMA_TILES
-        interleaves = bool(problem.packing) and self._instructions.mma == "mma.sync"
-        for m, columns, depth, warps in _PACKED_TILES if problem.packing else shapes:
+        interleaves = bool(problem.packing) and self._size == 2 and self._instructions.mma == "mma.sync"
+        packed = (*_PACKED_TILES, *[_SCALING_TILE] * self._scales_groups)
+        for m, columns, depth, warps in packed if problem.packing else shapes:
             n, k = columns // self._products, self._depth(depth)
             # With two products, Triton lays all warps along the longer side, and each would decode the same.
             least = 16 if not problem.packing else max(SLAB_ROWS, m * problem.signature.gated)
@@ -161,6 +165,8 @@ class Space:
 
     def _depth(self, wanted_bytes: int) -> int:
         problem = self._problem
+        if problem.packing and self._scales_groups:
+            return RECORD_DEPTH // problem.packing.record_groups
         if problem.packing:
             return wanted_bytes // self._size if self._load_bytes == ALIGNED else RECORD_DEPTH
         if problem.scaling == "block" or (self._promotes and problem.batch_invariant):
@@ -207,8 +213,8 @@ class Space:
     def _stage_bytes(self, tile: Tile) -> int:
         columns, packing = tile.n * self._products, self._problem.packing
         if packing:
-            records = columns // SLAB_ROWS * tile.k // RECORD_DEPTH
-            return tile.m * tile.k * self._size + records * packing.record_bytes
+            weights = columns // SLAB_ROWS * packing.record_bytes * tile.k // RECORD_DEPTH
+            return tile.m * tile.k * self._size + weights
         return (tile.m + columns) * (tile.k * self._size + 4 * (self._problem.scaling == "block"))
 
     def _most_stages(self, tile: Tile, set_aside: int = 0) -> int:
@@ -218,7 +224,7 @@ class Space:
     def _residents(self, tile: Tile) -> int:
         shared = (tile.stages - (not self._is_asynchronous(tile))) * self._stage_bytes(tile)
         threads, columns = 32 * tile.warps, tile.n * self._products
-        decoded = columns * tile.k // 2 if self._problem.packing else 0
+        decoded = columns * tile.k * self._size // 4 if self._problem.packing else 0
         registers = min(256, 64 + (tile.m * columns * 3 // 2 + decoded) // threads)
         by_memory = (self._device.shared_memory + _RESERVED_BYTES) // (shared + _RESERVED_BYTES)
         return max(1, min(by_memory, _REGISTERS // (threads * registers), 4))

@@ -180,7 +180,7 @@ def _is_linear(site: Site) -> bool:
     """A 2-D product of floats, with at most a bias for each column."""
     width, biases = meta_of(site.node).shape[-1], resolve(site.having("input"), meta_of)
     return (
-        not site.signature.scaling
+        not site.signature.a.scaling
         and value(site.a).dim() == 2
         and value(site.a).is_floating_point()
         and site.signature.epilogue in ("", "acc + row0")

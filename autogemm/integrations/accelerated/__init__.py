@@ -10,6 +10,7 @@ saving      what a model with packed weights needs to be saved
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -38,16 +39,21 @@ class Report:
         return "\n".join(rows) or "the model has no linear layers"
 
 
-def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
+def accelerate(model: nn.Module, *, weights: str | None = None, activations: str | None = None) -> Report:
     """Puts tuned kernels under a model's linear layers, gated MLPs and experts, in place.
 
-    weights: a format of `quantize`, such as "int4", to quantize the layers too. Those that a checkpoint
-             has already quantized keep their own values.
+    weights:     a format of `quantize`, such as "int4", to quantize the layers too. Those that a checkpoint
+                 has already quantized keep their own values, and the activations that it declares.
+    activations: "e4m3" or "int8", to which the layers that `weights` quantizes round their rows.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
-    quantizer = quantizing.Quantizer(model, Packing.of(weights).format) if weights is not None else None
+    if weights is None and activations is not None:
+        raise InputError(f"activations needs a format for the weights too, as in weights={activations!r}")
+    usual = None if weights is None else Packing.of(weights, activations=activations)
+    quantizer = usual and quantizing.Quantizer(model, usual)
     report, adapters, unsaveable = Report(), _adapters(model), saving.prepare(model)
+    dtype = adopting.dtype_of(model)
     try:
         for name, module in list(model.named_modules()):
             try:
@@ -55,7 +61,7 @@ def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
                     raise InputError("it is an adapter's")
                 if module in unsaveable and adopting.is_quantized(module):
                     raise InputError("it is part of a quantized checkpoint; accelerate the whole model")
-                _take(module)
+                _take(module, dtype)
             except InputError as error:
                 report.left[name] = f"alone: {error}"
                 continue
@@ -84,10 +90,10 @@ def _gate(module: nn.Module) -> gating.Plan | None:
     return vars(module).get(layers.PLAN)
 
 
-def _take(module: nn.Module) -> None:
+def _take(module: nn.Module, dtype: torch.dtype | None) -> None:
     """Makes it a layer of ours, if it has a GEMM. For one that has but cannot be, the error says why."""
     if adopting.is_quantized(module):
-        return adopting.adopt(module)
+        return adopting.adopt(module, dtype)
     if isinstance(module, layers.Layer):
         return None
     mixin = _mixin_for(module)

@@ -1,7 +1,8 @@
 """Repacks the layers that another library has quantized, with their values as they are."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +13,12 @@ from autogemm.integrations.accelerated import layers
 from autogemm.ops import PackedTensor
 from autogemm.ops.eligibility import PLAIN
 from autogemm.ops.quantized import Encoded, checkpoints
+from autogemm.ops.quantized.encoding import HALF, exact
+from autogemm.problem.signature import SCALE_BLOCK
 
 _PROBED_ROWS, _MOST_ERROR = 4, 0.03
+_FP8_MODULE, _FP8_CLASSES = "transformers.integrations.finegrained_fp8", ("FP8Linear", "FP8Experts")
+_BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -21,13 +26,22 @@ def is_quantized(module: nn.Module) -> bool:
     return _converter(module) is not None
 
 
-def adopt(module: Any) -> None:
+def dtype_of(model: nn.Module) -> torch.dtype | None:
+    """The one 16-bit type that its parameters have, which a layer with only fp8 and fp32 cannot tell."""
+    found = {x.dtype for x in model.parameters() if x.dtype in HALF}
+    return found.pop() if len(found) == 1 else None
+
+
+def adopt(module: Any, dtype: torch.dtype | None) -> None:
     """Makes such a layer one of ours. An error says why it cannot be, and leaves it as it was."""
     own = _tensors(module)
     if any(x.is_meta for x in own.values()):
         raise InputError("its weight is offloaded or not loaded")
+    convert = _converter(module, dtype)
     try:
-        weight = _converter(module)(module, own)
+        if "down_proj" in own:
+            return _adopt_experts(module, own, convert)
+        weight = convert(module, own)
     except (InputError, torch.OutOfMemoryError):
         raise
     except (RuntimeError, LookupError, AttributeError, ValueError) as error:
@@ -42,9 +56,23 @@ def adopt(module: Any) -> None:
         vars(module).pop("forward", None)
     layers.become(module, layers.Linear, nn.Linear)
     module.set_packed("weight", weight)
-    module.out_features, module.in_features = len(weight.row_scales), weight.k
+    module.out_features, module.in_features = weight.rows[0], weight.k
     if not hasattr(module, "bias"):
         module.bias = None
+    return None
+
+
+def _adopt_experts(module: Any, own: dict[str, Tensor], convert: Callable[..., Encoded]) -> None:
+    """They keep their class, whose gating is the model's."""
+    from autogemm.integrations import experts  # not at the top: it imports transformers
+
+    if option := experts.unknown_option(module):
+        raise InputError(f"these experts declare {option}, which only transformers' own code knows")
+    packed = {name: convert(module, own, name) for name in experts.weight_names(module)}
+    layers.become(module, layers.Experts)
+    for name, weight in packed.items():
+        delattr(module, f"{name}_scale_inv")
+        module.set_packed(name, weight)
 
 
 def settle(model: nn.Module) -> None:
@@ -68,12 +96,15 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
 
 
-def _converter(module: nn.Module) -> Any:
+def _converter(module: nn.Module, dtype: torch.dtype | None = None) -> Any:
     own = _tensors(module)
     if own.keys() >= {"qweight", "qzeros", "scales"}:
         return _gptq_or_awq
     if hasattr(module, "quantization_scheme") and isinstance(module, nn.Linear):
         return _compressed_tensors
+    is_fp8 = type(module).__module__ == _FP8_MODULE and type(module).__name__ in _FP8_CLASSES
+    if is_fp8 and not isinstance(module, layers.Layer):
+        return functools.partial(_block_fp8, dtype=dtype)
     is_torchaos = type(own.get("weight")).__module__.startswith("torchao.")
     if is_torchaos and type(module).forward in (nn.Linear.forward, layers.Linear.forward):
         return lambda _, own: checkpoints.torchao(own["weight"])
@@ -82,14 +113,48 @@ def _converter(module: nn.Module) -> Any:
 
 def _compressed_tensors(module: Any, own: dict[str, Tensor]) -> Encoded:
     scheme = module.quantization_scheme
-    if scheme.input_activations or scheme.output_activations:
-        raise InputError("its scheme quantizes the activations too")
+    if scheme.output_activations or not scheme.weights:
+        raise InputError("its scheme quantizes its output, or only its input")
+    activations = _declared_activations(scheme) if scheme.input_activations else None
     if str(getattr(module.quantization_status, "value", None)) != "compressed":
         raise InputError("compressed-tensors has decompressed it; call accelerate before the first forward")
     if own["weight_scale"].dtype == torch.float32 and "weight_global_scale" not in own:
         raise InputError("it is torch.float32; load the model in bfloat16 or float16")
-    declared = {name: getattr(scheme.weights, name) for name in ("group_size", "block_structure")}
-    return checkpoints.compressed_tensors(own, **declared)
+    declared = {name: getattr(scheme.weights, name) for name in ("group_size", "block_structure", "num_bits")}
+    return checkpoints.compressed_tensors(own, **declared, activations=activations)
+
+
+def _declared_activations(scheme: Any) -> str:
+    """The format of a scheme's inputs, if they are rounded as ours are."""
+    inputs, weights = scheme.input_activations, scheme.weights
+    if inputs.num_bits != 8 or not inputs.symmetric or inputs.scale_dtype not in (None, torch.float32):
+        raise InputError("its activations are not symmetric in 8 bits, with plain scales")
+    if inputs.dynamic is not True:
+        raise InputError("its activations have a fixed scale, and ours take each row's own")
+    if weights.strategy == "block":
+        declared = weights.type, list(weights.block_structure), inputs.strategy, inputs.group_size
+        is_like_ours = weights.num_bits == 8 and declared == ("float", _BLOCK, "group", SCALE_BLOCK)
+    else:
+        is_like_ours = inputs.strategy == "token" and (weights.num_bits == 4 or weights.strategy != "group")
+    if not is_like_ours:
+        raise InputError(
+            "its scales are not for each token and output, nor for 128 activations and 128×128 weights"
+        )
+    return "e4m3" if inputs.type == "float" else "int8"
+
+
+def _block_fp8(
+    module: Any, own: dict[str, Tensor], name: str = "weight", *, dtype: torch.dtype | None
+) -> Encoded:
+    """A weight of transformers' layers for checkpoints such as DeepSeek's and Qwen's."""
+    values, scales = own[name], own[f"{name}_scale_inv"]
+    if module.activation_scheme != "dynamic" or list(module.block_size or ()) != _BLOCK:
+        raise InputError("its fp8 is not in blocks of 128×128 with dynamic activations")
+    if scales.element_size() == 1:
+        raise InputError("its scales are powers of two, and ours for the activations are not")
+    if dtype is None:
+        raise InputError("its activations' dtype is unknown; accelerate a whole model in bfloat16 or float16")
+    return exact(values, scales, format="e4m3", group_size=SCALE_BLOCK, dtype=dtype, activations="e4m3")
 
 
 @torch.no_grad()

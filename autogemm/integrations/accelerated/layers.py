@@ -53,7 +53,9 @@ class Layer(Mixin):
     def describe(self) -> str:
         weight = getattr(self, self.weight_names()[-1])
         kind = "experts" if isinstance(self, Experts) else "linear layer"
-        return f"{kind}, {weight.format}" if isinstance(weight, PackedTensor) else kind
+        if not isinstance(weight, PackedTensor):
+            return kind
+        return f"{kind}, {weight.format}" + f" by {weight.activations}" * bool(weight.activations)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

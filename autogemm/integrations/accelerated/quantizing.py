@@ -11,22 +11,24 @@ from autogemm.ops import PackedTensor, quantize
 from autogemm.ops.eligibility import PLAIN
 from autogemm.ops.quantized import Encoded
 from autogemm.ops.quantized.encoding import HALF
-from autogemm.problem.formats import WHOLE_ROW, Format
+from autogemm.problem.formats import WHOLE_ROW, Packing
 
 _ROUTERS = ("gate", "router")
 
 
 class Quantizer:
-    def __init__(self, model: nn.Module, format: Format) -> None:
-        self._model, self._format = model, format
+    def __init__(self, model: nn.Module, usual: Packing) -> None:
+        self._model, self._usual = model, usual
         holders = [x for module in model.modules() for x in module.parameters(recurse=False)]
         self._tied = {key for key, count in Counter(map(id, holders)).items() if count > 1}
         self._heads = {part for owner in model.modules() for head in _heads(owner) for part in head.modules()}
 
     def quantize(self, name: str, layer: Layer) -> None:
         """All of a layer's weights; or none, with an error that says why."""
-        weights = {key: layer._parameters.get(key) for key in layer.weight_names()}
-        if any(isinstance(weight, PackedTensor) for weight in weights.values()):
+        weights: dict[str, Tensor | None] = {key: layer._parameters.get(key) for key in layer.weight_names()}
+        if held := [x.encoded.packing for x in weights.values() if isinstance(x, PackedTensor)]:
+            if self._usual.activations not in ("", held[0].activations):
+                raise InputError(f"its weight is already packed, as {held[0]}")
             return
         if layer in self._heads:
             raise InputError("it is the output head")
@@ -47,10 +49,10 @@ class Quantizer:
         if weight.dtype not in HALF:
             raise InputError(f"it is {weight.dtype}; cast the model to bfloat16 or float16 first")
         weight = weight.mT if is_transposed else weight
-        usual, *others = self._format.groups
+        usual, *others = self._usual.format.groups
         sizes = [usual, *sorted((size for size in others if size != WHOLE_ROW), reverse=True)]
         size = next((size for size in sizes if weight.shape[-1] % size == 0), sizes[-1])
-        return quantize(weight, self._format.name, size).packed.encoded
+        return quantize(weight, self._usual.name, size, activations=self._usual.activations).packed.encoded
 
 
 def _heads(owner: nn.Module) -> Iterator[nn.Module]:

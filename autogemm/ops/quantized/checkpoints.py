@@ -81,30 +81,34 @@ def compressed_tensors(
     *,
     group_size: int | None = None,
     block_structure: Sequence[int] | None = None,
+    num_bits: int | None = None,
+    activations: str | None = None,
 ) -> Encoded:
     """From a layer's tensors by their last names, as `weight_scale`. The keywords are its scheme's.
 
-    They tell its format by their names, dtypes and shapes.
+    They tell its format by their names, dtypes and shapes; but a `weight` of int8 may hold 4-bit values.
     """
     if "weight_scale" not in tensors or tensors.keys().isdisjoint(("weight", "weight_packed")):
         raise InputError(
             f"expected weight_scale, and weight or weight_packed, among {', '.join(tensors) or 'no tensors'}"
         )
-    scales, zeros = tensors["weight_scale"], tensors.get("weight_zero_point")
+    scales, zeros, groups = tensors["weight_scale"], *map(tensors.get, ("weight_zero_point", "weight_g_idx"))
     if (packed := tensors.get("weight_packed")) is None:
         values = tensors["weight"]
         if values.dtype not in (torch.int8, torch.float8_e4m3fn):
             raise InputError(f"a weight of {values.dtype} is not a compressed one that we take")
-        format, zeros = ("int8", zeros) if values.dtype == torch.int8 else ("e4m3", None)
         if block_structure:
             (rows, group_size), n = block_structure, values.shape[-2]
             scales = scales.repeat_interleave(rows, -2)[..., :n, :]
             zeros = None if zeros is None else zeros.repeat_interleave(rows, -2)[..., :n, :]
-        return exact(values, scales, zeros, format=format, group_size=group_size)
+        if values.dtype != torch.int8:
+            return exact(values, scales, format="e4m3", group_size=group_size, activations=activations)
+        return _in_order(values, scales, zeros, 4 if num_bits == 4 else 8, group_size, groups, activations)
     if packed.dtype == torch.uint8:
+        pack = functools.partial(exact, nibbles(packed), scales, activations=activations)
         if (whole := tensors.get("weight_global_scale")) is None:
-            return exact(nibbles(packed), scales, format="mxfp4", group_size=32)
-        return exact(nibbles(packed), scales, format="nvfp4", group_size=16, tensor_scale=1 / whole.float())
+            return pack(format="mxfp4", group_size=32)
+        return pack(format="nvfp4", group_size=16, tensor_scale=1 / whole.float())
     if "weight_shape" not in tensors:
         raise InputError("a weight_packed of integers needs its weight_shape")
     n, k = tensors["weight_shape"].tolist()[-2:]
@@ -118,7 +122,7 @@ def compressed_tensors(
     else:  # a tensor's own is not packed, and is signed
         zeros = (torch.zeros_like(scales) if zeros is None else zeros).int() + (1 << bits - 1)
     values = _fields(packed, bits)[..., :k]
-    return _in_order(values, scales, zeros, bits, group_size, tensors.get("weight_g_idx"))
+    return _in_order(values, scales, zeros, bits, group_size, groups, activations)
 
 
 def torchao(tensor: Any) -> Encoded:
@@ -196,10 +200,16 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 
 def _in_order(
-    values: Tensor, scales: Tensor, zeros: Tensor, bits: int, group_size: int | None, groups: Tensor | None
+    values: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    group_size: int | None,
+    groups: Tensor | None,
+    activations: str | None = None,
 ) -> Encoded:
     """With activation order, `groups` has that of each place along K. Sorting makes each group one run."""
-    pack = functools.partial(exact, scales=scales, zeros=zeros, format=f"int{bits}")
+    pack = functools.partial(exact, scales=scales, zeros=zeros, format=f"int{bits}", activations=activations)
     if groups is None or (groups == -1).all():
         return pack(values, group_size=group_size)
     count = scales.shape[-1]

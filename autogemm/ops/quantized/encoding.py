@@ -24,7 +24,10 @@ _TINY = torch.finfo(torch.float32).tiny
 
 
 class Encoded(NamedTuple):
-    """A packed weight of (N, K) or (groups, N, K), for activations of `dtype`."""
+    """A packed weight of (N, K) or (groups, N, K), for activations of `dtype`.
+
+    If its packing is bytewise, `words` is that very matrix, and `row_scales` may be those of its blocks.
+    """
 
     words: Tensor
     row_scales: Tensor
@@ -32,6 +35,11 @@ class Encoded(NamedTuple):
     k: int
     dtype: torch.dtype
     order: Tensor | None = None  # the input that each column multiplies
+
+    @property
+    def rows(self) -> torch.Size:
+        """Its shape, less K."""
+        return self.words.shape[:-1] if self.packing.is_bytewise else self.row_scales.shape
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -54,9 +62,14 @@ class Encoded(NamedTuple):
         """With its last dimension in the order of the packed columns."""
         return x if self.order is None else x.index_select(-1, self.order)
 
+    def halves(self) -> list[Encoded]:
+        """Of the rows of each matrix in a stack. They must part between slabs."""
+        parts = zip(self.words.chunk(2, 1), self.row_scales.chunk(2, 1), strict=True)
+        return [self._replace(words=words, row_scales=scales) for words, scales in parts]
+
     def can_pair(self, other: Encoded) -> bool:
         """Whether one kernel can take both, as a gate and its up projection."""
-        is_alike = self.packing == other.packing and self.row_scales.shape == other.row_scales.shape
+        is_alike = self.packing == other.packing and self.rows == other.rows
         return is_alike and self.words.dim() == 2 and self.order is other.order is None
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
@@ -78,7 +91,8 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
         words, of_rows, *_ = zip(*(rounded(each, packing) for each in weight), strict=True)
         return Encoded(torch.stack(words), torch.stack(of_rows), packing, weight.shape[2], dtype)
     (n, k), count = weight.shape, packing.groups_in(weight.shape[1])
-    step = SLAB_ROWS * math.ceil(max(n / _PIECES, _LEAST_PIECE / k) / SLAB_ROWS)
+    unit = SCALE_BLOCK if packing.has_blocks else SLAB_ROWS
+    step = unit * math.ceil(max(n / _PIECES, _LEAST_PIECE / k) / unit)
     pieces = weight.split(step)
     _require_finite("weight", *pieces)
     largest = torch.stack([piece.float().abs().amax() for piece in pieces]).amax() / format.largest
@@ -94,11 +108,13 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
             scales = (high.clamp_min(0) - low.clamp_max(0)) / 15
         else:
             scales = torch.maximum(high, -low) / format.largest
+        if packing.has_blocks:
+            scales = torch.cat([block.amax(0).expand_as(block) for block in scales.split(SCALE_BLOCK)])
         stored, row_scales = _split(scales, packing, dtype, offsets, largest)
-        used = (
-            scales.to(dtype) if offsets is not None else 1 if stored is None else bits.widened(stored, format)
-        )
-        steps = (used * row_scales[:, None]).clamp_min(_TINY)
+        if stored is not None:
+            used = bits.widened(stored, format) if offsets is None else scales.to(dtype)
+            scales = used * row_scales[:, None]
+        steps = scales.clamp_min(_TINY)
         levels = groups / steps[..., None]
         if packing.zero_points:
             zeros = (-low.clamp_max(0) / steps).round().clamp(0, 15).byte()
@@ -121,6 +137,7 @@ def exact(
     dtype: torch.dtype | None = None,
     tensor_scale: Tensor | float = 1,
     order: Tensor | None = None,
+    activations: str | None = None,
 ) -> Encoded:
     """`(values - zeros) * scales * tensor_scale`. Zeros that are floats are added after `scales` instead.
 
@@ -128,6 +145,7 @@ def exact(
     scales: (N, K / group_size); or one for each row, each block of 128×128, or the whole matrix.
     dtype:  of the activations; by default that of the scales, or bfloat16.
     order:  column i of `values` multiplies input `order[i]`.
+    activations: as `quantize` takes it.
     """
     _require_matrices("values", values)
     checks.tensors(values=values, scales=scales, **({} if zeros is None else {"zeros": zeros}))
@@ -144,20 +162,20 @@ def exact(
     zeros = None if zeros is None else _spread("zeros", zeros, values, size, stored_size)
     offsets, zeros = (zeros, None) if kind.scale == "affine" else (None, zeros)
     codes, zeros = (_integer_codes if kind.is_integer else _float_codes)(values, zeros, kind)
-    packing = Packing.of(kind.name, stored_size, zeros is not None)
+    packing = Packing.of(kind.name, stored_size, zeros is not None, activations)
     stored, row_scales = _split(wide, packing, dtype, offsets, wide.new_tensor(448))  # e4m3 stays as it is
     each = torch.as_tensor(tensor_scale, dtype=torch.float32, device=values.device)
     if each.numel() not in (1, values.shape[:-2].numel()):
         raise InputError(f"tensor_scale is {checks.shape_of(each)}, and must have one number for each matrix")
     _require_finite("tensor_scale", each)
-    row_scales = row_scales * each.reshape(-1, 1).squeeze(0)
+    row_scales = row_scales * each.reshape(-1, *[1] * (1 + packing.has_blocks)).squeeze(0)
     words = bits.pack(bits.Unpacked(codes, stored, zeros), packing)
     return Encoded(words, row_scales.contiguous(), packing, values.shape[-1], dtype).in_order(order)
 
 
 def converted(old: Encoded, dtype: torch.dtype) -> Encoded:
     """For activations of another dtype, to which its groups' scales are rounded."""
-    if dtype == old.dtype or old.packing.scale_bytes < 2 or old.words.is_meta:
+    if dtype == old.dtype or old.packing.scale_bytes < 2 or old.packing.activations or old.words.is_meta:
         return old._replace(dtype=dtype)
     words, (start, length, _) = old.words.clone(), old.packing.sections
     records = words.view(torch.int16).view(-1, old.packing.record_bytes // 2)
@@ -182,14 +200,19 @@ def _split(
     format, most = packing.format, scales.abs().amax(-1).clamp_min(_TINY)
     if not packing.scale_bytes:
         return None, scales[..., 0].contiguous()
-    if format.is_integer:
+    if packing.has_blocks:
+        blocks = scales[..., ::SCALE_BLOCK, :].contiguous()
+        if not torch.equal(blocks.repeat_interleave(SCALE_BLOCK, -2)[..., : most.shape[-1], :], scales):
+            raise InputError("e4m3 by e4m3 takes a scale for each row, or for each block of 128×128")
+        return None, blocks
+    if format.is_integer and not packing.activations:
         _require_finite(f"scales in {dtype}", most.to(dtype))
         rows = torch.ones_like(most)
     elif format.scale == "e4m3":
         rows = (largest.clamp_min(_TINY) * (256 / 448)).expand_as(most).contiguous()
     else:
         rows = (most.view(torch.int32) >> 23 << 23).view(torch.float32)
-    return bits.narrowed(scales / rows[..., None], format, dtype, offsets), rows
+    return bits.narrowed(scales / rows[..., None], format, bits.scale_dtype(packing, dtype), offsets), rows
 
 
 def _format_for(named: Format, zeros: Tensor | None) -> Format:

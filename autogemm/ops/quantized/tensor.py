@@ -19,7 +19,7 @@ from torch.utils import _pytree as pytree
 from autogemm.errors import InputError
 from autogemm.ops.gemms import gemm_of
 from autogemm.ops.operator import call
-from autogemm.ops.quantized import checkpoints, encoding, stored
+from autogemm.ops.quantized import checkpoints, eight_bit, encoding, stored
 from autogemm.ops.quantized.encoding import HALF, Encoded
 from autogemm.problem.formats import Packing
 
@@ -96,7 +96,7 @@ class PackedTensor(_Computed):
 
         `strides` are those of the plain tensor that it stands for, which by default is contiguous.
         """
-        *leading, n = encoded.row_scales.shape
+        *leading, n = encoded.rows
         shape = (*leading, encoded.k, n) if is_transposed else (*leading, n, encoded.k)
         made = cls._shaped(shape, dtype or encoded.dtype, encoded.words, strides=strides)
         made.words, made.row_scales, made.order = encoded.words, encoded.row_scales, encoded.order
@@ -128,6 +128,11 @@ class PackedTensor(_Computed):
     @property
     def group_size(self) -> int:
         return self._facts[0].group_size
+
+    @property
+    def activations(self) -> str | None:
+        """The format that a call rounds its rows to, if any."""
+        return self._facts[0].activations or None
 
     def dequantize(self) -> Tensor:
         """The plain weight that it stands for."""
@@ -351,8 +356,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, is_transpo
         is_packed = isinstance(weight, PackedTensor) and weight.dim() == 2 and not isinstance(x, _Computed)
         if not (is_packed and (encoded := weight.for_kernels(x, is_transposed))):  # type: ignore[attr-defined]
             return NotImplemented
-        rows = encoded.gathered(x).reshape(math.prod(x.shape[:-1]), encoded.k)
-        y = call(gemm_of(**encoded.packing.keywords), (rows, encoded.words, encoded.row_scales))
+        rows, packing = x.reshape(math.prod(x.shape[:-1]), encoded.k), encoded.packing
+        if packing.activations:
+            y = eight_bit.product(rows, (encoded,))
+        else:
+            y = call(gemm_of(**packing.keywords), (encoded.gathered(rows), encoded.words, encoded.row_scales))
         y = y.view(*x.shape[:-1], y.shape[1]) if x.dim() != 2 else y
         return y if bias is None else y + bias
 

@@ -21,14 +21,21 @@ P = ParamSpec("P")
 
 
 def quantize(
-    weight: Tensor, format: str, group_size: int | None = None, *, zero_points: bool = False
+    weight: Tensor,
+    format: str,
+    group_size: int | None = None,
+    *,
+    zero_points: bool = False,
+    activations: str | None = None,
 ) -> QuantizedWeight:
     """Rounds a weight of (N, K) or (groups, N, K) to the nearest values of a format.
 
-    format:     "int4", "int8", "e4m3", "mxfp4" or "nvfp4".
-    group_size: how many weights along K share a scale; -1 for a whole row. Each format has its usual one.
+    format:      "int4", "int8", "e4m3", "mxfp4" or "nvfp4".
+    group_size:  how many weights along K share a scale; -1 for a whole row. Each format has its usual one.
+    activations: "e4m3" for int4 and e4m3 weights, or "int8" for int4 and int8. Each call then rounds its rows
+                 to that format, and multiplies in 8 bits. It still takes and gives 16 bits.
     """
-    packing = Packing.of(format, group_size, zero_points)
+    packing = Packing.of(format, group_size, zero_points, activations)
     plain = weight.dequantize() if isinstance(weight, PackedTensor) else weight
     return QuantizedWeight(encoding.rounded(plain, packing))
 
@@ -55,7 +62,7 @@ class QuantizedWeight(torch.nn.Module):
     """
 
     packed: PackedTensor
-    format, group_size = _of_packed("format"), _of_packed("group_size")
+    format, group_size, activations = map(_of_packed, ("format", "group_size", "activations"))
     shape, dtype, device = _of_packed("shape"), _of_packed("dtype"), _of_packed("device")
 
     def __init__(self, encoded: Encoded) -> None:
@@ -80,7 +87,7 @@ class QuantizedWeight(torch.nn.Module):
         """A cast to a dtype that kernels lack leaves it as it is."""
         encoded, wanted = self.packed.encoded, fn(torch.empty(0, dtype=self.dtype, device=self.device)).dtype
         encoded = encoding.converted(encoded, wanted) if wanted in HALF else encoded
-        self.packed = PackedTensor.of(encoded.map(lambda part: fn(part.view(torch.int32)).view(part.dtype)))
+        self.packed = PackedTensor.of(encoded.map(lambda part: fn(stored.as_integers(part)).view(part.dtype)))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
