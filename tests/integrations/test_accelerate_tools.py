@@ -176,10 +176,10 @@ def test_a_model_that_was_interrupted_is_saved_whole_and_can_be_finished(
 ):
     model, calls = build("llama", BF16, where, num_hidden_layers=1), itertools.count()
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **options):
         if next(calls) == 4:
             raise interruption
-        return autogemm.quantize(*arguments)
+        return autogemm.quantize(*arguments, **options)
 
     monkeypatch.setattr(quantizing, "quantize", interrupted)
     with pytest.raises(interruption):
