@@ -24,6 +24,7 @@ def steps(gpu: Device, effort: str) -> Iterator[tuple[str, list[str]]]:
     """Each class of shapes has a process of its own: torch lacks some of them on some GPUs."""
     yield "env", ["-m", "autogemm", "env"]
     yield "differential tests", ["-m", "pytest", "-q", "--show-capture=no", "tests/gpu/test_differential.py"]
+    yield "decoding chains", ["-m", "pytest", "-q", "tests/gpu/test_ampere_gpu.py"]
     for table in (f"benchmarks/{name}" for name in TABLES):
         rows = shape_classes.read(ROOT / table)
         for label in dict.fromkeys(x for x, problem in rows if gpu.facts.has_fp8 or not problem.scaling):

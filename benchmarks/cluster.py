@@ -150,7 +150,7 @@ def costs(options: argparse.Namespace, folder: Path) -> None:
         )
         for _ in range(options.problems)
     ]
-    planner = Planner(gpu, families.select(), Unbuilt(gpu))
+    planner = Planner(gpu, families.to_search(gpu), Unbuilt(gpu))
     start = time.process_time()
     plans = [planner.plan([[Span.exactly(problem)]], PRESETS["quick"])[0] for problem in problems]
     candidates = sum(len(plan.at(problem)) for plan, problem in zip(plans, problems, strict=True))

@@ -16,6 +16,7 @@ from autogemm.device.arch import ARCHS
 from autogemm.kernel import Kernel
 from autogemm.tuning.cost import estimate_us
 
+BUILT = ("hopper", "ampere", "triton", "cutlass")
 GROUPS = {"op": "grouped_mm", "batch": 8}
 SORTS = {
     "bf16": {},
@@ -47,7 +48,7 @@ def best_ranked(family: str, problem: Problem, gpu: Device, count: int = 1) -> l
 
 
 def shared_bytes(binary: Binary) -> int:
-    """The hopper family's kernels assert their own as they compile."""
+    """The hopper and ampere families' kernels assert their own as they compile."""
     if binary.launch:
         return binary.launch["shared_bytes"]
     dynamic = getattr(ctypes.CDLL(str(binary.path)), f"{binary.symbol}_shared_bytes", int)()
@@ -82,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--archs", nargs="+", default=list(ARCHS), choices=ARCHS)
-    add("--families", nargs="+", default=["triton", "cutlass"], choices=("hopper", "triton", "cutlass"))
+    add("--families", nargs="+", default=BUILT[1:], choices=BUILT)
     add("--sorts", nargs="+", default=list(SORTS), choices=SORTS)
     add("--m", nargs="+", type=int, default=[16, 4096], help="N and K are 4096")
     add("--count", type=int, default=1, help="of kernels for each problem")

@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Iterable
 
 from autogemm import settings
+from autogemm.device import Device
 from autogemm.errors import InputError
 from autogemm.families.base import BaseFamily, Family, Launcher, LibraryFamily
 from autogemm.kernel import ATEN
@@ -15,6 +16,7 @@ __all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_ser
 
 _OWN = {
     "hopper": "autogemm.families.hopper:HopperFamily",
+    "ampere": "autogemm.families.ampere:AmpereFamily",
     "triton": "autogemm.families.triton:TritonFamily",
     "cutlass": "autogemm.families.cutlass:CutlassFamily",
     "cublaslt": "autogemm.families.cublaslt:CublasLtFamily",
@@ -45,6 +47,12 @@ def select(names: str | Iterable[str] | None = None, device_kind: str = "cuda") 
     return {
         name: family for name, family in known.items() if name in words and family.device_kind == device_kind
     }
+
+
+def to_search(device: Device, names: str | Iterable[str] | None = None) -> dict[str, BaseFamily]:
+    """As `select`. But one that another outclasses on this device is worth its builds only if it is named."""
+    is_named, chosen = names is not None or settings.families(), select(names, device.kind)
+    return {name: x for name, x in chosen.items() if is_named or device.arch not in x.outclassed_on}
 
 
 def allowed(device_kind: str) -> dict[str, BaseFamily] | None:

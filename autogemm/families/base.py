@@ -27,6 +27,7 @@ class BaseFamily(ABC):
 
     device_kind = "cuda"  # or "cpu"
     builds_slowly = False  # if so, `quick` uses only those of its kernels that are built
+    outclassed_on: Collection[str] = ()  # architectures on which a search takes it only if it is named
 
     # Whether the next kernel can start only once all that came before one of this family's has ended.
     is_a_fence = False

@@ -97,7 +97,7 @@ def run_each(
     sessions = {
         device: Session(
             where.cards(device) if every_gpu else [device],
-            registry.select(families, device.kind),
+            registry.to_search(device, families),
             effort,
             budget,
             functools.partial(observer, device),

@@ -1,7 +1,7 @@
 """Seeded random cases that force kernels of each family, not only the winners, against float64.
 
 DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit compute-sanitizer.
-DIFFERENTIAL_FAMILIES=triton leaves out the hopper family.
+DIFFERENTIAL_FAMILIES=triton leaves out the other families.
 """
 
 import contextlib
@@ -114,31 +114,36 @@ KINDS = {
         "epilogue": "bias",
     },
 }
-KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2}
-FAMILIES = os.environ.get("DIFFERENTIAL_FAMILIES", "hopper,triton")
+KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2, "ampere": 3}
+FAMILIES = os.environ.get("DIFFERENTIAL_FAMILIES", "hopper,ampere,triton")
 
 
 def nominal(kind):
     return Problem(1024, 1024, 1024, **KINDS[kind])
 
 
-def triton_sort(candidate):
-    """Without the hopper family's builds, there is time for one of each form."""
-    if "hopper" in FAMILIES and device.target().arch == "sm_90a":
-        return "triton"
-    tile = candidate.kernel.config["tile"]
+def sort_of(kernel):
+    """Without the hopper family's builds, there is time for one of each of Triton's forms."""
+    if kernel.family == "hopper":
+        return kernel.name.partition("_")[0]
+    if kernel.family == "ampere" or ("hopper" in FAMILIES and device.target().arch == "sm_90a"):
+        return kernel.family
+    tile = kernel.config["tile"]
     return "persistent" if tile["persistent"] else "short" if tile["m"] < 64 else "tall"
 
 
 def choose_kernels(kind, gpu):
-    """Triton's are built for one alignment, so one is the least aligned."""
+    """Triton's are built for one alignment, so one is the least aligned.
+
+    The ampere family's are offered only for a few lines of the output, and must be right for any number.
+    """
     rng, problem, sorts = random.Random(kind), nominal(kind), {}
     b_alignment = 16 if problem.weights else dtypes.size(problem.b_dtype)
     loose = problem.replace(alignment=(0, b_alignment, dtypes.size(problem.out_dtype)))
     for name, family in families.select(FAMILIES).items():
-        for candidate in family.offers(rng.choice((problem, loose)), gpu):
-            sort = candidate.kernel.name.partition("_")[0] if name == "hopper" else triton_sort(candidate)
-            sorts.setdefault(sort, {})[candidate.kernel] = None
+        few_lines = problem.replace(**{"m" if problem.layout[2] == "r" else "n": 64})
+        for candidate in family.offers(few_lines if name == "ampere" else rng.choice((problem, loose)), gpu):
+            sorts.setdefault(sort_of(candidate.kernel), {})[candidate.kernel] = None
     return [
         k
         for sort, kernels in sorts.items()
@@ -172,7 +177,7 @@ def choose_problem(kind, rng):
 
 
 def suited(kernels, problem, gpu):
-    """A hopper kernel declines what it cannot do. A Triton kernel takes only what it is offered for."""
+    """A kernel from nvcc declines what it cannot do. A Triton kernel takes only what it is offered for."""
     offered = {candidate.kernel for candidate in families.registry()["triton"].offers(problem, gpu)}
     return [kernel for kernel in kernels if kernel.family != "triton" or kernel in offered]
 
@@ -227,7 +232,7 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
                 break
     record_property("cases", cases)
     assert not faults, f"{len(faults)} of {cases}:\n" + "\n".join(faults[:8])
-    assert cases >= max(1, SHAPES // 8, SHAPES * sum(kernel.family == "hopper" for kernel in binaries) // 2)
+    assert cases >= max(1, SHAPES // 8, SHAPES * sum(kernel.family != "triton" for kernel in binaries) // 2)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -88,7 +88,7 @@ class Tuner(Machines, logging.Handler):
     def _pick(self, request: Request) -> None:
         device = self._device
         with self.builder(device) as builder, self.evaluator(device, lambda: None) as paused:
-            planner = Planner(device, families.select(device_kind=device.kind), builder)
+            planner = Planner(device, families.to_search(device), builder)
             plans = planner.plan([[Span.exactly(x.at(x.last))] for x in request.spans], _FIRST_FEW)
             for span, plan in zip(request.spans, plans, strict=True):
                 ends = span.at(span.last), span.at(span.first)

@@ -8,6 +8,7 @@
 namespace autogemm {
 
 constexpr int MAX_CLUSTER = 8;  // the largest that is portable
+constexpr bool HAS_CLUSTERS = __CUDA_ARCH_LIST__ >= 900;  // and dependent launch, which came with them
 
 // `prepare` and `run` walk through the same code: the first only counts the workspace and checks.
 // The first error sticks, and nothing is launched after it.
@@ -53,8 +54,13 @@ class Host {
   // The one matrix of A, for threads to read 16 bytes at a time.
   template <class T>
   Matrix aligned_a(int rows) {
-    const Matrix a{const_cast<void*>(call_.a), 1, rows, shape.k, 0, plan.a.row, plan.a.col};
-    return a.is_aligned<T>() ? a : repacked<T>(a);
+    return in_vectors<T>({const_cast<void*>(call_.a), 1, rows, shape.k, 0, plan.a.row, plan.a.col});
+  }
+
+  // `x`, or else a copy whose lines are whole vectors of 16 bytes, with zeros at their ends.
+  template <class T>
+  Matrix in_vectors(const Matrix& x) {
+    return x.is_aligned<T>() && x.length * sizeof(T) % 16 == 0 ? x : repacked<T>(x);
   }
 
   // Fills in what every Gemm has, however it is tiled.
@@ -90,11 +96,13 @@ class Host {
     static PerDevice known[MAX_CLUSTER];
     int clusters = 0;
     if (!require(cluster <= MAX_CLUSTER)) return 0;
-    status = known[cluster - 1].get(clusters, [&](int) {
+    status = known[cluster - 1].get(clusters, [&](int device) {
       cudaLaunchAttribute attribute = Launch{{}, {}, 0, nullptr, dim3(cluster)}.cluster_attribute();
       const cudaLaunchConfig_t config{dim3(cluster), dim3(Gemm::THREADS), SHARED_BYTES, nullptr, &attribute, 1};
       const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SHARED_BYTES);
-      return error ? error : cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
+      if (error) return error;
+      if constexpr (HAS_CLUSTERS) return cudaOccupancyMaxActiveClusters(&clusters, kernel, &config);
+      return cudaDeviceGetAttribute(&clusters, cudaDevAttrMultiProcessorCount, device);  // at least
     });
     require(clusters > 0);
     return clusters * cluster;
@@ -105,7 +113,7 @@ class Host {
   template <class... Args>
   void launch(void (*kernel)(Args...), dim3 grid, int threads, int shared_bytes, int cluster, const Args&... args) {
     if (is_rehearsal || status != AUTOGEMM_OK) return;
-    const bool is_dependent = plan.overlap || has_launched_;
+    const bool is_dependent = HAS_CLUSTERS && (plan.overlap || has_launched_);
     has_launched_ = true;
     const Launch start{grid, dim3(threads), shared_bytes, cudaStream_t(call_.stream), dim3(cluster), is_dependent};
     status = start(kernel, args...);

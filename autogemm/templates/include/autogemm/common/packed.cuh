@@ -97,13 +97,11 @@ struct PairOf {
 };
 
 // One thread's share of a record, in registers: 32 pairs from two rows, and those rows' scales and zero points.
-template <class T, class Format>
+// A stored record has 64 ROWS.
+template <class T, class Format, int ROWS = MMA_ROWS>
 class Codes {
   using Pair = PairOf<T>;
-  static constexpr int SCALE_BYTES = bytes_of(Format::SCALE);
-  static constexpr int VECTORS = Format::BITS / 2, PAIRS_PER_WORD = 16 / Format::BITS;
-  static constexpr int SCALES_AT = VECTORS * WARPGROUP * 16;
-  static constexpr int ZEROS_AT = SCALES_AT + MMA_ROWS * Format::GROUPS * SCALE_BYTES;
+  static constexpr int THREADS = 2 * ROWS, SCALE_BYTES = bytes_of(Format::SCALE), PAIRS_PER_WORD = 16 / Format::BITS;
 
   template <int BYTES>
   struct Words {
@@ -125,13 +123,15 @@ class Codes {
   };
 
  public:
-  static constexpr int RECORD_BYTES =
-      ceil_div(ZEROS_AT + MMA_ROWS * Format::GROUPS * Format::HAS_ZEROS, LINE_BYTES) * LINE_BYTES;
+  static constexpr int VECTORS = Format::BITS / 2, SCALES_AT = VECTORS * THREADS * 16;
+  static constexpr int ZEROS_AT = SCALES_AT + ROWS * Format::GROUPS * SCALE_BYTES;
+  static constexpr int END = ZEROS_AT + ROWS * Format::GROUPS * Format::HAS_ZEROS;
+  static constexpr int RECORD_BYTES = ceil_div(END, LINE_BYTES) * LINE_BYTES;
 
   AUTOGEMM_DEVICE void load(const uint8_t* record) {
-    const int thread = threadIdx.x % WARPGROUP;
+    const int thread = threadIdx.x % THREADS;
 #pragma unroll
-    for (int i = 0; i < VECTORS; ++i) codes_[i].load(record, i * WARPGROUP + thread);
+    for (int i = 0; i < VECTORS; ++i) codes_[i].load(record, i * THREADS + thread);
     if constexpr (SCALE_BYTES > 0) scales_.load(record + SCALES_AT, thread / 4);
     if constexpr (Format::HAS_ZEROS) zeros_.load(record + ZEROS_AT, thread / 4);
   }

@@ -6,7 +6,7 @@
 namespace autogemm {
 
 struct SameRows {
-  static constexpr bool IS_GROUPED = false;
+  static constexpr bool IS_GROUPED = false, IS_ROUTED = false;
 
   template <class Fusion>
   void describe(Host&, const EpilogueArguments<Fusion>&) {}
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(SORT_THREADS)
 // their B. The GEMM then runs as a grouped one, which gathers its rows of A and scatters those of the output.
 template <class Element, int SLOT, int TOP>
 struct RoutedRows {
-  static constexpr bool IS_GROUPED = true;
+  static constexpr bool IS_GROUPED = true, IS_ROUTED = true;
   int32_t* sorted;  // the rows of the output, in the order of the groups
   const uint8_t* a;
   uint32_t a_pitch;  // in bytes

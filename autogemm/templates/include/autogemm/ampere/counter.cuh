@@ -1,0 +1,40 @@
+// Counts arrivals in a word of workspace that nobody has cleared, since that would take a launch.
+//
+// It counts from a tag that is drawn for each call, and any other value stands for none. Old bytes pass for a count
+// with odds of 2^-61. The last to arrive wipes it, since the replays of a graph all have one tag.
+#pragma once
+
+#include <time.h>
+
+#include "autogemm/common/ptx.cuh"
+
+namespace autogemm::ampere {
+
+constexpr int FAN_IN = 8;  // the most arrivals
+
+struct Counter {
+  unsigned long long* word;
+  uint64_t tag;
+
+  static uint64_t draw_tag() {
+    timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (now.tv_sec * uint64_t{1000000000} + now.tv_nsec) * 0x9E3779B97F4A7C15;
+  }
+
+  // Each opens it before it arrives, with what it read there at any time before.
+  AUTOGEMM_DEVICE void open(uint64_t seen) const {
+    if (seen - tag >= FAN_IN) atomicCAS(word, seen, tag);  // fails only if another has opened it meanwhile
+  }
+
+  // Gives how many came before. This thread then sees all that they had written or seen.
+  AUTOGEMM_DEVICE int arrive() const {
+    uint64_t before;
+    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
+    return before - tag;
+  }
+
+  AUTOGEMM_DEVICE void wipe() const { *word = ~tag; }
+};
+
+}  // namespace autogemm::ampere
