@@ -246,6 +246,8 @@ def main() -> None:
     for name in options.cases:
         if options.alone:
             print(f"{name}, {options.alone}: {CASES[name](options.alone)}", flush=True)
+            if autogemm := sys.modules.get(OURS):
+                print(f"{name}: {str(autogemm.summary()).splitlines()[0]}", flush=True)
             return
         for backend in (OURS,) if name in ("training", "eager", "settled", "memory") else ("inductor", OURS):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

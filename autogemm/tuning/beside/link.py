@@ -54,6 +54,7 @@ class Link:
         return self._process[1]
 
     def send(self, request: Request, listener: Listener = lambda _: None) -> None:
+        logger().debug("the tuner's next %s: %s", request.work, "; ".join(map(str, request.spans)))
         with self._closing_if_interrupted():
             self.start().send(request)
             self._request, self.listener = request, listener
