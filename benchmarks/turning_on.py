@@ -12,6 +12,8 @@ These are whole jobs, timed from outside: from empty caches, and again from thos
 
 lora, lora_compiled: Llama 3.2 1B with adapters of rank 16, at a new length in each step
 embeddings:          BERT-base, compiled, with a new batch and length in each step
+
+cuDNN's attention is off. It makes a plan for each new length, which takes long enough to hide our costs.
 """
 
 import argparse
@@ -245,6 +247,7 @@ def main() -> None:
     options = parser.parse_args()
     for name in options.cases:
         if options.alone:
+            torch.backends.cuda.enable_cudnn_sdp(False)
             print(f"{name}, {options.alone}: {CASES[name](options.alone)}", flush=True)
             if autogemm := sys.modules.get(OURS):
                 print(f"{name}: {str(autogemm.summary()).splitlines()[0]}", flush=True)

@@ -91,11 +91,15 @@ class Builder:
         return futures
 
     def _batches(self, jobs: list[Job]) -> list[list[Job]]:
-        """As many files as can build at once, but never so many that each is mostly its headers."""
+        """As many files as can build at once, but never so many that each is mostly its headers.
+
+        The jobs that are ahead of these count too: behind a queue, fewer files end sooner.
+        """
         cost, largest = jobs[0].source.cost, self._backend(jobs[0].source.compiler).largest_batch
         smallest = 3 if cost.seconds > 4 * cost.seconds_each else 1
         at_once = self._admission.capacity(cost.gigabytes + smallest * cost.gigabytes_each)
-        size = min(max(math.ceil(len(jobs) / at_once), smallest), largest)
+        queued = len(jobs) if smallest > 1 else sum(not future.done() for future in self._futures.values())
+        size = min(max(math.ceil(queued / at_once), smallest), largest)
         return [jobs[start : start + size] for start in range(0, len(jobs), size)]
 
     def _build(self, jobs: list[Job]) -> None:

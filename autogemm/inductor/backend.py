@@ -1,5 +1,6 @@
 """The ways in: `backend="autogemm"` and `options=autogemm.options()`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,9 +69,17 @@ def compile_graph(
     return compile_fx(graph, example_inputs, config_patches=patches)
 
 
+def _preview(graph: torch.fx.Graph) -> None:
+    has_our_pass = any(isinstance(each, Pass) for each in _listed(getattr(config, _SLOT)))
+    if has_our_pass and not (support.steps_aside() or serving.server or settings.batch_invariant()):
+        from autogemm.inductor import passes
+
+        passes.build_ahead(graph)
+
+
 _options = options
 callback_handler.register_start_callback(tuning.expect)  # Dynamo takes as long as the worker to start
-when_imported("torch._inductor.compile_fx", guessing.install)
+when_imported("torch._inductor.compile_fx", functools.partial(guessing.install, _preview))
 
 
 def _is_option(name: str) -> bool:
@@ -82,9 +91,13 @@ def _is_option(name: str) -> bool:
     return True
 
 
+def _listed(passes: Any) -> list[Any]:
+    return list(passes) if isinstance(passes, list | tuple) else [passes] if passes else []
+
+
 def _after(theirs: Any, descends: bool) -> Any:
     """The user's passes, then ours. Given options that we made, it keeps only one of ours."""
-    listed = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+    listed = _listed(theirs)
     if listed and isinstance(listed[-1], Pass):
         ours = listed.pop()
         listed, descends = [*listed, *ours.before], descends or ours.descends

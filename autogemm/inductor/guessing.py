@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch._inductor import config
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from autogemm import settings
 from autogemm.inductor.caching import or_stock
@@ -24,10 +24,20 @@ MOST_NODES = 1500  # Inductor takes longer over a larger graph than the tuner do
 _checks: ContextVar[list[Callable[[], bool]] | None] = ContextVar("checks", default=None)
 
 
-def install(compile_fx: Any) -> None:
-    """Given Inductor's module of that name. A torch that lacks this step waits for the tuner."""
-    if theirs := getattr(compile_fx, "fx_codegen_and_compile", None):
-        compile_fx.fx_codegen_and_compile = functools.wraps(theirs)(functools.partial(_compile, theirs))
+def install(preview: Callable[[Graph], None], compile_fx: Any) -> None:
+    """Given Inductor's module of that name. A torch that lacks these steps waits for the tuner.
+
+    `preview` sees an inference graph that suits a guess, a second or more before our pass does.
+    """
+
+    def forward(theirs: Callable[..., Any], module: GraphModule, *args: Any, **keywords: Any) -> Any:
+        if keywords.get("is_inference") and _suits(module):
+            preview(module.graph)
+        return theirs(module, *args, **keywords)
+
+    for name, ours in (("compile_fx_forward", forward), ("fx_codegen_and_compile", _compile)):
+        if theirs := getattr(compile_fx, name, None):
+            setattr(compile_fx, name, functools.wraps(theirs)(functools.partial(ours, theirs)))
 
 
 def may_begin() -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,20 +25,37 @@ from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import contest
-from autogemm.inductor.values import aten, same, value
+from autogemm.inductor.values import RESHAPES, aten, same, value
+from autogemm.log import or_torch
 from autogemm.problem.span import Span
 from autogemm.runtime import invariance
+from autogemm.tuning import awaited
 
 
 def optimize(graph: Graph) -> None:
     is_invariant = settings.batch_invariant()
     guard = contextlib.nullcontext() if is_invariant else or_stock("work on a graph")
     with guard, _disable_current_modes():
-        gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
-        for where in dict.fromkeys(value(node).device for node in gemms):
-            if device := tuning.served_device(where):
-                _prepare(graph, [node for node in gemms if value(node).device == where], device)
-                (_make_invariant if is_invariant else _optimize)(graph, where, device)
+        for where, device, gemms in _by_device(graph):
+            _prepare(graph, gemms, device)
+            (_make_invariant if is_invariant else _optimize)(graph, where, device)
+
+
+def build_ahead(graph: Graph) -> None:
+    """Starts the builds that `optimize` will likely ask for, given a graph before Inductor's passes."""
+    with or_torch("tune"), _disable_current_modes():
+        graph = copy.deepcopy(graph)
+        for view in [node for node in graph.nodes if node.target in RESHAPES]:
+            view.target = aten.reshape.default  # as those passes will leave it
+        for where, device, _ in _by_device(graph):
+            awaited.build_ahead(_Findings(graph, where, device).jobs, device)
+
+
+def _by_device(graph: Graph) -> Iterator[tuple[torch.device, Device, list[Node]]]:
+    gemms = [node for node in graph.nodes if node.target in sites.READERS or is_sum_of_products(node)]
+    for where in dict.fromkeys(value(node).device for node in gemms):
+        if device := tuning.served_device(where):
+            yield where, device, [node for node in gemms if value(node).device == where]
 
 
 def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
@@ -57,63 +74,75 @@ def _prepare(graph: Graph, gemms: Sequence[Node], device: Device) -> None:
                     rewriter.to_reduction(node)
 
 
-def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
-    products = [site for site in map(sites.read, graph.nodes) if site and value(site.node).device == where]
-    calls = {site.node: call for site in products if (call := site.call())}
-    products = [site for site in products if site.node in calls]
-    fusions = []
-    if may_fuse := config.epilogue_fusion and not config.emulate_precision_casts:
-        with or_stock("look for fusions"):
-            fusions = Finder(graph, products, functools.partial(contest.is_promising, device=device)).find()
-    recalled = {id(x): verdict for x in fusions if (verdict := contest.recalled(x, device))}
-    new = [fusion for fusion in fusions if id(fusion) not in recalled]
-    fused = {site.node for fusion in fusions for site in fusion.products}
-    jobs = [job for node, call in calls.items() if node not in fused for job in call.to_tune(device)]
-    jobs += [Span.exactly(call.problem) for fusion in new for call in contest.to_tune(fusion)]
-    rehearse = functools.partial(contest.rehearse, new, device)
+class _Findings:
+    """A graph's GEMMs on one device, the fusions among them, and what must be tuned to decide on those."""
 
-    if guessing.may_begin() and tuning.start(jobs, device, rehearse):
+    def __init__(self, graph: Graph, where: torch.device, device: Device) -> None:
+        read = [site for site in map(sites.read, graph.nodes) if site and value(site.node).device == where]
+        self.calls = {site.node: call for site in read if (call := site.call())}
+        self.products = [site for site in read if site.node in self.calls]
+        self.fusions: list[Fusion] = []
+        if _may_fuse():
+            with or_stock("look for fusions"):
+                is_promising = functools.partial(contest.is_promising, device=device)
+                self.fusions = Finder(graph, self.products, is_promising).find()
+        self.recalled = {id(x): verdict for x in self.fusions if (verdict := contest.recalled(x, device))}
+        self.new = [fusion for fusion in self.fusions if id(fusion) not in self.recalled]
+        self.plain = self._outside(self.fusions)
+        self.jobs = [job for site in self.plain for job in self.calls[site.node].to_tune(device)]
+        self.jobs += [Span.exactly(call.problem) for fusion in self.new for call in contest.to_tune(fusion)]
+
+    def apply(self, graph: Graph, verdicts: Sequence[tuple[Fusion, str]]) -> list[Call]:
+        """Rewrites the graph as its races have ended, and gives the calls that it then has."""
+        changes = [(fusion, verdict) for fusion, verdict in verdicts if verdict != UNFUSED]
+        plain = self._outside([fusion for fusion, _ in changes])
+        with Rewriter(graph) as rewriter:
+            for fusion, verdict in changes:
+                if verdict == FUSED:
+                    rewriter.fuse(replace(fusion, call=replace(fusion.call, race=contest.name_of(fusion))))
+                else:
+                    for site in fusion.products:
+                        rewriter.to_reduction(site.node)
+            for site in plain:
+                if site.is_direct:
+                    rewriter.fuse(Fusion.alone(site, self.calls[site.node]))
+        return [*(self.calls[x.node] for x in plain), *(x.call for x, verdict in changes if verdict == FUSED)]
+
+    def _outside(self, fusions: Sequence[Fusion]) -> list[Site]:
+        replaced = {site.node for fusion in fusions for site in fusion.products}
+        return [site for site in self.products if site.node not in replaced]
+
+
+def _may_fuse() -> bool:
+    return config.epilogue_fusion and not config.emulate_precision_casts
+
+
+def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
+    found = _Findings(graph, where, device)
+    open_races = [fusion for fusion in found.new if not contest.is_favourite(fusion)]
+    if guessing.may_begin() and tuning.start(
+        found.jobs, device, lambda: contest.rehearse(open_races, device)
+    ):
         twin = copy.deepcopy(graph)
-        _apply(graph, products, calls, [(x, recalled.get(id(x), FUSED)) for x in fusions])
+        found.apply(graph, [(x, found.recalled.get(id(x), FUSED)) for x in found.fusions])
         guessing.holds_if(functools.partial(_comes_to, _outline(graph), twin, V.fake_mode, where, device))
         return
-    tuning.tune_missing(jobs, device, rehearse)
+    tuning.tune_missing(found.jobs, device, lambda: contest.rehearse(found.new, device))
     singles = [
-        Fusion.alone(site, calls[site.node])
-        for site in products
-        if site.node not in fused and _is_stock_reduction(site.node, device)
+        Fusion.alone(x, found.calls[x.node]) for x in found.plain if _is_stock_reduction(x.node, device)
     ]
     # All are raced before any is applied, while each still refers to the graph that it was found in.
     verdicts = []
-    for fusion in (*fusions, *singles):
+    for fusion in (*found.fusions, *singles):
         with or_stock("race a fusion"):
             may_reduce = all(_is_stock_reduction(site.node, device) for site in fusion.products)
-            verdicts.append((fusion, recalled.get(id(fusion)) or contest.winner(fusion, device, may_reduce)))
+            verdict = found.recalled.get(id(fusion)) or contest.winner(fusion, device, may_reduce)
+            verdicts.append((fusion, verdict))
     # Only what has won is worth a whole range.
-    kept = _apply(graph, products, calls, verdicts)
+    kept = found.apply(graph, verdicts)
     tuning.tune_missing([job for call in kept for job in call.to_tune(device)], device)
-    if may_fuse:
+    if _may_fuse():
         _fuse_norms(graph, where, device)
-
-
-def _apply(
-    graph: Graph, products: Sequence[Site], calls: Mapping[Node, Call], verdicts: Sequence[tuple[Fusion, str]]
-) -> list[Call]:
-    """Rewrites the graph as its races have ended, and gives the calls that it then has."""
-    changes = [(fusion, verdict) for fusion, verdict in verdicts if verdict != UNFUSED]
-    replaced = {site.node for fusion, _ in changes for site in fusion.products}
-    plain = [site for site in products if site.node not in replaced]
-    with Rewriter(graph) as rewriter:
-        for fusion, verdict in changes:
-            if verdict == FUSED:
-                rewriter.fuse(replace(fusion, call=replace(fusion.call, race=contest.name_of(fusion))))
-            else:
-                for site in fusion.products:
-                    rewriter.to_reduction(site.node)
-        for site in plain:
-            if site.is_direct:
-                rewriter.fuse(Fusion.alone(site, calls[site.node]))
-    return [*(calls[x.node] for x in plain), *(x.call for x, verdict in changes if verdict == FUSED)]
 
 
 def _comes_to(

@@ -60,6 +60,14 @@ def start(jobs: Iterable[Span], device: Device, budget: float | None, meanwhile:
     return False
 
 
+def build_ahead(jobs: Iterable[Span], device: Device) -> None:
+    """Starts the builds of those that are missing, and returns at once. A budget would not bound them."""
+    with or_torch("tune"):
+        if may_tune(device) and settings.budget() is None and (wanted := _missing(jobs, device)[1]):
+            with noting_trouble(device), (tuner := link.to(device)).lock:
+                tuner.build_ahead(wanted)
+
+
 def finish(device: Device) -> None:
     with or_torch("tune"), noting_trouble(device), (tuner := link.to(device)).lock:
         tuner.finish()

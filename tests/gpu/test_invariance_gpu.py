@@ -67,7 +67,7 @@ def digests(sort, seed):
 
 def in_processes(sort, folder, built, *modes):
     """They share only the kernels that are `built`."""
-    built.mkdir(exist_ok=True)
+    built.mkdir(parents=True, exist_ok=True)
     for seed in range(len(modes)):
         (folder / str(seed)).mkdir()
         (folder / str(seed) / "binaries").symlink_to(built)

@@ -25,7 +25,7 @@ ENGINE = """
 import json, sys
 import autogemm
 from autogemm.integrations.vllm import packed, rivals
-from autogemm.tuning import serving
+from autogemm.runtime import serving
 from vllm import LLM, SamplingParams
 
 rivals.MARGIN = 0  # ours runs wherever it gives vLLM's values

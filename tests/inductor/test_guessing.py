@@ -2,6 +2,7 @@
 
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ from autogemm.cache import store
 from autogemm.inductor import guessing
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.codegen import lowering
-from autogemm.inductor.select import contest
+from autogemm.inductor.select import contest, standalone
 from autogemm.tuning import api
 from autogemm.tuning.beside import link
 
@@ -135,9 +136,20 @@ def test_other_graphs_wait(tries, monkeypatch, how):
     assert tries == [False]
 
 
-def test_a_real_decoder_is_compiled_once(fastest, tries):
+@pytest.mark.parametrize(("winner", "compiles"), [(contest.FUSED, 0), (contest.UNFUSED, 1)])
+def test_a_favourite_meets_inductors_code_only_if_it_loses_to_the_gemms_alone(
+    fastest, monkeypatch, winner, compiles
+):
+    fastest(winner)
+    monkeypatch.setattr(standalone, "compiled", spy := mock.Mock(wraps=standalone.compiled))
+    check(mlp, *operands())
+    assert spy.call_count == compiles
+
+
+def test_a_real_decoder_is_built_ahead_and_compiled_once(fastest, tries, monkeypatch):
     from transformers import Qwen2Config, Qwen2Model
 
+    monkeypatch.setattr(api, "run_each", spy := mock.Mock(wraps=api.run_each))
     fastest(contest.FUSED)
     sizes = Qwen2Config(
         vocab_size=64,
@@ -151,3 +163,5 @@ def test_a_real_decoder_is_compiled_once(fastest, tries):
     with torch.no_grad():
         code = check(lambda tokens: model(tokens, use_cache=False)[0], tokens)
     assert tries == [True] and code.count("silu(acc) * up") == 1
+    built, searched = spy.call_args_list
+    assert built.kwargs["compile_only"] and built.args[0] == searched.args[0]

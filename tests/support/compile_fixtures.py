@@ -56,11 +56,12 @@ def fixed_times(monkeypatch, tuner_in_a_thread):
 
 @pytest.fixture
 def tunings(monkeypatch, planted, tuner_in_a_thread):
-    """The spans of each call of the tuner, with each exact one as its problem."""
+    """The spans of each search of the tuner, with each exact one as its problem."""
     calls, run = [], api.run_each
 
     def noting(work, *args, **more):
-        calls.extend([span.problem if span.exact else span for span in spans] for spans in work.values())
+        if not more.get("compile_only"):
+            calls.extend([span.problem if span.exact else span for span in spans] for spans in work.values())
         return run(work, *args, **more)
 
     monkeypatch.setattr(api, "run_each", noting)

@@ -55,10 +55,10 @@ def rivals(fusion: Fusion) -> list[Call]:
 
 def to_tune(fusion: Fusion) -> list[Call]:
     """What its race needs."""
-    return [fusion.call, *(() if _is_favourite(fusion) else rivals(fusion))]
+    return [fusion.call, *(() if is_favourite(fusion) else rivals(fusion))]
 
 
-def _is_favourite(fusion: Fusion) -> bool:
+def is_favourite(fusion: Fusion) -> bool:
     """With few rows, a launch that is saved outweighs what tuning the plain GEMMs could add to their side.
 
     So it races them as stock runs them, and they are tuned only if it loses. On packed weights, torch is too
@@ -81,24 +81,31 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     problem, plain = fusion.call.problem, rivals(fusion)
     results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
     own, *theirs = [report.kernel_of(x) if x and x.is_finished else None for x in results]
-    if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or _is_favourite(fusion)):
+    if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or is_favourite(fusion)):
         return UNFUSED
     is_fusion = fusion.site != fusion.products[0]
     names = [FUSED] * (is_fusion and own != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
 
-    def key(kernels: Sequence[str | None]) -> object:
-        return names, [own, *kernels], [str(call.problem) for call in plain], fusion.has_own_kernel
+    def key(kernels: Sequence[str | None], has_tail: bool = fusion.has_own_kernel) -> object:
+        return names, [own, *kernels], [str(call.problem) for call in plain], has_tail
 
     # A race that has been run against tuned rivals stands.
-    is_stock = _is_favourite(fusion) and not race.recall(device, race.name_of(problem, key(theirs)))
-    enter = functools.partial(_enter, fusion, plain, names, is_stock)
-    kernels = ["torch"] * len(plain) if is_stock else theirs
-    if not (times := race.race(problem, device, key(kernels), enter) if names[1:] else {UNFUSED: 1.0}):
+    is_stock = is_favourite(fusion) and not race.recall(device, race.name_of(problem, key(theirs)))
+
+    def raced(has_tail: bool) -> Times:
+        entrant = replace(fusion, has_own_kernel=has_tail)
+        enter = functools.partial(_enter, entrant, plain, names, is_stock)
+        kernels = ["torch"] * len(plain) if is_stock else theirs
+        times = race.race(problem, device, key(kernels, has_tail), enter) if names[1:] else {UNFUSED: 1.0}
+        saved_us = _saved_us(entrant, device) if is_fusion else 0
+        return {name: time + saved_us * (name != FUSED) for name, time in (times or {}).items()}
+
+    # Inductor takes most of a second over what follows the GEMMs, and a favourite often beats them alone.
+    times = raced(has_tail=False) if is_stock and names == [FUSED, UNFUSED] else {}
+    if not (times and _best(times) == FUSED) and not (times := raced(fusion.has_own_kernel)):
         return UNFUSED
-    if is_fusion:
-        times = {name: time + _saved_us(fusion, device) * (name != FUSED) for name, time in times.items()}
-        for name in {name_of(fusion), _at_any_size(fusion)}:
-            race.remember(problem, device, name, {x: times[x] for x in times if x != REDUCTION})
+    for name in {name_of(fusion), _at_any_size(fusion)} if is_fusion else ():
+        race.remember(problem, device, name, {x: times[x] for x in times if x != REDUCTION})
     labels, best = {FUSED: f"fused {own}", UNFUSED: UNFUSED if is_fusion else own}, _best(times)
     if names[1:]:
         report.log(

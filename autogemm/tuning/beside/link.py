@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe
 
 import torch
@@ -17,6 +17,7 @@ from autogemm.compiler.processes import Child, python_module
 from autogemm.device import Device, driver
 from autogemm.errors import ToolchainError
 from autogemm.log import logger, warn_once
+from autogemm.problem.span import Span
 from autogemm.runtime import host, journal
 from autogemm.tuning.beside import notice
 from autogemm.tuning.beside.messages import Done, Logged, Pause, Picked, Request
@@ -58,6 +59,12 @@ class Link:
         with self._closing_if_interrupted():
             self.start().send(request)
             self._request, self.listener = request, listener
+
+    def build_ahead(self, spans: Sequence[Span]) -> None:
+        """For a search that is about to be asked for. A tuner that is at work has no cores to spare."""
+        if self.listener is None:
+            with self._closing_if_interrupted():
+                self.start().send(Request("build", spans, is_awaited=True))
 
     def attend(self) -> None:
         """Reads what the tuner has said, and pauses if it has asked and the program can afford to."""

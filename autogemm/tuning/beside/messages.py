@@ -8,7 +8,8 @@ from autogemm.cache.results import Trial
 from autogemm.problem.span import Span
 
 # survey: time only torch's call. pick: verify the cost model's first choice. search: tune.
-Work = Literal["survey", "pick", "search"]
+# build: only build what a search would, which needs no GPU and gets no answer.
+Work = Literal["survey", "pick", "search", "build"]
 
 
 class Request(NamedTuple):

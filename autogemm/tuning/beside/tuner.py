@@ -43,6 +43,10 @@ class Tuner(Machines, logging.Handler):
             if not isinstance(request := self._receive(), Request):
                 continue  # a pause that was granted ahead, and never needed
             self._is_awaited, self._quiet_until = request.is_awaited, 0
+            if request.work == "build":
+                with contextlib.suppress(Exception):  # the search that follows says why
+                    self._search(request)
+                continue
             try:
                 {"survey": self._survey, "pick": self._pick, "search": self._search}[request.work](request)
             except Exception as error:
@@ -57,6 +61,7 @@ class Tuner(Machines, logging.Handler):
             self,
             effort=settings.effort() or "quick",
             budget=request.budget,
+            compile_only=request.work == "build",
             every_gpu=False,
             observer=self._tell,
         )
