@@ -19,6 +19,7 @@ cuDNN's attention is off. It makes a plan for each new length, which takes long 
 import argparse
 import functools
 import itertools
+import operator
 import os
 import random
 import subprocess
@@ -27,7 +28,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from statistics import geometric_mean, mean
+from statistics import geometric_mean, mean, stdev
 
 import torch
 import torch.nn.functional as F
@@ -97,7 +98,8 @@ def accelerate(model: torch.nn.Module, backend: str) -> torch.nn.Module:
 def training(backend: str, is_compiled: bool = True) -> str:
     """Stock's steps take turns with ours, since two processes differ by more than the two do.
 
-    Each has lengths of its own, 8 from the other's: cuBLAS takes long over a size only the first time.
+    cuBLAS takes long over a size only the first time, so each has lengths of its own. The two of a step fill
+    the same tiles, and each side goes first, and has the longer, equally often.
     """
     import autogemm
 
@@ -113,25 +115,29 @@ def training(backend: str, is_compiled: bool = True) -> str:
     if is_compiled:  # Dynamo knows a function by its line, and would share what it learns of the sizes
         models[0] = torch.compile(lambda x: loss(x), backend=backend)
         models[1] = torch.compile(lambda x: loss(x))
-    draw = random.Random(0)
-    pairs = [draw.sample((16 * i, 16 * i + 8), 2) for i in draw.sample(range(32, 512), 403)]
+    torch.empty(16 << 30, dtype=torch.uint8, device="cuda")  # or either may pay for the allocator's growth
+    steps = list(enumerate(random.Random(0).sample(range(512, 8192, 8), 403)))
 
-    def step(pair: list[int]) -> list[float]:
-        def one(index: int) -> float:
-            return seconds(lambda: models[index](randn(pair[index], 1024)).backward())
+    def step(number: int, base: int) -> list[float]:
+        def one(side: int) -> float:
+            length = base + 2 + 4 * ((side + number // 2) % 2)
+            return seconds(lambda: models[side](randn(length, 1024)).backward())
 
-        times = {index: one(index) for index in sorted((0, 1), key=pair.__getitem__)}  # either may go first
+        times = {side: one(side) for side in (number % 2, 1 - number % 2)}
         return [times[0], times[1]]
 
-    def means(some: list[list[int]]) -> str:
-        return "{:.2f} ms against {:.2f}".format(
-            *(mean(times) * 1e3 for times in zip(*map(step, some), strict=True))
-        )
+    def means(some: list[tuple[int, int]]) -> str:
+        times = [[each * 1e3 for each in step(*x)] for x in some]
+        ours, stock = map(mean, zip(*times, strict=True))
+        error = stdev(itertools.starmap(operator.sub, times)) / len(times) ** 0.5
+        return f"{ours:.2f} ms against {stock:.2f} (the difference ± {error:.2f})"
 
-    first = ", ".join(f"{ours:.1f} s against {stock:.1f}" for ours, stock in map(step, pairs[:3]))
+    first = ", ".join(
+        f"{ours:.1f} s against {stock:.1f}" for ours, stock in itertools.starmap(step, steps[:3])
+    )
     return (
-        f"first steps {first}; new lengths {means(pairs[3:203])}; wait() {seconds(autogemm.wait):.1f} s; "
-        f"other new lengths {means(pairs[203:])}; those again {means(pairs[203:])}"
+        f"first steps {first}; new lengths {means(steps[3:203])}; wait() {seconds(autogemm.wait):.1f} s; "
+        f"other new lengths {means(steps[203:])}; those again {means(steps[203:])}"
     )
 
 

@@ -16,6 +16,7 @@ from startup import fork_server
 
 from autogemm import cache, device, families, log
 from autogemm.cache import lookup, store
+from autogemm.tuning.shortlist import PRESETS, Effort
 
 pytest_plugins = ["parallel"]
 
@@ -100,6 +101,7 @@ def kernels_at_once(monkeypatch, request):
     if request.node.get_closest_marker("gpu") and "as_a_user" not in request.fixturenames:
         request.getfixturevalue("tuner_in_a_thread")
         monkeypatch.setattr("autogemm.tuning.on_demand._waits", lambda *_: True)
+        monkeypatch.setitem(PRESETS, "quick", Effort(fast_kernels=3))  # test_differential.py tries them all
         monkeypatch.setattr("autogemm.tuning.beside.paused._MOST_NOISE", 1e9)
         monkeypatch.setattr("autogemm.tuning.cost._THIN", 0)
         monkeypatch.setattr("autogemm.tuning.cost._SHORT_US", 0)
