@@ -27,7 +27,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean, mean, stdev
 
 import torch
@@ -211,8 +211,13 @@ def lora(backend: str, is_compiled: bool = False) -> str:
         optimizer.step()
         optimizer.zero_grad()
 
-    lengths = random.Random(0).sample(range(200, 513), 300)
-    return f"its steps took {seconds(lambda: list(map(step, lengths))):.1f} s"
+    return in_steps(step, random.Random(0).sample(range(200, 513), 300))
+
+
+def in_steps(step: Callable[[int], None], arguments: Sequence[int]) -> str:
+    """The first two hold any compiles."""
+    first, rest = (seconds(lambda: list(map(step, some))) for some in (arguments[:2], arguments[2:]))  # noqa: B023
+    return f"two steps took {first:.1f} s, and the rest {rest:.1f} s"
 
 
 def lora_compiled(backend: str) -> str:
@@ -231,7 +236,7 @@ def embeddings(backend: str) -> str:
         tokens = torch.randint(30000, (draw.randint(2, 32), draw.randint(16, 256)), device="cuda")
         model(tokens).pooler_output.cpu()
 
-    return f"its steps took {seconds(lambda: list(map(step, range(6000)))):.1f} s"
+    return in_steps(step, range(6000))
 
 
 def tune(backend: str) -> str:

@@ -107,12 +107,17 @@ class Fallback:
         if signature.scaling:
             products = (self._scaled(given, name, None, dtype) for name in ("b0", "b1")[: signature.b_count])
             return dict(zip((ACC, UP), products, strict=False))
-        if signature.gated:  # the gate can lie in the output until the last step
-            spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
+        if len(bs) == 1:
+            return {ACC: _matmul(a, bs[0], dtype, out if outputs == (ACC,) else None)}
+        # A product can lie in the output until the last step.
+        spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
+        if signature.gated:
             return {ACC: _matmul(a, bs[0], dtype, spare), UP: _matmul(a, bs[1], dtype)}
-        if len(bs) > 1:
+        if spare is None or not (spare.dim() == a.dim() == 2 and spare.dtype is a.dtype is dtype):
             return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
-        return {ACC: _matmul(a, bs[0], dtype, out if outputs == (ACC,) else None)}
+        for b, columns in zip(bs, spare.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
+            stock.mm(a, b, out=columns)
+        return {ACC: spare}
 
     def _matrices(self, given: Named) -> list[Tensor]:
         """Each B as plain (K, N) values. Packed parts share their rows' scales, and so become one."""
