@@ -76,7 +76,7 @@ def test_a_fusion_that_loses_is_not_made_nor_raced_again(fastest):
         torch._dynamo.reset()
         code = check(block, *block_operands())
         assert code.count(OURS) == 8 and "cpp_fused" in code
-    assert len(races) == 3
+    assert len(races) == 5  # two of them first met the GEMMs alone
 
 
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest, monkeypatch):
