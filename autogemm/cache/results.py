@@ -158,6 +158,11 @@ class Result:
         """Whether a search has run to its end, on a machine that was in order."""
         return bool(self.searched)
 
+    @property
+    def is_decided(self) -> bool:
+        """Whether it is known if a kernel beats torch. An unfinished search may yet find a faster one."""
+        return self.is_finished or bool(self.kernels)
+
     def covers(self, families: Collection[str], effort: str) -> bool:
         """Whether a search of `families` at `effort` would add nothing."""
         enough = EFFORTS[EFFORTS.index(effort) :]

@@ -30,7 +30,6 @@ from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import arrange
-from autogemm.tuning import awaited
 from autogemm.tuning.cost import can_repay
 from autogemm.tuning.timer import Contender
 
@@ -68,7 +67,7 @@ def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
     times = None if is_static(example(head.target).shape[0]) else race.recall(device, at_any_size)
     if not times:
         tuning.tune_missing(jobs := [Span.exactly(x) for x in problems if can_repay(x, device)], device)
-        if settings.mode() == "tune" and any(awaited.is_missing(job, device) for job in jobs):
+        if settings.mode() == "tune" and any(tuning.is_missing(job, device) for job in jobs):
             return False
         enter = functools.partial(_enter, head, needs, metas, options)
         if not (times := race.race(problem, device, (key, len(metas[-1])), enter)):

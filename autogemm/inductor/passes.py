@@ -43,12 +43,15 @@ def optimize(graph: Graph) -> None:
 
 def build_ahead(graph: Graph) -> None:
     """Starts the builds that `optimize` will likely ask for, given a graph before Inductor's passes."""
+    inputs = map(value, graph.find_nodes(op="placeholder"))
+    if any(isinstance(x, torch.SymInt) for x in inputs):  # mostly a recompile, which waits for nothing
+        return
     with or_torch("tune"), _disable_current_modes():
         graph = copy.deepcopy(graph)
         for view in [node for node in graph.nodes if node.target in RESHAPES]:
             view.target = aten.reshape.default  # as those passes will leave it
         for where, device, _ in _by_device(graph):
-            awaited.build_ahead(_Findings(graph, where, device).jobs, device)
+            awaited.build_ahead(_Findings(graph, where, device).jobs, device, tuning.hurries())
 
 
 def _by_device(graph: Graph) -> Iterator[tuple[torch.device, Device, list[Node]]]:

@@ -43,16 +43,26 @@ def wants_whole_ranges() -> bool:
     return bool(serving.server) or settings.mode() == "record"
 
 
+def hurries() -> bool:
+    """Whether a compile may leave the rest of its searches to be done beside the program."""
+    is_directed = settings.effort() or settings.families() or settings.batch_invariant()
+    return settings.mode() == "tune" and not (is_directed or wants_whole_ranges())
+
+
+def is_missing(job: Span, device: Device) -> bool:
+    return awaited.is_missing(job, device, hurries())
+
+
 def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None] | None = None) -> None:
     with spending():
-        is_done = awaited.tune_missing(jobs, device, seconds_left(), meanwhile)
+        is_done = awaited.tune_missing(jobs, device, seconds_left(), meanwhile, hurries())
     if not is_done and settings.mode() == "tune":
         caching.leave_uncached()
 
 
 def start(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None]) -> bool:
     """As `awaited.start`. A server's graph waits for whole ranges, which outlast any compile."""
-    return not serving.server and awaited.start(jobs, device, seconds_left(), meanwhile)
+    return not serving.server and awaited.start(jobs, device, seconds_left(), meanwhile, hurries())
 
 
 def finish(device: Device) -> None:

@@ -213,11 +213,11 @@ BARE, BIASED = (linear_gemm(has_bias, None, False, None) for has_bias in (False,
 
 def _gated_linear(activation: str, packing: Packing | None) -> Gemm:
     checks.activation(activation)
-    return _gated(activation, packing)
+    return gated_gemm(activation, packing)
 
 
 @functools.cache
-def _gated(activation: str, packing: Packing | None) -> Gemm:
+def gated_gemm(activation: str, packing: Packing | None) -> Gemm:
     signature = Signature(epilogue=f"{activation}(acc) * up", b_count=2)
     if packing:
         return gemm_for(replace(signature, b=replace(signature.b, packing=packing)))

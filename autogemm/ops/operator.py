@@ -18,7 +18,7 @@ from autogemm.imports import when_imported
 from autogemm.ops import gradient
 from autogemm.ops.eligibility import PLAIN, is_ours
 from autogemm.ops.gemms import gemm_for, parse
-from autogemm.runtime import host, invariance, stock
+from autogemm.runtime import host, invariance
 from autogemm.runtime.dispatch import Gemm
 from autogemm.runtime.operands import new_outputs
 
@@ -75,25 +75,23 @@ def call_eagerly(gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float]
 
 
 def known_linear(gemm: Gemm, tensors: Sequence[Any]) -> Tensor | None:
-    """`call` for a plain layer, if a recent call had such tensors: they then need no checks.
+    """`call` for a plain or a gated layer, if a recent call had such tensors: they then need no checks.
 
     A model makes hundreds of these in a step. Those of a checkpoint go the long way, in both its passes.
     """
-    if is_compiling() or host.is_overridden():
+    if is_compiling() or host.is_overridden() or host.may_be_recomputed():
         return None
     for x in tensors:
         if type(x) not in PLAIN or x.is_nested:  # torch's guards abort the process on a nested one
             return None
     if needs_grad := host.needs_grad(tensors):
-        if host.may_be_recomputed():
-            return None
         gemm = _choosy(gemm, tensors[0])
-    if gemm.is_torchs(tensors, not needs_grad):
-        return stock.linear(*tensors)
+    if gemm.is_torchs(tensors, is_final=True):
+        return gemm.fallback.as_a_model(*tensors)  # type: ignore[misc]
     if host.is_intercepted() or (outs := gemm.launch(tensors, (), (), True)) is None:
         return None
     if not outs:
-        return stock.linear(*tensors)
+        return gemm.fallback.as_a_model(*tensors)  # type: ignore[misc]
     return _join((gemm, (), outs, _product), *tensors) if needs_grad else outs[0]
 
 

@@ -20,12 +20,15 @@ from autogemm.runtime import abi, host, invariance, journal, launchers, ranges, 
 from autogemm.runtime.fallback import Fallback
 from autogemm.runtime.layouts import Guard, Layout, LayoutReader
 from autogemm.runtime.operands import arrange, new_outputs
-from autogemm.runtime.ranges import Dear, Tuner
+from autogemm.runtime.ranges import Dear, Pending, Tuner
 from autogemm.runtime.routes import UNBOUND, Bound, Route
 
 # A call's place in a compiled graph, after a kernel that lets it start early. After a "fence", no kernel from
 # before that call is in flight; "steady" promises that none since has written the B.
 LaunchOrder = Literal["early", "fence", "steady"]
+
+# Of a call that torch ran: its count of tensors, their test, and the arguments of its `Pending.note`.
+_Torchs = tuple[int, Callable[..., bool], Pending | None, int, int]
 
 _MOST_LAYOUTS = 1 << 12  # only calls in which several sizes vary, as attention's do, ever come near it
 _MOST_RECENT = 16  # more than the shapes of a model's layers
@@ -60,7 +63,7 @@ class Gemm:
         self._has_two_outputs = len(signature.having("out")) == 2
         self._routes: dict[Hashable, Route | None] = {}  # by layout. None: only torch takes such tensors.
         self._recent: tuple[tuple[int, Callable[..., bool], Guard, Route | None], ...] = ()
-        self._torchs: dict[tuple[Shape, Shape], tuple[int, Callable[..., bool], Bound]] = {}  # by A and B
+        self._torchs: dict[tuple[Shape, Shape], _Torchs] = {}  # by A and B
         self.shortcuts: dict[Hashable, Any] = {}  # what callers have made of `bound_for`
         self._all.add(self)
 
@@ -120,7 +123,8 @@ class Gemm:
             if route and is_alike and self._order != "fence":
                 if len(self._torchs) > _MOST_RECENT:
                     self._torchs.clear()
-                self._torchs[given[0].shape, given[1].shape] = count, is_alike, bound
+                pending, version = (met.pending, met.version) if (met := bound.met) else (None, 0)
+                self._torchs[given[0].shape, given[1].shape] = count, is_alike, pending, bound.size, version
             return ()
         if (device_index := route.device_index) >= 0 and device_index != host.current_device():
             with torch.cuda.device(device_index):
@@ -141,17 +145,22 @@ class Gemm:
         journal.totals.saved_us += saved_us
         return results
 
-    def is_torchs(self, given: Sequence[Tensor], is_a_layer: bool = False) -> bool:
+    def is_torchs(self, given: Sequence[Tensor], is_final: bool = False) -> bool:
         """Whether a recent call of just such tensors and outputs went to `fallback`, as this one then may.
 
         That is right for any tensors, so this spares most of the checks, and costs a fifth of `launch`.
-        It overlooks alignment, which may differ between layers, so their checkpoints get no such answer.
+        It overlooks alignment, which may differ between layers, so their checkpoints must not ask.
+        `is_final` says that no checkpoint will repeat the call.
         """
         recent = self._torchs and self._torchs.get(shapes := (given[0].shape, given[1].shape))
-        if not recent or settings.batch_invariant() or (is_a_layer and host.may_be_recomputed()):
+        if not recent or settings.batch_invariant():
             return False
-        count, is_alike, bound = recent
-        if count == len(given) and is_alike(*given) and bound.holds():
+        count, is_alike, pending, size, version = recent
+        if (
+            count == len(given)
+            and is_alike(*given)
+            and (not pending or pending.note(size, version, is_final))
+        ):
             return True
         self._torchs.pop(shapes, None)  # or each call of a winner would come this far
         return False

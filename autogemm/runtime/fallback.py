@@ -9,7 +9,7 @@ from torch import Tensor
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
 from autogemm.problem.signature import GROUPS, Signature
 from autogemm.runtime import eight_bit, groups, host, microscaled, packing, stock
-from autogemm.runtime.evaluate import WRITING, evaluate
+from autogemm.runtime.evaluate import FUNCTIONS, WRITING, evaluate
 from autogemm.runtime.operands import Operands, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
@@ -35,7 +35,7 @@ class Fallback:
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
         self._in_place = None if weights or self._widens else _in_place(signature, self._added)
         self.is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
-        self._one_call = stock.linear if self.is_layer else stock.matmul if signature == Signature() else None
+        self.as_a_model = stock.linear if self.is_layer else _as_a_model(signature, weights)
 
     def __call__(
         self, tensors: Sequence[Tensor], scalars: Sequence[float] = (), outs: Sequence[Tensor] = ()
@@ -46,13 +46,13 @@ class Fallback:
             with torch._C._DisableAutocast():
                 return self(tensors, scalars, outs)
         if (
-            self._one_call
+            self.as_a_model
             and not outs
             and a.dtype is not torch.int8
             and (tensors[1].dim() == 2 or not self._weights)
         ):
             is_mm = not self._weights and a.dim() == tensors[1].dim() == 2  # as matmul finds, more slowly
-            return ((stock.mm if is_mm else self._one_call)(*tensors),)
+            return ((stock.mm if is_mm else self.as_a_model)(*tensors),)
         if outs and self._in_place and self._in_place(tensors, outs):
             return outs
         given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
@@ -190,6 +190,17 @@ def normalized(signature: Signature, a: Tensor, vectors: Sequence[Tensor]) -> Te
     function = torch.nn.functional.rms_norm if signature.norm == "rms" else torch.nn.functional.layer_norm
     flat = (vector.flatten().to(a.dtype) for vector in vectors)
     return function(a, a.shape[-1:], *flat, eps=signature.norm_eps)  # type: ignore[misc, arg-type]
+
+
+def _as_a_model(signature: Signature, weights: bool) -> Callable[..., Tensor] | None:
+    """A bare or a gated product of floats just as a model would write it, which costs the host least."""
+    if signature == Signature():
+        return stock.matmul
+    for name in ACTIVATIONS if weights else ():
+        if signature == Signature(epilogue=f"{name}(acc) * up", b_count=2):
+            activation = FUNCTIONS[name]
+            return lambda x, gate, up: activation(stock.linear(x, gate)) * stock.linear(x, up)
+    return None
 
 
 def _is_safe_in_16_bits(epilogue: Epilogue) -> bool:

@@ -31,8 +31,11 @@ class Pending(Protocol):
     pick: Trial | None  # a verified kernel that serves meanwhile
     version: int  # rises each time that something better is to take over
 
-    def note(self, size: int, version: int) -> bool:
-        """Hears of a call that would use this version. False if a later one is to serve it."""
+    def note(self, size: int, version: int, is_final: bool = False) -> bool:
+        """Hears of a call that would use this version. False if a later one is to serve it.
+
+        `is_final` says that no checkpoint will repeat the call, where the caller knows that.
+        """
 
 
 # Is told of a size that no finished search serves, and which size varies. It may tune that before it returns.
@@ -80,7 +83,9 @@ class Ranges:
         # A server will meet all the smaller sizes, of which a search at one size says little.
         is_enough = found.is_finished and not (serving.server and found.result and found.result.span.exact)
         if is_offered := self._tuner is not None and not is_enough and settings.tunes_or_records():
-            pending = self._tuner(problem, self._varies, device)
+            # An unfinished search at just this size would go on serving it, whatever its cell got.
+            is_begun = found.kernels and found.first == found.last and not serving.server
+            pending = self._tuner(problem, None if is_begun else self._varies, device)
             found = found if pending else stored_range(problem, device, self._varies)
         first, last = (found.first, found.last) if self._varies else (size, size)
         if not found.is_finished:  # the tuner hears of a second size, and then of each further cell

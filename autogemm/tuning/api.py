@@ -18,6 +18,7 @@ from autogemm.problem.span import Span
 from autogemm.tuning.machines import HERE, Machines
 from autogemm.tuning.ray import machines_at
 from autogemm.tuning.session import Progress, Session
+from autogemm.tuning.shortlist import GLANCE
 
 
 def tune(
@@ -88,11 +89,12 @@ def run_each(
     budget: float | None = None,
     families: str | Iterable[str] | None = None,
     compile_only: bool = False,
+    glances: bool = False,
     every_gpu: bool = True,
     observer: Callable[[Device, Progress], None] = lambda *_: None,
 ) -> dict[Device, list[Result]]:
     """`tune`, for chosen devices, all at once. `every_gpu` shares each one's work among its model's cards."""
-    effort = _checked_effort(effort, budget)
+    effort = GLANCE if glances else _checked_effort(effort, budget)
     work = {device: [span.in_mode() for span in spans] for device, spans in work.items()}
     sessions = {
         device: Session(

@@ -24,48 +24,55 @@ _unfinished: set[object] = set()
 
 
 def tune_missing(
-    jobs: Iterable[Span], device: Device, budget: float | None, meanwhile: Callable[[], None] | None = None
+    jobs: Iterable[Span],
+    device: Device,
+    budget: float | None,
+    meanwhile: Callable[[], None] | None = None,
+    hurries: bool = False,
 ) -> bool:
     """Tunes or records those that nothing serves, as the mode says, and tells whether all are now served.
 
-    One that is given often counts more. `meanwhile` runs as the first kernels build, if any do.
+    One that is given often counts more. `meanwhile` runs as the first kernels build, if any do. A caller
+    that `hurries` is content with any kernel that has beaten torch, and its cell later finishes the search.
     """
     if not settings.tunes_or_records():
         return False
     with or_torch("tune"):
-        scope, (missing, wanted) = _scope(device), _missing(jobs, device)
+        scope, (missing, wanted) = _scope(device), _missing(jobs, device, hurries)
         if scope in _troubled or not wanted:
             return not missing
         with noting_trouble(device):
             if settings.mode() == "record":
                 untuned.add(wanted)
             elif budget is None or budget > 0:
-                _tune(wanted, device, budget, meanwhile, True)
-        left = [_identity(scope, job) for job in missing if is_missing(job, device)]
+                _tune(wanted, device, budget, meanwhile, True, hurries)
+        left = [_identity(scope, job) for job in missing if is_missing(job, device, hurries)]
         _unfinished.update(left)
         return not left
     return False
 
 
-def start(jobs: Iterable[Span], device: Device, budget: float | None, meanwhile: Callable[[], None]) -> bool:
+def start(
+    jobs: Iterable[Span], device: Device, budget: float | None, meanwhile: Callable[[], None], hurries: bool
+) -> bool:
     """As `tune_missing`, but returns after `meanwhile`, and tells whether the tuner has begun.
 
     If so, the caller must keep off the GPU until it has called `finish`.
     """
     with or_torch("tune"):
-        if may_tune(device) and budget != 0 and (wanted := _missing(jobs, device)[1]):
+        if may_tune(device) and budget != 0 and (wanted := _missing(jobs, device, hurries)[1]):
             with noting_trouble(device):
-                _tune(wanted, device, budget, meanwhile, False)
+                _tune(wanted, device, budget, meanwhile, False, hurries)
             return True
     return False
 
 
-def build_ahead(jobs: Iterable[Span], device: Device) -> None:
+def build_ahead(jobs: Iterable[Span], device: Device, hurries: bool) -> None:
     """Starts the builds of those that are missing, and returns at once. A budget would not bound them."""
     with or_torch("tune"):
-        if may_tune(device) and settings.budget() is None and (wanted := _missing(jobs, device)[1]):
+        if may_tune(device) and settings.budget() is None and (wanted := _missing(jobs, device, hurries)[1]):
             with noting_trouble(device), (tuner := link.to(device)).lock:
-                tuner.build_ahead(wanted)
+                tuner.build_ahead(wanted, hurries)
 
 
 def finish(device: Device) -> None:
@@ -73,19 +80,19 @@ def finish(device: Device) -> None:
         tuner.finish()
 
 
-def _missing(jobs: Iterable[Span], device: Device) -> tuple[list[Span], list[Span]]:
+def _missing(jobs: Iterable[Span], device: Device, hurries: bool) -> tuple[list[Span], list[Span]]:
     """Those that nothing serves, and those of them that are worth a try, the costliest first."""
     scope, counts = _scope(device), Counter(jobs)
-    missing = [job for job in counts if is_missing(job, device)]
+    missing = [job for job in counts if is_missing(job, device, hurries)]
     wanted = (job for job in missing if _identity(scope, job) not in _unfinished)
     return missing, sorted(wanted, key=lambda job: -counts[job] * least_us(job.problem, device))
 
 
-def is_missing(job: Span, device: Device) -> bool:
+def is_missing(job: Span, device: Device, hurries: bool = False) -> bool:
     """Whether a size of it lacks a finished search. An exact one needs none if a wider range serves it."""
     if job.exact:
         result = stored_result(job.problem, device)
-        return result is None or not result.is_finished
+        return result is None or not (result.is_decided if hurries else result.is_finished)
     allowed = families.allowed(device.kind)
 
     def is_usable(result: Result) -> bool:
@@ -95,10 +102,10 @@ def is_missing(job: Span, device: Device) -> bool:
 
 
 def is_new(problem: Problem, varies: Size, device: Device) -> bool:
-    """Whether no search of this GEMM has finished, at any value of the size that varies."""
+    """Whether no search of this GEMM has come to a verdict, at any value of the size that varies."""
     table, here = store.table(device.model, problem), store.Extent.of(Span.exactly(problem))
     results = (table.get(extent) for extent in table.extents if extent.meets(here, ignoring=varies))
-    return not any(result and result.is_finished and binaries.can_run(result) for result in results)
+    return not any(result and result.is_decided and binaries.can_run(result) for result in results)
 
 
 def may_tune(device: Device) -> bool:
@@ -129,6 +136,7 @@ def _tune(
     budget: float | None,
     meanwhile: Callable[[], None] | None,
     waits: bool,
+    hurries: bool,
 ) -> None:
     """Ranks that want the same jobs start at different ones, and then find the others' done."""
     deadline, (rank, ranks) = time.monotonic() + (budget or math.inf), link.place()
@@ -137,7 +145,7 @@ def _tune(
     with (tuner := link.to(device)).lock:
         tuner.finish(deadline)  # what it was doing beside the program
         if (left := deadline - time.monotonic()) > 0:
-            tuner.send(Request("search", jobs, is_awaited=True, budget=left))
+            tuner.send(Request("search", jobs, is_awaited=True, budget=left, hurries=hurries))
             if meanwhile:
                 meanwhile()
             tuner.finish() if waits else tuner.pause_ahead()

@@ -8,7 +8,9 @@ from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
+from autogemm.settings import EFFORTS
 from autogemm.tuning import toolchain
+from autogemm.tuning.shortlist import GLANCE
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,12 @@ class Goal:
     def undone(self, span: Span) -> list[Span]:
         """The cells of `span` that are missing, stale, without their binary or from a narrower search."""
         stored = store.ranges(self.device.model, span)
-        return store.lacking(span, stored, lambda x: self._still_good(x).covers(self.families, self.effort))
+        return store.lacking(span, stored, lambda x: self._is_met_by(self._still_good(x)))
+
+    def searched(self, before: Mapping[str, str]) -> dict[str, str]:
+        """The effort that each family has had, once a search for this goal is complete."""
+        names = () if self.effort == GLANCE else self.families
+        return {**before, **{x: max(self.effort, before.get(x, "quick"), key=EFFORTS.index) for x in names}}
 
     def blank(self, problem: Problem) -> Result:
         return Result(problem, self.device.name, self.device.arch, toolchain=self.tools)
@@ -32,6 +39,9 @@ class Goal:
         """What still holds of the stored search at these sizes. A new search goes on from it."""
         stored = store.load(self.device.model, problem)
         return self._still_good(stored) if stored else self.blank(problem)
+
+    def _is_met_by(self, result: Result) -> bool:
+        return result.is_decided if self.effort == GLANCE else result.covers(self.families, self.effort)
 
     def _still_good(self, result: Result) -> Result:
         if changed := result.changed_tools(self.tools):

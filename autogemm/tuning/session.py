@@ -18,7 +18,7 @@ from autogemm.tuning.goal import Goal
 from autogemm.tuning.machines import Deadline, Machines, Task
 from autogemm.tuning.planner import Plan, Planner, pending, untimed
 from autogemm.tuning.search import Evaluator
-from autogemm.tuning.shortlist import PRESETS, Effort
+from autogemm.tuning.shortlist import GLANCE, PRESETS, Effort
 from autogemm.tuning.sweep import Sweep
 
 _PLANNED_TOGETHER = 32
@@ -85,7 +85,8 @@ class Session:
 
         So that a budget goes far, exact sizes get quick searches first, and wider ones after all ranges.
         """
-        distinct, quick = dict.fromkeys(spans), replace(self.goal, effort="quick")
+        distinct = dict.fromkeys(spans)
+        quick = self.goal if self.goal.effort == GLANCE else replace(self.goal, effort="quick")
         exact = [span for span in distinct if span.exact]
         rounds = [
             (quick, exact if self._has_fast_family else []),
@@ -113,7 +114,7 @@ class Session:
         yield lambda _: None  # opens an evaluator, whose worker then imports torch during the first plan
         for goal, spans in rounds:
             # Fast builds gain little from sharing files, and the GPU should not wait for plans.
-            is_slow = goal.effort != "quick" and all(span.exact for span in spans)
+            is_slow = goal.effort not in (GLANCE, "quick") and all(span.exact for span in spans)
             for chunk in _chunks(spans, _PLANNED_TOGETHER if is_slow else 1):
                 if not self.deadline.has_time():
                     return

@@ -32,7 +32,10 @@ class Effort:
         return Effort(3, min(3, self.slow_kernels), least=3, slack=1, slack_us=0, splits_per_kernel=1, pool=3)
 
 
+GLANCE = "glance"  # no user's effort: the start of a quick search, which it leaves unfinished
+
 PRESETS = {
+    GLANCE: Effort(3, least=0, refined=1, finalists=3),
     "quick": Effort(),
     "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, refined=5, pool=40, entrants=16),
     "full": Effort(

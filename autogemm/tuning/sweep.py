@@ -18,7 +18,6 @@ from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
 from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
 from autogemm.problem.span import Span
-from autogemm.settings import EFFORTS
 from autogemm.tuning.cost import waves
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan
@@ -91,11 +90,10 @@ class Sweep:
         search = self._search(
             replace(start, trials=usable, toolchain=goal.tools), self._plan.effort, save=save
         )
-        searched = dict(start.searched)
+        searched = start.searched
         try:
             search.run(self._plan.at(start.problem), self._plan.builds)
-            for name in goal.families if search.is_complete else ():
-                searched[name] = max(goal.effort, searched.get(name, "quick"), key=EFFORTS.index)
+            searched = goal.searched(searched) if search.is_complete else searched
         finally:
             save(replace(search.result, searched=searched))
 
@@ -197,7 +195,7 @@ class Sweep:
             last,
             finalists=tuple(trial for trial in finalists if trial and trial.time_us),
             trials=(WRONG_TORCH,) if is_torch_wrong else (),
-            searched=dict.fromkeys(self._goal.families, self._goal.effort),
+            searched=self._goal.searched({}),
             varies=self._span.varies,
             probes=tuple(
                 Probe(size, x.time_us if x else None, races[size].baseline_us) for size, x in ours.items()

@@ -39,7 +39,7 @@ assert not is_ours or serving.server.is_tuned
 sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
 answers = [x.prompt_logprobs for x in llm.generate([{"prompt_token_ids": row} for row in ids], sampling)]
 found = [[each[token].logprob for each, token in zip(x[1:], row[1:])] for x, row in zip(answers, ids)]
-print("\\nfound", json.dumps([found, [str(entry.problem) for entry in autogemm.summary()]]))
+print("<found>", json.dumps([found, [str(entry.problem) for entry in autogemm.summary()]]))
 """
 
 
@@ -68,9 +68,7 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     expected = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
     given = (json.dumps([str(tmp_path), is_ours, ids.tolist()]) for is_ours in (False, True))
     engines = [start(ENGINE, each, **PRIVATE) for each in given]
-    (stock, _), (ours, met) = (
-        json.loads(output_of(x).split("\nfound ")[-1].splitlines()[0]) for x in engines
-    )
+    (stock, _), (ours, met) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
     assert any(word in problem for problem in met)
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))

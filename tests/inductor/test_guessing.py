@@ -72,13 +72,29 @@ def test_the_tuner_times_while_inductor_works(fastest, monkeypatch):
     def slowly(self):
         deadline = time.monotonic() + 120
         while self.graph_id is not None and len(tuned) < 2 and time.monotonic() < deadline:
-            tuned[:] = [result.problem for _, result in store.everything() if result.is_finished]
+            tuned[:] = [result.problem for _, result in store.everything() if result.is_decided]
             time.sleep(0.05)
         return generate(self)
 
     monkeypatch.setattr(GraphLowering, "compile_to_module", slowly)
     assert check(mlp, *operands()).count(OURS) == 2
     assert sorted(problem.epilogue for problem in tuned) == ["", "silu(acc) * up"]
+
+
+def test_a_compile_waits_only_until_a_kernel_has_beaten_torch(fastest, monkeypatch):
+    def states():
+        return [(result.is_decided, result.is_finished) for _, result in store.everything()]
+
+    fastest(contest.FUSED)
+    check(mlp, *operands())
+    assert states() == [(True, False)] * 2 and autogemm.summary().pending == 2
+    assert autogemm.wait() and states() == [(True, True)] * 2
+
+
+def test_torch_wins_only_a_whole_search(fastest):
+    assert OURS not in check(torch.mm, *tensors((LARGE, K), (K, N)))
+    [(_, result)] = store.everything()
+    assert result.winner.is_torch and result.is_finished
 
 
 @pytest.mark.parametrize(("winner", "searches"), [(contest.FUSED, [2]), (contest.UNFUSED, [2, 1])])

@@ -100,7 +100,7 @@ def _first_call(text: str, where: torch.device) -> Runner:
     call, device = Call.parse(text), host.device_of(where)
     gain = 0.0
     if device:
-        awaited.tune_missing(call.to_tune(device), device, settings.budget())
+        awaited.tune_missing(call.to_tune(device), device, settings.budget(), hurries=tuning.hurries())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0
     _runners[text] = Runner(call, on_demand.for_graph, gain)

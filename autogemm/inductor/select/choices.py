@@ -129,7 +129,7 @@ def choose(choices: list[Any]) -> list[Any] | None:
 def _has_won(is_ours: bool, node: Node, call: Call, device: Device) -> bool:
     """Whether the tuner has decided as was guessed, and has left no race for Inductor's templates."""
     result = stored_result(call.problem, device)
-    if not (result and result.is_finished and result.measured) or result.winner.is_torch == is_ours:
+    if not (result and result.is_decided and result.measured) or result.winner.is_torch == is_ours:
         return False
     if "TRITON" in config.max_autotune_gemm_backends and may_race_templates(call, device):
         return False
@@ -162,7 +162,7 @@ def _is_torch_call(choice: Any, node: Node | None) -> bool:
 def _tuned(call: Call, device: Device) -> Result | None:
     """After our graph pass all is tuned. Without it, the first GEMM tunes the whole graph's."""
     may_wait = settings.tunes_or_records() and not guessing.is_under_way()
-    if may_wait and any(awaited.is_missing(job, device) for job in call.to_tune(device)):
+    if may_wait and any(tuning.is_missing(job, device) for job in call.to_tune(device)):
         calls = call, *_later_calls(V.graph.current_node)
         tuning.tune_missing([job for each in calls for job in each.to_tune(device)], device)
     result = stored_result(call.problem, device)

@@ -80,7 +80,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     """FUSED, UNFUSED, or REDUCTION where Inductor would have made one of a one-row GEMM."""
     problem, plain = fusion.call.problem, rivals(fusion)
     results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
-    own, *theirs = [report.kernel_of(x) if x and x.is_finished else None for x in results]
+    own, *theirs = [report.kernel_of(x) if x and x.is_decided else None for x in results]
     if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or is_favourite(fusion)):
         return UNFUSED
     is_fusion = fusion.site != fusion.products[0]

@@ -236,6 +236,10 @@ def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
         halves = of_gate.chunk(2) if gate is up else (of_gate, of_up)
         y: Tensor = torch.ops.autogemm.gated_linear(x, *halves, activation=plan.activation)
         return y
+    if not (is_packed or gate is up or torch.is_grad_enabled() or any_autocast()):
+        known = known_linear(dense.gated_gemm(plan.activation, None), (x, of_gate, of_up))
+        if known is not None:
+            return known
     if not is_ours((x,) if is_packed else (x, of_gate, of_up)) or any_autocast():
         return None
     if is_training((x,)) or needs_grad((of_gate, of_up)):

@@ -5,6 +5,7 @@ so are its fusions of a norm or an activation with the quantizing. Each size goe
 """
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,7 +49,9 @@ def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any
     kernel = torch.library.get_kernel(operator.default, key)
     theirs = functools.partial(kernel.call_boxed, torch.DispatchKeySet(getattr(torch.DispatchKey, key)))
     _libraries.append(library := torch.library.Library(space, "IMPL"))
-    library.impl(name, ours(theirs), key, allow_override=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Warning only once for all operators")  # of the override
+        library.impl(name, ours(theirs), key, allow_override=True)
 
 
 def _for_cutlass(theirs: Product) -> Product:

@@ -31,6 +31,7 @@ from autogemm.tuning.client import SPARED_MEMORY, worker_bytes
 from autogemm.tuning.cost import floor_us
 
 PRICE_US = 2e5
+_HOST_US = 10  # that an eager call takes longer to queue while it goes through us to torch
 _ATTEND_EVERY_SECONDS = 0.005
 _SEARCHED_TOGETHER = 4  # few, so that the order can change, and a wait need not sit through many
 
@@ -42,17 +43,18 @@ class Cell:
         self.span, self._queue, self._recomputes = span, queue, Recomputes(is_compiled)
         self.pick: Trial | None = None
         self.version = self.latest = self.calls = self.size = 0
-        self._link = queue.link
+        self._link, self._index = queue.link, queue.device.index if queue.device.kind == "cuda" else None
         self.work: Work | None = "pick" if span.problem.weights else "survey"
         self._floor_us, self._is_read = floor_us(span.at(span.last), queue.device), False
+        self._host_us = 0 if is_compiled else _HOST_US
         # torch unpacks a packed weight for each call, which no one should have to wait out.
-        self._room_us = PRICE_US if span.problem.weights else self._floor_us
+        self._room_us = PRICE_US if span.problem.weights else self._floor_us + self._host_us
         self.due_at = PRICE_US / self._room_us
         journal.totals.pending.add(self)
 
-    def note(self, size: int, version: int) -> bool:
+    def note(self, size: int, version: int, is_final: bool = False) -> bool:
         self.size = size
-        if host.is_capturing(self._link.device):
+        if self._index is not None and host.is_capturing_on(self._index):
             self._queue.tune_for_capture(self)
         elif self.calls >= self.due_at or self._link.listener:
             self._queue.attend()
@@ -61,7 +63,7 @@ class Cell:
         if version != self.version:
             return False
         self.calls += 1
-        if host.may_be_recomputed():
+        if not is_final and host.may_be_recomputed():
             self._recomputes.count()
         return True
 
@@ -82,7 +84,8 @@ class Cell:
             self.work, self.latest = None, self.latest + 1
             journal.totals.pending.discard(self)
         elif not span.problem.weights and (surveyed := store.within(span, store.ranges(device.model, span))):
-            self.work, self._room_us = "search", (surveyed[-1].baseline_us or math.inf) - self._floor_us
+            self.work = "search"
+            self._room_us = (surveyed[-1].time_us or math.inf) - self._floor_us + self._host_us
         self.due_at = PRICE_US / self._room_us if self.work and self._room_us > 0 else math.inf
 
     def conclude(self, work: Work) -> None:

@@ -60,11 +60,11 @@ class Link:
             self.start().send(request)
             self._request, self.listener = request, listener
 
-    def build_ahead(self, spans: Sequence[Span]) -> None:
+    def build_ahead(self, spans: Sequence[Span], hurries: bool) -> None:
         """For a search that is about to be asked for. A tuner that is at work has no cores to spare."""
         if self.listener is None:
             with self._closing_if_interrupted():
-                self.start().send(Request("build", spans, is_awaited=True))
+                self.start().send(Request("build", spans, is_awaited=True, hurries=hurries))
 
     def attend(self) -> None:
         """Reads what the tuner has said, and pauses if it has asked and the program can afford to."""

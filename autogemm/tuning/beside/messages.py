@@ -19,6 +19,7 @@ class Request(NamedTuple):
     spans: Sequence[Span]
     is_awaited: bool  # the program stands still, and so needs neither cores nor more of the GPU's memory
     budget: float = math.inf
+    hurries: bool = False  # a search of few rows may stop once one of its first kernels has beaten torch
 
 
 class Pause(NamedTuple):

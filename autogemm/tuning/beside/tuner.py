@@ -7,9 +7,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 from autogemm import families, settings
 from autogemm.cache import store
@@ -30,6 +31,7 @@ from autogemm.tuning.session import Progress
 from autogemm.tuning.shortlist import Effort
 
 _FIRST_FEW = Effort(fast_kernels=2, splits_per_kernel=1)
+_FEW_ROWS = 128
 
 
 class Tuner(Machines, logging.Handler):
@@ -56,15 +58,25 @@ class Tuner(Machines, logging.Handler):
                 self._send(Done(None))
 
     def _search(self, request: Request) -> None:
-        api.run_each(
-            {self._device: request.spans},
-            self,
-            effort=settings.effort() or "quick",
-            budget=request.budget,
-            compile_only=request.work == "build",
-            every_gpu=False,
-            observer=self._tell,
+        device, only_builds, deadline = (
+            self._device,
+            request.work == "build",
+            time.monotonic() + request.budget,
         )
+
+        def run(spans: Sequence[Span], **how: Any) -> None:
+            if spans and (seconds := deadline - time.monotonic()) > 0:
+                how |= {"budget": seconds, "compile_only": only_builds, "observer": self._tell}
+                api.run_each({device: spans}, self, every_gpu=False, **how)
+
+        def has_a_kernel(span: Span) -> bool:
+            return any(result.kernels for result in store.ranges(device.model, span))
+
+        fast = [name for name, x in families.select(device_kind=device.kind).items() if not x.builds_slowly]
+        glanced = [x for x in request.spans if request.hurries and fast and _has_few_rows(x)]
+        run(glanced, glances=True, families=fast)
+        left = [x for x in request.spans if x not in glanced or not (only_builds or has_a_kernel(x))]
+        run(left, effort=settings.effort() or "quick")
 
     def _tell(self, _device: Device, now: Progress) -> None:
         """Seldom, since a program that is busy elsewhere reads nothing, and the pipe must not fill."""
@@ -137,6 +149,11 @@ class Tuner(Machines, logging.Handler):
             if self._connection.poll(client.IDLE_SECONDS):
                 return self._connection.recv()
         raise SystemExit
+
+
+def _has_few_rows(span: Span) -> bool:
+    """With many, our kernels are so near torch's that only a whole search tells which wins."""
+    return span.exact and span.problem.out_batch * span.problem.m <= _FEW_ROWS
 
 
 def main() -> None:
