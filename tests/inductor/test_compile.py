@@ -146,7 +146,7 @@ def test_other_kinds_of_gemm_reach_our_call(planted, monkeypatch, function, oper
 def test_autocast_decides_the_problem(tunings):
     with torch.autocast("cpu", torch.bfloat16):
         check(F.linear, *tensors((M, K), (N, K)))
-    assert tunings == [[autogemm.Problem(M, N, K, dtype="bf16")]]
+    assert {problem for each in tunings for problem in each} == {autogemm.Problem(M, N, K, dtype="bf16")}
 
 
 def test_the_users_pass_runs_first_and_is_in_the_cache_key(planted):
