@@ -68,5 +68,5 @@ def test_ranks_start_at_different_jobs(ranks, firsts, monkeypatch):
     monkeypatch.setattr(link.Link, "send", lambda _, request: sent.append(request.spans))
     for rank in range(ranks):
         monkeypatch.setattr(link, "place", lambda rank=rank: (rank, ranks))
-        awaited._tune(jobs, CPU, None, None, True)
+        awaited._tune(jobs, CPU, None, None, True, hurries=False)
     assert [spans[0].last for spans in sent] == firsts and all({*spans} == {*jobs} for spans in sent)
