@@ -129,7 +129,7 @@ class Persistent:
         return 56 if gemm.signature.top else 40 if self.consumers == 2 else 32
 
     def may_split(self, gemm: Specialization) -> bool:
-        return not (self.swapped or gemm.signature.grouped)
+        return not (gemm.signature.grouped or gemm.signature.batch_invariant)
 
     def tile(self, gemm: Specialization) -> tuple[int, int]:
         return self.rows, self.width // gemm.products

@@ -38,7 +38,7 @@ struct View {
 };
 
 // TMA takes six times as long over a row past the edge as over a real one. So a tile at the edge may be moved
-// back to `last_row` or `last_col`. It then overlaps its neighbour, and both store the same bits.
+// back to `last_row` or `last_col`. It then overlaps its neighbour, and any that both store are the same bits.
 struct Shape {
   int m, n, k, batch, splits;
   int last_row = INT_MAX, last_col = INT_MAX;
@@ -66,6 +66,7 @@ struct Work {
   int row, col, row_end;
   Steps steps;
   int k_first = 0, depth = 0;  // of a group along K
+  int tile = 0;                // in the scheduler's order
 };
 
 template <class T>

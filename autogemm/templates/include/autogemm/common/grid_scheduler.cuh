@@ -48,7 +48,7 @@ struct GridScheduler {
     const int k_steps = ceil_div(shape.k, TILE_K);
     const int64_t most_in_groups = (shape.m + int64_t{min(shape.batch, shape.m)} * (TILE_M - 1)) / TILE_M;
     const int64_t row_tiles = Rows::IS_GROUPED ? most_in_groups : int64_t{tiles} * shape.batch;
-    host.require(shape.splits <= k_steps && across < 65536 && row_tiles < 65536);
+    host.require(host.plan.splits > 0 && shape.splits <= k_steps && across < 65536 && row_tiles < 65536);
     steps = StepShares::of(k_steps, shape.splits), down = Rows::IS_GROUPED ? ceil_div(2 * tiles, shape.batch) : tiles;
     return dim3(shape.splits, across, row_tiles);
   }

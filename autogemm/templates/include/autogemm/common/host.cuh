@@ -22,10 +22,11 @@ class Host {
   // Kernels write rows. For a column-major output they are given the transposed product.
   Host(const autogemm_plan& plan, const autogemm_call& call, bool is_rehearsal, bool is_transposed)
       : plan(plan), is_rehearsal(is_rehearsal),
-        shape{is_transposed ? plan.n : plan.m, is_transposed ? plan.m : plan.n, plan.k, plan.batch, plan.splits},
+        shape{is_transposed ? plan.n : plan.m, is_transposed ? plan.m : plan.n, plan.k, plan.batch,
+              max(plan.splits, 1)},
         call_(call), is_transposed_(is_transposed) {
     constexpr int LARGEST = INT_MAX - 4096;  // coordinates run up to a cluster's tiles past the edge
-    require(plan.m > 0 && plan.n > 0 && plan.k > 0 && plan.batch > 0 && plan.splits > 0 && plan.swizzle > 0);
+    require(plan.m > 0 && plan.n > 0 && plan.k > 0 && plan.batch > 0 && plan.splits >= 0 && plan.swizzle > 0);
     require(plan.m < LARGEST && plan.n < LARGEST && plan.k < LARGEST);
   }
 

@@ -28,6 +28,25 @@ AUTOGEMM_DEVICE void sync_threads(int barrier, int threads) {
 AUTOGEMM_DEVICE void pass_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
+// Whether the condition holds in any of them.
+AUTOGEMM_DEVICE bool sync_threads_or(int barrier, int threads, bool condition) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"(barrier), "r"(threads), "r"(int(condition)) : "memory");
+  return uniform(any);
+}
+
+// Between blocks. What a thread wrote or saw before an increment, whoever reads that count or a later one sees too.
+AUTOGEMM_DEVICE uint64_t increment_in_order(unsigned long long* global) {
+  uint64_t before;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(global) : "memory");
+  return before;
+}
+AUTOGEMM_DEVICE uint64_t load_acquiring(const unsigned long long* global) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(global) : "memory");
+  return value;
+}
 
 // Dependent launch. Before the wait, a kernel may read only what no kernel in flight writes.
 // Ours let the next start only after their own wait.

@@ -1,87 +1,106 @@
-// A split of K whose sums wait in the workspace for a second kernel: blocks that waited for each other could
-// deadlock on a GPU that another stream is using.
+// Shares out the K of the first tiles. Their steps are laid end to end, and cut into shares of even length.
+//
+// A split of K does so for all tiles, with so many shares for each. Stream-K does so for those that would be left
+// over after the full waves, with at most one share for each cluster. They come first, so that a ping-pong kernel adds
+// up their sums under the main loop of a whole tile.
 #pragma once
 
-#include "autogemm/common/reduction.cuh"
+#include "autogemm/common/partial_sums.cuh"
 #include "autogemm/common/tile_scheduler.cuh"
 
 namespace autogemm {
 
-constexpr int REDUCE_WARPS = 4;
-
-template <class Gemm>
-__global__ void __launch_bounds__(REDUCE_WARPS * WARP) reduce_split_k(const __grid_constant__ Gemm gemm) {
-  gemm.scheduler.reduce(gemm);
-}
-
-// Sums lie as threads hold them: [unit][rank][16 rows][product][patch][lane]. A wide store fixes which of the two
-// banks of registers a sum lies in. IS_CROSSED puts each opposite the partial sum that a promoting loop adds to it.
-template <class Tiles, class Fusion, bool IS_CROSSED>
+// A unit is a share, or after those a whole tile. What a share has of one tile is a piece, and it has one or two.
+template <class Tiles>
 struct SplitKScheduler : Tiles {
-  using Sums = Quad<typename Fusion::Acc>;
-  using Tiles::CLUSTER;
+  using Tiles::CLUSTER, Tiles::steps, Tiles::units;
   static constexpr bool SPLITS_K = true;
-  static constexpr int PRODUCTS = Fusion::PRODUCTS, PATCHES = Tiles::TILE_N / 8, STRIPS = Tiles::TILE_M / WARP_ROWS;
-  static constexpr int QUADS_PER_STRIP = PRODUCTS * PATCHES * WARP, BLOCKS_PER_TILE = STRIPS * PATCHES / REDUCE_WARPS;
-  static constexpr int64_t QUADS_PER_UNIT = CLUSTER * STRIPS * QUADS_PER_STRIP;
-  static_assert(STRIPS * PATCHES % REDUCE_WARPS == 0);
 
-  void* take_partials(Host& host) const {
-    if (!host.require(reducing_blocks() <= INT_MAX)) return nullptr;
-    return host.take_workspace(this->units * QUADS_PER_UNIT * sizeof(Sums));
+  int shares, shared_tiles;
+  HostDivisor tile_steps, period_steps, period_shares;  // a share and a tile end together once in each period
+  bool is_stream_k;
+
+  int describe(Host& host, int slots) {
+    if (!Tiles::describe(host, slots)) return 0;
+    const int tiles = units, splits = host.plan.splits;
+    is_stream_k = splits == 0;
+    shared_tiles = is_stream_k ? tiles % slots : splits > 1 ? tiles : 0;
+    const int64_t count = is_stream_k ? stream_k_shares(shared_tiles, steps, slots) : int64_t{shared_tiles} * splits;
+    const int64_t period_tiles = shared_tiles && count % shared_tiles ? shared_tiles : 1;
+    if (!host.require(splits <= steps && double(count) * period_tiles * steps < INT_MAX / 2)) return 0;
+    shares = count, units += shares - shared_tiles;
+    tile_steps = HostDivisor::of(steps), period_steps = HostDivisor::of(period_tiles * steps);
+    period_shares = HostDivisor::of(shares ? shares * period_tiles / shared_tiles : 1);
+    return is_stream_k && shares > shared_tiles ? min(units, slots) : Tiles::fewest_clusters(slots);
   }
 
-  // Takes a warp's sums in place of the epilogue. `first_row` is within the tile.
-  template <class Gemm, class Acc, int PARTS, int N>
-  AUTOGEMM_DEVICE void hand_over(const Gemm& gemm, const Work& work, Acc (&acc)[PARTS][N], int first_row) const {
-#pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-      const int row = first_row + part * MMA_ROWS;
-      if (work.row + row >= work.row_end) break;
-      Sums* to = place(gemm.partials, work.unit, blockIdx.x % CLUSTER, row / WARP_ROWS);
-#pragma unroll
-      for (int patch = 0; patch < PRODUCTS * PATCHES; ++patch) {
-        to[patch * WARP] = IS_CROSSED ? Sums::of(acc[part], patch).crossed() : Sums::of(acc[part], patch);
+  // Room for the sums of every piece.
+  int sum_slots() const { return shares + shared_tiles * is_staggered(); }
+
+  AUTOGEMM_DEVICE Work first(const Shape& shape) const { return work(blockIdx.x / CLUSTER, shape); }
+
+  // A share takes its later piece first. All that start a tile then read the same K at the same time, as do all that
+  // end one, and so they meet in L2.
+  template <class Gemm, class F>
+  AUTOGEMM_DEVICE void for_each(const Gemm& gemm, Work next, F visit) const {
+#pragma unroll 1
+    while (true) {
+      visit(next);
+      if (next.unit < shares && start_of(next.unit) < next.tile * steps) {
+        next = piece(next.unit, next.tile - 1, gemm.shape);
+      } else {
+        const int unit = next.unit + gridDim.x / CLUSTER;
+        if (unit >= units) return;
+        next = work(unit, gemm.shape);
       }
     }
   }
 
-  template <class Gemm>
-  void finish(Host& host, const Gemm& gemm) const {
-    host.launch(reduce_split_k<Gemm>, reducing_blocks(), REDUCE_WARPS * WARP, 0, 1, gemm);
+  AUTOGEMM_DEVICE bool is_shared(const Work& work) const { return work.unit < shares; }
+
+  // They are counted from the end of the tile, where those lie that are done last.
+  AUTOGEMM_DEVICE Pieces pieces_of(const Work& work) const {
+    const int first = share_at(work.tile * steps), last = share_at((work.tile + 1) * steps - 1);
+    return {first + work.tile * is_staggered(), last - first + 1, last - work.unit, is_staggered()};
   }
 
-  // A warp for each patch.
-  template <class Gemm>
-  AUTOGEMM_DEVICE void reduce(const Gemm& gemm) const {
-    const int tile = blockIdx.x / BLOCKS_PER_TILE;
-    const int unit = tile / CLUSTER * gemm.shape.splits, rank = tile % CLUSTER;
-    const int index = blockIdx.x % BLOCKS_PER_TILE * REDUCE_WARPS + threadIdx.x / WARP;
-    const int strip = index / PATCHES, patch = index % PATCHES;
-    const Work work = this->work(unit, rank, gemm.shape);
-    const int first_row = work.row + strip * WARP_ROWS, first_col = work.col + patch * 8;
-    const int row = first_row + fragment_row(lane_index() % 2 * 2), col = first_col + lane_index() % 4 / 2 * 4;
-    wait_for_previous_kernel();
-    let_next_kernel_start();
-    if (first_row >= gemm.shape.m || first_col >= gemm.shape.n) return;
-    const Run<Fusion> run[] = {{gemm.fusion, work, gemm.rows, row, col, gemm.shape.n}};
-    const Sums* from = place(gemm.partials, unit, rank, strip) + patch * WARP;
-    Sums sums[1][PRODUCTS] = {};
-#pragma unroll 8
-    for (int split = 0; split < gemm.shape.splits; ++split) {
-#pragma unroll
-      for (int i = 0; i < PRODUCTS; ++i) sums[0][i] += from[split * QUADS_PER_UNIT + i * PATCHES * WARP];
-    }
-#pragma unroll
-    for (Sums& sum : sums[0]) sum = IS_CROSSED ? sum.crossed().to_run() : sum.to_run();
-    store_runs(gemm.fusion, run, sums);
+  // Stream-K cuts each tile at other steps, and so with other rounding. A tile therefore ends where one starts that
+  // was moved back over it.
+  AUTOGEMM_DEVICE int col_end(const Work& work, const Shape& shape) const {
+    return end_of(work.col, shape.last_col, shape.n);
   }
 
  private:
-  int64_t reducing_blocks() const { return int64_t{this->units} / this->splits.value * CLUSTER * BLOCKS_PER_TILE; }
-  AUTOGEMM_DEVICE static Sums* place(void* partials, int unit, int rank, int strip) {
-    Sums* const of_unit = static_cast<Sums*>(partials) + unit * QUADS_PER_UNIT;
-    return of_unit + (rank * STRIPS + strip) * QUADS_PER_STRIP + lane_index();
+  // To read a piece's sums takes as long as about two steps, and to write them as four. So a tile is through soonest
+  // in sqrt(steps / 2) pieces, and shares that straddle two tiles must save six steps. tuning/cost.py follows this.
+  static int stream_k_shares(int tiles, int steps, int slots) {
+    int pieces = 1;
+    while (pieces < FAN_IN && 2 * pieces * (pieces + 1) < steps) ++pieces;
+    if (tiles * pieces <= slots) return tiles * pieces;
+    pieces = slots / tiles;
+    return steps / pieces - int64_t{steps} * tiles / slots > 6 ? slots : tiles * pieces;
+  }
+
+  __host__ __device__ bool is_staggered() const { return period_steps.value > steps; }
+  AUTOGEMM_DEVICE int start_of(int share) const { return period_shares.quotient(share * period_steps.value); }
+  AUTOGEMM_DEVICE int share_at(int step) const { return period_steps.quotient((step + 1) * period_shares.value - 1); }
+  AUTOGEMM_DEVICE int end_of(int start, int last_start, int size) const {
+    return is_stream_k && start < last_start ? min(last_start, size) : size;
+  }
+
+  AUTOGEMM_DEVICE Work work(int unit, const Shape& shape) const {
+    const int tile = unit < shares ? tile_steps.quotient(start_of(unit + 1) - 1) : unit - shares + shared_tiles;
+    return piece(unit, tile, shape);
+  }
+
+  AUTOGEMM_DEVICE Work piece(int unit, int tile, const Shape& shape) const {
+    Work work = Tiles::whole(tile, shape);
+    work.unit = unit, work.row_end = end_of(work.row, shape.last_row, shape.m);
+    if (unit < shares) {
+      const int first = max(start_of(unit) - tile * steps, 0);
+      work.steps = {first, min(start_of(unit + 1) - tile * steps, steps) - first};
+    }
+    return work;
   }
 };
 

@@ -38,32 +38,28 @@ struct Bands {
 };
 
 // Whole tiles of a batch of matrices. Other schedulers derive from it, and replace what they do otherwise.
-// A unit is one split of K for one tile of each block in a cluster, and a step is DEPTH of K.
-// One that SPLITS_K also has `take_partials`, `hand_over` and `finish`, as SplitKScheduler does.
+// A unit is one tile for each block in a cluster, and a step is DEPTH of K.
+// One that SPLITS_K also has `sum_slots`, `is_shared` and `pieces_of`, as SplitKScheduler does.
 template <int ROWS, int COLS, int DEPTH, int CLUSTER_ROWS, int CLUSTER_COLS>
 struct TileScheduler {
   static constexpr int TILE_M = ROWS, TILE_N = COLS, TILE_K = DEPTH, CLUSTER_M = CLUSTER_ROWS, CLUSTER_N = CLUSTER_COLS;
   static constexpr int CLUSTER = CLUSTER_M * CLUSTER_N, SPAN_M = TILE_M * CLUSTER_M, SPAN_N = TILE_N * CLUSTER_N;
   static constexpr bool GROUPS_ROWS = false, SPLITS_K = false;
 
-  int units;
+  int units, steps;
   int down, across, swizzle;  // in the clusters' tiles of one matrix
-  HostDivisor splits, tiles;
+  HostDivisor tiles;
   Bands<HostDivisor> bands;
-  StepShares steps;
 
   // Gives how many clusters to launch, of the `slots` that can run at once, or 0 to decline.
   int describe(Host& host, int slots) {
     const Shape& shape = host.shape;
     down = ceil_div(shape.m, SPAN_M), across = ceil_div(shape.n, SPAN_N);
-    if (!order(host, double(down) * across * shape.batch * shape.splits)) return 0;
-    return ceil_div(units, ceil_div(units, slots));  // more would end no sooner, and draw more power
+    return order(host, double(down) * across * shape.batch) ? fewest_clusters(slots) : 0;
   }
 
   // No block is launched without work, and it is found while the barriers are being set up.
-  AUTOGEMM_DEVICE Work first(const Shape& shape) const {
-    return work(blockIdx.x / CLUSTER, blockIdx.x % CLUSTER, shape);
-  }
+  AUTOGEMM_DEVICE Work first(const Shape& shape) const { return whole(blockIdx.x / CLUSTER, shape); }
 
   template <class Gemm, class F>
   AUTOGEMM_DEVICE void for_each(const Gemm& gemm, Work next, F visit) const {
@@ -72,24 +68,28 @@ struct TileScheduler {
       visit(next);
       const int unit = next.unit + gridDim.x / CLUSTER;
       if (unit >= units) return;
-      next = work(unit, blockIdx.x % CLUSTER, gemm.shape);
+      next = whole(unit, gemm.shape);
     }
   }
 
-  AUTOGEMM_DEVICE Work work(int unit, int rank, const Shape& shape) const {
-    const int tile = splits.quotient(unit), batch = tiles.quotient(tile);
-    const int2 at = origin(bands.place(tile - batch * tiles.value), rank);
-    const Steps share = steps[unit - tile * splits.value];
-    return {unit, batch, batch, min(at.x, shape.last_row), min(at.y, shape.last_col), shape.m, share};
-  }
+  AUTOGEMM_DEVICE int col_end(const Work&, const Shape& shape) const { return shape.n; }
 
  protected:
+  // More would end no sooner, and draw more power.
+  int fewest_clusters(int slots) const { return ceil_div(units, ceil_div(units, slots)); }
+
+  AUTOGEMM_DEVICE Work whole(int tile, const Shape& shape) const {
+    const int batch = tiles.quotient(tile);
+    const int2 at = origin(bands.place(tile - batch * tiles.value), blockIdx.x % CLUSTER);
+    Work work{tile, batch, batch, min(at.x, shape.last_row), min(at.y, shape.last_col), shape.m, {0, steps}};
+    work.tile = tile;
+    return work;
+  }
+
   bool order(Host& host, double count) {
     const autogemm_plan& plan = host.plan;
-    const int k_steps = ceil_div(plan.k, TILE_K);
-    if (!host.require(plan.splits <= k_steps && count < INT_MAX / 2)) return false;
-    units = count, swizzle = plan.swizzle, steps = StepShares::of(k_steps, plan.splits);
-    splits = HostDivisor::of(plan.splits), tiles = HostDivisor::of(down * across);
+    if (!host.require(count < INT_MAX / 2)) return false;
+    units = count, steps = ceil_div(plan.k, TILE_K), swizzle = plan.swizzle, tiles = HostDivisor::of(down * across);
     bands = Bands<HostDivisor>::of(down, across, plan.swizzle, plan.raster);
     return true;
   }
@@ -127,7 +127,7 @@ struct RowGroupScheduler : Tiles {
       for (; unit < unit_end; unit += gridDim.x / CLUSTER) {
         const auto bands = Bands<DeviceDivisor>::of(down, across, this->swizzle, this->bands.along_n);
         const int2 at = Tiles::origin(bands.place(unit - first_unit), blockIdx.x % CLUSTER);
-        visit(Work{unit, 0, group, first_row + at.x, min(at.y, shape.last_col), row_end, this->steps[0]});
+        visit(Work{unit, 0, group, first_row + at.x, min(at.y, shape.last_col), row_end, {0, this->steps}});
       }
       first_unit = unit_end, first_row = row_end;
     }

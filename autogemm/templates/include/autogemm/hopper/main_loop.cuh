@@ -63,6 +63,7 @@ struct Operands {
 template <class Stage, template <int> class Wgmma, int WIDTH, int... WIDER>
 struct DirectLoop {
   using Mma = Wgmma<WIDTH>;
+  static constexpr bool PROMOTES = false;
 
   template <class Accumulators, class Reader, class F>
   AUTOGEMM_DEVICE static void run(Operands<Stage>& at, Accumulators& acc, const Work& work, Reader& reader,
@@ -143,6 +144,8 @@ struct DirectLoop {
 // Reading the scales, and asking after the next stage, hide behind the MMAs.
 template <class Stage, template <int> class Wgmma, int WIDTH>
 struct PromotingLoop {
+  static constexpr bool PROMOTES = true;
+
   template <int PARTS, int N, class Reader, class F>
   AUTOGEMM_DEVICE static void run(Operands<Stage>& at, float (&acc)[PARTS][N], const Work& work, Reader& reader,
                                   F on_issued) {

@@ -1,6 +1,7 @@
 // A persistent GEMM. One thread feeds a ring of stages by TMA, and consumer warpgroups empty it by wgmma.
 #pragma once
 
+#include "autogemm/common/partial_sums.cuh"
 #include "autogemm/hopper/loader.cuh"
 #include "autogemm/hopper/main_loop.cuh"
 
@@ -61,7 +62,7 @@ struct Persistent {
   Scheduler scheduler;
   int lookahead;  // in blocks
   Eviction weights;
-  void* partials;  // the scheduler's
+  PartialSums<typename Epilogue::Accumulators, CLUSTER * Team::PER_TILE, MainLoop::PROMOTES> partials;
   typename Epilogue::Maps outputs;
 
   struct Shared {
@@ -156,23 +157,31 @@ struct Persistent {
     constexpr bool MAY_SIT_OUT = Team::PER_TILE > 1 && !Stage::IS_SWAPPED && !Loader::SYNCS_CONSUMERS;
     const Seat seat{warp, warp / 4 % Team::PER_TILE * Epilogue::SLABS};
     Operands<Stage> operands(shared.stages, shared.loader.ring, seat.slab);
-    Epilogue epilogue(fusion, outputs, shared.epilogue, seat);
+    Epilogue epilogue(fusion, shape, outputs, shared.epilogue, seat);
     Team team{shared.team, warp / 4};
 
     scheduler.for_each(*this, first, [&](const Work& work) {
       if (!team.takes_next_tile()) return operands.ring.skip(work.steps.count);
       if (MAY_SIT_OUT && work.row + seat.slab * MMA_ROWS >= work.row_end) return operands.sit_out(work.steps.count);
-      epilogue.begin(work, rows, shape.n);
+      epilogue.begin(work, rows, scheduler.col_end(work, shape));
       typename Epilogue::Accumulators acc = {};
       team.wait_for_turn();
       auto reader = loader.reader(*this, shared.loader, work, seat);
       MainLoop::run(operands, acc, work, reader, [&] { team.pass_turn(); });
       if constexpr (Scheduler::SPLITS_K) {
-        if (shape.splits > 1) return scheduler.hand_over(*this, work, acc, seat.first_row);
+        if (scheduler.is_shared(work) && !add_up(acc, work, seat)) return;
       }
       epilogue.finish(acc);
     });
     epilogue.drain();
+  }
+
+  // Whether this warpgroup is the one to finish its part of a tile whose K is split.
+  AUTOGEMM_DEVICE bool add_up(typename Epilogue::Accumulators& acc, const Work& work, Seat seat) const {
+    const int member = blockIdx.x % CLUSTER * Team::PER_TILE + seat.warp / 4 % Team::PER_TILE;
+    const int rows = work.row_end - work.row - seat.first_row;
+    const int parts = Stage::IS_SWAPPED ? INT_MAX : (rows + MMA_ROWS - 1) / MMA_ROWS;
+    return partials.add_up(acc, scheduler.pieces_of(work), member, 1 + seat.warp / 4, parts);
   }
 
   static int cluster_size(const Shape&) { return CLUSTER; }
@@ -183,7 +192,7 @@ struct Persistent {
     Scheduler& scheduler = gemm.scheduler;
     const Shape& shape = host.shape;
     const int slots = host.plan.blocks / CLUSTER, clusters = scheduler.describe(host, slots);
-    if (!host.require(Scheduler::SPLITS_K || shape.splits == 1)) return;
+    if (!host.require(Scheduler::SPLITS_K || host.plan.splits == 1)) return;
 
     // Over many waves the zeros past an edge save power, and are worth their time while the MMAs hide it.
     const auto stalls = [&](int rows_past_edge) {
@@ -200,11 +209,8 @@ struct Persistent {
                                                 : shape.m <= 4 * MMA_ROWS && scheduler.down <= 2;
     gemm.weights = streams ? Eviction::first : Eviction::normal;
     gemm.outputs.describe(host, gemm.fusion);
-    if constexpr (Scheduler::SPLITS_K) gemm.partials = shape.splits > 1 ? scheduler.take_partials(host) : nullptr;
+    if constexpr (Scheduler::SPLITS_K) gemm.partials.describe(host, scheduler.sum_slots());
     host.launch(kernel, clusters * CLUSTER, THREADS, sizeof(Shared), CLUSTER, gemm);
-    if constexpr (Scheduler::SPLITS_K) {
-      if (shape.splits > 1) scheduler.finish(host, gemm);
-    }
   }
 };
 

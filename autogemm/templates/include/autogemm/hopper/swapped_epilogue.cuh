@@ -37,7 +37,8 @@ class SwappedEpilogue {
     AUTOGEMM_DEVICE void prefetch(const EpilogueArguments<Fusion>&) const {}
   };
 
-  AUTOGEMM_DEVICE SwappedEpilogue(const EpilogueArguments<Fusion>& args, const Maps&, Buffers* shared, Seat seat)
+  AUTOGEMM_DEVICE SwappedEpilogue(const EpilogueArguments<Fusion>& args, const Shape&, const Maps&, Buffers* shared,
+                                  Seat seat)
       : args_(args), shared_(shared[seat.warp / 4]), seat_(seat) {}
 
   // Comes before the main loop, which hides the latency of these loads.

@@ -7,8 +7,8 @@
 
 namespace autogemm::hopper {
 
-// Each warp has BUFFERS chunks on their way out. With GROUPS_ROWS, the rows past a tile's last are another's.
-template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS, bool GROUPS_ROWS>
+// Each warp has BUFFERS chunks on their way out.
+template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS>
 class TileEpilogue {
  public:
   using Fusion = EpilogueFusion;
@@ -59,10 +59,10 @@ class TileEpilogue {
   };
 
   template <int CONSUMERS>
-  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, const Maps& maps, Shared<CONSUMERS>& shared,
-                               Seat seat)
-      : args_(args), maps_(maps), buffers_(shared.chunks[seat.warp]), vectors_(shared.row_vectors[seat.warp / 4]),
-        seat_(seat) {}
+  AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, const Shape& shape, const Maps& maps,
+                               Shared<CONSUMERS>& shared, Seat seat)
+      : args_(args), shape_(shape), maps_(maps), buffers_(shared.chunks[seat.warp]),
+        vectors_(shared.row_vectors[seat.warp / 4]), seat_(seat) {}
 
   // Comes before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
   template <class Rows>
@@ -171,7 +171,9 @@ class TileEpilogue {
         return i % 2 ? pair.y : pair.x;
       };
       args_.template apply<WIDTH / 2>(sum_of, input_of, [&](int output, int i, auto x) { values[output][i] = x; });
-      const bool by_tma = args_.is_aligned && (!GROUPS_ROWS || row + WARP_ROWS <= row_end_);
+      // TMA stops only at the matrix's edge. What lies past any other end is another tile's.
+      const bool by_tma = args_.is_aligned && (row + WARP_ROWS <= row_end_ || row_end_ == shape_.m) &&
+                          (col_ + FIRST_COL + WIDTH <= n_ || n_ == shape_.n);
 #pragma unroll
       for (int i = 0; i < Fusion::OUTPUTS; ++i) store<WIDTH>(values[i], i, row, col_ + FIRST_COL, by_tma);
     }
@@ -227,7 +229,7 @@ class TileEpilogue {
     }
   }
 
-  // For what TMA cannot write: rows that are not aligned to 16 bytes, and the last rows of a group.
+  // For what TMA cannot write: rows that are not aligned to 16 bytes, and a chunk that is partly another tile's.
   template <int WIDTH>
   AUTOGEMM_DEVICE void copy_out(const uint8_t* buffer, const View& to, int first_row, int first_col) const {
     const int rows = row_end_ - first_row, cols = min(WIDTH, n_ - first_col);
@@ -243,6 +245,7 @@ class TileEpilogue {
   }
 
   const EpilogueArguments<Fusion>& args_;
+  const Shape& shape_;
   const Maps& maps_;
   uint8_t* buffers_;
   uint32_t next_ = 0;
