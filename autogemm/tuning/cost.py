@@ -17,6 +17,7 @@ _THIN, _SHORT_US = 32, 0.75
 
 _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
+_FAN_IN = 8  # of common/partial_sums.cuh
 
 _SHARPNESS = 4.3  # of the soft maximum
 _LAUNCH_US = 3.5
@@ -41,6 +42,10 @@ _EXCHANGE_OVERHEAD = 1200
 _EXCHANGE_BYTES_PER_CYCLE = 14
 _PARTIAL_BYTES_PER_CYCLE = 10
 _SECOND_KERNEL_US = 1.7
+_ARRIVAL = 2000  # of a piece of a tile: a fence and an atomic
+_PIECE_WRITE_BYTES_PER_CYCLE = 24
+_PIECE_READ_BYTES_PER_CYCLE = 45
+_PIECE_LATENCY = 400
 _DECODED_PAIRS_PER_CYCLE = 90  # over the instructions that one takes
 _DECODED_PAIRS_PER_WARPGROUP = 45
 _REGISTER_MMA = 16  # the least that one takes
@@ -85,9 +90,8 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     depth = problem.k / (problem.batch if problem.along_k else 1)
     tiles, steps = _tile_count(problem, tiling), math.ceil(depth / tiling.k)
     sms = _usable_sms(device, tiling, splits)
-    units = tiles * splits if splits else max(tiles, sms)  # Stream-K shares the steps out evenly
+    units, pieces, steps_in_turn = _schedule(tiling, splits, tiles, steps, sms)
     waves = math.ceil(units / sms)
-    steps_in_turn = waves * math.ceil(steps / splits) if splits else tiles * steps / sms
     together = min(waves, tiling.residents)
     step_cycles, step_energy = _step(problem, device, tiling, min(units, sms), together)
     main_loop = steps_in_turn * step_cycles
@@ -104,6 +108,9 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)
+    if tiling.last_block_reduces:
+        hidden = tiling.hides_epilogue * (not splits and waves > 1) * steps * step_cycles
+        return total_us + max(0, _reduction_cycles(pieces, tile_bytes) - hidden) / cycles_per_us
     partial_bytes = (units if splits else sms + min(tiles, sms)) * tile_bytes
     return total_us + _SECOND_KERNEL_US + partial_bytes / (sms * _PARTIAL_BYTES_PER_CYCLE * cycles_per_us)
 
@@ -114,6 +121,35 @@ def waves(problem: Problem, device: Device, candidate: Candidate) -> int:
     if tiling is None:
         return 0
     return math.ceil(_tile_count(problem, tiling) * splits / _usable_sms(device, tiling, splits))
+
+
+def stream_k_pieces(tiles: int, steps: int, sms: int) -> float:
+    """How many pieces common/split_k_scheduler.cuh makes of each tile that the full waves leave over."""
+    pieces = next((count for count in range(1, _FAN_IN) if 2 * count * (count + 1) >= steps), _FAN_IN)
+    if tiles * pieces <= sms:
+        return pieces
+    return sms / tiles if steps // (sms // tiles) - steps * tiles // sms > 6 else sms // tiles
+
+
+def _schedule(tiling: Tiling, splits: int, tiles: int, steps: int, sms: int) -> tuple[int, float, float]:
+    """The units of work, the pieces of a tile that is split, and the steps of the busiest SM."""
+    if splits:
+        return tiles * splits, splits, math.ceil(tiles * splits / sms) * math.ceil(steps / splits)
+    if not tiling.last_block_reduces:  # CUTLASS's Stream-K
+        return max(tiles, sms), sms / tiles, tiles * steps / sms
+    full_waves, left = divmod(tiles - 1, sms)
+    pieces = stream_k_pieces(left + 1, steps, sms)
+    return full_waves * sms + round((left + 1) * pieces), pieces, full_waves * steps + steps / pieces
+
+
+def _reduction_cycles(pieces: float, tile_bytes: int) -> float:
+    """Each block leaves its sums, and the last reads them. Many pieces take a tree."""
+    if pieces <= 1:
+        return 0
+    read = min(math.ceil(pieces), _FAN_IN) - (pieces <= 2)
+    cycles = _ARRIVAL + tile_bytes / _PIECE_WRITE_BYTES_PER_CYCLE
+    cycles += read * (_PIECE_LATENCY + tile_bytes / _PIECE_READ_BYTES_PER_CYCLE)
+    return cycles + _reduction_cycles(math.ceil(pieces / _FAN_IN), tile_bytes)
 
 
 def _slowest(*limits: float) -> float:

@@ -45,6 +45,7 @@ def test_prepare_asks_the_runtime_once_for_each_device_and_cluster():
     assert [prepare(m) for m in (1, 2, 999)] == [(0, 120, 2), (0, 120, 0), (0, 120, 0)]
     assert [prepare(m, splits=7) for m in (1, 2)] == [(0, 119, 2), (0, 119, 0)]
     assert prepare(1, splits=9) == (abi.UNSUPPORTED, 0, 0)
+    assert prepare(1, splits=0)[0] == abi.UNSUPPORTED  # Stream-K
     gpu.value = 1
     assert [prepare(m) for m in (1, 2)] == [(0, 60, 2), (0, 60, 0)]
     gpu.value = 0

@@ -219,7 +219,7 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
         operands = samples.sample(problem, torch.device("cuda"), seed)
         verifier, pointers = Verifier(problem, operands), operands.addresses
         for kernel in kernels:
-            splits = rng.choice((1, 1, 2, 3, 5, 8))
+            splits = rng.choice((1, 1, 0, 0, 2, 3, 5, 8, 19))
             for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
                 try:
                     launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands.placement())

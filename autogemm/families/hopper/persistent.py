@@ -21,6 +21,7 @@ _BARRIER_BYTES = 32
 _MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
+_STREAM_K_STEPS, _STREAM_K_SHARE = 6, 0.03  # it must save so many steps, and this share of them all besides
 _MOST_ROWS_TO_SWAP = 2048  # beyond, the rows that are left over in a tile of 64 are too few to matter
 
 # The MMAs' 64-row side of a tile, consumer warpgroups, and whether each has tiles of its own.
@@ -156,6 +157,7 @@ class Persistent:
             (MMA_ROWS, self._sides[1]),
             swapped=self.swapped,
             hides_epilogue=self.pingpong,
+            last_block_reduces=True,
             trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
             warpgroups=self.warpgroups,
             narrows=self._narrows(gemm),
@@ -174,22 +176,29 @@ class Persistent:
         tiles = (down + problem.busy_groups if gemm.groups_rows else down * problem.batch) * across
         slots = device.sm_count // (self.cluster_m * self.cluster_n)
         raster = int(problem.n < problem.m)  # bands lie across the shorter side, which is the one to reread
+        steps = problem.k // (self.blocks * gemm.k_block)
+        idle = -tiles % slots / slots
+        streams = self.may_split(gemm) and steps * (idle - _STREAM_K_SHARE * tiles / slots) > _STREAM_K_STEPS
         if tiles > slots:
             # A wave reads least when it is square.
             band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
-            yield _bands(band, across if raster else down, raster)
+            yield from (
+                _bands(splits, band, across if raster else down, raster) for splits in (1, 0)[: 1 + streams]
+            )
             return
-        most = min(_MAX_SPLITS, problem.k // (self.blocks * gemm.k_block) // _LEAST_STEPS_PER_SPLIT)
+        most = min(_MAX_SPLITS, steps // _LEAST_STEPS_PER_SPLIT)
         fitting = {
             min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and self.may_split(gemm)
         }
         yield from (_one_wave(splits, raster) for splits in sorted((fitting | {1}) - {0}))
+        if streams:
+            yield _one_wave(0, raster)
 
 
 @functools.lru_cache(4096)
-def _bands(band: int, whole: int, raster: int) -> tuple[Knobs, tuple[Knobs, ...]]:
-    others = (Knobs(1, width, raster) for width in (max(1, band // 2), 2 * band, whole))
-    return Knobs(1, band, raster), (*others, Knobs(1, band, 1 - raster))
+def _bands(splits: int, band: int, whole: int, raster: int) -> tuple[Knobs, tuple[Knobs, ...]]:
+    others = (Knobs(splits, width, raster) for width in (max(1, band // 2), 2 * band, whole))
+    return Knobs(splits, band, raster), (*others, Knobs(splits, band, 1 - raster))
 
 
 @functools.cache
