@@ -18,7 +18,7 @@ static dim3 block, grid;
 #define threadIdx dim3(0)
 #define lane_index() 0
 #define __shfl_xor_sync(lanes, value, distance) (value)
-#define pin(acc)
+#define pin(acc) void()
 #define sync_threads(barrier, threads)
 #define sync_threads_or(barrier, threads, condition) (condition)
 #define load_acquiring(word) (*(word))
@@ -53,7 +53,7 @@ EXPORT int walk(const autogemm_plan* plan, void (*report)(const int*)) {
   return host.status ? -1 : scheduler.sum_slots();
 }
 
-static PartialSums<float[1][4], /*MEMBERS=*/1, /*IS_CROSSED=*/true> partials;
+static PartialSums<float[1][4], /*MEMBERS=*/1, /*REGISTERS=*/232, /*IS_CROSSED=*/true> partials;
 
 EXPORT void begin_call(void* workspace, int slots) {
   const autogemm_plan plan{};

@@ -46,25 +46,27 @@ struct Counter {
 // A slot holds the sums of MEMBERS warpgroups, as threads hold them: [member][part][patch][thread]. A wide store fixes
 // which of the two banks of registers a sum lies in. IS_CROSSED puts each opposite the partial sum that a promoting
 // loop adds to it.
-template <class Accumulators, int MEMBERS, bool IS_CROSSED>
+template <class Accumulators, int MEMBERS, int REGISTERS, bool IS_CROSSED>
 class PartialSums {
   using Acc = std::remove_all_extents_t<Accumulators>;
   using Sums = Quad<Acc>;
   static constexpr int PARTS = std::extent_v<Accumulators, 0>, PATCHES = std::extent_v<Accumulators, 1> / 4;
-  static constexpr int QUADS = PARTS * PATCHES * WARPGROUP;
+  static constexpr int QUADS = PARTS * PATCHES, ROOM = REGISTERS / 4 - QUADS - 6;  // of a thread, and for its loads
+  static constexpr int BATCH = ceil_div(QUADS, ceil_div(QUADS, ROOM));
 
  public:
   void describe(Host& host, int64_t slots) {
     if (slots == 0) return;
     counters_ = static_cast<unsigned long long*>(host.take_workspace(slots * MEMBERS * sizeof(*counters_)));
-    sums_ = static_cast<Sums*>(host.take_workspace(slots * MEMBERS * QUADS * sizeof(Sums)));
+    sums_ = static_cast<Sums*>(host.take_workspace(slots * MEMBERS * QUADS * WARPGROUP * sizeof(Sums)));
     tag_ = Counter::draw_tag();
   }
 
   // Whether this warpgroup came last, and `acc` now holds the sums over all of K. It has `barrier` to itself.
   // Only a warp's first `parts` matter.
   AUTOGEMM_DEVICE bool add_up(Accumulators& acc, Pieces pieces, int member, int barrier, int parts) const {
-    const bool is_leader = threadIdx.x % WARPGROUP == 0;
+    const int thread = threadIdx.x % WARPGROUP;
+    const bool is_leader = thread == 0;
     const auto leader_finds = [&](auto ask) { return sync_threads_or(barrier, WARPGROUP, is_leader && ask()); };
 #pragma unroll 1
     for (int level = 0; (pieces.count - 1) >> level; level += LEVEL_BITS) {
@@ -76,7 +78,7 @@ class PartialSums {
       const auto place = [&](int sibling) {
         return int64_t{pieces.first_slot + ((first + sibling) << level)} * MEMBERS + member;
       };
-      const auto sums_of = [&](int sibling) { return sums_ + place(sibling) * QUADS + threadIdx.x % WARPGROUP; };
+      const auto sums_of = [&](int sibling) { return sums_ + place(sibling) * QUADS * WARPGROUP + thread; };
       const Counter counter{counters_ + place(1), tag_};
 
       // The first two may start from their own sums, since a + b is b + a. One that is late need not even store them.
@@ -90,7 +92,7 @@ class PartialSums {
       pin(acc);
       if (!keeps) clear(acc);
       pin(acc);
-#pragma unroll(PARTS * PATCHES <= 12 ? 2 : 1)
+#pragma unroll 1
       for (int i = keeps; i <= others; ++i) add(acc, sums_of(keeps && i == 1 ? 1 - own : i), parts);
     }
     return true;
@@ -100,13 +102,15 @@ class PartialSums {
   static constexpr int LEVEL_BITS = 3;
   static_assert(1 << LEVEL_BITS == FAN_IN);
 
+  // ptxas would start all loads at once, and spill. The branch holds it to a batch.
   template <class F>
   AUTOGEMM_DEVICE static void for_each_quad(int parts, F visit) {
+    int needed = parts * PATCHES;
+    pin(needed);
 #pragma unroll
-    for (int part = 0; part < PARTS; ++part) {
-      if (part >= parts) break;
-#pragma unroll
-      for (int patch = 0; patch < PATCHES; ++patch) visit(part, patch, (part * PATCHES + patch) * WARPGROUP);
+    for (int quad = 0; quad < QUADS; ++quad) {
+      if (quad % BATCH == 0 && quad >= needed) return;
+      visit(quad / PATCHES, quad % PATCHES, quad * WARPGROUP);
     }
   }
 
@@ -126,10 +130,8 @@ class PartialSums {
 
   // Of the two zeros, only this one leaves the bits of whatever is added to it.
   AUTOGEMM_DEVICE static void clear(Accumulators& acc) {
-    for_each_quad(PARTS, [&](int part, int patch, int) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) acc[part][4 * patch + i] = Acc(-0.f);
-    });
+    for (int i = 0; i < 4 * QUADS; ++i) acc[i / (4 * PATCHES)][i % (4 * PATCHES)] = Acc(-0.f);
   }
 
   unsigned long long* counters_;

@@ -62,7 +62,8 @@ struct Persistent {
   Scheduler scheduler;
   int lookahead;  // in blocks
   Eviction weights;
-  PartialSums<typename Epilogue::Accumulators, CLUSTER * Team::PER_TILE, MainLoop::PROMOTES> partials;
+  PartialSums<typename Epilogue::Accumulators, CLUSTER * Team::PER_TILE, CONSUMER_REGISTERS, MainLoop::PROMOTES>
+      partials;
   typename Epilogue::Maps outputs;
 
   struct Shared {
@@ -179,8 +180,9 @@ struct Persistent {
   // Whether this warpgroup is the one to finish its part of a tile whose K is split.
   AUTOGEMM_DEVICE bool add_up(typename Epilogue::Accumulators& acc, const Work& work, Seat seat) const {
     const int member = blockIdx.x % CLUSTER * Team::PER_TILE + seat.warp / 4 % Team::PER_TILE;
-    const int rows = work.row_end - work.row - seat.first_row;
-    const int parts = Stage::IS_SWAPPED ? INT_MAX : (rows + MMA_ROWS - 1) / MMA_ROWS;
+    const int left = Stage::IS_SWAPPED ? scheduler.col_end(work, shape) - work.col : work.row_end - work.row;
+    const int slabs = (left - seat.first_row + MMA_ROWS - 1) / MMA_ROWS;
+    const int parts = Stage::IS_SWAPPED ? Stage::PRODUCTS * slabs : slabs;
     return partials.add_up(acc, scheduler.pieces_of(work), member, 1 + seat.warp / 4, parts);
   }
 
