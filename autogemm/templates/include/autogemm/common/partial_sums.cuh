@@ -51,7 +51,7 @@ class PartialSums {
   using Acc = std::remove_all_extents_t<Accumulators>;
   using Sums = Quad<Acc>;
   static constexpr int PARTS = std::extent_v<Accumulators, 0>, PATCHES = std::extent_v<Accumulators, 1> / 4;
-  static constexpr int QUADS = PARTS * PATCHES, ROOM = REGISTERS / 4 - QUADS - 6;  // of a thread, and for its loads
+  static constexpr int QUADS = PARTS * PATCHES, ROOM = REGISTERS / 4 - QUADS - 7;  // of a thread, and for its loads
   static constexpr int BATCH = ceil_div(QUADS, ceil_div(QUADS, ROOM));
 
  public:
