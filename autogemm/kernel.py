@@ -90,7 +90,7 @@ class Tiling:
     swapped: bool = False  # the instruction's 64-row side runs along N
     hides_epilogue: bool = False  # another tile's main loop runs meanwhile
     cluster_reduction: bool = False  # splits of K meet in shared memory, not in a workspace
-    last_block_reduces: bool = False  # they meet in a workspace, but need no second kernel
+    reduction_trips: int = 0  # to L2, in which a tile's last block reads a split's sums; 0 if it does not
     trims_loads: bool = False  # a tile with more rows than A has loads only those
     residents: int = 1  # blocks that share an SM
     extra_us: float = 0.0  # of each launch, such as for a memset before it

@@ -8,6 +8,7 @@ import math
 
 from autogemm import dtypes
 from autogemm.device import Device
+from autogemm.families.hopper.persistent import FAN_IN, stream_k_pieces
 from autogemm.kernel import Candidate, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
@@ -17,7 +18,6 @@ _THIN, _SHORT_US = 32, 0.75
 
 _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
-_FAN_IN = 8  # of common/partial_sums.cuh
 
 _SHARPNESS = 4.3  # of the soft maximum
 _LAUNCH_US = 3.5
@@ -42,10 +42,11 @@ _EXCHANGE_OVERHEAD = 1200
 _EXCHANGE_BYTES_PER_CYCLE = 14
 _PARTIAL_BYTES_PER_CYCLE = 10
 _SECOND_KERNEL_US = 1.7
-_ARRIVAL = 2000  # of a piece of a tile: a fence and an atomic
-_PIECE_WRITE_BYTES_PER_CYCLE = 24
-_PIECE_READ_BYTES_PER_CYCLE = 45
-_PIECE_LATENCY = 400
+_ARRIVAL = 4600  # of a piece of a tile: a fence and an atomic
+_PIECE_WRITE_BYTES_PER_CYCLE = 37
+_PIECE_READ_BYTES_PER_CYCLE = 61
+_PIECE_LATENCY = 230
+_STAGGERED_STEP = 1.2  # shares that straddle tiles read K at different times, and so miss L2
 _DECODED_PAIRS_PER_CYCLE = 90  # over the instructions that one takes
 _DECODED_PAIRS_PER_WARPGROUP = 45
 _REGISTER_MMA = 16  # the least that one takes
@@ -108,9 +109,9 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)
-    if tiling.last_block_reduces:
-        hidden = tiling.hides_epilogue * (not splits and waves > 1) * steps * step_cycles
-        return total_us + max(0, _reduction_cycles(pieces, tile_bytes) - hidden) / cycles_per_us
+    if tiling.reduction_trips:
+        turns = waves if splits else 1
+        return total_us + turns * _reduction_cycles(tiling, pieces, tile_bytes) / cycles_per_us
     partial_bytes = (units if splits else sms + min(tiles, sms)) * tile_bytes
     return total_us + _SECOND_KERNEL_US + partial_bytes / (sms * _PARTIAL_BYTES_PER_CYCLE * cycles_per_us)
 
@@ -120,36 +121,31 @@ def waves(problem: Problem, device: Device, candidate: Candidate) -> int:
     tiling, splits = candidate.tiling, candidate.knobs.splits
     if tiling is None:
         return 0
+    if not splits and tiling.reduction_trips:  # our Stream-K has a step at each row of tiles instead
+        return _row_tiles(problem, tiling)
     return math.ceil(_tile_count(problem, tiling) * splits / _usable_sms(device, tiling, splits))
-
-
-def stream_k_pieces(tiles: int, steps: int, sms: int) -> float:
-    """How many pieces common/split_k_scheduler.cuh makes of each tile that the full waves leave over."""
-    pieces = next((count for count in range(1, _FAN_IN) if 2 * count * (count + 1) >= steps), _FAN_IN)
-    if tiles * pieces <= sms:
-        return pieces
-    return sms / tiles if steps // (sms // tiles) - steps * tiles // sms > 6 else sms // tiles
 
 
 def _schedule(tiling: Tiling, splits: int, tiles: int, steps: int, sms: int) -> tuple[int, float, float]:
     """The units of work, the pieces of a tile that is split, and the steps of the busiest SM."""
     if splits:
         return tiles * splits, splits, math.ceil(tiles * splits / sms) * math.ceil(steps / splits)
-    if not tiling.last_block_reduces:  # CUTLASS's Stream-K
+    if not tiling.reduction_trips:  # CUTLASS's Stream-K
         return max(tiles, sms), sms / tiles, tiles * steps / sms
     full_waves, left = divmod(tiles - 1, sms)
     pieces = stream_k_pieces(left + 1, steps, sms)
-    return full_waves * sms + round((left + 1) * pieces), pieces, full_waves * steps + steps / pieces
+    share = steps / pieces * (_STAGGERED_STEP if pieces % 1 else 1)
+    return full_waves * sms + round((left + 1) * pieces), pieces, full_waves * steps + share
 
 
-def _reduction_cycles(pieces: float, tile_bytes: int) -> float:
+def _reduction_cycles(tiling: Tiling, pieces: float, tile_bytes: int) -> float:
     """Each block leaves its sums, and the last reads them. Many pieces take a tree."""
     if pieces <= 1:
         return 0
-    read = min(math.ceil(pieces), _FAN_IN) - (pieces <= 2)
+    read = min(math.ceil(pieces), FAN_IN) - (pieces <= 2)
     cycles = _ARRIVAL + tile_bytes / _PIECE_WRITE_BYTES_PER_CYCLE
-    cycles += read * (_PIECE_LATENCY + tile_bytes / _PIECE_READ_BYTES_PER_CYCLE)
-    return cycles + _reduction_cycles(math.ceil(pieces / _FAN_IN), tile_bytes)
+    cycles += read * (tiling.reduction_trips * _PIECE_LATENCY + tile_bytes / _PIECE_READ_BYTES_PER_CYCLE)
+    return cycles + _reduction_cycles(tiling, math.ceil(pieces / FAN_IN), tile_bytes)
 
 
 def _slowest(*limits: float) -> float:

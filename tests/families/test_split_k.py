@@ -15,9 +15,9 @@ import torch
 from autogemm import Problem, device
 from autogemm.compiler.builder import Builder
 from autogemm.families.hopper import HopperFamily
+from autogemm.families.hopper.persistent import stream_k_pieces
 from autogemm.kernel import ABI_VERSION, Failure, Source
 from autogemm.runtime import abi
-from autogemm.tuning import cost
 
 HOPPER = device.REFERENCE["sm_90a"]
 ROWS, COLS, DEPTH, CLUSTER, STREAM_K = 16, 24, 4, 2, 0
@@ -93,7 +93,7 @@ def test_the_busiest_block_of_stream_k_has_the_steps_that_the_cost_model_expects
         work = Counter()
         for piece in walk(library, ROWS, (33 + left) * COLS, steps * DEPTH, STREAM_K, 33)[0]:
             work[piece.block] += piece.steps
-        assert max(work.values()) == steps + math.ceil(steps / cost.stream_k_pieces(left, steps, 33) - 1e-9)
+        assert max(work.values()) == steps + math.ceil(steps / stream_k_pieces(left, steps, 33) - 1e-9)
 
 
 def test_what_cannot_be_shared_out_is_declined(library):

@@ -16,12 +16,14 @@ from autogemm.kernel import Knobs, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
 
+FAN_IN = 8  # of common/partial_sums.cuh
+
 _CHUNK_BYTES = 2048
 _BARRIER_BYTES = 32
 _MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
-_STREAM_K_STEPS, _STREAM_K_SHARE = 6, 0.03  # it must save so many steps, and this share of them all besides
+_STREAM_K_STEPS, _STREAM_K_SHARE = 8, 0.03  # it must save so many steps, and this share of them all besides
 _MOST_ROWS_TO_SWAP = 2048  # beyond, the rows that are left over in a tile of 64 are too few to matter
 
 # The MMAs' 64-row side of a tile, consumer warpgroups, and whether each has tiles of its own.
@@ -148,6 +150,11 @@ class Persistent:
         wide, shares = self._sides[1], (1, 2, 3, 4) if self._narrows(gemm) else (4,)
         return sorted({min(wide, math.ceil(wide * share / 4 / 16) * 16) for share in shares})
 
+    def _reduction_trips(self, gemm: Specialization) -> int:
+        """A thread loads as many sums at once as it has registers to spare."""
+        sums = self._parts * self._sides[1] // 2
+        return math.ceil(sums / (self.registers(gemm) - sums - 28))
+
     def tiling(self, gemm: Specialization) -> Tiling:
         return Tiling(
             *self.tile(gemm),
@@ -157,7 +164,7 @@ class Persistent:
             (MMA_ROWS, self._sides[1]),
             swapped=self.swapped,
             hides_epilogue=self.pingpong,
-            last_block_reduces=True,
+            reduction_trips=self._reduction_trips(gemm),
             trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
             warpgroups=self.warpgroups,
             narrows=self._narrows(gemm),
@@ -176,23 +183,31 @@ class Persistent:
         tiles = (down + problem.busy_groups if gemm.groups_rows else down * problem.batch) * across
         slots = device.sm_count // (self.cluster_m * self.cluster_n)
         raster = int(problem.n < problem.m)  # bands lie across the shorter side, which is the one to reread
-        steps = problem.k // (self.blocks * gemm.k_block)
-        idle = -tiles % slots / slots
-        streams = self.may_split(gemm) and steps * (idle - _STREAM_K_SHARE * tiles / slots) > _STREAM_K_STEPS
+        steps = math.ceil(problem.k / (self.blocks * gemm.k_block))
+        pieces = stream_k_pieces(tiles % slots, steps, slots) if tiles % slots and self.may_split(gemm) else 1
+        streams = steps * (1 - 1 / pieces - _STREAM_K_SHARE * tiles / slots) > _STREAM_K_STEPS
         if tiles > slots:
             # A wave reads least when it is square.
             band = max(1, round(math.sqrt(slots * (span_m / span_n if raster else span_n / span_m))))
-            yield from (
-                _bands(splits, band, across if raster else down, raster) for splits in (1, 0)[: 1 + streams]
-            )
+            for splits in (1, 0) if streams else (1,):
+                yield _bands(splits, band, across if raster else down, raster)
             return
         most = min(_MAX_SPLITS, steps // _LEAST_STEPS_PER_SPLIT)
         fitting = {
             min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and self.may_split(gemm)
         }
         yield from (_one_wave(splits, raster) for splits in sorted((fitting | {1}) - {0}))
-        if streams:
+        if streams and pieces not in fitting:
             yield _one_wave(0, raster)
+
+
+def stream_k_pieces(tiles: int, steps: int, slots: int) -> float:
+    """How many pieces common/split_k_scheduler.cuh makes of each tile that the full waves leave over."""
+    pieces = next((count for count in range(1, FAN_IN) if 2 * count * (count + 1) >= steps), FAN_IN)
+    if tiles * pieces <= slots:
+        return pieces
+    pieces = slots // tiles
+    return slots / tiles if steps // pieces - 6 * steps * tiles // (5 * slots) > 8 else pieces
 
 
 @functools.lru_cache(4096)

@@ -1,8 +1,8 @@
 // Shares out the K of the first tiles. Their steps are laid end to end, and cut into shares of even length.
 //
 // A split of K does so for all tiles, with so many shares for each. Stream-K does so for those that would be left
-// over after the full waves, with at most one share for each cluster. They come first, so that a ping-pong kernel adds
-// up their sums under the main loop of a whole tile.
+// over after the full waves, with at most one share for each cluster. They come first, so that their sums are added
+// while the next tile loads.
 #pragma once
 
 #include "autogemm/common/partial_sums.cuh"
@@ -17,8 +17,8 @@ struct SplitKScheduler : Tiles {
   static constexpr bool SPLITS_K = true;
 
   int shares, shared_tiles;
-  HostDivisor tile_steps, period_steps, period_shares;  // a share and a tile end together once in each period
   bool is_stream_k;
+  HostDivisor tile_steps, period_steps, period_shares;  // a share and a tile end together once in each period
 
   int describe(Host& host, int slots) {
     if (!Tiles::describe(host, slots)) return 0;
@@ -71,14 +71,15 @@ struct SplitKScheduler : Tiles {
   }
 
  private:
-  // To read a piece's sums takes as long as about two steps, and to write them as four. So a tile is through soonest
-  // in sqrt(steps / 2) pieces, and shares that straddle two tiles must save six steps. tuning/cost.py follows this.
+  // To read a piece's sums takes about as long as two steps, so a tile is through soonest in sqrt(steps / 2) pieces.
+  // Shares that straddle tiles leave one more piece each, and miss L2, which makes their steps a fifth slower.
+  // `stream_k_pieces` in the family's persistent.py says the same.
   static int stream_k_shares(int tiles, int steps, int slots) {
     int pieces = 1;
     while (pieces < FAN_IN && 2 * pieces * (pieces + 1) < steps) ++pieces;
     if (tiles * pieces <= slots) return tiles * pieces;
     pieces = slots / tiles;
-    return steps / pieces - int64_t{steps} * tiles / slots > 6 ? slots : tiles * pieces;
+    return steps / pieces - int64_t{6} * steps * tiles / (5 * slots) > 8 ? slots : tiles * pieces;
   }
 
   __host__ __device__ bool is_staggered() const { return period_steps.value > steps; }

@@ -59,9 +59,9 @@ struct Persistent {
   Shape shape;
   EpilogueArguments<typename Epilogue::Fusion> fusion;
   Rows rows;
-  Scheduler scheduler;
   int lookahead;  // in blocks
   Eviction weights;
+  Scheduler scheduler;
   PartialSums<typename Epilogue::Accumulators, CLUSTER * Team::PER_TILE, CONSUMER_REGISTERS, MainLoop::PROMOTES>
       partials;
   typename Epilogue::Maps outputs;
