@@ -192,12 +192,14 @@ class Persistent:
             for splits in (1, 0) if streams else (1,):
                 yield _bands(splits, band, across if raster else down, raster)
             return
-        most = min(_MAX_SPLITS, steps // _LEAST_STEPS_PER_SPLIT)
-        fitting = {
-            min(waves * slots // tiles, most) for waves in (1, 2) if tiles < slots and self.may_split(gemm)
-        }
-        yield from (_one_wave(splits, raster) for splits in sorted((fitting | {1}) - {0}))
-        if streams and pieces not in fitting:
+        yield _one_wave(1, raster)
+        # In one wave a ping-pong kernel's second consumer is idle, and its cooperative twin adds up sooner.
+        has_twin = self.pingpong and self._parts > (gemm.products if self.swapped else 1)
+        if has_twin or not self.may_split(gemm):
+            return
+        if (splits := min(slots // tiles, _MAX_SPLITS, steps // _LEAST_STEPS_PER_SPLIT)) > 1:
+            yield _one_wave(splits, raster)
+        if streams and pieces != splits:
             yield _one_wave(0, raster)
 
 
