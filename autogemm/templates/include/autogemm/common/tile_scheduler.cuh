@@ -118,7 +118,6 @@ struct RowGroupScheduler : Tiles {
   AUTOGEMM_DEVICE void for_each(const Gemm& gemm, const Work&, F visit) const {
     const Shape& shape = gemm.shape;
     const View& ends = gemm.rows.ends;
-    const Steps all{0, max(this->steps, 1)};  // a main loop that is seen to run takes fewer registers
     int unit = blockIdx.x / CLUSTER, first_unit = 0, first_row = 0;
 #pragma unroll 1
     for (int group = 0; group < shape.batch; ++group) {
@@ -128,7 +127,7 @@ struct RowGroupScheduler : Tiles {
       for (; unit < unit_end; unit += gridDim.x / CLUSTER) {
         const auto bands = Bands<DeviceDivisor>::of(down, across, this->swizzle, this->bands.along_n);
         const int2 at = Tiles::origin(bands.place(unit - first_unit), blockIdx.x % CLUSTER);
-        visit(Work{unit, 0, group, first_row + at.x, min(at.y, shape.last_col), row_end, all});
+        visit(Work{unit, 0, group, first_row + at.x, min(at.y, shape.last_col), row_end, {0, this->steps}});
       }
       first_unit = unit_end, first_row = row_end;
     }
