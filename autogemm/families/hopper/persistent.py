@@ -16,7 +16,7 @@ from autogemm.kernel import Knobs, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.signature import SCALE_BLOCK
 
-FAN_IN = 8  # of common/partial_sums.cuh
+FAN_IN = 8  # of common/counter.cuh
 
 _CHUNK_BYTES = 2048
 _BARRIER_BYTES = 32

@@ -4,8 +4,8 @@
 // of K, and the others just end. So no block waits for another, and the bits do not depend on which is last.
 #pragma once
 
-#include "autogemm/ampere/counter.cuh"
 #include "autogemm/ampere/ptx.cuh"
+#include "autogemm/common/counter.cuh"
 #include "autogemm/common/host.cuh"
 #include "autogemm/common/reduction.cuh"
 

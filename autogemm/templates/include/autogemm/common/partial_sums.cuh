@@ -1,46 +1,19 @@
 // Adds up the pieces of a tile whose K is split, inside the kernel. Each warpgroup leaves its sums in the workspace
 // and counts itself in. The last to arrive adds them in a fixed order, so the bits repeat. None waits for another,
-// so none can deadlock on a GPU that another stream is using.
+// so none can deadlock on a GPU that another stream is using. More than FAN_IN pieces are added in a tree, lest one SM
+// read them all.
 #pragma once
 
-#include <time.h>
-
+#include "autogemm/common/counter.cuh"
 #include "autogemm/common/host.cuh"
 #include "autogemm/common/reduction.cuh"
 
 namespace autogemm {
 
-constexpr int FAN_IN = 8;  // more pieces are added in a tree, lest one SM read them all
-
 // Of one tile. They have consecutive slots in the workspace.
 struct Pieces {
   int first_slot, count, own;
   bool is_staggered;  // some are done long before the others
-};
-
-// Counts arrivals in a word of workspace that nobody has cleared, since that would take a launch.
-//
-// It counts from a tag that is drawn for each call, and any other value stands for none. Old bytes pass for a count
-// with odds of 2^-61. The last to arrive wipes it, since the replays of a graph all have one tag.
-struct Counter {
-  unsigned long long* word;
-  uint64_t tag;
-
-  static uint64_t draw_tag() {
-    timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (now.tv_sec * uint64_t{1000000000} + now.tv_nsec) * 0x9E3779B97F4A7C15;
-  }
-
-  // Each opens it before it arrives. Both give how many have arrived before.
-  AUTOGEMM_DEVICE int open() const {
-    const uint64_t seen = load_acquiring(word);
-    if (seen - tag < FAN_IN) return seen - tag;
-    atomicCAS(word, seen, tag);  // fails only if another has opened it meanwhile
-    return 0;
-  }
-  AUTOGEMM_DEVICE int arrive() const { return increment_in_order(word) - tag; }
-  AUTOGEMM_DEVICE void wipe() const { *word = ~tag; }
 };
 
 // A slot holds the sums of MEMBERS warpgroups, as threads hold them: [member][part][patch][thread]. A wide store fixes
@@ -82,7 +55,7 @@ class PartialSums {
       const Counter counter{counters_ + place(1), tag_};
 
       // The first two may start from their own sums, since a + b is b + a. One that is late need not even store them.
-      const bool keeps = own < 2, is_late = is_leader && counter.open() == others;
+      const bool keeps = own < 2, is_late = is_leader && counter.open(load_acquiring(counter.word)) == others;
       if (!(keeps && pieces.is_staggered && leader_finds([&] { return is_late; }))) {
         store(acc, sums_of(own), parts);
         sync_threads(barrier, WARPGROUP);

@@ -8,7 +8,7 @@
 
 #include "autogemm/common/ptx.cuh"
 
-namespace autogemm::ampere {
+namespace autogemm {
 
 constexpr int FAN_IN = 8;  // the most arrivals
 
@@ -22,19 +22,17 @@ struct Counter {
     return (now.tv_sec * uint64_t{1000000000} + now.tv_nsec) * 0x9E3779B97F4A7C15;
   }
 
-  // Each opens it before it arrives, with what it read there at any time before.
-  AUTOGEMM_DEVICE void open(uint64_t seen) const {
-    if (seen - tag >= FAN_IN) atomicCAS(word, seen, tag);  // fails only if another has opened it meanwhile
+  // Each opens it before it arrives, with what it read there at any time before. Gives how many had arrived by then.
+  AUTOGEMM_DEVICE int open(uint64_t seen) const {
+    if (seen - tag < FAN_IN) return seen - tag;
+    atomicCAS(word, seen, tag);  // fails only if another has opened it meanwhile
+    return 0;
   }
 
   // Gives how many came before. This thread then sees all that they had written or seen.
-  AUTOGEMM_DEVICE int arrive() const {
-    uint64_t before;
-    asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
-    return before - tag;
-  }
+  AUTOGEMM_DEVICE int arrive() const { return increment_in_order(word) - tag; }
 
   AUTOGEMM_DEVICE void wipe() const { *word = ~tag; }
 };
 
-}  // namespace autogemm::ampere
+}  // namespace autogemm
