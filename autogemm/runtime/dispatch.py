@@ -27,8 +27,8 @@ from autogemm.runtime.routes import UNBOUND, Bound, Route
 # before that call is in flight; "steady" promises that none since has written the B.
 LaunchOrder = Literal["early", "fence", "steady"]
 
-# Of a call that torch ran: its count of tensors, their test, and the arguments of its `Pending.note`.
-_Torchs = tuple[int, Callable[..., bool], Pending | None, int, int]
+# Of a call that torch ran: the count of its tensors, their test and device, and what to `Pending.note`.
+_Torchs = tuple[int, Callable[..., bool], int, Pending | None, int, int]
 
 _MOST_LAYOUTS = 1 << 12  # only calls in which several sizes vary, as attention's do, ever come near it
 _MOST_RECENT = 16  # more than the shapes of a model's layers
@@ -124,7 +124,8 @@ class Gemm:
                 if len(self._torchs) > _MOST_RECENT:
                     self._torchs.clear()
                 pending, version = (met.pending, met.version) if (met := bound.met) else (None, 0)
-                self._torchs[given[0].shape, given[1].shape] = count, is_alike, pending, bound.size, version
+                recent = count, is_alike, route.device_index, pending, bound.size, version
+                self._torchs[given[0].shape, given[1].shape] = recent
             return ()
         if (device_index := route.device_index) >= 0 and device_index != host.current_device():
             with torch.cuda.device(device_index):
@@ -150,18 +151,17 @@ class Gemm:
 
         That is right for any tensors, so this spares most of the checks, and costs a fifth of `launch`.
         It overlooks alignment, which may differ between layers, so their checkpoints must not ask.
-        `is_final` says that no checkpoint will repeat the call.
+        `is_final` says that no checkpoint will repeat the call. A capture is always told no.
         """
         recent = self._torchs and self._torchs.get(shapes := (given[0].shape, given[1].shape))
         if not recent or settings.batch_invariant():
             return False
-        count, is_alike, pending, size, version = recent
-        if (
-            count == len(given)
-            and is_alike(*given)
-            and (not pending or pending.note(size, version, is_final))
-        ):
-            return True
+        count, is_alike, index, pending, size, version = recent
+        if count == len(given) and is_alike(*given):
+            if index >= 0 and host.is_capturing_on(index):
+                return False
+            if not pending or pending.note(size, version, is_final):
+                return True
         self._torchs.pop(shapes, None)  # or each call of a winner would come this far
         return False
 

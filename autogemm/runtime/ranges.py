@@ -34,7 +34,7 @@ class Pending(Protocol):
     def note(self, size: int, version: int, is_final: bool = False) -> bool:
         """Hears of a call that would use this version. False if a later one is to serve it.
 
-        `is_final` says that no checkpoint will repeat the call, where the caller knows that.
+        `is_final` says that no checkpoint or CUDA graph will repeat the call, where the caller knows that.
         """
 
 

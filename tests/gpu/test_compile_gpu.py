@@ -120,10 +120,15 @@ def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):
 @pytest.mark.parametrize(
     ("shape", "winner"), [((16, 1024, 1024), "triton_mm"), ((32, 32, 8192), "decompose_k")]
 )
-def test_inductors_templates_are_in_the_race(fastest, monkeypatch, shape, winner):
+def test_inductors_templates_race_only_under_max_autotune(
+    fastest, torch_never_wins, monkeypatch, shape, winner
+):
     races, (m, n, k) = fastest(winner), shape
     monkeypatch.setattr(choices, "_leaves_room", lambda *_: True)
-    _, code = check(F.linear, randn(m, k), weight(n, k), max_autotune_gemm_backends="ATEN,TRITON")
+    options = {"max_autotune_gemm_backends": "ATEN,TRITON"}
+    assert OURS in check(F.linear, randn(m, k), weight(n, k), **options)[1] and not races
+    torch._dynamo.reset()
+    _, code = check(F.linear, randn(m, k), weight(n, k), max_autotune_gemm=True, **options)
     assert any(name.startswith(winner) for name in races[0]), races
     assert OURS not in code
 

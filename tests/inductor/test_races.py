@@ -13,6 +13,7 @@ from torch._inductor.codegen.subgraph import SubgraphTemplate
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
+import autogemm
 from autogemm import device
 from autogemm.inductor import passes
 from autogemm.inductor.backend import Pass, compile_graph
@@ -129,7 +130,8 @@ def test_inductors_templates_are_in_the_race(fastest, monkeypatch, winner, calle
     races, selector = fastest(winner), select_algorithm.get_algorithm_selector_cache()
     monkeypatch.setattr(selector, "preprocessing_fns", [with_templates, *selector.preprocessing_fns])
     monkeypatch.setattr(choices, "_leaves_room", lambda *_: True)
-    assert called in check(torch.mm, *tensors((M, K), (K, N)))
+    options = autogemm.options(max_autotune_gemm=True, max_autotune_gemm_backends="ATEN,TRITON")
+    assert called in check(torch.mm, *tensors((M, K), (K, N)), options=options)
     assert [set(times) for times in races] == [{"planted none", "triton_mm good", "split halves"}]
 
 

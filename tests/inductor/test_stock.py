@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from children import output_of, start
 from compiling import LARGE, OURS, K, M, N, check, four_gemms, tensors, warnings
-from torch._inductor import select_algorithm
+from torch._inductor import config, select_algorithm
 from torch._inductor.choices import InductorChoices
 
 import autogemm
@@ -84,6 +84,20 @@ def calls(code):
     """The generated `call`, but for its comments."""
     lines = code.partition("def call(")[2].partition("return (")[0].splitlines()
     return [line for line in lines if not line.strip().startswith("#")]
+
+
+@pytest.mark.parametrize(("mode", "has_templates"), [(None, False), ("max-autotune-no-cudagraphs", True)])
+def test_only_max_autotune_asks_for_inductors_templates(planted, monkeypatch, mode, has_templates):
+    def noting(offered):
+        listed.append(config.max_autotune_gemm_backends)
+        return choices.choose(offered)
+
+    listed = []
+    monkeypatch.setattr("autogemm.inductor.hooks.stock.choose", noting)
+    monkeypatch.setattr("autogemm.inductor.guessing.MOST_NODES", 0)
+    options = autogemm.options(mode, max_autotune_gemm_backends="ATEN,TRITON")
+    check(torch.mm, *tensors((M, K), (K, N)), options=options)
+    assert ["TRITON" in each for each in listed] == [has_templates]
 
 
 def check_is_stock(function, *args):

@@ -1,6 +1,6 @@
 """Lends max-autotune to the GEMMs that we take, and lowers all else as stock torch.compile would.
 
-Inductor offers its templates only under max-autotune, whose lowerings fail on some operands that its
+Inductor offers its choices only under max-autotune, whose lowerings fail on some operands that its
 plain ones take: a 0-d or sliced bias, or scales of shape (1,). So that setting is on for one GEMM at a
 time, and a GEMM that fails under it is lowered again without it.
 """
@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from autogemm.inductor import caching, tuning, values
 from autogemm.inductor.graph import sites
 from autogemm.inductor.hooks import support
-from autogemm.inductor.select.choices import choose, may_race_templates
+from autogemm.inductor.select.choices import choose
 from autogemm.log import or_torch
 
 # In the meta of each GEMM of our graphs: whether the user has max-autotune on.
@@ -77,9 +77,9 @@ def _lent(node: Node) -> dict[str, object]:
     """The settings for a GEMM that we take; none for another."""
     site = sites.read(node)
     device = site and tuning.served_device(values.value(node).device)
-    if not (site and device and (call := site.call())):
+    if not (site and device and site.call()):
         return {}
     backends = support.backends(config.max_autotune_gemm_backends)
-    if not may_race_templates(call, device) and "ATEN" in backends:
+    if "ATEN" in backends:  # Triton's templates can take half a minute to build for one GEMM
         backends = [name for name in backends if name != "TRITON"]
     return {"max_autotune_gemm": True, "max_autotune_gemm_backends": ",".join(backends)}

@@ -127,11 +127,9 @@ def choose(choices: list[Any]) -> list[Any] | None:
 
 
 def _has_won(is_ours: bool, node: Node, call: Call, device: Device) -> bool:
-    """Whether the tuner has decided as was guessed, and has left no race for Inductor's templates."""
+    """Whether the tuner has decided as was guessed."""
     result = stored_result(call.problem, device)
     if not (result and result.is_decided and result.measured) or result.winner.is_torch == is_ours:
-        return False
-    if "TRITON" in config.max_autotune_gemm_backends and may_race_templates(call, device):
         return False
     _announce(node, call, result, report.times_of(result), is_ours)
     return True
@@ -141,14 +139,6 @@ def _announce(node: Node, call: Call, result: Result, times: Mapping[str, float]
     report.log(node, call.problem, report.kernel_of(result), times)
     if not is_ours:
         journal.note(journal.Entry(call.problem, "torch", reason=journal.why_torch(result)))
-
-
-def may_race_templates(call: Call, device: Device) -> bool:
-    """Inductor takes a second to write a GEMM's templates, so it is asked for them only then."""
-    if call.dynamic or guessing.is_under_way():
-        return False
-    result = stored_result(call.problem, device)
-    return can_repay(call.problem, device) and (result is None or _leaves_room(result, device))
 
 
 def _is_torch_call(choice: Any, node: Node | None) -> bool:

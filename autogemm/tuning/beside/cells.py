@@ -54,7 +54,7 @@ class Cell:
 
     def note(self, size: int, version: int, is_final: bool = False) -> bool:
         self.size = size
-        if host.is_capturing(self._device):
+        if not is_final and host.is_capturing(self._device):
             self._queue.tune_for_capture(self)
         elif self.calls >= self.due_at or self._link.listener:
             self._queue.attend()
