@@ -96,6 +96,7 @@ class Skinny:
             self.stages,
             instruction=(gemm.products * self.columns, self.rows),
             swapped=True,
+            reduction_trips=1,
             trims_loads=True,
             residents=self.residents,
             warpgroups=math.ceil(self._warps / 4),
