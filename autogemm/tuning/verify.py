@@ -42,8 +42,8 @@ def accumulator_error(problem: Problem) -> float:
         return 0
     if problem.dtype in dtypes.SCALED:  # these may add up in 14 bits, until the sum is promoted
         return 6e-3 + (1.5e-5 * problem.k if problem.fast_accum else 0)
-    if problem.norm:  # A is rounded after it
-        return 1.5 * torch.finfo(torch_dtype(problem.dtype)).eps + 6e-8 * problem.k
+    if problem.norm:  # A is rounded after it. A few roundings can all err one way, by a large column of B.
+        return (1.5 + 8 / problem.k) * torch.finfo(torch_dtype(problem.dtype)).eps + 6e-8 * problem.k
     return (8e-3 if problem.dtype == "tf32" else 2e-5) + 6e-8 * problem.k
 
 
