@@ -12,7 +12,11 @@ from autogemm.inductor.select import contest
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("torch_never_wins", "only_hopper")]
 
 SIZE, REPLAYS = 2048, 2000
-OVERLAPPED = {"triton.enable_pdl": True, "fx_graph_cache": False, "max_autotune_gemm_backends": "ATEN"}
+OVERLAPPED = {
+    "triton.enable_pdl": True,
+    "fx_graph_cache": False,
+    "shape_padding": False,  # on a busy card, Inductor may pad the rows between a norm and its GEMM
+}
 
 
 @pytest.fixture

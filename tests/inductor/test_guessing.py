@@ -181,3 +181,4 @@ def test_a_real_decoder_is_built_ahead_and_compiled_once(fastest, tries, monkeyp
     assert tries == [True] and code.count("silu(acc) * up") == 1
     built, searched = spy.call_args_list
     assert built.kwargs["compile_only"] and built.args[0] == searched.args[0]
+    assert "observer" not in built.kwargs

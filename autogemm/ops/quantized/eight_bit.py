@@ -1,7 +1,7 @@
 """Products by a weight that asks for 8-bit activations: the rows are rounded, and then it is one GEMM."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -45,8 +45,9 @@ def product(
     is_followed = is_training((x, *inputs)) or (chosen and host.is_transformed())
     if not (is_followed or (packing.has_blocks and len(weights) > 1)):  # no kernel gates block scales
         return multiply(weights, inputs, epilogue)
+    join: Callable[..., Tensor] = _StraightThrough.apply
     products: dict[Expr, Tensor] = {
-        node: _StraightThrough.apply((multiply((each,), (), ""), each, groups, top), x)
+        node: join((multiply((each,), (), ""), each, groups, top), x)
         for node, each in zip((ACC, UP), weights, strict=False)
     }
     plain = gemm_of(op=op, epilogue=epilogue, b_count=len(weights), top=top)

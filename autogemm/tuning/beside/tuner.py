@@ -66,8 +66,9 @@ class Tuner(Machines, logging.Handler):
 
         def run(spans: Sequence[Span], **how: Any) -> None:
             if spans and (seconds := deadline - time.monotonic()) > 0:
-                how |= {"budget": seconds, "compile_only": only_builds, "observer": self._tell}
-                api.run_each({device: spans}, self, every_gpu=False, **how)
+                # A build's progress would be read as that of the search after it.
+                how |= {"compile_only": True} if only_builds else {"observer": self._tell}
+                api.run_each({device: spans}, self, budget=seconds, every_gpu=False, **how)
 
         def has_a_kernel(span: Span) -> bool:
             return any(result.kernels for result in store.ranges(device.model, span))
