@@ -137,7 +137,11 @@ def test_ctrl_c_during_a_guess_ends_the_tuner(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(api, "run_each", lambda *_, **__: released.wait(120))
+    def hang(*_, **__):
+        released.wait(120)
+        raise SystemExit  # as the tuner's process is killed, so its thread must not go on into the next test
+
+    monkeypatch.setattr(api, "run_each", hang)
     monkeypatch.setattr(lowering.ExternCall, "codegen", interrupt)
     with pytest.raises(KeyboardInterrupt):
         torch.compile(torch.mm, backend=compile_graph)(*tensors((M, K), (K, N)))
