@@ -58,11 +58,8 @@ class Tuner(Machines, logging.Handler):
                 self._send(Done(None))
 
     def _search(self, request: Request) -> None:
-        device, only_builds, deadline = (
-            self._device,
-            request.work == "build",
-            time.monotonic() + request.budget,
-        )
+        device, only_builds = self._device, request.work == "build"
+        deadline = time.monotonic() + request.budget
 
         def run(spans: Sequence[Span], **how: Any) -> None:
             if spans and (seconds := deadline - time.monotonic()) > 0:
@@ -73,7 +70,7 @@ class Tuner(Machines, logging.Handler):
         def has_a_kernel(span: Span) -> bool:
             return any(result.kernels for result in store.ranges(device.model, span))
 
-        fast = [name for name, x in families.select(device_kind=device.kind).items() if not x.builds_slowly]
+        fast = [name for name, x in families.to_search(device).items() if not x.builds_slowly]
         glanced = [x for x in request.spans if request.hurries and fast and _has_few_rows(x)]
         run(glanced, glances=True, families=fast)
         left = [x for x in request.spans if x not in glanced or not (only_builds or has_a_kernel(x))]
