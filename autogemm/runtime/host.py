@@ -118,7 +118,7 @@ def allows_tf32() -> bool:
 
 
 def is_capturing(device: Device) -> bool:
-    return device.arch != "cpu" and is_capturing_on(device.index or 0)
+    return device.kind == "cuda" and is_capturing_on(device.index or 0)
 
 
 def is_capturing_on(index: int) -> bool:

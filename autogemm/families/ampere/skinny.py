@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autogemm.device import Device
+from autogemm.families.hopper.persistent import FAN_IN
 from autogemm.families.hopper.specialization import Specialization
 from autogemm.kernel import Knobs, Tiling
 from autogemm.problem import Problem
@@ -18,7 +19,6 @@ _SYSTEM_BYTES = 1024  # of shared memory, for each block
 _REGISTERS_OF_AN_SM, _MOST_RESIDENTS = 1 << 16, 4
 _STRIP = 16  # columns of one MMA
 _LEAST_STAGES, _MOST_STAGES = 3, 8
-_MOST_SPLITS = 8  # that one counter takes
 _ROWS = (8, 16, 32, 48, 64)
 # The warps of a team, and the teams. Three or seven cut a usual N into about a tile for each SM.
 _BLOCKS = ((1, 4), (1, 8), (2, 2), (3, 2), (4, 1), (4, 2), (7, 1))
@@ -107,5 +107,5 @@ class Skinny:
         down = math.ceil(problem.m / self.rows)
         down = max(down, problem.busy_groups) if gemm.groups_rows else down * problem.batch
         tiles, steps = down * math.ceil(problem.n / self.tile[1]), math.ceil(problem.k / self.tile[2])
-        most = max(1, min(_MOST_SPLITS, steps, self.residents * device.sm_count // tiles))
+        most = max(1, min(FAN_IN, steps, self.residents * device.sm_count // tiles))
         return map(Knobs, range(1, most + 1))

@@ -43,7 +43,7 @@ class Cell:
         self.span, self._queue, self._recomputes = span, queue, Recomputes(is_compiled)
         self.pick: Trial | None = None
         self.version = self.latest = self.calls = self.size = 0
-        self._link, self._device = queue.link, queue.device
+        self._link = queue.link
         self.work: Work | None = "pick" if span.problem.weights else "survey"
         self._floor_us, self._is_read = floor_us(span.at(span.last), queue.device), False
         self._host_us = 0 if is_compiled else _HOST_US
@@ -54,7 +54,7 @@ class Cell:
 
     def note(self, size: int, version: int, is_final: bool = False) -> bool:
         self.size = size
-        if not is_final and host.is_capturing(self._device):
+        if not is_final and host.is_capturing(self._link.device):
             self._queue.tune_for_capture(self)
         elif self.calls >= self.due_at or self._link.listener:
             self._queue.attend()
@@ -79,7 +79,7 @@ class Cell:
 
     def _read_store(self) -> None:
         """Works out its next step, and the count of calls at which that is due."""
-        span, device, self._is_read = self.span, self._device, True
+        span, device, self._is_read = self.span, self._link.device, True
         if not awaited.is_missing(span, device):
             self.work, self.latest = None, self.latest + 1
             journal.totals.pending.discard(self)
