@@ -4,6 +4,10 @@ Each model is built here too, apart from the reader. It is read rightly if each 
 expert is among the problems, with its bias, and no problem has a bias that the model lacks. Needs no GPU.
 
     python benchmarks/model_readers.py [NAME ...]
+
+funnel, recurrent_gemma, t5gemma2, xlnet, zamba and WanAnimateTransformer3DModel are refused for a matrix that
+is in no linear layer. NucleusMoEImageTransformer2DModel, and deepseek_v2's default config, do not say how
+many experts a token goes to.
 """
 
 import json

@@ -16,7 +16,11 @@ from autogemm.report import wording
 
 
 def export(file: Annotated[Path, argument("FILE", "The zip file to write.")]) -> None:
-    """Write the results and winning binaries to a bundle."""
+    """Write the results and winning binaries to a bundle.
+
+    Runners-up stay behind, so where a winner declines a call, torch runs it. A result that is unfinished, or
+    whose binary is lost, is named and left out. The same results give the same bytes.
+    """
     gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     with locks.adding():
         contents, left_out = bundle.collect()
@@ -43,7 +47,15 @@ def import_(
     file: Annotated[Path, argument("FILE", "What autogemm export wrote. It holds code: trust its source.")],
     replace: Annotated[bool, option("--replace", "Prefer the bundle's result to a local one.")] = False,
 ) -> None:
-    """Check a bundle, and merge it into the cache."""
+    """Check a bundle, and merge it into the cache.
+
+    Nothing changes if the bundle is damaged, has a later format, is for another kind of CPU, or holds a link
+    or a path outside its layout. Nor if it holds more than 100,000 files or 2 GB, a file over 256 MB or a
+    JSON file over 32 MB.
+
+    It warns, and still imports, if this machine has another GPU, or lacks the driver or C library that the
+    kernels need. A result that --replace displaces is kept as an earlier one.
+    """
     gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     contents = bundle.unpack(file)
     merged = bundle.merge(contents, replace)

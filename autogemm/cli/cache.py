@@ -17,7 +17,12 @@ app = typer.Typer(rich_markup_mode=None)
 
 @app.callback(invoke_without_command=True)
 def _start(context: typer.Context) -> None:
-    """List, prune or clear the cache."""
+    """List, prune or clear the cache.
+
+    prune keeps every result, with each finalist that beat torch, and also deletes what killed processes left.
+    prune and clear delete only files that autogemm names, follow no symlink, and refuse while a tune is using
+    the cache.
+    """
     if context.invoked_subcommand is None:
         list_sections()
 

@@ -29,7 +29,26 @@ def check_upgrade(
         Path | None, option("--save-snapshot FILE", "Keep what was learned of NEW, as a later check's OLD.")
     ] = None,
 ) -> None:
-    """Find what a move from one version of CUTLASS to another breaks or slows down."""
+    """Find what a move from one version of CUTLASS to another breaks or slows down.
+
+    It exits with 1 for a regression or a check that could not finish, and with 2 for unusable input.
+
+    The JSON has `ok`, `old`, `new`, `arch`, `stages` (each with `stage`, `status` and `summary`) and
+    `findings` (each with `stage`, `kind`, `regression`, `message` and `kernels`). These are the kinds:
+
+    \b
+    Stage      Regressions                 Notes
+    generator  import, enumerate, emit
+    catalog    lost                        added, removed, renamed
+    build      compile, spills, warning,   registers, shared_memory,
+               empty                       toolchain, baseline, withdrawn
+    run        wrong, failure, slower,     faster, noisy, baseline
+               empty
+
+    A kernel is `withdrawn` if the search knows NEW to refuse it. A slowdown must show in two races. Where the
+    noise passes 25%, only a change of four times the noise counts, and the other kernels are `noisy`. On a
+    cluster with several models of GPU, the report is on its snapshot's model, or else the most numerous.
+    """
     from autogemm.upgrade import check  # only here, since it is slow to import
 
     files = (junit, markdown, save_snapshot)

@@ -28,7 +28,12 @@ _TORCH_KERNEL = "import torch; assert torch.ones(8, device='cuda').sum().item() 
 
 
 def env(as_json: options.Json = False) -> None:
-    """Build and run a kernel, and print what is wrong and how to mend it."""
+    """Build and run a kernel, and print what is wrong and how to mend it.
+
+    It exits with 1 if there is a problem, and a missing GPU is one. If AUTOGEMM_MODE is frozen or strict, the
+    compilers and CUTLASS are checked but not needed. The JSON has `checks`, each with `name`, `ok`, `detail`
+    and `needed`.
+    """
     checks: dict[str, Callable[[], str]] = {
         "autogemm": lambda: f"{VERSION}, on Python {platform.python_version()} at {sys.executable}",
         "gpu": _gpus,

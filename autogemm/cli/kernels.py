@@ -21,7 +21,11 @@ def kernels(
     families: options.Families = None,
     as_json: options.Json = False,
 ) -> None:
-    """List the kernels that each family can generate. Nothing is compiled."""
+    """List the kernels that each family can generate. Nothing is compiled.
+
+    These are the kernels that are legal for 4096x4096x4096 or 16x4096x4096. The JSON has `kernels`, each with
+    `family`, `kernel` and `config`. What a config holds is up to its family, and may change.
+    """
     device = devices.target(arch)
     problems = [Problem(*shape, dtype=dtype or "bf16", layout=layout or "rcr") for shape in _NOMINAL_SHAPES]
     chosen = registry.select(families, device.kind)

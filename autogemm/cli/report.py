@@ -29,7 +29,12 @@ def report(
     tokens: options.Tokens = None,
     tp: options.Tp = None,
 ) -> None:
-    """Write the results as one self-contained HTML page."""
+    """Write the results as one self-contained HTML page.
+
+    Given a workload, it shows the results that serve it, weighted by their counts. A gain within the noise
+    counts as none, and a problem that a table serves counts with the times of the nearest race. The roofline
+    is the GPU's rating if that model is present, and otherwise the best rates among the results.
+    """
     flags = {"dtype": dtype, "layout": layout, "weights": weights, "group_size": group_size}
     flags |= {"activations": activations}
     given = inputs.read(what or (), tokens, tp, flags)

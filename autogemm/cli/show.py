@@ -36,7 +36,16 @@ def show(
     as_json: options.Json = False,
     as_csv: Annotated[bool, option("--csv", "Print CSV.")] = False,
 ) -> None:
-    """Print stored results."""
+    """Print stored results.
+
+    A stale result was tuned with other tools. It still serves, and tune renews it.
+
+    The JSON has the fields of tune's, and `stale`. --trials adds `trials`, each with `stage`, `family`,
+    `kernel`, `time_us`, `noise`, `failure` and `detail`. The stage is `screen` for the timing that every
+    candidate gets, and `final` for the race against torch; compare times only within a stage.
+
+    The CSV leaves out tables. Text that a spreadsheet would run as a formula gets a leading apostrophe.
+    """
     if as_json and as_csv:
         raise InputError("give --json or --csv, not both")
     results, found = _select(shapes or ())

@@ -67,7 +67,32 @@ def tune(
     dry_run: Annotated[bool, option("--dry-run", "Only list the problems.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Find the fastest verified kernel for each problem."""
+    """Find the fastest verified kernel for each problem.
+
+    Shapes are tuned at their exact M. A model is a config.json, a folder or a Hub id. A file may also be a
+    PyTorch profiler trace, a TunableOp file, a list of CUTLASS's or a table; docs/reference.md has a table's
+    columns and the fields of --json. With --dry-run, the JSON has `problems`, each with its `count`, and
+    `skipped`.
+
+    The flags that describe a problem apply to every shape, and to what a file leaves unsaid. fp8 implies
+    scaled_mm. --scaling implies scaled_mm too, in e4m3 or, for fp4, in e2m1. --weights leaves a model's head
+    and routers as they are.
+
+    The effort `quick` builds no CUTLASS kernel unless that is the only family, `default` builds its
+    best-ranked, and `full` searches widely. A wider search extends the stored one. With no GPU, the
+    best-ranked kernels are only built.
+
+    In the output, "vs torch" is torch's time over the winner's, or `same` within the noise. GB/s counts each
+    matrix once. A candidate can fail by these causes:
+
+    \b
+    compile      did not build, though a trivial kernel did
+    unsupported  declined these sizes or strides
+    launch       could not be loaded or launched
+    wrong        gave a wrong result, or wrote outside its output
+    crash, hang  took down the worker, which was replaced
+    resources    ran out of memory or disk, and is tried again next time
+    """
     # Before any file is read, and in a dry run too.
     settings.check()
     registry.select(families)

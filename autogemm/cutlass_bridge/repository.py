@@ -1,4 +1,11 @@
-"""Reads git+URL@TAG, and has git fetch that one commit. It never prompts, and never shows a secret."""
+"""Reads git+URL@TAG, and has git fetch that one commit. It never prompts, and never shows a secret.
+
+The URL starts with https://, http://, ssh://, git:// or file://, and a branch or all 40 digits of a commit
+may stand for the tag. A USER:PASSWORD@ or TOKEN@ in an http URL replaces git's credential helpers. A host
+that is silent for 30 s, or a fetch of over ten minutes, fails and leaves no copy. The copy is kept in the
+cache's checkouts/; to follow a tag that has moved, delete its folder. Only the mode `tune` fetches for
+AUTOGEMM_CUTLASS_DIR, and each node of a Ray cluster reads its own setting.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,26 @@
-"""Formats of quantized weights, and the packed form that kernels read. docs/quantized.md draws that form."""
+"""Formats of quantized weights, and the packed form that kernels read.
+
+Version 1 is stored as these tensors. `header` is JSON in bytes: `version`, `format`, `group_size`,
+`zero_points`, `k` and `dtype`. `row_scales` is the bits of N fp32, which multiply the sums. `order`, if there
+is one, has the input that each column multiplies. `words` has a row of int32 for each slab of 64 weight rows.
+In it is a record for each 128 of K, padded to 128 bytes:
+
+codes        [vector][thread of 128][4 words]. A thread's 32 pairs are in the order of the left operand of
+             eight MMAs of 64×16. Pair j of a word is at bit j × bits of each half; fp4 then moves its bits
+             as `Format.places` says.
+scales       [row of the 32 pairs][group][upper, lower], where a pair of rows is 8 apart within 16
+zero points  the same, a byte each
+
+A group larger than 128 is stored as several, and one that does not divide K as smaller ones that do. The
+offset of int4_affine is kept to a millionth of its scale.
+
+A weight for 8-bit activations is version 2, which autogemm 0.2.0 refuses. Its header also has `activations`.
+For int8 and e4m3, `words` is the (N, K) bytes themselves, and with blocks `row_scales` is (N/128, K/128). For
+int4, a word's codes are in the order of an 8-bit MMA: the low halves of its bytes are four neighbours along K
+of the upper row, and the high halves those of the lower. Its scales are fp16, relative to the row's.
+
+runtime/packing.py is the reference.
+"""
 
 from __future__ import annotations
 

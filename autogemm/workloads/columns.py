@@ -1,4 +1,8 @@
-"""What the columns of a table mean. One that could change a problem is read or refused, and never a label."""
+"""What the columns of a table mean. One that could change a problem is read or refused, and never a label.
+
+Common other spellings are read too: `b`, `batch_size` and `batch_count` for the batch, `calls` for the count,
+`outdtype`, `a_type` and the like. One such as `transposed` or `num_experts` is an error unless it is off.
+"""
 
 import math
 import re

@@ -1,4 +1,14 @@
-"""Tells a file's format by its content, and gathers what that format's reader finds."""
+"""Tells a file's format by its content, and gathers what that format's reader finds.
+
+To add a format, write a module with two functions, and add them to `FORMATS` before any format with a wider
+test. Both take the file as text, unpacked and decoded. The first says whether it is of that format. The
+second also takes a `Reading`, and yields a `Row` for each GEMM.
+
+Inside `reading.row`, an `UnservedError` skips and tallies the row, and any other `InputError` gains the file
+and line. `reading.note` tells the user of an assumption. Build problems with `calls.problem_for` for dense
+operands, or `calls.posed` where the file has strides, and compare them with real calls in
+tests/workloads/test_calls.py. No format records addresses, so tensors are taken to begin on 16 bytes.
+"""
 
 import os
 from collections import Counter

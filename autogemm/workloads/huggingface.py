@@ -1,6 +1,9 @@
 """A Hugging Face config.json: its layers, times the token counts, in the dtype that the model runs in.
 
 The layers come from the library that builds the model, or else from the table of architectures.
+
+Every layer is read at each token count, so for an encoder and a decoder the user lists the lengths of both.
+Convolutions are not read, and the head is that of the class in `architectures`.
 """
 
 import importlib.util

@@ -1,4 +1,17 @@
-"""Decides how each layer of a model is quantized, by the names that its checkpoint gives them."""
+"""Decides how each layer of a model is quantized, by the names that its checkpoint gives them.
+
+The config's `quantization_config` is read, or else hf_quant_config.json, quantization_config.json,
+quantize_config.json or quant_config.json beside it.
+
+fp8 or int8, with 8-bit activations   scaled_mm, with its tensor, row or block scales
+GPTQ, AWQ and weight-only formats     quantized weights; mxfp4 and nvfp4 always by 16-bit activations
+compressed-tensors' W4A8              int4 weights by e4m3 or int8 rows
+ModelOpt's MIXED_PRECISION            each of its `quantized_layers` in its own format
+fp8 with `expert_dtype`, `store_dtype` or `moe_quant_algo`: routed experts in that format
+
+Any other, such as bitsandbytes, is skipped with the reason. Routers and ignored layers stay unquantized, and
+so does the head unless the checkpoint quantizes it. A stack of experts takes the format of its first.
+"""
 
 import fnmatch
 import re

@@ -1,4 +1,8 @@
-"""From a path to text, whatever the compression, encoding and line ends, within limits on size."""
+"""From a path to text, whatever the compression, encoding and line ends, within limits on size.
+
+A file may be in UTF-8, UTF-16 or Windows-1252, and have up to 1 GiB. A gzip or a pipe may yield 100 times its
+size on disk, but at least 128 MiB and at most 1 GiB.
+"""
 
 import gzip
 import io

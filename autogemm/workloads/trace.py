@@ -1,4 +1,8 @@
-"""A PyTorch profiler trace, recorded with record_shapes=True."""
+"""A PyTorch profiler trace, recorded with record_shapes=True.
+
+Each call of mm, bmm, mv, addmm, baddbmm, addmv, _addmm_activation, _int_mm, _scaled_mm and _grouped_mm counts
+once, however it is wrapped. An older trace has no strides, and is read as rcr or as --layout says.
+"""
 
 import re
 from collections import defaultdict

@@ -1,6 +1,9 @@
 """PyTorch TunableOp's results and untuned files.
 
 They speak column-major BLAS, which computes out' = b' @ a': its m is our n, and its first operand our B.
+
+They hold no counts or batch strides, so each row counts once, as a dense batch. Rows with a wildcard,
+swizzled scales or bf16x9 are skipped.
 """
 
 import re

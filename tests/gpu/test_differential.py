@@ -2,6 +2,21 @@
 
 DIFFERENTIAL_SHAPES sets how many shapes each kind of problem gets; a few suit compute-sanitizer.
 DIFFERENTIAL_FAMILIES=triton leaves out the other families.
+
+AUTOGEMM_TRITON_ARCH=sm_80 tests the Triton code for older GPUs on Hopper. This checks our kernels' accesses,
+and `--tool racecheck` or `--tool synccheck` their synchronisation:
+
+    DIFFERENTIAL_SHAPES=2 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \\
+        compute-sanitizer --kernel-name kns=autogemm --kernel-name kns=_triton_ \\
+        python -m pytest tests/gpu/test_differential.py
+
+For CUTLASS's, run test_cutlass_kernels.py with `--kernel-name kns=cutlass --kernel-name-exclude
+kns=cutlass_80`. racecheck reports a `cp.async` of B's scale in CUTLASS 4.2's block-scaled kernels with a
+cluster. A wait for wgmma orders that write, which racecheck appears not to count; the results are right.
+
+On an H200, all three tools report nothing for 39 kinds of ampere kernel, and for three persistent hopper
+kernels that split K. memcheck reports nothing for the kernels with 8-bit activations. The other hopper and
+Triton sources are unchecked as they are now.
 """
 
 import contextlib

@@ -1,4 +1,13 @@
-"""Our own kernel for decoding, on sm_80 and every later GPU. It includes no CUTLASS header."""
+"""Our own kernel for decoding, on sm_80 and every later GPU. It includes no CUTLASS header.
+
+It is a `cp.async` and `mma.sync` pipeline within 99 KB of shared memory, for up to 128 rows, or that many for
+each expert on average. It takes bf16 and fp16 with any epilogue, quantized weights and experts, and splits K
+in one launch. It takes no 8-bit rows, norm, groups along K or batch invariance. The name
+`skinny_16x64x256_w2x4_s4` gives the tile, the warps along N and along K, and the stages.
+
+Start at templates/include/autogemm/ampere/skinny.cuh. Activations, Weights and PackedWeights say how a stage
+is filled and read, Loader where a thread's copies start, and TeamEpilogue and Counter how the sums meet.
+"""
 
 import functools
 from collections.abc import Iterator

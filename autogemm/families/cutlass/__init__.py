@@ -1,4 +1,30 @@
-"""The `cutlass` family: kernels from CUTLASS's generator."""
+"""The `cutlass` family: kernels from CUTLASS's generator.
+
+It filters the catalog of cutlass_bridge, and renders templates/cutlass/3x.cu.j2 or 2x.cu.j2. An epilogue with
+one output becomes one node of CUTLASS's visitor tree. The first kernel of a file takes about a minute to
+build, and each further one seconds.
+
+sm_75 to sm_89    2.x kernels
+sm_90a            3.x: plain warp-specialised, ping-pong and cooperative
+sm_100a to 110a   3.x, with one SM or two for each tile. On sm_103a, int8 gets 2.x, and fp4 also gets `ultra`
+                  kernels, with that GPU's deeper MMA.
+sm_120a, sm_121a  2.x, and 3.x for fp8 and fp4. e4m3 also gets `unit scales` kernels, which reach a GeForce
+                  card's full fp8 rate through MXFP8's MMA, with scales of 1.
+
+sm_100a needs CUTLASS 3.8. Later GPUs, block scales and the microscaled formats need 4.2, and an older copy
+offers only its 2.x kernels. From 4.3, block-scaled tiles must have 128 or 256 rows.
+
+3.x kernels need lines of A, B and the output that are whole, aligned 16-byte vectors. Other problems get 2.x
+kernels, which take A and B aligned to 4 bytes, or 16 for 8-bit types. int8, fp8 and fp4 need a row-major A
+and a column-major B. There is nothing for fp32 without TF32, gating, several B or two outputs.
+
+Groups take two launches, of which the first turns the offsets into CUTLASS's tables. They are offered in 16
+bits from sm_90a to sm_110a, and with block scales on sm_90a, sm_120a and sm_121a: the kernels for sm_100a
+load four scales at once, which a group that starts on any row does not allow.
+
+A `swapped` kernel computes the transposed product, so that a small M lies along the tile's narrow side. A
+name such as `64x16x256 plain swapped` gives the tile after the swap.
+"""
 
 import functools
 from collections.abc import Iterator

@@ -1,4 +1,28 @@
-"""Our own sm_90a kernels. They include no CUTLASS header, and build in seconds."""
+"""Our own sm_90a kernels. They include no CUTLASS header, and build in seconds.
+
+`persistent` has a producer thread and two or three consumer warpgroups, which share a tile (cooperative) or
+take turns (ping-pong). In its swapped form the weights take wgmma's 64-row side, as quantized weights always
+do, since that side can come from registers. Its knob `splits` cuts every tile along K, or with Stream-K those
+that the full waves leave over. Grouped and batch-invariant kernels have neither. `skinny` is for small M, and
+a cluster splits its K. A routed GEMM sorts its indices in a first kernel and gathers A with `cp.async`. An
+operand that TMA cannot read is first repacked into the workspace.
+
+A kernel is put together from C++ types in templates/include/autogemm/. Start at hopper/persistent.cuh or
+hopper/skinny.cuh. Those in common/ need no Hopper instruction.
+
+rows       which B a row meets, and where its output goes: SameRows, GroupedRows, RoutedRows
+scheduler  which tile and share of K a block takes: TileScheduler, SplitKScheduler, RowGroupScheduler,
+           DepthGroupScheduler, GridScheduler
+loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLoader, DepthGroupLoader
+team       how consumers share tiles: Cooperative, PingPong
+main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8
+epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
+           expression through `EpilogueArguments::apply`.
+
+The templates in templates/hopper/ pick the types, and write what C++ cannot: the MMA's list of registers, the
+epilogue's expression and a format's decoding. So a new part is a header and a line in a template. A profiler
+shows a kernel by what it is, as in `routed_gated_gemm_bf16_swapped_pingpong_176x64x64_1x1`.
+"""
 
 import functools
 from collections.abc import Iterator

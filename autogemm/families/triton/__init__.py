@@ -1,4 +1,13 @@
-"""The `triton` family: kernels for any stride, alignment and GPU, which build without nvcc."""
+"""The `triton` family: kernels for any stride, alignment and GPU, which build without nvcc.
+
+They are compiled ahead to cubins with Triton's own ptxas, and launched through the driver. They fuse no norm,
+and take no swizzled scales. The name `16x32x512_w4_s5` gives the tile, the warps and the stages, and
+`_persistent` marks one block on each SM. A split of K adds up its sums in a second launch, and a routed GEMM
+sorts its rows in a first. Start at templates/triton/gemm.py.j2.
+
+For batch invariance this family sets the order of summation, except for what the `hopper` family takes. A GPU
+that Triton's ptxas does not know gets PTX for sm_89.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A packed weight as plain tensors, which any file format takes. docs/quantized.md describes them."""
+"""A packed weight as plain tensors, which any file format takes. problem/formats.py describes them."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any

@@ -1,4 +1,8 @@
-"""Whether a node would build and time as the caller does. Results carry the caller's versions."""
+"""Whether a node would build and time as the caller does. Results carry the caller's versions.
+
+A node with another autogemm, nvcc, CUTLASS, Triton, NVCC_*_FLAGS or kind of processor does nothing. One with
+no nvcc or Triton only times. One with another torch or cuBLASLt, or too old a driver, only builds.
+"""
 
 import platform
 from collections.abc import Mapping, Sequence
