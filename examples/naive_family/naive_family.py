@@ -1,4 +1,4 @@
-"""A whole kernel family: fp32 GEMMs with a thread for each element. It is slow, so torch wins its races."""
+"""A whole kernel family: fp32 GEMMs with a thread for each element. It is simple, and not fast."""
 
 from collections.abc import Iterator
 from string import Template

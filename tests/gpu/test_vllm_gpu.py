@@ -3,6 +3,7 @@
 import importlib.util
 import json
 
+import manual
 import pytest
 import torch
 from children import output_of, start
@@ -73,3 +74,9 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
     assert ours <= 1.5 * stock
+
+
+def test_the_manuals_page_runs(tmp_path, monkeypatch):
+    for name, value in PRIVATE.items():
+        monkeypatch.setenv(name, value)
+    manual.follow(manual.ROOT / "docs/vllm.md", "gpu", tmp_path, monkeypatch)

@@ -6,9 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
-import transformers
-from tiny_models import build
+from tiny_models import build, save_with_tokenizer
 
 from autogemm.inductor.select import contest
 
@@ -47,9 +45,7 @@ def test_an_example_agrees_with_its_library(name, example):
 
 
 def test_a_folders_model_is_quantized_and_generates(example, tmp_path):
-    build().save_pretrained(tmp_path)
-    words = tokenizers.models.WordLevel({f"w{index}": index for index in range(128)}, "w2")
-    transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(tmp_path)
+    save_with_tokenizer(build(), tmp_path)
     out = example("accelerate_model.py", tmp_path, "int4")
     assert "14  linear layer, int4" in out
     assert len(re.findall(r"\bw[0-9]+", out)) == 1 + 8

@@ -1,5 +1,6 @@
 """Small models of transformers' with random weights, and ways to compare two."""
 
+import tokenizers
 import torch
 import transformers
 
@@ -33,6 +34,15 @@ def build(kind="llama", dtype=torch.float32, device="cpu", **changes):
             if name.endswith("bias"):
                 parameter.normal_(0, 0.1)
     return model.to(device).eval()
+
+
+def save_with_tokenizer(model, folder):
+    """Its words are w0, w1 and so on."""
+    model.save_pretrained(folder)
+    words = tokenizers.models.WordLevel(
+        {f"w{index}": index for index in range(model.config.vocab_size)}, "w2"
+    )
+    transformers.TokenizersBackend(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
 
 
 def tokens(device="cpu", rows=2, length=8):
