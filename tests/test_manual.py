@@ -55,6 +55,5 @@ def test_the_manuals_flags_exist():
     helps = [run(verb, "--help").out for verb in VERBS]
     scripts = [file.read_text() for file in ROOT.glob("benchmarks/*.py")]
     flags = re.compile(r"(?<![\w-])--[a-z][\w-]*")
-    assert set(flags.findall(MANUAL)) - set(flags.findall("\n".join(helps + scripts))) <= {
-        "--additional-config"
-    }
+    of_vllm_and_ray = {"--additional-config", "--address", "--num-cpus", "--num-gpus"}
+    assert set(flags.findall(MANUAL)) - set(flags.findall("\n".join(helps + scripts))) <= of_vllm_and_ray
