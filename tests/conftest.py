@@ -15,7 +15,8 @@ from children import WatchedNvcc
 from startup import fork_server
 
 from autogemm import cache, device, families, log
-from autogemm.cache import lookup, store
+from autogemm.cache import cards, lookup, store
+from autogemm.tuning import calibration
 from autogemm.tuning.shortlist import PRESETS, Effort
 
 pytest_plugins = ["parallel"]
@@ -52,6 +53,8 @@ def quick_children():
 
 def forget():
     families.registry.cache_clear()
+    cards._found.clear()
+    calibration._tried.clear()
     if dispatch := sys.modules.get("autogemm.runtime.dispatch"):
         dispatch.Gemm.forget_routes()
     if on_demand := sys.modules.get("autogemm.tuning.on_demand"):

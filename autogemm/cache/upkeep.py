@@ -20,6 +20,7 @@ _OWN_FILES = (
     *migrations.OLDER_FILES,
     rf"tables/{MODEL}/{KEY}/({store.NAME}|{ASIDE})",
     rf"races/{MODEL}/({KEY}\.json|{ASIDE})",
+    rf"cards/({MODEL}\.json|{ASIDE})",
     rf"binaries/({KEY}\.(json|so|cu|cubin|py)|{ASIDE})",
     rf"catalogs/({KEY}\.json|{ASIDE})",
     rf"links/{KEY}/(cutlass_library|{ASIDE})",

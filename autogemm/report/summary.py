@@ -18,7 +18,7 @@ from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.report import wording
 from autogemm.tuning import toolchain
-from autogemm.tuning.cost import tensor_rate
+from autogemm.tuning.cost import rates, tensor_rate
 
 _ORDER = attrgetter("op", "dtype", "n", "k", "epilogue", "layout", "m")
 
@@ -90,9 +90,10 @@ class Summary:
         for result in results:
             dtype = result.problem.dtype
             kind = "16-bit" if dtype in dtypes.HALF else "8-bit" if dtype in (*dtypes.FP8, "int8") else dtype
-            rated = gpu and tensor_rate(result.problem, gpu) * gpu.sm_count * gpu.clock_ghz / 1e3
+            rated = gpu and tensor_rate(result.problem, gpu, rates(gpu)) * gpu.sm_count * gpu.clock_ghz / 1e3
             peaks[kind] = max(peaks.get(kind, 0), rated or result.tflops or 0)
-        return Roof(gpu.bandwidth_gbs if gpu else max(r.gbps or 0 for r in results), peaks, gpu is not None)
+        bandwidth = rates(gpu).bandwidth_gbs if gpu else max(r.gbps or 0 for r in results)
+        return Roof(bandwidth, peaks, gpu is not None)
 
     @property
     def failures(self) -> Counter[str]:

@@ -1,12 +1,16 @@
 """The cost model. It only has to rank: its job is to put the winner among the few that are built.
 
 The constants are a least-squares fit to screenings of the hopper kernels on an H200, as
-benchmarks/fit_cost.py makes one. Other GPUs scale them by their data sheets.
+benchmarks/fit_cost.py makes one. Other GPUs scale them by the rates that tuning/calibration.py has measured
+on them, and until then by their data sheets.
 """
 
 import math
+import re
+from typing import NamedTuple
 
 from autogemm import dtypes
+from autogemm.cache import cards
 from autogemm.device import Device
 from autogemm.families.hopper.persistent import FAN_IN, stream_k_pieces
 from autogemm.kernel import Candidate, Tiling
@@ -15,6 +19,11 @@ from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
 from autogemm.problem.span import varying_sizes
 
 _THIN, _SHORT_US = 32, 0.75
+
+_TRUE_TO_SHEET = re.compile(r"\b(A100|H100|G?H200)\b(?!.*MIG)")
+_MOST_BOOST = 1.15  # of a card's clock, over the one that it reports
+_TORCH_OF_LIMIT = 0.96  # on an H200, in a large product
+_TORCH_OF_BANDWIDTH = 0.6, 0.88, 1.0  # of a right data sheet's: the least, the usual and the most
 
 _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
@@ -54,22 +63,58 @@ _SWAPPED_EPILOGUE = 1.3
 _GATHERED_ROWS_PER_CYCLE = 0.14
 
 
-def tensor_rate(problem: Problem, device: Device) -> float:
-    """FLOP for each SM and cycle."""
+class Rates(NamedTuple):
+    tensor_flop: float  # as `Arch.tensor_flop`
+    loaded_clock: float  # the share of that which the card sustains
+    bandwidth_gbs: float
+
+
+def needs_measuring(device: Device) -> bool:
+    return device.kind == "cuda" and device.index is not None and not _TRUE_TO_SHEET.search(device.name)
+
+
+def rates(device: Device) -> Rates:
+    """A measurement is rounded to what the hardware can be, so that its noise does not change a ranking.
+
+    Tensor cores do a power of two in each cycle. A bandwidth that fits the driver's leaves that in place.
+    """
+    if not (sustained := needs_measuring(device) and cards.load(device)):
+        return _data_sheet(device)
+    reached = sustained.tflops * 1e3 / device.sm_count / device.clock_ghz
+    peak = 2 ** math.ceil(math.log2(reached / _MOST_BOOST))
+    least, usual, most = _TORCH_OF_BANDWIDTH
+    fits = least * device.bandwidth_gbs < sustained.gbps < most * device.bandwidth_gbs
+    bandwidth = device.bandwidth_gbs if fits else sustained.gbps / usual
+    return Rates(peak, reached / peak / _TORCH_OF_LIMIT, bandwidth)
+
+
+def _data_sheet(device: Device) -> Rates:
+    return Rates(device.facts.tensor_flop, _LOADED_CLOCK, device.bandwidth_gbs)
+
+
+def tensor_rate(problem: Problem, device: Device, card: Rates) -> float:
+    """FLOP for each SM and cycle. A GeForce, which halves the others, runs int8 and microscaling in full."""
     if problem.dtype == "fp32":
         return _FMA_FLOP_PER_CYCLE
-    return device.facts.tensor_flop * 2 * dtypes.values_in(problem.dtype) / dtypes.size(problem.dtype)
+    is_full = device.facts.mma == "mma.sync" and (problem.dtype == "int8" or problem.signature.microscaling)
+    flop = max(card.tensor_flop, device.facts.tensor_flop) if is_full else card.tensor_flop
+    return flop * 2 * dtypes.values_in(problem.dtype) / dtypes.size(problem.dtype)
 
 
 def least_us(problem: Problem, device: Device) -> float:
-    """The card's limit, by its memory or by its tensor cores."""
-    flops_per_us = tensor_rate(problem, device) * device.sm_count * device.clock_ghz * 1e3 * _LOADED_CLOCK
-    return max(problem.bytes_moved / device.bandwidth_gbs / 1e3, problem.flops / flops_per_us)
+    """The card's limit by its data sheet. It decides what a graph needs, which no measurement may change."""
+    return _limit_us(problem, device, _data_sheet(device))
 
 
 def floor_us(problem: Problem, device: Device) -> float:
-    """What no call can beat: the card's limit, and a launch."""
-    return least_us(problem, device) + _LAUNCH_US
+    """What no call can beat: the card's own limit, and a launch."""
+    return _limit_us(problem, device, rates(device)) + _LAUNCH_US
+
+
+def _limit_us(problem: Problem, device: Device, card: Rates) -> float:
+    """By its memory or by its tensor cores."""
+    rate = tensor_rate(problem, device, card) * device.sm_count * device.clock_ghz * 1e3 * card.loaded_clock
+    return max(problem.bytes_moved / card.bandwidth_gbs / 1e3, problem.flops / rate)
 
 
 def can_repay(problem: Problem, device: Device) -> bool:
@@ -94,7 +139,8 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     units, pieces, steps_in_turn = _schedule(tiling, splits, tiles, steps, sms)
     waves = math.ceil(units / sms)
     together = min(waves, tiling.residents)
-    step_cycles, step_energy = _step(problem, device, tiling, min(units, sms), together)
+    card = rates(device)
+    step_cycles, step_energy = _step(problem, device, card, tiling, min(units, sms), together)
     main_loop = steps_in_turn * step_cycles
 
     epilogue = _epilogue_cycles(problem, tiling, splits)
@@ -104,7 +150,7 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
         main_loop += (math.ceil(waves / together) - 1) * (epilogue + tiling.cluster_reduction * _LOAD_LATENCY)
     power = step_energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
     cycles_per_us = 1e3 * device.clock_ghz
-    memory = problem.bytes_moved / (1e3 * device.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
+    memory = problem.bytes_moved / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
     total_us = _LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
     if splits == 1 or tiling.cluster_reduction:
         return total_us
@@ -177,7 +223,7 @@ def _usable_sms(device: Device, tiling: Tiling, splits: int) -> int:
 
 
 def _step(
-    problem: Problem, device: Device, tiling: Tiling, busy_sms: int, blocks_together: int
+    problem: Problem, device: Device, card: Rates, tiling: Tiling, busy_sms: int, blocks_together: int
 ) -> tuple[float, float]:
     """The cycles that one k-step of one tile takes, and its energy in cycles of the tensor cores."""
     width = tiling.n * (2 if problem.signature.gated else 1)
@@ -197,7 +243,7 @@ def _step(
         b_depth, least_mma = packing.record_bytes / SLAB_ROWS * tiling.k / RECORD_DEPTH, _REGISTER_MMA
         operations = (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes)
         decoded = width * tiling.k / 2 * (operations + packing.record_groups / 8)
-    mma = max(2 * tall * wide * tiling.k / tensor_rate(problem, device), least_mma * depth / 32)
+    mma = max(2 * tall * wide * tiling.k / tensor_rate(problem, device, card), least_mma * depth / 32)
     shared_bytes = instructions * (tall * b_depth + wide * depth)
     past_edge = (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows)
     l2_bytes = rows * depth / tiling.cluster[1] + width * b_depth / tiling.cluster[0]

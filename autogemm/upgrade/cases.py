@@ -1,7 +1,7 @@
 """The kernels that a check builds and runs: a sample, and those that the user's results rely on."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -174,7 +174,8 @@ def _nearest(workhorse: Workhorse, offered: Iterable[Case], device: Device) -> C
 
 
 def _cost(case: Case, device: Device) -> tuple[float, str]:
-    return estimate_us(case.problem, device, case.candidate), case.spec.name
+    """By the data sheet, so that snapshots from before and after a card is measured have the same cases."""
+    return estimate_us(case.problem, replace(device, index=None), case.candidate), case.spec.name
 
 
 def relied_on(device: Device) -> list[Case]:
