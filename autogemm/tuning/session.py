@@ -14,6 +14,7 @@ from autogemm.families import BaseFamily
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning import toolchain
+from autogemm.tuning.calibration import calibrate
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.machines import Deadline, Machines, Task
 from autogemm.tuning.planner import Plan, Planner, pending, untimed
@@ -96,6 +97,7 @@ class Session:
         rounds = [(goal, list(filter(goal.undone, asked))) for goal, asked in rounds]
         if count := sum(len(wanted) for _, wanted in rounds):
             self._count(searches=count)
+            calibrate(self._devices, self._where, self.deadline)
             with self._where.builder(self._device) as builder:
                 sweeps = self._sweeps(rounds, Planner(self._device, self._families, builder))
                 self._where.share(sweeps, self._devices, len(distinct), self.deadline)

@@ -7,7 +7,7 @@ import pytest
 from scripted import ScriptedMachines
 
 from autogemm import Problem
-from autogemm.cache import store
+from autogemm.cache import cards, store
 from autogemm.cache.lookup import lookup
 from autogemm.cache.series import Series
 from autogemm.device import Device
@@ -22,7 +22,7 @@ from autogemm.tuning.sweep import MARGIN
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
-GPU = Device("Made up", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98, index=0)
+GPU = Device("Made-up H200", "sm_90a", 132, 227 << 10, 60 << 20, 4814, 1.98, index=0)
 SPAN = Span(Problem(24, 5120, 3584), "m", 1, 4096)
 TILES = {f"{m}x{n}": (m, n) for m, n in ((16, 40), (64, 40), (128, 80), (128, 160), (128, 256))}
 
@@ -218,3 +218,16 @@ def test_torch_wins_no_cell_that_was_lost_after_the_plan_was_made(monkeypatch):
     answers = iter([SPAN.cells(), [], SPAN.cells()])
     monkeypatch.setattr(Goal, "undone", lambda *_: next(answers))
     assert not sweep().ranges
+
+
+def test_a_card_of_unknown_rates_is_measured_before_any_candidate_is_ranked(empty_cache):
+    unknown, were_known = replace(GPU, name="Made up"), []
+
+    class Watched(Tiles):
+        def candidates(self, problem, device):
+            were_known.append(cards.load(device) is not None)
+            return super().candidates(problem, device)
+
+    where = ScriptedMachines(Scripted())
+    Session([unknown], {"tiles": Watched()}, "quick", None, lambda _: None, where).tune([SPAN])
+    assert were_known and all(were_known)

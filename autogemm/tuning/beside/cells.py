@@ -45,10 +45,10 @@ class Cell:
         self.version = self.latest = self.calls = self.size = 0
         self._link = queue.link
         self.work: Work | None = "pick" if span.problem.weights else "survey"
-        self._floor_us, self._is_read = floor_us(span.at(span.last), queue.device), False
+        self._is_read = False
         self._host_us = 0 if is_compiled else _HOST_US
         # torch unpacks a packed weight for each call, which no one should have to wait out.
-        self._room_us = PRICE_US if span.problem.weights else self._floor_us + self._host_us
+        self._room_us = PRICE_US if span.problem.weights else self._floor_us() + self._host_us
         self.due_at = PRICE_US / self._room_us
         journal.totals.pending.add(self)
 
@@ -85,8 +85,12 @@ class Cell:
             journal.totals.pending.discard(self)
         elif not span.problem.weights and (surveyed := store.within(span, store.ranges(device.model, span))):
             self.work = "search"
-            self._room_us = (surveyed[-1].time_us or math.inf) - self._floor_us + self._host_us
+            self._room_us = (surveyed[-1].time_us or math.inf) - self._floor_us() + self._host_us
         self.due_at = PRICE_US / self._room_us if self.work and self._room_us > 0 else math.inf
+
+    def _floor_us(self) -> float:
+        """Not kept, since a survey may have measured the card meanwhile."""
+        return floor_us(self.span.at(self.span.last), self._link.device)
 
     def conclude(self, work: Work) -> None:
         """After a request. One that came to nothing is repeated after many more calls, or at the exit."""

@@ -10,7 +10,7 @@ from autogemm.cache.results import Trial
 from autogemm.kernel import Failure
 from autogemm.problem import Problem
 from autogemm.tuning.client import Worker
-from autogemm.tuning.cost import least_us
+from autogemm.tuning.cost import floor_us
 from autogemm.tuning.search import Evaluator
 
 PAUSE_SECONDS = 0.15  # more only where a few calls of the GEMM itself take longer
@@ -53,7 +53,7 @@ class Paused(Evaluator):
         """A timing is thrown away if it outlasts its pause, or if another stream or thread ran through it."""
         device = self.worker.device
         for attempt in range(1, _ATTEMPTS + 1):
-            with self._pause(max(PAUSE_SECONDS, 2e-6 * samples * least_us(problem, device))) as until:
+            with self._pause(max(PAUSE_SECONDS, 2e-6 * samples * floor_us(problem, device))) as until:
                 timed = measure()
                 is_in_time = time.monotonic() < until
             if isinstance(timed, Failure):

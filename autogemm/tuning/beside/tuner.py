@@ -25,7 +25,8 @@ from autogemm.problem.span import Span
 from autogemm.tuning import api, client, toolchain
 from autogemm.tuning.beside.messages import Done, Logged, Pause, Picked, Request
 from autogemm.tuning.beside.paused import Paused
-from autogemm.tuning.machines import Machines
+from autogemm.tuning.calibration import calibrate
+from autogemm.tuning.machines import Deadline, Machines
 from autogemm.tuning.planner import Planner, untimed
 from autogemm.tuning.session import Progress
 from autogemm.tuning.shortlist import Effort
@@ -85,6 +86,7 @@ class Tuner(Machines, logging.Handler):
     def _survey(self, request: Request) -> None:
         """Stores each cell as a range that no search has finished, with torch's time."""
         device, tools = self._device, toolchain.current(self._device)
+        calibrate([device], self, Deadline())
         with self.evaluator(device, lambda: None) as paused:
             for span in request.spans:
                 problem = span.at(span.last)
