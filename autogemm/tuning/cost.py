@@ -21,7 +21,7 @@ from autogemm.problem.span import varying_sizes
 _THIN, _SHORT_US = 32, 0.75
 
 _TRUE_TO_SHEET = re.compile(r"\b(A100|H100|G?H200)\b(?!.*MIG)")
-_MOST_BOOST = 1.15  # of a card's clock, over the one that it reports
+_MOST_BOOST = 1.15  # of a GeForce over the clock that it reports; a server's card reports its highest
 _TORCH_OF_LIMIT = 0.96  # on an H200, in a large product
 _TORCH_OF_BANDWIDTH = 0.6, 0.88, 1.0  # of a right data sheet's: the least, the usual and the most
 
@@ -81,7 +81,7 @@ def rates(device: Device) -> Rates:
     if not (sustained := needs_measuring(device) and cards.load(device)):
         return _data_sheet(device)
     reached = sustained.tflops * 1e3 / device.sm_count / device.clock_ghz
-    peak = 2 ** math.ceil(math.log2(reached / _MOST_BOOST))
+    peak = 2 ** math.ceil(math.log2(reached / (_MOST_BOOST if "GeForce" in device.name else 1)))
     least, usual, most = _TORCH_OF_BANDWIDTH
     fits = least * device.bandwidth_gbs < sustained.gbps < most * device.bandwidth_gbs
     bandwidth = device.bandwidth_gbs if fits else sustained.gbps / usual

@@ -68,6 +68,21 @@ def test_the_rates_are_measured_once_for_a_model_and_bound_the_floor(device, tfl
     assert 0.9 < cost.floor_us(LARGE, other) / (LARGE.flops / tflops / 1e6) < 1
 
 
+def test_a_card_that_its_power_holds_to_little_over_half_its_peak_keeps_that_peak():
+    Card(device := replace(H20, name="NVIDIA H800", sm_count=132), 590, 3400).calibrate()
+    assert cost.rates(device).tensor_flop == 4096
+    assert 0.9 < cost.floor_us(LARGE, device) / (LARGE.flops / 590e6) < 1
+
+
+def test_the_real_worker_gives_both_rates(planted, monkeypatch):
+    monkeypatch.setattr(calibration, "needs_measuring", lambda _: True)
+    monkeypatch.setattr(calibration, "_MOST_NOISE", 1e9)
+    for name in ("PRODUCT", "STREAM"):
+        monkeypatch.setattr(calibration, name, Problem(64, 64, 64, dtype="fp16"))
+    calibration.calibrate([CPU], Machines(), Deadline())
+    assert cards.load(CPU)
+
+
 @pytest.mark.parametrize("reported", [100, 4023])
 def test_a_bandwidth_that_belies_the_drivers_takes_its_place(reported):
     Card(device := replace(H20, bandwidth_gbs=reported), 140, 500).calibrate()
