@@ -13,6 +13,7 @@ from autogemm.problem.span import Span
 @dataclass
 class Server:
     captured: int  # the most tokens of a step that runs as a CUDA graph
+    is_invariant: bool = False  # it promises the same bits in any batch, and at each start
     is_starting: bool = True
     is_measuring: bool = False  # its peak of memory, by which it will size its KV cache
     is_tuned: bool = True  # no call of its start has gone without its table
@@ -27,7 +28,8 @@ class Server:
     def passes_over(self, problem: Problem) -> bool:
         """A step that is too large to capture is bound by compute, where a plain GEMM ties with torch's."""
         is_plain = problem.op == "matmul" and problem.epilogue in ("", "acc + row0")
-        return is_plain and not (problem.weights or problem.parts) and problem.m > self.captured
+        may_tie = not (problem.weights or problem.parts or problem.batch_invariant)
+        return is_plain and may_tie and problem.m > self.captured
 
 
 server: Server | None = None  # that this process is

@@ -73,3 +73,15 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
     assert ours <= 1.5 * stock
+
+
+@pytest.mark.parametrize(
+    ("writer", "how"), [(plain, "qwen2"), (written_checkpoint, "gptq")], ids=["bf16", "int4"]
+)
+def test_under_batch_invariance_a_prompt_has_the_same_bits_alone_and_among_others(writer, how, tmp_path):
+    writer(tmp_path, how)
+    ids = tokens(rows=16, length=12).tolist()
+    given = (json.dumps([str(tmp_path), True, rows]) for rows in (ids[5:6], ids))
+    engines = [start(ENGINE, each, **PRIVATE, VLLM_BATCH_INVARIANT="1") for each in given]
+    (alone, met), (among, _) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
+    assert alone[0] == among[5] and met and all("invariant" in problem for problem in met)

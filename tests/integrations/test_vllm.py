@@ -42,6 +42,11 @@ def unquantized(folder):
     return model
 
 
+@pytest.fixture(autouse=True)
+def support_in_children(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(tiny_models.__file__).parent), prepend=os.pathsep)
+
+
 @pytest.fixture
 def checkpoint(tmp_path):
     def write(name, writer):
@@ -57,19 +62,19 @@ def checkpoint(tmp_path):
 def serve(planted, empty_cache, tmp_path):
     caches = {name: str(tmp_path / name) for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")}
 
-    def run(*models, **settings):
+    def served(*models, **settings):
         Path(models[0]["folder"], "meeting").unlink(missing_ok=True)
         process = start(WORKER, json.dumps(models), **PRIVATE, **caches, **settings)
         return json.loads(output_of(process).split(os.linesep)[-1])
 
-    return run
+    return served
 
 
 def test_eager_layers_are_tuned_as_far_as_the_start_runs_them_and_only_if_asked(serve, checkpoint):
     folder = checkpoint("plain", unquantized)
     off, on = serve({"folder": folder, "extra": {}}, {"folder": folder, "extra": ON})
     assert (off["launches"], off["tuned"]) == ([0, 0], [])
-    assert on["launches"] == [9, 0] and on["error"] < 1e-4
+    assert on["launches"] == [9, 0] and on["error"] < 1e-4 and on["switches"]
     assert on["tuned"] == [["matmul", n, 128, 16] for n in (384, 128, 256)]
 
 
@@ -119,6 +124,24 @@ def test_activation_order_is_read(serve, checkpoint):
     folder = checkpoint("reordered", lambda folder: written_checkpoint(folder, "gptq", desc_act=True))
     (served,) = serve({"folder": folder, "extra": ON, "dtype": "bfloat16"})
     assert served["packed"] == 8 and served["error"] < ROUNDING
+
+
+def test_under_batch_invariance_each_linear_layer_is_ours_whatever_a_race_would_say(serve, checkpoint):
+    how = {"extra": ON, "dtype": "bfloat16", "ours_win": False, "interprets": True}
+    plain, int4 = checkpoint("plain", unquantized), checkpoint("int4", WRITERS["gptq"])
+    graph = {"mode": "VLLM_COMPILE"}
+    models = [how | {"folder": folder} | more for folder in (plain, int4) for more in ({}, graph)]
+    for served, packed in zip(serve(*models, VLLM_BATCH_INVARIANT="1"), (0, 0, 8, 8), strict=True):
+        assert (served["launches"], served["invariant"], served["packed"]) == ([9, 0], 9, packed)
+        assert served["error"] < ROUNDING and not served["switches"]
+
+
+def test_under_batch_invariance_a_layer_with_no_kernel_of_ours_stays_vllms(serve, checkpoint):
+    model = {"folder": checkpoint("plain", unquantized), "extra": ON}  # the planted family has none
+    (served,) = serve(model, VLLM_BATCH_INVARIANT="1")
+    assert served["launches"] == [0, 0] and served["error"] < 1e-4
+    with pytest.raises(AssertionError, match="batch invariance cannot be kept"):
+        serve(model, VLLM_BATCH_INVARIANT="1", AUTOGEMM_MODE="strict")
 
 
 def test_a_wrong_value_is_refused(serve, checkpoint):

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from closeness import assert_close, randn
 
+from autogemm import Problem
+from autogemm.device import CPU
 from autogemm.inductor.select import race
 from autogemm.integrations.vllm import engine, experts, rivals, scaled
 from autogemm.runtime import serving
@@ -130,6 +132,16 @@ def test_no_race_is_stored_while_our_side_lacks_its_table(operators, empty_cache
     serving.server.is_tuned = False
     multiply(M), multiply(8)
     assert operators[-1] == 8 and not (empty_cache / "races").exists()
+
+
+def test_under_batch_invariance_only_the_values_decide(empty_cache):
+    serving.server.is_invariant = True
+
+    def compare(theirs):
+        pair = lambda *_: (lambda: torch.ones(2, 2), lambda: torch.full((2, 2), theirs))  # noqa: E731
+        return rivals.compare("Marlin", Problem(1, N, K), pair, CPU)
+
+    assert compare(1.0).wins_at(CAPTURED) and not compare(2.0).raced and not (empty_cache / "races").exists()
 
 
 def layer(x, w1, w2, weights, ids, activation, limit=float("inf")):

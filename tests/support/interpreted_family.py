@@ -29,7 +29,8 @@ class InterpretedFamily(LibraryFamily):
 
     def candidates(self, problem, device):
         """The widest tiles first, since the interpreter pays for each program and not for its size."""
-        return sorted(TRITON.offers(problem, L40S), key=lambda each: -each.tiling.n * each.tiling.k)
+        tiled = [each for each in TRITON.offers(problem, L40S) if each.tiling]  # a canonical one has none
+        return sorted(tiled, key=lambda each: -each.tiling.n * each.tiling.k)
 
     def launcher(self, candidate, problem, matrices):
         module = triton_interpreter.load(TRITON.source(candidate.kernel), self.folder)

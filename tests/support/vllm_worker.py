@@ -9,6 +9,7 @@ import importlib.metadata
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -22,8 +23,10 @@ from vllm.config import CompilationMode, set_current_vllm_config  # noqa: E402
 from vllm.forward_context import set_forward_context  # noqa: E402
 from vllm.model_executor.kernels import linear  # noqa: E402
 
+from autogemm import families  # noqa: E402
+from autogemm.cache import lookup  # noqa: E402
 from autogemm.inductor.select import contest, race  # noqa: E402
-from autogemm.integrations.vllm import engine, packed  # noqa: E402
+from autogemm.integrations.vllm import engine, experts, packed, scaled  # noqa: E402
 from autogemm.runtime import dispatch, launchers  # noqa: E402
 from autogemm.tuning import api, awaited, client  # noqa: E402
 
@@ -68,6 +71,10 @@ def stand_in_for_kernels():
         return output.copy_(attended.transpose(0, 1))
 
     CPUAttentionBackendImpl.forward, auto_gptq.verify_marlin_supported = attend, lambda *_, **__: None
+    with contextlib.suppress(ImportError):  # after 0.26, GPTQ runs on this under VLLM_BATCH_INVARIANT
+        from vllm.model_executor.determinism import batch_invariant
+
+        batch_invariant.matmul_persistent = lambda a, b, bias=None: a @ b + (0 if bias is None else bias)
     for name in CUDA_OPERATORS.split():  # a pass of vLLM's looks for these in each graph
         with contextlib.suppress(RuntimeError):
             torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
@@ -81,7 +88,7 @@ def fix_times():
 
     def counted(trial, problem, *rest):
         launch = bind(trial, problem, *rest)
-        return lambda *args: (launched.append(problem.op), launch(*args))
+        return lambda *args: (launched.append(problem), launch(*args))
 
     screen, final, measure, bind = client.Worker.trial, client.Worker.race, race.measure, launchers.bind
     client.Worker.trial = lambda *args: fixed(screen(*args))
@@ -89,6 +96,14 @@ def fix_times():
     race.measure = lambda *args: {name: 1.0 if name in winners else 9.0 for name in measure(*args)}
     race._SECONDS, launchers.bind = 0.001, counted
     awaited._tune = lambda jobs, device, *_: (tunings.extend(jobs), api.run(jobs, device, effort="quick"))
+
+
+def interpret_triton(folder):
+    """The triton family then has a kernel for each problem, batch-invariant or packed, with no tuning."""
+    from interpreted_family import InterpretedFamily
+
+    family = families.registry()["triton"] = InterpretedFamily(Path(folder))
+    lookup.lookup, awaited.tune_missing = family.has_won, lambda *_, **__: True
 
 
 def configured(folder, mode, extra, dtype):
@@ -104,12 +119,14 @@ def configured(folder, mode, extra, dtype):
     return config
 
 
-def serve(folder, extra, mode="NONE", dtype="float32", ours_win=True, reload=None):
+def serve(folder, extra, mode="NONE", dtype="float32", ours_win=True, reload=None, interprets=False):
     from vllm.model_executor.model_loader import get_model
 
     config, errors = configured(folder, CompilationMode[mode], extra, dtype), []
     winners[:] = contest.FUSED, "autogemm" if ours_win else "Dense"
     tunings.clear()
+    if interprets:
+        interpret_triton(folder)
     dispatch.Gemm.forget_routes()
 
     def step(length, rows):
@@ -133,9 +150,13 @@ def serve(folder, extra, mode="NONE", dtype="float32", ours_win=True, reload=Non
             plain.update(weights)
             load_again(model, reload, config)
         step(7, 7), step(1, 1)
-    counts = [launched.count("matmul"), launched.count("gated_linear")]
+    counts = [[problem.op for problem in launched].count(op) for op in ("matmul", "gated_linear")]
     assert len(tunings) == len(tuned), "a request has tuned"
-    return {"error": max(errors), "launches": counts, "tuned": tuned, "packed": len(packed.taken(model))}
+    found = {"error": max(errors), "launches": counts, "tuned": tuned, "packed": len(packed.taken(model))}
+    return found | {
+        "invariant": sum(x.batch_invariant for x in launched),
+        "switches": any(x.install.cache_info().currsize for x in (scaled, experts)),
+    }
 
 
 def load_again(model, folder, config):

@@ -39,6 +39,11 @@ def test_a_table_goes_as_far_as_the_start_runs_and_a_plain_one_as_far_as_it_capt
     assert not serving.server.is_tuned
 
 
+def test_a_batch_invariant_table_goes_past_the_captured_sizes_since_torch_may_not_run_there():
+    span = Span(Problem(100, 12, 8, batch_invariant=True), "m", 1, 4096)
+    assert serving.Server(captured=16).table(span).last == 100
+
+
 def test_a_search_at_the_size_that_a_start_runs_does_not_stand_for_a_table(asked):
     choose_without_timing([Span.exactly(Problem(9, 12, 8, dtype="fp32"))], CPU)
     autogemm.linear(torch.randn(9, 8), torch.randn(12, 8))

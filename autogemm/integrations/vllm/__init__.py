@@ -9,6 +9,9 @@ scaled    fp8 products
 experts   unquantized experts
 
 No class of vLLM's is swapped, since it checks exact types.
+
+VLLM_BATCH_INVARIANT promises the same output in any batch, and at each start. So a layer has one kernel at
+all sizes, which no timing chooses: our invariant one for a linear layer, and vLLM's for fp8 and for experts.
 """
 
 import functools
@@ -35,16 +38,23 @@ def _wrap_loader(module: ModuleType) -> None:
     def load_model(self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_wanted(vllm_config):
             return theirs(self, vllm_config, *args, **kwargs)
+        from vllm import envs
+
         from autogemm.integrations.vllm import compiling, engine, experts, packed, plain, scaled
 
         def process(model: Any, *rest: Any, theirs: Any = module.process_weights_after_loading) -> None:
             packed.offer(model)
             theirs(model, *rest)
 
-        engine.begin(vllm_config)
-        compiling.add_pass(vllm_config.compilation_config.inductor_compile_config)
+        engine.begin(vllm_config, is_invariant := envs.VLLM_BATCH_INVARIANT)
+        if not is_invariant:  # nothing is fused in that mode, and vLLM's other GEMMs keep its promise
+            compiling.add_pass(vllm_config.compilation_config.inductor_compile_config)
         with patching.attribute(module, "process_weights_after_loading", process):
             model = theirs(self, vllm_config, *args, **kwargs)
+        if is_invariant:
+            compiling.add_to_key(vllm_config, packed.taken(model) + plain.take_invariant(model))
+            warn_once("VLLM_BATCH_INVARIANT leaves fp8 and experts to vLLM: ours serve only some sizes")
+            return model
         compiling.add_to_key(vllm_config, packed.taken(model))
         plain.take(model)
         scaled.install()
@@ -56,13 +66,8 @@ def _wrap_loader(module: ModuleType) -> None:
 
 
 def _is_wanted(config: Any) -> bool:
-    from vllm import envs
-
     extra = config.additional_config
     wanted = extra.get("autogemm", False) if isinstance(extra, dict) else False
     if not isinstance(wanted, bool):
         raise InputError(f'"autogemm" in additional_config must be true or false, not {wanted!r}')
-    if wanted and envs.VLLM_BATCH_INVARIANT:
-        warn_once("vLLM runs without autogemm: VLLM_BATCH_INVARIANT needs vLLM's own kernels")
-        return False
     return wanted

@@ -34,10 +34,10 @@ def _stop_caching() -> None:
     envs.VLLM_DISABLE_COMPILE_CACHE = True
 
 
-def add_to_key(config: Any, packed_layers: list[str]) -> None:
-    """vLLM runs a cached graph with no guards, and one for its own packing would misread ours."""
-    if packed_layers:
-        config.additional_config[_KEY] = digest(config.additional_config.get(_KEY), packed_layers)
+def add_to_key(config: Any, layers: list[str]) -> None:
+    """vLLM runs a cached graph with no guards, and it holds only while the same layers are ours."""
+    if layers:
+        config.additional_config[_KEY] = digest(config.additional_config.get(_KEY), layers)
 
 
 class _Passes(list[Any]):

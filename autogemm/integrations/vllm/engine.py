@@ -1,6 +1,7 @@
 """A worker's start: it loads the model, runs it once to size the KV cache, and then warms up and captures."""
 
 import functools
+import os
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -17,10 +18,14 @@ _USUALLY_CAPTURED = 512  # for an engine that captures nothing
 _RELEASE_SECONDS = 2
 
 
-def begin(config: Any) -> None:
+def begin(config: Any, is_invariant: bool) -> None:
     """For each model that loads, a draft model too."""
     captured = max(config.compilation_config.cudagraph_capture_sizes or [_USUALLY_CAPTURED])
-    serving.server = serving.Server(min(captured, config.scheduler_config.max_num_batched_tokens))
+    serving.server = serving.Server(
+        min(captured, config.scheduler_config.max_num_batched_tokens), is_invariant
+    )
+    if is_invariant:  # for the whole process, as vLLM's own mode is
+        os.environ["AUTOGEMM_BATCH_INVARIANT"] = "1"
     _watch_workers()
 
 

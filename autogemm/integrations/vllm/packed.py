@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from autogemm import dtypes
 from autogemm.errors import InputError
 from autogemm.integrations.vllm import rivals
+from autogemm.integrations.vllm.plain import bias_of
 from autogemm.log import warn_once
 from autogemm.ops.dense import linear_gemm
 from autogemm.ops.quantized import checkpoints
@@ -130,10 +131,12 @@ class _Processing:
 
         def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
             x = rivals.random_rows(tokens, encoded.k, encoded.words.new_empty(0, dtype=encoded.dtype), random)
-            return [functools.partial(each.quant_method.apply, each, x, _bias(each)) for each in twins(copy)]
+            return [
+                functools.partial(each.quant_method.apply, each, x, bias_of(each)) for each in twins(copy)
+            ]
 
         shape = len(encoded.row_scales), encoded.k
-        bias = "" if _bias(layer) is None else "bias"
+        bias = "" if bias_of(layer) is None else "bias"
         dtype = dtypes.parse(encoded.dtype)
         problem = Problem(1, *shape, dtype=dtype, epilogue=bias, **encoded.packing.keywords)
         kernel = getattr(getattr(layer, "scheme", self._theirs), "kernel", None)
@@ -187,11 +190,3 @@ def _clone(parameter: Tensor) -> Tensor:
     clone = Tensor._make_subclass(type(parameter), parameter.data.clone(), False)
     vars(clone).update(vars(parameter))
     return clone
-
-
-def _bias(layer: Any) -> Tensor | None:
-    """As the layer passes it to its method. Of one that is split along K, only the first rank adds it."""
-    is_left_out = getattr(layer, "skip_bias_add", False) or (
-        hasattr(layer, "reduce_results") and layer.tp_rank
-    )
-    return None if is_left_out else getattr(layer, "bias", None)

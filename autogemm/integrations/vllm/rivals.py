@@ -3,6 +3,7 @@
 import bisect
 import functools
 import importlib.metadata
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -66,6 +67,8 @@ def compare(rival: str, problem: Problem, pair: Pair, device: Device, most: int 
             if not bool((error <= 0).all()):
                 warn_once(f"vLLM keeps {rival} for {problem}: its values differ from ours")
                 return Speedups()
+        if serving.server.is_invariant:  # a race could end otherwise at the next start, and change the bits
+            return Speedups({top: math.inf})
         sizes = [*(size for size in _RACED if size < top), top]
         raced = dict(_race(rival, problem, sizes, lambda size, copy: pair(size, copy, random), device))
     except Exception as error:
