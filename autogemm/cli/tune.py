@@ -1,15 +1,16 @@
 """autogemm tune"""
 
+import importlib.util
 import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import typer
 
+from autogemm import cache, settings
 from autogemm import device as devices
 from autogemm import families as registry
-from autogemm import settings
 from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.cache.series import split
@@ -64,6 +65,9 @@ def tune(
     compile_only: Annotated[bool, option("--compile-only", "Build the kernels, and time nothing.")] = False,
     require_gpu: Annotated[bool, option("--require-gpu", "Fail where there is no GPU.")] = False,
     ray: options.Ray = None,
+    vllm: Annotated[
+        bool, option("--vllm", "Start vLLM once on MODEL, with the engine's options after --, and tune that.")
+    ] = False,
     dry_run: Annotated[bool, option("--dry-run", "Only list the problems.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -75,6 +79,9 @@ def tune(
     if budget is not None and not budget > 0:
         raise InputError(f"--budget must be a positive number of seconds, not {budget:g}")
     arch = None if arch is None else devices.parse_arch(arch)
+    if vllm:
+        _for_vllm(what or [], context.params | {"effort": effort})
+        return
 
     started = time.monotonic()
     given = inputs.read(what or [DEFAULT_SHAPE], tokens, tp, context.params)  # --dtype, --op and the like
@@ -133,6 +140,23 @@ def tune(
     _require_success(results, only_built)
     if unfinished:
         raise AutogemmError(f"could not measure all of {unfinished[0]}; AUTOGEMM_LOG_LEVEL=debug shows why")
+
+
+def _for_vllm(arguments: Sequence[str], flags: Mapping[str, Any]) -> None:
+    from autogemm.integrations.vllm import ahead
+
+    given = {name: x for name, x in flags.items() if x is not None and x is not False}
+    if others := sorted(given.keys() - {"what", "vllm", "effort", "families"}):
+        flag = others[0].removeprefix("as_").replace("_", "-")
+        raise InputError(f"--{flag} does not go with --vllm; vLLM's own options follow --")
+    if not arguments or arguments[0].startswith("-"):
+        raise InputError("--vllm needs a model, as in: autogemm tune MODEL --vllm -- --max-model-len 4096")
+    if not importlib.util.find_spec("vllm"):
+        raise ToolchainError("--vllm needs vLLM; install it beside autogemm")
+    ahead.tune(arguments, {f"AUTOGEMM_{x.upper()}": given[x] for x in ("effort", "families") if x in given})
+    output.line(
+        f"{cache.root()} has all that this start of vLLM tunes; autogemm export makes a bundle of it."
+    )
 
 
 def _list(given: Workload, as_json: bool) -> None:

@@ -11,6 +11,7 @@ import pytest
 import tiny_models
 import torch
 from children import output_of, start
+from command_line import contents, python, run
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
@@ -26,6 +27,10 @@ PRIVATE = {
 }
 WORKER = Path(tiny_models.__file__).with_name("vllm_worker.py").read_text()
 ON, ROUNDING = {"autogemm": True}, 0.03
+ENGINE = """
+    --worker-extension-cls vllm_engine.StandIns --skip-tokenizer-init --dtype float32 --max-model-len 16
+    --max-num-batched-tokens 16 --max-num-seqs 8 --kv-cache-memory-bytes 10000000 --gpu-memory-utilization 0.1
+"""
 WRITERS = {
     **{
         scheme: lambda folder, scheme=scheme: compressed_checkpoint(folder, scheme, "qwen2")
@@ -142,6 +147,28 @@ def test_under_batch_invariance_a_layer_with_no_kernel_of_ours_stays_vllms(serve
     assert served["launches"] == [0, 0] and served["error"] < 1e-4
     with pytest.raises(AssertionError, match="batch invariance cannot be kept"):
         serve(model, VLLM_BATCH_INVARIANT="1", AUTOGEMM_MODE="strict")
+
+
+def test_a_bundle_from_tune_leaves_the_engine_nothing_to_tune_or_race(
+    planted, empty_cache, checkpoint, tmp_path
+):
+    if importlib.metadata.version("vllm").startswith("0.26."):
+        pytest.skip("its whole engine does not start on a CPU")
+    command = "-m", "autogemm", "tune", checkpoint("plain", unquantized), "--vllm", "--", *ENGINE.split()
+
+    def tune():
+        ran = python(*command, **PRIVATE, VLLM_CPU_OMP_THREADS_BIND="nobind")
+        assert ran.status == 0, ran.err
+
+    def stored():
+        return [contents(empty_cache / section) for section in ("tables", "races", "binaries")]
+
+    tune()
+    assert run("export", bundle := tmp_path / "bundle.zip").status == 0
+    shutil.rmtree(empty_cache)
+    assert run("import", bundle).status == 0 and all(before := stored())
+    tune()
+    assert stored() == before
 
 
 def test_a_wrong_value_is_refused(serve, checkpoint):

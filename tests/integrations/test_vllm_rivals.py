@@ -229,3 +229,6 @@ def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_afte
     engine._wrap_worker(SimpleNamespace(Worker=Worker))
     assert Worker().determine_available_memory() == 7 and events == ["profile", "close", "measure"]
     assert Worker().compile_or_warm_up_model() and not serving.server.is_starting
+    assert Worker().autogemm_is_tuned()
+    serving.server.is_tuned = False
+    assert not Worker().autogemm_is_tuned()

@@ -7,6 +7,7 @@ plain     unquantized linear layers
 packed    linear layers with quantized weights and 16-bit activations
 scaled    fp8 products
 experts   unquantized experts
+ahead     a start that serves nothing, for `autogemm tune --vllm`
 
 No class of vLLM's is swapped, since it checks exact types.
 

@@ -51,6 +51,7 @@ def _wrap_worker(module: ModuleType) -> None:
 
     worker.determine_available_memory = determine_available_memory
     worker.compile_or_warm_up_model = _followed(worker.compile_or_warm_up_model, end)
+    worker.autogemm_is_tuned = lambda _: bool(serving.server and serving.server.is_tuned)
 
 
 def _followed(theirs: Callable[..., Any], ours: Callable[[], None]) -> Callable[..., Any]:
