@@ -1,7 +1,7 @@
 """What it costs to turn autogemm on, from empty caches. Each figure comes from a process of its own.
 
 decoder:  the first call of a compiled 7B-class decoder of four layers, and the first at another batch size
-generate: the first token after `accelerate`, and the longest wait for a later one, over 20 seconds
+generate: the first token after `accelerate`, and the longest wait for a later one, while sizes are tuned
 training: compiled steps of 24 MLPs, as GPT-2 medium has them, whose sequence length changes at each one
 eager:    the same steps through `autogemm.linear` and `F.linear`, with no compile
 settled:  GEMMs at the sizes that `wait()` has tuned, beside the same from whole tables
@@ -79,12 +79,13 @@ def generate(backend: str) -> str:
     torch.cuda.synchronize()
     start, clocks = time.perf_counter(), []
     accelerate(model, backend)
-    while time.perf_counter() < start + 20:
+    while time.perf_counter() < start + (25 if backend == OURS else 4):
         clocks.append(clock := Clock())
         model.generate(prompt, max_new_tokens=128, do_sample=False, streamer=clock)
     gaps = [later - earlier for earlier, later in itertools.pairwise([*itertools.chain(*clocks)][1:])]
     later = f"later ones {mean(gaps) * 1e3:.2f} ms, at most {max(gaps):.3f} s"
-    return f"first token {clocks[0][1] - start:.2f} s; {later}"
+    last = f"the last 128 {(clocks[-1][-1] - clocks[-1][1]) / 127 * 1e3:.2f} ms"
+    return f"first token {clocks[0][1] - start:.2f} s; {later}; {last}"
 
 
 def accelerate(model: torch.nn.Module, backend: str) -> torch.nn.Module:
@@ -206,12 +207,12 @@ def lora(backend: str, is_compiled: bool = False) -> str:
     model = torch.compile(model, backend=backend) if is_compiled else accelerate(model, backend)
 
     def step(length: int) -> None:
-        tokens = torch.randint(config.vocab_size, (8, length), device="cuda")
+        tokens = torch.randint(config.vocab_size, (4, length), device="cuda")
         model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    return in_steps(step, random.Random(0).sample(range(200, 513), 300))
+    return in_steps(step, random.Random(0).sample(range(400, 1025), 600 if is_compiled else 300))
 
 
 def in_steps(step: Callable[[int], None], arguments: Sequence[int]) -> str:
@@ -261,7 +262,9 @@ def main() -> None:
             torch.backends.cuda.enable_cudnn_sdp(False)
             print(f"{name}, {options.alone}: {CASES[name](options.alone)}", flush=True)
             if autogemm := sys.modules.get(OURS):
-                print(f"{name}: {str(autogemm.summary()).splitlines()[0]}", flush=True)
+                summary = autogemm.summary()
+                tuned = sum(entry.speedup is not None for entry in summary)
+                print(f"{name}: {str(summary).splitlines()[0]}, {tuned} on our kernels", flush=True)
             return
         for backend in (OURS,) if name in ("training", "eager", "settled", "memory") else ("inductor", OURS):
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -270,7 +273,8 @@ def main() -> None:
                     for tool in ("AUTOGEMM", "TORCHINDUCTOR", "TRITON")
                 }
                 command = [sys.executable, __file__, "--cases", name, "--alone", backend]
-                for state in ("empty caches", "those caches") if CASES[name] in JOBS else ("empty caches",):
+                is_repeated = CASES[name] in JOBS and (name, backend) != ("lora", "inductor")  # no cache
+                for state in ("empty caches", "those caches")[: 1 + is_repeated]:
                     start = time.perf_counter()
                     subprocess.run(command, env=os.environ | caches, check=False)
                     print(

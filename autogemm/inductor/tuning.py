@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch._guards import CompileContext
+from torch._inductor import config
+from torch._inductor.virtualized import V
 
 from autogemm import families, settings
 from autogemm.cache import store
@@ -17,6 +19,9 @@ from autogemm.problem.span import Span
 from autogemm.runtime import host, serving
 from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
+
+# In the meta of each GEMM of our graphs: whether the user has max-autotune on. We also lend it to some.
+ASKED = "autogemm_asked_for_max_autotune"
 
 _spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile
 
@@ -43,10 +48,22 @@ def wants_whole_ranges() -> bool:
     return bool(serving.server) or settings.mode() == "record"
 
 
+def asked() -> bool | None:
+    """`ASKED`, of the node that is being lowered."""
+    node = getattr(V.graph, "current_node", None)
+    return node.meta.get(ASKED) if node else None
+
+
+def is_thorough() -> bool:
+    """Whether the user has asked for tuning, which a compile then does in full."""
+    has_max_autotune = (config.max_autotune or config.max_autotune_gemm) and asked() is not False
+    is_directed = has_max_autotune or settings.effort() or settings.families() or settings.batch_invariant()
+    return settings.tunes_or_records() and bool(is_directed or wants_whole_ranges())
+
+
 def hurries() -> bool:
     """Whether a compile may leave the rest of its searches to be done beside the program."""
-    is_directed = settings.effort() or settings.families() or settings.batch_invariant()
-    return settings.mode() == "tune" and not (is_directed or wants_whole_ranges())
+    return settings.mode() == "tune" and not is_thorough()
 
 
 def is_missing(job: Span, device: Device) -> bool:

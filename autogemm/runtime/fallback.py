@@ -33,7 +33,7 @@ class Fallback:
         is_single = signature.b_count == 1 and not (signature.grouped or self._is_packed_by_8_bits)
         self._added = _added_by_gemm(epilogue) if is_single else None
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
-        self._in_place = None if weights or self._widens else _in_place(signature, self._added)
+        self.in_place = None if weights or self._widens else _in_place(signature, self._added)
         self.is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
         self.as_a_model = stock.linear if self.is_layer else _as_a_model(signature, weights)
 
@@ -53,7 +53,7 @@ class Fallback:
         ):
             is_mm = not self._weights and a.dim() == tensors[1].dim() == 2  # as matmul finds, more slowly
             return ((stock.mm if is_mm else self.as_a_model)(*tensors),)
-        if outs and self._in_place and self._in_place(tensors, outs):
+        if outs and self.in_place and self.in_place(tensors, outs):
             return outs
         given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
         out = outs[0] if outs else None

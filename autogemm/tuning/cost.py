@@ -18,7 +18,7 @@ from autogemm.problem import Problem
 from autogemm.problem.formats import RECORD_DEPTH, SLAB_ROWS
 from autogemm.problem.span import varying_sizes
 
-_THIN, _SHORT_US = 32, 0.75
+_THIN, _SHORT_US, _FEW_ROWS = 32, 0.75, 128
 
 _TRUE_TO_SHEET = re.compile(r"\b(A100|H100|G?H200)\b(?!.*MIG)")
 _MOST_BOOST = 1.15  # of a GeForce over the clock that it reports; a server's card reports its highest
@@ -126,6 +126,11 @@ def can_repay(problem: Problem, device: Device) -> bool:
         return True
     other = problem.m if varying_sizes(problem)[0] == "k" else problem.k
     return min(other, max(problem.b_widths)) > _THIN and least_us(problem, device) > _SHORT_US
+
+
+def is_near_torch(problem: Problem) -> bool:
+    """Whether a plain GEMM gains so little that only a whole search tells if a kernel wins."""
+    return problem.out_batch * problem.m > _FEW_ROWS and not problem.weights
 
 
 def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float:

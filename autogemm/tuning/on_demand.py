@@ -1,4 +1,4 @@
-"""What becomes of a call that no finished search serves. Its two functions are `ranges.Tuner`s."""
+"""What becomes of a call that no finished search serves. Its public functions are `ranges.Tuner`s."""
 
 from autogemm import settings
 from autogemm.cache import lookup, store
@@ -8,7 +8,7 @@ from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span, cells, varying_sizes
 from autogemm.runtime import host, serving
 from autogemm.tuning import awaited
-from autogemm.tuning.beside.cells import Cell, cell_for
+from autogemm.tuning.beside.cells import Caller, Cell, cell_for
 from autogemm.tuning.cost import can_repay
 
 _met: dict[object, Span] = {}  # for each GEMM and each size that may vary: what calls have asked for
@@ -24,16 +24,20 @@ def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | No
         elif _waits(problem, varies, device):
             awaited.tune_missing([Span.exactly(problem)], device, settings.budget())
         else:
-            return _cell(problem, varies, device, is_compiled=False)
+            return _cell(problem, varies, device, "eager")
     return None
 
 
-def for_graph(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
+def for_graph(problem: Problem, varies: Size | None, device: Device, caller: Caller = "graph") -> Cell | None:
     with or_torch("tune"):
         if not serving.server:
-            return _cell(problem, varies, device, is_compiled=True)
+            return _cell(problem, varies, device, caller)
         _for_server(problem, varies, device)
     return None
+
+
+def for_fusion(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
+    return for_graph(problem, varies, device, "fusion")
 
 
 def _for_server(problem: Problem, varies: Size | None, device: Device) -> None:
@@ -49,7 +53,7 @@ def _waits(problem: Problem, varies: Size | None, device: Device) -> bool:
     return awaited.is_new(problem, varies or "m", device)
 
 
-def _cell(problem: Problem, varies: Size | None, device: Device, is_compiled: bool) -> Cell | None:
+def _cell(problem: Problem, varies: Size | None, device: Device, caller: Caller) -> Cell | None:
     span = Span.exactly(problem)
     if problem.batch_invariant and not lookup.any_size(device.model, problem):  # torch's bits would differ
         awaited.tune_missing([span], device, settings.budget())
@@ -60,7 +64,7 @@ def _cell(problem: Problem, varies: Size | None, device: Device, is_compiled: bo
             return None
         span = Span(problem.resized(**{varies: last}), varies, first, last)
     is_wanted = awaited.may_tune(device) and can_repay(span.problem, device)
-    return cell_for(span, device, is_compiled) if is_wanted else None
+    return cell_for(span, device, caller) if is_wanted else None
 
 
 def _to_record(problem: Problem) -> Span:

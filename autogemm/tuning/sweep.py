@@ -22,6 +22,7 @@ from autogemm.tuning.cost import waves
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan
 from autogemm.tuning.search import Evaluator, Search
+from autogemm.tuning.shortlist import GLANCE
 
 MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
@@ -51,12 +52,13 @@ class Sweep:
     ) -> None:
         self._span, self._plan, self._goal, self._model = span, plan, goal, goal.device.model
         self._search = functools.partial(Search, evaluator=evaluator, has_time=has_time, on_trial=on_trial)
+        self._is_a_glance = goal.effort == GLANCE  # one kernel, at a cell's two ends
         self._holder: Candidate | None = None  # the leader of the cell before, with its refined knobs
         self._barred: set[Kernel] = set()  # wrong at some size, and so trusted at none
 
     def run(self) -> None:
         """Stores each cell as it is found. Ends early if a race cannot be run."""
-        splits = 2 + (self._plan.effort.least > 1)
+        splits = 0 if self._is_a_glance else 2 + (self._plan.effort.least > 1)
         waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
         with contextlib.suppress(_Unfinished):
             while waiting and self._plan.chosen:  # with no cell planned, torch would race alone
@@ -107,6 +109,7 @@ class Sweep:
             return
         # A cell's end is where its tiles are full.
         hopeful = [each for each in rivals if _gain(screened, each) > -_TIE]
+        hopeful = hopeful[:1] if self._is_a_glance else hopeful
         if first < last:
             races[first] = self._race(first, hopeful)
         leader = max(hopeful, key=lambda each: _lead(races, each), default=None)
@@ -115,7 +118,7 @@ class Sweep:
             # A torch that is slower with fewer rows has a spike there, which may end at any edge.
             has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
             sizes = {*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())}
-            races |= {size: self._race(size, [leader]) for size in sorted(sizes)}
+            races |= {size: self._race(size, [leader]) for size in sorted(sizes) if not self._is_a_glance}
             if _lead(races, leader) > 0:
                 yield self._range(races, leader, serves=True)
                 return

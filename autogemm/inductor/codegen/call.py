@@ -23,7 +23,7 @@ from autogemm.runtime import host, serving
 from autogemm.runtime.dispatch import Gemm, LaunchOrder
 from autogemm.runtime.ranges import Tuner
 from autogemm.tuning import awaited, on_demand
-from autogemm.tuning.cost import can_repay
+from autogemm.tuning.cost import can_repay, is_near_torch
 
 FORMAT = 1
 
@@ -42,9 +42,14 @@ class Call:
         return Span(self.problem, *self.dynamic) if self.dynamic else Span.exactly(self.problem)
 
     def to_tune(self, device: Device) -> list[Span]:
-        """What a compile waits for: its own sizes, unless they vary and another compile has had the GEMM."""
+        """What a compile waits for: its own sizes, unless they vary and another compile has had the GEMM.
+
+        One that hurries leaves a GEMM that is near torch until its calls have paid for a search.
+        """
         if tuning.wants_whole_ranges():
             return [serving.server.table(self.job) if serving.server else self.job]
+        if tuning.hurries() and is_near_torch(self.problem):
+            return []
         is_known = self.dynamic and not awaited.is_new(self.problem, self.dynamic[0], device)
         return [Span.exactly(self.problem)] if not is_known and can_repay(self.problem, device) else []
 
@@ -77,7 +82,10 @@ class Runner:
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         gemm = self._gemm  # a graph's tensors are always aligned alike, so `is_torchs` says what `run` would
-        (gemm.run_on_torch if gemm.is_torchs((*tensors, *outs)) else gemm.run)(tensors, self._scalars, outs)
+        if not gemm.is_torchs((*tensors, *outs)):
+            gemm.run(tensors, self._scalars, outs)
+        elif not ((write := gemm.fallback.in_place) and write(tensors, outs)):
+            gemm.run_on_torch(tensors, self._scalars, outs)
 
     def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         self._gemm.run_on_torch(tensors, self._scalars, outs)
@@ -103,5 +111,5 @@ def _first_call(text: str, where: torch.device) -> Runner:
         awaited.tune_missing(call.to_tune(device), device, settings.budget(), hurries=tuning.hurries())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0
-    _runners[text] = Runner(call, on_demand.for_graph, gain)
+    _runners[text] = Runner(call, on_demand.for_fusion if call.race else on_demand.for_graph, gain)
     return _runners[text]

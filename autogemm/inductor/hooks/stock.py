@@ -21,9 +21,6 @@ from autogemm.inductor.hooks import support
 from autogemm.inductor.select.choices import choose
 from autogemm.log import or_torch
 
-# In the meta of each GEMM of our graphs: whether the user has max-autotune on.
-_ASKED = "autogemm_asked_for_max_autotune"
-
 
 class _DeclinedError(Exception):
     """Ends a lowering that has max-autotune only for our sake."""
@@ -34,7 +31,7 @@ def guard(graph: Graph) -> None:
     _wrap_lowerings()
     for node in graph.nodes:
         if node.target in sites.READERS:
-            node.meta[_ASKED] = support.is_autotuning()
+            node.meta[tuning.ASKED] = support.is_autotuning()
 
 
 def offer(choices: list[Any]) -> list[Any]:
@@ -42,14 +39,9 @@ def offer(choices: list[Any]) -> list[Any]:
     with caching.or_stock("choose a GEMM's kernel"):
         if chosen := choose(choices):
             return chosen
-    if _asked() is False:
+    if tuning.asked() is False:
         raise _DeclinedError
     return choices
-
-
-def _asked() -> bool | None:
-    node = V.graph.current_node
-    return node.meta.get(_ASKED) if node else None
 
 
 @functools.cache
@@ -61,10 +53,10 @@ def _wrap_lowerings() -> None:
 def _guarded(theirs: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(theirs)
     def lower(*args: Any, **kwargs: Any) -> Any:
-        if _asked() is None:
+        if tuning.asked() is None:
             return theirs(*args, **kwargs)
         with or_torch("lower a GEMM under max-autotune"), contextlib.suppress(_DeclinedError):
-            if lent := {"max_autotune_gemm": True} if _asked() else _lent(V.graph.current_node):
+            if lent := {"max_autotune_gemm": True} if tuning.asked() else _lent(V.graph.current_node):
                 with config.patch(lent):
                     return theirs(*args, **kwargs)
         with config.patch(max_autotune=False, max_autotune_gemm=False):

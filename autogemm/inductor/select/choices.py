@@ -90,7 +90,8 @@ def choose(choices: list[Any]) -> list[Any] | None:
         return [ours]
     ranges = store.ranges(device.model, call.job) if call.dynamic else []
     may_gain = can_repay(call.job.at(call.job.last), device)
-    if call.dynamic and may_gain and awaited.may_tune(device) and not tuning.wants_whole_ranges():
+    is_open = call.dynamic or not (call.to_tune(device) or (result and result.is_finished))
+    if is_open and may_gain and awaited.may_tune(device) and not tuning.wants_whole_ranges():
         report.log(node, call.problem, "its sizes are tuned as they are met", {})
         return [ours]
     if may_gain and guessing.is_under_way():

@@ -11,7 +11,7 @@ from torch.fx import Node, map_arg
 from autogemm.cache import store
 from autogemm.cache.races import FUSED, REDUCTION, UNFUSED, Times
 from autogemm.device import Device
-from autogemm.inductor import values
+from autogemm.inductor import tuning, values
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.graph.sites import Site
@@ -22,12 +22,12 @@ from autogemm.problem.span import varying_sizes
 from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
 from autogemm.runtime.ranges import stored_result
-from autogemm.tuning.cost import can_repay, least_us
+from autogemm.tuning.cost import can_repay, is_near_torch, least_us
 from autogemm.tuning.timer import Contender
 
 _TAIL = "what follows the GEMMs"
 _MARGIN = 1.01  # in a tie, the graph stays as it is
-_WORTH_TUNING = 0.03
+_WORTH_TUNING, _WORTH_A_WAIT = 0.03, 0.15  # of the GEMM's time, saved in the next kernel
 _CHAINED = 3
 _FEW_ROWS = 64
 
@@ -38,7 +38,10 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
         return False
     if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
         return True
-    return _saved_us(fusion, device) > _WORTH_TUNING * least_us(fusion.call.problem, device)
+    share = _saved_us(fusion, device) / least_us(fusion.call.problem, device)
+    if share > _WORTH_A_WAIT or share <= _WORTH_TUNING:
+        return share > _WORTH_TUNING
+    return not _races_stock(fusion) or race.recall(device, _at_any_size(fusion)) is not None
 
 
 def _saved_us(fusion: Fusion, device: Device) -> float:
@@ -55,14 +58,18 @@ def rivals(fusion: Fusion) -> list[Call]:
 
 def to_tune(fusion: Fusion) -> list[Call]:
     """What its race needs."""
-    return [fusion.call, *(() if is_favourite(fusion) else rivals(fusion))]
+    return [fusion.call, *(() if _races_stock(fusion) else rivals(fusion))]
+
+
+def _races_stock(fusion: Fusion) -> bool:
+    """Whether its rivals run as stock has them. They are then tuned only if it loses."""
+    return is_favourite(fusion) or (is_near_torch(fusion.call.problem) and not tuning.is_thorough())
 
 
 def is_favourite(fusion: Fusion) -> bool:
     """With few rows, a launch that is saved outweighs what tuning the plain GEMMs could add to their side.
 
-    So it races them as stock runs them, and they are tuned only if it loses. On packed weights, torch is too
-    slow to be a rival.
+    On packed weights, torch is too slow to be a rival.
     """
     problem = fusion.call.problem
     saves_a_launch = fusion.has_own_kernel or len(fusion.products) > 1
@@ -81,7 +88,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     problem, plain = fusion.call.problem, rivals(fusion)
     results = [stored_result(call.problem, device) for call in (fusion.call, *plain)]
     own, *theirs = [report.kernel_of(x) if x and x.is_decided else None for x in results]
-    if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or is_favourite(fusion)):
+    if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or _races_stock(fusion)):
         return UNFUSED
     is_fusion = fusion.site != fusion.products[0]
     names = [FUSED] * (is_fusion and own != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
@@ -90,7 +97,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
         return names, [own, *kernels], [str(call.problem) for call in plain], has_tail
 
     # A race that has been run against tuned rivals stands.
-    is_stock = is_favourite(fusion) and not race.recall(device, race.name_of(problem, key(theirs)))
+    is_stock = _races_stock(fusion) and not race.recall(device, race.name_of(problem, key(theirs)))
 
     def raced(has_tail: bool) -> Times:
         entrant = replace(fusion, has_own_kernel=has_tail)
@@ -101,7 +108,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
         return {name: time + saved_us * (name != FUSED) for name, time in (times or {}).items()}
 
     # Inductor takes most of a second over what follows the GEMMs, and a favourite often beats them alone.
-    times = raced(has_tail=False) if is_stock and names == [FUSED, UNFUSED] else {}
+    times = raced(has_tail=False) if is_stock and is_favourite(fusion) and names == [FUSED, UNFUSED] else {}
     if not (times and _best(times) == FUSED) and not (times := raced(fusion.has_own_kernel)):
         return UNFUSED
     for name in {name_of(fusion), _at_any_size(fusion)} if is_fusion else ():

@@ -4,6 +4,9 @@ A cell's stake is its calls so far, times the most that a kernel could save on e
 been timed, that is taken to be as much again as the roofline. At a stake of `PRICE_US` a cell gets its next
 step: first that timing, and then a search. So tuning costs a program about what it could have saved, and a
 second run of the same program finds nothing left to do.
+
+A compiled fusion is another matter: torch runs it step by step, more slowly than the code that it replaced.
+So its first step is a glance, which is sure to gain, and comes much sooner.
 """
 
 import atexit
@@ -13,6 +16,7 @@ import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
@@ -31,25 +35,31 @@ from autogemm.tuning.client import SPARED_MEMORY, worker_bytes
 from autogemm.tuning.cost import floor_us
 
 PRICE_US = 2e5
+_GLANCE_PRICE_US = 5e3  # once all the fusions together have paid for the tuner's start
+_AFTER_A_GLANCE = 0.16  # of its kernel's time is the most that a search is expected to save
 _HOST_US = 10  # that an eager call takes longer to queue while it goes through us to torch
 _ATTEND_EVERY_SECONDS = 0.005
-_SEARCHED_TOGETHER = 4  # few, so that the order can change, and a wait need not sit through many
+# In the order of their urgency. Few, so that the order can change, and a wait need not sit through many.
+_TOGETHER: dict[Work, int | None] = {"pick": None, "glance": 12, "survey": None, "search": 4}
+
+Caller = Literal["eager", "graph", "fusion"]  # the last is a graph's too
 
 
 class Cell:
     """A `ranges.Pending`."""
 
-    def __init__(self, span: Span, queue: "Queue", is_compiled: bool) -> None:
-        self.span, self._queue, self._recomputes = span, queue, Recomputes(is_compiled)
+    def __init__(self, span: Span, queue: "Queue", caller: Caller) -> None:
+        self.span, self._queue, self._recomputes = span, queue, Recomputes(caller != "eager")
+        self.is_fusion = caller == "fusion" and not span.problem.weights
         self.pick: Trial | None = None
         self.version = self.latest = self.calls = self.size = 0
         self._link = queue.link
-        self.work: Work | None = "pick" if span.problem.weights else "survey"
-        self._is_read = False
-        self._host_us = 0 if is_compiled else _HOST_US
+        self.work: Work | None = "pick" if span.problem.weights else "glance" if self.is_fusion else "survey"
+        self._is_read = self._has_glanced = False
+        self._host_us = _HOST_US if caller == "eager" else 0
         # torch unpacks a packed weight for each call, which no one should have to wait out.
         self._room_us = PRICE_US if span.problem.weights else self._floor_us() + self._host_us
-        self.due_at = PRICE_US / self._room_us
+        self.due_at = self._calls_to_pay()
         journal.totals.pending.add(self)
 
     def note(self, size: int, version: int, is_final: bool = False) -> bool:
@@ -71,11 +81,16 @@ class Cell:
     def stake_us(self) -> float:
         return self.calls * self._room_us
 
+    @property
+    def spent_us(self) -> float:
+        """The least that its calls have taken."""
+        return self.calls * self._floor_us()
+
     def is_due(self, is_exiting: bool) -> bool:
         """Only then is the store read, which takes as long as a hundred calls."""
         if self.calls >= self.due_at and not self._is_read:
             self._read_store()
-        return self.calls >= self.due_at or (is_exiting and self.stake_us >= PRICE_US)
+        return self.calls >= self.due_at or (is_exiting and self.calls >= self._calls_to_pay())
 
     def _read_store(self) -> None:
         """Works out its next step, and the count of calls at which that is due."""
@@ -84,9 +99,17 @@ class Cell:
             self.work, self.latest = None, self.latest + 1
             journal.totals.pending.discard(self)
         elif not span.problem.weights and (surveyed := store.within(span, store.ranges(device.model, span))):
-            self.work = "search"
-            self._room_us = (surveyed[-1].time_us or math.inf) - self._floor_us() + self._host_us
-        self.due_at = PRICE_US / self._room_us if self.work and self._room_us > 0 else math.inf
+            self.work, time_us = "search", surveyed[-1].time_us or math.inf
+            self._room_us = time_us - self._floor_us() + self._host_us
+            if self.is_fusion and surveyed[-1].kernels:
+                self._room_us = min(self._room_us, _AFTER_A_GLANCE * time_us)
+                self.latest += not self._has_glanced
+                self._has_glanced = True
+        self.due_at = self._calls_to_pay()
+
+    def _calls_to_pay(self) -> float:
+        price_us = _GLANCE_PRICE_US if self.work == "glance" else PRICE_US
+        return price_us / self._room_us if self.work and self._room_us > 0 else math.inf
 
     def _floor_us(self) -> float:
         """Not kept, since a survey may have measured the card meanwhile."""
@@ -97,7 +120,7 @@ class Cell:
         self._read_store()
         if self.work == "pick":
             self.work = "search"
-        elif self.work in (work, "survey"):
+        elif self.work in (work, "survey", "glance"):
             self.due_at = max(self.due_at, 8 * self.calls)
 
 
@@ -106,7 +129,7 @@ class Queue:
 
     def __init__(self, device: Device) -> None:
         self.device, self.link = device, link.to(device)
-        self.cells: dict[tuple[Span, bool], Cell] = {}
+        self.cells: dict[tuple[Span, Caller], Cell] = {}
         self._attend_at = 0.0
 
     def attend(self) -> None:
@@ -124,19 +147,19 @@ class Queue:
             self.link.lock.release()
 
     def finish(self, deadline: float, is_exiting: bool) -> None:
-        """Searches all cells; or at an exit, those that are due once torch's call has been timed."""
+        """Searches all cells; or at an exit, takes each step that is due."""
         finish = functools.partial(self.link.finish, deadline, _AT_EXIT if is_exiting else link.ONCE)
+        steps: tuple[Work, ...] = ("glance", "survey", "search") if is_exiting else ("search",)
         with or_torch("tune"), awaited.noting_trouble(self.device), self.link.lock:
-            if (
-                finish()
-                and is_exiting
-                and (cells := [x for x in self._due(is_exiting) if x.work == "survey"])
-            ):
-                self._send("survey", cells, is_awaited=deadline == math.inf)
-                finish()
-            if self.link.listener is None and (cells := self._due(is_exiting, all_of_them=not is_exiting)):
-                self._send("search", cells, is_awaited=deadline == math.inf)
-                finish()
+            for work in steps:
+                if not finish():
+                    return
+                cells = self._due(is_exiting, all_of_them=not is_exiting)
+                if cells := [
+                    x for x in cells if not is_exiting or work == ("search" if x.work == "pick" else x.work)
+                ]:
+                    self._send(work, cells, is_awaited=deadline == math.inf)
+            finish()
 
     def tune_for_capture(self, cell: Cell) -> None:
         """A capture keeps its kernels for good. Its other GEMMs were last called at the same size."""
@@ -151,11 +174,14 @@ class Queue:
         """The highest stakes first."""
         waiting = [cell for cell in list(self.cells.values()) if cell.work]
         due = [cell for cell in waiting if all_of_them or cell.is_due(is_exiting)]
+        others = [cell for cell in due if all_of_them or cell.work != "glance"]
+        if others != due and sum(x.spent_us for x in list(self.cells.values()) if x.is_fusion) < PRICE_US:
+            due = others
         return sorted(due, key=lambda cell: -cell.stake_us) if awaited.may_tune(self.device) else []
 
     def _next(self) -> list[Cell]:
         due = self._due()
-        for work, most in (("pick", None), ("survey", None), ("search", _SEARCHED_TOGETHER)):
+        for work, most in _TOGETHER.items():
             if cells := [cell for cell in due if cell.work == work]:
                 return cells[:most]
         return []
@@ -184,11 +210,11 @@ _queues: dict[Device, Queue] = {}
 os.register_at_fork(after_in_child=_queues.clear)
 
 
-def cell_for(span: Span, device: Device, is_compiled: bool) -> Cell:
+def cell_for(span: Span, device: Device, caller: Caller) -> Cell:
     _finish_at_exit()
     queue = _queues.get(device) or _queues.setdefault(device, Queue(device))
-    key = span, is_compiled
-    return queue.cells.get(key) or queue.cells.setdefault(key, Cell(span, queue, is_compiled))
+    key = span, caller
+    return queue.cells.get(key) or queue.cells.setdefault(key, Cell(span, queue, caller))
 
 
 def wait(timeout: float | None = None) -> bool:

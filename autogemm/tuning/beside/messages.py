@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple
 from autogemm.cache.results import Trial
 from autogemm.problem.span import Span
 
-# survey: time only torch's call. pick: verify the cost model's first choice. search: tune.
-# build: only build what a search would, which needs no GPU and gets no answer.
-Work = Literal["survey", "pick", "search", "build"]
+# survey: time only torch's call. pick: verify the cost model's first choice. glance: race its first few.
+# search: tune. build: only build what a search would, which needs no GPU and gets no answer.
+Work = Literal["survey", "pick", "glance", "search", "build"]
 
 
 class Request(NamedTuple):
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     spans: Sequence[Span]
     is_awaited: bool  # the program stands still, and so needs neither cores nor more of the GPU's memory
     budget: float = math.inf
-    hurries: bool = False  # a search of few rows may stop once one of its first kernels has beaten torch
+    hurries: bool = False  # a search may stop after its glance, if that has beaten torch
 
 
 class Pause(NamedTuple):

@@ -32,7 +32,6 @@ from autogemm.tuning.session import Progress
 from autogemm.tuning.shortlist import Effort
 
 _FIRST_FEW = Effort(fast_kernels=2, splits_per_kernel=1)
-_FEW_ROWS = 128
 
 
 class Tuner(Machines, logging.Handler):
@@ -51,7 +50,7 @@ class Tuner(Machines, logging.Handler):
                     self._search(request)
                 continue
             try:
-                {"survey": self._survey, "pick": self._pick, "search": self._search}[request.work](request)
+                {"survey": self._survey, "pick": self._pick}.get(request.work, self._search)(request)
             except Exception as error:
                 logger().debug("the tuner failed:", exc_info=True)
                 self._send(Done(error))
@@ -72,9 +71,10 @@ class Tuner(Machines, logging.Handler):
             return any(result.kernels for result in store.ranges(device.model, span))
 
         fast = [name for name, x in families.to_search(device).items() if not x.builds_slowly]
-        glanced = [x for x in request.spans if request.hurries and fast and _has_few_rows(x)]
-        run(glanced, glances=True, families=fast)
-        left = [x for x in request.spans if x not in glanced or not (only_builds or has_a_kernel(x))]
+        left = request.spans
+        if fast and (request.hurries or request.work == "glance"):
+            run(left, glances=True, families=fast)
+            left = [x for x in left if request.work == "search" and not has_a_kernel(x)]
         run(left, effort=settings.effort() or "quick")
 
     def _tell(self, _device: Device, now: Progress) -> None:
@@ -149,11 +149,6 @@ class Tuner(Machines, logging.Handler):
             if self._connection.poll(client.IDLE_SECONDS):
                 return self._connection.recv()
         raise SystemExit
-
-
-def _has_few_rows(span: Span) -> bool:
-    """With many, our kernels are so near torch's that only a whole search tells which wins."""
-    return span.exact and span.problem.out_batch * span.problem.m <= _FEW_ROWS
 
 
 def main() -> None:

@@ -1,0 +1,117 @@
+"""With many rows, a compile waits only for its fusions, and their other sizes get a glance as they are met."""
+
+import math
+import time
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import OURS, K, M, N, check, tensors
+from fusing import find, trace
+
+import autogemm
+from autogemm import device
+from autogemm.cache import store
+from autogemm.device import CPU
+from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.codegen import call
+from autogemm.inductor.select import contest
+from autogemm.runtime import journal
+from autogemm.runtime.dispatch import Gemm
+from autogemm.tuning import cost
+from autogemm.tuning.beside import cells, link
+
+pytest_plugins = ["compile_fixtures"]
+pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times", "planted")
+
+
+@pytest.fixture(autouse=True)
+def many_rows(monkeypatch):
+    monkeypatch.setattr(cost, "_FEW_ROWS", M - 1)
+    monkeypatch.setattr(journal, "totals", journal.Totals())
+
+
+def activated(x, weight):
+    return F.gelu(F.linear(x, weight))
+
+
+def test_a_plain_gemm_is_tuned_only_once_it_has_been_met(tunings, launches):
+    x, weight = tensors((M, K), (N, K))
+    assert OURS in check(F.linear, x, weight) and not tunings and not launches
+    assert autogemm.wait()
+    check(F.linear, x, weight)
+    assert [problem.m for problem in launches] == [M]
+
+
+@pytest.mark.parametrize("asks", ["effort", "max-autotune"])
+def test_a_user_who_asks_for_tuning_gets_it_in_the_compile(asks, monkeypatch, launches):
+    if asks == "effort":
+        monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    options = autogemm.options("max-autotune-no-cudagraphs" if asks == "max-autotune" else None)
+    check(F.linear, *tensors((M, K), (N, K)), options=options)
+    assert launches and [result.is_finished for _, result in store.everything()] == [True]
+
+
+def test_a_fusion_races_stock_and_a_frozen_program_finds_that_race(fastest, tunings, monkeypatch):
+    races, operands = fastest(contest.FUSED), tensors((M, K), (N, K))
+    assert '"gelu(acc)"' in check(activated, *operands)
+    assert [[problem.epilogue for problem in each] for each in tunings] == [["gelu(acc)"]]
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    torch._dynamo.reset()
+    assert '"gelu(acc)"' in check(activated, *operands) and len(races) == 1
+
+
+@pytest.mark.parametrize(("k", "hurried", "thorough"), [(768, 1, 1), (4096, 0, 1), (16384, 0, 0)])
+def test_a_residual_is_worth_a_wait_only_where_it_saves_much(k, hurried, thorough, monkeypatch):
+    shapes = (4096, k), (1024, k), (4096, 1024)
+    module = trace(
+        lambda x, weight, residual: F.rms_norm(residual + F.linear(x, weight), (1024,)),
+        *(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes),
+    )
+    fusion = replace(*find(module), has_own_kernel=False, saved_bytes=4)
+    assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == hurried
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == thorough
+
+
+@pytest.fixture
+def step(fastest, monkeypatch):
+    """Of a dynamic graph, at a size far from its first. A call's floor is a hundredth of the price."""
+    fastest(contest.FUSED)
+    monkeypatch.setattr(cells, "floor_us", lambda *_: cells.PRICE_US / 100)
+    compiled = torch.compile(activated, backend=compile_graph)
+    first, later, weight = tensors((M, K), (40, K), (N, K))
+    torch._dynamo.mark_dynamic(first, 0)
+    compiled(first, weight)
+    return lambda: torch.testing.assert_close(compiled(later, weight), activated(later, weight))
+
+
+def ranges():
+    return [result for _, result in store.everything() if result.varies]
+
+
+def test_a_glance_takes_over_under_the_program_and_the_next_run_tunes_nothing(step, launches, tunings):
+    launches.clear()
+    deadline = time.monotonic() + 300
+    while not launches:
+        assert time.monotonic() < deadline
+        step()
+    (glanced,) = ranges()
+    assert (glanced.span.first, glanced.span.last, glanced.is_finished) == (33, 48, False)
+
+    for forget in (cells.forget, Gemm.forget_routes, call._runners.clear, launches.clear, tunings.clear):
+        forget()
+    for _ in range(200):
+        step()
+    assert len(launches) == 200 and link.to(CPU)._process is None
+    assert autogemm.wait() and [result.is_finished for result in ranges()] == [True]
+
+
+@pytest.mark.parametrize(("calls", "is_glanced"), [(50, False), (100, True)])
+def test_an_exit_glances_only_once_the_fusions_have_paid_for_a_tuner(step, monkeypatch, calls, is_glanced):
+    monkeypatch.setattr(cells.Queue, "attend", lambda _: None)
+    for _ in range(calls):
+        step()
+    cells._queues[CPU].finish(math.inf, is_exiting=True)
+    assert [bool(result.kernels) for result in ranges()] == [True] * is_glanced
