@@ -237,7 +237,7 @@ def embeddings(backend: str) -> str:
         tokens = torch.randint(30000, (draw.randint(2, 32), draw.randint(16, 256)), device="cuda")
         model(tokens).pooler_output.cpu()
 
-    return in_steps(step, range(6000))
+    return in_steps(step, range(4500))
 
 
 def tune(backend: str) -> str:

@@ -52,7 +52,7 @@ class Sweep:
     ) -> None:
         self._span, self._plan, self._goal, self._model = span, plan, goal, goal.device.model
         self._search = functools.partial(Search, evaluator=evaluator, has_time=has_time, on_trial=on_trial)
-        self._is_a_glance = goal.effort == GLANCE  # one kernel, at a cell's two ends
+        self._is_a_glance = goal.effort == GLANCE  # one unrefined kernel, at a cell's two ends
         self._holder: Candidate | None = None  # the leader of the cell before, with its refined knobs
         self._barred: set[Kernel] = set()  # wrong at some size, and so trusted at none
 
@@ -175,7 +175,8 @@ class Sweep:
 
     def _race(self, size: int, plan: Sequence[Candidate]) -> Result:
         """Verifies the kernels at this size, and races the fastest against torch."""
-        effort = replace(self._plan.effort, refined=1, finalists=_RIVALS, race_seconds=_RACE_SECONDS)
+        refined = 0 if self._is_a_glance else 1
+        effort = replace(self._plan.effort, refined=refined, finalists=_RIVALS, race_seconds=_RACE_SECONDS)
         search = self._search(self._goal.blank(self._span.at(size)), effort, save=lambda _: None)
         search.run([each for each in plan if each.kernel not in self._barred], self._plan.builds)
         result = search.result

@@ -1,4 +1,4 @@
-"""With many rows, a compile waits only for its fusions, and their other sizes get a glance as they are met."""
+"""With many rows, a compile waits only for its fusions, whose other sizes get a glance as they are met."""
 
 import math
 import time

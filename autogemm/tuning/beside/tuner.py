@@ -70,7 +70,11 @@ class Tuner(Machines, logging.Handler):
         def has_a_kernel(span: Span) -> bool:
             return any(result.kernels for result in store.ranges(device.model, span))
 
-        fast = [name for name, x in families.to_search(device).items() if not x.builds_slowly]
+        # A library's kernel leads at lone sizes, and so is no use to a cell's one race.
+        sort = families.Family if request.work == "glance" else families.BaseFamily
+        fast = [
+            n for n, x in families.to_search(device).items() if isinstance(x, sort) and not x.builds_slowly
+        ]
         left = request.spans
         if fast and (request.hurries or request.work == "glance"):
             run(left, glances=True, families=fast)
