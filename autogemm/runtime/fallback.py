@@ -13,6 +13,7 @@ from autogemm.runtime.evaluate import FUNCTIONS, WRITING, evaluate
 from autogemm.runtime.operands import Operands, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
+_WIDENED_AT_ONCE = 1 << 24  # elements of the output. Each step of its epilogue keeps as many in fp32.
 _CANNOT_OVERFLOW = {"add", *ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)}
 
 Named = Mapping[str, Tensor]  # by slot
@@ -29,6 +30,10 @@ class Fallback:
         self._names = [slot.name for slot in signature.arguments]
         self._inputs = signature.having("input")
         self._widens = "e4m3 output" in signature.features or not _is_safe_in_16_bits(epilogue)
+        self._widens_rows = self._widens and not (
+            signature.grouped or signature.scaling or signature.a.scaling
+        )
+        self._gate = _lone_activation(epilogue) if signature.gated else None
         self._is_packed_by_8_bits = "packed weights by 8 bits" in signature.features
         is_single = signature.b_count == 1 and not (signature.grouped or self._is_packed_by_8_bits)
         self._added = _added_by_gemm(epilogue) if is_single else None
@@ -56,12 +61,28 @@ class Fallback:
         if outs and self.in_place and self.in_place(tensors, outs):
             return outs
         given, dtype = dict(zip(self._names, tensors, strict=True)), self._out_dtype(a.dtype)
+        if outs and self._widens_rows and a.dim() == outs[0].dim() == 2 and len(a) > _rows_at_once(outs[0]):
+            return self._by_rows(given, scalars, outs)
         out = outs[0] if outs else None
         if self._is_packed_by_8_bits:  # fp32 holds both operands exactly
             sums = self._products(given | {"a": a.float()}, scalars, torch.float32, None)
             return self.finish({node: x * given["scale_a"] for node, x in sums.items()}, given, scalars)
         known = self._products(given, scalars, _widened(dtype) if self._widens else dtype, out)
+        if self._gate and out is not None and known[ACC] is out:
+            known = {self._gate: WRITING[self._gate.op](out, out=out), UP: known[UP]}
         return self.finish(known, given, scalars, out)
+
+    def _by_rows(self, given: Named, scalars: Sequence[float], outs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A few rows at a time. A graph that had room for the code that was fused must have room for this."""
+        rows, step = len(outs[0]), _rows_at_once(outs[0])
+        cut = {"a", *(x.name for x in self._inputs if given[x.name].shape[-2:-1] == (rows,))}
+        outs = [*outs, *(torch.empty_like(outs[0]) for _ in self._signature.expression.outputs[len(outs) :])]
+        for start in range(0, rows, step):
+            some = ..., slice(start, start + step), slice(None)
+            values = self([x[some] if name in cut else x for name, x in given.items()], scalars)
+            for out, value in zip(outs, values, strict=True):
+                out[some].copy_(value)
+        return outs
 
     def finish(
         self, known: Mapping[Expr, Tensor], given: Named, scalars: Sequence[float], out: Tensor | None = None
@@ -215,6 +236,16 @@ def _is_safe_in_16_bits(epilogue: Epilogue) -> bool:
         return node.op in _CANNOT_OVERFLOW if isinstance(node, Apply) else not isinstance(node, Const)
 
     return all(map(is_safe, epilogue.nodes))
+
+
+def _rows_at_once(out: Tensor) -> int:
+    return max(1, _WIDENED_AT_ONCE // max(1, out.shape[1]))
+
+
+def _lone_activation(epilogue: Epilogue) -> Apply | None:
+    """The activation that holds the only use of acc, and so may overwrite it."""
+    users = [node for node in epilogue.nodes if isinstance(node, Apply) and ACC in node.args]
+    return users[0] if len(users) == 1 and users[0].op in ACTIVATIONS and users[0].op in WRITING else None
 
 
 def _widened(dtype: torch.dtype) -> torch.dtype:

@@ -62,15 +62,15 @@ def test_a_fusion_races_stock_and_a_frozen_program_finds_that_race(fastest, tuni
     assert '"gelu(acc)"' in check(activated, *operands) and len(races) == 1
 
 
-@pytest.mark.parametrize(("k", "hurried", "thorough"), [(768, 1, 1), (4096, 0, 1), (16384, 0, 0)])
-def test_a_residual_is_worth_a_wait_only_where_it_saves_much(k, hurried, thorough, monkeypatch):
+@pytest.mark.parametrize(("k", "thorough"), [(768, True), (16384, False)])
+def test_only_a_thorough_compile_races_a_residual_that_saves_no_launch(k, thorough, monkeypatch):
     shapes = (4096, k), (1024, k), (4096, 1024)
     module = trace(
         lambda x, weight, residual: F.rms_norm(residual + F.linear(x, weight), (1024,)),
         *(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes),
     )
     fusion = replace(*find(module), has_own_kernel=False, saved_bytes=4)
-    assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == hurried
+    assert not contest.is_promising(fusion, device.REFERENCE["sm_90a"])
     monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
     assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == thorough
 

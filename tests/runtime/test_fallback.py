@@ -172,6 +172,34 @@ def test_torchs_last_step_writes_the_output_itself(epilogue):
     assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
 
 
+def temporaries(operands):
+    """The most memory that torch's call holds at once, in outputs."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        fallback.run(operands)
+    events = [x for x in run.profiler.kineto_results.events() if x.name() == "[memory]"]
+    held = itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns()))
+    return max(held) / operands["out0"].nbytes
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+def test_a_gated_call_holds_one_product_beside_its_output(activation):
+    problem = Problem(256, 256, 8, dtype="fp32", op="gated_linear", epilogue=f"{activation}(acc) * up")
+    operands = samples.sample(problem, torch.device("cpu"))
+    assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
+    assert temporaries(operands) < 1.1
+
+
+@pytest.mark.parametrize(
+    "epilogue", ["silu(acc + full0 * 0.5) * full1, acc + full0 * 0.5", "exp(acc * col0) * row1 + full2"]
+)
+def test_a_chain_that_is_widened_takes_a_few_rows_at_a_time(epilogue, monkeypatch):
+    monkeypatch.setattr(fallback, "_WIDENED_AT_ONCE", 9 * 256)
+    problem = Problem(256, 256, 8, epilogue=epilogue)
+    operands = samples.sample(problem, torch.device("cpu"))
+    assert Verifier(problem, operands).torch_fault(fallback.run(operands)) is None
+    assert temporaries(operands) < len(problem.expression.outputs)  # `run` allocates a second output
+
+
 def test_torchs_last_step_is_right_for_an_output_by_columns():
     x, out = torch.randn(3, 4), torch.empty(4, 3).mT
     (y,) = evaluate(parse("gelu(acc)"), {ACC: x}, [], (), out)

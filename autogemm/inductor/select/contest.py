@@ -27,20 +27,22 @@ from autogemm.tuning.timer import Contender
 
 _TAIL = "what follows the GEMMs"
 _MARGIN = 1.01  # in a tie, the graph stays as it is
-_WORTH_TUNING, _WORTH_A_WAIT = 0.03, 0.15  # of the GEMM's time, saved in the next kernel
+_WORTH_TUNING = 0.03  # of the GEMM's time, saved in the next kernel
 _CHAINED = 3
 _FEW_ROWS = 64
 
 
 def is_promising(fusion: Fusion, device: Device) -> bool:
-    """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for."""
+    """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for.
+
+    With many rows it wins by a few percent at best, which only a thorough compile waits to find out.
+    """
     if not can_repay(fusion.call.problem, device):
         return False
     if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
         return True
-    share = _saved_us(fusion, device) / least_us(fusion.call.problem, device)
-    if share > _WORTH_A_WAIT or share <= _WORTH_TUNING:
-        return share > _WORTH_TUNING
+    if _saved_us(fusion, device) <= _WORTH_TUNING * least_us(fusion.call.problem, device):
+        return False
     return not _races_stock(fusion) or race.recall(device, _at_any_size(fusion)) is not None
 
 
