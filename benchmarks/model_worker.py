@@ -23,6 +23,7 @@ from torch._dynamo.utils import compilation_time_metrics, counters
 from torch._inductor import list_mode_options
 from torch._inductor.runtime.benchmarking import benchmarker
 
+import autogemm
 from autogemm import device
 from autogemm.cache import locks
 from autogemm.runtime import host
@@ -138,6 +139,7 @@ class Worker:
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
                 steps[contender]()  # if a second call compiles again, it must not wait for our own lock
+        autogemm.wait()  # nor may a capture, for the tuner
         with locks.gpu(self.device):
             self.time(steps)
 

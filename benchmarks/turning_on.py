@@ -8,7 +8,8 @@ settled:  GEMMs at the sizes that `wait()` has tuned, beside the same from whole
 memory:   the most that the worker adds to the GPU's memory, for a gated GEMM
 tune:     `autogemm tune` of one shape, beside importing torch and making a first CUDA call
 
-These are whole jobs, timed from outside: from empty caches, and again from those that they left.
+These are whole jobs, timed from outside: from empty caches, and again from those that they left. The second
+time, stock's process and ours take turns, since a host drifts by far more than the two differ.
 
 lora, lora_compiled: Llama 3.2 1B with adapters of rank 16, at a new length in each step
 embeddings:          BERT-base, compiled, with a new batch and length in each step
@@ -30,6 +31,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from statistics import geometric_mean, mean, stdev
 
+import processes
 import torch
 import torch.nn.functional as F
 
@@ -252,6 +254,19 @@ JOBS = (lora, lora_compiled, embeddings)
 CASES = {x.__name__: x for x in (decoder, generate, training, eager, settled, memory, tune, *JOBS)}
 
 
+def compare(name: str, folder: str) -> None:
+    commands, tools = [], ("AUTOGEMM", "TORCHINDUCTOR", "TRITON")
+    for backend in (OURS,) if name in ("training", "eager", "settled", "memory") else ("inductor", OURS):
+        caches = {f"{tool}_CACHE_DIR": f"{folder}/{backend}/{tool}" for tool in tools}
+        words = [sys.executable, __file__, "--cases", name, "--alone", backend]
+        commands.append(processes.Command(words, os.environ | caches))
+        taken, loop_us = processes.alone(commands[-1])
+        print(f"{name}, {backend}: {taken:.1f} s in all (the host's loop: {loop_us:.0f} µs)", flush=True)
+    if CASES[name] in JOBS:
+        stock, ours = processes.in_turns(commands)
+        print(f"{name}, from those caches: {ours:.1f} s against {stock:.1f}, {ours / stock:.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
@@ -266,21 +281,8 @@ def main() -> None:
                 tuned = sum(entry.speedup is not None for entry in summary)
                 print(f"{name}: {str(summary).splitlines()[0]}, {tuned} on our kernels", flush=True)
             return
-        for backend in (OURS,) if name in ("training", "eager", "settled", "memory") else ("inductor", OURS):
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                caches = {
-                    f"{tool}_CACHE_DIR": f"{folder}/{tool}"
-                    for tool in ("AUTOGEMM", "TORCHINDUCTOR", "TRITON")
-                }
-                command = [sys.executable, __file__, "--cases", name, "--alone", backend]
-                is_repeated = CASES[name] in JOBS and (name, backend) != ("lora", "inductor")  # no cache
-                for state in ("empty caches", "those caches")[: 1 + is_repeated]:
-                    start = time.perf_counter()
-                    subprocess.run(command, env=os.environ | caches, check=False)
-                    print(
-                        f"{name}, {backend}: {time.perf_counter() - start:.1f} s in all, from {state}",
-                        flush=True,
-                    )
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            compare(name, folder)
 
 
 if __name__ == "__main__":

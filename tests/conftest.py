@@ -108,6 +108,7 @@ def kernels_at_once(monkeypatch, request):
         monkeypatch.setattr("autogemm.tuning.beside.paused._MOST_NOISE", 1e9)
         monkeypatch.setattr("autogemm.tuning.cost._THIN", 0)
         monkeypatch.setattr("autogemm.tuning.cost._SHORT_US", 0)
+        monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 1 << 62)
         monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 0)
 
 

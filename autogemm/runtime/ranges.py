@@ -15,7 +15,7 @@ from autogemm.device import Device
 from autogemm.errors import NotTunedError
 from autogemm.log import or_torch
 from autogemm.problem.problem import MAX_SIZE, Problem
-from autogemm.problem.span import Size, cells
+from autogemm.problem.span import Size, Span, cells
 from autogemm.runtime import invariance, journal, serving
 
 # The kernels that cost the host more than torch's call does, and so must save the GPU as much. Any kernel
@@ -28,6 +28,7 @@ _HOST_US = 12
 class Pending(Protocol):
     """Sizes that may be tuned while the program runs."""
 
+    span: Span
     pick: Trial | None  # a verified kernel that serves meanwhile
     version: int  # rises each time that something better is to take over
 
@@ -89,7 +90,8 @@ class Ranges:
             found = found if pending else stored_range(problem, device, self._varies)
         first, last = (found.first, found.last) if self._varies else (size, size)
         if not found.is_finished:  # the tuner hears of a second size, and then of each further cell
-            low, high = next(cells(size, size)) if pending or self._met or not is_offered else (size, size)
+            is_wide = not pending.span.exact if pending else self._met or not is_offered
+            low, high = next(cells(size, size)) if is_wide else (size, size)
             first, last = max(first, low), min(last, high)
         if problem.batch_invariant and not found.kernels:
             found = replace(found, result=lookup.any_size(device.model, problem))

@@ -1,4 +1,6 @@
-"""What becomes of a call that no finished search serves. Its public functions are `ranges.Tuner`s."""
+"""What becomes of a call that no finished search serves. `for_call` is a `ranges.Tuner`."""
+
+import functools
 
 from autogemm import settings
 from autogemm.cache import lookup, store
@@ -7,6 +9,7 @@ from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span, cells, varying_sizes
 from autogemm.runtime import host, serving
+from autogemm.runtime.ranges import Tuner
 from autogemm.tuning import awaited
 from autogemm.tuning.beside.cells import Caller, Cell, cell_for
 from autogemm.tuning.cost import can_repay
@@ -28,16 +31,20 @@ def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | No
     return None
 
 
-def for_graph(problem: Problem, varies: Size | None, device: Device, caller: Caller = "graph") -> Cell | None:
-    with or_torch("tune"):
-        if not serving.server:
-            return _cell(problem, varies, device, caller)
-        _for_server(problem, varies, device)
-    return None
+@functools.cache
+def for_graph(is_fusion: bool, is_static: bool) -> Tuner:
+    """For a call in a compiled graph. A static one has no use for the other sizes of its cell."""
 
+    def tuner(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
+        with or_torch("tune"):
+            if not serving.server:
+                return _cell(
+                    problem, None if is_static else varies, device, "fusion" if is_fusion else "graph"
+                )
+            _for_server(problem, varies, device)
+        return None
 
-def for_fusion(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
-    return for_graph(problem, varies, device, "fusion")
+    return tuner
 
 
 def _for_server(problem: Problem, varies: Size | None, device: Device) -> None:

@@ -44,6 +44,13 @@ def test_a_plain_gemm_is_tuned_only_once_it_has_been_met(tunings, launches):
     assert [problem.m for problem in launches] == [M]
 
 
+def test_each_static_graph_gets_a_search_at_its_own_size(tunings):
+    for m in (20, 24):  # of one cell
+        torch._dynamo.reset()
+        check(F.linear, *tensors((m, K), (N, K)))
+    assert autogemm.wait() and sorted(problem.m for problem in tunings[0]) == [20, 24]
+
+
 @pytest.mark.parametrize("asks", ["effort", "max-autotune"])
 def test_a_user_who_asks_for_tuning_gets_it_in_the_compile(asks, monkeypatch, launches):
     if asks == "effort":

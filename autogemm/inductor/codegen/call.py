@@ -111,5 +111,5 @@ def _first_call(text: str, where: torch.device) -> Runner:
         awaited.tune_missing(call.to_tune(device), device, settings.budget(), hurries=tuning.hurries())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0
-    _runners[text] = Runner(call, on_demand.for_fusion if call.race else on_demand.for_graph, gain)
+    _runners[text] = Runner(call, on_demand.for_graph(bool(call.race), is_static=not call.dynamic), gain)
     return _runners[text]
