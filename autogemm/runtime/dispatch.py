@@ -165,11 +165,11 @@ class Gemm:
         self._torchs.pop(shapes, None)  # or each call of a winner would come this far
         return False
 
-    def bound_for(self, tensors: Sequence[Tensor]) -> Bound | None:
+    def bound_for(self, tensors: Sequence[Tensor], calls: int = 1) -> Bound | None:
         """What runs such tensors where they are aligned, if a recent call had their like and copied none."""
         for count, is_alike, guard, route in self._recent:
             if count == len(tensors) and is_alike(*tensors) and (dims := guard.dims(tensors)) is not None:
-                return route.at(dims) if route and not route.copies else None
+                return route.at(dims, calls) if route and not route.copies else None
         return None
 
     def has_kernel(self, tensors: Sequence[Tensor]) -> bool:

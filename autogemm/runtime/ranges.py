@@ -32,8 +32,8 @@ class Pending(Protocol):
     pick: Trial | None  # a verified kernel that serves meanwhile
     version: int  # rises each time that something better is to take over
 
-    def note(self, size: int, version: int, is_final: bool = False) -> bool:
-        """Hears of a call that would use this version. False if a later one is to serve it.
+    def note(self, size: int, version: int, is_final: bool = False, calls: int = 1) -> bool:
+        """Hears of calls that would use this version. False if a later one is to serve them.
 
         `is_final` says that no checkpoint or CUDA graph will repeat the call, where the caller knows that.
         """

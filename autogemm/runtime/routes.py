@@ -30,10 +30,10 @@ class Bound(NamedTuple):
     out: tuple[tuple[int, ...], tuple[int, ...], torch.dtype] = (), (), torch.float32  # sizes and strides
     saved_us: float = 0
 
-    def holds(self) -> bool:
-        """For one call. False where something better is to take over."""
+    def holds(self, calls: int = 1) -> bool:
+        """Counts so many calls. False where something better is to take over."""
         met = self.met
-        return not (met and met.pending) or met.pending.note(self.size, met.version)
+        return not (met and met.pending) or met.pending.note(self.size, met.version, False, calls)
 
 
 UNBOUND = Bound(None)
@@ -55,12 +55,12 @@ class Route:
         self._out = tuple(out.shape[len(layout.dims) if self._has_sized_out else 0 :]), out.dtype
         self._last = UNBOUND
 
-    def at(self, dims: Shape) -> Bound:
-        """For one call, whose size these dimensions hold."""
+    def at(self, dims: Shape, calls: int = 1) -> Bound:
+        """For so many calls, whose size these dimensions hold."""
         bound = self._last
         if bound.dims != dims:
             bound = self._last = self._bind(dims)
-        while (met := bound.met) and met.pending and not bound.holds():
+        while (met := bound.met) and met.pending and not bound.holds(calls):
             self._ranges.drop(met)
             bound = self._last = self._bind(dims)
         return bound

@@ -16,6 +16,7 @@ from autogemm.cache import migrations, races
 from autogemm.device import Device
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
+from autogemm.inductor.codegen.repeats import Repeat, repeat
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
@@ -87,6 +88,9 @@ class Runner:
         elif not ((write := gemm.fallback.in_place) and write(tensors, outs)):
             gemm.run_on_torch(tensors, self._scalars, outs)
 
+    def repeat(self, tensors: Sequence[Tensor], outs: Sequence[Tensor], count: int) -> Repeat | None:
+        return repeat(self._gemm, tensors, self._scalars, outs, count)
+
     def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         self._gemm.run_on_torch(tensors, self._scalars, outs)
 
@@ -94,13 +98,21 @@ class Runner:
 _runners: dict[str, Runner] = {}
 
 
-def run(*tensors: Tensor, gemm: str, out: Tensor) -> None:
-    """A second output comes as the last of the tensors."""
+def run(
+    *tensors: Tensor, gemm: str, out: Tensor, alike: list[Repeat] | None = None, repeats: int = 0
+) -> None:
+    """A second output comes as the last of the tensors.
+
+    Calls that differ only in their tensors' addresses share `alike`, a new list in each run of the graph.
+    The first of them says how many `repeats` follow.
+    """
     runner = _runners.get(gemm) or _first_call(gemm, out.device)
-    if runner.has_second_output:
-        runner(tensors[:-1], (out, tensors[-1]))
-    else:
-        runner(tensors, (out,))
+    tensors, outs = (tensors[:-1], (out, tensors[-1])) if runner.has_second_output else (tensors, (out,))
+    if alike and alike[0](tensors, outs):
+        return
+    runner(tensors, outs)
+    if repeats and alike is not None and (again := runner.repeat(tensors, outs, repeats)):
+        alike.append(again)
 
 
 def _first_call(text: str, where: torch.device) -> Runner:

@@ -62,7 +62,7 @@ class Cell:
         self.due_at = self._calls_to_pay()
         journal.totals.pending.add(self)
 
-    def note(self, size: int, version: int, is_final: bool = False) -> bool:
+    def note(self, size: int, version: int, is_final: bool = False, calls: int = 1) -> bool:
         self.size = size
         if not is_final and host.is_capturing(self._link.device):
             self._queue.tune_for_capture(self)
@@ -72,9 +72,9 @@ class Cell:
             self.version = self.latest
         if version != self.version:
             return False
-        self.calls += 1
+        self.calls += calls
         if not is_final and host.may_be_recomputed():
-            self._recomputes.count()
+            self._recomputes.count(calls)
         return True
 
     @property

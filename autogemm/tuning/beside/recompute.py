@@ -33,15 +33,15 @@ class Recomputes:
         is_plain_graph = self._is_compiled and not self._has_repeated
         return self._owed == 0 or (is_plain_graph and self._first_boundary != (Recomputes._boundary,))
 
-    def count(self) -> None:
-        """Hears of a call for which `host.may_be_recomputed` holds."""
+    def count(self, calls: int) -> None:
+        """Hears of calls for which `host.may_be_recomputed` holds."""
         if (backward := host.backward_pass()) < 0:
             self._first_boundary = self._first_boundary or (Recomputes._boundary,)
-            self._owed += 1
+            self._owed += calls
             return
         Recomputes._boundary = backward
         # An eager GEMM of the gradient itself runs without autograd.
         if self._first_boundary and (self._is_compiled or torch.is_grad_enabled()):
             self._has_repeated = True
             if not torch._C._autograd._get_current_graph_task_keep_graph():
-                self._owed = self._owed - 1 if self._owed else float("inf")
+                self._owed = self._owed - calls if self._owed >= calls else float("inf")
