@@ -133,6 +133,12 @@ def is_near_torch(problem: Problem) -> bool:
     return problem.out_batch * problem.m > _FEW_ROWS and not problem.weights
 
 
+def needs_slow_builds(problem: Problem, device: Device) -> bool:
+    """Off Hopper, our templates suit only few rows, and none takes Blackwell's microscaled formats."""
+    is_unsuited = is_near_torch(problem) or bool(problem.signature.microscaling)
+    return is_unsuited and device.kind == "cuda" and device.facts.mma != "wgmma"
+
+
 def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float:
     """The slowest of three limits: the busiest SM's tiles, device memory, and the power that all draw."""
     tiling, splits = candidate.tiling, candidate.knobs.splits

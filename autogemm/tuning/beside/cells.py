@@ -32,7 +32,7 @@ from autogemm.tuning.beside import link
 from autogemm.tuning.beside.messages import Done, Picked, Request, Work
 from autogemm.tuning.beside.recompute import Recomputes
 from autogemm.tuning.client import SPARED_MEMORY, worker_bytes
-from autogemm.tuning.cost import floor_us
+from autogemm.tuning.cost import floor_us, needs_slow_builds
 
 PRICE_US = 2e5
 _GLANCE_PRICE_US = 5e3  # once all the fusions together have paid for the tuner's start
@@ -121,7 +121,8 @@ class Cell:
         if self.work == "pick":
             self.work = "search"
         elif self.work in (work, "survey", "glance"):
-            self.due_at = max(self.due_at, 8 * self.calls)
+            is_put_off = work == "search" and needs_slow_builds(self.span.problem, self._link.device)
+            self.due_at = max(self.due_at, (1.5 if is_put_off else 8) * self.calls)
 
 
 class Queue:
@@ -141,7 +142,8 @@ class Queue:
                 self.link.attend()
                 is_idle = self.link.listener is None
                 if is_idle and (cells := self._next()) and self._has_memory_for(cells):
-                    self._send(cells[0].work or "search", cells, is_awaited=False)
+                    work = cells[0].work or "search"
+                    self._send(work, cells, is_awaited=False, may_put_off=work == "search")
         finally:
             self._attend_at = time.monotonic() + (_ATTEND_EVERY_SECONDS if self.link.listener else 0.5)
             self.link.lock.release()
@@ -193,7 +195,7 @@ class Queue:
             free, total = torch.cuda.mem_get_info(self.device.index)
         return free > SPARED_MEMORY * total + max(worker_bytes(x.span.at(x.span.last)) for x in cells)
 
-    def _send(self, work: Work, cells: Sequence[Cell], is_awaited: bool) -> None:
+    def _send(self, work: Work, cells: Sequence[Cell], is_awaited: bool, may_put_off: bool = False) -> None:
         def hear(message: Picked | Done) -> None:
             if isinstance(message, Picked):
                 for cell in (cell for cell in cells if cell.span == message.span):
@@ -202,7 +204,9 @@ class Queue:
                 for cell in cells:
                     cell.conclude(work)
 
-        self.link.send(Request(work, [cell.span for cell in cells], is_awaited), hear)
+        self.link.send(
+            Request(work, [cell.span for cell in cells], is_awaited, may_put_off=may_put_off), hear
+        )
 
 
 _AT_EXIT = "for the next run; Ctrl-C skips this"

@@ -20,6 +20,7 @@ class Request(NamedTuple):
     is_awaited: bool  # the program stands still, and so needs neither cores nor more of the GPU's memory
     budget: float = math.inf
     hurries: bool = False  # a search may stop after its glance, if that has beaten torch
+    may_put_off: bool = False  # a search that lacks slow builds may only start those, and is then asked again
 
 
 class Pause(NamedTuple):

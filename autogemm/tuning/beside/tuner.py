@@ -25,12 +25,14 @@ from autogemm.problem.span import Span
 from autogemm.tuning import api, client, toolchain
 from autogemm.tuning.beside.messages import Done, Logged, Pause, Picked, Request
 from autogemm.tuning.beside.paused import Paused
+from autogemm.tuning.beside.slow_builds import SlowBuilds
 from autogemm.tuning.calibration import calibrate
 from autogemm.tuning.machines import Deadline, Machines
 from autogemm.tuning.planner import Planner, untimed
 from autogemm.tuning.session import Progress
 from autogemm.tuning.shortlist import Effort
 
+_SLOW_SECONDS = 1800  # that it stays for slow builds, and for the search that wants them
 _FIRST_FEW = Effort(fast_kernels=2, splits_per_kernel=1)
 
 
@@ -39,9 +41,12 @@ class Tuner(Machines, logging.Handler):
         super().__init__()
         self._connection, self._device, self._sending = connection, device, threading.Lock()
         self._is_awaited, self._told_at, self._quiet_until = False, 0.0, 0.0
+        self._slow_builds = SlowBuilds(device)
 
     def serve(self) -> None:
         while True:
+            if self._slow_builds.are_awaited:
+                self._connection.poll(_SLOW_SECONDS)
             if not isinstance(request := self._receive(), Request):
                 continue  # a pause that was granted ahead, and never needed
             self._is_awaited, self._quiet_until = request.is_awaited, 0
@@ -75,7 +80,7 @@ class Tuner(Machines, logging.Handler):
         fast = [
             n for n, x in families.to_search(device).items() if isinstance(x, sort) and not x.builds_slowly
         ]
-        left = request.spans
+        left = self._slow_builds.ready(request.spans) if request.may_put_off else request.spans
         if fast and (request.hurries or request.work == "glance"):
             run(left, glances=True, families=fast)
             left = [x for x in left if request.work == "search" and not has_a_kernel(x)]
