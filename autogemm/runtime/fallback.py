@@ -14,6 +14,7 @@ from autogemm.runtime.operands import Operands, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 _WIDENED_AT_ONCE = 1 << 24  # elements of the output. Each step of its epilogue keeps as many in fp32.
+_OF_LAYERS = "", "acc + row0"
 _CANNOT_OVERFLOW = {"add", *ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)}
 
 Named = Mapping[str, Tensor]  # by slot
@@ -134,11 +135,9 @@ class Fallback:
         spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
         if signature.gated:
             return {ACC: _matmul(a, bs[0], dtype, spare), UP: _matmul(a, bs[1], dtype)}
-        if spare is None or not (spare.dim() == a.dim() == 2 and spare.dtype is a.dtype is dtype):
-            return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
-        for b, columns in zip(bs, spare.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
-            stock.mm(a, b, out=columns)
-        return {ACC: spare}
+        if spare is not None and a.dtype is dtype and _side_by_side(len(bs))([a, *bs], [spare]):
+            return {ACC: spare}
+        return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
 
     def _matrices(self, given: Named) -> list[Tensor]:
         """Each B as plain (K, N) values. Packed parts share their rows' scales, and so become one."""
@@ -263,10 +262,13 @@ def _added_by_gemm(epilogue: Epilogue) -> tuple[Expr, Input] | None:
 
 
 def _in_place(signature: Signature, added: tuple[Expr, Input] | None) -> Callable[..., bool] | None:
-    """For one GEMM of torch's and at most one step after it, which is all that most compiled calls are.
+    """For torch's GEMMs and at most one step after them, which is all that most compiled calls are.
 
     The function writes the outputs as directly as Inductor's own code would, and tells whether it could.
     """
+    if "parts" in signature.features:
+        is_plain = len(signature.arguments) == 1 + signature.b_count + len(signature.expression.inputs)
+        return _side_by_side(signature.b_count) if is_plain and signature.epilogue in _OF_LAYERS else None
     epilogue, product = signature.expression, added[0] if added else ACC
     first, *second = epilogue.outputs
     step = WRITING.get(first.op) if isinstance(first, Apply) and first != product else None
@@ -286,6 +288,22 @@ def _in_place(signature: Signature, added: tuple[Expr, Input] | None) -> Callabl
         stock.addmm(tensors[2 + added[1].index], a, b, out=out) if added else stock.mm(a, b, out=out)
         if step:
             step(out, *[tensors[2 + node.index] for node in inputs], out=outs[0])
+        return True
+
+    return write
+
+
+def _side_by_side(count: int) -> Callable[..., bool]:
+    """Each product goes to its own columns of the output, and then any bias is added."""
+
+    def write(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
+        a, bs, biases, out = tensors[0], tensors[1 : 1 + count], tensors[1 + count :], outs[0]
+        if not (a.dim() == out.dim() == bs[0].dim() == 2 and a.dtype is out.dtype and out.is_contiguous()):
+            return False
+        for b, columns in zip(bs, out.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
+            stock.mm(a, b, out=columns)
+        for bias in biases:
+            out.add_(bias)
         return True
 
     return write

@@ -172,6 +172,14 @@ def test_torchs_last_step_writes_the_output_itself(epilogue):
     assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
 
 
+@pytest.mark.parametrize("epilogue", ["", "bias", "bias,gelu"])
+def test_parts_are_written_to_their_own_columns(epilogue):
+    problem = Problem(256, 256, 8, dtype="fp32", epilogue=epilogue, parts=(128, 64, 64))
+    operands = samples.sample(problem, torch.device("cpu"))
+    assert Verifier(problem, operands).fault(lambda: fallback.run(operands)) is None
+    assert (fallback.Fallback(problem.signature).in_place is None) == ("gelu" in epilogue)
+
+
 def temporaries(operands):
     """The most memory that torch's call holds at once, in outputs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:

@@ -28,7 +28,7 @@ aten = torch.ops.aten
 _FROZEN = (
     "a packed weight cannot be trained, merged into or changed in place, since rounding would lose most of "
     "a small change; unpack it first, by `weight.data = weight.dequantize()`, or quantize afterwards; "
-    "load_state_dict rounds whole new values into it"
+    "load_state_dict rounds whole new values into it, and under DDP each rank must load the same ones"
 )
 _OWN_ATTRIBUTES = ("words", "row_scales", "order", "_facts", "_is_param")
 
