@@ -54,6 +54,16 @@ def test_only_the_first_layer_goes_the_long_way(m, launched, dynamic, launches, 
     assert (len(long_ways), len(launches), journal.totals.saved_us) == (1, launched, launched)
 
 
+def test_a_first_layer_whose_input_needs_a_gradient_does_not_hold_up_the_rest(launches, monkeypatch):
+    compiled, given = torch.compile(stack, backend=compile_graph), operands(requires_grad=True)
+    compiled(*given)
+    long_ways, long_way = [], call.Runner.__call__
+    monkeypatch.setattr(call.Runner, "__call__", lambda *args: long_ways.append(long_way(*args)))
+    launches.clear()
+    torch.testing.assert_close(compiled(*given), stack(*given))
+    assert (len(long_ways), len(launches)) == (2, LAYERS)
+
+
 def test_the_tuner_hears_of_every_layer(dynamic):
     for m in (20, 21, 20):
         dynamic(m)

@@ -104,15 +104,16 @@ def run(
     """A second output comes as the last of the tensors.
 
     Calls that differ only in their tensors' addresses share `alike`, a new list in each run of the graph.
-    The first of them says how many `repeats` follow.
+    The first of them says how many `repeats` follow. One that goes the long way after all, as where only
+    the first's A needs a gradient, becomes the model for the rest.
     """
     runner = _runners.get(gemm) or _first_call(gemm, out.device)
     tensors, outs = (tensors[:-1], (out, tensors[-1])) if runner.has_second_output else (tensors, (out,))
     if alike and alike[0](tensors, outs):
         return
     runner(tensors, outs)
-    if repeats and alike is not None and (again := runner.repeat(tensors, outs, repeats)):
-        alike.append(again)
+    if alike is not None and (repeats or alike) and (again := runner.repeat(tensors, outs, repeats)):
+        alike[:] = [again]
 
 
 def _first_call(text: str, where: torch.device) -> Runner:
