@@ -144,6 +144,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             settings.max_m(),
             serving.server and serving.server.captured,
             settings.budget(),
+            tuning.hurries(),
             settings.batch_invariant(),
             host.restriction(),
         ]

@@ -7,8 +7,10 @@ from closeness import assert_close, randn
 from fusing import apply, find, trace
 
 import autogemm
+from autogemm.device import CPU
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import norms, sites
+from autogemm.inductor.select import contest, race, report
 from autogemm.ops.quantized import eight_bit
 
 X, WEIGHT, FACTORS = randn(2, 3, 128), randn(128, 128, scale=0.1), randn(128)
@@ -97,6 +99,18 @@ def test_a_norm_is_found_only_where_a_kernel_computes_the_same(name):
         lambda x, w, factors: F.linear(norm(x, factors), w), X, WEIGHT, FACTORS, finder=with_norms
     )
     assert [(each.norm, each.norm_eps) for each in found] == [(kind, pytest.approx(1e-5))] * bool(kind)
+
+
+def test_a_frozen_program_fuses_a_norm_that_won_with_an_earlier_kernel(empty_cache, monkeypatch):
+    module = trace(lambda x, w, factors: F.linear(llama_norm(x, factors), w), X, WEIGHT, FACTORS)
+    (fusion,) = with_norms(module)
+    monkeypatch.setattr(contest, "_enter_chains", lambda *_: {})
+    monkeypatch.setattr(race, "measure", lambda *_: {contest.FUSED: 1.0, contest.UNFUSED: 2.0})
+    monkeypatch.setattr(report, "kernel_of", str)
+    for mode, kernel in (("tune", "glanced"), ("frozen", "searched")):
+        monkeypatch.setenv("AUTOGEMM_MODE", mode)
+        monkeypatch.setattr(contest, "stored_result", lambda *_, kernel=kernel: kernel)
+        assert contest.norm_wins(fusion, CPU)
 
 
 def test_a_norm_that_is_needed_elsewhere_stays():

@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from compiling import OURS, K, M, N, check, tensors
 from fusing import find, trace
+from torch._inductor import config
 
 import autogemm
 from autogemm import device
 from autogemm.cache import store
 from autogemm.device import CPU
-from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.backend import Pass, compile_graph
 from autogemm.inductor.codegen import call
-from autogemm.inductor.select import contest
+from autogemm.inductor.select import contest, report
 from autogemm.runtime import journal
 from autogemm.runtime.dispatch import Gemm
-from autogemm.tuning import cost
+from autogemm.tuning import awaited, cost
 from autogemm.tuning.beside import cells, link
 
 pytest_plugins = ["compile_fixtures"]
@@ -67,6 +68,31 @@ def test_a_fusion_races_stock_and_a_frozen_program_finds_that_race(fastest, tuni
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     torch._dynamo.reset()
     assert '"gelu(acc)"' in check(activated, *operands) and len(races) == 1
+
+
+def test_a_fusion_stays_in_a_bundle_whose_later_search_found_another_kernel(fastest, launches, monkeypatch):
+    monkeypatch.setattr(report, "kernel_of", lambda result: "searched" if result.is_finished else "glanced")
+    races, operands = fastest(contest.FUSED), tensors((M, K), (N, K))
+    check(activated, *operands)
+    assert autogemm.wait()
+    monkeypatch.setenv("AUTOGEMM_MODE", "strict")
+    torch._dynamo.reset()
+    assert '"gelu(acc)"' in check(activated, *operands) and len(races) == 1
+
+
+def test_a_thorough_compile_does_not_take_a_hurried_ones_graph_from_the_cache(monkeypatch):
+    hurried = Pass((), descends=False).uuid()
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    assert Pass((), descends=False).uuid() != hurried
+
+
+def test_a_graph_that_went_to_stock_for_want_of_a_tuner_is_not_cached(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    with config.patch(fx_graph_cache=True):
+        for may_tune in (False, True):
+            monkeypatch.setattr(awaited, "may_tune", lambda _, may_tune=may_tune: may_tune)
+            torch._dynamo.reset()
+            assert (OURS in check(F.linear, *tensors((M, K), (N, K)))) == may_tune
 
 
 @pytest.mark.parametrize(("k", "thorough"), [(768, True), (16384, False)])

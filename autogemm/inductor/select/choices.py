@@ -20,7 +20,7 @@ from autogemm.cache import store
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.errors import NotTunedError
-from autogemm.inductor import guessing, tuning, values
+from autogemm.inductor import caching, guessing, tuning, values
 from autogemm.inductor.codegen import lowering
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.inductor.graph import sites
@@ -99,6 +99,8 @@ def choose(choices: list[Any]) -> list[Any] | None:
         guessing.holds_if(functools.partial(_has_won, is_ours, node, call, device))
         return [ours if is_ours else torch_call]
     if result is None and not ranges:
+        if may_gain and tuning.hurries():  # it would have been tuned as it was met, if this process could
+            caching.leave_uncached()
         reason = journal.why_torch(None) if may_gain else "too small to gain"
         journal.note(journal.Entry(call.problem, "inductor", reason=reason))
         return None

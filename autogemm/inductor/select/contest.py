@@ -111,7 +111,10 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
 
     # Inductor takes most of a second over what follows the GEMMs, and a favourite often beats them alone.
     times = raced(has_tail=False) if is_stock and is_favourite(fusion) and names == [FUSED, UNFUSED] else {}
-    if not (times and _best(times) == FUSED) and not (times := raced(fusion.has_own_kernel)):
+    if not (times and _best(times) == FUSED):
+        # A search that went on after the race may have changed a kernel, and not every compile may race anew.
+        times = raced(fusion.has_own_kernel) or race.recall(device, name_of(fusion)) or {}
+    if not times:
         return UNFUSED
     for name in {name_of(fusion), _at_any_size(fusion)} if is_fusion else ():
         race.remember(problem, device, name, {x: times[x] for x in times if x != REDUCTION})
@@ -155,12 +158,14 @@ def norm_wins(fusion: Fusion, device: Device) -> bool:
     kernels = [report.kernel_of(result) for result in results if result]
     if plain is None or len(kernels) < 2 or kernels[0] == "torch":
         return False
-    key = kernels, _overlaps(fusion)
-    times = race.race(fusion.call.problem, device, key, functools.partial(_enter_chains, fusion, plain))
-    if not times:
+    problem, enter = fusion.call.problem, functools.partial(_enter_chains, fusion, plain)
+    with_any_kernels = race.name_of(problem, _overlaps(fusion))
+    times = race.race(problem, device, (kernels, _overlaps(fusion)), enter)
+    if not (times := times or race.recall(device, with_any_kernels)):
         return False
+    race.remember(problem, device, with_any_kernels, times)
     best = fused_or_not(times)
-    report.log(fusion.site.node, fusion.call.problem, best, times)
+    report.log(fusion.site.node, problem, best, times)
     return best == FUSED
 
 
