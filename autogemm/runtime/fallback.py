@@ -77,9 +77,11 @@ class Fallback:
         rows, step = len(outs[0]), _rows_at_once(outs[0])
         cut = {"a", *(x.name for x in self._inputs if given[x.name].shape[-2:-1] == (rows,))}
         outs = [*outs, *(torch.empty_like(outs[0]) for _ in self._signature.expression.outputs[len(outs) :])]
+        bs, dtype = self._matrices(given), _widened(self._out_dtype(given["a"].dtype))
         for start in range(0, rows, step):
             some = ..., slice(start, start + step), slice(None)
-            values = self([x[some] if name in cut else x for name, x in given.items()], scalars)
+            part = {name: x[some] if name in cut else x for name, x in given.items()}
+            values = self.finish(self._products(part, scalars, dtype, None, bs), part, scalars)
             for out, value in zip(outs, values, strict=True):
                 out[some].copy_(value)
         return outs
@@ -104,15 +106,20 @@ class Fallback:
         return [value if value.dtype is dtype else value.to(dtype) for value in values]
 
     def _products(
-        self, given: Named, scalars: Sequence[float], dtype: torch.dtype, out: Tensor | None
+        self,
+        given: Named,
+        scalars: Sequence[float],
+        dtype: torch.dtype,
+        out: Tensor | None,
+        bs: Sequence[Tensor] = (),
     ) -> dict[Expr, Tensor]:
-        """acc and any up; or, where torch's GEMM can add a tensor itself, that sum."""
+        """acc and any up; or, where torch's GEMM can add a tensor itself, that sum. `bs` are `_matrices`."""
         signature, outputs = self._signature, self._signature.expression.outputs
         if signature.grouped:
             products = (self._grouped(given, name, dtype) for name in ("b0", "b1")[: signature.b_count])
             return dict(zip((ACC, UP), products, strict=False))
         a = normalized(signature, given["a"], [given[slot.name] for slot in signature.having("norm")])
-        bs, added = self._matrices(given), self._added
+        bs, added = bs or self._matrices(given), self._added
         c = given[f"input{added[1].index}"] if added else None
         if added and c is not None and c.dtype is dtype:
             node, is_scaled = added[0], added[0] != ACC + added[1]
@@ -239,7 +246,9 @@ def _is_safe_in_16_bits(epilogue: Epilogue) -> bool:
 
 
 def _rows_at_once(out: Tensor) -> int:
-    return max(1, _WIDENED_AT_ONCE // max(1, out.shape[1]))
+    """In whole tiles, which also keeps each part of an A by columns aligned."""
+    rows = max(1, _WIDENED_AT_ONCE // max(1, out.shape[1]))
+    return rows - rows % 128 or rows
 
 
 def _lone_activation(epilogue: Epilogue) -> Apply | None:

@@ -200,6 +200,25 @@ def test_a_chain_that_is_widened_takes_a_few_rows_at_a_time(epilogue, monkeypatc
     assert temporaries(operands) < len(problem.expression.outputs)  # `run` allocates a second output
 
 
+def test_a_packed_weight_is_unpacked_once_for_all_the_rows(monkeypatch):
+    monkeypatch.setattr(fallback, "_WIDENED_AT_ONCE", 9 * 128)
+    problem = Problem(32, 128, 128, epilogue="acc * 0.5 + full0", weights="int4", group_size=128)
+    operands, unpacked, dequantize = (
+        samples.sample(problem, torch.device("cpu")),
+        [],
+        fallback.packing.dequantize,
+    )
+    verifier = Verifier(problem, operands)
+    with monkeypatch.context() as patch:
+        patch.setattr(fallback.packing, "dequantize", lambda *x: unpacked.append(x) or dequantize(*x))
+        values = fallback.run(operands)
+    assert verifier.torch_fault(values) is None and len(unpacked) == 1
+
+
+def test_the_parts_of_an_a_by_columns_stay_aligned():
+    assert fallback._rows_at_once(torch.empty(4096, 14336, device="meta")) == 1152
+
+
 def test_torchs_last_step_is_right_for_an_output_by_columns():
     x, out = torch.randn(3, 4), torch.empty(4, 3).mT
     (y,) = evaluate(parse("gelu(acc)"), {ACC: x}, [], (), out)
