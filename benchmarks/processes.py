@@ -30,7 +30,8 @@ def alone(command: Command) -> tuple[float, float]:
 def in_turns(commands: Sequence[Command]) -> list[float]:
     """The seconds for which each ran. One runs while the others are stopped, so all meet the same drift.
 
-    Their own clocks run on meanwhile. So their output is dropped, and none of them may be tuning.
+    Their own clocks run on meanwhile. So their output is dropped, and none of them may be tuning. Work that
+    one has queued on a GPU runs on into the next turn, so this suits jobs that the host limits.
     """
     seconds, processes = [0.0] * len(commands), {}
     try:

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
 from autogemm.problem.signature import GROUPS, Signature
-from autogemm.runtime import eight_bit, groups, host, microscaled, packing, stock
+from autogemm.runtime import eight_bit, groups, host, in_place, microscaled, packing, stock
 from autogemm.runtime.evaluate import FUNCTIONS, WRITING, evaluate
 from autogemm.runtime.operands import Operands, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 _WIDENED_AT_ONCE = 1 << 24  # elements of the output. Each step of its epilogue keeps as many in fp32.
-_OF_LAYERS = "", "acc + row0"
 _CANNOT_OVERFLOW = {"add", *ACTIVATIONS, *(f"{name}_grad" for name in ACTIVATIONS)}
 
 Named = Mapping[str, Tensor]  # by slot
@@ -39,7 +38,7 @@ class Fallback:
         is_single = signature.b_count == 1 and not (signature.grouped or self._is_packed_by_8_bits)
         self._added = _added_by_gemm(epilogue) if is_single else None
         self._out_dtype = functools.cache(functools.partial(out_dtype, signature))
-        self.in_place = None if weights or self._widens else _in_place(signature, self._added)
+        self.in_place = None if weights or self._widens else in_place.writer(signature, self._added)
         self.is_layer = weights and signature in (Signature(), Signature(epilogue="acc + row0"))
         self.as_a_model = stock.linear if self.is_layer else _as_a_model(signature, weights)
 
@@ -142,7 +141,7 @@ class Fallback:
         spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
         if signature.gated:
             return {ACC: _matmul(a, bs[0], dtype, spare), UP: _matmul(a, bs[1], dtype)}
-        if spare is not None and a.dtype is dtype and _side_by_side(len(bs))([a, *bs], [spare]):
+        if spare is not None and a.dtype is dtype and in_place.side_by_side(len(bs))([a, *bs], [spare]):
             return {ACC: spare}
         return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
 
@@ -268,54 +267,6 @@ def _added_by_gemm(epilogue: Epilogue) -> tuple[Expr, Input] | None:
             if uses.count(node) == uses.count(ACC):
                 return node, c
     return None
-
-
-def _in_place(signature: Signature, added: tuple[Expr, Input] | None) -> Callable[..., bool] | None:
-    """For torch's GEMMs and at most one step after them, which is all that most compiled calls are.
-
-    The function writes the outputs as directly as Inductor's own code would, and tells whether it could.
-    """
-    if "parts" in signature.features:
-        is_plain = len(signature.arguments) == 1 + signature.b_count + len(signature.expression.inputs)
-        return _side_by_side(signature.b_count) if is_plain and signature.epilogue in _OF_LAYERS else None
-    epilogue, product = signature.expression, added[0] if added else ACC
-    first, *second = epilogue.outputs
-    step = WRITING.get(first.op) if isinstance(first, Apply) and first != product else None
-    nodes = first.args if isinstance(first, Apply) and step else (first,)
-    inputs = [node for node in nodes[1:] if isinstance(node, Input) and node.kind == "full"]
-    is_short = [*nodes] == [product, *inputs] and second in ([], [product] * bool(step))
-    is_bare = signature.b_count == 1 and len(signature.arguments) == 2 + len(epilogue.inputs)
-    if not (is_short and is_bare) or epilogue.scalar_count or any(x.dtype for x in epilogue.inputs[:-1]):
-        return None
-
-    def write(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        a, b, out = tensors[0], tensors[1], outs[-1]
-        if not (
-            len(outs) > len(second) and a.dim() == b.dim() == 2 and a.dtype is out.dtype is tensors[-1].dtype
-        ):
-            return False
-        stock.addmm(tensors[2 + added[1].index], a, b, out=out) if added else stock.mm(a, b, out=out)
-        if step:
-            step(out, *[tensors[2 + node.index] for node in inputs], out=outs[0])
-        return True
-
-    return write
-
-
-def _side_by_side(count: int) -> Callable[..., bool]:
-    """Each product goes to its own columns of the output, and then any bias is added."""
-
-    def write(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        a, bs, biases, out = tensors[0], tensors[1 : 1 + count], tensors[1 + count :], outs[0]
-        if not (a.dim() == out.dim() == bs[0].dim() == 2 and a.dtype is out.dtype and out.is_contiguous()):
-            return False
-        for b, columns in zip(bs, out.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
-            stock.mm(a, b, out=columns)
-        for bias in biases:
-            out.add_(bias)
-        return True
-
-    return write
 
 
 def _group_of_each_row(given: Named) -> Tensor:
