@@ -9,6 +9,7 @@ import torch
 from children import output_of, start
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
 from tiny_models import build, tokens
+from vllm_checkpoints import fp8_experts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
@@ -31,10 +32,11 @@ from vllm import LLM, SamplingParams
 
 rivals.MARGIN = 0  # ours runs wherever it gives vLLM's values
 rivals.warn_once = packed.warn_once = sys.exit  # and no layer is left to vLLM
-folder, is_ours, ids = json.loads(sys.argv[1])
+folder, is_ours, ids, options = json.loads(sys.argv[1])
 llm = LLM(
     folder, skip_tokenizer_init=True, max_model_len=32, max_num_batched_tokens=32, max_num_seqs=16,
     kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05, additional_config={"autogemm": is_ours},
+    **options,
 )
 assert not is_ours or serving.server.is_tuned
 sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
@@ -61,13 +63,15 @@ def plain(folder, kind):
         (compressed_checkpoint, "NVFP4A16", "nvfp4"),
         (compressed_checkpoint, "MXFP4A16", "mxfp4"),
         (compressed_checkpoint, "FP8_DYNAMIC", "e4m3"),
+        *((fp8_experts, scheme, "e4m3 rcr grouped_mm") for scheme in ("tensor", "fixed", "row", "block")),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
 def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp_path):
     model, ids = writer(tmp_path, how), tokens(rows=16, length=16)
     expected = model(ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
-    given = (json.dumps([str(tmp_path), is_ours, ids.tolist()]) for is_ours in (False, True))
+    options = {"moe_backend": "triton"} if how in ("tensor", "fixed", "block") else {}  # not FlashInfer
+    given = (json.dumps([str(tmp_path), is_ours, ids.tolist(), options]) for is_ours in (False, True))
     engines = [start(ENGINE, each, **PRIVATE) for each in given]
     (stock, _), (ours, met) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
     assert any(word in problem for problem in met)
@@ -88,7 +92,7 @@ def test_the_manuals_page_runs(tmp_path, monkeypatch):
 def test_under_batch_invariance_a_prompt_has_the_same_bits_alone_and_among_others(writer, how, tmp_path):
     writer(tmp_path, how)
     ids = tokens(rows=16, length=12).tolist()
-    given = (json.dumps([str(tmp_path), True, rows]) for rows in (ids[5:6], ids))
+    given = (json.dumps([str(tmp_path), True, rows, {}]) for rows in (ids[5:6], ids))
     engines = [start(ENGINE, each, **PRIVATE, VLLM_BATCH_INVARIANT="1") for each in given]
     (alone, met), (among, _) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
     assert alone[0] == among[5] and met and all("invariant" in problem for problem in met)

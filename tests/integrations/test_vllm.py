@@ -13,6 +13,7 @@ import torch
 from children import output_of, start
 from command_line import contents, python, run
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
+from vllm_checkpoints import fp8_experts
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
 
@@ -25,7 +26,9 @@ PRIVATE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-WORKER = Path(tiny_models.__file__).with_name("vllm_worker.py").read_text()
+WORKER, WITH_EXPERTS = (
+    Path(tiny_models.__file__).with_name(name).read_text() for name in ("vllm_worker.py", "vllm_experts.py")
+)
 ON, ROUNDING = {"autogemm": True}, 0.03
 ENGINE = """
     --worker-extension-cls vllm_engine.StandIns --skip-tokenizer-init --dtype float32 --max-model-len 16
@@ -67,9 +70,9 @@ def checkpoint(tmp_path):
 def serve(planted, empty_cache, tmp_path):
     caches = {name: str(tmp_path / name) for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")}
 
-    def served(*models, **settings):
+    def served(*models, worker=WORKER, **settings):
         Path(models[0]["folder"], "meeting").unlink(missing_ok=True)
-        process = start(WORKER, json.dumps(models), **PRIVATE, **caches, **settings)
+        process = start(worker, json.dumps(models), **PRIVATE, **caches, **settings)
         return json.loads(output_of(process).split(os.linesep)[-1])
 
     return served
@@ -104,6 +107,20 @@ def test_each_format_is_read_from_vllms_loader_and_packed_for_us(serve, checkpoi
         name: (x["packed"], x["error"] < ROUNDING) for name, x in zip(WRITERS, serve(*models), strict=True)
     }
     assert found == dict.fromkeys(WRITERS, (8, True))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "backend", "rival"),
+    [
+        *((scheme, "triton", "TritonExperts") for scheme in ("tensor", "fixed", "block")),
+        ("row", "cutlass", "TritonOrCutlassExperts"),
+    ],
+)
+def test_fp8_experts_from_vllms_loader_give_its_kernels_values(scheme, backend, rival, serve, checkpoint):
+    folder = checkpoint(scheme, lambda folder: fp8_experts(folder, scheme))
+    (served,) = serve({"folder": folder, "backend": backend}, worker=WITH_EXPERTS)
+    assert (served["rival"], served["tokens"]) == (rival, [7, 7, 1, 1])
+    assert served["error"] < 2 * ROUNDING and served["apart"] < 2 * ROUNDING
 
 
 def test_a_graph_of_one_packing_never_runs_on_the_other(serve, checkpoint, empty_cache):

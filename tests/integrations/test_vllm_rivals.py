@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -151,11 +152,16 @@ def layer(x, w1, w2, weights, ids, activation, limit=float("inf")):
     return torch.einsum("tki,tkhi,tk->th", hidden, w2[ids].float(), weights * (ids >= 0))
 
 
+def declaring(**given):
+    names = "w1_bias w2_bias gemm1_clamp_limit quant_dtype per_act_token_quant block_shape a1_scale a2_scale"
+    return SimpleNamespace(**dict.fromkeys(names.split()) | given)
+
+
 @pytest.fixture
 def run_experts():
     class TritonExperts:
         limit, called = float("inf"), 0
-        quant_config = SimpleNamespace(w1_bias=None, w2_bias=None, gemm1_clamp_limit=None)
+        quant_config, moe_config = declaring(), SimpleNamespace(swiglu_limit=None)
 
         def apply(
             self, *, output, hidden_states, w1, w2, topk_weights, topk_ids, activation, expert_map, **_
@@ -164,7 +170,7 @@ def run_experts():
             self.called += 1
             output.copy_(layer(hidden_states, w1, w2, topk_weights, ids, activation, self.limit))
 
-    experts.wrap(SimpleNamespace(TritonExperts=TritonExperts))
+    experts.wrap("TritonExperts", SimpleNamespace(TritonExperts=TritonExperts))
     w1, w2 = randn(4, 64, 32, scale=0.2), randn(4, 32, 32, scale=0.2)
 
     def run(kernel, tokens, activation=Activation.silu, expert_map=None):
@@ -203,11 +209,154 @@ def test_a_layer_that_does_what_we_do_not_know_of_stays_vllms(run_experts, caplo
     assert ran == (False, True, True) and "its values differ from ours" in caplog.text
 
 
-@pytest.mark.parametrize("declared", [{"gemm1_clamp_limit": 1e9}, {"w2_bias": torch.zeros(4, 32)}])
-def test_a_declared_clamp_or_bias_stays_vllms_though_no_value_shows_it(declared, run_experts):
+@pytest.mark.parametrize(
+    "declared",
+    [
+        {"quant_config": declaring(gemm1_clamp_limit=1e9)},
+        {"quant_config": declaring(w2_bias=torch.zeros(4, 32))},
+        {"moe_config": SimpleNamespace(swiglu_limit=1e9)},
+        {"defer_finalize": True},
+        {"post_gemm2_hook": print},
+    ],
+)
+def test_what_a_layer_declares_stays_vllms_though_no_value_shows_it(declared, run_experts):
     kernel, run = run_experts[0](), run_experts[1]
-    kernel.quant_config = SimpleNamespace(**vars(kernel.quant_config) | declared)
+    vars(kernel).update(declared)
     assert run(kernel, 8) and run(kernel, 8)
+
+
+def test_a_subclass_stays_vllms(run_experts):
+    kernel, run = type("Emulation", run_experts[:1], {})(), run_experts[1]
+    assert run(kernel, 8) and run(kernel, 8)
+
+
+def rounded(x, scales, _dtype, by_tokens, blocks, is_e8m0=False):
+    """As vLLM's `moe_kernel_quantize_input`."""
+    if scales is None:
+        parts = x.float().unflatten(1, (-1, blocks[1] if blocks else x.shape[1])).abs().amax(2)
+        scales = (parts if by_tokens or blocks else parts.max()[None]).clamp_min(1e-10) / 448
+        scales = 2 ** scales.log2().ceil() if is_e8m0 else scales
+    return (x.float() / spread(torch.atleast_2d(scales), x.shape)).clamp(-448, 448).to(FP8), scales
+
+
+@pytest.fixture
+def fp8_experts(monkeypatch):
+    """Makes a layer of 4 experts that has scales for so many rows and columns of each weight."""
+
+    def provide(module, **functions):
+        monkeypatch.setitem(sys.modules, f"vllm.{module}", SimpleNamespace(**functions))
+
+    def gated(both, activation):
+        gate, up = both.float().chunk(2, -1)
+        return getattr(F, activation.value)(gate) * up
+
+    def values(codes, scales):
+        return codes.float() * spread(scales[(..., *[None] * (codes.dim() - scales.dim()))], codes.shape)
+
+    def make(height=None, width=None, is_e8m0=False, **declared):
+        quantize = functools.partial(rounded, is_e8m0=is_e8m0)
+        provide("model_executor.layers.fused_moe.utils", moe_kernel_quantize_input=quantize)
+        provide("utils.deep_gemm", is_deep_gemm_e8m0_used=lambda: is_e8m0)
+        fused = lambda x, size, _: rounded(gated(x, Activation.silu), None, FP8, False, [1, size])  # noqa: E731
+        provide("_custom_ops", silu_and_mul_per_block_quant=fused)
+        w1, w2 = randn(4, 512, 128).to(FP8), randn(4, 128, 256).to(FP8)
+        random = torch.Generator().manual_seed(0)
+        for name, (count, n, k) in ("w1_scale", w1.shape), ("w2_scale", w2.shape):
+            shape = (count, n // height, k // (width or k)) if height else (count,)
+            declared.setdefault(name, torch.rand(shape, generator=random) * 0.1 + 0.02)
+        config = declaring(**{"quant_dtype": FP8, "block_shape": width and [height, width]} | declared)
+        how = FP8, config.per_act_token_quant, config.block_shape
+
+        class TritonExperts:
+            quant_config, moe_config, called, gain = config, SimpleNamespace(swiglu_limit=None), 0, 1
+
+            def activation(self, activation, out, both):
+                out.copy_(gated(both, activation))
+
+            def apply(self, *, output, hidden_states, topk_ids, expert_map, activation, **given):
+                self.called += 1
+                ids = topk_ids if expert_map is None else expert_map[topk_ids].where(topk_ids >= 0, -1)
+                of_x = config.a1_scale if given["a1q_scale"] is None else given["a1q_scale"]
+                both = torch.einsum("th,eih->tei", values(hidden_states, of_x), values(w1, config.w1_scale))
+                tokens, is_here = torch.arange(len(ids))[:, None], (ids >= 0)[..., None]
+                hidden = gated(both[tokens, ids].bfloat16(), activation).where(is_here, 0)
+                hidden = hidden if width and not is_e8m0 else hidden.bfloat16()
+                hidden = values(*quantize(hidden.flatten(0, 1), config.a2_scale, *how))
+                rows = torch.einsum("ri,ehi->reh", hidden, values(w2, config.w2_scale))
+                rows = rows[torch.arange(len(rows)), ids.flatten()].unflatten(0, ids.shape)
+                output.copy_((rows * given["topk_weights"][..., None]).sum(1) * self.gain)
+
+            def run(self, tokens, activation=Activation.silu, expert_map=None):
+                """Tells whether vLLM's kernel gave the values. Padding holds whatever was in memory."""
+                count = 4 if expert_map is None else len(expert_map)
+                weights = torch.rand(tokens, 2, generator=random)
+                ids = (3 * torch.arange(2 * tokens).view(-1, 2) + 1) % count
+                x, of_x = quantize(randn(tokens, 128), config.a1_scale, *how)
+                if tokens > 1:
+                    ids[-1], x[-1] = -1, torch.nan
+                given = {"hidden_states": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids}
+                given |= {"a1q_scale": of_x if config.a1_scale is None else None, "a2_scale": config.a2_scale}
+                given |= {"global_num_experts": count, "expert_map": expert_map, "activation": activation}
+                output, expected = torch.empty(2, tokens, 128, dtype=torch.bfloat16)
+                theirs(self, output=expected, **given)
+                before = self.called
+                self.apply(output=output, apply_router_weight_on_input=False, **given)
+                assert_close(output, expected, 0.04 if config.block_shape is None else 0.02)
+                return self.called > before
+
+        theirs = TritonExperts.apply
+        experts.wrap("TritonExperts", SimpleNamespace(TritonExperts=TritonExperts))
+        return TritonExperts()
+
+    monkeypatch.setattr(serving.server, "captured", 8)
+    return make
+
+
+HALF_ARE_HERE = {"expert_map": torch.tensor([-1, 0, 1, -1, 2, -1, 3, -1]).int()}
+BLOCKS = {"height": 128, "width": 128}
+
+
+@pytest.mark.parametrize(
+    ("scales", "how"),
+    [
+        ({}, HALF_ARE_HERE),
+        ({"a1_scale": torch.tensor(0.01), "a2_scale": torch.tensor(0.002)}, {}),  # which clips many values
+        ({"height": 1, "per_act_token_quant": True}, HALF_ARE_HERE | {"activation": Activation.gelu}),
+        (BLOCKS, HALF_ARE_HERE),
+        (BLOCKS | {"is_e8m0": True}, {}),
+    ],
+    ids=["tensor", "fixed", "row", "block", "powers of two"],
+)
+def test_fp8_experts_are_ours_with_vllms_rounding(scales, how, fp8_experts, interpreted):
+    kernel = fp8_experts(**scales)
+    kernel.run(9, **how)
+    engine.end()
+    interpreted.clear()
+    assert [kernel.run(tokens, **how) for tokens in (1, 5, 9)] == [False, False, True]
+    assert [(problem.dtype, problem.m) for problem in interpreted] == [("e4m3", m) for m in (2, 2, 10, 10)]
+    kernel.quant_config.w2_scale *= 3  # as when vLLM loads other weights
+    assert not kernel.run(1, **how)
+
+
+@pytest.mark.parametrize(
+    "scales",
+    [
+        {"height": 64, "width": 64},
+        {"height": 1, "width": 128},
+        {"quant_dtype": "mxfp8"},
+        {"w1_scale": torch.ones(4).bfloat16()},
+        {"w1_scale": torch.ones(4, 2)},
+        {"gemm1_clamp_limit": 1e9},
+    ],
+)
+def test_other_fp8_experts_stay_vllms(scales, fp8_experts, interpreted):
+    assert fp8_experts(**scales).run(8) and not interpreted
+
+
+def test_fp8_experts_whose_values_differ_stay_vllms(fp8_experts, caplog):
+    kernel = fp8_experts()
+    kernel.gain = 1.15
+    assert kernel.run(8) and "its values differ from ours" in caplog.text
 
 
 def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_after_its_warm_up(monkeypatch):

@@ -106,10 +106,10 @@ def interpret_triton(folder):
     lookup.lookup, awaited.tune_missing = family.has_won, lambda *_, **__: True
 
 
-def configured(folder, mode, extra, dtype):
+def configured(folder, mode, extra, dtype, backend):
     limits = {"max_model_len": 16, "max_num_batched_tokens": 16, "max_num_seqs": 8}
     how = {"skip_tokenizer_init": True, "enforce_eager": not mode, "additional_config": extra}
-    config = EngineArgs(folder, dtype=dtype, **limits, **how).create_engine_config()
+    config = EngineArgs(folder, dtype=dtype, moe_backend=backend, **limits, **how).create_engine_config()
     config.compilation_config.mode = mode  # a CPU's default is not a GPU's
     config.compilation_config.custom_ops = ["none"]
     if mode == CompilationMode.VLLM_COMPILE:
@@ -119,10 +119,12 @@ def configured(folder, mode, extra, dtype):
     return config
 
 
-def serve(folder, extra, mode="NONE", dtype="float32", ours_win=True, reload=None, interprets=False):
+def serve(
+    folder, extra, mode="NONE", dtype="float32", ours_win=True, reload=None, interprets=False, backend="auto"
+):
     from vllm.model_executor.model_loader import get_model
 
-    config, errors = configured(folder, CompilationMode[mode], extra, dtype), []
+    config, errors = configured(folder, CompilationMode[mode], extra, dtype, backend), []
     winners[:] = contest.FUSED, "autogemm" if ours_win else "Dense"
     tunings.clear()
     if interprets:

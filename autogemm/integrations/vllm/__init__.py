@@ -6,7 +6,7 @@ rivals    checks and races a call of ours against vLLM's own kernel
 plain     unquantized linear layers
 packed    linear layers with quantized weights and 16-bit activations
 scaled    fp8 products
-experts   unquantized experts
+experts   experts in 16 bits, and by way of scaled_experts in fp8
 ahead     a start that serves nothing, for `autogemm tune --vllm`
 
 No class of vLLM's is swapped, since it checks exact types.

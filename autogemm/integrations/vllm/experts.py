@@ -1,6 +1,10 @@
-"""Unquantized experts, within vLLM's modular kernel. Routing, and all traffic between ranks, stay vLLM's."""
+"""Experts, within vLLM's modular kernel. Routing, and all traffic between ranks, stay vLLM's.
+
+Both sides read the same weights, so each size goes to the faster.
+"""
 
 import functools
+import operator
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -9,85 +13,111 @@ import torch
 from torch import Tensor
 
 from autogemm import dtypes
+from autogemm.device import Device
 from autogemm.imports import when_imported
-from autogemm.integrations.vllm import rivals
+from autogemm.integrations.vllm import rivals, scaled_experts
 from autogemm.ops.moe import experts
 from autogemm.ops.quantized.encoding import HALF
 from autogemm.problem import Problem
 
 Arguments = dict[str, Any]  # of the `apply` of vLLM's experts
 
+# By their modules. Other backends shuffle the weights, or round between the GEMMs in their own way.
+_KERNELS = {"triton_moe": "TritonExperts", "triton_cutlass_moe": "TritonOrCutlassExperts"}
 _ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # that gate, by the names that vLLM and we share
 # Values need not show these: a trainer's engine starts on tiny random weights, and gets the real ones later.
-_LACKED = ("w1_bias", "w2_bias", "gemm1_clamp_limit")
+_LACKED = operator.attrgetter(
+    "quant_config.w1_bias",
+    "quant_config.w2_bias",
+    "quant_config.gemm1_clamp_limit",
+    "moe_config.swiglu_limit",
+)
+_UNSUMMED = ("defer_finalize", "post_gemm2_hook")  # after 0.26, a model may ask for each choice's row
+# Of a whole output, relative. Where two right kernels differ in the last bit between the GEMMs, rounding to
+# fp8 may widen that to a whole step. Roundings that are independent differ by half of this.
+_MOST_FP8_ERROR = 0.08
 _CHOICE = "_autogemm_speedups"
 
 
 @functools.cache
 def install() -> None:
-    when_imported("vllm.model_executor.layers.fused_moe.experts.triton_moe", wrap)
+    for module, name in _KERNELS.items():
+        when_imported(f"vllm.model_executor.layers.fused_moe.experts.{module}", functools.partial(wrap, name))
 
 
-def wrap(module: ModuleType) -> None:
-    """Each layer has an instance, and is checked by itself."""
-    theirs = module.TritonExperts.apply
+def wrap(name: str, module: ModuleType) -> None:
+    """Each layer has an instance, and is checked by itself. What a subclass adds is unknown to us."""
+    kind = getattr(module, name)
+    theirs = kind.apply
 
     @functools.wraps(theirs)
     def apply(self: Any, *args: Any, **given: Any) -> Any:
-        if args:
+        if args or type(self) is not kind or any(getattr(self, each, None) for each in _UNSUMMED):
             return theirs(self, *args, **given)
-        if _CHOICE not in vars(self) and (device := rivals.device_for(x := given["hidden_states"])):
-            problem = _problem(given, self.quant_config)
-            pair = functools.partial(_pair, functools.partial(theirs, self), given)
-            rival = f"TritonExperts with {given['global_num_experts']} experts"
-            speedups = rivals.compare(rival, problem, pair, device, len(x)) if problem else rivals.Speedups()
-            setattr(self, _CHOICE, speedups)
+        if _CHOICE not in vars(self) and (device := rivals.device_for(given["hidden_states"])):
+            setattr(self, _CHOICE, _compare(self, theirs, given, device))
         wins = _CHOICE in vars(self) and getattr(self, _CHOICE).wins_at(len(given["hidden_states"]))
-        return _ours(**given) if wins else theirs(self, **given)
+        return _ours(self, **given) if wins else theirs(self, **given)
 
-    module.TritonExperts.apply = apply
+    kind.apply = apply
 
 
-def _problem(given: Arguments, declared: Any) -> Problem | None:
+def _compare(kernel: Any, theirs: Callable[..., Any], given: Arguments, device: Device) -> rivals.Speedups:
+    if not (problem := _problem(kernel, given)):
+        return rivals.Speedups()
+    pair, tokens = functools.partial(_pair, kernel, theirs, given), len(given["hidden_states"])
+    rival = f"{type(kernel).__name__} with {given['global_num_experts']} experts"
+    if not problem.scaling:
+        return rivals.compare(rival, problem, pair, device, tokens)
+    rival += f", rounding {scaled_experts.rounding_of(kernel.quant_config)}"
+    return rivals.compare(rival, problem, pair, device, tokens, _MOST_FP8_ERROR)
+
+
+def _problem(kernel: Any, given: Arguments) -> Problem | None:
     """The first GEMM of one token. None for a layer that we lack."""
     x, weight, top = given["hidden_states"], given["w1"], given["topk_ids"].shape[1]
-    is_plain = x.dtype == weight.dtype and x.dtype in HALF and not given["apply_router_weight_on_input"]
-    if not is_plain or given["activation"].value not in _ACTIVATIONS:
+    if given["activation"].value not in _ACTIVATIONS or given["apply_router_weight_on_input"]:
         return None
-    if any(getattr(declared, name) is not None for name in _LACKED):
+    if any(each is not None for each in _LACKED(kernel)):
+        return None
+    scaling, out = scaled_experts.scaling_of(kernel.quant_config, weight, given["w2"]), given["output"].dtype
+    if out not in HALF or not x.dtype == weight.dtype == (scaled_experts.FP8 if scaling else out):
         return None
     count, n, k = weight.shape
-    return Problem(top, n, k, op="grouped_mm", dtype=dtypes.parse(x.dtype), batch=count, top=top)
+    sort: dict[str, Any] = {
+        "dtype": dtypes.parse(x.dtype),
+        "out_dtype": dtypes.parse(out),
+        "scaling": scaling,
+    }
+    return Problem(top, n, k, op="grouped_mm", batch=count, top=top, **sort)
 
 
-def _ours(
-    *,
-    output: Tensor,
-    hidden_states: Tensor,
-    w1: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
-    activation: Any,
-    expert_map: Tensor | None,
-    **_: object,
-) -> None:
+def _ours(kernel: Any, *, topk_ids: Tensor, expert_map: Tensor | None, **given: Any) -> None:
     """`expert_map` gives this rank's index of each expert, or -1, which also marks padding."""
     ids = topk_ids if topk_ids.dtype.is_signed else topk_ids.view(torch.int32)
     ids = ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids])
-    output.copy_(experts(hidden_states, w1.data, w2.data, ids, topk_weights, activation=activation.value))
+    if (x := given["hidden_states"]).dtype == scaled_experts.FP8:
+        scaled_experts.run(kernel, ids, **given)
+    else:
+        w1, w2, activation = given["w1"].data, given["w2"].data, given["activation"].value
+        given["output"].copy_(experts(x, w1, w2, ids, given["topk_weights"], activation=activation))
 
 
-def _pair(theirs: Callable[..., Any], given: Arguments, tokens: int, _: int, random: torch.Generator) -> Any:
+def _pair(
+    kernel: Any, theirs: Callable[..., Any], given: Arguments, tokens: int, _: int, random: torch.Generator
+) -> Any:
     """Each copy is routed anew, and so reads other experts' weights. A start's own routing is all alike."""
-    x, ids = given["hidden_states"], given["topk_ids"]
-    scores = torch.rand(tokens, given["global_num_experts"], generator=random, device=x.device)
+    like, ids, declared = given["output"], given["topk_ids"], kernel.quant_config
+    scores = torch.rand(tokens, given["global_num_experts"], generator=random, device=like.device)
     weights, chosen = scores.topk(ids.shape[1])
     routed = {"topk_weights": weights.to(given["topk_weights"].dtype), "topk_ids": chosen.to(ids.dtype)}
-    inputs = given | routed | {"hidden_states": rivals.random_rows(tokens, x.shape[1], x, random)}
+    x = rivals.random_rows(tokens, given["hidden_states"].shape[1], like, random)
+    inputs = given | routed | {"hidden_states": x, "expert_tokens_meta": None}
+    if given["hidden_states"].dtype == scaled_experts.FP8:
+        inputs["hidden_states"], inputs["a1q_scale"] = scaled_experts.rounded(declared, x, declared.a1_scale)
 
     def call(apply: Callable[..., Any], output: Tensor) -> Tensor:
-        apply(**inputs | {"output": output, "expert_tokens_meta": None})
+        apply(kernel, **inputs | {"output": output})
         return output
 
-    return [functools.partial(call, each, x.new_empty(tokens, x.shape[1])) for each in (_ours, theirs)]
+    return [functools.partial(call, each, torch.empty_like(x)) for each in (_ours, theirs)]

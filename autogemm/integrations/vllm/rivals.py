@@ -55,15 +55,26 @@ def device_for(tensor: Tensor) -> Device | None:
     return device if device and is_open and families.any_serves(device.kind) else None
 
 
-def compare(rival: str, problem: Problem, pair: Pair, device: Device, most: int | None = None) -> Speedups:
-    """`problem` has the M of one token. Whatever goes wrong leaves the calls to `rival`, with a warning."""
+def compare(
+    rival: str,
+    problem: Problem,
+    pair: Pair,
+    device: Device,
+    most: int | None = None,
+    whole_error: float | None = None,
+) -> Speedups:
+    """`problem` has the M of one token. Whatever goes wrong leaves the calls to `rival`, with a warning.
+
+    `whole_error` is the most for the whole output, where a single row may be far off and still be right.
+    """
     assert serving.server
     top = min(filter(None, (serving.server.captured, settings.max_m(), most)))
     random = torch.Generator(host.torch_device(device)).manual_seed(0)
     try:
         with race.unnoticed(device), race.really_running(device):
             ours, theirs = (call().float() for call in pair(top, 0, random))  # this tunes our table
-            error = (ours - theirs).norm(dim=-1) - _MOST_ERROR * theirs.norm(dim=-1)
+            dim, allowed = (None, whole_error) if whole_error else (-1, _MOST_ERROR)
+            error = (ours - theirs).norm(dim=dim) - allowed * theirs.norm(dim=dim)
             if not bool((error <= 0).all()):
                 warn_once(f"vLLM keeps {rival} for {problem}: its values differ from ours")
                 return Speedups()
