@@ -17,7 +17,7 @@ from autogemm.kernel import Candidate
 from autogemm.tuning import cost
 
 GPU = device.target()
-FACTS = ("_FMA_FLOP_PER_CYCLE", "_SHARED_BYTES_PER_CYCLE", "_MOST_BOOST", "_TORCH_OF_LIMIT")
+FACTS = ("_FMA_FLOP_PER_CYCLE", "_SHARED_BYTES_PER_CYCLE", "_MOST_BOOST", "_TORCH_OF_LIMIT", "_FEW_ROWS")
 CONSTANTS = {
     name: value
     for name, value in vars(cost).items()

@@ -49,11 +49,8 @@ class Shortcut:
 
     def __init__(self, matmul: Gemm, grad: Tensor, x: Tensor | None, weight: Tensor | None) -> None:
         given = [each for each in (grad, x, weight) if each is not None]
-        layouts = [[*each.shape] for each in given], [[*each.stride()] for each in given]
-        (self._is_alike, self._has_settings), self._modes = (
-            host.guards(given, *layouts),
-            host.other_settings(),
-        )
+        self._is_alike, self._has_settings = host.exact_guards(given)
+        self._modes = host.other_settings()
         of_x = weight is not None and matmul.bound_for((grad, weight))
         of_weight = x is not None and matmul.bound_for((as_rows(grad).mT, as_rows(x)))
         self._of_x, self._of_weight = of_x and _Product(of_x, False), of_weight and _Product(of_weight, True)

@@ -141,7 +141,7 @@ class Fallback:
         spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
         if signature.gated:
             return {ACC: _matmul(a, bs[0], dtype, spare), UP: _matmul(a, bs[1], dtype)}
-        if spare is not None and a.dtype is dtype and in_place.side_by_side(len(bs))([a, *bs], [spare]):
+        if spare is not None and a.dtype is dtype and in_place.side_by_side(len(bs), [a, *bs], [spare]):
             return {ACC: spare}
         return {ACC: torch.cat([_matmul(a, b, dtype) for b in bs], dim=-1)}
 

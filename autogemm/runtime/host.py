@@ -43,6 +43,11 @@ def guards(
     return alike.check, _native.GlobalStateGuard().check
 
 
+def exact_guards(tensors: Sequence[Tensor]) -> tuple[Callable[..., bool], Callable[[], bool]]:
+    """`guards`, for just the sizes and strides that these have."""
+    return guards(tensors, [[*x.shape] for x in tensors], [[*x.stride()] for x in tensors])
+
+
 _carved_out: Any = torch._C._get_sm_carveout_experimental
 _preferred_blas: Any = torch._C._get_blas_preferred_backend
 

@@ -1,5 +1,6 @@
 """The short cases of fallback.py, written to their outputs as directly as Inductor's own code would."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -22,7 +23,8 @@ def writer(signature: Signature, added: tuple[Expr, Input] | None) -> Writer | N
     """
     if "parts" in signature.features:
         is_plain = len(signature.arguments) == 1 + signature.b_count + len(signature.expression.inputs)
-        return side_by_side(signature.b_count) if is_plain and signature.epilogue in _OF_LAYERS else None
+        is_short = is_plain and signature.epilogue in _OF_LAYERS
+        return functools.partial(side_by_side, signature.b_count) if is_short else None
     epilogue, product = signature.expression, added[0] if added else ACC
     first, *second = epilogue.outputs
     step = WRITING.get(first.op) if isinstance(first, Apply) and first != product else None
@@ -47,17 +49,13 @@ def writer(signature: Signature, added: tuple[Expr, Input] | None) -> Writer | N
     return write
 
 
-def side_by_side(count: int) -> Writer:
-    """Each product goes to its own columns of the output, and then any bias is added."""
-
-    def write(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        a, bs, biases, out = tensors[0], tensors[1 : 1 + count], tensors[1 + count :], outs[0]
-        if not (a.dim() == out.dim() == bs[0].dim() == 2 and a.dtype is out.dtype and out.is_contiguous()):
-            return False
-        for b, columns in zip(bs, out.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
-            stock.mm(a, b, out=columns)
-        for bias in biases:
-            out.add_(bias)
-        return True
-
-    return write
+def side_by_side(count: int, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
+    """Each of `count` products goes to its own columns of the output, and then any bias is added."""
+    a, bs, biases, out = tensors[0], tensors[1 : 1 + count], tensors[1 + count :], outs[0]
+    if not (a.dim() == out.dim() == bs[0].dim() == 2 and a.dtype is out.dtype and out.is_contiguous()):
+        return False
+    for b, columns in zip(bs, out.split_with_sizes([b.shape[1] for b in bs], 1), strict=True):
+        stock.mm(a, b, out=columns)
+    for bias in biases:
+        out.add_(bias)
+    return True

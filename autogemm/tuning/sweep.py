@@ -115,10 +115,8 @@ class Sweep:
         leader = max(hopeful, key=lambda each: _lead(races, each), default=None)
         self._holder = leader or next(iter(rivals), None)
         if leader and _lead(races, leader) > 0:
-            # A torch that is slower with fewer rows has a spike there, which may end at any edge.
-            has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
-            sizes = {*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())}
-            races |= {size: self._race(size, [leader]) for size in sorted(sizes) if not self._is_a_glance}
+            if not self._is_a_glance:
+                races |= {size: self._race(size, [leader]) for size in self._probes(leader, races)}
             if _lead(races, leader) > 0:
                 yield self._range(races, leader, serves=True)
                 return
@@ -134,6 +132,13 @@ class Sweep:
                 yield from parts
                 return
         yield self._range(races, leader, serves=False)
+
+    def _probes(self, leader: Candidate, races: Mapping[int, Result]) -> list[int]:
+        """The sizes between two raced ends at which their leader might lose."""
+        first, last = min(races), max(races)
+        # A torch that is slower with fewer rows has a spike there, which may end at any edge.
+        has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
+        return sorted({*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())})
 
     def _invariant_range(self, first: int, races: dict[int, Result], rivals: Sequence[Candidate]) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""

@@ -16,7 +16,7 @@ from autogemm.cache import migrations, races
 from autogemm.device import Device
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
-from autogemm.inductor.codegen.repeats import Repeat, repeat
+from autogemm.inductor.codegen.repeats import Repeat, repeated_launch
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
@@ -83,16 +83,22 @@ class Runner:
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         gemm = self._gemm  # a graph's tensors are always aligned alike, so `is_torchs` says what `run` would
-        if not gemm.is_torchs((*tensors, *outs)):
+        if gemm.is_torchs((*tensors, *outs)):
+            self.on_torch(tensors, outs)
+        else:
             gemm.run(tensors, self._scalars, outs)
-        elif not ((write := gemm.fallback.in_place) and write(tensors, outs)):
-            gemm.run_on_torch(tensors, self._scalars, outs)
+
+    def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
+        """A `Repeat` that never declines."""
+        if not ((write := self._gemm.fallback.in_place) and write(tensors, outs)):
+            self._gemm.run_on_torch(tensors, self._scalars, outs)
+        return True
 
     def repeat(self, tensors: Sequence[Tensor], outs: Sequence[Tensor], count: int) -> Repeat | None:
-        return repeat(self._gemm, tensors, self._scalars, outs, count)
-
-    def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        self._gemm.run_on_torch(tensors, self._scalars, outs)
+        """For `count` more calls like this one, which has just run. The tuner hears of them all now."""
+        if (bound := self._gemm.bound_for(given := (*tensors, *outs), count)) is None:
+            return None
+        return repeated_launch(bound, given, self._scalars) if bound.launch else self.on_torch
 
 
 _runners: dict[str, Runner] = {}

@@ -7,30 +7,18 @@ from torch import Tensor
 
 from autogemm.errors import LaunchError
 from autogemm.runtime import host, journal
-from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.routes import Bound
 
 # Takes the tensors and the outputs. False where it has done nothing, and the long way must be taken.
-Repeat = Callable[[Sequence[Tensor], Sequence[Tensor]], object]
+Repeat = Callable[[Sequence[Tensor], Sequence[Tensor]], bool]
 
 _address = Tensor.data_ptr
 
 
-def repeat(
-    gemm: Gemm, tensors: Sequence[Tensor], scalars: Sequence[float], outs: Sequence[Tensor], count: int
-) -> Repeat | None:
-    """For `count` more calls like this one, which `gemm` has just run. The tuner hears of them all now."""
-    given = (*tensors, *outs)
-    if (bound := gemm.bound_for(given, count)) is None:
-        return None
-    if (launch := bound.launch) is None:
-        write = gemm.fallback.in_place
-
-        def on_torch(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> object:
-            return (write and write(tensors, outs)) or gemm.run_on_torch(tensors, scalars, outs)
-
-        return on_torch
-    is_alike, _ = host.guards(given, [[*x.shape] for x in given], [[*x.stride()] for x in given])
-    saved_us = bound.saved_us
+def repeated_launch(bound: Bound, given: Sequence[Tensor], scalars: Sequence[float]) -> Repeat:
+    """Launches the kernel of `bound` on tensors and outputs that are just like those `given`."""
+    (is_alike, _), launch, saved_us = host.exact_guards(given), bound.launch, bound.saved_us
+    assert launch
 
     def on_kernel(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
         given = (*tensors, *outs)

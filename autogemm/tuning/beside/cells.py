@@ -157,9 +157,9 @@ class Queue:
                 if not finish():
                     return
                 cells = self._due(is_exiting, all_of_them=not is_exiting)
-                if cells := [
-                    x for x in cells if not is_exiting or work == ("search" if x.work == "pick" else x.work)
-                ]:
+                if is_exiting:  # a pick is of no use to a program that is ending
+                    cells = [x for x in cells if work == ("search" if x.work == "pick" else x.work)]
+                if cells:
                     self._send(work, cells, is_awaited=deadline == math.inf)
             finish()
 
@@ -176,10 +176,13 @@ class Queue:
         """The highest stakes first."""
         waiting = [cell for cell in list(self.cells.values()) if cell.work]
         due = [cell for cell in waiting if all_of_them or cell.is_due(is_exiting)]
-        others = [cell for cell in due if all_of_them or cell.work != "glance"]
-        if others != due and sum(x.spent_us for x in list(self.cells.values()) if x.is_fusion) < PRICE_US:
-            due = others
+        if not all_of_them and any(x.work == "glance" for x in due) and not self._fusions_have_paid():
+            due = [cell for cell in due if cell.work != "glance"]
         return sorted(due, key=lambda cell: -cell.stake_us) if awaited.may_tune(self.device) else []
+
+    def _fusions_have_paid(self) -> bool:
+        """For the start of a tuner."""
+        return sum(cell.spent_us for cell in list(self.cells.values()) if cell.is_fusion) >= PRICE_US
 
     def _next(self) -> list[Cell]:
         due = self._due()
