@@ -110,6 +110,25 @@ def test_a_first_compile_works_on_a_guess_and_ends_tuned(monkeypatch, launches):
     assert guesses and launches[-1].signature.gated and not autogemm.summary().pending
 
 
+@pytest.mark.skipif(device.target().arch != "sm_90a", reason="needs a Hopper GPU")
+def test_a_dynamic_graphs_fusions_borrow_the_kernels_of_its_first_size(monkeypatch, launches):
+    monkeypatch.setattr(cells, "PRICE_US", 1e12)
+
+    def block(x, up, bias, *parts):
+        q, k, v = (nn.functional.linear(x, part) for part in parts)
+        return nn.functional.gelu(nn.functional.linear(x, up, bias)), q * k + v
+
+    shapes, compiled = [(3072, 768), (3072,), *[(768, 768)] * 3], torch.compile(block, backend="autogemm")
+    weights = [randn(*shape, where="cuda", scale=1 / 28, seed=seed) for seed, shape in enumerate(shapes)]
+    for m in (3306, 8191, 2048, 1025, 457, 130, 17, 2):
+        x = randn(m, 768, where="cuda")
+        expected = block(x.double(), *(each.double() for each in weights))
+        for found, wanted in zip(compiled(x, *weights), expected, strict=True):
+            assert_close(found, wanted, 0.02)
+    assert {8191, 2048} <= {problem.m for problem in launches}
+    assert not any(result.varies for _, result in store.everything())
+
+
 def test_a_captured_training_step_gets_the_kernels_that_an_eager_one_declines(launches, monkeypatch):
     monkeypatch.setattr("autogemm.runtime.ranges._HOST_US", 12)
     (model, x), graph = layer(), torch.cuda.CUDAGraph()

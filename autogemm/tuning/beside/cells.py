@@ -6,7 +6,8 @@ step: first that timing, and then a search. So tuning costs a program about what
 second run of the same program finds nothing left to do.
 
 A compiled fusion is another matter: torch runs it step by step, more slowly than the code that it replaced.
-So its first step is a glance, which is sure to gain, and comes much sooner.
+So it borrows a kernel from another size, and its stake is that kernel's distance from the roofline. Its
+first step is a glance, which comes much sooner where no kernel suits.
 """
 
 import atexit
@@ -29,13 +30,14 @@ from autogemm.problem.span import Span
 from autogemm.runtime import host, journal
 from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
+from autogemm.tuning.beside.borrowing import borrow
 from autogemm.tuning.beside.messages import Done, Picked, Request, Work
 from autogemm.tuning.beside.recompute import Recomputes
 from autogemm.tuning.client import SPARED_MEMORY, worker_bytes
 from autogemm.tuning.cost import floor_us, needs_slow_builds
 
 PRICE_US = 2e5
-_GLANCE_PRICE_US = 5e3  # once all the fusions together have paid for the tuner's start
+_GLANCE_PRICE_US = 5e3  # on torch, once all such fusions together have paid for the tuner's start
 _AFTER_A_GLANCE = 0.16  # of its kernel's time is the most that a search is expected to save
 _HOST_US = 10  # that an eager call takes longer to queue while it goes through us to torch
 _ATTEND_EVERY_SECONDS = 0.005
@@ -59,6 +61,9 @@ class Cell:
         self._host_us = _HOST_US if caller == "eager" else 0
         # torch unpacks a packed weight for each call, which no one should have to wait out.
         self._room_us = PRICE_US if span.problem.weights else self._floor_us() + self._host_us
+        if self.is_fusion and (loan := borrow(span, self._link.device)):
+            self.pick = loan.trial
+            self._room_us = max(loan.expected_us - self._floor_us(), _AFTER_A_GLANCE * loan.expected_us)
         self.due_at = self._calls_to_pay()
         journal.totals.pending.add(self)
 
@@ -86,6 +91,11 @@ class Cell:
         """The least that its calls have taken."""
         return self.calls * self._floor_us()
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether it is a fusion that torch runs for want of a glance."""
+        return self.work == "glance" and not self.pick
+
     def is_due(self, is_exiting: bool) -> bool:
         """Only then is the store read, which takes as long as a hundred calls."""
         if self.calls >= self.due_at and not self._is_read:
@@ -103,12 +113,12 @@ class Cell:
             self._room_us = time_us - self._floor_us() + self._host_us
             if self.is_fusion and surveyed[-1].kernels:
                 self._room_us = min(self._room_us, _AFTER_A_GLANCE * time_us)
-                self.latest += not self._has_glanced
-                self._has_glanced = True
+            if self.is_fusion and (surveyed[-1].kernels or self.pick) and not self._has_glanced:
+                self.pick, self._has_glanced, self.latest = None, True, self.latest + 1
         self.due_at = self._calls_to_pay()
 
     def _calls_to_pay(self) -> float:
-        price_us = _GLANCE_PRICE_US if self.work == "glance" else PRICE_US
+        price_us = _GLANCE_PRICE_US if self.is_urgent else PRICE_US
         return price_us / self._room_us if self.work and self._room_us > 0 else math.inf
 
     def _floor_us(self) -> float:
@@ -176,13 +186,13 @@ class Queue:
         """The highest stakes first."""
         waiting = [cell for cell in list(self.cells.values()) if cell.work]
         due = [cell for cell in waiting if all_of_them or cell.is_due(is_exiting)]
-        if not all_of_them and any(x.work == "glance" for x in due) and not self._fusions_have_paid():
-            due = [cell for cell in due if cell.work != "glance"]
+        if not all_of_them and any(cell.is_urgent for cell in due) and not self._fusions_have_paid():
+            due = [cell for cell in due if not cell.is_urgent]
         return sorted(due, key=lambda cell: -cell.stake_us) if awaited.may_tune(self.device) else []
 
     def _fusions_have_paid(self) -> bool:
-        """For the start of a tuner."""
-        return sum(cell.spent_us for cell in list(self.cells.values()) if cell.is_fusion) >= PRICE_US
+        """For the start of a tuner, by their calls on torch and on the kernels of earlier glances."""
+        return sum(x.spent_us for x in list(self.cells.values()) if x.is_fusion and not x.pick) >= PRICE_US
 
     def _next(self) -> list[Cell]:
         due = self._due()
