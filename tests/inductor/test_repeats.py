@@ -43,15 +43,15 @@ def dynamic():
 
 
 @pytest.mark.parametrize(("m", "launched"), [(20, LAYERS), (LARGE + 9, 0)], ids=["a kernel", "torch"])
-def test_only_the_first_layer_goes_the_long_way(m, launched, dynamic, launches, monkeypatch):
+def test_no_layer_goes_the_long_way_at_a_new_size(m, launched, dynamic, launches, monkeypatch):
     dynamic(m)
     assert autogemm.wait()
     long_ways, long_way = [], call.Runner.__call__
     monkeypatch.setattr(call.Runner, "__call__", lambda *args: long_ways.append(long_way(*args)))
     monkeypatch.setattr(journal, "totals", journal.Totals())
     launches.clear()
-    dynamic(m)
-    assert (len(long_ways), len(launches), journal.totals.saved_us) == (1, launched, launched)
+    dynamic(m + 1)
+    assert (len(long_ways), len(launches), journal.totals.saved_us) == (0, launched, launched)
 
 
 def test_a_first_layer_whose_input_needs_a_gradient_does_not_hold_up_the_rest(launches, monkeypatch):
@@ -61,7 +61,7 @@ def test_a_first_layer_whose_input_needs_a_gradient_does_not_hold_up_the_rest(la
     monkeypatch.setattr(call.Runner, "__call__", lambda *args: long_ways.append(long_way(*args)))
     launches.clear()
     torch.testing.assert_close(compiled(*given), stack(*given))
-    assert (len(long_ways), len(launches)) == (2, LAYERS)
+    assert (len(long_ways), len(launches)) == (1, LAYERS)
 
 
 def test_the_tuner_hears_of_every_layer(dynamic):

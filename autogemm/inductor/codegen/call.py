@@ -95,7 +95,7 @@ class Runner:
         return True
 
     def repeat(self, tensors: Sequence[Tensor], outs: Sequence[Tensor], count: int) -> Repeat | None:
-        """For `count` more calls like this one, which has just run. The tuner hears of them all now."""
+        """For `count` calls like this one, if its layout is known. The tuner hears of them all now."""
         if (bound := self._gemm.bound_for(given := (*tensors, *outs), count)) is None:
             return None
         return repeated_launch(bound, given, self._scalars) if bound.launch else self.on_torch
@@ -110,11 +110,13 @@ def run(
     """A second output comes as the last of the tensors.
 
     Calls that differ only in their tensors' addresses share `alike`, a new list in each run of the graph.
-    The first of them says how many `repeats` follow. One that goes the long way after all, as where only
-    the first's A needs a gradient, becomes the model for the rest.
+    The first of them says how many `repeats` follow. One that goes the long way, as where its layout is new
+    or only the first's A needs a gradient, becomes the model for the rest.
     """
     runner = _runners.get(gemm) or _first_call(gemm, out.device)
     tensors, outs = (tensors[:-1], (out, tensors[-1])) if runner.has_second_output else (tensors, (out,))
+    if repeats and alike is not None and (again := runner.repeat(tensors, outs, 1 + repeats)):
+        alike[:], repeats = [again], 0
     if alike and alike[0](tensors, outs):
         return
     runner(tensors, outs)

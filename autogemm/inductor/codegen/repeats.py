@@ -1,4 +1,4 @@
-"""The later calls of a GEMM in one run of a graph. A model's layers repeat it, and need no look-up each."""
+"""The calls of a GEMM in one run of a graph. A model's layers repeat it, and need no look-up each."""
 
 import math
 from collections.abc import Callable, Sequence
