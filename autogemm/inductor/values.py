@@ -1,5 +1,6 @@
 """Values of an FX graph: their sizes, their order, and tensors that are described now and computed later."""
 
+import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from autogemm import settings
+from autogemm.problem import Problem
+from autogemm.problem.signature import Signature
+from autogemm.runtime import host
+from autogemm.runtime.operands import arrange
 
 aten = torch.ops.aten
 
@@ -94,6 +101,18 @@ def meta_of(node: Node) -> Tensor:
     fake = value(node)
     sizes, strides = ([int(hint(size)) for size in group] for group in (fake.shape, fake.stride()))
     return meta(sizes, strides, int(hint(fake.storage_offset())), fake.dtype)
+
+
+def problem_of(signature: Signature, metas: Sequence[Tensor]) -> Problem | None:
+    """For meta tensors of its arguments, and then of any outputs. None for what only torch takes."""
+    layouts = tuple((x.shape, x.stride(), x.storage_offset(), x.dtype) for x in metas)
+    return _problem_of(signature, layouts, (host.allows_tf32(), settings.batch_invariant()))
+
+
+@functools.lru_cache(1024)  # a model's layers repeat it, and each view of a meta tensor runs in Python
+def _problem_of(signature: Signature, layouts: tuple[Any, ...], _settings: object) -> Problem | None:
+    metas, count = [meta(*layout) for layout in layouts], len(signature.arguments)
+    return arrange(signature, metas[:count], metas[count:]).problem()
 
 
 class Order(dict[Node, int]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -43,6 +44,7 @@ class Span:
         return cls(problem, "m", problem.m, problem.m, exact=True)
 
     @classmethod
+    @functools.lru_cache(256)
     def open_ended(cls, problem: Problem, varies: Size, most_tokens: int | None) -> Span:
         """As far as programs usually go, short of operands that would crowd a model off its GPU."""
         seen = cls(problem, varies, 1, getattr(problem, varies))

@@ -14,6 +14,7 @@ from torch._inductor import config
 import autogemm
 from autogemm import device
 from autogemm.cache import store
+from autogemm.cache.lookup import any_size
 from autogemm.device import CPU
 from autogemm.inductor.backend import Pass, compile_graph
 from autogemm.inductor.codegen import call
@@ -22,6 +23,7 @@ from autogemm.runtime import journal
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import awaited, cost
 from autogemm.tuning.beside import cells, link
+from autogemm.tuning.beside.borrowing import Loan
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler", "fixed_times", "planted")
@@ -148,3 +150,51 @@ def test_an_exit_glances_only_once_the_fusions_have_paid_for_a_tuner(step, monke
         step()
     cells._queues[CPU].finish(math.inf, is_exiting=True)
     assert [bool(result.kernels) for result in ranges()] == [True] * is_glanced
+
+
+@pytest.fixture
+def lends(monkeypatch):
+    """The first size's kernel, which is expected to take twice the floor. No model ranks a planted one."""
+
+    def borrow(cell, device):
+        kernel = any_size(device.model, cell.problem).winner
+        return Loan(replace(kernel, time_us=None), 2 * cells.floor_us())
+
+    monkeypatch.setattr(cells, "borrow", borrow)
+
+
+@pytest.mark.parametrize(("calls", "is_glanced"), [(99, False), (100, True)])
+def test_a_borrowed_kernel_serves_at_once_and_its_cell_is_tuned_when_that_pays(
+    step, lends, launches, monkeypatch, calls, is_glanced
+):
+    monkeypatch.setattr(cells.Queue, "attend", lambda _: None)
+    launches.clear()
+    for _ in range(calls):
+        step()
+    assert [problem.m for problem in launches] == [40] * calls
+    cells._queues[CPU].finish(math.inf, is_exiting=True)
+    step()
+    (entry,) = (x for x in autogemm.summary() if x.problem.m == 40 and x.problem.epilogue == "gelu(acc)")
+    assert (bool(ranges()), entry.reason) == (is_glanced, "" if is_glanced else "not yet timed")
+
+
+def test_a_borrowed_kernel_goes_back_where_torch_then_wins(step, lends, launches, monkeypatch):
+    monkeypatch.setattr("compile_fixtures.LARGE", 33)
+    monkeypatch.setattr(cells.Queue, "attend", lambda _: None)
+    for _ in range(100):
+        step()
+    (cell,) = (x for x in cells._queues[CPU].cells.values() if x.pick)
+    cells._queues[CPU]._send("glance", [cell], is_awaited=True)
+    link.to(CPU).finish()
+    launches.clear()
+    step()
+    assert not launches and cell.work == "search"
+
+
+def test_a_row_for_each_sequence_is_judged_by_its_own_size(monkeypatch):
+    monkeypatch.setattr("autogemm.inductor.select.choices.can_repay", lambda problem, _: problem.m > 100)
+    x, weight = tensors((M, 5, K), (N, K))
+    for dim in (0, 1):
+        torch._dynamo.mark_dynamic(x, dim)
+    assert OURS not in check(lambda x, weight: F.linear(x[:, 0], weight), x, weight)
+    assert OURS in check(lambda x, weight: F.linear(x, weight), x, weight)

@@ -13,7 +13,6 @@ from compiling import OURS, check, tensors
 import autogemm
 from autogemm.cache import races
 from autogemm.inductor.codegen import call
-from autogemm.tuning import toolchain
 
 pytest_plugins = ["compile_fixtures"]
 
@@ -108,7 +107,7 @@ def test_a_library_of_c_interface_1(imported, launches):
 
 def test_a_race_still_decides_a_fusion(fresh_compiler, imported, launches, monkeypatch):
     ((_, race),) = races.everything().items()
-    monkeypatch.setattr(toolchain, "current", lambda _=None: race["toolchain"])
+    monkeypatch.setattr("autogemm.inductor.select.race.package_version", race["toolchain"].__getitem__)
     code = check(lambda *args: F.gelu(F.linear(*args)), *tensors((6, 8), (12, 8), (12,)))
     assert code.count(OURS) == 1
     assert launches[-1].epilogue == "gelu(acc + row0)"

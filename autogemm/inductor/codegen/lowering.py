@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 from autogemm.inductor import values
 from autogemm.inductor.codegen.call import Call, Runner
 from autogemm.runtime.dispatch import LaunchOrder
-from autogemm.runtime.operands import arrange, new_outputs
+from autogemm.runtime.operands import new_outputs
 
 CALL_NAME = "extern_kernels.autogemm"
 
@@ -119,7 +119,7 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
     # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
     metas = [meta_of(x.get_layout()) for x in operands]
-    problem = arrange(call.problem.signature, metas).problem()
+    problem = values.problem_of(call.problem.signature, metas)
     call = replace(call, problem=problem or call.problem)
     if len(call.problem.expression.outputs) == 1:
         return [ir.TensorBox.create(ExternCall(call, operands, layout))]

@@ -12,7 +12,18 @@ from torch.fx import Node
 from autogemm import dtypes, settings
 from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.values import Lazy, Value, aten, has_hints, is_static, meta_of, resolve, same, value
+from autogemm.inductor.values import (
+    Lazy,
+    Value,
+    aten,
+    has_hints,
+    is_static,
+    meta_of,
+    problem_of,
+    resolve,
+    same,
+    value,
+)
 from autogemm.ops import gemms
 from autogemm.ops.scaled import scaling_of
 from autogemm.problem import Problem
@@ -22,7 +33,6 @@ from autogemm.problem.microscaling import MICROSCALINGS
 from autogemm.problem.signature import Operand, Role, Signature, numbered
 from autogemm.problem.span import Size, Span
 from autogemm.runtime.host import device_of, torch_dtype
-from autogemm.runtime.operands import arrange
 
 OWN = torch.ops.autogemm.gemm.default
 _DTYPES = tuple(dtypes.DTYPES)
@@ -63,6 +73,12 @@ class Site:
         is_swizzled = self.node.target is aten._scaled_mm_v2.default and self.signature.microscaling
         return bool(is_swizzled) or self.node.target in (OWN, aten._scaled_grouped_mm.default)
 
+    @property
+    def picks_rows(self) -> bool:
+        """Whether A's rows lie a dynamic distance apart, as those of `x[:, 0]` do."""
+        a = value(self.a)
+        return not (is_static(pitch := a.stride(-2)) or same(pitch, a.shape[-1]))
+
     def beside(self, others: Sequence["Site"], is_gated: bool) -> "Site":
         """With the B of `others` too. Side by side, they share one bias and one vector of row scales."""
         sites = self, *others
@@ -91,10 +107,9 @@ class Site:
         signature = replace(self.signature, out=out, epilogue="" if epilogue.is_identity else str(epilogue))
         return replace(self, signature=signature, values={**self.values, **numbered("input", inputs)})
 
-    def call(self, metas: Sequence[Tensor] | None = None, out: Tensor | None = None) -> Call | None:
-        """For operands that are laid out as `metas`, or else as in the graph. None if only torch takes it."""
-        metas = metas or resolve(self.operands, meta_of)
-        problem = arrange(self.signature, metas, [] if out is None else [out]).problem()
+    def call(self, metas: Sequence[Tensor] = ()) -> Call | None:
+        """For operands and an output that lie as `metas`, or as in the graph. None if only torch takes it."""
+        problem = problem_of(self.signature, metas or resolve(self.operands, meta_of))
         if problem is None:
             return None
         varying = _varying(self)

@@ -82,14 +82,15 @@ def choose(choices: list[Any]) -> list[Any] | None:
     layout = lowering.fixed(torch_call.layout)
     operands = [lowering.realized(x) for x in values.resolve(site.operands, V.graph.env.__getitem__)]
     metas = [*(lowering.meta_of(x.get_layout()) for x in operands), lowering.meta_of(layout)]
-    call = site.call(metas[:-1], metas[-1])
+    call = site.call(metas)
     if call is None:
         return None
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
     if eight_bit.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
     ranges = store.ranges(device.model, call.job) if call.dynamic else []
-    may_gain = can_repay(call.job.at(call.job.last), device)
+    # A row for each sequence will stay few, and each new length would be a new layout for the host to read.
+    may_gain = can_repay(call.problem if site.picks_rows else call.job.at(call.job.last), device)
     is_open = call.dynamic or not (call.to_tune(device) or (result and result.is_finished))
     if is_open and may_gain and awaited.may_tune(device) and not tuning.wants_whole_ranges():
         report.log(node, call.problem, "its sizes are tuned as they are met", {})

@@ -10,12 +10,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from autogemm import settings
 from autogemm.cache import locks, races
 from autogemm.cache.races import Times
+from autogemm.compiler.backends import package_version
 from autogemm.device import Device
 from autogemm.inductor import caching, tuning
 from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.runtime import host, serving
-from autogemm.tuning import samples, toolchain
+from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 
 _FINALISTS = 3
@@ -89,7 +90,7 @@ def remember(problem: Problem, device: Device, name: str, times: Times) -> None:
 
 
 def _tools() -> dict[str, str | None]:
-    return {tool: version for tool, version in toolchain.current().items() if tool in ("torch", "triton")}
+    return {tool: package_version(tool) for tool in ("torch", "triton")}
 
 
 def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -> Times:
