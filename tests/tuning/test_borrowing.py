@@ -50,6 +50,19 @@ def test_a_large_tile_is_not_lent_to_rows_that_leave_the_gpu_half_empty(lender, 
     assert (borrow(cell_of(m), GPU) is not None) == is_lent
 
 
+def test_a_further_result_never_makes_a_loan_worse(lender):
+    before = borrow(cell_of(2048), GPU)
+    won(GELU.resized(m=1700), "pingpong_128x128x64_1x1", 22, 40)
+    assert borrow(cell_of(2048), GPU) == before
+    faster = won(GELU.resized(m=8000), "pingpong_128x128x64_1x2", 50, 95)
+    assert borrow(cell_of(2048), GPU).trial.candidate == faster.winner.candidate
+
+
+def test_a_kernel_that_has_left_the_cache_is_not_lent(lender, monkeypatch):
+    monkeypatch.setattr(binaries, "is_present", lambda _: False)
+    assert borrow(cell_of(2048), GPU) is None
+
+
 def test_a_kernel_for_decoding_is_not_lent_to_prefill():
     won(GELU.resized(m=16), "skinny_16x", 5.0, 8.0)
     assert borrow(cell_of(8), GPU) and not borrow(cell_of(2048), GPU)

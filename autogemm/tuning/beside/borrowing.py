@@ -3,14 +3,16 @@
 A kernel is right at any M, or declines. So the only question is whether it beats torch's steps there.
 """
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from autogemm import families
-from autogemm.cache import lookup, store
+from autogemm.cache import binaries, store
 from autogemm.cache.results import Result, Trial
 from autogemm.device import Device
+from autogemm.kernel import Kernel, Tiling
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
 from autogemm.tuning.cost import estimate_us, floor_us
@@ -22,13 +24,22 @@ class Loan(NamedTuple):
 
 
 def borrow(cell: Span, device: Device) -> Loan | None:
-    """None for a cell that has had a race of its own, and where no kernel would lead at both ends."""
-    if cell.exact or cell.varies != "m" or store.within(cell, store.ranges(device.model, cell)):
+    """None for a cell that has had a race of its own, and where no kernel would lead at both ends.
+
+    It is the best of the whole table. So more results never raise a cell's stake, and a second run of a
+    program finds nothing to tune that the first did not.
+    """
+    if cell.exact or cell.varies != "m":
         return None
-    lender = lookup.any_size(device.model, cell.at(cell.last))
-    if lender is None or lender.problem.resized(m=1) != cell.at(1):
+    table, here = store.table(device.model, cell.problem), store.Extent.of(cell)
+    extents = [x for x in table.extents if x.varies in (None, "m") and x.meets(here, ignoring="m")]
+    if any(extent.varies and extent.meets(here) for extent in extents):
         return None
-    return min(_loans(lender, cell, device), key=lambda loan: loan.expected_us, default=None)
+    loans = (
+        loan for lender in filter(None, map(table.get, extents)) for loan in _loans(lender, cell, device)
+    )
+    ranked = sorted(loans, key=lambda loan: loan.expected_us)
+    return next((loan for loan in ranked if binaries.is_present(loan.trial.binary)), None)
 
 
 def _loans(lender: Result, cell: Span, device: Device) -> Iterator[Loan]:
@@ -38,13 +49,19 @@ def _loans(lender: Result, cell: Span, device: Device) -> Iterator[Loan]:
         family = searched.get(trial.family)
         if not (trial.binary and trial.time_us and family) or family.builds_slowly:  # and lists slowly
             continue
-        offered = (x for x in family.offers(lender.problem, device) if x.kernel == trial.candidate.kernel)
-        if tiling := next((x.tiling for x in offered), None):
+        if tiling := _tiling(family, trial.candidate.kernel, lender.problem, device):
             candidate = replace(trial.candidate, tiling=tiling)
             scale = trial.time_us / estimate_us(lender.problem, device, candidate)
             times = [scale * estimate_us(end, device, candidate) for end in ends]
             if all(us <= _torch_us(lender, end, device) for us, end in zip(times, ends, strict=True)):
                 yield Loan(replace(trial, time_us=None), times[-1])
+
+
+@functools.lru_cache(1024)
+def _tiling(family: families.BaseFamily, kernel: Kernel, problem: Problem, device: Device) -> Tiling | None:
+    """The store does not keep it. Names go first, since comparing kernels takes a digest of each."""
+    offered = (x for x in family.candidates(problem, device) if x.kernel.name == kernel.name)
+    return next((x.tiling for x in offered if x.kernel == kernel), None)
 
 
 def _torch_us(lender: Result, problem: Problem, device: Device) -> float:
