@@ -74,7 +74,7 @@ class Chain:
     out_dtype: torch.dtype
     results: Mapping[Node, Placement]  # for those used elsewhere
     nodes: frozenset[Node]
-    has_own_kernel: bool  # unfused; if not, Inductor folds the chain into the kernel that follows it
+    has_own_kernel: bool  # unfused; if not, Inductor folds the chain into a kernel that stays
     saved_bytes: int  # for each element, of the traffic of whichever kernel that is
 
 
@@ -92,8 +92,11 @@ class Uses:
 
     def __init__(self, order: Order) -> None:
         self._readers: dict[Node, Reader] = {}
+        self._first_readers: dict[Node, Node | None] = {}
         for node in reversed(order):
             self._readers[node] = self.among(node.users)
+            readers = filter(None, (self._first_readers[x] if is_view(x) else x for x in node.users))
+            self._first_readers[node] = min(readers, key=order.__getitem__, default=None)
         # Inductor would compute such a value in passing. As an input, it needs a kernel of its own.
         self.for_one_user: set[Node] = set()
         for node in order:
@@ -104,6 +107,9 @@ class Uses:
 
     def of(self, node: Node) -> Reader:
         return self._readers[node]
+
+    def first_reader(self, node: Node) -> Node | None:
+        return self._first_readers[node]
 
     def among(self, users: Iterable[Node]) -> Reader:
         readers = Reader(0)
@@ -268,10 +274,12 @@ class Tracer:
         operands = list(self._inputs)
         full = [operands[x.index] for x in epilogue.inputs if x.kind == "full"]
 
+        nodes = frozenset(steps).union(*(step.helpers for step in steps.values()))
+
         # What the unfused chain reads and writes, less what the kernels after it read if it is fused.
-        saved = len(seeds) * self._site.out_dtype.itemsize
-        saved += sum(value(node).dtype.itemsize for node in sources(full))
-        has_own_kernel = True
+        read = [node for node in sources(full) if not self._is_made_on_the_way(node, nodes)]
+        saved = len(seeds) * self._site.out_dtype.itemsize + sum(value(x).dtype.itemsize for x in read)
+        has_own_kernel = read == sources(full)
         for tensor in tensors:
             if any(steps[seed].tensor is tensor for seed in seeds):
                 continue
@@ -284,8 +292,17 @@ class Tracer:
             saved += out_dtype.itemsize * (is_stored - is_absorbed)
             has_own_kernel &= not is_absorbed
         results = {node: Placement(tensors.index(steps[node].tensor), steps[node].shape) for node in used}
-        nodes = frozenset(steps).union(*(step.helpers for step in steps.values()))
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+
+    def _is_made_on_the_way(self, x: Node, chain: Collection[Node]) -> bool:
+        """Whether the unfused chain's kernel would compute this input itself, even if it also stores it.
+
+        That kernel then stays for the input's sake, so a fusion saves neither a launch nor this read.
+        """
+        while is_view(x):
+            x = x.all_input_nodes[0]
+        is_pointwise = pointwise.operands_of(x) is not None and x not in self._taken
+        return is_pointwise and self._uses.first_reader(x) in chain
 
     def _readers_outside(self, node: Node) -> Reader:
         if len(node.users) > _MOST_USERS:
