@@ -179,6 +179,17 @@ def test_gemms_that_share_an_input_lie_side_by_side(has_bias):
     assert (fusion.call.problem.parts, fusion.call.problem.epilogue) == ((16, 4, 8), "acc + row0" * has_bias)
 
 
+def test_adapters_do_not_part_the_gemms_that_they_adapt():
+    def function(x, *weights):
+        return [(x @ weight.T).sum(1) for weight in weights]
+
+    weights = (randn(width, 8) for width in (64, 2, 16, 2, 16, 2))
+    assert [x.call.problem.parts for x in fuse_all(function, randn(6, 8), *weights)] == [
+        (64, 16, 16),
+        (2, 2, 2),
+    ]
+
+
 def test_a_gemm_whose_weight_comes_from_its_neighbour_stays_apart():
     assert fuse_all(lambda x, w: (x @ (x @ w).softmax(0)).sum(), randn(8, 8), randn(8, 8) + 1) == []
 
@@ -189,6 +200,21 @@ def test_a_chain_that_the_next_kernel_would_absorb_saves_only_a_read():
     assert (alone.has_own_kernel, alone.saved_bytes) == (True, 12)
     assert (absorbed.has_own_kernel, absorbed.saved_bytes) == (False, 4)
     assert absorbed.call.problem == alone.call.problem
+
+
+@pytest.mark.parametrize(("is_read_before", "savings"), [(False, (False, 8)), (True, (True, 12))])
+def test_an_input_that_the_chains_kernel_would_compute_keeps_that_kernel(is_read_before, savings):
+    def function(x, weight, base, adapter):
+        up = base + adapter  # which a backward pass needs too, as in LoRA
+        before = up.flatten().cumsum(0) if is_read_before else base
+        return F.silu(F.linear(x, weight)) * up, up, up.sum(), before
+
+    x, weight, _, _, base = operands()
+    (fusion,) = fuse_all(function, x, weight, base, base + 1)
+    assert (fusion.call.problem.epilogue, fusion.has_own_kernel, fusion.saved_bytes) == (
+        "silu(acc) * full0",
+        *savings,
+    )
 
 
 @pytest.mark.parametrize(("dimension", "has_own_kernel"), [(0, True), (1, False)])

@@ -33,6 +33,7 @@ from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.rules import MAX_PARTS
 
 _MOST_CONVERSIONS = 16  # reshapes and casts in a row that are seen through
+_NARROW = 16  # times narrower than its widest neighbour
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ class Finder:
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
-        node, path, shape, width = site.node, [site.node], None, hint(value(site.node).shape[-1])
+        node, path, shape, width = site.node, [site.node], None, _width(site)
         while len(node.users) == 1 and (user := next(iter(node.users))).target in RESHAPES:
             if not same(value(user).shape[-1:], (width,)):
                 return
@@ -149,9 +150,12 @@ class Finder:
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
             members = [site for site in group if site.node not in self._bound_to_strides and _has_parts(site)]
+            # Adapters go last: a kernel's parts start at the edge of a tile, and q, k and v belong together.
+            widest = max(map(_width, members), default=0)
+            members.sort(key=lambda site: _width(site) * _NARROW <= widest)
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
-                ends = list(itertools.accumulate(hint(value(site.node).shape[-1]) for site in parts))
+                ends = list(itertools.accumulate(map(_width, parts)))
                 site = parts[0].beside(parts[1:], is_gated=False)
                 results = {
                     part.node: Placement(columns=columns)
@@ -171,9 +175,13 @@ def _can_fuse(site: Site) -> bool:
     return holds_accumulator and takes_epilogue and can_race and is_static(value(site.node).shape[-1])
 
 
+def _width(site: Site) -> int:
+    return int(hint(value(site.node).shape[-1]))
+
+
 def _has_parts(site: Site) -> bool:
     step = SLAB_ROWS if site.signature.b.packing else 1
-    return not site.signature.grouped and hint(value(site.node).shape[-1]) % step == 0
+    return not site.signature.grouped and _width(site) % step == 0
 
 
 def _is_linear(site: Site) -> bool:
