@@ -29,7 +29,7 @@ _FMA_FLOP_PER_CYCLE = 256
 _SHARED_BYTES_PER_CYCLE = 128
 
 _SHARPNESS = 4.3  # of the soft maximum
-_LAUNCH_US = 3.5
+LAUNCH_US = 3.5
 _SUSTAINED_BANDWIDTH = 0.92  # of the data sheet's
 _SUSTAINED_CLOCK = 0.95  # of the boost clock, for tensor cores that are fed for free
 _LOADED_CLOCK = 0.76  # the same under a large GEMM's load
@@ -108,7 +108,7 @@ def least_us(problem: Problem, device: Device) -> float:
 
 def floor_us(problem: Problem, device: Device) -> float:
     """What no call can beat: the card's own limit, and a launch."""
-    return _limit_us(problem, device, rates(device)) + _LAUNCH_US
+    return _limit_us(problem, device, rates(device)) + LAUNCH_US
 
 
 def _limit_us(problem: Problem, device: Device, card: Rates) -> float:
@@ -162,7 +162,7 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     power = step_energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
     cycles_per_us = 1e3 * device.clock_ghz
     memory = problem.bytes_moved / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
-    total_us = _LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
+    total_us = LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)

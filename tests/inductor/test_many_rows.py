@@ -110,6 +110,18 @@ def test_only_a_thorough_compile_races_a_residual_that_saves_no_launch(k, thorou
     assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == thorough
 
 
+@pytest.mark.parametrize(("widths", "is_raced"), [((2048, 512, 512), True), ((8192, 8192), False)])
+def test_only_a_thorough_compile_races_long_gemms_side_by_side(widths, is_raced, monkeypatch):
+    module = trace(
+        lambda x, *weights: [F.linear(x, weight).cumsum(1) for weight in weights],
+        *(torch.empty(rows, 2048, dtype=torch.bfloat16) for rows in (3176, *widths)),
+    )
+    (fusion,) = find(module)
+    assert contest.is_promising(fusion, device.REFERENCE["sm_90a"]) == is_raced
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    assert contest.is_promising(fusion, device.REFERENCE["sm_90a"])
+
+
 @pytest.fixture
 def step(fastest, monkeypatch):
     """Of a dynamic graph, at a size far from its first. A call's floor is a hundredth of the price."""

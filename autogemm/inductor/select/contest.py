@@ -22,12 +22,12 @@ from autogemm.problem.span import varying_sizes
 from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
 from autogemm.runtime.ranges import stored_result
-from autogemm.tuning.cost import can_repay, is_near_torch, least_us
+from autogemm.tuning.cost import LAUNCH_US, can_repay, is_near_torch, least_us
 from autogemm.tuning.timer import Contender
 
 _TAIL = "what follows the GEMMs"
 _MARGIN = 1.01  # in a tie, the graph stays as it is
-_WORTH_TUNING = 0.03  # of the GEMM's time, saved in the next kernel
+_WORTH_TUNING = 0.03  # of the GEMM's time, saved in the next kernel or in launches
 _CHAINED = 3
 _FEW_ROWS = 64
 
@@ -35,15 +35,24 @@ _FEW_ROWS = 64
 def is_promising(fusion: Fusion, device: Device) -> bool:
     """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for.
 
-    With many rows it wins by a few percent at best, which only a thorough compile waits to find out.
+    With many rows it wins by a few percent at best, which only a thorough compile waits to find out. So do
+    long GEMMs side by side, which save only launches.
     """
-    if not can_repay(fusion.call.problem, device):
+    problem = fusion.call.problem
+    if not can_repay(problem, device):
         return False
-    if fusion.has_own_kernel or len(fusion.call.problem.b_widths) > 1:
+    enough_us = _WORTH_TUNING * least_us(problem, device)
+    if problem.parts and is_near_torch(problem) and tuning.hurries():
+        return (len(problem.parts) - 1) * LAUNCH_US > enough_us or _was_raced(fusion, device)
+    if fusion.has_own_kernel or len(problem.b_widths) > 1:
         return True
-    if _saved_us(fusion, device) <= _WORTH_TUNING * least_us(fusion.call.problem, device):
+    if _saved_us(fusion, device) <= enough_us:
         return False
-    return not _races_stock(fusion) or race.recall(device, _at_any_size(fusion)) is not None
+    return not _races_stock(fusion) or _was_raced(fusion, device)
+
+
+def _was_raced(fusion: Fusion, device: Device) -> bool:
+    return race.recall(device, _at_any_size(fusion)) is not None
 
 
 def _saved_us(fusion: Fusion, device: Device) -> float:
