@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, GPT2Config, GPT2LMHeadModel, LlamaConfig
 
@@ -121,8 +122,7 @@ class Bert(Case):
 
     def __init__(self, layers: int, tiny: bool) -> None:
         super().__init__()
-        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2} if tiny else {}
-        config = BertConfig(num_hidden_layers=layers, **sizes)
+        config = BertConfig(**encoder_sizes(layers, tiny))
         self.model = BertModel(config, add_pooling_layer=False).bfloat16().eval()
         self.ids = nn.Buffer(tokens(config.vocab_size, *((2, 4) if tiny else (32, 512))))
         # The mask that transformers makes while it is compiled sends attention down torch's unfused path.
@@ -162,6 +162,71 @@ class Gpt2Training(Case):
             return nn.functional.cross_entropy(logits.flatten(0, 1).float(), self.ids.roll(-1, 1).flatten())
 
 
+class Training(Case):
+    """The forward and backward passes of a model in bf16, on the keywords `inputs`."""
+
+    is_training = True
+
+    def __init__(self, model: nn.Module, **inputs: Tensor) -> None:
+        super().__init__()
+        self.model, self.inputs = model.train(), nn.Module()
+        for name, tensor in inputs.items():
+            self.inputs.register_buffer(name, tensor)
+        self.bfloat16()
+
+    def forward(self) -> Tensor:
+        return self.model(**dict(self.inputs.named_buffers(remove_duplicate=False))).loss
+
+
+# The config, the width, the MLP's width, and the heads of queries and of keys.
+DECODERS = {
+    "llama": (LlamaConfig, 2048, 8192, 32, 8),  # 3.2 1B
+    "qwen3": (transformers.Qwen3Config, 2048, 6144, 16, 8),  # 1.7B, with a norm over each head
+    "phi3": (transformers.Phi3Config, 3072, 8192, 32, 32),  # mini, whose projections are merged
+}
+
+
+def decoder_training(layers: int, tiny: bool, name: str, has_adapters: bool = False) -> Case:
+    """On 12 sequences of 512 tokens. The head is small, since it would outweigh so few layers."""
+    kind, *sizes = DECODERS[name]
+    keys = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+    given = dict(zip(keys, (16, 24, 2, 1) if tiny else sizes, strict=True))
+    given |= {"head_dim": given["hidden_size"] // given["num_attention_heads"], "num_hidden_layers": layers}
+    config = kind(vocab_size=4096, pad_token_id=0, bos_token_id=0, eos_token_id=0, use_cache=False, **given)
+    model, ids = AutoModelForCausalLM.from_config(config), tokens(4096, *((2, 4) if tiny else (12, 512)))
+    if has_adapters:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False))
+    return Training(model, input_ids=ids, labels=ids)
+
+
+def encoder_sizes(layers: int, tiny: bool) -> dict[str, float]:
+    """Those of the base models, with no dropout."""
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2} if tiny else {}
+    return {
+        "num_hidden_layers": layers,
+        "hidden_dropout_prob": 0.0,
+        "attention_probs_dropout_prob": 0.0,
+        **sizes,
+    }
+
+
+def vit_training(layers: int, tiny: bool) -> Case:
+    batch, side = (2, 32) if tiny else (128, 224)
+    config = transformers.ViTConfig(image_size=side, num_labels=1000, **encoder_sizes(layers, tiny))
+    images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
+    return Training(transformers.ViTForImageClassification(config), pixel_values=images, labels=labels)
+
+
+def bert_training(layers: int, tiny: bool) -> Case:
+    """A classifier of 32 sequences of 512 tokens, with a mask as `Bert` has."""
+    model = transformers.BertForSequenceClassification(BertConfig(**encoder_sizes(layers, tiny)))
+    batch, length = (2, 4) if tiny else (32, 512)
+    ids, mask = tokens(model.config.vocab_size, batch, length), torch.zeros(batch, 1, 1, length)
+    return Training(model, input_ids=ids, attention_mask=mask, labels=torch.randint(2, (batch,)))
+
+
 CASES: dict[str, Callable[[int, bool], Case]] = {
     "llama-decode-1": functools.partial(LlamaDecode, batch=1),
     "llama-decode-16": functools.partial(LlamaDecode, batch=16),
@@ -169,4 +234,8 @@ CASES: dict[str, Callable[[int, bool], Case]] = {
     "llama-prefill": LlamaPrefill,
     "bert": Bert,
     "gpt2-train": Gpt2Training,
+    **{f"{name}-train": functools.partial(decoder_training, name=name) for name in DECODERS},
+    "llama-lora": functools.partial(decoder_training, name="llama", has_adapters=True),
+    "vit-train": vit_training,
+    "bert-train": bert_training,
 }

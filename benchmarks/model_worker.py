@@ -50,7 +50,7 @@ Step = Callable[..., Sequence[Tensor]]
 
 def step_of(case: Case, forward: Callable[[], Tensor]) -> Step:
     """Gives the output, and then any gradients."""
-    parameters = list(case.parameters())
+    parameters = [x for x in case.parameters() if x.requires_grad]
 
     def step(_copy: int = 0) -> Sequence[Tensor]:
         with torch.set_grad_enabled(case.is_training):

@@ -2,7 +2,7 @@
 
 Each contender is compiled cold in a process of its own, and warm in another. Then one process for each
 model loads them all from those caches, checks them against fp32, and times them interleaved as CUDA graphs.
-It needs transformers.
+It needs transformers, and peft for LoRA.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from model_tasks import Figures, Task, Workers
 
 from autogemm import device
 
-# BERT-base and GPT-2 are whole. Llama has four of its 32 layers.
+# BERT-base, ViT-B and GPT-2 are whole. The others have a few of their layers.
 LAYERS = {
     "llama-decode-1": 4,
     "llama-decode-16": 4,
@@ -28,6 +28,12 @@ LAYERS = {
     "llama-prefill": 4,
     "bert": 12,
     "gpt2-train": 12,
+    "llama-train": 4,
+    "llama-lora": 4,
+    "qwen3-train": 2,
+    "phi3-train": 2,
+    "vit-train": 12,
+    "bert-train": 12,
 }
 OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
 CONTENDERS = ("eager", "compile", "max-autotune", *OURS)
@@ -38,7 +44,9 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
     add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    add("--layers", type=int, help="of each model (default: 4 of Llama's, and all 12 of the others')")
+    add(
+        "--layers", type=int, help="of each model (default: 2 or 4 of the large ones', all 12 of the others')"
+    )
     add(
         "--jobs",
         type=int,

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from compiling import run_and_get_code
 from torch._inductor import config, select_algorithm
+from training import llama, losses
 
 import autogemm
 from autogemm import log
@@ -155,6 +156,19 @@ def test_a_training_step_under_autocast(fastest, torch_never_wins):
     result, code = run_and_get_code(step, torch.compile(forward, options=autogemm.options()))
     assert_near(result, step(forward))
     assert "gelu(acc + row0), acc + row0" in "".join(code) and "gelu_grad(acc, full0)" in "".join(code)
+
+
+def test_a_small_llama_follows_stocks_losses(fastest, torch_never_wins, launches, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    fastest(contest.FUSED)
+    exact, stock, ours = (llama(256, 2, "cuda") for _ in range(3))
+    stock.compile()
+    autogemm.fuse_loss(ours)
+    ours.compile(backend="autogemm")
+    exact, stock, ours = (losses(x, 16, 256, 3e-4, is_mixed=x is not exact) for x in (exact, stock, ours))
+    print(exact, stock, ours, sep="\n")
+    assert exact[-1] < exact[0] - 1 and any("silu_grad" in problem.epilogue for problem in launches)
+    assert (ours - exact).abs().max() < 2 * (stock - exact).abs().max() + 0.005
 
 
 def test_one_graph_serves_every_m_and_a_capture_gets_a_kernel_for_its_own(torch_never_wins, launches):
