@@ -131,7 +131,7 @@ def step(fastest, monkeypatch):
     first, later, weight = tensors((M, K), (40, K), (N, K))
     torch._dynamo.mark_dynamic(first, 0)
     compiled(first, weight)
-    return lambda: torch.testing.assert_close(compiled(later, weight), activated(later, weight))
+    return lambda m=40: torch.testing.assert_close(compiled(later[:m], weight), activated(later[:m], weight))
 
 
 def ranges():
@@ -162,6 +162,15 @@ def test_an_exit_glances_only_once_the_fusions_have_paid_for_a_tuner(step, monke
         step()
     cells._queues[CPU].finish(math.inf, is_exiting=True)
     assert [bool(result.kernels) for result in ranges()] == [True] * is_glanced
+
+
+def test_a_cell_with_a_kernel_pays_for_no_glance_at_another(step, monkeypatch):
+    monkeypatch.setattr(cells.Queue, "attend", lambda _: None)
+    for m in (40, 20):
+        for _ in range(100 if m == 40 else 10):
+            step(m)
+        cells._queues[CPU].finish(math.inf, is_exiting=True)
+    assert [result.span.last for result in ranges()] == [48]
 
 
 @pytest.fixture

@@ -273,7 +273,6 @@ class Tracer:
             return None
         operands = list(self._inputs)
         full = [operands[x.index] for x in epilogue.inputs if x.kind == "full"]
-
         nodes = frozenset(steps).union(*(step.helpers for step in steps.values()))
 
         # What the unfused chain reads and writes, less what the kernels after it read if it is fused.

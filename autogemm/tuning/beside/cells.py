@@ -191,8 +191,8 @@ class Queue:
         return sorted(due, key=lambda cell: -cell.stake_us) if awaited.may_tune(self.device) else []
 
     def _fusions_have_paid(self) -> bool:
-        """For the start of a tuner, by their calls on torch and on the kernels of earlier glances."""
-        return sum(x.spent_us for x in list(self.cells.values()) if x.is_fusion and not x.pick) >= PRICE_US
+        """For the start of a tuner. Those with a kernel do not count, or a second run would find more due."""
+        return sum(cell.spent_us for cell in list(self.cells.values()) if cell.is_urgent) >= PRICE_US
 
     def _next(self) -> list[Cell]:
         due = self._due()
