@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch._guards import CompileContext
+from torch._inductor import config
 from torch._inductor.virtualized import V
 
 from autogemm import families, settings
 from autogemm.cache import store
 from autogemm.device import Device
 from autogemm.inductor import caching
-from autogemm.inductor.hooks import support
 from autogemm.log import or_torch, warn_once
 from autogemm.problem.span import Span
 from autogemm.runtime import host, serving
@@ -56,7 +56,7 @@ def asked() -> bool | None:
 
 def is_thorough() -> bool:
     """Whether the user has asked for tuning, which a compile then does in full."""
-    has_max_autotune = support.is_autotuning() and asked() is not False
+    has_max_autotune = (config.max_autotune or config.max_autotune_gemm) and asked() is not False
     is_directed = has_max_autotune or settings.effort() or settings.families() or settings.batch_invariant()
     return settings.tunes_or_records() and bool(is_directed or wants_whole_ranges())
 
