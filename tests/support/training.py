@@ -3,18 +3,15 @@
 from pydoc_data.topics import topics
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from tiny_models import build
 
 STEPS, WINDOW = 200, 20
 
 
 def llama(width, layers, where):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
-    config = LlamaConfig(
-        vocab_size=256, num_attention_heads=4, num_key_value_heads=2, use_cache=False, **sizes
-    )
-    return LlamaForCausalLM(config).to(where)
+    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "head_dim": width // 4, "vocab_size": 256}
+    usual = {"initializer_range": 0.02, "pad_token_id": None, "use_cache": False}
+    return build(device=where, num_hidden_layers=layers, num_key_value_heads=2, **sizes, **usual).train()
 
 
 def losses(model, batch, length, rate, is_mixed=False):
