@@ -272,13 +272,13 @@ class Tracer:
         if len(epilogue.inputs) > MAX_INPUTS:
             return None
         operands = list(self._inputs)
-        full = [operands[x.index] for x in epilogue.inputs if x.kind == "full"]
+        full = sources([operands[x.index] for x in epilogue.inputs if x.kind == "full"])
         nodes = frozenset(steps).union(*(step.helpers for step in steps.values()))
 
         # What the unfused chain reads and writes, less what the kernels after it read if it is fused.
-        read = [node for node in sources(full) if not self._is_made_on_the_way(node, nodes)]
+        read = [node for node in full if not self._is_made_on_the_way(node, nodes)]
         saved = len(seeds) * self._site.out_dtype.itemsize + sum(value(x).dtype.itemsize for x in read)
-        has_own_kernel = read == sources(full)
+        has_own_kernel = read == full
         for tensor in tensors:
             if any(steps[seed].tensor is tensor for seed in seeds):
                 continue

@@ -43,16 +43,16 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
         return False
     enough_us = _WORTH_TUNING * least_us(problem, device)
     if problem.parts and is_near_torch(problem) and tuning.hurries():
-        return (len(problem.parts) - 1) * LAUNCH_US > enough_us or _was_raced(fusion, device)
+        return (len(problem.parts) - 1) * LAUNCH_US > enough_us or _first_race(fusion, device) is not None
     if fusion.has_own_kernel or len(problem.b_widths) > 1:
         return True
     if _saved_us(fusion, device) <= enough_us:
         return False
-    return not _races_stock(fusion) or _was_raced(fusion, device)
+    return not _races_stock(fusion) or _first_race(fusion, device) is not None
 
 
-def _was_raced(fusion: Fusion, device: Device) -> bool:
-    return race.recall(device, _at_any_size(fusion)) is not None
+def _first_race(fusion: Fusion, device: Device) -> Times | None:
+    return race.recall(device, _at_any_size(fusion))
 
 
 def _saved_us(fusion: Fusion, device: Device) -> float:
@@ -137,7 +137,7 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
 
 def recalled(fusion: Fusion, device: Device) -> str | None:
     """For a dynamic size: the verdict of this fusion's first race, whatever size that had."""
-    times = race.recall(device, _at_any_size(fusion)) if fusion.call.dynamic else None
+    times = _first_race(fusion, device) if fusion.call.dynamic else None
     return _best(times) if times else None
 
 

@@ -45,6 +45,7 @@ def borrow(cell: Span, device: Device) -> Loan | None:
 def _loans(lender: Result, cell: Span, device: Device) -> Iterator[Loan]:
     """The cost model says how each kernel's measured time changes with the size."""
     ends, searched = (cell.at(cell.first), cell.at(cell.last)), families.to_search(device)
+    torchs = [_torch_us(lender, end, device) for end in ends]
     for trial in lender.kernels:
         family = searched.get(trial.family)
         if not (trial.binary and trial.time_us and family) or family.builds_slowly:  # and lists slowly
@@ -53,7 +54,7 @@ def _loans(lender: Result, cell: Span, device: Device) -> Iterator[Loan]:
             candidate = replace(trial.candidate, tiling=tiling)
             scale = trial.time_us / estimate_us(lender.problem, device, candidate)
             times = [scale * estimate_us(end, device, candidate) for end in ends]
-            if all(us <= _torch_us(lender, end, device) for us, end in zip(times, ends, strict=True)):
+            if all(ours <= torch for ours, torch in zip(times, torchs, strict=True)):
                 yield Loan(replace(trial, time_us=None), times[-1])
 
 
