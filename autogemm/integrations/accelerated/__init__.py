@@ -2,6 +2,7 @@
 
 layers      what the modules become
 gating      finds the gated MLPs
+adapters    fuses PEFT's LoRA layers
 quantizing  rounds plain weights to a format
 adopting    repacks those that another library has quantized
 saving      what a model with packed weights needs to be saved
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from autogemm.errors import InputError
-from autogemm.integrations.accelerated import adopting, gating, layers, quantizing, saving
+from autogemm.integrations.accelerated import adapters, adopting, gating, layers, quantizing, saving
 from autogemm.log import logger
 from autogemm.ops import QuantizedWeight
 from autogemm.problem.formats import Packing
@@ -40,7 +41,7 @@ class Report:
 
 
 def accelerate(model: nn.Module, *, weights: str | None = None, activations: str | None = None) -> Report:
-    """Puts tuned kernels under a model's linear layers, gated MLPs and experts, in place.
+    """Puts tuned kernels under a model's linear layers, gated MLPs, LoRA layers and experts, in place.
 
     weights:     a format of `quantize`, such as "int4", to quantize the layers too. Those that a checkpoint
                  has already quantized keep their own values, and the activations that it declares.
@@ -52,12 +53,12 @@ def accelerate(model: nn.Module, *, weights: str | None = None, activations: str
         raise InputError(f"activations needs a format for the weights too, as in weights={activations!r}")
     usual = None if weights is None else Packing.of(weights, activations=activations)
     quantizer = usual and quantizing.Quantizer(model, usual)
-    report, adapters, unsaveable = Report(), _adapters(model), saving.prepare(model)
+    report, of_adapters, unsaveable = Report(), adapters.matrices(model), saving.prepare(model)
     dtype = adopting.dtype_of(model)
     try:
         for name, module in list(model.named_modules()):
             try:
-                if module in adapters:
+                if module in of_adapters:
                     raise InputError("it is an adapter's")
                 if module in unsaveable and adopting.is_quantized(module):
                     raise InputError("it is part of a quantized checkpoint; accelerate the whole model")
@@ -77,6 +78,8 @@ def accelerate(model: nn.Module, *, weights: str | None = None, activations: str
     for name, module in model.named_modules():
         if plan := _gate(module):
             report.changed[name] = f"gated MLP, {plan.activation}"
+        elif adapters.fuse(module):
+            report.changed[name] = "LoRA layer"
     logger().info("accelerate:\n%r", report)
     return report
 
@@ -131,16 +134,3 @@ def _has_matrix(module: nn.Module) -> bool:
         return False
     weights: list[Tensor] = list(module.parameters(recurse=False))
     return any(sum(size > 1 for size in weight.shape) > 1 for weight in weights)
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """PEFT's matrices, which are too thin to gain, and are what is trained."""
-    return {
-        part
-        for module in model.modules()
-        for name in vars(module).get("adapter_layer_names")
-        or getattr(type(module), "adapter_layer_names", ())
-        if isinstance(holder := getattr(module, name, None), nn.Module)
-        for part in holder.modules()
-        if isinstance(part, nn.Linear)
-    }
