@@ -20,7 +20,7 @@ from autogemm.inductor import guessing, tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import norms, sites
+from autogemm.inductor.graph import norms, sites, vectors
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
@@ -39,6 +39,9 @@ def optimize(graph: Graph) -> None:
         for where, device, gemms in _by_device(graph):
             _prepare(graph, gemms, device)
             (_make_invariant if is_invariant else _optimize)(graph, where, device)
+        with Rewriter(graph) as rewriter:
+            for cats in vectors.find(graph):
+                rewriter.join(cats)
 
 
 def build_ahead(graph: Graph) -> None:

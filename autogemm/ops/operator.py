@@ -85,7 +85,7 @@ def known_linear(gemm: Gemm, tensors: Sequence[Any]) -> Tensor | None:
         if type(x) not in PLAIN or x.is_nested:  # torch's guards abort the process on a nested one
             return None
     needs_grad = host.needs_grad(tensors)
-    if (_dear(gemm) if needs_grad else gemm).is_torchs(tensors, True):
+    if (_dear(gemm) if needs_grad else gemm).is_torchs(tensors):
         return gemm.fallback.as_a_model(*tensors)  # type: ignore[misc]
     gemm = _choosy(gemm, tensors[0]) if needs_grad else gemm
     if host.is_intercepted() or (outs := gemm.launch(tensors, (), (), True)) is None:

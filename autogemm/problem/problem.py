@@ -184,10 +184,12 @@ class Problem:
     def resized(self, **sizes: int) -> Problem:
         """With another M, K or batch, and the same alignment. Cheap for the sizes that vary by the call."""
         other = object.__new__(Problem)
-        vars(other).update(vars(self), **{name: _size(name, size) for name, size in sizes.items()})
+        (fields := vars(other)).update(vars(self))
+        for name, size in sizes.items():
+            fields[name] = size if type(size) is int and 1 <= size <= MAX_SIZE else _size(name, size)
         if other.k != self.k or other.batch != self.batch:
             rules.check_sizes(self.signature, self.n, other.k, other.batch, self.parts)
-        vars(other).pop("bytes_moved", None)
+        fields.pop("bytes_moved", None)
         return other
 
     def in_mode(self) -> Problem:

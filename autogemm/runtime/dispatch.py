@@ -120,7 +120,7 @@ class Gemm:
         if self._order == "fence" and not _is_a_fence(kernel):
             tensors[0].new_zeros(1)  # a plain launch waits for all before it
         if not (launch and route and kernel):
-            if route and is_alike and self._order != "fence":
+            if route and is_alike:
                 if len(self._torchs) > _MOST_RECENT:
                     self._torchs.clear()
                 pending, version = (met.pending, met.version) if (met := bound.met) else (None, 0)
@@ -146,12 +146,12 @@ class Gemm:
         journal.totals.saved_us += saved_us
         return results
 
-    def is_torchs(self, given: Sequence[Tensor], is_final: bool = False) -> bool:
-        """Whether a recent call of just such tensors and outputs went to `fallback`, as this one then may.
+    def is_torchs(self, given: Sequence[Tensor]) -> bool:
+        """Whether a recent call of just such tensors went to `fallback`, as this one then may.
 
         That is right for any tensors, so this spares most of the checks, and costs a fifth of `launch`.
         It overlooks alignment, which may differ between layers, so their checkpoints must not ask.
-        `is_final` says that no checkpoint will repeat the call. A capture is always told no.
+        A capture is always told no.
         """
         recent = self._torchs and self._torchs.get(shapes := (given[0].shape, given[1].shape))
         if not recent or settings.batch_invariant():
@@ -160,7 +160,7 @@ class Gemm:
         if count == len(given) and is_alike(*given):
             if index >= 0 and host.is_capturing_on(index):
                 return False
-            if not pending or pending.note(size, version, is_final):
+            if not pending or pending.note(size, version, True):
                 return True
         self._torchs.pop(shapes, None)  # or each call of a winner would come this far
         return False

@@ -32,7 +32,10 @@ def bind(trial: Trial, problem: Problem, placement: Placement) -> Launch:
     """Raises UnsupportedError where the kernel declines, and LoadError where it is not to be had here."""
     if trial.binary is None:
         return _bind_ready(trial.candidate, problem, placement)
-    return bind_binary(_stored(trial.binary), problem, trial.candidate.knobs, placement)
+    key, binders = (trial.binary, trial.candidate.knobs), placement.binders
+    if (binder := binders.get(key)) is None:
+        binder = binders[key] = _binder(_stored(trial.binary), problem, trial.candidate.knobs, placement)
+    return binder(problem)
 
 
 @functools.cache
@@ -46,10 +49,29 @@ forget = _stored.cache_clear
 
 
 def bind_binary(binary: Binary, problem: Problem, knobs: Knobs, placement: Placement) -> Launch:
+    return _binder(binary, problem, knobs, placement)(problem)
+
+
+def _binder(
+    binary: Binary, problem: Problem, knobs: Knobs, placement: Placement
+) -> Callable[[Problem], Launch]:
+    """Binds at any M, K and batch. It works out the rest once, since each step may bring new sizes."""
     if binary.abi > ABI_VERSION:
         raise LoadError(f"a kernel has version {binary.abi} of the C interface; upgrade autogemm")
-    binder = _bind_library if binary.file.endswith(".so") else _bind_cubin
-    return binder(binary, abi.make_plan(problem, knobs, placement, binary.abi), placement)
+    model = abi.make_plan(problem, knobs, placement, binary.abi)
+    is_library = binary.file.endswith(".so")
+    bind_plan = (
+        _library_binder(binary, placement)
+        if is_library
+        else functools.partial(_bind_cubin, binary, placement)
+    )
+
+    def binder(problem: Problem) -> Launch:
+        plan = abi.Plan.from_buffer_copy(model)
+        plan.m, plan.k, plan.batch = problem.m, problem.k, problem.batch
+        return bind_plan(plan)
+
+    return binder
 
 
 def _bind_ready(candidate: Candidate, problem: Problem, placement: Placement) -> Launch:
@@ -98,25 +120,26 @@ def _entry_points(file: str, symbol: str) -> list[Callable[..., int]]:
         raise LoadError(f"{cause}; `autogemm env` checks this machine") from None
 
 
-def _bind_library(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
+def _library_binder(binary: Binary, placement: Placement) -> Callable[[abi.Plan], Launch]:
     (prepare, run), signature = _entry_points(binary.file, binary.symbol), placement.signature
-    pack, reference = abi.call_layout(signature).pack, ctypes.byref(plan)
-    if status := prepare(
-        reference, pack(0, 0, *placement.addresses, *[1.0] * signature.expression.scalar_count)
-    ):
-        raise _error(status)
-    index, size = placement.device.index, plan.workspace_bytes
+    pack, index = abi.call_layout(signature).pack, placement.device.index
+    rehearsal = pack(0, 0, *placement.addresses, *[1.0] * signature.expression.scalar_count)
     current_stream = host.current_stream if index is not None else lambda _: 0
 
-    def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
-        workspace = _workspace(size, index) if size else None
-        call = pack(
-            current_stream(index), 0 if workspace is None else workspace.data_ptr(), *pointers, *scalars
-        )
-        if status := run(reference, call):
+    def bind_plan(plan: abi.Plan) -> Launch:
+        if status := prepare(reference := ctypes.byref(plan), rehearsal):
             raise _error(status)
+        size = plan.workspace_bytes
 
-    return launch
+        def launch(pointers: Sequence[int], scalars: Sequence[float]) -> None:
+            workspace = _workspace(size, index) if size else None
+            address = 0 if workspace is None else workspace.data_ptr()
+            if status := run(reference, pack(current_stream(index), address, *pointers, *scalars)):
+                raise _error(status)
+
+        return launch
+
+    return bind_plan
 
 
 def _error(status: int) -> LaunchError:
@@ -145,7 +168,7 @@ def _function(file: str, offset: int, name: str, shared_bytes: int, _device_inde
     return function
 
 
-def _bind_cubin(binary: Binary, plan: abi.Plan, placement: Placement) -> Launch:
+def _bind_cubin(binary: Binary, placement: Placement, plan: abi.Plan) -> Launch:
     """The parameters are the call's tensors, its scalars and any workspace, then fields of the plan."""
     spec = {"function": binary.symbol, **binary.launch}
     index = placement.device.index or 0

@@ -59,7 +59,7 @@ class Guard:
             return dims
         own, *others = map(Shape.__getitem__, shapes, self._holders.values())
         dims = _of_others(own, self._top)
-        if not _is_free(own, dims) or any(held != dims for held in others):
+        if not _is_free(own, dims) or others.count(dims) < len(others):
             return None
         self._last = shapes, dims
         return dims

@@ -11,7 +11,7 @@ A caller passes one tensor for each of `Signature.arguments`:
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -45,6 +45,11 @@ class Placement:
     @cached_property
     def addresses(self) -> list[int]:
         return [x.address for x in self.matrices.values()]
+
+    @cached_property
+    def binders(self) -> dict[Hashable, Callable[[Problem], Callable[..., None]]]:
+        """What runtime/launchers.py has worked out for each kernel on such tensors."""
+        return {}
 
     def with_rows(self, m: int) -> "Placement":
         """For another M. No strides follow it but those of A's block scales, where they lie by columns."""

@@ -1,17 +1,15 @@
 """The ways in, what is tuned and the caches, through the real Inductor on the CPU."""
 
 import errno
-import json
 import logging
 import os
-import re
 import subprocess
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LARGE, OURS, K, M, N, check, four_gemms, run_and_get_code, tensors
+from compiling import LARGE, OURS, K, M, N, calls_in, check, four_gemms, run_and_get_code, tensors
 from routes import tune_at_once
 from torch._dynamo.utils import counters
 from torch._inductor import config
@@ -198,7 +196,7 @@ def test_a_cached_graph_works_in_a_new_process_after_our_cache_is_cleared(plante
         done = subprocess.run([sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         assert "runs on planted" in done.stderr
-        return done.stdout.strip(), "tuned 1 problems" in done.stderr
+        return done.stdout.strip(), "s for 1 problems" in done.stderr
 
     assert run("first") == ("0", True)
     assert run("cleared") == ("1", True)
@@ -254,8 +252,7 @@ def test_only_a_weight_that_the_graph_never_writes_loads_early_and_only_after_a_
         torch._dynamo.reset()
         compiled = torch.compile(chain, options=autogemm.options(epilogue_fusion=False, **options))
         _, code = run_and_get_code(compiled, *tensors((M, K), *[(K, K)] * 3))
-        calls = re.findall(r"gemm='(.*?)'", code[-1])
-        return [json.loads(text).get("order") for text in calls]
+        return [call.get("order") for call in calls_in(code[-1])]
 
     assert orders(**{"triton.enable_pdl": True}) == ["fence", "steady", "early", "early"]
-    assert orders() == [None, "early", None, None]
+    assert orders() == [None, None, None, "early"]  # the repeats come with the first

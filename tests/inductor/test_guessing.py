@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import LARGE, OURS, K, M, N, check, tensors
+from compiling import LARGE, OURS, K, M, N, calls_in, check, tensors
 from torch._dynamo.utils import counters
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
@@ -128,7 +128,7 @@ def test_a_wrong_guess_never_reaches_inductors_cache(fastest, monkeypatch, tmp_p
 def test_a_guess_that_fails_to_compile_costs_nothing(fastest, monkeypatch):
     fastest(contest.UNFUSED)
     monkeypatch.setattr(lowering, "_as_raced", None)
-    assert check(mlp, *operands()).count(OURS) == 3
+    assert len(calls_in(check(mlp, *operands()))) == 3
 
 
 def test_ctrl_c_during_a_guess_ends_the_tuner(monkeypatch):

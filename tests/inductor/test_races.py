@@ -1,12 +1,14 @@
 """Fusions, reductions and Inductor's templates are raced, and the winner is in the code."""
 
+import copy
 import inspect
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import OURS, K, M, N, check, check_gradients, run_and_get_code, tensors
+from compiling import OURS, K, M, N, calls_in, check, check_gradients, run_and_get_code, tensors
 from torch._inductor import config, ir, select_algorithm
 from torch._inductor.autotune_process import TensorMeta
 from torch._inductor.codegen.subgraph import SubgraphTemplate
@@ -71,12 +73,39 @@ def test_fusions_hold_where_two_sizes_are_dynamic(fastest, monkeypatch):
             torch.testing.assert_close(compiled(x, *weights), block(x, *weights), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("first", ["given", "computed", "written", "odd"])
+def test_one_launch_joins_the_biases_of_all_layers(first, fastest, launches):
+    def function(x, *layers):
+        if first == "written":
+            layers[0][0][1].add_(1)
+        for number, layer in enumerate(layers):
+            is_computed = first == "computed" and not number
+            x = torch.cat(
+                [F.linear(x, w, b.sin() if is_computed else b).cumsum(1)[:, -4:] for w, b in layer], 1
+            )
+        return x / 99
+
+    fastest(contest.FUSED)
+    widths = (5 if first == "odd" else 8, 8), (12, 4), (8, 8)
+    layers = [[(torch.randn(n, K), torch.randn(n)) for n in pair] for pair in widths]
+    x, compiled = torch.randn(M, K), torch.compile(function, backend=compile_graph)
+    _, code = run_and_get_code(compiled, x, *layers)
+    (joined,) = re.findall(r"aten.cat.default\(\[(.*)\]", code[-1])
+    assert joined.count("arg") == (6 if first == "given" else 4)
+
+    layers[2][1][1].add_(3)
+    expected = function(x, *copy.deepcopy(layers))
+    launches.clear()
+    torch.testing.assert_close(compiled(x, *layers), expected, rtol=1e-4, atol=1e-4)
+    assert [len(problem.parts) for problem in launches] == [2] * 3
+
+
 def test_a_fusion_that_loses_is_not_made_nor_raced_again(fastest):
     races = fastest(contest.UNFUSED)
     for _ in range(2):
         torch._dynamo.reset()
         code = check(block, *block_operands())
-        assert code.count(OURS) == 8 and "cpp_fused" in code
+        assert len(calls_in(code)) == 8 and "cpp_fused" in code
     assert len(races) == 5  # two of them first met the GEMMs alone
 
 

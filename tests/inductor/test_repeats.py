@@ -61,7 +61,20 @@ def test_a_first_layer_whose_input_needs_a_gradient_does_not_hold_up_the_rest(la
     monkeypatch.setattr(call.Runner, "__call__", lambda *args: long_ways.append(long_way(*args)))
     launches.clear()
     torch.testing.assert_close(compiled(*given), stack(*given))
-    assert (len(long_ways), len(launches)) == (1, LAYERS)
+    assert (len(long_ways), len(launches)) == (0, LAYERS)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_where_torch_serves_a_repeat_is_torchs_own_call(has_bias, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    text = str(call.Call(Problem(M, K, K, dtype="fp32", epilogue="acc + row0" * has_bias)))
+    (x, other, weight, *bias), out = tensors((M, K), (M, K), (K, K), *[(K,)] * has_bias), torch.empty(M, K)
+    for _ in range(2):  # the layout is new, and then known
+        repeat = call.run(x, weight.T, *bias, gemm=text, out=out, repeats=1)
+        torch.testing.assert_close(out, F.linear(x, weight, *bias))
+        repeat(other, weight.T, *bias, out=out)
+        torch.testing.assert_close(out, F.linear(other, weight, *bias))
+    assert has_bias or repeat is torch.mm
 
 
 def test_the_tuner_hears_of_every_layer(dynamic):
@@ -78,7 +91,7 @@ def test_gemms_with_another_stride_or_size_share_nothing():
     for each in (x, y):
         torch._dynamo.mark_dynamic(each, 0)
     code = check(function, x, y, *weights)
-    assert code.count(OURS) == 3 and "alike=" not in code
+    assert code.count(OURS) == 3 and "repeats=" not in code
 
 
 def test_fusions_with_two_outputs_repeat_in_both_passes(fastest, launches):
@@ -114,7 +127,7 @@ def test_a_winner_waits_for_the_recompute_of_every_layer(launches):
     assert forwards_launched(lambda: forward().backward()) == 2 * LAYERS
 
 
-@pytest.mark.parametrize("trouble", ["misaligned", "strided", "a failed launch"])
+@pytest.mark.parametrize("trouble", ["misaligned", "a failed launch"])
 def test_a_repeat_that_the_kernel_cannot_take_goes_the_long_way(trouble, monkeypatch):
     autogemm.tune(problem := Problem(M, K, K, dtype="fp32"), effort="quick")
     bind, launched = launchers.bind, []
@@ -126,9 +139,8 @@ def test_a_repeat_that_the_kernel_cannot_take_goes_the_long_way(trouble, monkeyp
 
     monkeypatch.setattr(launchers, "bind", lambda *x: functools.partial(fail_later, bind(*x)))
     x, weight, spare = tensors((M, K), (K, K), (2 * M * K,))
-    odd = {"misaligned": spare[1 : 1 + M * K].view(M, K), "strided": spare.view(M, -1)[:, :K]}.get(trouble, x)
-    alike, out = [], torch.empty(M, K)
-    call.run(x, weight.T, gemm=str(call.Call(problem)), out=out, alike=alike, repeats=1)
-    assert launched and not alike[0]((odd, weight.T), (out,))
-    call.run(odd, weight.T, gemm=str(call.Call(problem)), out=out.zero_(), alike=alike)
+    odd = spare[1 : 1 + M * K].view(M, K) if trouble == "misaligned" else x
+    repeat = call.run(x, weight.T, gemm=str(call.Call(problem)), out=(out := torch.empty(M, K)), repeats=1)
+    assert launched
+    repeat(odd, weight.T, out=out.zero_())
     torch.testing.assert_close(out, odd @ weight.T)

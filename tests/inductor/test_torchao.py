@@ -18,14 +18,14 @@ BF16 = torch.bfloat16
 @pytest.fixture(autouse=True)
 def packed(planted, monkeypatch):
     """The format of each call with a packed weight."""
-    seen, run = [], Gemm.run
+    seen, run = [], Gemm.run_on_torch
 
     def spy(gemm, *args, **more):
         if packing := gemm.signature.b.packing:
             seen.append(packing.name)
         return run(gemm, *args, **more)
 
-    monkeypatch.setattr(Gemm, "run", spy)
+    monkeypatch.setattr(Gemm, "run_on_torch", spy)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     return seen
 

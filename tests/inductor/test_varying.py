@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from command_line import run
-from compiling import LARGE, OURS, K, N, check, tensors
+from compiling import LARGE, OURS, K, N, check, run_and_get_code, tensors
 
 import autogemm
 from autogemm import Problem
@@ -124,6 +124,28 @@ def test_a_recompile_for_a_dynamic_size_tunes_and_races_nothing(tunings, fastest
     assert autogemm.wait()
     compiled(x)
     assert (launches[-1].m, launches[-1].epilogue) == (20, "relu(acc + row0)")
+
+
+@pytest.mark.parametrize("is_dynamic_at_once", [False, True])
+@pytest.mark.parametrize("is_a_librarys", [False, True])
+def test_many_dynamic_rows_keep_no_fusion_that_a_library_won(
+    is_a_librarys, is_dynamic_at_once, fastest, monkeypatch
+):
+    def nearest(model, problem, find=contest.lookup.any_size):
+        result = find(model, problem)
+        return replace(result, finalists=(replace(result.winner, binary=None),)) if is_a_librarys else result
+
+    monkeypatch.setattr(contest.lookup, "any_size", nearest)
+    monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 2)
+    fastest(contest.FUSED)
+    w, b = tensors((N, K), (N,))
+    compiled = torch.compile(lambda x: F.linear(x, w, b).relu(), backend=compile_graph)
+    for m in (20,) if is_dynamic_at_once else (6, 20):
+        (x,) = tensors((m, K))
+        torch._dynamo.mark_dynamic(x, 0) if m == 20 else None
+        y, code = run_and_get_code(compiled, x)
+        torch.testing.assert_close(y, F.linear(x, w, b).relu())
+        assert ("relu(acc" in code[-1]) == (m == 6 or not is_a_librarys)
 
 
 def test_a_fusions_gain_is_over_the_code_that_it_replaced(monkeypatch):

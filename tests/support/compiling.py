@@ -1,5 +1,6 @@
 """Helpers for tests that compile a function on the CPU."""
 
+import json
 import logging
 import re
 
@@ -22,6 +23,12 @@ def run_and_get_code(function, *args):
     result, code = utils.run_and_get_code(function, *args)
     graphs = {name[0]: each for each in code if (name := re.search(r"# AOT ID: \['.*", each))}
     return result, list(graphs.values())
+
+
+def calls_in(code):
+    """The fields of each call of ours, with its repeats after it."""
+    firsts = re.findall(r"gemm='(.*?)'(?:, repeats=(\d+))?", code)
+    return [json.loads(text) for text, repeats in firsts for _ in range(1 + int(repeats or 0))]
 
 
 def check(function, *args, **how):

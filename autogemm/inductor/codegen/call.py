@@ -16,13 +16,14 @@ from autogemm.cache import migrations, races
 from autogemm.device import Device
 from autogemm.errors import CacheError
 from autogemm.inductor import tuning
-from autogemm.inductor.codegen.repeats import Repeat, repeated_launch
+from autogemm.inductor.codegen.repeats import Repeat, on_kernel, stocks_call
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
 from autogemm.runtime import host, serving
 from autogemm.runtime.dispatch import Gemm, LaunchOrder
 from autogemm.runtime.ranges import Tuner
+from autogemm.runtime.routes import Bound
 from autogemm.tuning import awaited, on_demand
 from autogemm.tuning.cost import can_repay, is_near_torch
 
@@ -77,51 +78,56 @@ class Call:
 
 class Runner:
     def __init__(self, call: Call, tuner: Tuner | None = None, gain: float = 0) -> None:
-        self._gemm = Gemm(call.problem.signature, tuner, order=call.order, gain=gain)
-        self._scalars = call.scalars
-        self.has_second_output = len(call.problem.expression.outputs) == 2
+        signature = call.problem.signature
+        self._gemm = Gemm(signature, tuner, order=call.order, gain=gain)
+        self._scalars, self._arguments = call.scalars, len(signature.arguments)
+        self._is_a_fence, self._stocks_call = call.order == "fence", stocks_call(signature)
 
     def __call__(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        gemm = self._gemm  # a graph's tensors are always aligned alike, so `is_torchs` says what `run` would
-        if gemm.is_torchs((*tensors, *outs)):
-            self.on_torch(tensors, outs)
-        else:
-            gemm.run(tensors, self._scalars, outs)
+        self._gemm.run(tensors, self._scalars, outs)
 
-    def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        """A `Repeat` that never declines."""
-        if not ((write := self._gemm.fallback.in_place) and write(tensors, outs)):
-            self._gemm.run_on_torch(tensors, self._scalars, outs)
-        return True
+    def on_torch(self, tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> Repeat:
+        """Gives what does the same for later calls."""
+        if (write := self._gemm.fallback.in_place) and write(tensors, outs):
+            return self._stocks_call or self._again_on_torch
+        self._gemm.run_on_torch(tensors, self._scalars, outs)
+        return self._again_on_torch
 
-    def repeat(self, tensors: Sequence[Tensor], outs: Sequence[Tensor], count: int) -> Repeat | None:
-        """For `count` calls like this one, if its layout is known. The tuner hears of them all now."""
-        if (bound := self._gemm.bound_for(given := (*tensors, *outs), count)) is None:
-            return None
-        return repeated_launch(bound, given, self._scalars) if bound.launch else self.on_torch
+    def first(self, given: tuple[Tensor, ...], out: Tensor, repeats: int) -> Repeat:
+        """Makes a call of generated code, and gives what makes its repeats. The tuner hears of all now."""
+        tensors, outs = given[: self._arguments], (out, *given[self._arguments :])
+        bound = None if self._is_a_fence else self._gemm.bound_for(tensors + outs, 1 + repeats)
+        if bound is None:  # its layout is new
+            self(tensors, outs)
+            bound = self._gemm.bound_for(tensors + outs, repeats) if repeats else None
+            return self._repeat_of(bound) if bound else self._long_way
+        if bound.launch is None:
+            return self.on_torch(tensors, outs)
+        (repeat := self._repeat_of(bound))(*given, out=out)
+        return repeat
+
+    def _repeat_of(self, bound: Bound) -> Repeat:
+        if bound.launch is None:
+            return self._again_on_torch
+        return on_kernel(bound, self._arguments, self._scalars, self._long_way)
+
+    def _long_way(self, *given: Tensor, out: Tensor) -> None:
+        self(given[: self._arguments], (out, *given[self._arguments :]))
+
+    def _again_on_torch(self, *given: Tensor, out: Tensor) -> None:
+        self.on_torch(given[: self._arguments], (out, *given[self._arguments :]))
 
 
 _runners: dict[str, Runner] = {}
 
 
-def run(
-    *tensors: Tensor, gemm: str, out: Tensor, alike: list[Repeat] | None = None, repeats: int = 0
-) -> None:
+def run(*tensors: Tensor, gemm: str, out: Tensor, repeats: int = 0) -> Repeat:
     """A second output comes as the last of the tensors.
 
-    Calls that differ only in their tensors' addresses share `alike`, a new list in each run of the graph.
-    The first of them says how many `repeats` follow. One that goes the long way, as where its layout is new
-    or only the first's A needs a gradient, becomes the model for the rest.
+    So many `repeats` follow in this run of the graph, and differ only in their tensors' addresses. They call
+    what this returns.
     """
-    runner = _runners.get(gemm) or _first_call(gemm, out.device)
-    tensors, outs = (tensors[:-1], (out, tensors[-1])) if runner.has_second_output else (tensors, (out,))
-    if repeats and alike is not None and (again := runner.repeat(tensors, outs, 1 + repeats)):
-        alike[:], repeats = [again], 0
-    if alike and alike[0](tensors, outs):
-        return
-    runner(tensors, outs)
-    if alike is not None and (repeats or alike) and (again := runner.repeat(tensors, outs, repeats)):
-        alike[:] = [again]
+    return (_runners.get(gemm) or _first_call(gemm, out.device)).first(tensors, out, repeats)
 
 
 def _first_call(text: str, where: torch.device) -> Runner:

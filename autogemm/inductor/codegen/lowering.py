@@ -5,7 +5,6 @@ from collections.abc import MutableMapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sympy import Symbol
 from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.lowering import empty_strided, lowerings
@@ -22,8 +21,8 @@ CALL_NAME = "extern_kernels.autogemm"
 
 _MOST_ROWS_TO_STREAM = 128
 _fenced: MutableMapping[object, set[object]] = weakref.WeakKeyDictionary()  # devices, by wrapper
-# By wrapper and layout: the keywords of the first call, and the name of the list that it shares.
-_firsts: MutableMapping[object, dict[object, tuple[dict[str, Any], Symbol]]] = weakref.WeakKeyDictionary()
+# By wrapper and layout: the first call, and the name of what it returns for its repeats.
+_firsts: MutableMapping[object, dict[object, tuple["ExternCall", str]]] = weakref.WeakKeyDictionary()
 
 
 def realized(operand: Any) -> Any:
@@ -53,22 +52,21 @@ class ExternCall(ir.ExternKernelOut):
         while hasattr(outermost, "parent_wrapper"):
             outermost = outermost.parent_wrapper
         outermost.add_import_once("import autogemm")
+        self.python_kernel_name = CALL_NAME
         self.kwargs = {"gemm": str(replace(self._call, order=self._order(wrapper)))}
         self._join_alike(wrapper)
         super().codegen(wrapper)
 
     def _join_alike(self, wrapper: Any) -> None:
-        """Inductor reads a call's keywords only once all lines are known, so the first's can still change."""
+        """Inductor writes a call only once all lines are known, so the first's can still change."""
         layouts = (x.get_layout() for x in (*self._operands, self))
         key = V.graph.name, self.kwargs["gemm"], *((x.device, x.dtype, *x.size, *x.stride) for x in layouts)
         firsts = _firsts.setdefault(wrapper, {})
-        if key not in firsts:
-            firsts[key] = self.kwargs, Symbol(f"alike{len(firsts)}")
-            wrapper.writeline(f"{firsts[key][1]} = []")
-        else:
-            first, name = firsts[key]
-            self.kwargs["alike"] = first["alike"] = name
-            first["repeats"] = first.get("repeats", 0) + 1
+        first, name = firsts.setdefault(key, (self, f"gemm{len(firsts)}"))
+        if first is not self:
+            first.python_kernel_name = f"{name} = {CALL_NAME}"
+            first.kwargs["repeats"] = first.kwargs.get("repeats", 0) + 1
+            self.python_kernel_name, self.kwargs = name, {}
 
     def _order(self, wrapper: object) -> LaunchOrder | None:
         module: Any = V.graph.module

@@ -1,4 +1,7 @@
-"""The calls of a GEMM in one run of a graph. A model's layers repeat it, and need no look-up each."""
+"""The calls of a GEMM in one run of a graph. A model's layers repeat it, and need no look-up each.
+
+Inductor has laid their tensors out alike, and is trusted in that, as its own kernels trust it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,32 +9,42 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from autogemm.errors import LaunchError
-from autogemm.runtime import host, journal
+from autogemm.problem.signature import Signature
+from autogemm.runtime import journal, stock
 from autogemm.runtime.routes import Bound
 
-# Takes the tensors and the outputs. False where it has done nothing, and the long way must be taken.
-Repeat = Callable[[Sequence[Tensor], Sequence[Tensor]], bool]
+# Takes what generated code passes: the tensors, any second output after them, and `out`.
+Repeat = Callable[..., object]
 
 _address = Tensor.data_ptr
 
 
-def repeated_launch(bound: Bound, given: Sequence[Tensor], scalars: Sequence[float]) -> Repeat:
-    """Launches the kernel of `bound` on tensors and outputs that are just like those `given`."""
-    (is_alike, _), launch, saved_us = host.exact_guards(given), bound.launch, bound.saved_us
+def on_kernel(bound: Bound, arguments: int, scalars: Sequence[float], long_way: Repeat) -> Repeat:
+    """Launches the kernel of `bound`, which takes so many arguments before its outputs."""
+    launch, saved_us = bound.launch, bound.saved_us
     assert launch
 
-    def on_kernel(tensors: Sequence[Tensor], outs: Sequence[Tensor]) -> bool:
-        given = (*tensors, *outs)
-        if not is_alike(*given):
-            return False
-        pointers = list(map(_address, given))
-        if math.gcd(16, *pointers) != 16 or 0 in pointers:
-            return False
-        try:
-            launch(pointers, scalars)
-        except LaunchError:  # the long way retires the kernel
-            return False
-        journal.totals.saved_us += saved_us
-        return True
+    def repeat(*tensors: Tensor, out: Tensor) -> None:
+        pointers = list(map(_address, tensors))
+        pointers.insert(arguments, _address(out))
+        if math.gcd(16, *pointers) == 16 and 0 not in pointers:
+            try:
+                launch(pointers, scalars)
+            except LaunchError:
+                pass  # the long way retires the kernel
+            else:
+                journal.totals.saved_us += saved_us
+                return
+        long_way(*tensors, out=out)
 
-    return on_kernel
+    return repeat
+
+
+def stocks_call(signature: Signature) -> Repeat | None:
+    """What stock code would call, for a layer's GEMM whose like `Fallback.in_place` has written."""
+    calls: dict[str, Repeat] = {"": stock.mm, "acc + row0": _add_bias}
+    return calls.get(signature.epilogue) if signature.b_count == 1 else None
+
+
+def _add_bias(a: Tensor, b: Tensor, bias: Tensor, out: Tensor) -> None:
+    stock.addmm(bias, a, b, out=out)

@@ -1,7 +1,8 @@
 """The changes that we make to a graph. Each adds its nodes first, so a failure leaves the graph whole."""
 
+import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -63,6 +64,14 @@ class Rewriter(AbstractContextManager["Rewriter"]):
             piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
             new[node] = self._add(piece, origin)
         self._replaced |= new
+
+    def join(self, cats: Sequence[Node]) -> None:
+        """Vectors that `vectors.find` has grouped. Inductor's own code would copy each part by itself."""
+        whole = self._add(Lazy(aten.cat.default, [part for cat in cats for part in cat.args[0]]), cats[0])  # type: ignore[union-attr]
+        whole.meta["should_fallback"] = True
+        ends = itertools.accumulate((int(value(cat).numel()) for cat in cats), initial=0)
+        for cat, (start, stop) in zip(cats, itertools.pairwise(ends), strict=True):
+            self._replaced[cat] = self._add(Lazy(aten.slice.Tensor, whole, 0, start, stop), cat)
 
     def to_reduction(self, node: Node) -> None:
         """An mm or a bmm, as Inductor itself would have decomposed it."""

@@ -27,11 +27,11 @@ def _join(selector: ModuleType) -> None:
 
         return stock.offer(choices)
 
-    def first_call(*tensors: Any, **keywords: Any) -> None:
+    def first_call(*tensors: Any, **keywords: Any) -> Any:
         from autogemm.inductor.codegen.call import run
 
         selector.extern_kernels.autogemm = run
-        run(*tensors, **keywords)
+        return run(*tensors, **keywords)
 
     try:
         selector.extern_kernels.autogemm = first_call

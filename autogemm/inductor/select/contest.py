@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from autogemm.cache import store
+from autogemm.cache import lookup, store
 from autogemm.cache.races import FUSED, REDUCTION, UNFUSED, Times
 from autogemm.device import Device
 from autogemm.inductor import tuning, values
@@ -102,7 +102,8 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or _races_stock(fusion)):
         return UNFUSED
     is_fusion = fusion.site != fusion.products[0]
-    names = [FUSED] * (is_fusion and own != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
+    may_fuse = is_fusion and own != "torch" and _outlasts_its_size(fusion, device)
+    names = [FUSED] * may_fuse + [UNFUSED] + [REDUCTION] * may_reduce
 
     def key(kernels: Sequence[str | None], has_tail: bool = fusion.has_own_kernel) -> object:
         return names, [own, *kernels], [str(call.problem) for call in plain], has_tail
@@ -138,7 +139,16 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
 def recalled(fusion: Fusion, device: Device) -> str | None:
     """For a dynamic size: the verdict of this fusion's first race, whatever size that had."""
     times = _first_race(fusion, device) if fusion.call.dynamic else None
-    return _best(times) if times else None
+    return (_best(times) if _outlasts_its_size(fusion, device) else UNFUSED) if times else None
+
+
+def _outlasts_its_size(fusion: Fusion, device: Device) -> bool:
+    """A library's kernel leads at lone sizes, and is lent to no others. There torch would run the steps."""
+    problem = fusion.call.problem
+    if not (fusion.call.dynamic and is_near_torch(problem) and tuning.hurries()):
+        return True
+    nearest = lookup.any_size(device.model, problem)
+    return nearest is None or nearest.winner.binary is not None
 
 
 def name_of(fusion: Fusion) -> str:

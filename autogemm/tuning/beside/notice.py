@@ -39,4 +39,4 @@ def announced(jobs: Sequence[Span], why: str) -> Iterator[Callable[[Any], None]]
     finally:
         if clear:
             print(clear, end="", file=stream, flush=True)
-    logger().info("tuned %d problems in %.1f s", len(jobs), time.monotonic() - start)
+    logger().info("waited %.1f s for %d problems", time.monotonic() - start, len(jobs))
