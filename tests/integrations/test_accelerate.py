@@ -1,6 +1,7 @@
 """`accelerate` on plain weights, with the planted family's real kernels."""
 
 import copy
+import functools
 import io
 
 import peft
@@ -114,6 +115,21 @@ def test_lora_trains_and_merges(adapters_first, kernels):
     assert ops(kernels) == ["matmul"] * 15
     torch.testing.assert_close(gradients(model), gradients(stock), **CLOSE)
     torch.testing.assert_close(logits(model.merge_and_unload()), logits(stock), **CLOSE)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_modules_whose_forward_has_no_name_stay_as_they_are():
+    class Partial(nn.Module):
+        forward = functools.partial(torch.relu)
+
+    x, compiled = (
+        torch.randn(3, 8),
+        [torch.jit.script(nn.Linear(8, 8)), torch.jit.trace(nn.Tanh(), torch.ones(8))],
+    )
+    model = nn.Sequential(*compiled, Partial(), nn.Linear(8, 8))
+    expected = model(x)
+    assert [*autogemm.accelerate(model).changed] == ["3"]
+    torch.testing.assert_close(model(x), expected)
 
 
 def test_copies_and_saved_forms_are_whole_and_apart(kernels, tmp_path):

@@ -10,6 +10,7 @@ import torch
 from closeness import error
 from peft.tuners import lora
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.pytorch_utils import Conv1D
 
@@ -118,6 +119,12 @@ CHANGES = {
     "merged": lambda model: model.merge_adapter(),
     "two adapters": second_adapter,
     "a scale in a tensor": lambda model: layer_of(model).scaling.update(default=torch.tensor(3.0)),
+    "a backward hook": lambda model: layer_of(model).base_layer.register_full_backward_hook(
+        lambda _, grads, __: (grads[0] * 2,)
+    ),
+    "a parametrized base": lambda model: parametrize.register_parametrization(
+        layer_of(model).base_layer, "weight", nn.Dropout(0.3)
+    ),
     **{f"a hook on {name}": doubled(name) for name in ("base_layer", "lora_A.default", "lora_B.default")},
 }
 
@@ -185,8 +192,16 @@ def test_checkpoints_repeat_the_bits(sort, where):
     torch.testing.assert_close(gradients(True), gradients(False), rtol=tolerance, atol=tolerance)
 
 
-def test_its_output_can_be_changed_in_place(where):
-    assert_agree(twins(where), call=lambda model, x: model(x).mul_(2).relu_())
+@pytest.mark.parametrize("shape", [(3, 5, 128), (7, 128)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_its_output_is_no_view_and_can_be_changed_in_place(is_transposed, shape, where):
+    def call(model, x):
+        y = model(x)
+        assert not y._is_view()
+        return y.mul_(2).relu_()
+
+    models = twins(where, base=Conv1D(64, 128), fan_in_fan_out=True) if is_transposed else twins(where)
+    assert_agree(models, call=call, shape=shape)
 
 
 def test_it_is_pickled_and_compiled_whole(where, fused):

@@ -115,10 +115,10 @@ def _take(module: nn.Module, dtype: torch.dtype | None) -> None:
 
 
 def _mixin_for(module: nn.Module) -> type[nn.Module] | None:
-    forward = type(module).forward
+    forward = getattr(type(module), "forward", None)
     if forward is nn.Linear.forward:
         return layers.Linear
-    if (forward.__module__, forward.__qualname__) == ("transformers.pytorch_utils", "Conv1D.forward"):
+    if layers.forward_name(module) == "transformers.pytorch_utils.Conv1D.forward":
         return layers.Transposed
     if getattr(forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
         return None

@@ -1,5 +1,6 @@
 """PEFT's LoRA layers. PEFT writes an adapter's product, scales it and adds it, in three passes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _KNOWN = {
     *("base_layer", "lora_A", "lora_B", "lora_dropout", "scaling"),
     *("_cast_input_dtype", "weight", "dtype", "to"),
 }
+_unsafe_view: Callable[..., Tensor] = torch.ops.aten._unsafe_view.default
 
 
 class Adapted(layers.Mixin):
@@ -36,10 +38,9 @@ class Adapted(layers.Mixin):
 
 def fuse(module: nn.Module) -> bool:
     """Tells whether it is a LoRA layer over one of ours, and so is `Adapted` now."""
-    forward: Any = type(module).forward
     if (
-        (forward.__module__, forward.__qualname__) == ("peft.tuners.lora.layer", "Linear.forward")
-        and _KNOWN.issuperset(forward.__code__.co_names)
+        layers.forward_name(module) == "peft.tuners.lora.layer.Linear.forward"
+        and _KNOWN.issuperset(type(module).forward.__code__.co_names)
         and isinstance(module.base_layer, layers.Linear)
         and not layers.has_replaced_forward(module)
     ):
@@ -91,7 +92,7 @@ def _adapt(layer: Any, x: Tensor) -> Tensor | None:
         y.addmm_(hidden, (up if up.dtype is y.dtype else up.to(y.dtype)).t(), alpha=scale)
     else:  # fp32 adapters on a 16-bit model
         y.add_(stock.linear(hidden, up), alpha=scale)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+    return _unsafe_view(y, (*x.shape[:-1], y.shape[1]))  # FSDP2 and checkpoints refuse writes to a true view
 
 
 def _matrix(holder: nn.Module, name: str) -> Tensor | None:
@@ -105,5 +106,5 @@ def _makes_its_output(base: nn.Module) -> bool:
     """Whether nothing else sees its input's shape, or keeps what it returns."""
     if not isinstance(base, layers.Linear) or is_watched(base):
         return False
-    weight = base.operands()[0]
+    weight = base._parameters.get("weight")
     return type(weight) in PLAIN or isinstance(weight, PackedTensor)

@@ -178,10 +178,18 @@ def become(module: nn.Module, mixin: type, base: type | None = None) -> None:
             vars(module)["_old_forward"] = type(module).forward.__get__(module)
 
 
+def forward_name(module: nn.Module) -> str:
+    """The full name of its class's forward. A scripted module's has none, nor has a `partial`."""
+    forward = getattr(type(module), "forward", None)
+    return ".".join(getattr(forward, name, "") for name in ("__module__", "__qualname__"))
+
+
 def has_replaced_forward(module: nn.Module) -> bool:
     own = vars(module)
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+    return forward is not None and getattr(forward, "__func__", None) is not getattr(
+        type(module), "forward", ()
+    )
 
 
 def _derived(mixin: type, base: Any) -> type[nn.Module]:
@@ -259,7 +267,11 @@ def is_watched(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
         or "forward" in module.__dict__
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
     )
