@@ -111,6 +111,25 @@ def test_a_block_is_fused_and_replays_as_a_cuda_graph(fastest):
         assert_near(compiled(*args), block(*args))
 
 
+@torch.no_grad()
+def test_layers_share_their_look_ups_and_the_launch_that_joins_their_biases(fastest, launches):
+    def attend(x, *layers):
+        for layer in layers:
+            q, k, v = (F.linear(x, *each) for each in layer)
+            x = F.layer_norm(q * k + v, (1024,))
+        return x
+
+    fastest(contest.FUSED)
+    layers, x = [[(weight(1024, 1024), randn(1024)) for _ in range(3)] for _ in range(3)], randn(40, 1024)
+    torch._dynamo.mark_dynamic(x, 0)
+    compiled, code = check(attend, x, *layers)
+    assert "aten.cat.default([" in code and "repeats=" in code
+    launches.clear()
+    for m in (39, 38, 37):
+        assert_near(compiled(x := randn(m, 1024), *layers), attend(x, *layers))
+    assert [problem.m for problem in launches] == [39] * 3 + [38] * 3 + [37] * 3
+
+
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):
     races = fastest(contest.REDUCTION)
     _, code = check(F.linear, randn(1, 1024), weight(1024, 1024), mode="max-autotune-no-cudagraphs")

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import LARGE, OURS, K, M, check, check_gradients, tensors
+from torch._inductor import config
 from torch.utils.checkpoint import checkpoint
 
 import autogemm
@@ -92,6 +93,12 @@ def test_gemms_with_another_stride_or_size_share_nothing():
         torch._dynamo.mark_dynamic(each, 0)
     code = check(function, x, y, *weights)
     assert code.count(OURS) == 3 and "repeats=" not in code
+
+
+@pytest.mark.skipif(not hasattr(config.trace, "provenance_tracking_to_timeline"), reason="a later torch's")
+def test_a_timeline_that_wraps_each_call_gets_no_repeats():
+    with config.patch({"trace.provenance_tracking_to_timeline": True}):
+        assert "repeats=" not in check(stack, *operands())
 
 
 def test_fusions_with_two_outputs_repeat_in_both_passes(fastest, launches):

@@ -147,6 +147,10 @@ def test_many_dynamic_rows_keep_no_fusion_that_a_library_won(
         torch.testing.assert_close(y, F.linear(x, w, b).relu())
         assert ("relu(acc" in code[-1]) == (m == 6 or not is_a_librarys)
 
+    monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 64)
+    torch._dynamo.reset()
+    assert "relu(acc" in run_and_get_code(compiled, x)[1][-1]
+
 
 def test_a_fusions_gain_is_over_the_code_that_it_replaced(monkeypatch):
     monkeypatch.setattr(race, "measure", lambda *_: {contest.FUSED: 10.0, contest.UNFUSED: 12.5})

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch._inductor import ir
+from torch._inductor import config, ir
 from torch._inductor.lowering import empty_strided, lowerings
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
@@ -54,7 +54,8 @@ class ExternCall(ir.ExternKernelOut):
         outermost.add_import_once("import autogemm")
         self.python_kernel_name = CALL_NAME
         self.kwargs = {"gemm": str(replace(self._call, order=self._order(wrapper)))}
-        self._join_alike(wrapper)
+        if not getattr(config.trace, "provenance_tracking_to_timeline", False):  # it wraps each call by name
+            self._join_alike(wrapper)
         super().codegen(wrapper)
 
     def _join_alike(self, wrapper: Any) -> None:

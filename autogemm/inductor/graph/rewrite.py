@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -67,7 +67,10 @@ class Rewriter(AbstractContextManager["Rewriter"]):
 
     def join(self, cats: Sequence[Node]) -> None:
         """Vectors that `vectors.find` has grouped. Inductor's own code would copy each part by itself."""
-        whole = self._add(Lazy(aten.cat.default, [part for cat in cats for part in cat.args[0]]), cats[0])  # type: ignore[union-attr]
+        parts = [part for cat in cats for part in cast(Sequence[Node], cat.args[0])]
+        for part in (part for part in parts if part.op != "placeholder"):
+            cats[0].prepend(part)  # or the first layer would wait for the last's
+        whole = self._add(Lazy(aten.cat.default, parts), cats[0])
         whole.meta["should_fallback"] = True
         ends = itertools.accumulate((int(value(cat).numel()) for cat in cats), initial=0)
         for cat, (start, stop) in zip(cats, itertools.pairwise(ends), strict=True):

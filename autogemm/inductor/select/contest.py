@@ -102,8 +102,9 @@ def winner(fusion: Fusion, device: Device, may_reduce: bool) -> str:
     if own is None or len(theirs) < len(fusion.products) or not (all(theirs) or _races_stock(fusion)):
         return UNFUSED
     is_fusion = fusion.site != fusion.products[0]
-    may_fuse = is_fusion and own != "torch" and _outlasts_its_size(fusion, device)
-    names = [FUSED] * may_fuse + [UNFUSED] + [REDUCTION] * may_reduce
+    if is_fusion and not _outlasts_its_size(fusion, device):  # which is no verdict on its other sizes
+        return UNFUSED
+    names = [FUSED] * (is_fusion and own != "torch") + [UNFUSED] + [REDUCTION] * may_reduce
 
     def key(kernels: Sequence[str | None], has_tail: bool = fusion.has_own_kernel) -> object:
         return names, [own, *kernels], [str(call.problem) for call in plain], has_tail
