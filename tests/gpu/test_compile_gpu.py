@@ -116,7 +116,7 @@ def test_layers_share_their_look_ups_and_the_launch_that_joins_their_biases(fast
     def attend(x, *layers):
         for layer in layers:
             q, k, v = (F.linear(x, *each) for each in layer)
-            x = F.layer_norm(q * k + v, (1024,))
+            x = F.layer_norm(q.softmax(1) + k.roll(1, 1) + v.flip(1), (1024,))
         return x
 
     fastest(contest.FUSED)
