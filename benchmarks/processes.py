@@ -39,8 +39,9 @@ def in_turns(commands: Sequence[Command]) -> list[float]:
             for place, (words, environment) in enumerate(commands):
                 start = time.perf_counter()
                 if place not in processes:
+                    # In our session, so that the kernel ends a stopped one if we are killed
                     processes[place] = subprocess.Popen(
-                        words, env=environment, stdout=subprocess.DEVNULL, start_new_session=True
+                        words, env=environment, stdout=subprocess.DEVNULL, process_group=0
                     )
                 elif processes[place].returncode is not None:
                     continue
