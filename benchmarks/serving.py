@@ -43,6 +43,7 @@ MODELS = {
     "int4": DENSE | {"quantization_config": INT4},
     "fp8": DENSE | {"quantization_config": FP8},
     "experts": EXPERTS,
+    "int4-experts": EXPERTS | {"quantization_config": INT4},
     "fp8-experts": EXPERTS | {"quantization_config": FP8 | {"weight_block_size": [128, 128]}},
 }
 # Requests at once, the tokens of each prompt, and those that each generates.

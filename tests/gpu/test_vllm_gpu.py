@@ -9,7 +9,7 @@ import torch
 from children import output_of, start
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
 from tiny_models import build, tokens
-from vllm_checkpoints import fp8_experts
+from vllm_checkpoints import fp8_experts, gpt_oss, packed_experts
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
@@ -26,12 +26,12 @@ PRIVATE = {
 ENGINE = """
 import json, sys
 import autogemm
-from autogemm.integrations.vllm import packed, rivals
+from autogemm.integrations.vllm import repacking, rivals
 from autogemm.runtime import serving
 from vllm import LLM, SamplingParams
 
 rivals.MARGIN = 0  # ours runs wherever it gives vLLM's values
-rivals.warn_once = packed.warn_once = sys.exit  # and no layer is left to vLLM
+rivals.warn_once = repacking.warn_once = sys.exit  # and no layer is left to vLLM
 folder, is_ours, ids, options = json.loads(sys.argv[1])
 llm = LLM(
     folder, skip_tokenizer_init=True, max_model_len=32, max_num_batched_tokens=32, max_num_seqs=16,
@@ -64,6 +64,8 @@ def plain(folder, kind):
         (compressed_checkpoint, "MXFP4A16", "mxfp4"),
         (compressed_checkpoint, "FP8_DYNAMIC", "e4m3"),
         *((fp8_experts, scheme, "e4m3 rcr grouped_mm") for scheme in ("tensor", "fixed", "row", "block")),
+        *((packed_experts, scheme, "grouped_mm") for scheme in ("gptq", "awq", "W4A16", "MXFP4A16")),
+        (gpt_oss, "mxfp4", "grouped_mm"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )

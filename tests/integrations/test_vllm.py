@@ -13,9 +13,10 @@ import torch
 from children import output_of, start
 from command_line import contents, python, run
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
-from vllm_checkpoints import fp8_experts
+from vllm_checkpoints import fp8_experts, gpt_oss, packed_experts
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+IS_THERE = importlib.util.find_spec("vllm") is not None
+pytestmark = pytest.mark.skipif(not IS_THERE, reason="needs vLLM")
 
 PRIVATE = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -26,9 +27,11 @@ PRIVATE = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
-WORKER, WITH_EXPERTS = (
-    Path(tiny_models.__file__).with_name(name).read_text() for name in ("vllm_worker.py", "vllm_experts.py")
+WORKER, WITH_EXPERTS, WITH_PACKED_EXPERTS = (
+    Path(tiny_models.__file__).with_name(f"vllm_{name}.py").read_text()
+    for name in ("worker", "experts", "packed_experts")
 )
+IS_OLDEST = IS_THERE and importlib.metadata.version("vllm").startswith("0.26.")
 ON, ROUNDING = {"autogemm": True}, 0.03
 ENGINE = """
     --worker-extension-cls vllm_engine.StandIns --skip-tokenizer-init --dtype float32 --max-model-len 16
@@ -123,6 +126,27 @@ def test_fp8_experts_from_vllms_loader_give_its_kernels_values(scheme, backend, 
     assert served["error"] < 2 * ROUNDING and served["apart"] < 2 * ROUNDING
 
 
+def test_each_format_of_experts_is_read_from_vllms_loader_and_packed_for_us(serve, checkpoint):
+    writers = dict.fromkeys(("gptq", "awq", "W4A16", "W4A16_ASYM", "MXFP4A16"), packed_experts) | {
+        "mxfp4": gpt_oss
+    }
+    if IS_OLDEST:  # which has only Marlin for it
+        del writers["MXFP4A16"]
+    models = [{"folder": checkpoint(x, lambda folder, x=x: writers[x](folder, x))} for x in writers]
+    served = serve(*models, worker=WITH_PACKED_EXPERTS)
+    found = {name: (x["packed"], x["error"] < ROUNDING) for name, x in zip(writers, served, strict=True)}
+    assert found == dict.fromkeys(writers, (2, True))
+
+
+@pytest.mark.parametrize("ours_win", [True, False])
+def test_other_weights_load_into_experts_of_either_packing(ours_win, serve, checkpoint):
+    first = checkpoint("first", lambda folder: packed_experts(folder, "W4A16_ASYM"))
+    second = checkpoint("second", lambda folder: packed_experts(folder, "W4A16_ASYM", initializer_range=0.04))
+    model = {"folder": first, "reload": second, "ours_win": ours_win}
+    (served,) = serve(model, worker=WITH_PACKED_EXPERTS)
+    assert served["packed"] == 2 * ours_win and served["error"] < ROUNDING
+
+
 def test_a_graph_of_one_packing_never_runs_on_the_other(serve, checkpoint, empty_cache):
     model = {"folder": checkpoint("int4", WRITERS["gptq"]), "extra": ON, "dtype": "bfloat16"}
     for ours_win in (False, True):
@@ -140,8 +164,16 @@ def test_other_weights_load_into_our_packing(serve, checkpoint):
     assert served["packed"] == 8 and served["error"] < ROUNDING
 
 
+def test_an_engine_that_must_reload_in_place_keeps_vllms_packing(serve, checkpoint):
+    if IS_OLDEST:
+        pytest.skip("it always reloads by layers")
+    model = {"folder": checkpoint("int4", WRITERS["W4A16"]), "extra": ON, "dtype": "bfloat16"}
+    (served,) = serve(model, VLLM_RELOAD_MODE="direct")
+    assert served["packed"] == 0 and served["error"] < ROUNDING
+
+
 def test_activation_order_is_read(serve, checkpoint):
-    if not importlib.metadata.version("vllm").startswith("0.26."):
+    if not IS_OLDEST:
         pytest.skip("later releases have dropped it")
     folder = checkpoint("reordered", lambda folder: written_checkpoint(folder, "gptq", desc_act=True))
     (served,) = serve({"folder": folder, "extra": ON, "dtype": "bfloat16"})
@@ -169,7 +201,7 @@ def test_under_batch_invariance_a_layer_with_no_kernel_of_ours_stays_vllms(serve
 def test_a_bundle_from_tune_leaves_the_engine_nothing_to_tune_or_race(
     planted, empty_cache, checkpoint, tmp_path
 ):
-    if importlib.metadata.version("vllm").startswith("0.26."):
+    if IS_OLDEST:
         pytest.skip("its whole engine does not start on a CPU")
     command = "-m", "autogemm", "tune", checkpoint("plain", unquantized), "--vllm", "--", *ENGINE.split()
 

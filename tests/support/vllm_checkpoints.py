@@ -1,9 +1,10 @@
-"""Writes a small Mixtral whose experts alone are in fp8, in the formats that vLLM reads."""
+"""Writes small models whose experts alone are quantized, in the formats that vLLM reads."""
 
-import json
+import copy
 
 import torch
 import transformers
+from quantized_checkpoints import compress, save_quantized, written, written_scheme
 from safetensors.torch import load_file, save_file
 from tiny_models import build
 
@@ -29,11 +30,24 @@ SCHEMES = {
 }
 
 
-def fp8_experts(folder, scheme):
-    """Gives the plain model that the checkpoint stands for. No two experts' scales are alike."""
+def _tensors(folder, kind="mixtral", **changes):
+    """Two copies of a plain checkpoint's."""
     sizes = {"intermediate_size": 2 * BLOCK, "hidden_size": 2 * BLOCK, "initializer_range": 0.05}
-    build("mixtral", torch.bfloat16, **sizes).save_pretrained(folder)
-    plain, stored = (load_file(folder / "model.safetensors") for _ in range(2))
+    build(kind, torch.bfloat16, **sizes | changes).save_pretrained(folder)
+    return [copy.deepcopy(load_file(folder / "model.safetensors")) for _ in range(2)]
+
+
+def _saved(folder, plain, stored, scheme):
+    """Gives the plain model that the checkpoint stands for."""
+    save_file({name: x.contiguous() for name, x in plain.items()}, folder / "model.safetensors")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, disable_mmap=True)
+    save_quantized(folder, stored, scheme)
+    return model
+
+
+def fp8_experts(folder, scheme):
+    """No two experts' scales are alike."""
+    plain, stored = _tensors(folder)
     for name in [name for name in plain if ".experts." in name]:
         n, k = (weight := plain[name].float()).shape
         height, width = {"row": (1, k), "block": (BLOCK, BLOCK)}.get(scheme, (n, k))
@@ -49,9 +63,41 @@ def fp8_experts(folder, scheme):
         stored[name + "_scale" + "_inv" * (scheme == "block")] = scales.view(shape)
         if scheme == "fixed":
             stored[name.replace("weight", "input_scale")] = torch.tensor(LARGEST_INPUT / LARGEST)
-    save_file(plain, folder / "model.safetensors")
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, disable_mmap=True)
-    save_file(stored, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": SCHEMES[scheme]}))
-    return model
+    return _saved(folder, plain, stored, SCHEMES[scheme])
+
+
+def _compressed(weight, scheme):
+    """Its tensors as compressed-tensors writes them, their values, and the scheme."""
+    holder = torch.nn.Sequential(torch.nn.Linear(*weight.shape[::-1], bias=False, dtype=weight.dtype))
+    holder[0].weight.data.copy_(weight)
+    config = compress(holder, plain := copy.deepcopy(holder).float(), scheme).quantization_config
+    return holder[0].state_dict(), plain[0].weight.data, config.model_dump(mode="json")
+
+
+def packed_experts(folder, scheme, **changes):
+    """In "gptq", "awq", or one of compressed-tensors' presets."""
+    plain, stored = _tensors(folder, **{"intermediate_size": BLOCK} | changes)
+    for name in [name for name in plain if ".experts." in name]:
+        if scheme in ("gptq", "awq"):
+            tensors, plain[name] = written(stored.pop(name), scheme)
+            config = written_scheme(scheme) | {"modules_to_not_convert": ["self_attn", "gate"]}
+        else:
+            tensors, plain[name], config = _compressed(stored.pop(name), scheme)
+            config["ignore"] = SCHEMES["row"]["ignore"]
+        stored |= {name.removesuffix("weight") + key: x for key, x in tensors.items()}
+    return _saved(folder, plain, stored, config)
+
+
+def gpt_oss(folder, method):
+    """As OpenAI's are. vLLM's kernels pad its width, many of its gates are clamped, and no choice can tie."""
+    sizes = {"intermediate_size": 192, "hidden_size": 192, "head_dim": 64, "num_experts_per_tok": 4}
+    plain, stored = _tensors(folder, "gpt_oss", **sizes)
+    for name in [name for name in plain if name.endswith(("gate_up_proj", "down_proj"))]:
+        weight = stored.pop(name).mT * (6 if "gate_up" in name else 0.1)
+        tensors, values, _ = _compressed(weight.flatten(0, 1), "MXFP4A16")
+        plain[name], rows = values.view(weight.shape).mT, weight.shape[:2]
+        stored[f"{name}_blocks"] = tensors["weight_packed"].view(*rows, -1, 16)
+        stored[f"{name}_scales"] = tensors["weight_scale"].view(*rows, -1)
+    for name in [name for name in plain if name.endswith("sinks")]:  # which vllm_worker's attention lacks
+        plain[name].fill_(-100), stored[name].fill_(-100)
+    return _saved(folder, plain, stored, {"quant_method": method})

@@ -26,7 +26,7 @@ from vllm.model_executor.kernels import linear  # noqa: E402
 from autogemm import families  # noqa: E402
 from autogemm.cache import lookup  # noqa: E402
 from autogemm.inductor.select import contest, race  # noqa: E402
-from autogemm.integrations.vllm import engine, experts, packed, scaled  # noqa: E402
+from autogemm.integrations.vllm import engine, experts, repacking, scaled  # noqa: E402
 from autogemm.runtime import dispatch, launchers  # noqa: E402
 from autogemm.tuning import api, awaited, client  # noqa: E402
 
@@ -154,7 +154,7 @@ def serve(
         step(7, 7), step(1, 1)
     counts = [[problem.op for problem in launched].count(op) for op in ("matmul", "gated_linear")]
     assert len(tunings) == len(tuned), "a request has tuned"
-    found = {"error": max(errors), "launches": counts, "tuned": tuned, "packed": len(packed.taken(model))}
+    found = {"error": max(errors), "launches": counts, "tuned": tuned, "packed": len(repacking.taken(model))}
     return found | {
         "invariant": sum(x.batch_invariant for x in launched),
         "switches": any(x.install.cache_info().currsize for x in (scaled, experts)),
@@ -167,9 +167,12 @@ def load_again(model, folder, config):
     from vllm.model_executor.model_loader import reload
 
     addresses = [each.data_ptr() for each in model.parameters()]
-    reload.initialize_layerwise_reload(model)
+    getattr(reload, "start_reload", reload.initialize_layerwise_reload)(model)
     model.load_weights(load_file(f"{folder}/model.safetensors").items())
-    reload.finalize_layerwise_reload(model, config.model_config)
+    if hasattr(reload, "finish_reload"):  # after 0.26
+        reload.finish_reload(model, config.model_config, torch.device("cpu"))
+    else:
+        reload.finalize_layerwise_reload(model, config.model_config)
     assert addresses == [each.data_ptr() for each in model.parameters()]
 
 

@@ -4,7 +4,7 @@ engine    a worker's start, within which all tuning happens
 compiling our pass, among vLLM's
 rivals    checks and races a call of ours against vLLM's own kernel
 plain     unquantized linear layers
-packed    linear layers with quantized weights and 16-bit activations
+repacking chooses whose kernels a quantized weight is packed for, in packed and packed_experts
 scaled    fp8 products
 experts   experts in 16 bits, and by way of scaled_experts in fp8
 ahead     a start that serves nothing, for `autogemm tune --vllm`
@@ -41,25 +41,39 @@ def _wrap_loader(module: ModuleType) -> None:
             return theirs(self, vllm_config, *args, **kwargs)
         from vllm import envs
 
-        from autogemm.integrations.vllm import compiling, engine, experts, packed, plain, scaled
+        from autogemm.integrations.vllm import (
+            compiling,
+            engine,
+            experts,
+            packed,
+            packed_experts,
+            plain,
+            repacking,
+            scaled,
+        )
 
         def process(model: Any, *rest: Any, theirs: Any = module.process_weights_after_loading) -> None:
-            packed.offer(model)
+            if getattr(envs, "VLLM_RELOAD_MODE", None) != "direct":
+                packed.offer(model)
+                if takes_experts:
+                    packed_experts.offer(model)
             theirs(model, *rest)
+            repacking.forbid_direct_reloads(model)
 
         engine.begin(vllm_config, is_invariant := envs.VLLM_BATCH_INVARIANT)
+        takes_experts = not (is_invariant or vllm_config.lora_config)  # vLLM's kernels apply the adapters
         if not is_invariant:  # nothing is fused in that mode, and vLLM's other GEMMs keep its promise
             compiling.add_pass(vllm_config.compilation_config.inductor_compile_config)
         with patching.attribute(module, "process_weights_after_loading", process):
             model = theirs(self, vllm_config, *args, **kwargs)
         if is_invariant:
-            compiling.add_to_key(vllm_config, packed.taken(model) + plain.take_invariant(model))
+            compiling.add_to_key(vllm_config, repacking.taken(model) + plain.take_invariant(model))
             warn_once("VLLM_BATCH_INVARIANT leaves fp8 and experts to vLLM: ours serve only some sizes")
             return model
-        compiling.add_to_key(vllm_config, packed.taken(model))
+        compiling.add_to_key(vllm_config, repacking.taken(model))
         plain.take(model)
         scaled.install()
-        if not vllm_config.lora_config:  # adapters are applied within vLLM's kernel for experts
+        if takes_experts:
             experts.install()
         return model
 

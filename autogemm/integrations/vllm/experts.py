@@ -24,7 +24,7 @@ Arguments = dict[str, Any]  # of the `apply` of vLLM's experts
 
 # By their modules. Other backends shuffle the weights, or round between the GEMMs in their own way.
 _KERNELS = {"triton_moe": "TritonExperts", "triton_cutlass_moe": "TritonOrCutlassExperts"}
-_ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # that gate, by the names that vLLM and we share
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")  # that gate, by the names that vLLM and we share
 # Values need not show these: a trainer's engine starts on tiny random weights, and gets the real ones later.
 _LACKED = operator.attrgetter(
     "quant_config.w1_bias",
@@ -76,7 +76,7 @@ def _compare(kernel: Any, theirs: Callable[..., Any], given: Arguments, device: 
 def _problem(kernel: Any, given: Arguments) -> Problem | None:
     """The first GEMM of one token. None for a layer that we lack."""
     x, weight, top = given["hidden_states"], given["w1"], given["topk_ids"].shape[1]
-    if given["activation"].value not in _ACTIVATIONS or given["apply_router_weight_on_input"]:
+    if given["activation"].value not in ACTIVATIONS or given["apply_router_weight_on_input"]:
         return None
     if any(each is not None for each in _LACKED(kernel)):
         return None
@@ -92,10 +92,21 @@ def _problem(kernel: Any, given: Arguments) -> Problem | None:
     return Problem(top, n, k, op="grouped_mm", batch=count, top=top, **sort)
 
 
-def _ours(kernel: Any, *, topk_ids: Tensor, expert_map: Tensor | None, **given: Any) -> None:
+def local_ids(ids: Tensor, expert_map: Tensor | None) -> Tensor:
     """`expert_map` gives this rank's index of each expert, or -1, which also marks padding."""
-    ids = topk_ids if topk_ids.dtype.is_signed else topk_ids.view(torch.int32)
-    ids = ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids])
+    ids = ids if ids.dtype.is_signed else ids.view(torch.int32)
+    return ids if expert_map is None else torch.where(ids < 0, -1, expert_map[ids])
+
+
+def random_routing(tokens: int, count: int, top: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
+    """Each token's weights and experts, as a router gives them. A load has changed the default dtype."""
+    scores = torch.rand(tokens, count, generator=random, device=random.device, dtype=torch.float32)
+    weights, ids = scores.topk(top)
+    return weights, ids.int()
+
+
+def _ours(kernel: Any, *, topk_ids: Tensor, expert_map: Tensor | None, **given: Any) -> None:
+    ids = local_ids(topk_ids, expert_map)
     if (x := given["hidden_states"]).dtype == scaled_experts.FP8:
         scaled_experts.run(kernel, ids, **given)
     else:
@@ -108,8 +119,7 @@ def _pair(
 ) -> Any:
     """Each copy is routed anew, and so reads other experts' weights. A start's own routing is all alike."""
     like, ids, declared = given["output"], given["topk_ids"], kernel.quant_config
-    scores = torch.rand(tokens, given["global_num_experts"], generator=random, device=like.device)
-    weights, chosen = scores.topk(ids.shape[1])
+    weights, chosen = random_routing(tokens, given["global_num_experts"], ids.shape[1], random)
     routed = {"topk_weights": weights.to(given["topk_weights"].dtype), "topk_ids": chosen.to(ids.dtype)}
     x = rivals.random_rows(tokens, given["hidden_states"].shape[1], like, random)
     inputs = given | routed | {"hidden_states": x, "expert_tokens_meta": None}

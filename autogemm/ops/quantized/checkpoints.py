@@ -37,7 +37,7 @@ def gptq(
         raise InputError(
             f"GPTQ needs 4 or 8 bits and the format gptq or gptq_v2, not {bits} and {checkpoint_format!r}"
         )
-    _require_words(qweight=qweight, qzeros=qzeros)
+    _require_words((2,), qweight=qweight, qzeros=qzeros)
     zeros = _fields(qzeros, bits) if checkpoint_format == "gptq_v2" else _first_zeros(qzeros, bits, quantizer)
     return _in_order(_fields(qweight.mT, bits), scales.mT, zeros.mT, bits, group_size, g_idx)
 
@@ -63,8 +63,8 @@ def _first_zeros(qzeros: Tensor, bits: int, quantizer: str | None) -> Tensor:
 
 
 def awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None = None) -> Encoded:
-    """From a layer's tensors in the GEMM version, in which qweight is (K, N / 8)."""
-    _require_words(qweight=qweight, qzeros=qzeros)
+    """From a layer's tensors in the GEMM version, in which qweight is (K, N / 8); or from stacks of them."""
+    _require_words((2, 3), qweight=qweight, qzeros=qzeros)
     if scales.shape[-1] != 8 * qweight.shape[-1]:
         raise InputError(
             f"qweight is {checks.shape_of(qweight)} and scales are {checks.shape_of(scales)}, "
@@ -224,10 +224,10 @@ def _in_order(
     return pack(values[..., order], group_size=size if count > 1 else None, order=moved)
 
 
-def _require_words(**named: Tensor) -> None:
+def _require_words(ranks: tuple[int, ...], **named: Tensor) -> None:
     checks.tensors(**named)
     for name, tensor in named.items():
-        if tensor.dtype != torch.int32 or tensor.dim() != 2:
+        if tensor.dtype != torch.int32 or tensor.dim() not in ranks:
             raise InputError(
                 f"{name} must be a matrix of int32, not {checks.shape_of(tensor)} of {tensor.dtype}"
             )

@@ -1,0 +1,133 @@
+"""Chooses whose kernels a layer's quantized weights are packed for.
+
+A weight is held once, so it goes to ours or to vLLM's, whichever are faster over the sizes that the engine
+captures. It is read before vLLM repacks it, while its tensors still have the checkpoint's form.
+"""
+
+import copy
+import statistics
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor, nn
+
+from autogemm.device import Device
+from autogemm.errors import InputError
+from autogemm.integrations.vllm import rivals
+from autogemm.log import warn_once
+from autogemm.ops.quantized.encoding import Encoded
+
+
+class Repacking(ABC):
+    """Stands for one layer's `process_weights_after_loading`.
+
+    vLLM calls it again for each later load into the layer, whose graphs then stay as they are.
+    """
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self.theirs, self.name, self._is_decided = layer.quant_method, name, False
+        self._twins: list[nn.Module] = []
+        layer.quant_method = copy.copy(self.theirs)  # one method may serve several layers
+        layer.quant_method.process_weights_after_loading = self
+
+    @abstractmethod
+    def read(self, layer: Any, given: dict[str, Tensor]) -> list[Encoded]:
+        """Its weights, from its parameters as they were loaded."""
+
+    @abstractmethod
+    def compare(self, layer: Any, weights: list[Encoded], device: Device) -> rivals.Speedups:
+        """Ours against vLLM's, on `twins`."""
+
+    @abstractmethod
+    def install(self, layer: Any, weights: list[Encoded]) -> None:
+        """Under the names of vLLM's parameters, which it looks for. Its others stay, and are small."""
+
+    def __call__(self, layer: Any) -> None:
+        is_decided, self._is_decided = self._is_decided, True
+        weights = (self._read(layer) if _is_ours(layer) else []) if is_decided else self._if_faster(layer)
+        if not weights:
+            type(self.theirs).process_weights_after_loading(layer.quant_method, layer)
+            return
+        packing = " and ".join(map(str, weights))
+        if (before := vars(layer).setdefault("autogemm_packing", packing)) != packing:
+            raise InputError(f"a layer that has {before} cannot load {packing}; start vLLM on these weights")
+        self.install(layer, weights)
+
+    def twins(self, layer: Any, weights: list[Encoded]) -> tuple[Any, Any]:
+        """Copies of the layer, one packed for our kernels and one for vLLM's."""
+        ours, theirs = _twin(layer, layer.quant_method), _twin(layer, self.theirs)
+        self._twins += ours, theirs
+        self.install(ours, weights)
+        theirs._parameters = {name: x if x is None else _clone(x) for name, x in theirs._parameters.items()}
+        theirs.quant_method.process_weights_after_loading(theirs)
+        return ours, theirs
+
+    def _read(self, layer: Any) -> list[Encoded]:
+        return self.read(layer, {name: each.data for name, each in layer.named_parameters(recurse=False)})
+
+    def _if_faster(self, layer: Any) -> list[Encoded]:
+        if not (device := rivals.device_for(max(layer.parameters(), key=Tensor.numel))):
+            return []
+        try:
+            weights = self._read(layer)
+        except (InputError, LookupError, AttributeError) as error:
+            warn_once(f"vLLM keeps some layers of {self.name}: {error}")
+            return []
+        speedups = self.compare(layer, weights, device).raced.values()
+        while self._twins:  # a kernel may hold its layer, and the collector would come too late
+            vars(self._twins.pop()).clear()
+        return weights if speedups and statistics.geometric_mean(speedups) > rivals.MARGIN else []
+
+
+def taken(model: nn.Module) -> list[str]:
+    """The layers that have our packing, each with what a graph assumes of it."""
+    return [f"{name} {x.autogemm_packing}" for name, x in model.named_modules() if _is_ours(x)]
+
+
+def forbid_direct_reloads(model: nn.Module) -> None:
+    """After 0.26, vLLM loads other weights straight into a layer's memory, if it has recorded its layout.
+
+    Our packing has other sizes. Without that record, vLLM loads a layer aside and copies what we make of it.
+    """
+    if taken(model):
+        vars(model).pop("_ckpt_param_names", None)
+
+
+def register(layer: nn.Module, tensors: dict[str, Tensor | None]) -> None:
+    """As parameters, which vLLM offloads, and refills in place when it loads other weights."""
+    for name, x in tensors.items():
+        layer.register_parameter(name, None if x is None else nn.Parameter(x, requires_grad=False))
+
+
+def group_size(k: int, count: int) -> int | None:
+    """vLLM refuses a group that does not divide K."""
+    return k // count if count > 1 else None
+
+
+def _is_ours(layer: nn.Module) -> bool:
+    return hasattr(layer, "autogemm_packing")
+
+
+def _twin(layer: Any, method: Any) -> Any:
+    """With its own copy of all that vLLM's kernels note as they repack it."""
+    twin = copy.copy(layer)
+    for name in ("_parameters", "_buffers", "_modules"):
+        vars(twin)[name] = dict(vars(layer)[name])
+    twin.quant_method = _with_own_kernel(method)
+    if hasattr(layer, "scheme"):
+        twin.scheme = _with_own_kernel(layer.scheme)
+    if hasattr(layer, "moe_config"):  # in which some kernels pad the sizes
+        twin.moe_config = twin.quant_method.moe = copy.copy(layer.moe_config)
+    return twin
+
+
+def _with_own_kernel(holder: Any) -> Any:
+    holder = copy.copy(holder)
+    vars(holder).update({name: copy.copy(x) for name, x in vars(holder).items() if name.endswith("kernel")})
+    return holder
+
+
+def _clone(parameter: Tensor) -> Tensor:
+    clone = Tensor._make_subclass(type(parameter), parameter.data.clone(), False)
+    vars(clone).update(vars(parameter))
+    return clone
