@@ -37,14 +37,16 @@ EXPERTS = {
 }
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
 INT4["modules_in_block_to_quantize"] = ["self_attn", "mlp"]  # there is no file for vLLM to read them from
-FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}  # block scales would go to FlashInfer
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+BLOCK_FP8 = FP8 | {"weight_block_size": [128, 128]}
 MODELS = {
     "bf16": DENSE,
     "int4": DENSE | {"quantization_config": INT4},
     "fp8": DENSE | {"quantization_config": FP8},
+    "block-fp8": DENSE | {"quantization_config": BLOCK_FP8},
     "experts": EXPERTS,
     "int4-experts": EXPERTS | {"quantization_config": INT4},
-    "fp8-experts": EXPERTS | {"quantization_config": FP8 | {"weight_block_size": [128, 128]}},
+    "fp8-experts": EXPERTS | {"quantization_config": BLOCK_FP8},
 }
 # Requests at once, the tokens of each prompt, and those that each generates.
 LOADS = {

@@ -18,7 +18,7 @@ from autogemm.runtime import serving
 from autogemm.tuning import awaited
 
 M, N, K, CAPTURED = 40, 256, 384, 32
-FP8 = torch.float8_e4m3fn
+FP8, FLASHINFER = torch.float8_e4m3fn, "dynamic_flashinfer_deepgemm_blockscale_gemm"
 Activation = enum.Enum("Activation", {name: name for name in ("silu", "gelu", "relu2")})
 
 
@@ -55,7 +55,7 @@ def product(a, b, scale_a, scale_b, bias=None):
 
 @pytest.fixture
 def operators(monkeypatch):
-    """vLLM's two, with ours behind them. Gives the M of each call that reaches vLLM's own kernel."""
+    """vLLM's three, with ours behind them. Gives the M of each call that reaches vLLM's own kernel."""
     called = []
 
     def cutlass(out, a, b, scale_a, scale_b, bias):
@@ -65,6 +65,17 @@ def operators(monkeypatch):
     def deep_gemm(a, scale_a, weight, scales, out, _is_e8m0):
         cutlass(out, a, weight.T, scale_a, scales.T, None)
 
+    def flashinfer(x, weight, scales, group, is_e8m0):
+        rows, of_rows = quantize(x, group, use_ue8m0=is_e8m0)
+        deep_gemm(rows, of_rows, weight, scales, out := x.new_empty(len(x), len(weight)), is_e8m0)
+        return out
+
+    def quantize(x, group, use_ue8m0, **_):
+        rows, scales = rounded(x, None, FP8, False, [1, group], use_ue8m0)
+        return rows, scales.T.contiguous().T
+
+    module = "vllm.model_executor.layers.quantization.utils.fp8_utils"
+    monkeypatch.setitem(sys.modules, module, SimpleNamespace(per_token_group_quant_fp8=quantize))
     scoped = functools.partial(torch.library._scoped_library, kind="FRAGMENT")
     monkeypatch.setattr(scaled, "_libraries", [])
     with scoped("_C") as compiled, scoped("vllm") as own:
@@ -72,6 +83,8 @@ def operators(monkeypatch):
             "cutlass_scaled_mm(Tensor! out, Tensor a, Tensor b, Tensor s, Tensor t, Tensor? bias) -> ()"
         )
         own.define("fp8_gemm_nt_op(Tensor a, Tensor s, Tensor w, Tensor t, Tensor! out, bool e8m0) -> ()")
+        own.define(f"{FLASHINFER}(Tensor x, Tensor w, Tensor t, int group, bool e8m0) -> Tensor")
+        own.impl(FLASHINFER, flashinfer, "CPU")
         compiled.impl("cutlass_scaled_mm", cutlass, "CPU")
         own.impl("fp8_gemm_nt_op", deep_gemm, "CPU")
         scaled.install.__wrapped__("CPU")
@@ -112,6 +125,31 @@ def test_fp8_is_ours_as_far_as_the_engine_captures(how, operators, interpreted):
     for m in (1, 5, CAPTURED, CAPTURED + 1):
         multiply(m, **how)
     assert operators == [CAPTURED + 1] and [problem.m for problem in interpreted] == [1, 5, CAPTURED]
+
+
+@pytest.mark.parametrize(
+    ("n", "k", "group", "is_e8m0", "is_ours"),
+    [
+        (N, K, 128, False, True),
+        (N, K, 128, True, True),
+        (128, 128, 128, False, True),
+        (N, K, 64, False, False),
+    ],
+)
+def test_block_fp8_that_rounds_its_own_rows(n, k, group, is_e8m0, is_ours, operators):
+    weight, scales = randn(n, k).to(FP8), torch.rand(n // 128, k // 128) + 0.5
+
+    def check(m):
+        found = getattr(torch.ops.vllm, FLASHINFER)(x := randn(m, k), weight, scales, group, is_e8m0)
+        rows, of_rows = rounded(x, None, FP8, False, [1, group], is_e8m0)
+        assert_close(found, product(rows, weight.T, of_rows, scales.T))
+
+    check(M)
+    engine.end()
+    operators.clear()
+    for m in (sizes := [1, 5, CAPTURED, CAPTURED + 1]):
+        check(m)
+    assert operators == (sizes[-1:] if is_ours else sizes)
 
 
 def test_each_size_goes_to_the_faster_and_one_between_two_races_needs_both(operators, starting):

@@ -36,7 +36,6 @@ _UNSUMMED = ("defer_finalize", "post_gemm2_hook")  # after 0.26, a model may ask
 # Of a whole output, relative. Where two right kernels differ in the last bit between the GEMMs, rounding to
 # fp8 may widen that to a whole step. Roundings that are independent differ by half of this.
 _MOST_FP8_ERROR = 0.08
-_CHOICE = "_autogemm_speedups"
 
 
 @functools.cache
@@ -54,9 +53,8 @@ def wrap(name: str, module: ModuleType) -> None:
     def apply(self: Any, *args: Any, **given: Any) -> Any:
         if args or type(self) is not kind or any(getattr(self, each, None) for each in _UNSUMMED):
             return theirs(self, *args, **given)
-        if _CHOICE not in vars(self) and (device := rivals.device_for(given["hidden_states"])):
-            setattr(self, _CHOICE, _compare(self, theirs, given, device))
-        wins = _CHOICE in vars(self) and getattr(self, _CHOICE).wins_at(len(given["hidden_states"]))
+        known = vars(self).setdefault("_autogemm_known", rivals.Known())
+        wins = known.wins(None, given["hidden_states"], functools.partial(_compare, self, theirs, given))
         return _ours(self, **given) if wins else theirs(self, **given)
 
     kind.apply = apply

@@ -48,6 +48,16 @@ class Speedups:
         return min(self.raced[sizes[above]], self.raced[sizes[above - (sizes[above] != tokens)]]) > MARGIN
 
 
+class Known(dict[object, Speedups]):
+    """For each sort of call to one of vLLM's kernels."""
+
+    def wins(self, key: object, rows: Tensor, compare: Callable[[Device], Speedups]) -> bool:
+        """Whether ours takes this call. The first of its sort is compared, if the engine is starting."""
+        if key not in self and (device := device_for(rows)):
+            self[key] = compare(device)
+        return key in self and self[key].wins_at(len(rows))
+
+
 def device_for(tensor: Tensor) -> Device | None:
     """Its device, if a race may be run there now."""
     device, server = host.device_of(tensor.device), serving.server

@@ -39,6 +39,7 @@ class Call(NamedTuple):
 def install(key: str = "CUDA") -> None:
     _override("_C", "cutlass_scaled_mm", key, _for_cutlass)
     _override("vllm", "fp8_gemm_nt_op", key, _for_deep_gemm)
+    _override("vllm", "dynamic_flashinfer_deepgemm_blockscale_gemm", key, _for_flashinfer)
 
 
 def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any]], Any]) -> None:
@@ -70,19 +71,43 @@ def _for_deep_gemm(theirs: Callable[..., Any]) -> Callable[..., None]:
     return run
 
 
+def _for_flashinfer(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Hopper's default for block scales. It takes 16-bit rows, so their rounding counts in both times."""
+    known = rivals.Known()
+
+    def run(x: Tensor, weight: Tensor, scales: Tensor, group: int, is_e8m0: bool) -> Tensor:
+        def compare(device: Device) -> rivals.Speedups:
+            n, k = weight.shape
+            if (x.dtype, group) != (torch.bfloat16, SCALE_BLOCK) or not _are_blocks(weight, scales):
+                return rivals.Speedups()
+            weights = _copies(weight)
+
+            def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
+                given = rivals.random_rows(tokens, k, x, random), weights(copy), scales, group, is_e8m0
+                return [functools.partial(each, *given) for each in (_ours_with_rounding, theirs)]
+
+            problem = Problem(1, n, k, dtype="e4m3", scaling="block", out_dtype="bf16")
+            return rivals.compare("FlashInfer" + " in powers of two" * is_e8m0, problem, pair, device, len(x))
+
+        key = x.dtype, weight.shape, scales.shape, scales.dtype, group, is_e8m0
+        return (_ours_with_rounding if known.wins(key, x, compare) else theirs)(
+            x, weight, scales, group, is_e8m0
+        )
+
+    return run
+
+
 class _Choice:
     """`padding`: vLLM keeps each column of A's scales a multiple of this apart."""
 
     def __init__(self, rival: str, padding: int = 1) -> None:
-        self._rival, self._padding, self._speedups = rival, padding, dict[object, rivals.Speedups]()
+        self._rival, self._padding, self._known = rival, padding, rivals.Known()
 
     def run(self, theirs: Product, *tensors: Any) -> None:
         """One row's scale looks like a tensor's, and may be treated as either."""
         out, a, b, scale_a, scale_b, bias = call = Call(*tensors)
         key = a.dtype, b.shape, scale_a.shape[1:], scale_a.dtype, scale_b.shape, out.dtype, bias is None
-        if (speedups := self._speedups.get(key)) is None and (device := rivals.device_for(a)):
-            speedups = self._speedups[key] = self._compare(theirs, call, device)
-        (_ours if speedups and speedups.wins_at(len(a)) else theirs)(*call)
+        (_ours if self._known.wins(key, a, functools.partial(self._compare, theirs, call)) else theirs)(*call)
 
     def _compare(self, theirs: Product, call: Call, device: Device) -> rivals.Speedups:
         out, a, b, scale_a, scale_b, bias = call
@@ -100,7 +125,12 @@ def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | No
         return None
     if scale_a.numel() in (1, len(a)) and scale_b.numel() in (1, b.shape[1]):
         return "tensor" if scale_a.numel() == scale_b.numel() == 1 and scale_a.dim() < 2 else "row"
-    return "block" if scale_b.shape == tuple(-(-size // SCALE_BLOCK) for size in b.shape) else None
+    return "block" if _are_blocks(b, scale_b) else None
+
+
+def _are_blocks(weight: Tensor, scales: Tensor) -> bool:
+    shape = tuple(-(-size // SCALE_BLOCK) for size in weight.shape)
+    return (weight.dtype, scales.dtype, scales.shape) == (torch.float8_e4m3fn, torch.float32, shape)
 
 
 def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> None:
@@ -113,9 +143,23 @@ def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, b
     gemm.run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
 
 
+def _ours_with_rounding(x: Tensor, weight: Tensor, scales: Tensor, group: int, is_e8m0: bool) -> Tensor:
+    """By vLLM's own function, as it rounds the rows for DeepGEMM."""
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+    rows, of_rows = per_token_group_quant_fp8(x, group, column_major_scales=True, use_ue8m0=is_e8m0)
+    _ours(out := x.new_empty(len(x), len(weight)), rows, weight.mT, of_rows, scales.mT, None)
+    return out
+
+
+def _copies(weight: Tensor) -> Callable[[int], Tensor]:
+    """For a race, in which no call may find its weight in L2."""
+    return functools.cache(lambda copy: weight.clone() if copy else weight)
+
+
 def _pair(theirs: Product, padding: int, like: Call) -> rivals.Pair:
     out, a, b, scale_a, scale_b, bias = like
-    weights = functools.cache(lambda copy: b.clone() if copy else b)
+    weights = _copies(b)
 
     def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
         rows, scales = rivals.random_rows(tokens, a.shape[1], a, random), torch.ones_like(scale_a)
