@@ -63,6 +63,13 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def unshaped(node: Node) -> Node:
+    """The node of which this one is a reshape, or itself."""
+    while node.target in RESHAPES:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def overlaps(graph: Graph) -> bool:
     """Whether its kernels start before the last has ended."""
     return bool(graph.output_node().meta.get(OVERLAPS))

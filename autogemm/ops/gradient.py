@@ -28,7 +28,7 @@ _ALONG_K = gemm_for(Signature(grouped=True, along_k=True))
 
 def is_derivable(signature: Signature) -> bool:
     """Whether its products have a gradient here. For all others, autograd follows torch's own operations."""
-    others = {"groups along K", "norm", "parts", "int8"}
+    others = {"groups along K", "low rank", "norm", "parts", "int8"}
     return signature.features.isdisjoint(others) and not signature.a.scaling
 
 

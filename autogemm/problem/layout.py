@@ -109,6 +109,9 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
         x = matrices.get(slot.name) if slot.is_swizzled else None
         if x and (x.dtype, x.shape) != (slot.operand.dtype, problem.shape(slot)):
             raise InputError(f"{slot.name} is not the swizzled scales of {signature.scaling}")
+    for slot in signature.having("factor"):
+        if (x := matrices.get(slot.name)) and (x.dtype, x.shape) != (a.dtype, problem.shape(slot)):
+            raise InputError(f"{slot.name} differs from A in dtype, or is not of rank {signature.low_rank}")
     return problem
 
 

@@ -45,6 +45,7 @@ class Problem:
     along_k:    for grouped_mm, as the experts' gradient has it: the groups are runs of K, and each has
                 an output. The layout is crr.
     batch_invariant: as AUTOGEMM_BATCH_INVARIANT=1 poses every problem.
+    low_rank:   adds a second product of this depth before the epilogue, as a LoRA adapter does.
 
     It is immutable, and each keyword is an attribute. Problems that mean the same are equal.
     """
@@ -72,6 +73,7 @@ class Problem:
     top: int = 0
     along_k: bool = False
     batch_invariant: bool = False
+    low_rank: int = 0
     signature: Signature = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -81,7 +83,8 @@ class Problem:
         parts = () if parts == (n,) else parts
         alignment = given.pop("alignment")
         given |= {flag: bool(given[flag]) for flag in ("fast_accum", "along_k", "batch_invariant")}
-        given |= {"norm_eps": self.norm_eps or 0, "top": _size("top", self.top) if self.top else 0}
+        given |= {name: _size(name, given[name]) if given[name] else 0 for name in ("top", "low_rank")}
+        given["norm_eps"] = self.norm_eps or 0
         signature = rules.spelled(b_count=len(parts) or 1, **given)
         vars(self).update(signature.keywords, signature=signature, m=m, n=n, k=k, batch=batch, parts=parts)
         if len(alignment := _whole_numbers("alignment", alignment) or self.dense_alignment) != 3:
@@ -158,7 +161,7 @@ class Problem:
 
     @property
     def flops(self) -> int:
-        return 2 * self.out_batch * self.m * sum(self.b_widths) * self.k
+        return 2 * self.out_batch * self.m * sum(self.b_widths) * (self.k + self.low_rank)
 
     @cached_property
     def bytes_moved(self) -> int:
@@ -226,6 +229,7 @@ class Problem:
             "fast_accum" if self.fast_accum else "",
             "align=" + "/".join(map(str, self.alignment)) if self.alignment != self.dense_alignment else "",
             self.norm and f"{self.norm}_norm",
+            f"low_rank={self.low_rank}" if self.low_rank else "",
             "invariant" if self.batch_invariant else "",
             self.epilogue,
         ]

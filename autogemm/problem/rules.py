@@ -15,7 +15,7 @@ from autogemm.problem.signature import ALIGNED, NORMS, SCALINGS, STRIDED, Signat
 from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
-MAX_PARTS = 3
+MAX_PARTS, MAX_LOW_RANK = 3, 256
 
 _INPUTS_BESIDE_FOUR_SCALES = 4  # they share an array of autogemm_call
 _ALIGNMENTS = (STRIDED, 1, 2, 4, 8, ALIGNED)
@@ -94,6 +94,11 @@ def check(signature: Signature) -> None:
         raise InputError("grouped_mm takes the layouts rcr and rrr")
     if not (isinstance(signature.norm_eps, int | float) and 0 <= signature.norm_eps <= bool(signature.norm)):
         raise InputError(f"norm_eps belongs to a norm, and is from 0 to 1, not {signature.norm_eps!r}")
+    if signature.low_rank:
+        dtypes.parse(a.dtype, dtypes.FLOATS, "dtype with low_rank")
+        is_plain = signature.op == "matmul" and signature.b_count == 1 and not _of_a_layer(signature)
+        if not is_plain or layout not in ("rcr", "rrr") or signature.low_rank > MAX_LOW_RANK:
+            raise InputError(f"low_rank is up to {MAX_LOW_RANK}, for a matmul by one plain B, in rcr or rrr")
     if what := _of_a_layer(signature):
         allowed = dtypes.HALF if signature.norm else dtypes.HALF + ACTIVATION_FORMATS
         dtypes.parse(a.dtype, allowed, f"dtype with {what}")
@@ -104,6 +109,8 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
     layout, is_batched = signature.layout, batch > 1 and not signature.grouped
     if signature.scaling and not signature.grouped and (layout != "rcr" or is_batched):
         raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
+    if signature.low_rank and is_batched:
+        raise InputError("with low_rank there is no batch")
     if k % dtypes.values_in(signature.a.dtype):
         raise InputError(f"{signature.a.dtype} has two values in a byte, so K must be even, not {k}")
     if parts and (signature.op != "matmul" or layout[2] != "r" or len(parts) > MAX_PARTS or sum(parts) != n):

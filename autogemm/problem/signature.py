@@ -23,7 +23,7 @@ SCALINGS |= {name: (name, name) for name in MICROSCALINGS}
 NORMS = ("rms", "layer")
 _UNPACKED: dict[str, Any] = {"weights": "", "group_size": None, "zero_points": False}
 
-Role = Literal["a", "b", "input", "scale", "groups", "norm", "out"]
+Role = Literal["a", "b", "input", "scale", "groups", "norm", "factor", "out"]
 T = TypeVar("T")
 
 
@@ -55,7 +55,7 @@ class Axis(NamedTuple):
 
 
 Axes = tuple[Axis, Axis, Axis]
-ONE, BATCH, GROUPS, M, N, K = map(Axis, ("one", "out_batch", "batch", "m", "n", "k"))
+ONE, BATCH, GROUPS, M, N, K, RANK = map(Axis, ("one", "out_batch", "batch", "m", "n", "k", "low_rank"))
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class Signature:
     top: int = 0  # if grouped: each row of A makes this many of the output, whose indices choose their B
     along_k: bool = False  # if grouped: runs of K each have an output of their own, instead
     batch_invariant: bool = False  # K is summed in one order, whatever the kernel
+    low_rank: int = 0  # the depth of two factors, whose product is added to `acc` as further steps along K
 
     @classmethod
     def of(
@@ -200,6 +201,7 @@ class Signature:
             "packed weights": self.b.packing,
             "packed weights by 8 bits": self.b.packing and self.b.packing.activations,
             "norm": self.norm,
+            "low rank": self.low_rank,
             "e4m3 output": self.out.dtype == "e4m3",
             "batch invariance": self.batch_invariant,
             "strided": STRIDED in (self.a.alignment, self.b.alignment, self.out.alignment),
@@ -273,6 +275,9 @@ class Signature:
             yield slot("offsets", "groups", "int32", (ONE, ONE, GROUPS), None)
         for index in range(NORMS.index(self.norm) + 1 if self.norm else 0):
             yield slot(f"norm{index}", "norm", self.a.dtype, (ONE, ONE, K), None)
+        factors = (self.a, (ONE, M, RANK)), (self.b, (ONE, RANK, N))
+        for index, (like, axes) in enumerate(factors if self.low_rank else ()):
+            yield Slot(f"factor{index}", "factor", 0, Operand(self.a.dtype, like.order, STRIDED), axes)
 
     def kernel_name(self, tiling: str) -> str:
         """The identifier that a profiler shows, such as "routed_gated_gemm_bf16_int4_skinny_8x64x256"."""
@@ -280,6 +285,7 @@ class Signature:
             self.norm and f"{self.norm}_norm",
             "routed" if self.top else "grouped" * self.grouped,
             "gated" * self.gated,
+            f"rank_{self.low_rank}" if self.low_rank else "",
             "gemm",
             self.microscaling and self.scaling,
             *dict.fromkeys((self.a.dtype, self.b.packing.name if self.b.packing else self.b.dtype)),
@@ -341,5 +347,5 @@ def keywords_for(packing: Packing, dtype: str, epilogue: str) -> dict[str, Any]:
 
 
 def numbered(role: Role, values: Iterable[T]) -> dict[str, T]:
-    """By the names of their slots: the B, their rows' scales, the inputs, the norm's or the outputs."""
+    """By the names of their slots: the B, their rows' scales, the inputs, the factors and so on."""
     return {f"{role}{index}": value for index, value in enumerate(values)}

@@ -75,7 +75,7 @@ class Fallback:
     def _by_rows(self, given: Named, scalars: Sequence[float], outs: Sequence[Tensor]) -> Sequence[Tensor]:
         """A few rows at a time. A graph that had room for the code that was fused must have room for this."""
         rows, step = len(outs[0]), _rows_at_once(outs[0])
-        cut = {"a", *(x.name for x in self._inputs if given[x.name].shape[-2:-1] == (rows,))}
+        cut = {"a", "factor0", *(x.name for x in self._inputs if given[x.name].shape[-2:-1] == (rows,))}
         outs = [*outs, *(torch.empty_like(outs[0]) for _ in self._signature.expression.outputs[len(outs) :])]
         bs, dtype = self._matrices(given), _widened(self._out_dtype(given["a"].dtype))
         for start in range(0, rows, step):
@@ -129,14 +129,15 @@ class Fallback:
                 and (bs[0].dim() == 2 or a.dim() == bs[0].dim() == 3)
             ):
                 alpha, beta = scalars[:2] if is_scaled else (1, 1)
-                return {node: _addmm(c, a, bs[0], alpha, beta, out if outputs == (node,) else None)}
+                total = _addmm(c, a, bs[0], alpha, beta, out if outputs == (node,) else None)
+                return {node: _with_factors(total, given, alpha)}
             if signature.scaling and added[1].kind == "row" and not is_scaled and dtype.itemsize == 2:
                 return {node: self._scaled(given, "b0", c.flatten(), dtype)}
         if signature.scaling:
             products = (self._scaled(given, name, None, dtype) for name in ("b0", "b1")[: signature.b_count])
             return dict(zip((ACC, UP), products, strict=False))
         if len(bs) == 1:
-            return {ACC: _matmul(a, bs[0], dtype, out if outputs == (ACC,) else None)}
+            return {ACC: _with_factors(_matmul(a, bs[0], dtype, out if outputs == (ACC,) else None), given)}
         # A product can lie in the output until the last step.
         spare = out if out is not None and len(outputs) == 1 and out.is_contiguous() else None
         if signature.gated:
@@ -296,6 +297,16 @@ def _addmm(c: Tensor, a: Tensor, b: Tensor, alpha: float, beta: float, out: Tens
     shape = (*a.shape[:-1], b.shape[1])
     c = c if c.dim() < 2 else c.expand(shape).flatten(0, -2)
     return stock.addmm(c, a.flatten(0, -2), b, alpha=alpha, beta=beta).view(shape)
+
+
+def _with_factors(product: Tensor, given: Named, alpha: float = 1) -> Tensor:
+    """Adds any product of low rank into it."""
+    if "factor0" not in given:
+        return product
+    left, right = given["factor0"], given["factor1"]
+    if product.dim() == left.dim() == 2 and product.dtype is left.dtype:
+        return product.addmm_(left, right, alpha=alpha)
+    return product.add_(_matmul(left, right, product.dtype), alpha=alpha)
 
 
 def _can_take(out: Tensor | None, a: Tensor, b: Tensor) -> bool:

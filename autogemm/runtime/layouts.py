@@ -74,7 +74,8 @@ class LayoutReader:
             size: [_split(slot, size) for slot in signature.slots.values()] for size in (*SIZES, None)
         }
         self._slots = list(signature.slots.values())
-        is_by_rows = signature.grouped or signature.scaling or signature.b.packing or signature.norm
+        of_a_layer = signature.b.packing or signature.norm or signature.low_rank
+        is_by_rows = signature.grouped or signature.scaling or of_a_layer
         self._known: Size | None = "k" if signature.along_k else "m" if is_by_rows else None
         self._may_sum_tokens = not weights
 

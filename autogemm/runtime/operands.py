@@ -8,6 +8,7 @@ A caller passes one tensor for each of `Signature.arguments`:
     scale    as torch._scaled_mm takes them; or one for each row of a packed weight
     groups   offsets, as torch._grouped_mm takes them; or an index for each row of the output
     norm     (K,)
+    factor   (M, rank), and then (rank, N)
 """
 
 import math

@@ -145,7 +145,8 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     if tiling is None:
         return 0
     depth = problem.k / (problem.batch if problem.along_k else 1)
-    tiles, steps = _tile_count(problem, tiling), math.ceil(depth / tiling.k)
+    steps = math.ceil(depth / tiling.k) + math.ceil(problem.low_rank / tiling.k)
+    tiles = _tile_count(problem, tiling)
     sms = _usable_sms(device, tiling, splits)
     units, pieces, steps_in_turn = _schedule(tiling, splits, tiles, steps, sms)
     waves = math.ceil(units / sms)

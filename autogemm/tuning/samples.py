@@ -77,6 +77,9 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             )
         if slot.role == "norm":
             return filled(poisoned((1, 1, cols), dtype, "r", ALIGNED, where), 0.3).add_(slot.name == "norm0")
+        if slot.role == "factor":  # dense, so that a kernel has to repack what it would in a model
+            alignment = math.gcd(ALIGNED, (cols if order == "r" else rows) * dtypes.size(dtype))
+            return filled(poisoned((1, rows, cols), dtype, order, alignment, where), problem.low_rank**-0.25)
         if slot.role in ("a", "b"):
             matrix = poisoned((matrices, rows, cols), dtype, order, slot.operand.alignment, where)
             if how and slot.role == "b":

@@ -172,6 +172,8 @@ def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
         a = fallback.normalized(part.signature, a, part.having("norm"))
         products = [_product(a, part, slot.name) for slot in part.signature.having("b")]
         products = [torch.cat(products, dim=2)] if problem.parts else products
+        if problem.low_rank:
+            products[0] += part["factor0"].double() @ part["factor1"].double()
         if problem.out_dtype == "int32":
             exact = products[0].long().int()
             yield _Piece(0, rows, exact, exact.new_zeros(()).expand(exact.shape))

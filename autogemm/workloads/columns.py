@@ -98,7 +98,7 @@ def problem_of(given: dict[str, str], delimiter: str, reading: Reading, order: t
 def _keywords(given: dict[str, str], delimiter: str) -> dict[str, Any]:
     """Those of Problem's keywords that one cell gives by itself."""
     readers: dict[tuple[str, ...], Callable[[str, str], Any]] = {
-        (*SIZES, "batch", "top"): lambda name, cell: cells.whole_number(name, cell, delimiter),
+        (*SIZES, "batch", "top", "low_rank"): lambda name, cell: cells.whole_number(name, cell, delimiter),
         ("dtype", "b_dtype", "out_dtype"): lambda _, cell: calls.dtype_named(cell.removesuffix("_r")),
         ("op", "layout", "epilogue", "scaling", "norm"): lambda _, cell: cell.lower(),
         ("alignment", "parts"): lambda _, cell: tuple(map(int, re.findall("[0-9]{1,18}", cell))),

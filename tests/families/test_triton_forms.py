@@ -48,12 +48,32 @@ def fault(bind):
         (Problem(3, 40, 600, dtype="int8"), 2),
         (Problem(3, 200, 400, dtype="e4m3", scaling="block", epilogue="bias"), 2),
         (Problem(3, 110, 300, parts=(70, 16, 24), epilogue="bias"), 2),
+        (Problem(5, 70, 600, low_rank=24, epilogue="bias"), 3),
         (Problem(3, 70, 640, weights="int4", op="gated_linear"), 3),
     ],
     ids=str,
 )
 def test_splits_of_k_add_up(problem, splits, fault):
     assert fault(problem, "16x64", splits) is None
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(70, 40, 72, low_rank=16),
+        Problem(33, 70, 40, low_rank=5, layout="rrr", dtype="fp16", epilogue="silu(acc) * full0, acc"),
+        Problem(1, 9, 8, low_rank=1, dtype="fp32"),
+    ],
+    ids=str,
+)
+def test_a_product_of_low_rank_is_added_and_the_verifier_needs_it(problem, bind):
+    operands = samples.sample(problem, CPU)
+    verifier = Verifier(problem, operands)
+    assert verifier.fault(bind(problem, operands)) is None
+    assert verifier.torch_fault(fallback.run(operands)) is None
+    short = replace(operands, tensors={**operands.tensors, "factor0": operands["factor0"].clone()})
+    short["factor0"][..., -1] = 0
+    assert "elements are wrong" in verifier.fault(bind(problem, short))
 
 
 def test_a_kernel_with_no_reduction_declines_a_split(bind):

@@ -130,6 +130,26 @@ def test_layers_share_their_look_ups_and_the_launch_that_joins_their_biases(fast
     assert [problem.m for problem in launches] == [39] * 3 + [38] * 3 + [37] * 3
 
 
+def test_adapters_run_in_their_base_layers_loops_in_both_passes(fastest, launches, monkeypatch):
+    def adapted(x, base, down, up):
+        return (F.linear(x, base) + F.linear(F.linear(x, down), up) * 2).softmax(-1)
+
+    def step(function, length):
+        torch.manual_seed(0)
+        torch._dynamo.mark_dynamic(x := randn(2, length, 1024).requires_grad_(), 1)
+        y = function(x, *weights)
+        return y, *torch.autograd.grad(y, (x, *weights[1:]), torch.randn_like(y))
+
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    fastest(contest.FUSED)
+    weights = weight(768, 1024), weight(16, 1024).requires_grad_(), weight(768, 16).requires_grad_()
+    compiled = torch.compile(adapted, options=autogemm.options())
+    for length in (300, 301, 77):
+        for found, wanted in zip(step(compiled, length), step(adapted, length), strict=True):
+            assert (found.float() - wanted.float()).norm() <= 0.03 * wanted.float().norm()
+    assert {problem.layout for problem in launches if problem.low_rank == 16} == {"rcr", "rrr"}
+
+
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):
     races = fastest(contest.REDUCTION)
     _, code = check(F.linear, randn(1, 1024), weight(1024, 1024), mode="max-autotune-no-cudagraphs")

@@ -119,6 +119,9 @@ KINDS = {
     "rows-int8-gated": {"dtype": "int8", "op": "gated_linear", "epilogue": INT8_GATED},
     "rows-int8-grouped": {**GROUPS, "dtype": "int8", "epilogue": "acc * col0_fp32 * row1_fp32 + row2"},
     "rows-int8-routed-gated": {**GROUPS, "dtype": "int8", "top": 2, "epilogue": INT8_GATED},
+    "low-rank": {"low_rank": 16, "epilogue": "bias"},
+    "low-rank-backward": {"low_rank": 136, "layout": "rrr", "dtype": "fp16", "epilogue": "residual"},
+    "low-rank-repacked": {"low_rank": 5, "epilogue": "silu(acc) * full0, acc"},
     "rms-norm": {"norm": "rms", "norm_eps": 1e-5, "op": "gated_linear"},
     "rms-norm-int4": {"norm": "rms", "norm_eps": 1e-6, "weights": "int4"},
     "layer-norm": {
@@ -179,7 +182,7 @@ def choose_problem(kind, rng):
     k += -k % max(problem.group_size or 1, 8 if problem.norm else 1)
     parts = (768, 1536, n + -n % 64 * bool(problem.weights)) if problem.parts else ()
     has_batch = problem.op in ("matmul", "gated_linear") and not (
-        problem.weights or problem.norm or problem.scaling
+        problem.weights or problem.norm or problem.scaling or problem.low_rank
     )
     batch = rng.choice((1, 1, 3)) if has_batch and m < 2000 else problem.batch
     sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]

@@ -25,9 +25,9 @@ def render(bundle: Bundle) -> str:
 def _operation(problem: Problem) -> str:
     """A program that looks for a plain GEMM must never take one of these for it."""
     grouping = f"top={problem.top}" if problem.top else "along_k" * problem.along_k
-    return " ".join(
-        filter(None, (problem.op, grouping, problem.norm and f"{problem.norm}_norm {problem.norm_eps!r}"))
-    )
+    norm = problem.norm and f"{problem.norm}_norm {problem.norm_eps!r}"
+    low_rank = f"low_rank={problem.low_rank}" if problem.low_rank else ""
+    return " ".join(filter(None, (problem.op, grouping, norm, low_rank)))
 
 
 def _order(result: Result) -> tuple[object, ...]:

@@ -13,7 +13,8 @@ hopper/skinny.cuh. Those in common/ need no Hopper instruction.
 rows       which B a row meets, and where its output goes: SameRows, GroupedRows, RoutedRows
 scheduler  which tile and share of K a block takes: TileScheduler, SplitKScheduler, RowGroupScheduler,
            DepthGroupScheduler, GridScheduler
-loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLoader, DepthGroupLoader
+loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLoader, DepthGroupLoader,
+           LowRankLoader
 team       how consumers share tiles: Cooperative, PingPong
 main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8
 epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
@@ -38,6 +39,7 @@ from autogemm.families.base import (
     FUSIONS,
     GENERAL,
     HALF,
+    LOW_RANK,
     TENSOR_CORE_TYPES,
     Family,
 )
@@ -61,6 +63,7 @@ class HopperFamily(Family):
         HALF | GENERAL | {"packed weights", "parts"},
         HALF | FUSIONS | {"norm", "packed weights", "parts", "strided"},
         HALF | GENERAL | {"grouped", "routed", "groups along K", "packed weights"},
+        HALF | LOW_RANK,
         BLOCK_SCALES | GENERAL | {"e4m3", "e5m2", "row scales", "grouped"},
         EIGHT_BIT_LAYERS,
     )

@@ -18,7 +18,15 @@ import msgspec
 from autogemm import dtypes, settings, templates
 from autogemm.compiler.backends import package_version
 from autogemm.device import Device, arch
-from autogemm.families.base import BLOCK_SCALES, EIGHT_BIT_LAYERS, GENERAL, HALF, TENSOR_CORE_TYPES, Family
+from autogemm.families.base import (
+    BLOCK_SCALES,
+    EIGHT_BIT_LAYERS,
+    GENERAL,
+    HALF,
+    LOW_RANK,
+    TENSOR_CORE_TYPES,
+    Family,
+)
 from autogemm.families.hopper import HopperFamily
 from autogemm.families.triton.decoding import Decoding
 from autogemm.families.triton.parameters import Tensor, parameters
@@ -33,6 +41,7 @@ class TritonFamily(Family):
     supports = (
         TENSOR_CORE_TYPES | GENERAL | {"fp32", "parts", "grouped"},
         HALF | GENERAL | {"packed weights", "parts", "grouped", "routed", "groups along K"},
+        HALF | LOW_RANK | {"fp32"},
         EIGHT_BIT_LAYERS | {"packed weights", "packed weights by 8 bits"},
         BLOCK_SCALES | GENERAL | {"e4m3", "grouped", "routed"},
     )

@@ -2,7 +2,7 @@
 
 import enum
 import operator
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -143,9 +143,9 @@ class Tracer:
 
         return site.signature.expression.outputs[0].rewrite(rule)
 
-    def best(self) -> Chain | None:
-        """Of the chains that end after each further node, the one that saves the most traffic."""
-        best, best_score, place = None, 0.0, self._order.__getitem__
+    def chains(self) -> Iterator[Chain]:
+        """Those that end after each further node. `best` chooses among them."""
+        place = self._order.__getitem__
         pending = sorted({user for node in self._steps for user in _followed(node)}, key=place)
         while pending and len(self._steps) < _MOST_STEPS:
             node = pending.pop(0)
@@ -155,11 +155,7 @@ class Tracer:
                 continue
             pending = sorted({*pending, *_followed(node)}, key=place)
             if (chain := self._cut()) and chain.epilogue.outputs[0].nodes >= {*self._accumulators}:
-                written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
-                score = chain.saved_bytes + chain.has_own_kernel - written / 16
-                if score >= best_score:
-                    best, best_score = chain, score
-        return best and _tidy(best)
+                yield chain
 
     def _follow(self, node: Node) -> Step:
         if node in self._taken or node in self._steps or not has_hints(node):
@@ -307,6 +303,16 @@ class Tracer:
         if len(node.users) > _MOST_USERS:
             return self._uses.of(node)
         return self._uses.among(user for user in node.users if user not in self._steps)
+
+
+def best(chains: Iterable[Chain]) -> Chain | None:
+    """The one that saves the most traffic, and of equals the last."""
+    found, most = None, 0.0
+    for chain in chains:
+        written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
+        if (score := chain.saved_bytes + chain.has_own_kernel - written / 16) >= most:
+            found, most = chain, score
+    return found and _tidy(found)
 
 
 def _followed(node: Node) -> Collection[Node]:

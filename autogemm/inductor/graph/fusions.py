@@ -1,11 +1,11 @@
-"""Finds what one launch could replace: a gated pair, a GEMM and its chain, or GEMMs that share an input."""
+"""Finds what one launch could replace: a GEMM with its adapter or chain, a gated pair, or GEMMs of one A."""
 
 import bisect
 import itertools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.fx import Graph, Node
@@ -13,7 +13,8 @@ from torch.fx import Graph, Node
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.graph.chains import Placement, Seed, Tracer, Uses, is_view
+from autogemm.inductor.graph import low_rank
+from autogemm.inductor.graph.chains import Chain, Placement, Seed, Tracer, Uses, best, is_view
 from autogemm.inductor.graph.sites import READERS, Site
 from autogemm.inductor.values import (
     CAST,
@@ -27,6 +28,7 @@ from autogemm.inductor.values import (
     resolve,
     same,
     sources,
+    unshaped,
     value,
 )
 from autogemm.problem.formats import SLAB_ROWS
@@ -66,13 +68,14 @@ class Finder:
         self._bound_to_strides = _bound_to_strides(self._order)
         self._mutations = [place for node, place in self._order.items() if mutates(node)]
         self._products = list(filter(_can_fuse, products))
+        self._product_nodes = {site.node for site in self._products}
         self._is_promising = is_promising
         self._taken: set[Node] = set()
 
     def find(self) -> list[Fusion]:
         found = []
         chains = (self._chain([Seed(x, x, x.node)]) for x in self._products if x.node not in self._taken)
-        for fusion in itertools.chain(self._gated(), chains, self._side_by_side()):
+        for fusion in itertools.chain(self._adapted(), self._gated(), chains, self._side_by_side()):
             if fusion and self._is_free(fusion) and self._is_promising(fusion):
                 self._taken |= fusion.nodes
                 found.append(fusion)
@@ -89,6 +92,30 @@ class Finder:
             return False
         products = [site.node for site in fusion.products]
         return not any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))
+
+    def _adapted(self) -> Iterator[Fusion | None]:
+        for sites in low_rank.pairs(list(filter(_is_linear, self._products))):
+            if self._taken.isdisjoint(site.node for site in sites):
+                yield (fusion := self._with_adapter(*sites))
+                if fusion and fusion.nodes <= self._taken:  # the next layer of a sum may read this one's
+                    self._uses.for_one_user -= fusion.nodes
+
+    def _with_adapter(self, deep: Site, shallow: Site) -> Fusion | None:
+        """Its chain reads no more of other GEMMs' products than it must, since they may have adapters too."""
+        seeds = [Seed(x, x, x.node) for x in (deep, shallow)]
+        chains = [chain for chain in self._trace(seeds) if low_rank.folded(chain.epilogue)]
+        chain = best(x for x in chains if self._products_read(x) == self._products_read(chains[0]))
+        if not (chain and (folded := low_rank.folded(chain.epilogue))):
+            return None
+        site = low_rank.joined(deep, shallow, folded[1])
+        return _fusion(site, replace(chain, epilogue=folded[0]), (deep, shallow))
+
+    def _products_read(self, chain: Chain) -> set[Node]:
+        read = map(unshaped, sources([chain.inputs[x.index] for x in chain.epilogue.inputs]))
+        return self._product_nodes.intersection(read)
+
+    def _trace(self, seeds: Sequence[Seed]) -> Iterator[Chain]:
+        return Tracer(seeds, self._order, self._uses, self._taken).chains()
 
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
@@ -131,21 +158,14 @@ class Finder:
 
     def _chain(self, seeds: Sequence[Seed], between: Sequence[Node] = ()) -> Fusion | None:
         """One product or two, with the best chain after them. Of two, the activated one becomes the gate."""
-        chain = Tracer(seeds, self._order, self._uses, self._taken).best()
+        chain = best(self._trace(seeds))
         if chain and seeds[1:] and _activated(chain.epilogue) == {UP}:
             seeds = seeds[::-1]
-            chain = Tracer(seeds, self._order, self._uses, self._taken).best()
+            chain = best(self._trace(seeds))
         if chain is None:
             return None
         site = seeds[0].site.beside([seeds[1].site], is_gated=True) if seeds[1:] else seeds[0].site
-        try:
-            site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
-            call = site.call()
-        except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
-            return None
-        products, nodes = tuple({x.site.node: x.whole for x in seeds}.values()), chain.nodes | {*between}
-        savings = chain.has_own_kernel, chain.saved_bytes
-        return Fusion(site, call, products, chain.results, nodes, *savings) if call else None
+        return _fusion(site, chain, tuple({x.site.node: x.whole for x in seeds}.values()), between)
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
@@ -163,6 +183,18 @@ class Finder:
                 }
                 if call := site.call():
                     yield Fusion(site, call, tuple(parts), results, frozenset(results))
+
+
+def _fusion(
+    site: Site, chain: Chain, products: tuple[Site, ...], between: Sequence[Node] = ()
+) -> Fusion | None:
+    try:
+        site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
+        call = site.call()
+    except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
+        return None
+    nodes, savings = chain.nodes | {*between}, (chain.has_own_kernel, chain.saved_bytes)
+    return Fusion(site, call, products, chain.results, nodes, *savings) if call else None
 
 
 def _can_fuse(site: Site) -> bool:

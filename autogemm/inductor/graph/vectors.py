@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph.fusions import mutates
-from autogemm.inductor.values import RESHAPES, aten, is_static, value
+from autogemm.inductor.values import aten, is_static, unshaped, value
 
 _ALIGNMENT = 16  # bytes, which each vector must keep for the next
 
@@ -29,6 +29,4 @@ def find(graph: Graph) -> list[list[Node]]:
 
 
 def _is_given(node: Node) -> bool:
-    while node.target in RESHAPES:
-        node = node.all_input_nodes[0]
-    return node.op in ("placeholder", "get_attr")
+    return unshaped(node).op in ("placeholder", "get_attr")

@@ -36,12 +36,14 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
     """A chain that Inductor folds into the next kernel saves no launch, and often too little to tune for.
 
     With many rows it wins by a few percent at best, which only a thorough compile waits to find out. So do
-    long GEMMs side by side, which save only launches.
+    long GEMMs side by side, which save only launches, and an adapter in its base layer's K loop.
     """
     problem = fusion.call.problem
     if not can_repay(problem, device):
         return False
     enough_us = _WORTH_TUNING * least_us(problem, device)
+    if problem.low_rank:  # no kernel for few rows takes one
+        return is_near_torch(problem) and (not tuning.hurries() or _first_race(fusion, device) is not None)
     if problem.parts and is_near_torch(problem) and tuning.hurries():
         return (len(problem.parts) - 1) * LAUNCH_US > enough_us or _first_race(fusion, device) is not None
     if fusion.has_own_kernel or len(problem.b_widths) > 1:
@@ -221,7 +223,8 @@ def _enter(
     fusion: Fusion, plain: Sequence[Call], names: Collection[str], is_stock: bool, random: race.RandomTensors
 ) -> dict[str, Contender]:
     # Each linear layer has its own view of a shared input. As one tensor, it is in L2 for the later ones.
-    twins = {site.a: fusion.site.a for site in fusion.products if site.a is not fusion.site.a}
+    sharing = fusion.products[: fusion.site.signature.b_count]
+    twins = {site.a: fusion.site.a for site in sharing if site.a is not fusion.site.a}
     operands = [x for site in (fusion.site, *fusion.products) for x in site.operands]
     sources = [node for node in values.sources(operands) if node not in twins]
     products = [site.node for site in fusion.products]

@@ -71,7 +71,8 @@ typedef struct {
  *
  * A quantized b is its packed words, a row for each 64 of N. Its fp32 row scales take the place of scale_a,
  * with a second vector if it is gated. A routed GEMM has an int32 index for each row (m x 1) in place of the
- * groups' ends. A norm's weight, and then its bias, come last (1 x k). */
+ * groups' ends. A norm's weight, and then its bias, come last (1 x k), and so do the two factors of a
+ * product of low rank (m x rank and rank x n). */
 typedef struct {
   void* stream;    /* a cudaStream_t */
   void* workspace; /* workspace_bytes of device memory, aligned to 256 bytes, for this call alone */

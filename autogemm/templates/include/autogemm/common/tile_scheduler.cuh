@@ -38,9 +38,9 @@ struct Bands {
 };
 
 // Whole tiles of a batch of matrices. Other schedulers derive from it, and replace what they do otherwise.
-// A unit is one tile for each block in a cluster, and a step is DEPTH of K.
+// A unit is one tile for each block in a cluster, and a step is DEPTH of K. A loader may add EXTRA_STEPS.
 // One that SPLITS_K also has `sum_slots`, `is_shared` and `pieces_of`, as SplitKScheduler does.
-template <int ROWS, int COLS, int DEPTH, int CLUSTER_ROWS, int CLUSTER_COLS>
+template <int ROWS, int COLS, int DEPTH, int CLUSTER_ROWS, int CLUSTER_COLS, int EXTRA_STEPS = 0>
 struct TileScheduler {
   static constexpr int TILE_M = ROWS, TILE_N = COLS, TILE_K = DEPTH, CLUSTER_M = CLUSTER_ROWS, CLUSTER_N = CLUSTER_COLS;
   static constexpr int CLUSTER = CLUSTER_M * CLUSTER_N, SPAN_M = TILE_M * CLUSTER_M, SPAN_N = TILE_N * CLUSTER_N;
@@ -89,7 +89,8 @@ struct TileScheduler {
   bool order(Host& host, double count) {
     const autogemm_plan& plan = host.plan;
     if (!host.require(count < INT_MAX / 2)) return false;
-    units = count, steps = ceil_div(plan.k, TILE_K), swizzle = plan.swizzle, tiles = HostDivisor::of(down * across);
+    units = count, steps = ceil_div(plan.k, TILE_K) + EXTRA_STEPS;
+    swizzle = plan.swizzle, tiles = HostDivisor::of(down * across);
     bands = Bands<HostDivisor>::of(down, across, plan.swizzle, plan.raster);
     return true;
   }

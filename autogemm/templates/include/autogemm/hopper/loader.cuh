@@ -18,7 +18,7 @@ struct TmaLoader {
   using Stage = RingStage;
   using A = typename Stage::A;
   using B = typename Stage::B;
-  static constexpr int HELPER_WARPS = 0;
+  static constexpr int HELPER_WARPS = 0, EXTRA_STEPS = 0;  // the latter after those of K
   static constexpr bool SYNCS_CONSUMERS = false;  // its Readers wait for each other, so none may sit a tile out
 
   CUtensorMap a, b[B_COUNT];
@@ -90,29 +90,39 @@ struct TmaLoader {
 
   void describe(Host& host) {
     describe_b(host);
-    // Rows that are never loaded hold old bytes, which reach only sums that are never stored.
-    const int m = host.shape.m;
-    const bool is_short = A::k_major && A::BOX_LINES == A::rows && m < A::rows;
-    const View v = host.a();
-    a_tile_bytes = is_short ? m * A::spans * K_BLOCK_BYTES : A::BYTES;
-    a_batch_step = describe_tiles<A>(host, a, v, m, v.stride.row, v.stride.col, is_short ? m : A::BOX_LINES);
+    describe_a(host, host.a(), host.shape.k);
+  }
+
+  // For two other matrices, of the same M and N and of this depth.
+  void describe(Host& host, const View& left, const View& right, int k) {
+    describe_b(host, 0, right, k);
+    describe_a(host, left, k);
   }
 
  protected:
   void describe_b(Host& host) {
-    for (int i = 0; i < B_COUNT; ++i) {
-      const View v = host.b(i);
-      const int width = b_widths[i] = host.b_width(i);
-      host.require(width > 0 && (i == B_COUNT - 1 || Stage::PRODUCTS == 2 || width % B::rows == 0));
-      if constexpr (B::is_packed) {
-        b_batch_step[i] = describe_records(host, b[i], v, width);
-      } else {
-        b_batch_step[i] = describe_tiles<B>(host, b[i], v, width, v.stride.col, v.stride.row, B::BOX_LINES);
-      }
-    }
+    for (int i = 0; i < B_COUNT; ++i) describe_b(host, i, host.b(i), host.shape.k);
   }
 
  private:
+  void describe_a(Host& host, const View& v, int k) {
+    // Rows that are never loaded hold old bytes, which reach only sums that are never stored.
+    const int m = host.shape.m;
+    const bool is_short = A::k_major && A::BOX_LINES == A::rows && m < A::rows;
+    a_tile_bytes = is_short ? m * A::spans * K_BLOCK_BYTES : A::BYTES;
+    a_batch_step = describe_tiles<A>(host, a, v, m, k, v.stride.row, v.stride.col, is_short ? m : A::BOX_LINES);
+  }
+
+  void describe_b(Host& host, int i, const View& v, int k) {
+    const int width = b_widths[i] = host.b_width(i);
+    host.require(width > 0 && (i == B_COUNT - 1 || Stage::PRODUCTS == 2 || width % B::rows == 0));
+    if constexpr (B::is_packed) {
+      b_batch_step[i] = describe_records(host, b[i], v, width);
+    } else {
+      b_batch_step[i] = describe_tiles<B>(host, b[i], v, width, k, v.stride.col, v.stride.row, B::BOX_LINES);
+    }
+  }
+
   // The B that are not a gated GEMM's two products lie side by side. No tile straddles two.
   AUTOGEMM_DEVICE Source columns(const Work& work, int which) const {
     int col = work.col;
@@ -122,10 +132,10 @@ struct TmaLoader {
 
   // These two give the operand's step from one matrix to the next.
   template <class Tile>
-  static int describe_tiles(Host& host, CUtensorMap& map, const View& v, int rows, int64_t row_stride, int64_t k_stride,
-                            int box_lines) {
+  static int describe_tiles(Host& host, CUtensorMap& map, const View& v, int rows, int k, int64_t row_stride,
+                            int64_t k_stride, int box_lines) {
     using T = typename Tile::Element;
-    const int count = v.stride.batch ? host.shape.batch : 1, k = host.shape.k;
+    const int count = v.stride.batch ? host.shape.batch : 1;
     Matrix x = Tile::k_major ? Matrix{v.data, count, rows, k, v.stride.batch, row_stride, k_stride}
                              : Matrix{v.data, count, k, rows, v.stride.batch, k_stride, row_stride};
     if (!x.is_aligned<T>() || x.pitch < x.length) x = host.repacked<T>(x);
