@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from kernel_times import kernel_times
 from model_cases import CASES, Case
+from model_peers import with_liger
 from model_tasks import Figures, Task
 from torch import Tensor
 from torch._dynamo.utils import compilation_time_metrics, counters
@@ -36,6 +37,7 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
+    "liger": with_liger,
     "autogemm": lambda case: torch.compile(case.for_autogemm(), backend="autogemm", options=AS_UNDER_GRAPHS),
     "autogemm-max-autotune": lambda case: torch.compile(
         case.for_autogemm(), backend="autogemm", options=list_mode_options(MODE) | AS_UNDER_GRAPHS

@@ -1,8 +1,8 @@
-"""Whole models under autogemm, beside eager torch, plain torch.compile and stock max-autotune.
+"""Whole models under autogemm, beside eager torch, plain torch.compile, stock max-autotune and Liger.
 
 Each contender is compiled cold in a process of its own, and warm in another. Then one process for each
 model loads them all from those caches, checks them against fp32, and times them interleaved as CUDA graphs.
-It needs transformers, and peft for LoRA.
+It needs transformers, peft for LoRA, and liger-kernel for that peer, which takes the decoders' training.
 """
 
 import argparse
@@ -36,14 +36,15 @@ LAYERS = {
     "bert-train": 12,
 }
 OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
-CONTENDERS = ("eager", "compile", "max-autotune", *OURS)
+CONTENDERS = ("eager", "compile", "max-autotune", "liger", *OURS)
+OF_LIGER = ("llama-train", "llama-lora", "qwen3-train", "phi3-train")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--models", nargs="+", choices=LAYERS, default=list(LAYERS))
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    add("--contenders", nargs="+", choices=CONTENDERS, default=[x for x in CONTENDERS if x != "liger"])
     add(
         "--layers", type=int, help="of each model (default: 2 or 4 of the large ones', all 12 of the others')"
     )
@@ -78,7 +79,8 @@ class Run:
     def __init__(self, arguments: argparse.Namespace, publish: Callable[[dict[str, Figures]], None]) -> None:
         self._arguments, self._publish, self._start = arguments, publish, time.monotonic()
         self._results: dict[str, Figures] = {
-            model: {contender: {} for contender in arguments.contenders} for model in arguments.models
+            model: {x: {} for x in arguments.contenders if x != "liger" or model in OF_LIGER}
+            for model in arguments.models
         }
         # Ours share their tuning, so they compile in order.
         chains = [[x] for x in arguments.contenders if x not in OURS]
@@ -110,7 +112,7 @@ class Run:
 
     def _do(self, workers: Workers, model: str, contenders: Sequence[str], phase: str) -> None:
         arguments, results = self._arguments, self._results[model]
-        if not (working := [x for x in contenders if "failure" not in results[x]]):
+        if not (working := [x for x in contenders if x in results and "failure" not in results[x]]):
             return
         layers = arguments.layers[model]
         folder = arguments.work.absolute() / f"{model}-{layers}{'-tiny' * arguments.tiny}"

@@ -1,0 +1,31 @@
+"""Liger, as a contender of models.py: its norms, RoPE and SwiGLU, under torch.compile."""
+
+import copy
+import sys
+from collections.abc import Callable
+
+import torch
+from model_cases import Case
+from torch import Tensor
+
+from autogemm import patching
+
+
+def with_liger(case: Case) -> Callable[[], Tensor]:
+    """On a twin with the same parameters. Its fused loss is left out, since these heads are small."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    twin = copy.deepcopy(case, {id(x): x for x in case.parameters()})
+    model = twin.model.get_base_model() if hasattr(twin.model, "peft_config") else twin.model
+    module = sys.modules[type(model).__module__]
+    # Liger also changes transformers' own module, which the other contenders run.
+    before = dict(vars(module))
+    _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
+    rope, compiled = module.apply_rotary_pos_emb, torch.compile(twin)
+    vars(module).update(before)
+
+    def forward() -> Tensor:
+        with patching.attribute(module, "apply_rotary_pos_emb", rope):
+            return compiled()
+
+    return forward
