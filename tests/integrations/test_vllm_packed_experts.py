@@ -10,12 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from closeness import assert_close, randn
-from quantized_checkpoints import written
+from quantized_checkpoints import words, written
 from torch import nn
 
 from autogemm.errors import InputError
 from autogemm.inductor.select import race
-from autogemm.integrations.vllm import engine, packed_experts, repacking, rivals
+from autogemm.integrations.vllm import engine, packed_experts, repacking, rivals, schemes
 from autogemm.runtime import serving
 from autogemm.tuning import awaited
 
@@ -198,6 +198,26 @@ def test_other_weights_load_into_our_packing_and_no_other_does():
     layer.w13_scales.data = layer.w13_scales[:, :1]
     with pytest.raises(InputError, match=r"cannot load .* start vLLM on these weights"):
         layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.parametrize("size", [32, 256])
+@pytest.mark.parametrize("scheme", ["awq", "compressed"])
+def test_dummy_weights_get_the_packing_that_real_ones_will_need(scheme, size):
+    def read(top):
+        codes, zeros = torch.randint(top, (E, 72, 256)), torch.randint(top, (E, 72, 256 // size))
+        scales, places = randn(*zeros.shape), (0, 4, 1, 5, 2, 6, 3, 7)
+        if scheme == "awq":
+            weight = schemes.awq(words(codes.mT, 4, places), words(zeros.mT, 4, places), scales.mT)
+        else:
+            tensors = {"weight_packed": words(codes, 4), "weight_zero_point": words(zeros.mT, 4).mT}
+            weight = schemes.compressed(
+                tensors | {"weight_scale": scales, "weight_shape": torch.tensor([72, 256])}
+            )
+        expected = (codes.unflatten(2, (-1, size)) - zeros[..., None]) * scales[..., None]
+        assert_close(weight.dequantize(torch.float32), expected.flatten(2).float())
+        return weight.packing, weight.words.shape
+
+    assert read(2) == read(8) == read(16)
 
 
 @pytest.mark.parametrize("is_ours", [False, True])

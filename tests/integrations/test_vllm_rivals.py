@@ -76,6 +76,7 @@ def operators(monkeypatch):
 
     module = "vllm.model_executor.layers.quantization.utils.fp8_utils"
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(per_token_group_quant_fp8=quantize))
+    monkeypatch.setitem(sys.modules, scaled._ITS_CALLER, SimpleNamespace(**{f"_{FLASHINFER}_op": flashinfer}))
     scoped = functools.partial(torch.library._scoped_library, kind="FRAGMENT")
     monkeypatch.setattr(scaled, "_libraries", [])
     with scoped("_C") as compiled, scoped("vllm") as own:
@@ -140,7 +141,9 @@ def test_block_fp8_that_rounds_its_own_rows(n, k, group, is_e8m0, is_ours, opera
     weight, scales = randn(n, k).to(FP8), torch.rand(n // 128, k // 128) + 0.5
 
     def check(m):
-        found = getattr(torch.ops.vllm, FLASHINFER)(x := randn(m, k), weight, scales, group, is_e8m0)
+        found = getattr(sys.modules[scaled._ITS_CALLER], f"_{FLASHINFER}_op")(
+            x := randn(m, k), weight, scales, group, is_e8m0
+        )
         rows, of_rows = rounded(x, None, FP8, False, [1, group], is_e8m0)
         assert_close(found, product(rows, weight.T, of_rows, scales.T))
 

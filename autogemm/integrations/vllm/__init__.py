@@ -5,6 +5,7 @@ compiling our pass, among vLLM's
 rivals    checks and races a call of ours against vLLM's own kernel
 plain     unquantized linear layers
 repacking chooses whose kernels a quantized weight is packed for, in packed and packed_experts
+schemes   reads such a weight
 scaled    fp8 products
 experts   experts in 16 bits, and by way of scaled_experts in fp8
 ahead     a start that serves nothing, for `autogemm tune --vllm`

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from autogemm import dtypes
 from autogemm.device import Device
-from autogemm.integrations.vllm import repacking, rivals
+from autogemm.integrations.vllm import repacking, rivals, schemes
 from autogemm.integrations.vllm.plain import bias_of
 from autogemm.ops.dense import linear_gemm
-from autogemm.ops.quantized import checkpoints
 from autogemm.ops.quantized.encoding import HALF, Encoded, converted
 from autogemm.problem import Problem
 
@@ -32,8 +31,7 @@ def _gptq(layer: Any, given: dict[str, Tensor]) -> Encoded:
 
 
 def _awq(layer: Any, given: dict[str, Tensor]) -> Encoded:
-    size = repacking.group_size(layer.input_size_per_partition, len(given["scales"]))
-    return checkpoints.awq(given["qweight"], given["qzeros"], given["scales"], group_size=size)
+    return schemes.awq(given["qweight"], given["qzeros"], given["scales"])
 
 
 def _compressed(layer: Any, given: dict[str, Tensor]) -> Encoded:
@@ -43,10 +41,8 @@ def _compressed(layer: Any, given: dict[str, Tensor]) -> Encoded:
     if "weight_global_scale" in given:
         tensors["weight_global_scale"] = given["weight_global_scale"].max()  # as vLLM has it
     if (scales := given["weight_scale"]).dim() == 1:
-        scales = tensors["weight_scale"] = scales.repeat_interleave(widths.to(scales.device))[:, None]
-    blocks = getattr(layer, "weight_block_size", None)
-    size = repacking.group_size(layer.input_size_per_partition, scales.shape[1])
-    return checkpoints.compressed_tensors(tensors, group_size=size, block_structure=blocks)
+        tensors["weight_scale"] = scales.repeat_interleave(widths.to(scales.device))[:, None]
+    return schemes.compressed(tensors, getattr(layer, "weight_block_size", None))
 
 
 _PACKED = Format(_compressed, "weight_packed", "weight_scale")

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 
 from autogemm import dtypes
 from autogemm.device import Device
-from autogemm.errors import InputError
-from autogemm.integrations.vllm import repacking, rivals
+from autogemm.integrations.vllm import repacking, rivals, schemes
 from autogemm.integrations.vllm.experts import ACTIVATIONS, local_ids, random_routing
 from autogemm.ops.moe import experts
-from autogemm.ops.quantized import PackedTensor, checkpoints
+from autogemm.ops.quantized import PackedTensor
 from autogemm.ops.quantized.encoding import HALF, Encoded, converted
 from autogemm.problem import Problem
 
@@ -36,8 +35,7 @@ def _gptq(given: dict[str, Tensor], k: int) -> Encoded:
 
 
 def _awq(given: dict[str, Tensor], k: int) -> Encoded:
-    tensors = (given[name].mT for name in ("qweight", "qzeros", "scales"))
-    return checkpoints.awq(*tensors, group_size=repacking.group_size(k, given["scales"].shape[2]))
+    return schemes.awq(*(given[name].mT for name in ("qweight", "qzeros", "scales")))
 
 
 def _mxfp4(given: dict[str, Tensor], k: int) -> Encoded:
@@ -45,12 +43,7 @@ def _mxfp4(given: dict[str, Tensor], k: int) -> Encoded:
 
 
 def _compressed(given: dict[str, Tensor], k: int) -> Encoded:
-    _, n, count = given["weight_scale"].shape
-    tensors = {
-        name: given[name] for name in given.keys() & {"weight_packed", "weight_scale", "weight_zero_point"}
-    }
-    tensors["weight_shape"] = torch.tensor([n, k])
-    return checkpoints.compressed_tensors(tensors, group_size=repacking.group_size(k, count))
+    return schemes.compressed(given | {"weight_shape": torch.tensor([given["weight_scale"].shape[1], k])})
 
 
 _PACKED, _MXFP4 = (
@@ -124,8 +117,6 @@ class _Experts(repacking.Repacking):
             return converted(self._format.read(some, k), layer.params_dtype)
 
         first, *_ = pieces = [piece(start) for start in range(0, len(words), step)]
-        if any(each.packing != first.packing for each in pieces):
-            raise InputError("only some of their experts have zero points")
         words, scales = map(torch.cat, zip(*(each.tensors for each in pieces), strict=True))
         return first._replace(words=words, row_scales=scales)
 

@@ -99,11 +99,6 @@ def register(layer: nn.Module, tensors: dict[str, Tensor | None]) -> None:
         layer.register_parameter(name, None if x is None else nn.Parameter(x, requires_grad=False))
 
 
-def group_size(k: int, count: int) -> int | None:
-    """vLLM refuses a group that does not divide K."""
-    return k // count if count > 1 else None
-
-
 def _is_ours(layer: nn.Module) -> bool:
     return hasattr(layer, "autogemm_packing")
 

@@ -5,6 +5,7 @@ so are its fusions of a norm or an activation with the quantizing. Each size goe
 """
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from autogemm.problem.signature import SCALE_BLOCK
 
 Product = Callable[..., object]  # takes the tensors of a Call
 
+_FLASHINFER = "dynamic_flashinfer_deepgemm_blockscale_gemm"
+_ITS_CALLER = "vllm.model_executor.kernels.linear.fp8.flashinfer"
 _libraries: list[object] = []  # one that is collected takes its kernels with it
 
 
@@ -39,7 +42,11 @@ class Call(NamedTuple):
 def install(key: str = "CUDA") -> None:
     _override("_C", "cutlass_scaled_mm", key, _for_cutlass)
     _override("vllm", "fp8_gemm_nt_op", key, _for_deep_gemm)
-    _override("vllm", "dynamic_flashinfer_deepgemm_blockscale_gemm", key, _for_flashinfer)
+    _override("vllm", _FLASHINFER, key, _for_flashinfer)
+    if hasattr(caller := sys.modules.get(_ITS_CALLER), bypass := f"_{_FLASHINFER}_op"):
+        setattr(
+            caller, bypass, getattr(torch.ops.vllm, _FLASHINFER)
+        )  # after 0.26, an eager call goes round it
 
 
 def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any]], Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -185,6 +186,18 @@ def converted(old: Encoded, dtype: torch.dtype) -> Encoded:
         _require_finite(f"scales in {dtype}", scales)
     section.copy_(scales.view(torch.int16))
     return old._replace(words=words, dtype=dtype)
+
+
+def with_zero_points(old: Encoded) -> Encoded:
+    """The same values, in the packing that other weights of an asymmetric checkpoint would need."""
+    if (packing := old.packing).zero_points:
+        return old
+    if packing.format.zero is None:
+        raise InputError(f"{packing.name} has no zero points")
+    codes, scales, _ = bits.unpack(old.words, packing, old.rows[-1], old.k, old.dtype)
+    zeros = codes.new_full((*old.rows, packing.groups_in(old.k)), packing.format.zero)
+    packing = replace(packing, zero_points=True)
+    return old._replace(words=bits.pack(bits.Unpacked(codes, scales, zeros), packing), packing=packing)
 
 
 def nibbles(packed: Tensor) -> Tensor:
