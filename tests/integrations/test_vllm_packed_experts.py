@@ -177,6 +177,14 @@ def test_vllms_packing_stays_where_the_values_differ(caplog):
     assert not start(*build(quant_method__gain=1.1)) and "its values differ from ours" in caplog.text
 
 
+def test_vllms_packing_stays_where_there_is_no_room_to_make_ours(monkeypatch, caplog):
+    def fail(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    monkeypatch.setattr(schemes, "compressed", fail)
+    assert not start(*build()) and "out of memory" in caplog.text
+
+
 def test_the_race_leaves_the_layers_sizes_and_holds_no_copy():
     model, layer = build()
     gc.disable()

@@ -46,10 +46,8 @@ def _compressed(given: dict[str, Tensor], k: int) -> Encoded:
     return schemes.compressed(given | {"weight_shape": torch.tensor([given["weight_scale"].shape[1], k])})
 
 
-_PACKED, _MXFP4 = (
-    Format(_compressed, "weight_packed", "weight_scale"),
-    Format(_mxfp4, "weight", "weight_scale"),
-)
+_PACKED = Format(_compressed, "weight_packed", "weight_scale")
+_MXFP4 = Format(_mxfp4, "weight", "weight_scale")
 
 # By the class of a layer's method.
 _FORMATS = {
@@ -129,30 +127,27 @@ class _Experts(repacking.Repacking):
         from vllm.config import get_current_vllm_config
         from vllm.forward_context import set_forward_context
 
-        twins, count, top = (
-            functools.cache(lambda: self.twins(layer, weights)),
-            layer.global_num_experts,
-            layer.top_k,
-        )
+        first, count, top = weights[0], layer.global_num_experts, layer.top_k
+        twins = functools.cache(lambda: self.twins(layer, weights))
 
         def pair(tokens: int, _: int, random: torch.Generator) -> Any:
             """Each copy is routed anew, and so reads other experts' weights."""
             x = rivals.random_rows(tokens, first.k, first.words.new_empty(0, dtype=first.dtype), random)
-            ours, theirs = (functools.partial(_apply, each, x) for each in twins())
-            if not twins()[1].quant_method.is_monolithic:
+            ours, theirs = twins()
+            if not theirs.quant_method.is_monolithic:
                 routing = random_routing(tokens, count, top, random)
-                return functools.partial(ours, *routing), functools.partial(theirs, *routing)
+                return [functools.partial(_apply, each, x, *routing) for each in (ours, theirs)]
             # That kernel routes too, so the router counts in our time. No logits tie, even in 16 bits.
-            ranks = torch.rand(tokens, count, generator=random, device=x.device).argsort()
-            logits, routes = (ranks / -8).to(layer.moe_config.router_logits_dtype), twins()[1]
+            places = torch.rand(tokens, count, generator=random, device=x.device).argsort()
+            logits = (places / -8).to(layer.moe_config.router_logits_dtype)
             return (
-                lambda: ours(*self._router.select_experts(x, logits)),
-                functools.partial(routes.quant_method.apply_monolithic, routes, x, logits),
+                lambda: _apply(ours, x, *self._router.select_experts(x, logits)),
+                lambda: theirs.quant_method.apply_monolithic(theirs, x, logits),
             )
 
-        first, kernel = weights[0], getattr(self.theirs, "experts_cls", None) or type(self.theirs)
         (here, n), sort = first.rows, {"dtype": dtypes.parse(first.dtype), **first.packing.keywords}
         problem = Problem(top, n, first.k, op="grouped_mm", batch=here, top=top, **sort)
+        kernel = getattr(self.theirs, "experts_cls", None) or type(self.theirs)
         with set_forward_context(None, get_current_vllm_config()):
             return rivals.compare(f"{kernel.__name__} with {count} experts", problem, pair, device)
 

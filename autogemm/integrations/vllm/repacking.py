@@ -9,7 +9,7 @@ import statistics
 from abc import ABC, abstractmethod
 from typing import Any
 
-from torch import Tensor, nn
+from torch import OutOfMemoryError, Tensor, nn
 
 from autogemm.device import Device
 from autogemm.errors import InputError
@@ -70,7 +70,7 @@ class Repacking(ABC):
             return []
         try:
             weights = self._read(layer)
-        except (InputError, LookupError, AttributeError) as error:
+        except (InputError, LookupError, AttributeError, OutOfMemoryError) as error:
             warn_once(f"vLLM keeps some layers of {self.name}: {error}")
             return []
         speedups = self.compare(layer, weights, device).raced.values()

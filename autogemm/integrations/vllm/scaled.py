@@ -43,10 +43,9 @@ def install(key: str = "CUDA") -> None:
     _override("_C", "cutlass_scaled_mm", key, _for_cutlass)
     _override("vllm", "fp8_gemm_nt_op", key, _for_deep_gemm)
     _override("vllm", _FLASHINFER, key, _for_flashinfer)
-    if hasattr(caller := sys.modules.get(_ITS_CALLER), bypass := f"_{_FLASHINFER}_op"):
-        setattr(
-            caller, bypass, getattr(torch.ops.vllm, _FLASHINFER)
-        )  # after 0.26, an eager call goes round it
+    caller, bypass = sys.modules.get(_ITS_CALLER), f"_{_FLASHINFER}_op"
+    if hasattr(caller, bypass):  # after 0.26, an eager call would go round the operator
+        setattr(caller, bypass, getattr(torch.ops.vllm, _FLASHINFER))
 
 
 def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any]], Any]) -> None:
@@ -97,9 +96,8 @@ def _for_flashinfer(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return rivals.compare("FlashInfer" + " in powers of two" * is_e8m0, problem, pair, device, len(x))
 
         key = x.dtype, weight.shape, scales.shape, scales.dtype, group, is_e8m0
-        return (_ours_with_rounding if known.wins(key, x, compare) else theirs)(
-            x, weight, scales, group, is_e8m0
-        )
+        product = _ours_with_rounding if known.wins(key, x, compare) else theirs
+        return product(x, weight, scales, group, is_e8m0)
 
     return run
 
