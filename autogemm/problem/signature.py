@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -153,6 +153,11 @@ class Signature:
         """The keywords that differ from a plain GEMM's, in JSON. Graphs and exported programs hold it."""
         plain = Signature().keywords
         return json.dumps({name: x for name, x in self.keywords.items() if x != plain[name]})
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """As a kernel's config holds it. A field that 0.2.0 lacked is left out unless it is set."""
+        return {name: x for name, x in asdict(self).items() if x or name != "low_rank"}
 
     @cached_property
     def expression(self) -> Epilogue:

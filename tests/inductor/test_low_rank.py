@@ -16,7 +16,7 @@ from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest
 from autogemm.inductor.values import Lazy
 from autogemm.runtime import fallback
-from autogemm.tuning import cost, samples
+from autogemm.tuning import awaited, cost, samples
 from autogemm.tuning.verify import Verifier
 
 pytest_plugins = ["compile_fixtures"]
@@ -122,12 +122,13 @@ def test_a_problem_that_no_layer_poses_is_refused(keywords):
         Problem(8, 64, 128, **{"low_rank": 8} | keywords)
 
 
-@pytest.mark.usefixtures("fresh_compiler", "fixed_times")
+@pytest.mark.usefixtures("fresh_compiler", "planted", "interpreted")
 @pytest.mark.parametrize("effort", ["quick", None])
 def test_pefts_model_trains_on_it_where_tuning_is_asked_for(effort, fastest, launches, monkeypatch):
     if effort:
         monkeypatch.setenv("AUTOGEMM_EFFORT", effort)
     monkeypatch.setattr(cost, "_FEW_ROWS", 4)
+    monkeypatch.setattr(awaited, "tune_missing", lambda *_, **__: True)  # the interpreter always wins
     fastest(contest.FUSED)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
     mlp = tiny_models.build(num_hidden_layers=1, head_dim=8, **sizes).model.layers[0].mlp

@@ -12,7 +12,6 @@ import jinja2
 
 from autogemm import epilogue
 from autogemm.families import Family
-from autogemm.families.base import LOW_RANK
 from autogemm.kernel import Candidate, Kernel, Source
 
 TEMPLATE = jinja2.Template(
@@ -22,14 +21,12 @@ TEMPLATE = jinja2.Template(
 
 class PlantedFamily(Family):
     device_kind = os.environ.get("PLANTED_DEVICE", "cpu")
-    supports = (*Family.supports, LOW_RANK | {"fp32"})
 
     def candidates(self, problem, device):
         if problem.dtype != "fp32" or problem.op not in ("matmul", "gated_linear"):
             return
         for flaw in os.environ.get("PLANTED_FLAWS", "none").split(","):
             config = {"flaw": flaw, "epilogue": problem.epilogue, "gated": problem.op == "gated_linear"}
-            config |= {"low_rank": problem.low_rank} if problem.low_rank else {}
             yield Candidate(Kernel("planted", flaw, config))
 
     def source(self, kernel):

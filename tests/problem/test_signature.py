@@ -1,7 +1,6 @@
 """The slots are the order of a call's tensors, which stored graphs and built kernels rely on."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -76,4 +75,4 @@ def test_its_fields_are_those_that_stored_kernels_hold():
     """A kernel is rendered again from its config, and a field by another name would take its default."""
     results = Path(__file__).parents[1] / "formats" / "0.2.0" / "cache" / "results"
     stored = "".join(file.read_text() for file in results.rglob("*.json"))
-    assert json.dumps(asdict(Problem(16, 4096, 4096).signature), separators=(",", ":")) in stored
+    assert json.dumps(Problem(16, 4096, 4096).signature.stored, separators=(",", ":")) in stored

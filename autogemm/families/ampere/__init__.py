@@ -69,8 +69,7 @@ def _with_rows_of_a(gemm: Specialization) -> Specialization:
 
 @functools.lru_cache(maxsize=32)
 def _kernels(gemm: Specialization, shared_memory: int) -> list[tuple[Skinny, Kernel, Tiling]]:
-    stored = asdict(gemm)
     return [
-        (x, Kernel("ampere", x.name, {"tile": asdict(x), "gemm": stored}), gemm.oriented(x.tiling(gemm)))
+        (x, Kernel("ampere", x.name, {"tile": asdict(x), "gemm": gemm.stored}), gemm.oriented(x.tiling(gemm)))
         for x in Skinny.legal(gemm, shared_memory)
     ]

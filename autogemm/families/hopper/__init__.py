@@ -27,7 +27,6 @@ shows a kernel by what it is, as in `routed_gated_gemm_bf16_swapped_pingpong_176
 
 import functools
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import msgspec
 
@@ -113,8 +112,5 @@ def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
 
 
 def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:
-    stored = {"template": template, "tile": dict(vars(config)), "gemm": _as_json(gemm)}
+    stored = {"template": template, "tile": dict(vars(config)), "gemm": gemm.stored}
     return Kernel("hopper", config.name(gemm), stored)
-
-
-_as_json = functools.lru_cache(maxsize=64)(asdict)

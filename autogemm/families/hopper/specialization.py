@@ -35,6 +35,10 @@ class Specialization:
         return cls(replace(seen, a=a, b=b, out=out), transposed)
 
     @property
+    def stored(self) -> dict[str, object]:
+        return {"signature": self.signature.stored, "transposed": self.transposed}
+
+    @property
     def a_is_k_major(self) -> bool:
         return self.signature.a.order == "r"
 

@@ -11,7 +11,6 @@ that Triton's ptxas does not know gets PTX for sm_89.
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
 
 import msgspec
 
@@ -53,7 +52,7 @@ class TritonFamily(Family):
         if problem.batch_invariant and _has_hoppers_bits(problem, device):
             return
         space = Space(problem, device, instructions)
-        shared: dict[str, object] = {"signature": asdict(problem.signature), "multiples": _multiples(problem)}
+        shared: dict[str, object] = {"signature": problem.signature.stored, "multiples": _multiples(problem)}
         shared |= {} if instructions == device.facts else {"capability": instructions.capability}
 
         def kernel(tile: Tile) -> Kernel:
