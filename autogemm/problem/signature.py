@@ -156,7 +156,7 @@ class Signature:
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        """As a kernel's config holds it. A field that 0.2.0 lacked is left out unless it is set."""
+        """As a kernel's config holds it. A `low_rank` of 0 is left out, or stored digests would change."""
         return {name: x for name, x in asdict(self).items() if x or name != "low_rank"}
 
     @cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from autogemm import dtypes
 from autogemm.device.arch import ARCHS
@@ -34,7 +35,7 @@ class Specialization:
         )
         return cls(replace(seen, a=a, b=b, out=out), transposed)
 
-    @property
+    @cached_property
     def stored(self) -> dict[str, object]:
         return {"signature": self.signature.stored, "transposed": self.transposed}
 

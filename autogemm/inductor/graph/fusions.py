@@ -104,7 +104,8 @@ class Finder:
         """Its chain reads no more of other GEMMs' products than it must, since they may have adapters too."""
         seeds = [Seed(x, x, x.node) for x in (deep, shallow)]
         chains = [chain for chain in self._trace(seeds) if low_rank.folded(chain.epilogue)]
-        chain = best(x for x in chains if self._products_read(x) == self._products_read(chains[0]))
+        read = list(map(self._products_read, chains))
+        chain = best(x for x, products in zip(chains, read, strict=True) if products == read[0])
         if not (chain and (folded := low_rank.folded(chain.epilogue))):
             return None
         site = low_rank.joined(deep, shallow, folded[1])

@@ -187,9 +187,8 @@ def forward_name(module: nn.Module) -> str:
 def has_replaced_forward(module: nn.Module) -> bool:
     own = vars(module)
     forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
-    return forward is not None and getattr(forward, "__func__", None) is not getattr(
-        type(module), "forward", ()
-    )
+    usual = getattr(type(module), "forward", ())
+    return forward is not None and getattr(forward, "__func__", None) is not usual
 
 
 def _derived(mixin: type, base: Any) -> type[nn.Module]:

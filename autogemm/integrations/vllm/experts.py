@@ -116,10 +116,10 @@ def _pair(
     kernel: Any, theirs: Callable[..., Any], given: Arguments, tokens: int, _: int, random: torch.Generator
 ) -> Any:
     """Each copy is routed anew, and so reads other experts' weights. A start's own routing is all alike."""
-    like, ids, declared = given["output"], given["topk_ids"], kernel.quant_config
+    dtype, ids, declared = given["output"].dtype, given["topk_ids"], kernel.quant_config
     weights, chosen = random_routing(tokens, given["global_num_experts"], ids.shape[1], random)
     routed = {"topk_weights": weights.to(given["topk_weights"].dtype), "topk_ids": chosen.to(ids.dtype)}
-    x = rivals.random_rows(tokens, given["hidden_states"].shape[1], like, random)
+    x = rivals.random_rows(tokens, given["hidden_states"].shape[1], dtype, random)
     inputs = given | routed | {"hidden_states": x, "expert_tokens_meta": None}
     if given["hidden_states"].dtype == scaled_experts.FP8:
         inputs["hidden_states"], inputs["a1q_scale"] = scaled_experts.rounded(declared, x, declared.a1_scale)

@@ -77,7 +77,7 @@ class _Linear(repacking.Repacking):
         twins = functools.cache(lambda _copy: self.twins(layer, [encoded.map(Tensor.clone)]))
 
         def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
-            x = rivals.random_rows(tokens, encoded.k, encoded.words.new_empty(0, dtype=encoded.dtype), random)
+            x = rivals.random_rows(tokens, encoded.k, encoded.dtype, random)
             return [
                 functools.partial(each.quant_method.apply, each, x, bias_of(each)) for each in twins(copy)
             ]

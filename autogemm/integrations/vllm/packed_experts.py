@@ -132,7 +132,7 @@ class _Experts(repacking.Repacking):
 
         def pair(tokens: int, _: int, random: torch.Generator) -> Any:
             """Each copy is routed anew, and so reads other experts' weights."""
-            x = rivals.random_rows(tokens, first.k, first.words.new_empty(0, dtype=first.dtype), random)
+            x = rivals.random_rows(tokens, first.k, first.dtype, random)
             ours, theirs = twins()
             if not theirs.quant_method.is_monolithic:
                 routing = random_routing(tokens, count, top, random)

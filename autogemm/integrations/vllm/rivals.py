@@ -101,10 +101,10 @@ def compare(
     return Speedups(raced if len(raced) == len(sizes) else {})
 
 
-def random_rows(count: int, width: int, like: Tensor, random: torch.Generator) -> Tensor:
+def random_rows(count: int, width: int, dtype: torch.dtype, random: torch.Generator) -> Tensor:
     """Of magnitudes from 1 to 32, so that a clamp in vLLM's kernel shows."""
-    rows = torch.randn(count, width, generator=random, device=like.device)
-    return (rows * 2 ** (torch.arange(count, device=like.device)[:, None] % 6)).to(like.dtype)
+    rows = torch.randn(count, width, generator=random, device=random.device)
+    return (rows * 2 ** (torch.arange(count, device=random.device)[:, None] % 6)).to(dtype)
 
 
 def _race(

@@ -18,6 +18,7 @@ from autogemm.device import Device
 from autogemm.integrations.vllm import rivals
 from autogemm.ops.scaled import scaled_gemm
 from autogemm.problem import Problem
+from autogemm.problem.layout import block_shapes
 from autogemm.problem.signature import SCALE_BLOCK
 
 Product = Callable[..., object]  # takes the tensors of a Call
@@ -84,12 +85,12 @@ def _for_flashinfer(theirs: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def run(x: Tensor, weight: Tensor, scales: Tensor, group: int, is_e8m0: bool) -> Tensor:
         def compare(device: Device) -> rivals.Speedups:
             n, k = weight.shape
-            if (x.dtype, group) != (torch.bfloat16, SCALE_BLOCK) or not _are_blocks(weight, scales):
+            if (x.dtype, group) != (torch.bfloat16, SCALE_BLOCK) or not _are_blocks(weight.t(), scales.t()):
                 return rivals.Speedups()
             weights = _copies(weight)
 
             def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
-                given = rivals.random_rows(tokens, k, x, random), weights(copy), scales, group, is_e8m0
+                given = rivals.random_rows(tokens, k, x.dtype, random), weights(copy), scales, group, is_e8m0
                 return [functools.partial(each, *given) for each in (_ours_with_rounding, theirs)]
 
             problem = Problem(1, n, k, dtype="e4m3", scaling="block", out_dtype="bf16")
@@ -133,9 +134,9 @@ def _scaling(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> str | No
     return "block" if _are_blocks(b, scale_b) else None
 
 
-def _are_blocks(weight: Tensor, scales: Tensor) -> bool:
-    shape = tuple(-(-size // SCALE_BLOCK) for size in weight.shape)
-    return (weight.dtype, scales.dtype, scales.shape) == (torch.float8_e4m3fn, torch.float32, shape)
+def _are_blocks(b: Tensor, scale_b: Tensor) -> bool:
+    _, shape = block_shapes(1, b.shape[1], b.shape[0])
+    return (b.dtype, scale_b.dtype, scale_b.shape) == (torch.float8_e4m3fn, torch.float32, shape)
 
 
 def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> None:
@@ -167,7 +168,7 @@ def _pair(theirs: Product, padding: int, like: Call) -> rivals.Pair:
     weights = _copies(b)
 
     def pair(tokens: int, copy: int, random: torch.Generator) -> Any:
-        rows, scales = rivals.random_rows(tokens, a.shape[1], a, random), torch.ones_like(scale_a)
+        rows, scales = rivals.random_rows(tokens, a.shape[1], a.dtype, random), torch.ones_like(scale_a)
         if scale_a.numel() > 1:  # they are powers of two, as DeepGEMM may need
             scales = scale_a.new_empty(scale_a.shape[1], tokens + -tokens % padding).mT[:tokens]
             scales.copy_(2.0 ** torch.randint(-2, 2, scales.shape, generator=random, device=a.device))
