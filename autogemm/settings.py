@@ -10,6 +10,8 @@ from pathlib import Path
 from autogemm.errors import CacheError, InputError
 
 EFFORTS = ("quick", "default", "full")
+BRIEF = "brief"  # the effort of a server's start, where the user has set none
+DEPTHS = (BRIEF, *EFFORTS)
 MODES = ("tune", "frozen", "record", "strict")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 

@@ -1,24 +1,29 @@
 """vLLM's engine with the plugin and without: its start, its KV cache, and its speed under four loads.
 
-The models have the widths of Qwen2.5 7B and Qwen3 30B-A3B, and random weights. Each engine starts twice in a
-process of its own: from empty caches, and from those that it left. The loads are timed after the second.
+The models are Qwen2.5 7B and half the layers of Qwen3 30B-A3B, with random weights. Each engine starts twice
+in a process of its own: from empty caches, and from those that it left. The two later ones then share the
+card, and take turns at each load.
 """
 
 import argparse
+import contextlib
 import json
+import multiprocessing
 import os
 import random
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 DENSE = {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
+    "num_hidden_layers": 28,
     "hidden_size": 3584,
     "intermediate_size": 18944,
     "num_attention_heads": 28,
@@ -27,6 +32,7 @@ DENSE = {
 EXPERTS = {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
+    "num_hidden_layers": 24,
     "hidden_size": 2048,
     "moe_intermediate_size": 768,
     "num_attention_heads": 32,
@@ -50,70 +56,98 @@ MODELS = {
 }
 # Requests at once, the tokens of each prompt, and those that each generates.
 LOADS = {
-    "batch 1": (1, 16, 128),
-    "batch 16": (16, 16, 128),
-    "batch 128": (128, 16, 64),
+    "batch 1": (1, 16, 64),
+    "batch 16": (16, 16, 64),
+    "batch 128": (128, 16, 48),
     "prefill": (8, 1024, 1),
 }
 VOCABULARY, ROUNDS = 152064, 7
+CACHES = "AUTOGEMM_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+OPTIONS = {
+    "max_model_len": 2048,
+    "max_num_batched_tokens": 8192,
+    "enable_prefix_caching": False,
+    "gpu_memory_utilization": 0.45,
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+}
 
 
-def engine(folder: str, is_ours: bool, times_loads: bool) -> dict[str, float]:
-    start = time.perf_counter()
+def serve(connection: Connection, folder: str, is_ours: bool) -> None:
+    os.environ.update({name: f"{folder}/{is_ours}/{name}" for name in CACHES})
+    os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # a start would compile it, and no load uses it
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    start, draw = time.perf_counter(), random.Random(0)
     from vllm import LLM, SamplingParams
 
-    limits = {"max_model_len": 2048, "max_num_batched_tokens": 8192, "enable_prefix_caching": False}
-    how = {"load_format": "dummy", "skip_tokenizer_init": True, "additional_config": {"autogemm": is_ours}}
-    llm = LLM(folder, **limits, **how)
-    found = {
-        "start": time.perf_counter() - start,
-        "blocks": llm.llm_engine.vllm_config.cache_config.num_gpu_blocks,
-    }
-    draw = random.Random(0)
-
-    def seconds(requests: int, prompt: int, generated: int) -> float:
+    llm = LLM(folder, additional_config={"autogemm": is_ours}, **OPTIONS)
+    connection.send((time.perf_counter() - start, llm.llm_engine.vllm_config.cache_config.num_gpu_blocks))
+    for requests, prompt, generated in iter(connection.recv, None):
         prompts = [{"prompt_token_ids": draw.choices(range(VOCABULARY), k=prompt)} for _ in range(requests)]
         sampling = SamplingParams(max_tokens=generated, ignore_eos=True, detokenize=False)
         start = time.perf_counter()
         llm.generate(prompts, sampling, use_tqdm=False)
-        return time.perf_counter() - start
-
-    for name, load in LOADS.items() if times_loads else ():
-        found[name] = statistics.median(seconds(*load) for _ in range(ROUNDS))
-    return found
+        connection.send(time.perf_counter() - start)
 
 
-def two_starts(config: dict[str, Any], is_ours: bool) -> list[dict[str, float]]:
+class Engine(NamedTuple):
+    connection: Connection
+    start_seconds: float
+    blocks: int  # of its KV cache
+
+    def seconds(self, load: tuple[int, int, int]) -> float:
+        self.connection.send(load)
+        return float(self.connection.recv())
+
+
+@contextlib.contextmanager
+def started(folder: str, is_ours: bool) -> Iterator[Engine]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve, args=(theirs, folder, is_ours))
+    with ours:
+        with theirs:
+            process.start()
+        yield Engine(ours, *ours.recv())
+        ours.send(None)
+    process.join()
+
+
+def speedup(stock: Engine, ours: Engine, load: tuple[int, int, int]) -> float:
+    """The median over rounds, in which each side goes first in turn."""
+    ratios = []
+    for number in range(ROUNDS):
+        times = {engine: engine.seconds(load) for engine in (stock, ours)[:: (-1) ** number]}
+        ratios.append(times[stock] / times[ours])
+    return statistics.median(ratios)
+
+
+def config_of(name: str, layers: int | None) -> str:
+    depth = {"num_hidden_layers": layers} if layers else {}
+    return json.dumps(MODELS[name] | depth | {"vocab_size": VOCABULARY, "torch_dtype": "bfloat16"})
+
+
+def row(name: str, layers: int | None) -> list[str]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        names = "AUTOGEMM_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
-        environment = os.environ | {name: f"{folder}/{name}" for name in names}
-        environment["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # a start would compile it, and no load uses it
-        commands = ([sys.executable, __file__, "--alone", json.dumps([folder, is_ours, x])] for x in (0, 1))
-        for command in commands:
-            subprocess.run(command, env=environment, check=True, stdout=sys.stderr)
-        return [json.loads(Path(folder, f"{times_loads}.json").read_text()) for times_loads in (0, 1)]
+        Path(folder, "config.json").write_text(config_of(name, layers))
+        firsts = []
+        for is_ours in (False, True):
+            with started(folder, is_ours) as engine:
+                firsts.append(engine)
+        with started(folder, False) as stock, started(folder, True) as ours:
+            speedups = [f"{speedup(stock, ours, load):.3f}×" for load in LOADS.values()]
+    starts = [f"{b.start_seconds:.1f} against {a.start_seconds:.1f}" for a, b in (firsts, (stock, ours))]
+    return [name, *speedups, *starts, ", ".join(str(each.blocks) for each in (firsts[1], ours, stock))]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
-    parser.add_argument("--layers", type=int, default=28)
-    parser.add_argument("--alone", type=json.loads, help=argparse.SUPPRESS)
+    parser.add_argument("--layers", type=int)
     options = parser.parse_args()
-    if options.alone:
-        folder, _, times_loads = options.alone
-        Path(folder, f"{times_loads}.json").write_text(json.dumps(engine(*options.alone)))
-        return
     columns = ["Model", *LOADS, "First start, s", "Later start, s", "KV blocks: first, later, stock"]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
     for name in options.models:
-        sizes = {"num_hidden_layers": options.layers, "vocab_size": VOCABULARY, "torch_dtype": "bfloat16"}
-        stock, ours = (two_starts(MODELS[name] | sizes, is_ours) for is_ours in (False, True))
-        speedups = [f"{stock[1][load] / ours[1][load]:.3f}×" for load in LOADS]
-        starts = [f"{a['start']:.0f} against {b['start']:.0f}" for a, b in zip(ours, stock, strict=True)]
-        blocks = ", ".join(str(each["blocks"]) for each in (*ours, stock[1]))
-        print("| " + " | ".join([name, *speedups, *starts, blocks]) + " |", flush=True)
+        print("| " + " | ".join(row(name, options.layers)) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from msgspec import Meta
 from autogemm.kernel import ATEN, Candidate, Failure, Kernel
 from autogemm.problem.problem import MAX_SIZE, Problem
 from autogemm.problem.span import Size, Span
-from autogemm.settings import EFFORTS
+from autogemm.settings import BRIEF, DEPTHS
 
 TORCH = Candidate(Kernel(ATEN, "torch"))
 
@@ -159,13 +159,17 @@ class Result:
         return bool(self.searched)
 
     @property
+    def is_brief(self) -> bool:
+        return set(self.searched.values()) == {BRIEF}
+
+    @property
     def is_decided(self) -> bool:
         """Whether it is known if a kernel beats torch. An unfinished search may yet find a faster one."""
         return self.is_finished or bool(self.kernels)
 
     def covers(self, families: Collection[str], effort: str) -> bool:
         """Whether a search of `families` at `effort` would add nothing."""
-        enough = EFFORTS[EFFORTS.index(effort) :]
+        enough = DEPTHS[DEPTHS.index(effort) :]
         return self.measured and all(self.searched.get(family) in enough for family in families)
 
     def changed_tools(self, toolchain: Mapping[str, str | None]) -> set[str]:

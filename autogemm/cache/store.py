@@ -10,7 +10,8 @@ import functools
 import glob
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -132,7 +133,18 @@ def load(model: str, problem: Problem) -> Result | None:
 
 
 def within(cell: Span, results: Iterable[Result]) -> list[Result]:
-    return [result for result in results if cell.first <= result.span.first <= cell.last]
+    """Those that have some of its sizes. Only a brief search gives a range that outruns a cell."""
+    return [result for result in results if result.span.first <= cell.last and cell.first <= result.span.last]
+
+
+def undivided(span: Span, results: Sequence[Result]) -> list[Span]:
+    """The cells of `span`, each widened to the whole of the ranges that it meets."""
+    parts: dict[Ends, Span] = {}
+    for cell in span.cells():
+        met = [cell, *(result.span for result in within(cell, results))]
+        first, last = min(x.first for x in met), max(x.last for x in met)
+        parts[first, last] = replace(cell, first=first, last=last)
+    return list(parts.values())
 
 
 def lacking(span: Span, results: list[Result], is_fit: Callable[[Result], bool]) -> list[Span]:
@@ -140,8 +152,8 @@ def lacking(span: Span, results: list[Result], is_fit: Callable[[Result], bool])
 
     def is_filled(cell: Span) -> bool:
         inside = within(cell, results)
-        ends = [cell.first - 1, *(result.span.last for result in inside)]
-        starts = [*(result.span.first for result in inside), cell.last + 1]
+        ends = [cell.first - 1, *(min(result.span.last, cell.last) for result in inside)]
+        starts = [*(max(result.span.first, cell.first) for result in inside), cell.last + 1]
         return starts == [end + 1 for end in ends] and all(map(is_fit, inside))
 
     return [cell for cell in span.cells() if not is_filled(cell)]

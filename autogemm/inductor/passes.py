@@ -149,6 +149,8 @@ def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     tuning.tune_missing([job for call in kept for job in call.to_tune(device)], device)
     if _may_fuse():
         _fuse_norms(graph, where, device)
+    if tuning.defers_tables(device):
+        awaited.start_if_idle([call.table for call in kept if call.dynamic], device, tuning.seconds_left())
 
 
 def _comes_to(

@@ -48,6 +48,11 @@ def wants_whole_ranges() -> bool:
     return bool(serving.server) or settings.mode() == "record"
 
 
+def defers_tables(device: Device) -> bool:
+    """Whether a graph's first run waits for those ranges, so that its compile need not."""
+    return bool(serving.server) and awaited.may_tune(device)
+
+
 def asked() -> bool | None:
     """`ASKED`, of the node that is being lowered."""
     node = getattr(V.graph, "current_node", None)
@@ -58,11 +63,11 @@ def is_thorough() -> bool:
     """Whether the user has asked for tuning, which a compile then does in full."""
     has_max_autotune = (config.max_autotune or config.max_autotune_gemm) and asked() is not False
     is_directed = has_max_autotune or settings.effort() or settings.families() or settings.batch_invariant()
-    return settings.tunes_or_records() and bool(is_directed or wants_whole_ranges())
+    return settings.tunes_or_records() and bool(is_directed or settings.mode() == "record")
 
 
 def hurries() -> bool:
-    """Whether a compile may leave the rest of its searches to be done beside the program."""
+    """Whether a compile may skip long shots, and leave the rest of its searches for later."""
     return settings.mode() == "tune" and not is_thorough()
 
 
@@ -78,7 +83,7 @@ def tune_missing(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], N
 
 
 def start(jobs: Iterable[Span], device: Device, meanwhile: Callable[[], None]) -> bool:
-    """As `awaited.start`. A server's graph waits for whole ranges, which outlast any compile."""
+    """As `awaited.start`. A server's compile times kernels of its own, and so cannot keep off the GPU."""
     return not serving.server and awaited.start(jobs, device, seconds_left(), meanwhile, hurries())
 
 

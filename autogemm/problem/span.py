@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -80,6 +80,16 @@ def cells(first: int, last: int) -> Iterator[Ends]:
             return
         if edge >= first:
             yield before + 1, min(edge, MAX_SIZE)
+
+
+def octaves(some: Iterable[Span]) -> list[Span]:
+    """Joins neighbouring cells, short of each power of two."""
+    joined: list[Span] = []
+    for cell in some:
+        if joined and (end := joined[-1].last) == cell.first - 1 and end.bit_count() > 1:
+            cell = replace(cell, first=joined.pop().first)
+        joined.append(cell)
+    return joined
 
 
 def _edges() -> Iterator[int]:

@@ -81,8 +81,7 @@ class Ranges:
         """Adds the range of a size that is new."""
         problem, device, pending = self.problem_at(size), self.device, None
         found = stored_range(problem, device, self._varies)
-        # A server will meet all the smaller sizes, of which a search at one size says little.
-        is_enough = found.is_finished and not (serving.server and found.result and found.result.span.exact)
+        is_enough = found.result and found.is_finished and not serving.wants_more_than(found.result)
         if is_offered := self._tuner is not None and not is_enough and settings.tunes_or_records():
             # An unfinished search at just this size would go on serving it, whatever its cell got.
             is_begun = found.kernels and found.first == found.last and not serving.server

@@ -18,7 +18,6 @@ from autogemm.problem.span import Span
 from autogemm.tuning.machines import HERE, Machines
 from autogemm.tuning.ray import machines_at
 from autogemm.tuning.session import Progress, Session
-from autogemm.tuning.shortlist import GLANCE
 
 
 def tune(
@@ -89,12 +88,15 @@ def run_each(
     budget: float | None = None,
     families: str | Iterable[str] | None = None,
     compile_only: bool = False,
-    glances: bool = False,
+    own_effort: str | None = None,
     every_gpu: bool = True,
     observer: Callable[[Device, Progress], None] = lambda *_: None,
 ) -> dict[Device, list[Result]]:
-    """`tune`, for chosen devices, all at once. `every_gpu` shares each one's work among its model's cards."""
-    effort = GLANCE if glances else _checked_effort(effort, budget)
+    """`tune`, for chosen devices, all at once.
+
+    `own_effort` is one that no user can ask for. `every_gpu` shares a device's work among its model's cards.
+    """
+    effort = own_effort or _checked_effort(effort, budget)
     work = {device: [span.in_mode() for span in spans] for device, spans in work.items()}
     sessions = {
         device: Session(

@@ -13,6 +13,7 @@ from autogemm.device import Device
 from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span
+from autogemm.runtime import serving
 from autogemm.runtime.ranges import stored_result
 from autogemm.tuning.beside import link
 from autogemm.tuning.beside.messages import Request
@@ -67,6 +68,13 @@ def start(
     return False
 
 
+def start_if_idle(jobs: Iterable[Span], device: Device, budget: float | None) -> None:
+    """As `start`, for jobs that a later call waits for. That call asks for them, if the tuner is busy now."""
+    with or_torch("tune"), noting_trouble(device), (tuner := link.to(device)).lock:
+        if tuner.is_idle():
+            start(jobs, device, budget, lambda: None, hurries=False)
+
+
 def build_ahead(jobs: Iterable[Span], device: Device, hurries: bool) -> None:
     """Starts the builds of those that are missing, and returns at once. A budget would not bound them."""
     with or_torch("tune"):
@@ -92,11 +100,13 @@ def is_missing(job: Span, device: Device, hurries: bool = False) -> bool:
     """Whether a size of it lacks a finished search. An exact one needs none if a wider range serves it."""
     if job.exact:
         result = stored_result(job.problem, device)
-        return result is None or not (result.is_decided if hurries else result.is_finished)
+        is_done = result and (result.is_decided if hurries else result.is_finished)
+        return not (result and is_done and serving.is_thorough_enough(result))
     allowed = families.allowed(device.kind)
 
     def is_usable(result: Result) -> bool:
-        return binaries.can_run(result) and any(allowed is None or x in allowed for x in result.searched)
+        is_searched = any(allowed is None or x in allowed for x in result.searched)
+        return is_searched and serving.is_thorough_enough(result) and binaries.can_run(result)
 
     return bool(store.lacking(job, store.ranges(device.model, job), is_usable))
 
@@ -145,7 +155,8 @@ def _tune(
     with (tuner := link.to(device)).lock:
         tuner.finish(deadline)  # what it was doing beside the program
         if (left := deadline - time.monotonic()) > 0:
-            tuner.send(Request("search", jobs, is_awaited=True, budget=left, hurries=hurries))
+            is_brief = bool(serving.server and serving.server.is_brief)
+            tuner.send(Request("search", jobs, True, left, hurries, is_brief=is_brief))
             if meanwhile:
                 meanwhile()
             tuner.finish() if waits else tuner.pause_ahead()

@@ -7,8 +7,8 @@ from autogemm.cache import binaries, store
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.problem import Problem
-from autogemm.problem.span import Span
-from autogemm.settings import EFFORTS
+from autogemm.problem.span import Span, octaves
+from autogemm.settings import BRIEF, DEPTHS
 from autogemm.tuning import toolchain
 from autogemm.tuning.shortlist import GLANCE
 
@@ -23,14 +23,22 @@ class Goal:
     tools: Mapping[str, str | None]
 
     def undone(self, span: Span) -> list[Span]:
-        """The cells of `span` that are missing, stale, without their binary or from a narrower search."""
+        """The cells of `span` that are missing, stale, without their binary or from a narrower search.
+
+        A brief search takes an octave at a time. Such a range is replaced whole, even beyond the span.
+        """
         stored = store.ranges(self.device.model, span)
-        return store.lacking(span, stored, lambda x: self._is_met_by(self._still_good(x)))
+        lacking = [
+            cell
+            for part in store.undivided(span, stored)
+            for cell in store.lacking(part, stored, lambda x: self._is_met_by(self._still_good(x)))
+        ]
+        return octaves(lacking) if self.effort == BRIEF else lacking
 
     def searched(self, before: Mapping[str, str]) -> dict[str, str]:
         """The effort that each family has had, once a search for this goal is complete."""
         names = () if self.effort == GLANCE else self.families
-        return {**before, **{x: max(self.effort, before.get(x, "quick"), key=EFFORTS.index) for x in names}}
+        return {**before, **{x: max(self.effort, before.get(x, BRIEF), key=DEPTHS.index) for x in names}}
 
     def blank(self, problem: Problem) -> Result:
         return Result(problem, self.device.name, self.device.arch, toolchain=self.tools)

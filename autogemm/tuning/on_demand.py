@@ -9,7 +9,7 @@ from autogemm.log import or_torch
 from autogemm.problem import Problem
 from autogemm.problem.span import Size, Span, cells, varying_sizes
 from autogemm.runtime import host, serving
-from autogemm.runtime.ranges import Tuner
+from autogemm.runtime.ranges import Pending, Tuner
 from autogemm.tuning import awaited
 from autogemm.tuning.beside.cells import Caller, Cell, cell_for
 from autogemm.tuning.cost import can_repay
@@ -17,12 +17,12 @@ from autogemm.tuning.cost import can_repay
 _met: dict[object, Span] = {}  # for each GEMM and each size that may vary: what calls have asked for
 
 
-def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
+def for_call(problem: Problem, varies: Size | None, device: Device) -> Pending | None:
     """A tensor function's very first call of a GEMM waits for a search at its sizes. No layer's call does."""
     with or_torch("tune"):
         if serving.server:
-            _for_server(problem, varies, device)
-        elif settings.mode() == "record":
+            return _for_server(problem, varies, device)
+        if settings.mode() == "record":
             awaited.tune_missing([_to_record(problem)], device, None)
         elif _waits(problem, varies, device):
             awaited.tune_missing([Span.exactly(problem)], device, settings.budget())
@@ -35,22 +35,24 @@ def for_call(problem: Problem, varies: Size | None, device: Device) -> Cell | No
 def for_graph(is_fusion: bool, is_static: bool) -> Tuner:
     """For a call in a compiled graph. A static one has no use for the other sizes of its cell."""
 
-    def tuner(problem: Problem, varies: Size | None, device: Device) -> Cell | None:
+    def tuner(problem: Problem, varies: Size | None, device: Device) -> Pending | None:
         with or_torch("tune"):
-            if not serving.server:
-                return _cell(
-                    problem, None if is_static else varies, device, "fusion" if is_fusion else "graph"
-                )
-            _for_server(problem, varies, device)
+            if serving.server:
+                return _for_server(problem, varies, device)
+            return _cell(problem, None if is_static else varies, device, "fusion" if is_fusion else "graph")
         return None
 
     return tuner
 
 
-def _for_server(problem: Problem, varies: Size | None, device: Device) -> None:
+def _for_server(problem: Problem, varies: Size | None, device: Device) -> Pending | None:
     if (server := serving.server) and server.is_starting:
         span = Span.open_ended(problem, varies, settings.max_m()) if varies else Span.exactly(problem)
+        if server.heard is not None:
+            server.heard.append(serving.Wanted(server.table(span), device))
+            return serving.Heard(span, server.heard)
         server.is_tuned &= awaited.tune_missing([server.table(span)], device, settings.budget())
+    return None
 
 
 def _waits(problem: Problem, varies: Size | None, device: Device) -> bool:

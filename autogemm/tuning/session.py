@@ -13,6 +13,7 @@ from autogemm.device import Device
 from autogemm.families import BaseFamily
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
+from autogemm.settings import BRIEF
 from autogemm.tuning import toolchain
 from autogemm.tuning.calibration import calibrate
 from autogemm.tuning.goal import Goal
@@ -23,6 +24,7 @@ from autogemm.tuning.shortlist import GLANCE, PRESETS, Effort
 from autogemm.tuning.sweep import Sweep
 
 _PLANNED_TOGETHER = 32
+_QUICK = (GLANCE, BRIEF, "quick")
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class Session:
         So that a budget goes far, exact sizes get quick searches first, and wider ones after all ranges.
         """
         distinct = dict.fromkeys(spans)
-        quick = self.goal if self.goal.effort == GLANCE else replace(self.goal, effort="quick")
+        quick = self.goal if self.goal.effort in _QUICK else replace(self.goal, effort="quick")
         exact = [span for span in distinct if span.exact]
         rounds = [
             (quick, exact if self._has_fast_family else []),
@@ -116,7 +118,7 @@ class Session:
         yield lambda _: None  # opens an evaluator, whose worker then imports torch during the first plan
         for goal, spans in rounds:
             # Fast builds gain little from sharing files, and the GPU should not wait for plans.
-            is_slow = goal.effort not in (GLANCE, "quick") and all(span.exact for span in spans)
+            is_slow = goal.effort not in _QUICK and all(span.exact for span in spans)
             for chunk in _chunks(spans, _PLANNED_TOGETHER if is_slow else 1):
                 if not self.deadline.has_time():
                     return

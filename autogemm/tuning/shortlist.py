@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autogemm.kernel import Candidate, Kernel
+from autogemm.settings import BRIEF
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Effort:
     race_seconds: float = 0.25
     pool: int = 24  # kernels of a fast family, for a whole table
     entrants: int = 10  # of those, in each cell: a trial takes milliseconds
+    cuts: int = 2  # how often a cell may be cut in two, where a kernel wins only a part
 
     def limit(self, best_us: float) -> float:
         return best_us * self.slack + self.slack_us
@@ -35,9 +37,10 @@ class Effort:
 GLANCE = "glance"  # no user's effort: the start of a quick search, which it leaves unfinished
 
 PRESETS = {
-    GLANCE: Effort(3, least=0, refined=1, finalists=3),
+    GLANCE: Effort(3, least=0, refined=1, finalists=3, cuts=0),
+    BRIEF: Effort(4, least=0, refined=1, finalists=3, race_seconds=0.06, pool=12, entrants=6, cuts=1),
     "quick": Effort(),
-    "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, refined=5, pool=40, entrants=16),
+    "default": Effort(48, 12, least=3, slack=1.2, slack_us=3, refined=5, pool=40, entrants=16, cuts=3),
     "full": Effort(
         128,
         24,
@@ -50,6 +53,7 @@ PRESETS = {
         spares_builds=False,
         pool=80,
         entrants=24,
+        cuts=3,
     ),
 }
 

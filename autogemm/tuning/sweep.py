@@ -28,6 +28,7 @@ MARGIN = 0.015  # over torch; or twice the race's noise, if that is more
 _RACE_SECONDS = 0.01
 _TIE = 0.005
 _WORTH_A_CUT = 0.035  # a gain at one size
+_FAR = 1.2  # torch's time with the fewest rows over a kernel's with the most: no step can close this
 _FINEST = 8
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
@@ -58,7 +59,6 @@ class Sweep:
 
     def run(self) -> None:
         """Stores each cell as it is found. Ends early if a race cannot be run."""
-        splits = 0 if self._is_a_glance else 2 + (self._plan.effort.least > 1)
         waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
         with contextlib.suppress(_Unfinished):
             while waiting and self._plan.chosen:  # with no cell planned, torch would race alone
@@ -67,7 +67,7 @@ class Sweep:
                     if self._span.exact:
                         self._resume()
                     else:
-                        store.save(self._model, *self._ranges(*cell, splits))
+                        store.save(self._model, *self._ranges(*cell, self._plan.effort.cuts))
                 finally:
                     waiting.update(self._drop_barred())
 
@@ -99,7 +99,7 @@ class Sweep:
         finally:
             save(replace(search.result, searched=searched))
 
-    def _ranges(self, first: int, last: int, splits: int, screened: Result | None = None) -> Iterator[Result]:
+    def _ranges(self, first: int, last: int, cuts: int, screened: Result | None = None) -> Iterator[Result]:
         """`screened` is the race of the pool's best at `last`."""
         screened = screened or self._race(last, self._entrants(last))
         races = {last: screened}
@@ -123,10 +123,10 @@ class Sweep:
         # A library's kernel leads at lone sizes, which no cut would find.
         regular = [each for each in hopeful if self._plan.builds[each.kernel] or each.tiling]
         best = max(regular, key=lambda each: _best_gain(races, each), default=None)
-        if splits and best and _best_gain(races, best) > _WORTH_A_CUT:
+        if cuts and best and _best_gain(races, best) > _WORTH_A_CUT:
             if step := self._first_step(best, first, last):
-                yield from self._ranges(first, step - 1, splits - 1)
-                yield from self._ranges(step, last, splits - 1, screened)
+                yield from self._ranges(first, step - 1, cuts - 1)
+                yield from self._ranges(step, last, cuts - 1, screened)
                 return
             if parts := self._upper_part(best, races):
                 yield from parts
@@ -138,7 +138,11 @@ class Sweep:
         first, last = min(races), max(races)
         # A torch that is slower with fewer rows has a spike there, which may end at any edge.
         has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
-        return sorted({*self._steps(leader, first, last), *(_edges(first, last) if has_spike else ())})
+        if has_spike:
+            return sorted({*self._steps(leader, first, last), *_edges(first, last)})
+        slowest, torch_us = _finalist(races[last], leader), races[first].baseline_us
+        is_out_of_reach = slowest and slowest.time_us and torch_us and _FAR * slowest.time_us < torch_us
+        return [] if is_out_of_reach else self._steps(leader, first, last)
 
     def _invariant_range(self, first: int, races: dict[int, Result], rivals: Sequence[Candidate]) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""

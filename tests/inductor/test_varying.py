@@ -178,7 +178,7 @@ def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     x, small, large = tensors((6, K), (N, K), (4 * N, K))
     torch._dynamo.mark_dynamic(x, 0)
     check(lambda *all: ((all[0] @ all[1].T).relu(), (all[0] + 1) @ all[2].T), x, small, large)
-    (spans, first), (_, second) = asked
+    (_, first), (spans, second), *_ = asked
     assert [span.problem.n for span in spans] == [4 * N, N] and second < first <= 50
 
 

@@ -86,7 +86,8 @@ def test_eager_layers_are_tuned_as_far_as_the_start_runs_them_and_only_if_asked(
     off, on = serve({"folder": folder, "extra": {}}, {"folder": folder, "extra": ON})
     assert (off["launches"], off["tuned"]) == ([0, 0], [])
     assert on["launches"] == [9, 0] and on["error"] < 1e-4 and on["switches"]
-    assert on["tuned"] == [["matmul", n, 128, 16] for n in (384, 128, 256)]
+    layers, head = [["matmul", n, 128, 16] for n in (384, 256, 128)], ["matmul", 128, 128, 8]
+    assert on["tuned"] == [*layers, head] and on["foreseen"] == 4
 
 
 def test_vllms_compiler_fuses_with_our_pass_and_its_cache_needs_no_tuner(serve, checkpoint):
@@ -95,6 +96,7 @@ def test_vllms_compiler_fuses_with_our_pass_and_its_cache_needs_no_tuner(serve, 
     assert first["launches"] == again["launches"] == [7, 2] and max(first["error"], again["error"]) < 1e-4
     assert max(last for *_, last in first["tuned"]) == 16 and not again["tuned"]
     assert ["matmul", 256, 128, 16] not in first["tuned"]  # the merged gate and up, which are fused
+    assert {op for op, *_ in first["tuned"][first["foreseen"] :]} == {"gated_linear"}
 
 
 def test_a_graph_whose_tuning_is_left_undone_runs_and_stays_out_of_vllms_cache(serve, checkpoint, tmp_path):

@@ -49,7 +49,7 @@ def times(monkeypatch, empty_cache, interpreted):
     monkeypatch.setattr(race, "measure", measure)
     monkeypatch.setattr(awaited, "tune_missing", lambda *_: True)  # the interpreter has won at each size
     monkeypatch.setattr(rivals, "_version", lambda: "0")
-    monkeypatch.setattr(rivals, "_RACED", (1,))
+    monkeypatch.setattr(rivals, "_SAMPLED", (1,))
     monkeypatch.setattr(serving, "server", serving.Server(4))
     monkeypatch.setattr(packed_experts, "_PIECE_BYTES", 3 * H * I)  # three experts, and then one
     return found

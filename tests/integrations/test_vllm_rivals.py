@@ -404,10 +404,11 @@ def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_afte
     events = []
 
     class Worker:
-        model_runner = SimpleNamespace(profile_run=lambda: events.append("profile"))
+        model_runner = SimpleNamespace(profile_run=events.append, get_model=lambda: torch.nn.Linear(1, 1))
+        vllm_config = SimpleNamespace(compilation_config=SimpleNamespace(mode=0))
 
         def determine_available_memory(self):
-            self.model_runner.profile_run()
+            self.model_runner.profile_run("profile")
             events.append("measure")
             return 7
 

@@ -99,7 +99,7 @@ def serve(folder, backend):
     """Also repeats the first call that was ours, as a rank that has half of the experts."""
     calls.clear()
     found = vllm_worker.serve(folder, {"autogemm": True}, dtype="bfloat16", interprets=True, backend=backend)
-    kernel, given = calls[0]
+    kernel, given = next(call for call in calls if "workspace13" in call[1])  # which no rehearsal has
     ids = torch.rand(len(given["output"]), 8).topk(2).indices.int()
     ids[-1] = -1
     given |= {

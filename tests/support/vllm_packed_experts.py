@@ -57,7 +57,7 @@ if __name__ == "__main__":
     vllm_worker.race.measure = lambda _, contenders, __: {
         name: 1.0 if name in vllm_worker.winners else 9.0 for name in contenders
     }
-    rivals._RACED, packed_experts._PIECE_BYTES = (), 1 << 16
+    rivals._SAMPLED, packed_experts._PIECE_BYTES = (), 1 << 16
     rivals.warn_once = repacking.warn_once = sys.exit
     how = {"extra": {"autogemm": True}, "dtype": "bfloat16", "interprets": True, "backend": "emulation"}
     with tempfile.TemporaryDirectory() as scratch:

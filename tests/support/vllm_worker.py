@@ -26,7 +26,7 @@ from vllm.model_executor.kernels import linear  # noqa: E402
 from autogemm import families  # noqa: E402
 from autogemm.cache import lookup  # noqa: E402
 from autogemm.inductor.select import contest, race  # noqa: E402
-from autogemm.integrations.vllm import engine, experts, repacking, scaled  # noqa: E402
+from autogemm.integrations.vllm import engine, experts, foresight, repacking, scaled  # noqa: E402
 from autogemm.runtime import dispatch, launchers  # noqa: E402
 from autogemm.tuning import api, awaited, client  # noqa: E402
 
@@ -103,7 +103,8 @@ def interpret_triton(folder):
     from interpreted_family import InterpretedFamily
 
     family = families.registry()["triton"] = InterpretedFamily(Path(folder))
-    lookup.lookup, awaited.tune_missing = family.has_won, lambda *_, **__: True
+    lookup.lookup = family.has_won
+    awaited.tune_missing = awaited.start = lambda *_, **__: True
 
 
 def configured(folder, mode, extra, dtype, backend):
@@ -144,7 +145,9 @@ def serve(
         ids, expected, weights = torch.load(f"{folder}/expected.pt")
         plain.update(weights)
         model = get_model(vllm_config=config)
-        step(16, 8)  # stands for the run that sizes the KV cache
+        with foresight.tuning_ahead(model, config):
+            foreseen = len(tunings)
+            step(16, 8)  # stands for the run that sizes the KV cache
         engine.end()
         tuned = [[job.problem.op, job.problem.n, job.problem.k, job.last] for job in tunings]
         if reload:
@@ -156,6 +159,7 @@ def serve(
     assert len(tunings) == len(tuned), "a request has tuned"
     found = {"error": max(errors), "launches": counts, "tuned": tuned, "packed": len(repacking.taken(model))}
     return found | {
+        "foreseen": foreseen,
         "invariant": sum(x.batch_invariant for x in launched),
         "switches": any(x.install.cache_info().currsize for x in (scaled, experts)),
     }

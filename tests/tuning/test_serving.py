@@ -6,13 +6,16 @@ from routes import choose_without_timing
 
 import autogemm
 from autogemm import Problem
+from autogemm.cache import store
 from autogemm.device import CPU
 from autogemm.errors import NotTunedError
 from autogemm.problem.span import Span
 from autogemm.runtime import serving
+from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
 
+pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("planted", "empty_cache")
 
 
@@ -75,3 +78,30 @@ def test_ranks_start_at_different_jobs(ranks, firsts, monkeypatch):
         monkeypatch.setattr(link, "place", lambda rank=rank: (rank, ranks))
         awaited._tune(jobs, CPU, None, None, True, hurries=False)
     assert [spans[0].last for spans in sent] == firsts and all({*spans} == {*jobs} for spans in sent)
+
+
+def test_a_call_that_is_only_heard_runs_on_torch_and_its_next_waits_for_the_table(asked):
+    x, weight = torch.randn(100, 8), torch.randn(12, 8)
+    for _ in range(2):
+        with serving.server.listening() as heard:
+            for _ in range(2):
+                torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
+        assert [(each.table.first, each.table.last, each.device) for each in heard] == [(1, 16, CPU)]
+    assert serving.server.is_tuned and not asked
+    autogemm.linear(x, weight)
+    assert asked == [heard[0].table]
+
+
+@pytest.mark.usefixtures("fixed_times")
+def test_a_start_is_brief_until_an_effort_is_set(monkeypatch):
+    monkeypatch.setattr(serving, "server", serving.Server(captured=64))
+
+    def start():
+        Gemm.forget_routes()
+        autogemm.linear(torch.randn(64, 8), torch.randn(12, 8))
+        table = store.ranges(CPU.model, Span(Problem(64, 12, 8, dtype="fp32"), "m", 1, 64))
+        return [(each.span.last, each.is_brief) for each in table]
+
+    assert start() == start() == [(last, True) for last in (1, 8, 16, 32, 64)]
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    assert start() == [(last, False) for last in (1, 8, 16, 32, 48, 64)] and serving.server.is_tuned

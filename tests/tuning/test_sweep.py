@@ -8,12 +8,14 @@ from scripted import ScriptedMachines
 
 from autogemm import Problem
 from autogemm.cache import cards, store
+from autogemm.cache.bundle.contents import Bundle, merge
 from autogemm.cache.lookup import lookup
 from autogemm.cache.series import Series
 from autogemm.device import Device
 from autogemm.families import Launcher, LibraryFamily
 from autogemm.kernel import Candidate, Failure, Kernel, Tiling
-from autogemm.problem.span import Span, cells
+from autogemm.problem.span import Span, cells, octaves
+from autogemm.settings import BRIEF
 from autogemm.tuning import toolchain
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.search import Evaluator
@@ -231,3 +233,52 @@ def test_a_card_of_unknown_rates_is_measured_before_any_candidate_is_ranked(empt
     where = ScriptedMachines(Scripted())
     Session([unknown], {"tiles": Watched()}, "quick", None, lambda _: None, where).tune([SPAN])
     assert were_known and all(were_known)
+
+
+def test_a_brief_search_takes_octaves_at_a_fraction_of_the_trials_and_loses_at_no_size():
+    brief = sweep(evaluator=(few := Scripted()), effort=BRIEF)
+    assert not lacks(brief, SPAN) and all(each.is_brief for each in brief.ranges)
+    assert any(len(each.span.cells()) > 1 for each in brief.ranges)
+    for each in brief.ranges:
+        for problem in map(SPAN.at, range(each.span.first, each.span.last + 1)):
+            assert true_us(problem, each.winner.candidate.kernel.name) <= 1.005 * true_us(problem, "torch")
+    quick = sweep(evaluator=(many := Scripted()))
+    assert not lacks(quick, SPAN) and not any(each.is_brief for each in quick.ranges)
+    assert 1.5 * len(few.verified) < len(many.verified)
+    assert sweep(evaluator=(none := Scripted()), effort=BRIEF) == quick and not none.verified
+
+
+def test_a_wider_search_of_one_cell_leaves_no_gap_in_a_brief_octave():
+    wide = next(x.span for x in sweep(effort=BRIEF).ranges if len(x.span.cells()) > 1)
+    table = sweep(wide.cells()[0])
+    assert not lacks(table, SPAN)
+    assert all(each.is_brief != (wide.first <= each.span.first <= wide.last) for each in table.ranges)
+
+
+def test_cells_join_up_to_each_power_of_two_and_not_across_a_gap():
+    some = [cell for cell in replace(SPAN, last=320).cells() if cell.last != 192]
+    ends = [(each.first, each.last) for each in octaves(some)]
+    assert ends == [
+        (1, 1),
+        (2, 8),
+        (9, 16),
+        (17, 32),
+        (33, 64),
+        (65, 128),
+        (129, 160),
+        (193, 256),
+        (257, 320),
+    ]
+
+
+@pytest.mark.parametrize("replace_local", [False, True])
+@pytest.mark.parametrize("is_ours_brief", [False, True])
+def test_no_import_leaves_a_gap_in_a_brief_octave(is_ours_brief, replace_local, tmp_path, monkeypatch):
+    wide = next(x.span for x in sweep(effort=BRIEF).ranges if len(x.span.cells()) > 1)
+    sides = [(wide, None, BRIEF), (wide.cells()[0], None, "quick")][:: -1 if is_ours_brief else 1]
+    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "theirs"))
+    theirs = Bundle({}, {}, results=[(GPU.model, each) for each in sweep(*sides[0]).ranges])
+    monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "ours"))
+    sweep(*sides[1])
+    merge(theirs, replace_local)
+    assert not store.lacking(wide, store.ranges(GPU.model, wide), bool)

@@ -124,7 +124,7 @@ def _merge_ranges(
     span = replace(theirs[0].span, last=theirs[-1].span.last)
     ours = store.ranges(model, span)
     fate: Fate = "already there"
-    for cell in span.cells():
+    for cell in store.undivided(span, [*theirs, *ours]):
         new, old = store.within(cell, theirs), store.within(cell, ours)
         is_known = all((x.finalists, x.probes) in [(y.finalists, y.probes) for y in old] for x in new)
         is_preferred = replace_local and not store.lacking(cell, new, bool)

@@ -43,13 +43,18 @@ class Call:
         """All the sizes that its calls may have."""
         return Span(self.problem, *self.dynamic) if self.dynamic else Span.exactly(self.problem)
 
+    @property
+    def table(self) -> Span:
+        """Those of them that are tuned, where whole ranges are."""
+        return serving.server.table(self.job) if serving.server else self.job
+
     def to_tune(self, device: Device) -> list[Span]:
         """What a compile waits for: its own sizes, unless they vary and another compile has had the GEMM.
 
         One that hurries leaves a GEMM that is near torch until its calls have paid for a search.
         """
         if tuning.wants_whole_ranges():
-            return [serving.server.table(self.job) if serving.server else self.job]
+            return [] if self.dynamic and tuning.defers_tables(device) else [self.table]
         if tuning.hurries() and is_near_torch(self.problem):
             return []
         is_known = self.dynamic and not awaited.is_new(self.problem, self.dynamic[0], device)
@@ -135,6 +140,8 @@ def _first_call(text: str, where: torch.device) -> Runner:
     call, device = Call.parse(text), host.device_of(where)
     gain = 0.0
     if device:
+        if serving.server:  # whose tuner has had the GPU to itself
+            awaited.finish(device)
         awaited.tune_missing(call.to_tune(device), device, settings.budget(), hurries=tuning.hurries())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0

@@ -88,6 +88,8 @@ def choose(choices: list[Any]) -> list[Any] | None:
     ours, result = _Choice(call, operands, layout, device), _tuned(call, device)
     if eight_bit.needs_padded_scales(call.problem):  # Inductor's call of torch would leave them as they are
         return [ours]
+    if call.dynamic and tuning.defers_tables(device):
+        return [ours]
     ranges = store.ranges(device.model, call.job) if call.dynamic else []
     # A row for each sequence will stay few, and each new length would be a new layout for the host to read.
     may_gain = can_repay(call.problem if site.picks_rows else call.job.at(call.job.last), device)

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autogemm import settings
+from autogemm import patching, settings
 from autogemm.cache import locks, races
 from autogemm.cache.races import Times
 from autogemm.compiler.backends import package_version
@@ -17,6 +19,7 @@ from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.runtime import host, serving
 from autogemm.tuning import samples
+from autogemm.tuning.beside import link
 from autogemm.tuning.timer import Contender, Timer
 
 _FINALISTS = 3
@@ -102,6 +105,19 @@ def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -
             rivals = sorted(rivals, key=lambda name: timer.screen(contenders[name]))[:_FINALISTS]
         timings = timer.race([contenders[name] for name in (ours, *rivals)], _SECONDS)
     return {name: timing.time_us for name, timing in zip((ours, *rivals), timings, strict=True)}
+
+
+@contextlib.contextmanager
+def taking_turns(device: Device) -> Iterator[None]:
+    """For a compile beside a tuner that has the GPU. Its timings and Inductor's would spoil each other."""
+    theirs = benchmarker.benchmark_gpu
+
+    def in_turn(*args: Any, **keywords: Any) -> Any:
+        with locks.gpu(device) if link.to(device).listener else contextlib.nullcontext():
+            return theirs(*args, **keywords)
+
+    with patching.attribute(benchmarker, "benchmark_gpu", in_turn):
+        yield
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """The vLLM plugin. vLLM loads every plugin that is installed, so this one waits to be asked for.
 
 engine    a worker's start, within which all tuning happens
+foresight sets the tuner to work before a call waits for it
 compiling our pass, among vLLM's
 rivals    checks and races a call of ours against vLLM's own kernel
 plain     unquantized linear layers
@@ -58,6 +59,7 @@ def _wrap_loader(module: ModuleType) -> None:
                 packed.offer(model)
                 if takes_experts:
                     packed_experts.offer(model)
+                repacking.tune_for_races(model)
             theirs(model, *rest)
             repacking.forbid_direct_reloads(model)
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 
+from autogemm import settings
 from autogemm.compiler.processes import Child, python_module
 from autogemm.errors import AutogemmError, InputError
 
@@ -23,7 +24,8 @@ def tune(arguments: Sequence[str], variables: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         # A graph that came from these would run none of its races.
         caches = {name: f"{folder}/{name}" for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")}
-        environment = {**os.environ, **variables, **_FIXED, **caches}
+        effort = {"AUTOGEMM_EFFORT": settings.effort() or "quick"}  # where a start would be brief
+        environment = {**os.environ, **effort, **variables, **_FIXED, **caches}
         child = Child(python_module(__name__, *arguments), stdout=2, env=environment)
         try:
             status = child.process.wait()

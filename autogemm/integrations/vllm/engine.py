@@ -11,6 +11,8 @@ import torch
 
 from autogemm import patching
 from autogemm.imports import when_imported
+from autogemm.inductor import tuning
+from autogemm.integrations.vllm import foresight
 from autogemm.runtime import serving
 from autogemm.tuning.beside import link
 
@@ -26,6 +28,7 @@ def begin(config: Any, is_invariant: bool) -> None:
     )
     if is_invariant:  # for the whole process, as vLLM's own mode is
         os.environ["AUTOGEMM_BATCH_INVARIANT"] = "1"
+    tuning.expect()
     _watch_workers()
 
 
@@ -45,8 +48,17 @@ def _wrap_worker(module: ModuleType) -> None:
 
     @functools.wraps(measure)
     def determine_available_memory(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.model_runner.profile_run = _followed(self.model_runner.profile_run, _release_memory)
-        with patching.attribute(serving.server, "is_measuring", True):
+        runner, run = self.model_runner, self.model_runner.profile_run
+
+        def profile_run(*args: Any, **kwargs: Any) -> None:
+            with foresight.tuning_ahead(runner.get_model(), self.vllm_config):
+                run(*args, **kwargs)
+            _release_memory()
+
+        with (
+            patching.attribute(runner, "profile_run", profile_run),
+            patching.attribute(serving.server, "is_measuring", True),
+        ):
             return measure(self, *args, **kwargs)
 
     worker.determine_available_memory = determine_available_memory

@@ -60,6 +60,30 @@ def wrap(name: str, module: ModuleType) -> None:
     kind.apply = apply
 
 
+def rehearse(layer: Any, tokens: int, device: Device) -> None:
+    """For a server that is listening, with the arguments that vLLM will give the layer's kernel."""
+    kernel, weight = layer.quant_method.moe_kernel.fused_experts, layer.w13_weight.data
+    if type(kernel).__name__ not in _KERNELS.values():
+        return
+    random = torch.Generator(weight.device).manual_seed(0)
+    weights, ids = random_routing(tokens, layer.global_num_experts, layer.top_k, random)
+    rows = weight.new_empty(tokens, weight.shape[2])
+    given = {
+        "output": torch.empty_like(rows, dtype=layer.params_dtype),
+        "hidden_states": rows,
+        "w1": weight,
+        "w2": layer.w2_weight,
+        "topk_weights": weights,
+        "topk_ids": ids,
+        "activation": layer.moe_config.activation,
+        "a2_scale": kernel.quant_config.a2_scale,
+        **{
+            x: getattr(layer, x) for x in ("global_num_experts", "expert_map", "apply_router_weight_on_input")
+        },
+    }
+    _compare(kernel, kernel.apply, given, device)
+
+
 def _compare(kernel: Any, theirs: Callable[..., Any], given: Arguments, device: Device) -> rivals.Speedups:
     if not (problem := _problem(kernel, given)):
         return rivals.Speedups()

@@ -88,7 +88,12 @@ class _Linear(repacking.Repacking):
         problem = Problem(1, *shape, dtype=dtype, epilogue=bias, **encoded.packing.keywords)
         kernel = getattr(getattr(layer, "scheme", self.theirs), "kernel", None)
         rival = (type(kernel).__name__ if kernel else self.name) + " reordered" * (encoded.order is not None)
-        return rivals.compare(rival, problem, pair, device)
+        return rivals.compare(rival, problem, pair, device, is_for_good=True)
+
+    def rehearse(self, layer: Any, tokens: int) -> None:
+        words = getattr(layer, _FORMATS[self.name].words)
+        x = words.data.new_zeros(tokens, layer.input_size_per_partition, dtype=layer.params_dtype)
+        layer.quant_method.apply(layer, x, bias_of(layer))
 
     def install(self, layer: Any, weights: list[Encoded]) -> None:
         (encoded,), (_, words, scales) = weights, _FORMATS[self.name]

@@ -149,7 +149,14 @@ class _Experts(repacking.Repacking):
         problem = Problem(top, n, first.k, op="grouped_mm", batch=here, top=top, **sort)
         kernel = getattr(self.theirs, "experts_cls", None) or type(self.theirs)
         with set_forward_context(None, get_current_vllm_config()):
-            return rivals.compare(f"{kernel.__name__} with {count} experts", problem, pair, device)
+            rival = f"{kernel.__name__} with {count} experts"
+            return rivals.compare(rival, problem, pair, device, is_for_good=True)
+
+    def rehearse(self, layer: Any, tokens: int) -> None:
+        words = getattr(layer, _PROJECTIONS[0] + self._format.words)
+        x = words.data.new_zeros(tokens, layer.moe_config.hidden_dim, dtype=layer.params_dtype)
+        random = torch.Generator(x.device).manual_seed(0)
+        _apply(layer, x, *random_routing(tokens, layer.global_num_experts, layer.top_k, random))
 
     def install(self, layer: Any, weights: list[Encoded]) -> None:
         from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG

@@ -21,6 +21,16 @@ def take(model: nn.Module) -> None:
         layer.quant_method.apply = _apply
 
 
+def is_ours(layer: Any) -> bool:
+    return getattr(getattr(layer, "quant_method", None), "apply", None) is _apply
+
+
+def rehearse(layer: Any, tokens: int) -> None:
+    layer.quant_method.apply(
+        layer, layer.weight.data.new_zeros(tokens, layer.weight.shape[1]), bias_of(layer)
+    )
+
+
 def take_invariant(model: nn.Module) -> list[str]:
     """Gives the names of those taken. Each runs now: no call may fall back, and a start leaves some out."""
     assert serving.server

@@ -7,15 +7,20 @@ captures. It is read before vLLM repacks it, while its tensors still have the ch
 import copy
 import statistics
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
+from autogemm import settings
 from autogemm.device import Device
 from autogemm.errors import InputError
 from autogemm.integrations.vllm import rivals
 from autogemm.log import warn_once
 from autogemm.ops.quantized.encoding import Encoded
+from autogemm.runtime import serving
+from autogemm.tuning import awaited
 
 
 class Repacking(ABC):
@@ -42,9 +47,13 @@ class Repacking(ABC):
     def install(self, layer: Any, weights: list[Encoded]) -> None:
         """Under the names of vLLM's parameters, which it looks for. Its others stay, and are small."""
 
+    @abstractmethod
+    def rehearse(self, layer: Any, tokens: int) -> None:
+        """Runs a layer that has become ours."""
+
     def __call__(self, layer: Any) -> None:
         is_decided, self._is_decided = self._is_decided, True
-        weights = (self._read(layer) if _is_ours(layer) else []) if is_decided else self._if_faster(layer)
+        weights = (self._read(layer) if is_ours(layer) else []) if is_decided else self.if_faster(layer)
         if not weights:
             type(self.theirs).process_weights_after_loading(layer.quant_method, layer)
             return
@@ -65,7 +74,7 @@ class Repacking(ABC):
     def _read(self, layer: Any) -> list[Encoded]:
         return self.read(layer, {name: each.data for name, each in layer.named_parameters(recurse=False)})
 
-    def _if_faster(self, layer: Any) -> list[Encoded]:
+    def if_faster(self, layer: Any) -> list[Encoded]:
         if not (device := rivals.device_for(max(layer.parameters(), key=Tensor.numel))):
             return []
         try:
@@ -79,9 +88,35 @@ class Repacking(ABC):
         return weights if speedups and statistics.geometric_mean(speedups) > rivals.MARGIN else []
 
 
+def tune_for_races(model: nn.Module) -> None:
+    """Asks for all sorts of layer at once, so that their kernels build together, and only near each race."""
+    assert serving.server
+    with serving.server.listening() as heard:
+        for _, layer in one_of_each_sort(model):
+            if offer := offer_of(layer):
+                offer.if_faster(layer)
+    for device in {each.device for each in heard}:
+        octaves = [x if x.exact else replace(x, first=x.last // 2 + 1) for x, _ in heard]
+        awaited.tune_missing(octaves, device, settings.budget())
+
+
+def offer_of(layer: Any) -> Repacking | None:
+    process = getattr(getattr(layer, "quant_method", None), "process_weights_after_loading", None)
+    return process if isinstance(process, Repacking) else None
+
+
+def one_of_each_sort(model: nn.Module) -> Iterable[tuple[str, Any]]:
+    """Layers with their names."""
+    first: dict[object, tuple[str, Any]] = {}
+    for name, layer in model.named_modules():
+        tensors = tuple((x.shape, x.dtype) for x in layer.parameters(recurse=False))
+        first.setdefault((type(layer), type(getattr(layer, "quant_method", None)), tensors), (name, layer))
+    return first.values()
+
+
 def taken(model: nn.Module) -> list[str]:
     """The layers that have our packing, each with what a graph assumes of it."""
-    return [f"{name} {x.autogemm_packing}" for name, x in model.named_modules() if _is_ours(x)]
+    return [f"{name} {x.autogemm_packing}" for name, x in model.named_modules() if is_ours(x)]
 
 
 def forbid_direct_reloads(model: nn.Module) -> None:
@@ -99,7 +134,7 @@ def register(layer: nn.Module, tensors: dict[str, Tensor | None]) -> None:
         layer.register_parameter(name, None if x is None else nn.Parameter(x, requires_grad=False))
 
 
-def _is_ours(layer: nn.Module) -> bool:
+def is_ours(layer: nn.Module) -> bool:
     return hasattr(layer, "autogemm_packing")
 
 

@@ -16,6 +16,7 @@ from autogemm.inductor.select import race
 from autogemm.log import logger, warn_once
 from autogemm.problem import Problem
 from autogemm.runtime import host, serving
+from autogemm.tuning import awaited
 from autogemm.tuning.timer import Contender
 
 # Given so many tokens, which copy of the weights to use, and a source of random numbers: our call and vLLM's,
@@ -26,6 +27,7 @@ MARGIN = 1.02
 
 _OURS = "autogemm"
 _RACED = (1, 8, 16, 32, 64, 128, 256)  # tokens, as far as they are captured
+_SAMPLED = (1, 16, 128)
 _MOST_ERROR = 0.03  # of a row, relative. Two right kernels differ by their roundings, a sixth of this.
 
 
@@ -72,16 +74,25 @@ def compare(
     device: Device,
     most: int | None = None,
     whole_error: float | None = None,
+    is_for_good: bool = False,
 ) -> Speedups:
     """`problem` has the M of one token. Whatever goes wrong leaves the calls to `rival`, with a warning.
 
     `whole_error` is the most for the whole output, where a single row may be far off and still be right.
+    A choice that `is_for_good` holds at all sizes. It comes before the compile, and so waits for only a few.
+    A server that is listening just hears of our side's calls.
     """
     assert serving.server
     top = min(filter(None, (serving.server.captured, settings.max_m(), most)))
+    sizes = [*(size for size in (_SAMPLED if is_for_good else _RACED) if size < top), top]
     random = torch.Generator(host.torch_device(device)).manual_seed(0)
     try:
         with race.unnoticed(device), race.really_running(device):
+            if serving.server.heard is not None:
+                for size in sizes if is_for_good else [top]:
+                    pair(size, 0, random)[0]()
+                return Speedups()
+            awaited.finish(device)
             ours, theirs = (call().float() for call in pair(top, 0, random))  # this tunes our table
             dim, allowed = (None, whole_error) if whole_error else (-1, _MOST_ERROR)
             error = (ours - theirs).norm(dim=dim) - allowed * theirs.norm(dim=dim)
@@ -90,7 +101,6 @@ def compare(
                 return Speedups()
         if serving.server.is_invariant:  # a race could end otherwise at the next start, and change the bits
             return Speedups({top: math.inf})
-        sizes = [*(size for size in _RACED if size < top), top]
         raced = dict(_race(rival, problem, sizes, lambda size, copy: pair(size, copy, random), device))
     except Exception as error:
         if settings.mode() == "strict":

@@ -5,6 +5,7 @@ so are its fusions of a norm or an activation with the quantizing. Each size goe
 """
 
 import functools
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.device import Device
 from autogemm.integrations.vllm import rivals
+from autogemm.integrations.vllm.plain import bias_of
 from autogemm.ops.scaled import scaled_gemm
 from autogemm.problem import Problem
 from autogemm.problem.layout import block_shapes
@@ -25,6 +27,7 @@ Product = Callable[..., object]  # takes the tensors of a Call
 
 _FLASHINFER = "dynamic_flashinfer_deepgemm_blockscale_gemm"
 _ITS_CALLER = "vllm.model_executor.kernels.linear.fp8.flashinfer"
+_RACED_KERNELS = re.compile("Cutlass|DeepGemm|FlashInferFp8DeepGemm", re.IGNORECASE)
 _libraries: list[object] = []  # one that is collected takes its kernels with it
 
 
@@ -47,6 +50,22 @@ def install(key: str = "CUDA") -> None:
     caller, bypass = sys.modules.get(_ITS_CALLER), f"_{_FLASHINFER}_op"
     if hasattr(caller, bypass):  # after 0.26, an eager call would go round the operator
         setattr(caller, bypass, getattr(torch.ops.vllm, _FLASHINFER))
+
+
+def rehearse(layer: Any, tokens: int) -> None:
+    """Makes our side of the call of a linear layer, if its kernel is one that we race."""
+    kernel = getattr(getattr(layer, "scheme", getattr(layer, "quant_method", None)), "fp8_linear", None)
+    if not _RACED_KERNELS.match(type(kernel).__name__):
+        return
+    weight, scales = layer.weight.data, getattr(layer, "weight_scale_inv", None)
+    scales, bias = (layer.weight_scale if scales is None else scales).data, bias_of(layer)
+    if _are_blocks(weight.t(), scales.t()):  # vLLM adds their bias afterwards
+        weight, scales, bias = weight.t(), scales.t(), None
+        of_rows = scales.new_ones(len(scales), tokens).mT
+    elif (of_rows := getattr(layer, "input_scale", None)) is None:
+        of_rows = scales.new_ones(tokens, 1)
+    out = weight.new_empty(tokens, weight.shape[1], dtype=layer.params_dtype)
+    _ours(out, weight.new_zeros(tokens, len(weight)), weight, of_rows.data, scales, bias)
 
 
 def _override(space: str, name: str, key: str, ours: Callable[[Callable[..., Any]], Any]) -> None:

@@ -66,6 +66,12 @@ class Link:
             with self._closing_if_interrupted():
                 self.start().send(Request("build", spans, is_awaited=True, hurries=hurries))
 
+    def is_idle(self) -> bool:
+        with self._closing_if_interrupted():
+            while self._read(0):
+                pass
+        return self.listener is None
+
     def attend(self) -> None:
         """Reads what the tuner has said, and pauses if it has asked and the program can afford to."""
         with self._closing_if_interrupted():

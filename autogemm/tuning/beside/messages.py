@@ -21,6 +21,7 @@ class Request(NamedTuple):
     budget: float = math.inf
     hurries: bool = False  # a search may stop after its glance, if that has beaten torch
     may_put_off: bool = False  # a search that lacks slow builds may only start those, and is then asked again
+    is_brief: bool = False  # a search has that effort
 
 
 class Pause(NamedTuple):

@@ -30,7 +30,7 @@ from autogemm.tuning.calibration import calibrate
 from autogemm.tuning.machines import Deadline, Machines
 from autogemm.tuning.planner import Planner, untimed
 from autogemm.tuning.session import Progress
-from autogemm.tuning.shortlist import Effort
+from autogemm.tuning.shortlist import GLANCE, Effort
 
 _SLOW_SECONDS = 1800  # that it stays for slow builds, and for the search that wants them
 _FIRST_FEW = Effort(fast_kernels=2, splits_per_kernel=1)
@@ -75,14 +75,17 @@ class Tuner(Machines, logging.Handler):
         def has_a_kernel(span: Span) -> bool:
             return any(result.kernels for result in store.ranges(device.model, span))
 
-        # A library's kernel leads at lone sizes, and so is no use to a cell's one race.
-        sort = families.Family if request.work == "glance" else families.BaseFamily
+        # A library's kernel leads at lone sizes, and so is no use to a cell's one race, or to an octave.
+        sort = families.Family if request.work == "glance" or request.is_brief else families.BaseFamily
         fast = [
             n for n, x in families.to_search(device).items() if isinstance(x, sort) and not x.builds_slowly
         ]
         left = self._slow_builds.ready(request.spans) if request.may_put_off else request.spans
+        if fast and request.is_brief:
+            run(left, own_effort=settings.BRIEF, families=fast)
+            return
         if fast and (request.hurries or request.work == "glance"):
-            run(left, glances=True, families=fast)
+            run(left, own_effort=GLANCE, families=fast)
             left = [x for x in left if request.work == "search" and not has_a_kernel(x)]
         run(left, effort=settings.effort() or "quick")
 

@@ -21,6 +21,13 @@ if os.environ.get("FORK_SERVER") and sys.argv[0] == "-c":
 
     fork_server.hand_over_if_worker(os.environ["FORK_SERVER"])
 
+if os.environ.get("SHARES_THE_GPU"):  # in a test of values, any timing will do
+    from autogemm.imports import when_imported
+
+    when_imported(
+        "autogemm.tuning.beside.paused", lambda paused: setattr(paused, "_MOST_NOISE", float("inf"))
+    )
+
 if os.environ.get("NODE_GPU"):
     from dataclasses import replace
 
