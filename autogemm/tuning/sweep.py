@@ -120,6 +120,11 @@ class Sweep:
             if _lead(races, leader) > 0:
                 yield self._range(races, leader, serves=True)
                 return
+        cells = replace(self._span, first=first, last=last).cells()
+        if cells[1:] and any(_best_gain(races, each) > _WORTH_A_CUT for each in hopeful):
+            for cell in cells:  # of an octave, in which tiles may make too tall a step for one kernel
+                yield from self._ranges(cell.first, cell.last, cuts, races.get(cell.last))
+            return
         # A library's kernel leads at lone sizes, which no cut would find.
         regular = [each for each in hopeful if self._plan.builds[each.kernel] or each.tiling]
         best = max(regular, key=lambda each: _best_gain(races, each), default=None)

@@ -55,6 +55,7 @@ class Timer:
         least_us = 3 + max(bytes_moved / device.bandwidth_gbs / 1e3, flops / device.sm_count / 6e6)
         passes = min(math.ceil(_SAMPLE_US / least_us / self.copies), _MAX_CALLS // self.copies)
         self._calls = self.copies * passes if self._is_cuda else 1
+        self.slow: set[Contender] = set()  # a sample of these is one call: more would take long to record
         self._recorded: dict[Contender, Callable[[], object]] = {}
         if self._is_cuda:
             where = host.torch_device(device)
@@ -64,7 +65,9 @@ class Timer:
 
     def screen(self, contender: Contender) -> float:
         """A quick estimate, in microseconds."""
-        return min(self._sample([contender] * (2 if self._calls == 1 and self._is_cuda else 3))[1:])
+        return min(
+            self._sample([contender] * (2 if self._calls_of(contender) == 1 and self._is_cuda else 3))[1:]
+        )
 
     def race(self, contenders: Sequence[Contender], seconds: float = 0.25) -> list[Timing]:
         """Interleaved in shuffled order, because a card under load throttles: only ratios hold."""
@@ -73,7 +76,7 @@ class Timer:
         slow = {each: self._sample([each])[0] for each in contenders if first[each] > limit}
         timings = {each: Timing(time, 0) for each, time in slow.items() if time > limit}
         rivals = [each for each in contenders if each not in timings]
-        round_us = sum(first[each] * self._calls + 100 for each in rivals)
+        round_us = sum(first[each] * self._calls_of(each) + 100 for each in rivals)
         raced = iter(self._interleave(rivals, round_us, seconds))
         return [timings.get(each) or next(raced) for each in contenders]
 
@@ -112,7 +115,11 @@ class Timer:
                 replay()
                 end.record()
         self._stream.synchronize()
-        return [start.elapsed_time(end) * 1e3 / self._calls for start, end in spans]
+        times = (start.elapsed_time(end) * 1e3 for start, end in spans)
+        return [time / self._calls_of(each) for time, each in zip(times, contenders, strict=True)]
+
+    def _calls_of(self, contender: Contender) -> int:
+        return 1 if contender in self.slow else self._calls
 
     def _record(self, contender: Contender) -> Callable[[], object]:
         if contender not in self._recorded:
@@ -129,7 +136,7 @@ class Timer:
             self._tiny.add_(1)
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                for call in range(self._calls):
+                for call in range(self._calls_of(contender)):
                     contender(call % self.copies)
                     self._tiny.add_(1)  # as in a model; else dependent launch overlaps a kernel with itself
             finally:

@@ -84,6 +84,8 @@ class Bench:
         key = trial.binary, trial.candidate
         if key not in self._contenders:
             self._contenders[key] = self._bind(trial)
+            if trial.is_torch and self.problem.weights:  # it unpacks them, in dozens of launches
+                self._timer.slow.add(self._contenders[key])
         return self._contenders[key]
 
     def _bind(self, trial: Trial) -> Contender:

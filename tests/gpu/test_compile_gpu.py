@@ -141,6 +141,7 @@ def test_adapters_run_in_their_base_layers_loops_in_both_passes(fastest, launche
         return y, *torch.autograd.grad(y, (x, *weights[1:]), torch.randn_like(y))
 
     monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 128)  # which the other tests' sizes never pass
     fastest(contest.FUSED)
     weights = weight(768, 1024), weight(16, 1024).requires_grad_(), weight(768, 16).requires_grad_()
     compiled = torch.compile(adapted, options=autogemm.options())

@@ -235,7 +235,7 @@ def test_a_card_of_unknown_rates_is_measured_before_any_candidate_is_ranked(empt
     assert were_known and all(were_known)
 
 
-def test_a_brief_search_takes_octaves_at_a_fraction_of_the_trials_and_loses_at_no_size():
+def test_a_brief_search_takes_octaves_loses_at_no_size_and_comes_near_a_quick_one():
     brief = sweep(evaluator=(few := Scripted()), effort=BRIEF)
     assert not lacks(brief, SPAN) and all(each.is_brief for each in brief.ranges)
     assert any(len(each.span.cells()) > 1 for each in brief.ranges)
@@ -244,7 +244,15 @@ def test_a_brief_search_takes_octaves_at_a_fraction_of_the_trials_and_loses_at_n
             assert true_us(problem, each.winner.candidate.kernel.name) <= 1.005 * true_us(problem, "torch")
     quick = sweep(evaluator=(many := Scripted()))
     assert not lacks(quick, SPAN) and not any(each.is_brief for each in quick.ranges)
-    assert 1.5 * len(few.verified) < len(many.verified)
+    assert len(few.verified) < len(many.verified)
+
+    def total_us(table):
+        sized = (
+            (SPAN.at(m), each) for each in table.ranges for m in range(each.span.first, each.span.last + 1)
+        )
+        return sum(true_us(problem, each.winner.candidate.kernel.name) / problem.m for problem, each in sized)
+
+    assert total_us(brief) < 1.005 * total_us(quick)
     assert sweep(evaluator=(none := Scripted()), effort=BRIEF) == quick and not none.verified
 
 
