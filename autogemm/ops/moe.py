@@ -68,7 +68,7 @@ def experts(
             f"indices must be int32 or int64 and weights floats, not {indices.dtype} and {weights.dtype}"
         )
     chosen = chosen_experts(indices, count)
-    hidden_rows = _gated(x, gate_up, gate_up_bias, chosen, indices.shape[1], activation)
+    hidden_rows = gated(x, gate_up, gate_up_bias, chosen, indices.shape[1], activation)
     return combine(hidden_rows, down, down_bias, chosen, weights)
 
 
@@ -80,7 +80,7 @@ def _check_projection(x: Tensor, name: str, weight: Any, bias: Tensor | None) ->
 
 
 @opaque_to_dynamo
-def _gated(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tensor, top: int, gating: str) -> Tensor:
+def gated(x: Tensor, weight: Tensor, bias: Tensor | None, chosen: Tensor, top: int, gating: str) -> Tensor:
     """The first half of a layer: a row for each choice of each token. Packed rows part only between slabs."""
     can_halve = not isinstance(weight, PackedTensor) or (
         weight.shape[1] % (2 * SLAB_ROWS) == 0 and not weight.encoded.packing.has_blocks
@@ -105,13 +105,18 @@ def chosen_experts(indices: Tensor, count: int) -> Tensor:
 
 @opaque_to_dynamo
 def combine(hidden: Tensor, down: Tensor, bias: Tensor | None, chosen: Tensor, weights: Tensor) -> Tensor:
-    """The second half: each row's product, weighted, and summed for each token."""
+    """The second half: the sum for each token."""
+    each = weighted(hidden, down, bias, chosen, weights)
+    if settings.batch_invariant():  # torch chooses the order of a sum by the number of tokens
+        return functools.reduce(torch.add, each.unbind(1)[1:], each[:, 0].float()).to(each.dtype)
+    return each.sum(1, dtype=each.dtype)
+
+
+def weighted(hidden: Tensor, down: Tensor, bias: Tensor | None, chosen: Tensor, weights: Tensor) -> Tensor:
+    """Each row's product times its weight, as (T, top, H)."""
     epilogue = "acc * col0" if bias is None else "(acc + row0) * col1"
     rows = grouped.product(hidden, down, chosen, bias, weights.reshape(-1, 1), epilogue=epilogue, top=1)
-    each: Tensor = rows.unflatten(0, weights.shape)
-    if settings.batch_invariant():  # torch chooses the order of a sum by the number of tokens
-        return functools.reduce(torch.add, each.unbind(1)[1:], each[:, 0].float()).to(rows.dtype)
-    return each.sum(1, dtype=rows.dtype)
+    return rows.unflatten(0, weights.shape)  # type: ignore[no-any-return]
 
 
 @functools.cache

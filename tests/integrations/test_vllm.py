@@ -73,10 +73,12 @@ def checkpoint(tmp_path):
 def serve(planted, empty_cache, tmp_path):
     caches = {name: str(tmp_path / name) for name in ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR")}
 
-    def served(*models, worker=WORKER, **settings):
+    def served(*models, worker=WORKER, ranks=1, **settings):
+        """What each rank found for each model."""
         Path(models[0]["folder"], "meeting").unlink(missing_ok=True)
-        process = start(worker, json.dumps(models), **PRIVATE, **caches, **settings)
-        return json.loads(output_of(process).split(os.linesep)[-1])
+        settings |= PRIVATE | caches | {"WORLD_SIZE": str(ranks)}
+        processes = [start(worker, json.dumps(models), RANK=str(x), **settings) for x in range(ranks)]
+        return [each for x in processes for each in json.loads(output_of(x).split(os.linesep)[-1])]
 
     return served
 
@@ -155,6 +157,23 @@ def test_a_graph_of_one_packing_never_runs_on_the_other(serve, checkpoint, empty
         (served,) = serve(model | {"mode": "VLLM_COMPILE", "ours_win": ours_win})
         assert served["packed"] == 8 * ours_win and served["error"] < ROUNDING
         shutil.rmtree(empty_cache / "races")
+
+
+@pytest.mark.parametrize("name", ["gptq", "awq", "W4A16_ASYM", "fp8"])
+def test_each_of_two_ranks_packs_its_part_of_every_layer(name, serve, checkpoint):
+    def wide(folder):
+        """vLLM cuts a weight only between its groups."""
+        sizes = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
+        return compressed_checkpoint(folder, name, "qwen2", initializer_range=0.07, **sizes)
+
+    folder = checkpoint(name, WRITERS[name] if name in ("gptq", "awq") else wide)
+    model = {"folder": folder, "extra": ON, "dtype": "bfloat16"}
+    assert [(x["packed"], x["error"] < ROUNDING) for x in serve(model, ranks=2)] == [(8, True)] * 2
+
+
+def test_two_ranks_compile_the_same_fusions(serve, checkpoint):
+    model = {"folder": checkpoint("plain", unquantized), "extra": ON, "mode": "VLLM_COMPILE"}
+    assert [(x["launches"], x["error"] < 1e-4) for x in serve(model, ranks=2)] == [([7, 2], True)] * 2
 
 
 def test_other_weights_load_into_our_packing(serve, checkpoint):

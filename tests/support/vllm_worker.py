@@ -7,6 +7,7 @@ so torch's attention stands in, and `Dense` for Marlin. There is no scheduler an
 import contextlib
 import importlib.metadata
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -35,6 +36,7 @@ CUDA_OPERATORS = (
     "rotary_embedding fused_add_rms_norm fused_add_rms_norm_static_fp8_quant rms_norm silu_and_mul "
     "rms_norm_dynamic_per_token_quant rms_norm_static_fp8_quant silu_and_mul_quant fused_qk_norm_rope"
 )
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 plain, winners, launched, tunings = {}, [], [], []
 
 
@@ -49,7 +51,8 @@ class Dense:
 
     def process_weights_after_loading(self, layer):
         parent, name = layer.prefix.rsplit(".", 1)
-        weight = torch.cat([plain[f"{parent}.{part}.weight"] for part in MERGED.get(name, [name])])
+        parts = (plain[f"{parent}.{part}.weight"] for part in MERGED.get(name, [name]))
+        weight = torch.cat([x.chunk(RANKS, int(name not in MERGED))[RANK] for x in parts])
         for key, each in layer.named_parameters():
             each.data.copy_(each.data.flip(0)) if key == "bias" else each.data.zero_()
         layer.dense = torch.nn.Parameter(weight.to(layer.params_dtype), requires_grad=False)
@@ -108,7 +111,12 @@ def interpret_triton(folder):
 
 
 def configured(folder, mode, extra, dtype, backend):
-    limits = {"max_model_len": 16, "max_num_batched_tokens": 16, "max_num_seqs": 8}
+    limits = {
+        "max_model_len": 16,
+        "max_num_batched_tokens": 16,
+        "max_num_seqs": 8,
+        "tensor_parallel_size": RANKS,
+    }
     how = {"skip_tokenizer_init": True, "enforce_eager": not mode, "additional_config": extra}
     config = EngineArgs(folder, dtype=dtype, moe_backend=backend, **limits, **how).create_engine_config()
     config.compilation_config.mode = mode  # a CPU's default is not a GPU's
@@ -140,8 +148,8 @@ def serve(
 
     with set_current_vllm_config(config), torch.inference_mode():
         if not distributed.model_parallel_is_initialized():
-            distributed.init_distributed_environment(1, 0, f"file://{folder}/meeting", 0, "gloo")
-            distributed.initialize_model_parallel()
+            distributed.init_distributed_environment(RANKS, RANK, f"file://{folder}/meeting", 0, "gloo")
+            distributed.initialize_model_parallel(RANKS)
         ids, expected, weights = torch.load(f"{folder}/expected.pt")
         plain.update(weights)
         model = get_model(vllm_config=config)

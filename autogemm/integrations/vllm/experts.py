@@ -16,7 +16,7 @@ from autogemm import dtypes
 from autogemm.device import Device
 from autogemm.imports import when_imported
 from autogemm.integrations.vllm import rivals, scaled_experts
-from autogemm.ops.moe import experts
+from autogemm.ops import moe
 from autogemm.ops.quantized.encoding import HALF
 from autogemm.problem import Problem
 
@@ -132,8 +132,9 @@ def _ours(kernel: Any, *, topk_ids: Tensor, expert_map: Tensor | None, **given: 
     if (x := given["hidden_states"]).dtype == scaled_experts.FP8:
         scaled_experts.run(kernel, ids, **given)
     else:
-        w1, w2, activation = given["w1"].data, given["w2"].data, given["activation"].value
-        given["output"].copy_(experts(x, w1, w2, ids, given["topk_weights"], activation=activation))
+        w1, w2, chosen = given["w1"].data, given["w2"].data, moe.chosen_experts(ids, len(given["w1"]))
+        hidden = moe.gated(x, w1, None, chosen, ids.shape[1], given["activation"].value)
+        torch.sum(moe.weighted(hidden, w2, None, chosen, given["topk_weights"]), 1, out=given["output"])
 
 
 def _pair(
