@@ -28,6 +28,7 @@ class Server:
     is_starting: bool = True
     is_measuring: bool = False  # its peak of memory, by which it will size its KV cache
     is_tuned: bool = True  # no call of its start has gone without its table
+    is_sampling: bool = False  # its calls are races at a few sizes, which need no whole table
     heard: list[Wanted] | None = None
 
     @property
@@ -84,5 +85,7 @@ def is_thorough_enough(result: Result) -> bool:
 
 
 def wants_more_than(result: Result) -> bool:
-    """A server will meet all the smaller sizes, of which a search at one size says little."""
-    return server is not None and (result.span.exact or not is_thorough_enough(result))
+    """Than the search that serves a call. A server will meet all the smaller sizes, and may lack any."""
+    if not (server and server.is_starting):
+        return False
+    return not server.is_sampling or result.span.exact or not is_thorough_enough(result)

@@ -10,14 +10,14 @@ import functools
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from autogemm.cache import binaries, store
 from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
 from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
-from autogemm.problem.span import Span
+from autogemm.problem.span import Ends, Span
 from autogemm.tuning.cost import waves
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan
@@ -62,14 +62,22 @@ class Sweep:
         waiting = {(cell.first, cell.last) for cell in self._goal.undone(self._span)}
         with contextlib.suppress(_Unfinished):
             while waiting and self._plan.chosen:  # with no cell planned, torch would race alone
-                waiting.remove(cell := min(waiting))
+                waiting -= {*(cells := self._next(waiting))}
                 try:
                     if self._span.exact:
                         self._resume()
                     else:
-                        store.save(self._model, *self._ranges(*cell, self._plan.effort.cuts))
+                        found = (self._ranges(*cell, self._plan.effort.cuts) for cell in cells)
+                        store.save(self._model, *itertools.chain(*found))
                 finally:
                     waiting.update(self._drop_barred())
+
+    def _next(self, waiting: Collection[Ends]) -> list[Ends]:
+        """The first cell, with all others of a brief range that it replaces. That serves meanwhile."""
+        first, last = min(waiting)
+        cell, stored = replace(self._span, first=first, last=last), store.ranges(self._model, self._span)
+        end = max([last, *(result.span.last for result in store.within(cell, stored))])
+        return sorted(each for each in waiting if each[0] <= end)
 
     def _drop_barred(self) -> Iterator[tuple[int, int]]:
         """Removes the ranges of the barred kernels, and gives their cells."""

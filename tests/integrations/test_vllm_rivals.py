@@ -155,6 +155,33 @@ def test_block_fp8_that_rounds_its_own_rows(n, k, group, is_e8m0, is_ours, opera
     assert operators == (sizes[-1:] if is_ours else sizes)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "how"),
+    [
+        ("CutlassFp8", {"of_a": (1,), "of_b": (), "has_bias": True}),
+        ("CutlassFp8", {"of_a": (-1, 1), "of_b": (N, 1), "has_bias": True}),
+        ("CutlassFp8", {"of_a": (-1, 1), "of_b": (1,)}),
+        ("DeepGemmFp8Block", {"of_a": (-1, 3), "of_b": (3, 2), "deep_gemm": True}),
+        ("MarlinFp8", {"of_a": (-1, 1), "of_b": (N, 1)}),
+    ],
+    ids=str,
+)
+def test_an_fp8_layers_rehearsal_poses_the_problem_of_its_call(kernel, how, operators, interpreted):
+    weight, scales = randn(N, K).to(FP8), torch.ones(how["of_b"])
+    layer = SimpleNamespace(
+        quant_method=SimpleNamespace(fp8_linear=type(kernel, (), {})()),
+        params_dtype=torch.bfloat16,
+        bias=randn(N) if "has_bias" in how else None,
+        input_scale=torch.ones(1) if how["of_a"] == (1,) else None,
+        weight=weight if "deep_gemm" in how else weight.T,
+        weight_scale=scales.T if "deep_gemm" in how else scales,
+    )
+    scaled.rehearse(layer, CAPTURED)
+    rehearsed = [*interpreted]
+    multiply(CAPTURED, **how)
+    assert rehearsed == ([] if kernel == "MarlinFp8" else interpreted[-1:])
+
+
 def test_each_size_goes_to_the_faster_and_one_between_two_races_needs_both(operators, starting):
     starting += [2.0, 1.01, 2.0]  # at 1, 8 and 32
     multiply(M)
@@ -239,6 +266,27 @@ def test_experts_are_ours_as_far_as_the_engine_captures(how, run_experts, interp
     interpreted.clear()
     assert [run(kernel, tokens, **how) for tokens in (5, M)] == [False, True]
     assert [problem.m for problem in interpreted] == [10, 10]
+
+
+def test_a_rehearsal_of_experts_poses_the_problems_of_their_call(run_experts, interpreted):
+    kernel, run = run_experts[0](), run_experts[1]
+    rehearsed = SimpleNamespace(
+        quant_method=SimpleNamespace(moe_kernel=SimpleNamespace(fused_experts=kernel)),
+        moe_config=SimpleNamespace(activation=Activation.silu),
+        w13_weight=randn(4, 64, 32),
+        w2_weight=randn(4, 32, 32),
+        params_dtype=torch.bfloat16,
+        global_num_experts=4,
+        top_k=2,
+        expert_map=None,
+        apply_router_weight_on_input=False,
+    )
+    with serving.server.listening():
+        experts.rehearse(rehearsed, CAPTURED, CPU)
+    problems = [*interpreted]
+    assert not kernel.called
+    run(kernel, CAPTURED)
+    assert problems == interpreted[-2:]
 
 
 def test_a_layer_that_does_what_we_do_not_know_of_stays_vllms(run_experts, caplog):

@@ -1,19 +1,27 @@
 """A server tunes whole tables while it starts, and nothing after."""
 
+import contextlib
+import os
+from multiprocessing.connection import Pipe
+
 import pytest
 import torch
 from routes import choose_without_timing
 
 import autogemm
 from autogemm import Problem
-from autogemm.cache import store
+from autogemm.cache import locks, store
 from autogemm.device import CPU
 from autogemm.errors import NotTunedError
+from autogemm.inductor.select import race
 from autogemm.problem.span import Span
 from autogemm.runtime import serving
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import awaited
 from autogemm.tuning.beside import link
+from autogemm.tuning.beside.messages import Done
+from autogemm.tuning.beside.tuner import Tuner
+from autogemm.tuning.session import Progress
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("planted", "empty_cache")
@@ -105,3 +113,37 @@ def test_a_start_is_brief_until_an_effort_is_set(monkeypatch):
     assert start() == start() == [(last, True) for last in (1, 8, 16, 32, 64)]
     monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
     assert start() == [(last, False) for last in (1, 8, 16, 32, 48, 64)] and serving.server.is_tuned
+
+
+def test_a_tuner_whose_program_reads_nothing_is_not_held_up_by_its_own_progress():
+    ours, theirs = Pipe()
+    with ours, theirs:
+        os.set_blocking(theirs.fileno(), False)
+        tuner = Tuner(theirs, CPU)
+        for _ in range(2000):
+            tuner._told_at = 0
+            tuner._tell(CPU, Progress())
+        tuner._send(Done(None))
+        assert isinstance(ours.recv(), Progress)
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_inductors_timings_wait_their_turn_while_the_tuner_has_the_gpu(is_busy, monkeypatch):
+    events = []
+
+    @contextlib.contextmanager
+    def gpu(_device):
+        events.append("taken")
+        yield
+        events.append("given back")
+
+    monkeypatch.setattr(locks, "gpu", gpu)
+
+    def benchmark(in_a_graph):
+        return race.benchmarker.benchmark_gpu(False) if in_a_graph else events.append("timed")
+
+    monkeypatch.setattr(race.benchmarker, "benchmark_gpu", benchmark)
+    monkeypatch.setattr(link.to(CPU), "listener", print if is_busy else None)
+    with race.taking_turns(CPU):
+        race.benchmarker.benchmark_gpu(True)
+    assert events == (["taken", "timed", "given back"] if is_busy else ["timed"])

@@ -263,6 +263,13 @@ def test_a_wider_search_of_one_cell_leaves_no_gap_in_a_brief_octave():
     assert all(each.is_brief != (wide.first <= each.span.first <= wide.last) for each in table.ranges)
 
 
+def test_a_brief_octave_serves_until_all_its_cells_are_searched_anew():
+    brief = sweep(effort=BRIEF)
+    wide = next(x.span for x in brief.ranges if len(x.span.cells()) > 1)
+    short = Scripted(lambda problem, _: Failure("resources", "no memory") if problem.m == wide.last else None)
+    assert sweep(wide, short) == brief
+
+
 def test_cells_join_up_to_each_power_of_two_and_not_across_a_gap():
     some = [cell for cell in replace(SPAN, last=320).cells() if cell.last != 192]
     ends = [(each.first, each.last) for each in octaves(some)]
@@ -281,12 +288,16 @@ def test_cells_join_up_to_each_power_of_two_and_not_across_a_gap():
 
 @pytest.mark.parametrize("replace_local", [False, True])
 @pytest.mark.parametrize("is_ours_brief", [False, True])
-def test_no_import_leaves_a_gap_in_a_brief_octave(is_ours_brief, replace_local, tmp_path, monkeypatch):
+def test_an_import_takes_a_brief_octave_whole_or_not_at_all(
+    is_ours_brief, replace_local, tmp_path, monkeypatch
+):
     wide = next(x.span for x in sweep(effort=BRIEF).ranges if len(x.span.cells()) > 1)
     sides = [(wide, None, BRIEF), (wide.cells()[0], None, "quick")][:: -1 if is_ours_brief else 1]
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "theirs"))
     theirs = Bundle({}, {}, results=[(GPU.model, each) for each in sweep(*sides[0]).ranges])
     monkeypatch.setenv("AUTOGEMM_CACHE_DIR", str(tmp_path / "ours"))
-    sweep(*sides[1])
+    ours = sweep(*sides[1]).ranges
     merge(theirs, replace_local)
-    assert not store.lacking(wide, store.ranges(GPU.model, wide), bool)
+    is_replaced = replace_local and not is_ours_brief
+    wanted = [result for _, result in theirs.results] if is_replaced else [*ours]
+    assert store.ranges(GPU.model, wide) == wanted

@@ -128,7 +128,7 @@ def _merge_ranges(
         new, old = store.within(cell, theirs), store.within(cell, ours)
         is_known = all((x.finalists, x.probes) in [(y.finalists, y.probes) for y in old] for x in new)
         is_preferred = replace_local and not store.lacking(cell, new, bool)
-        if not (is_known or is_preferred or store.lacking(cell, old, _can_serve)):
+        if not (is_known or is_preferred or store.lacking(cell, old, _can_serve) == cell.cells()):
             fate = fate if fate == "replaced" else "not taken"
             continue
         for result in new:

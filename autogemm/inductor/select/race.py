@@ -113,7 +113,8 @@ def taking_turns(device: Device) -> Iterator[None]:
     theirs = benchmarker.benchmark_gpu
 
     def in_turn(*args: Any, **keywords: Any) -> Any:
-        with locks.gpu(device) if link.to(device).listener else contextlib.nullcontext():
+        turn = locks.gpu(device) if link.to(device).listener else contextlib.nullcontext()
+        with turn, patching.attribute(benchmarker, "benchmark_gpu", theirs):  # it may call itself
             return theirs(*args, **keywords)
 
     with patching.attribute(benchmarker, "benchmark_gpu", in_turn):

@@ -59,8 +59,8 @@ def _wrap_loader(module: ModuleType) -> None:
                 packed.offer(model)
                 if takes_experts:
                     packed_experts.offer(model)
-                repacking.tune_for_races(model)
-            theirs(model, *rest)
+            with repacking.racing(model):
+                theirs(model, *rest)
             repacking.forbid_direct_reloads(model)
 
         engine.begin(vllm_config, is_invariant := envs.VLLM_BATCH_INVARIANT)

@@ -4,22 +4,24 @@ A weight is held once, so it goes to ours or to vLLM's, whichever are faster ove
 captures. It is read before vLLM repacks it, while its tensors still have the checkpoint's form.
 """
 
+import contextlib
 import copy
 import statistics
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import OutOfMemoryError, Tensor, nn
 
-from autogemm import settings
+from autogemm import patching, settings
 from autogemm.device import Device
 from autogemm.errors import InputError
 from autogemm.integrations.vllm import rivals
 from autogemm.log import warn_once
 from autogemm.ops.quantized.encoding import Encoded
 from autogemm.runtime import serving
+from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import awaited
 
 
@@ -88,16 +90,26 @@ class Repacking(ABC):
         return weights if speedups and statistics.geometric_mean(speedups) > rivals.MARGIN else []
 
 
-def tune_for_races(model: nn.Module) -> None:
-    """Asks for all sorts of layer at once, so that their kernels build together, and only near each race."""
+@contextlib.contextmanager
+def racing(model: nn.Module) -> Iterator[None]:
+    """For as long as vLLM processes the weights. Under batch invariance no layer is raced."""
     assert serving.server
-    with serving.server.listening() as heard:
+    with patching.attribute(serving.server, "is_sampling", True):
+        if not serving.server.is_invariant:
+            _tune_for_races(model, serving.server)
+        yield
+    Gemm.forget_routes()  # so that each later call sees what its table lacks
+
+
+def _tune_for_races(model: nn.Module, server: serving.Server) -> None:
+    """Asks for all sorts of layer at once, so that their kernels build together, and only near each race."""
+    with server.listening() as heard:
         for _, layer in one_of_each_sort(model):
             if offer := offer_of(layer):
                 offer.if_faster(layer)
     for device in {each.device for each in heard}:
         octaves = [x if x.exact else replace(x, first=x.last // 2 + 1) for x, _ in heard]
-        awaited.tune_missing(octaves, device, settings.budget())
+        server.is_tuned &= awaited.tune_missing(octaves, device, settings.budget())
 
 
 def offer_of(layer: Any) -> Repacking | None:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import select
 import sys
 import threading
 import time
@@ -90,8 +91,8 @@ class Tuner(Machines, logging.Handler):
         run(left, effort=settings.effort() or "quick")
 
     def _tell(self, _device: Device, now: Progress) -> None:
-        """Seldom, since a program that is busy elsewhere reads nothing, and the pipe must not fill."""
-        if time.monotonic() > self._told_at + 0.2:
+        """A program that is busy elsewhere reads nothing. Its socket seems full with room still left."""
+        if time.monotonic() > self._told_at + 0.2 and select.select([], [self._connection], [], 0)[1]:
             self._told_at = time.monotonic()
             self._send(replace(now, problem=None))
 
