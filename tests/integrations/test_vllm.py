@@ -98,7 +98,7 @@ def test_vllms_compiler_fuses_with_our_pass_and_its_cache_needs_no_tuner(serve, 
     assert first["launches"] == again["launches"] == [7, 2] and max(first["error"], again["error"]) < 1e-4
     assert max(last for *_, last in first["tuned"]) == 16 and not again["tuned"]
     assert ["matmul", 256, 128, 16] not in first["tuned"]  # the merged gate and up, which are fused
-    assert {op for op, *_ in first["tuned"][first["foreseen"] :]} == {"gated_linear"}
+    assert [n for _, n, *_ in first["tuned"][: first["foreseen"]]] == [384, 128, 128]
 
 
 def test_a_graph_whose_tuning_is_left_undone_runs_and_stays_out_of_vllms_cache(serve, checkpoint, tmp_path):
