@@ -24,6 +24,7 @@ PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+# Inductor may pad a router of four experts to eight, whose rows stock vLLM 0.26 then misreads.
 ENGINE = """
 import json, sys
 import autogemm
@@ -37,7 +38,7 @@ folder, is_ours, ids, options = json.loads(sys.argv[1])
 llm = LLM(
     folder, skip_tokenizer_init=True, max_model_len=32, max_num_batched_tokens=32, max_num_seqs=16,
     kv_cache_memory_bytes=1 << 26, gpu_memory_utilization=0.05, additional_config={"autogemm": is_ours},
-    **options,
+    compilation_config={"inductor_compile_config": {"shape_padding": False}}, **options,
 )
 assert not is_ours or serving.server.is_tuned
 sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
@@ -80,7 +81,7 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     assert any(word in problem for problem in met)
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
-    assert ours <= 1.5 * stock
+    assert ours <= 1.5 * stock and stock < 0.3  # a model that is misread is off by 0.7
 
 
 def test_the_manuals_page_runs(tmp_path, monkeypatch):
