@@ -1,8 +1,9 @@
 """vLLM's engine with the plugin and without: its start, its KV cache, and its speed under four loads.
 
 The models are Qwen2.5 7B and half the layers of Qwen3 30B-A3B, with random weights. Each engine starts twice
-in a process of its own: from empty caches, and from those that it left. The two later ones then share the
-card, and take turns at each load.
+in a process of its own. The first start is from empty caches, and the two engines then share the card and
+take turns at each load. The later starts take turns too, since a host drifts by more than they differ. So
+they are given a KV cache's size: neither could measure its memory while the other allocates.
 """
 
 import argparse
@@ -18,7 +19,9 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import processes
 
 DENSE = {
     "architectures": ["Qwen2ForCausalLM"],
@@ -62,7 +65,7 @@ LOADS = {
     "prefill": (8, 1024, 1),
 }
 VOCABULARY, ROUNDS = 152064, 7
-CACHES = "AUTOGEMM_CACHE_DIR", "VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+CACHES = "AUTOGEMM_CACHE_DIR VLLM_CACHE_ROOT TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR CUDA_CACHE_PATH"
 OPTIONS = {
     "max_model_len": 2048,
     "max_num_batched_tokens": 8192,
@@ -73,15 +76,21 @@ OPTIONS = {
 }
 
 
-def serve(connection: Connection, folder: str, is_ours: bool) -> None:
-    os.environ.update({name: f"{folder}/{is_ours}/{name}" for name in CACHES})
+def new_engine(folder: str, is_ours: bool, **options: Any) -> Any:
+    os.environ.update({name: f"{folder}/{is_ours}/{name}" for name in CACHES.split()})
     os.environ["VLLM_USE_FLASHINFER_SAMPLER"] = "0"  # a start would compile it, and no load uses it
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    start, draw = time.perf_counter(), random.Random(0)
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
-    llm = LLM(folder, additional_config={"autogemm": is_ours}, **OPTIONS)
+    return LLM(folder, additional_config={"autogemm": is_ours}, **OPTIONS, **options)
+
+
+def serve(connection: Connection, folder: str, is_ours: bool) -> None:
+    start, draw = time.perf_counter(), random.Random(0)
+    llm = new_engine(folder, is_ours)
     connection.send((time.perf_counter() - start, llm.llm_engine.vllm_config.cache_config.num_gpu_blocks))
+    from vllm import SamplingParams
+
     for requests, prompt, generated in iter(connection.recv, None):
         prompts = [{"prompt_token_ids": draw.choices(range(VOCABULARY), k=prompt)} for _ in range(requests)]
         sampling = SamplingParams(max_tokens=generated, ignore_eos=True, detokenize=False)
@@ -129,22 +138,25 @@ def config_of(name: str, layers: int | None) -> str:
 def row(name: str, layers: int | None) -> list[str]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "config.json").write_text(config_of(name, layers))
-        firsts = []
-        for is_ours in (False, True):
-            with started(folder, is_ours) as engine:
-                firsts.append(engine)
         with started(folder, False) as stock, started(folder, True) as ours:
             speedups = [f"{speedup(stock, ours, load):.3f}×" for load in LOADS.values()]
-    starts = [f"{b.start_seconds:.1f} against {a.start_seconds:.1f}" for a, b in (firsts, (stock, ours))]
-    return [name, *speedups, *starts, ", ".join(str(each.blocks) for each in (firsts[1], ours, stock))]
+        commands = ([sys.executable, __file__, "--start", json.dumps([folder, x])] for x in (True, False))
+        later = processes.in_turns([processes.Command(words, os.environ) for words in commands])
+    starts = (ours.start_seconds, stock.start_seconds), later
+    times = (f"{a:.1f} against {b:.1f}, {a / b:.3f}" for a, b in starts)
+    return [name, *speedups, *times, f"{ours.blocks} against {stock.blocks}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--start", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    columns = ["Model", *LOADS, "First start, s", "Later start, s", "KV blocks: first, later, stock"]
+    if options.start:
+        _running = new_engine(*options.start, kv_cache_memory_bytes=2 << 30)
+        os._exit(0)  # the time of a shutdown would hide some of the start's
+    columns = ["Model", *LOADS, "First start, s", "Later start, s", "KV blocks at first"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
     for name in options.models:
         print("| " + " | ".join(row(name, options.layers)) + " |", flush=True)
