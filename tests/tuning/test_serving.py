@@ -1,8 +1,10 @@
 """A server tunes whole tables while it starts, and nothing after."""
 
 import contextlib
+import fcntl
 import os
-from multiprocessing.connection import Pipe
+import resource
+from multiprocessing.connection import Connection, Pipe
 
 import pytest
 import torch
@@ -116,8 +118,9 @@ def test_a_start_is_brief_until_an_effort_is_set(monkeypatch):
 
 
 def test_a_tuner_whose_program_reads_nothing_is_not_held_up_by_its_own_progress():
-    ours, theirs = Pipe()
-    with ours, theirs:
+    ours, low = Pipe()
+    most = min(2000, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 1)  # a server has many files open
+    with ours, low, Connection(fcntl.fcntl(low, fcntl.F_DUPFD, most)) as theirs:
         os.set_blocking(theirs.fileno(), False)
         tuner = Tuner(theirs, CPU)
         for _ in range(2000):

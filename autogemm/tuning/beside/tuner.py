@@ -92,7 +92,8 @@ class Tuner(Machines, logging.Handler):
 
     def _tell(self, _device: Device, now: Progress) -> None:
         """A program that is busy elsewhere reads nothing. Its socket seems full with room still left."""
-        if time.monotonic() > self._told_at + 0.2 and select.select([], [self._connection], [], 0)[1]:
+        (room := select.poll()).register(self._connection, select.POLLOUT)
+        if time.monotonic() > self._told_at + 0.2 and room.poll(0):
             self._told_at = time.monotonic()
             self._send(replace(now, problem=None))
 
