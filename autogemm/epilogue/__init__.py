@@ -1,6 +1,6 @@
 """What happens to the accumulator before it is stored: one definition for every code generator."""
 
-from autogemm.epilogue.expression import ACC, UP, Apply, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.epilogue.expression import ACC, UP, Apply, Const, Epilogue, Expr, Input, Scalar, Width, call
 from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS, Program, lower
 from autogemm.epilogue.parser import parse
 
@@ -16,6 +16,7 @@ __all__ = [
     "Input",
     "Program",
     "Scalar",
+    "Width",
     "call",
     "lower",
     "parse",

@@ -12,10 +12,18 @@ from weakref import WeakValueDictionary
 from autogemm.errors import InputError
 
 # The room in autogemm_call, less two inputs for a scaled GEMM's scales.
-MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 2, 6, 4
+MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 4, 6, 4
 
 # How an input varies over the M×N output: along N, along M, along both, or not at all.
 KINDS = ("row", "col", "full", "one")
+
+# What may stand around a whole output but the first: it is kept in fp32, or each row or column is summed.
+SUMS = ("row_sum", "col_sum")
+FORMS = ("fp32", *SUMS)
+
+# These read other columns of a head, which is a run of so many. Those that need its width take it last.
+HEADWISE = ("swap_pairs", "swap_halves", "head_mean")
+HEAD_WIDTHS = (16, 32, 64, 128, 256)
 
 _INFIX = {"add": ("+", 1), "sub": ("-", 1), "mul": ("*", 2), "div": ("/", 2)}
 
@@ -104,15 +112,33 @@ class Scalar(Expr):
 
 
 @dataclass(frozen=True)
+class Width(Expr):
+    """The columns of a head."""
+
+    columns: int
+
+    def __str__(self) -> str:
+        return str(self.columns)
+
+
+@dataclass(frozen=True)
 class Input(Expr):
-    """A tensor that each call passes. With no dtype, it has the output's."""
+    """A tensor that each call passes. With no dtype, it has the output's.
+
+    One of the kind "head" has `width` columns for each row, which every head reads alike.
+    """
 
     kind: str
     index: int
     dtype: str | None = None
+    width: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.index}" + (f"_{self.dtype}" if self.dtype else "")
 
     def __str__(self) -> str:
-        return f"{self.kind}{self.index}" + (f"_{self.dtype}" if self.dtype else "")
+        return self.name + (f"[{self.width}]" if self.width else "")
 
 
 _applications: WeakValueDictionary[tuple[object, ...], Apply] = WeakValueDictionary()
@@ -160,7 +186,7 @@ def call(op: str, *args: Expr | float) -> Expr:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """One expression for each output. A second output keeps what a backward pass needs."""
+    """One expression for each output. Further ones keep what a backward pass or the next GEMM needs."""
 
     outputs: tuple[Expr, ...] = (ACC,)
 
@@ -170,6 +196,36 @@ class Epilogue:
     @cached_property
     def nodes(self) -> frozenset[Expr]:
         return frozenset(node for output in self.outputs for node in output.nodes)
+
+    @cached_property
+    def forms(self) -> tuple[str, ...]:
+        """For each output, the one of FORMS that stands around it, or ""."""
+        return tuple(x.op if isinstance(x, Apply) and x.op in FORMS else "" for x in self.outputs)
+
+    @cached_property
+    def values(self) -> tuple[Expr, ...]:
+        """The outputs without their forms: a value for each element of the product."""
+        return tuple(x.args[0] if form else x for x, form in zip(self.outputs, self.forms, strict=True))
+
+    @cached_property
+    def head(self) -> int:
+        """The width of the runs of columns that depend on each other or share an input; 0 if none do."""
+        pairs = any(isinstance(node, Apply) and node.op == "swap_pairs" for node in self.nodes)
+        return max(self._widths, default=2 * pairs)
+
+    @property
+    def _widths(self) -> set[int]:
+        of_inputs = (x.width for x in self.inputs if x.kind == "head")
+        return {*of_inputs, *(node.columns for node in self.nodes if isinstance(node, Width))}
+
+    @property
+    def has_sums(self) -> bool:
+        return any(form in SUMS for form in self.forms)
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether it is more than one or two like matrices, of which each element needs only its own sum."""
+        return len(self.outputs) > 2 or any(self.forms) or self.head > 0
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:
@@ -198,7 +254,18 @@ class Epilogue:
         scalars = sorted(node.index for node in self.nodes if isinstance(node, Scalar))
         inputs = [node.index for node in self.inputs]
         if not 1 <= len(self.outputs) <= MAX_OUTPUTS:
-            raise InputError(f"an epilogue has one or two outputs, but '{self}' has {len(self.outputs)}")
+            raise InputError(
+                f"an epilogue has 1 to {MAX_OUTPUTS} outputs, but '{self}' has {len(self.outputs)}"
+            )
+        inner = Epilogue(self.values).nodes
+        if self.forms[0] or any(isinstance(node, Apply) and node.op in FORMS for node in inner):
+            raise InputError(
+                f"{', '.join(FORMS)} stand only around a whole output, and not the first: '{self}'"
+            )
+        if len(self._widths) > 1 or not self._widths <= {*HEAD_WIDTHS}:
+            raise InputError(
+                f"an epilogue's heads have one width, from {HEAD_WIDTHS}, unlike those of '{self}'"
+            )
         if ACC not in self.nodes:
             raise InputError(f"the epilogue '{self}' never uses the product; call it acc")
         for what, indices, limit in (("inputs", inputs, MAX_INPUTS), ("scalars", scalars, MAX_SCALARS)):

@@ -2,14 +2,14 @@
 
 An operation with a `definition` needs nothing else: CUDA, CUTLASS, Triton and the reference all
 expand it. One without is a primitive, spelled in templates/include/autogemm/math.cuh, in
-templates/triton/math.py.j2 and in runtime/evaluate.py.
+templates/triton/math.py.j2 and in runtime/evaluate.py. CUDA has those of HEADWISE in common/head.cuh.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autogemm.epilogue.expression import Apply, Epilogue, Expr, call
+from autogemm.epilogue.expression import HEADWISE, Apply, Epilogue, Expr, call
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ OPERATIONS = {
     "neg": Operation(1),
     "abs": Operation(1),
     "exp": Operation(1),
+    "rsqrt": Operation(1),
     "erf": Operation(1),
     "tanh": Operation(1),
     "sigmoid": Operation(1),
@@ -54,6 +55,11 @@ OPERATIONS = {
     "relu_grad": Operation(2),  # relu_grad(g, x) is 0 where x <= 0, and g elsewhere
     "bf16": Operation(1),  # casts round to that type and come back to fp32
     "fp16": Operation(1),
+    "swap_pairs": Operation(
+        1
+    ),  # the value of the neighbour: columns 0 and 1 trade places, 2 and 3, and so on
+    "swap_halves": Operation(2),  # the value half a head away
+    "head_mean": Operation(2),
     "relu": Operation(1, lambda x: call("maximum", x, 0)),
     "gelu": Operation(1, lambda x: x * call("normal_cdf", x)),
     "gelu_tanh": Operation(1, lambda x: x * _gelu_tanh_gate(x)),
@@ -74,6 +80,10 @@ class Statement:
     op: str
     args: tuple[str, ...]
 
+    @property
+    def is_headwise(self) -> bool:
+        return self.op in HEADWISE
+
 
 @dataclass(frozen=True)
 class Program:
@@ -84,7 +94,10 @@ class Program:
 
 
 def lower(epilogue: Epilogue, spell: Callable[[Expr], str] = str) -> Program:
-    """Expands definitions and computes each distinct value once. `spell` names the leaves."""
+    """Expands definitions and computes each distinct value once. `spell` names the leaves.
+
+    The outputs' forms and the width of a head are left to the caller, who has them in the epilogue.
+    """
     names: dict[tuple[str, tuple[str, ...]], str] = {}
 
     def visit(node: Expr, args: tuple[str, ...]) -> str:
@@ -94,9 +107,9 @@ def lower(epilogue: Epilogue, spell: Callable[[Expr], str] = str) -> Program:
             return spell(node)
         if definition := OPERATIONS[node.op].definition:
             return definition(*map(_Named, args)).fold(visit)
-        return names.setdefault((node.op, args), f"v{len(names)}")
+        return names.setdefault((node.op, args[:1] if node.op in HEADWISE else args), f"v{len(names)}")
 
-    outputs = tuple(output.fold(visit) for output in epilogue.outputs)
+    outputs = tuple(output.fold(visit) for output in epilogue.values)
     return Program(tuple(Statement(name, op, args) for (op, args), name in names.items()), outputs)
 
 

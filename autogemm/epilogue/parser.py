@@ -5,7 +5,19 @@ import functools
 import re
 
 from autogemm import dtypes
-from autogemm.epilogue.expression import ACC, KINDS, UP, Const, Epilogue, Expr, Input, Scalar, call
+from autogemm.epilogue.expression import (
+    ACC,
+    FORMS,
+    KINDS,
+    UP,
+    Const,
+    Epilogue,
+    Expr,
+    Input,
+    Scalar,
+    Width,
+    call,
+)
 from autogemm.epilogue.operations import ACTIVATIONS, OPERATIONS
 from autogemm.errors import InputError
 
@@ -15,7 +27,10 @@ _FP32_MAX = 3.4028234663852886e38
 _UNARY_STEPS = (*ACTIVATIONS, "sigmoid", "tanh")
 _ADDED_STEPS = {"bias": "row", "residual": "full"}
 _SIGNS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_INPUT = re.compile(rf"({'|'.join(KINDS)})([0-9])(?:_({'|'.join(dtypes.FLOATS)}))?")
+_TAKE_A_WIDTH = ("swap_halves", "head_mean")
+_INPUT, _HEAD_INPUT = (
+    re.compile(rf"({'|'.join(kinds)})([0-9])(?:_({'|'.join(dtypes.FLOATS)}))?") for kinds in (KINDS, ["head"])
+)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -76,6 +91,12 @@ def _node(node: ast.expr) -> Expr:
             return Const(-value.value) if isinstance(value, Const) else call("neg", value)
         case ast.Constant(int() | float() as number) if abs(number) <= _FP32_MAX:
             return Const(float(number))
+        case ast.Call(ast.Name(op), [value], []) if op in FORMS:
+            return call(op, _node(value))
+        case ast.Call(ast.Name(op), [value, ast.Constant(int() as width)], []) if op in _TAKE_A_WIDTH:
+            return call(op, _node(value), Width(width))
+        case ast.Call(ast.Name(op)) if op in _TAKE_A_WIDTH:
+            raise InputError(f"{op} takes a value and the width of a head, as in {op}(acc, 128)")
         case ast.Call(ast.Name(op), args, []) if op in OPERATIONS:
             if len(args) != OPERATIONS[op].arity:
                 raise InputError(f"{op} takes {OPERATIONS[op].arity} argument(s), not {len(args)}")
@@ -88,7 +109,11 @@ def _node(node: ast.expr) -> Expr:
             return Scalar(int(name[1]))
         case ast.Name(name) if found := _INPUT.fullmatch(name):
             return Input(found[1], int(found[2]), found[3])
+        case ast.Subscript(ast.Name(name), ast.Constant(int() as width)) if found := _HEAD_INPUT.fullmatch(
+            name
+        ):
+            return Input(found[1], int(found[2]), found[3], width)
     raise InputError(
         f"an epilogue cannot hold {ast.unparse(node)!r}; it has acc, up, numbers, s0, row0, col0, full0, "
-        f"one0, + - * / and {', '.join(op for op in OPERATIONS if op not in _SIGNS.values())}"
+        f"one0, head0[128], + - * / and {', '.join(x for x in (*OPERATIONS, *FORMS) if x not in _SIGNS.values())}"
     )

@@ -20,6 +20,7 @@ MICROSCALED = frozenset(
 FUSIONS = frozenset({"epilogue", "two outputs", "gated"})
 GENERAL = FUSIONS | {"batch invariance", "strided"}  # what our own kernels take beside nearly all else
 LOW_RANK = frozenset({"low rank", "epilogue", "two outputs", "strided"})
+EXTENDED = FUSIONS | {"more outputs", "fp32 beside 16 bits", "sums", "heads", "parts", "strided"}
 EIGHT_BIT_LAYERS = GENERAL | {"e4m3", "int8", "row scales", "scales of up", "grouped", "routed"}
 
 

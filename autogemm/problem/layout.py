@@ -76,8 +76,9 @@ def pose(signature: Signature, matrices: Mapping[str, Matrix]) -> Problem:
             raise InputError(f"{slot.name} is not a {slot.kind} vector, which a kernel reads only once")
 
     def stored(role: Role, operand: Operand, preferred: str) -> Operand:
-        group = [matrices[slot.name] for slot in signature.having(role)]
-        if len({matrix.dtype for matrix in group}) > 1:
+        slots = signature.having(role)
+        group = [matrices[slot.name] for slot in slots if not slot.is_sum]
+        if any(matrices[slot.name].dtype != ("fp32" if slot.form else group[0].dtype) for slot in slots):
             raise InputError("the weights or the outputs differ in dtype")
         layouts = [matrix.layout(preferred) for matrix in group]
         order = layouts[0].order

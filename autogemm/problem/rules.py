@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from autogemm import dtypes, epilogue
-from autogemm.epilogue import UP, Epilogue, Expr, Input
+from autogemm.epilogue import UP, Apply, Epilogue, Expr, Input
 from autogemm.errors import InputError
 from autogemm.problem.formats import ACTIVATION_FORMATS, SLAB_ROWS
 from autogemm.problem.microscaling import MICROSCALINGS
@@ -64,6 +64,7 @@ def _epilogue(
     outputs = dtypes.outputs(dtype, is_packed or not fused.is_identity)
     out = dtypes.parse(out_dtype or outputs[0], outputs, f"out_dtype for {dtype}")
     fused = fused.rewrite(lambda x: replace(x, dtype=None) if isinstance(x, Input) and x.dtype == out else x)
+    fused = fused.rewrite(lambda x: x.args[0] if isinstance(x, Apply) and x.op == out == "fp32" else x)
     return "" if fused.is_identity else str(fused), out, is_gated
 
 
@@ -99,6 +100,8 @@ def check(signature: Signature) -> None:
         is_plain = signature.op == "matmul" and signature.b_count == 1 and not _of_a_layer(signature)
         if not is_plain or layout not in ("rcr", "rrr") or signature.low_rank > MAX_LOW_RANK:
             raise InputError(f"low_rank is up to {MAX_LOW_RANK}, for a matmul by one plain B, in rcr or rrr")
+    if _needs_one_matrix(signature) and (layout[2] != "r" or signature.grouped):
+        raise InputError("an epilogue with sums, heads or fp32() takes a row-major output, and no groups")
     if what := _of_a_layer(signature):
         allowed = dtypes.HALF if signature.norm else dtypes.HALF + ACTIVATION_FORMATS
         dtypes.parse(a.dtype, allowed, f"dtype with {what}")
@@ -111,6 +114,10 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
         raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
     if signature.low_rank and is_batched:
         raise InputError("with low_rank there is no batch")
+    if _needs_one_matrix(signature) and (is_batched or (parts and signature.expression.has_sums)):
+        raise InputError("an epilogue with sums, heads or fp32() takes no batch, and one with sums no parts")
+    if (head := signature.expression.head) and any(width % head for width in parts or (n,)):
+        raise InputError(f"the epilogue's heads have {head} columns, which must divide n and each part")
     if k % dtypes.values_in(signature.a.dtype):
         raise InputError(f"{signature.a.dtype} has two values in a byte, so K must be even, not {k}")
     if parts and (signature.op != "matmul" or layout[2] != "r" or len(parts) > MAX_PARTS or sum(parts) != n):
@@ -130,6 +137,10 @@ def bad_alignment(alignment: object) -> InputError:
         "alignment is 3 numbers of bytes, each 0 or a power of two from the element's size to 16, "
         f"not {alignment}"
     )
+
+
+def _needs_one_matrix(signature: Signature) -> bool:
+    return any(signature.expression.forms) or signature.expression.head > 0
 
 
 def _of_a_layer(signature: Signature) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -9,12 +10,14 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
+from autogemm.epilogue.expression import SUMS
 from autogemm.problem.formats import ACTIVATION_FORMATS, RECORD_DEPTH, SLAB_ROWS, Packing
 from autogemm.problem.microscaling import MICROSCALINGS, TILE_BYTES, TILE_LINES, Microscaling
 
 ALIGNED = 16  # bytes: what TMA and the widest loads need
 STRIDED = 0  # the alignment of an operand whose rows and columns both have gaps, or overlap
 SCALE_BLOCK = 128
+FIRST_OUTPUTS = 2  # that autogemm_call has in `out`
 
 # By the name that a Problem has for both: how A is scaled, and how B is.
 SCALINGS = {"tensor": ("tensor", "tensor"), "row": ("row", "row"), "block": ("group", "block")}
@@ -64,17 +67,33 @@ class Slot:
 
     name: str
     role: Role
-    index: int  # in its array of autogemm_call
+    index: int  # among the B, among the outputs, or else in `inputs` of autogemm_call
     operand: Operand
     axes: Axes
     kind: str | None = None  # of one that the epilogue reads: along which of M and N it varies
     scales: str = ""  # of a scale: the slot whose values it multiplies
     is_swizzled: bool = False  # of a scale: each row is the tiles of 128 lines, as in microscaling.py
+    form: str = ""  # of an output, as in `Epilogue.forms`
 
     @property
     def array(self) -> str:
         """The field of autogemm_call and of autogemm_plan that holds it."""
+        if self.role == "out" and self.index >= FIRST_OUTPUTS:
+            return "more_out"
         return self.role if self.role in ("a", "b", "out") else "inputs"
+
+    @property
+    def field(self) -> str:
+        """Its path there, such as "b.1"."""
+        return (
+            "a"
+            if self.role == "a"
+            else f"{self.array}.{self.index - FIRST_OUTPUTS * (self.array == 'more_out')}"
+        )
+
+    @property
+    def is_sum(self) -> bool:
+        return self.form in SUMS
 
     @property
     def varies(self) -> tuple[bool, bool]:
@@ -197,6 +216,10 @@ class Signature:
         present = {
             "epilogue": not self.expression.is_identity,
             "two outputs": len(self.expression.outputs) > 1,
+            "more outputs": len(self.expression.outputs) > 2,
+            "fp32 beside 16 bits": "fp32" in self.expression.forms,
+            "sums": self.expression.has_sums,
+            "heads": self.expression.head,
             "gated": self.gated,
             "scales of up": self.gated and self.scaling,
             "parts": self.b_count > 1 and not self.gated,
@@ -221,10 +244,7 @@ class Signature:
             Slot("a", "a", 0, self.a, (BATCH, Axis("m", self.top or 1), self._depth)),
             *map(self._b_slot, range(self.b_count)),
             *(replace(slot, index=i) for i, slot in enumerate(self._further_slots())),
-            *(
-                Slot(f"out{i}", "out", i, self.out, (GROUPS if self.along_k else BATCH, M, N))
-                for i in range(len(self.expression.outputs))
-            ),
+            *itertools.starmap(self._out_slot, enumerate(self.expression.forms)),
         ]
         return {slot.name: slot for slot in slots}
 
@@ -246,6 +266,17 @@ class Signature:
         axes = matrices, Axis(width, SLAB_ROWS), Axis("k", RECORD_DEPTH, packing.record_bytes // 4)
         return Slot(f"b{index}", "b", index, Operand("int32", packing=packing), axes)
 
+    def _out_slot(self, index: int, form: str) -> Slot:
+        """One with a form is in fp32. A matrix then lies as the first does, and a sum in any way."""
+        axes = (
+            GROUPS if self.along_k else BATCH,
+            ONE if form == "col_sum" else M,
+            ONE if form == "row_sum" else N,
+        )
+        alignment = STRIDED if form in SUMS else self.out.alignment and max(self.out.alignment, 4)
+        operand = Operand("fp32", self.out.order, alignment) if form else self.out
+        return Slot(f"out{index}", "out", index, operand, axes, form=form)
+
     def _further_slots(self) -> Iterator[Slot]:
         """Those that share `inputs` in autogemm_call. How they lie in memory is no part of a signature."""
 
@@ -254,8 +285,8 @@ class Signature:
 
         of_b = self._of_b
         for x in self.expression.inputs:
-            matrices = of_b if x.kind == "row" else BATCH
-            yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, (matrices, M, N), x.kind)
+            axes = of_b if x.kind == "row" else BATCH, M, Axis("one", each=x.width) if x.width else N
+            yield slot(f"input{x.index}", "input", x.dtype or self.out.dtype, axes, x.kind)
         sides = ("scale_a", "a", self.a, M), ("scale_b", "b0", self.b, N), ("scale_up", "b1", self.b, N)
         micro = self.microscaling
         for name, scaled, _, _ in sides[:2] if micro and micro.has_global_scale else ():

@@ -5,15 +5,25 @@ import functools
 import itertools
 import struct
 from collections import Counter
+from collections.abc import Callable
 
+from autogemm.epilogue.expression import MAX_OUTPUTS
 from autogemm.kernel import ABI_VERSION, Knobs
 from autogemm.problem import Problem
-from autogemm.problem.signature import Signature
+from autogemm.problem.signature import FIRST_OUTPUTS, Signature
 from autogemm.runtime.operands import Placement
 
 UNSUPPORTED, WRONG_VERSION, FAILED = -1, -2, -3
 STARTS_EARLY, LOADS_EARLY = 1, 2
-MAX_B, MAX_OUTPUTS, MAX_INPUTS, MAX_SCALARS = 3, 2, 8, 4
+MAX_B, MAX_INPUTS, MAX_SCALARS = 3, 8, 4
+
+_ROOM = {
+    "a": 1,
+    "b": MAX_B,
+    "inputs": MAX_INPUTS,
+    "out": FIRST_OUTPUTS,
+    "more_out": MAX_OUTPUTS - FIRST_OUTPUTS,
+}
 
 
 class Strides(ctypes.Structure):
@@ -30,9 +40,7 @@ class Plan(ctypes.Structure):
         ),
         ("workspace_bytes", ctypes.c_int64),
         ("a", Strides),
-        ("b", Strides * MAX_B),
-        ("out", Strides * MAX_OUTPUTS),
-        ("inputs", Strides * MAX_INPUTS),
+        *((name, Strides * _ROOM[name]) for name in ("b", "out", "inputs", "more_out")),
     )
 
 
@@ -46,16 +54,19 @@ def make_plan(problem: Problem, knobs: Knobs, placement: Placement, version: int
 
 
 @functools.cache
-def call_layout(signature: Signature) -> struct.Struct:
+def call_packer(signature: Signature) -> Callable[..., bytes]:
     """Packs an autogemm_call from the stream, the workspace, the address of each slot, and the scalars."""
     scalars, pointers = signature.expression.scalar_count, _arrays(signature, ("a", "b", "inputs", "out"), 1)
-    return struct.Struct(f"=2Q{pointers}{scalars}f{4 * (MAX_SCALARS - scalars)}x")
+    appended = _arrays(signature, ("more_out",), 1)
+    pack = struct.Struct(f"=2Q{pointers}{scalars}f{4 * (MAX_SCALARS - scalars)}x{appended}").pack
+    start, end = 2 + len(signature.arguments) + FIRST_OUTPUTS, 2 + len(signature.slots)
+    return pack if start >= end else lambda *given: pack(*given[:start], *given[end:], *given[start:end])
 
 
 @functools.cache
 def _plan_layout(signature: Signature) -> tuple[struct.Struct, list[int]]:
     """Packs an autogemm_plan, which has the slots' strides in this order."""
-    arrays, slots = ("a", "b", "out", "inputs"), list(signature.slots.values())
+    arrays, slots = ("a", "b", "out", "inputs", "more_out"), list(signature.slots.values())
     order = sorted(range(len(slots)), key=lambda place: arrays.index(slots[place].array))
     return struct.Struct(f"={Plan.workspace_bytes.offset // 4}iq{_arrays(signature, arrays, 3)}"), order
 
@@ -63,5 +74,4 @@ def _plan_layout(signature: Signature) -> tuple[struct.Struct, list[int]]:
 def _arrays(signature: Signature, names: tuple[str, ...], words: int) -> str:
     """The format of arrays with so many 8-byte words for each slot, and zeros in their unused room."""
     used = Counter(slot.array for slot in signature.slots.values())
-    room = {"a": 1, "b": MAX_B, "inputs": MAX_INPUTS, "out": MAX_OUTPUTS}
-    return "".join(f"{words * used[name]}q{8 * words * (room[name] - used[name])}x" for name in names)
+    return "".join(f"{words * used[name]}q{8 * words * (_ROOM[name] - used[name])}x" for name in names)

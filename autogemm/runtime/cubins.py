@@ -33,6 +33,11 @@ def schedule(
     grids, words = {"gemm": (blocks, plan.splits)}, 0
     if signature.top:
         grids, words = {"sort": (plan.batch, 1), **grids}, plan.batch + plan.m
+    elif "total" in helpers:
+        (rows, cols), forms = spec["tile"], signature.expression.forms
+        grids["total"] = math.ceil(max(plan.m, plan.n) / helpers["total"]["tile"][1]), 1
+        words = forms.count("row_sum") * math.ceil(plan.n / cols) * plan.m
+        words += forms.count("col_sum") * math.ceil(plan.m / rows) * plan.n
     elif plan.splits > 1 and "reduce" in helpers:
         rows, cols = helpers["reduce"]["tile"]
         grids["reduce"] = plan.batch * math.ceil(plan.m / rows) * math.ceil(plan.n / cols), 1

@@ -58,9 +58,10 @@ class Gemm:
     ) -> None:
         self.signature, self.check, self.weights = signature, check, weights and not signature.b.packing
         self.fallback = Fallback(signature, self.weights)
+        self.oriented = self.fallback.oriented
         self._tuner, self._order, self._gain, self._dear = tuner, order, gain, dear
         self._read = LayoutReader(signature, self.weights).read
-        self._has_two_outputs = len(signature.having("out")) == 2
+        self._output_count = 0 if signature.expression.is_extended else len(signature.expression.outputs)
         self._routes: dict[Hashable, Route | None] = {}  # by layout. None: only torch takes such tensors.
         self._recent: tuple[tuple[int, Callable[..., bool], Guard, Route | None], ...] = ()
         self._torchs: dict[tuple[Shape, Shape], _Torchs] = {}  # by A and B
@@ -133,7 +134,10 @@ class Gemm:
         results = outs
         if not outs:
             empty = host.empty_cuda if device_index >= 0 else host.empty_cpu
-            results = (empty(*out), empty(*out)) if self._has_two_outputs else (empty(*out),)
+            if count := self._output_count:  # of those that are all alike
+                results = (empty(*out),) if count == 1 else (empty(*out), empty(*out))
+            else:
+                results = new_outputs(self.signature, self.oriented(tensors))
             pointers += map(_address, results)
         if route.copies:
             operands = arrange(self.signature, self.oriented(tensors), results)  # alive until the launch
@@ -178,13 +182,6 @@ class Gemm:
             route, dims = self._recognize(tensors, (), True)
             bound = route.at(dims) if route else UNBOUND
         return bound.launch is not None
-
-    def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """The arguments, with each B as (K, N)."""
-        slots = self.signature.arguments
-        return [
-            x.mT if self.weights and slot.role == "b" else x for slot, x in zip(slots, tensors, strict=True)
-        ]
 
     def _recognize(
         self, tensors: Sequence[Tensor], outs: Sequence[Tensor], is_aligned: bool

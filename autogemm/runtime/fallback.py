@@ -9,8 +9,8 @@ from torch import Tensor
 from autogemm.epilogue import ACC, ACTIVATIONS, UP, Apply, Const, Epilogue, Expr, Input, Scalar
 from autogemm.problem.signature import GROUPS, Signature
 from autogemm.runtime import eight_bit, groups, host, in_place, microscaled, packing, stock
-from autogemm.runtime.evaluate import FUNCTIONS, WRITING, evaluate
-from autogemm.runtime.operands import Operands, out_dtype
+from autogemm.runtime.evaluate import FUNCTIONS, WRITING, evaluate, formed
+from autogemm.runtime.operands import Operands, new_outputs, out_dtype
 
 _UNPACKED_AT_ONCE = 1 << 28  # weights of experts
 _WIDENED_AT_ONCE = 1 << 24  # elements of the output. Each step of its epilogue keeps as many in fp32.
@@ -72,18 +72,30 @@ class Fallback:
             known = {self._gate: WRITING[self._gate.op](out, out=out), UP: known[UP]}
         return self.finish(known, given, scalars, out)
 
+    def oriented(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The arguments, with each B as (K, N)."""
+        slots = self._signature.arguments
+        return [
+            x.mT if self._weights and slot.role == "b" else x for slot, x in zip(slots, tensors, strict=True)
+        ]
+
     def _by_rows(self, given: Named, scalars: Sequence[float], outs: Sequence[Tensor]) -> Sequence[Tensor]:
         """A few rows at a time. A graph that had room for the code that was fused must have room for this."""
         rows, step = len(outs[0]), _rows_at_once(outs[0])
         cut = {"a", "factor0", *(x.name for x in self._inputs if given[x.name].shape[-2:-1] == (rows,))}
-        outs = [*outs, *(torch.empty_like(outs[0]) for _ in self._signature.expression.outputs[len(outs) :])]
         bs, dtype = self._matrices(given), _widened(self._out_dtype(given["a"].dtype))
+        forms = self._signature.expression.forms
+        if forms[len(outs) :]:
+            outs = [*outs, *new_outputs(self._signature, self.oriented(list(given.values())))[len(outs) :]]
         for start in range(0, rows, step):
             some = ..., slice(start, start + step), slice(None)
             part = {name: x[some] if name in cut else x for name, x in given.items()}
             values = self.finish(self._products(part, scalars, dtype, None, bs), part, scalars)
-            for out, value in zip(outs, values, strict=True):
-                out[some].copy_(value)
+            for form, out, value in zip(forms, outs, values, strict=True):
+                if form == "col_sum":
+                    out.add_(value) if start else out.copy_(value)
+                else:
+                    out[some].copy_(value)
         return outs
 
     def finish(
@@ -103,7 +115,10 @@ class Fallback:
         if signature.top and (signature.epilogue or self._is_packed_by_8_bits):
             is_routed = groups.is_routed(given["indices"], given["b0"].shape[0])
             values = tuple(value.where(is_routed, 0) for value in values)
-        return [value if value.dtype is dtype else value.to(dtype) for value in values]
+        return [
+            formed(form, value) if form else value if value.dtype is dtype else value.to(dtype)
+            for form, value in zip(signature.expression.forms, values, strict=True)
+        ]
 
     def _products(
         self,
@@ -207,7 +222,7 @@ def run(operands: Operands) -> list[Tensor]:
     like = operands["out0"]
     out = like[0] if len(like) == 1 and not operands.signature.along_k else like
     values = _for(operands.signature)(operands.arguments, operands.scalars, [out])
-    return [value.reshape(like.shape) for value in values]
+    return [value.reshape(own.shape) for value, own in zip(values, operands.having("out"), strict=True)]
 
 
 def normalized(signature: Signature, a: Tensor, vectors: Sequence[Tensor]) -> Tensor:

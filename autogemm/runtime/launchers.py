@@ -122,7 +122,7 @@ def _entry_points(file: str, symbol: str) -> list[Callable[..., int]]:
 
 def _library_binder(binary: Binary, placement: Placement) -> Callable[[abi.Plan], Launch]:
     (prepare, run), signature = _entry_points(binary.file, binary.symbol), placement.signature
-    pack, index = abi.call_layout(signature).pack, placement.device.index
+    pack, index = abi.call_packer(signature), placement.device.index
     rehearsal = pack(0, 0, *placement.addresses, *[1.0] * signature.expression.scalar_count)
     current_stream = host.current_stream if index is not None else lambda _: 0
 

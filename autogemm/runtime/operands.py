@@ -4,11 +4,13 @@ A caller passes one tensor for each of `Signature.arguments`:
 
     a        (..., M, K). Leading dimensions fold into M if B is 2-D, and are the batch otherwise.
     b        (..., K, N); or the words of a packed weight
-    input    broadcastable to the output; but a grouped GEMM's row vectors are (groups, N)
+    input    broadcastable to the output, or to one head of it; but a grouped GEMM's row vectors are (groups, N)
     scale    as torch._scaled_mm takes them; or one for each row of a packed weight
     groups   offsets, as torch._grouped_mm takes them; or an index for each row of the output
     norm     (K,)
     factor   (M, rank), and then (rank, N)
+
+The sums of an output's rows are (..., M, 1), and those of its columns (N,).
 """
 
 import math
@@ -24,7 +26,7 @@ from autogemm.errors import InputError
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix, pose
 from autogemm.problem.microscaling import TILE_LINES
-from autogemm.problem.signature import GROUPS, Role, Signature, Slot
+from autogemm.problem.signature import GROUPS, N, Role, Signature, Slot
 from autogemm.runtime import host
 
 
@@ -154,7 +156,9 @@ def out_dtype(signature: Signature, of_a: torch.dtype) -> torch.dtype:
 def new_outputs(signature: Signature, arguments: Sequence[Tensor]) -> list[Tensor]:
     a = arguments[0]
     shape, dtype = out_shape(signature, arguments), out_dtype(signature, a.dtype)
-    return [a.new_empty(shape, dtype=dtype) for _ in signature.having("out")]
+    shapes = {"row_sum": (*shape[:-1], 1), "col_sum": shape[-1:]}
+    forms = signature.expression.forms
+    return [a.new_empty(shapes.get(form, shape), dtype=torch.float32 if form else dtype) for form in forms]
 
 
 def arrange(
@@ -183,8 +187,8 @@ def arrange(
             x = x.reshape(())
         if slot.kind and GROUPS in slot.axes:
             return x.expand(given["b0"].shape[0], n)[:, None].expand(-1, m, n)
-        if slot.kind or slot.role in ("a", "out"):
-            width = x.shape[-1] if slot.role == "a" else n
+        if slot.kind or (slot.role in ("a", "out") and slot.form != "col_sum"):
+            width = x.shape[-1] if slot.role == "a" else n if slot.axes[2] == N else slot.axes[2].each
             return x.expand(*leading, width).reshape(batch, m, width)
         if slot.role == "b" and not has_one_b:
             return x.expand(*leading[:-1], -1, -1).reshape(batch, *x.shape[-2:])

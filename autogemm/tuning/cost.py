@@ -277,7 +277,8 @@ def _step(
 
 def _epilogue_cycles(problem: Problem, tiling: Tiling, splits: int) -> float:
     elements = min(tiling.m, problem.m) * tiling.n
-    stored = elements * dtypes.size(problem.out_dtype) * len(problem.expression.outputs)
+    matrices = (slot for slot in problem.signature.having("out") if not slot.is_sum)
+    stored = elements * sum(dtypes.size(slot.operand.dtype) for slot in matrices)
     arithmetic = elements * _EPILOGUE_OPERATION * (len(problem.scaled_expression.nodes) - 1) / 128
     work = stored / _STORE_BYTES_PER_CYCLE + arithmetic
     if not tiling.cluster_reduction:

@@ -90,7 +90,9 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
             if slot.role == "a" and signature.norm:  # each row has a mean and a size of its own
                 return filled(matrix, 1).add_(spread(1, rows, 1) - 1).mul_(spread(1, rows, 1) ** 3)
             return filled(matrix, of_b if slot.role == "b" and not slot.operand.scaling else 1)
-        if slot.role == "out" or slot.kind == "full":
+        if slot.is_sum:
+            return poisoned((1, rows, cols), dtype, "r", dtypes.size(dtype), where)
+        if slot.role == "out" or slot.kind in ("full", "head"):
             alignment = max(signature.out.alignment, dtypes.size(dtype))
             matrix = poisoned((matrices, rows, cols), dtype, order, alignment, where)
             return matrix if slot.role == "out" else filled(matrix, 1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from autogemm import dtypes
 from autogemm.epilogue import ACC, UP
+from autogemm.epilogue.expression import SUMS
 from autogemm.problem import Problem
 from autogemm.problem.formats import SLAB_ROWS
 from autogemm.problem.signature import GROUPS, SCALE_BLOCK, M, Slot
@@ -29,6 +30,7 @@ _HASHED_LINES, _LINE_WORDS = 1 << 13, 1 << 10  # a line is shorter than the guar
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 _ROUNDINGS = 8  # of torch's call, between the steps of an epilogue and the splits of K
+_ERRORS_ALIKE = 256  # so many terms of a sum may all err the same way; more could hide one that is missing
 _FUNCTION_ERROR = 5e-5  # of an epilogue's approximations, for arguments of a few units
 
 
@@ -167,6 +169,28 @@ def _mismatch(outs: Sequence[Tensor], pieces: Iterable[_Piece]) -> str | None:
 
 
 def _pieces(problem: Problem, operands: Operands) -> Iterator[_Piece]:
+    """A sum may be off by the rounding of its steps, and by its terms' errors, which do not all agree."""
+    forms = problem.expression.forms
+    columns: dict[int, Tensor] = {}  # by output: the sums so far, and those of the squares of their errors
+    for output, rows, expected, allowed in _elements(problem, operands):
+        if forms[output] not in SUMS:
+            yield _Piece(output, rows, expected, allowed)
+            continue
+        terms = torch.stack([expected, allowed.square()]).double()
+        if forms[output] == "row_sum":
+            yield _sum(output, rows, terms.sum(3, keepdim=True), problem.n)
+        else:
+            columns[output] = terms.sum(2, keepdim=True) + columns.get(output, 0)
+    yield from (_sum(output, slice(0, 1), sums, problem.m) for output, sums in columns.items())
+
+
+def _sum(output: int, rows: slice, sums: Tensor, terms: int) -> _Piece:
+    expected, errors = sums
+    return _Piece(output, rows, expected.float(), (errors * min(terms, _ERRORS_ALIKE)).sqrt().float())
+
+
+def _elements(problem: Problem, operands: Operands) -> Iterator[_Piece]:
+    """Of each output before any sum."""
     for rows, part in _chunks(problem, _unswizzled(problem, operands)):
         a = _dequantized(part, "a", slice(None))
         a = fallback.normalized(part.signature, a, part.having("norm"))
@@ -272,24 +296,30 @@ def _outputs(
     problem: Problem, operands: Operands, products: list[Tensor], typical: float
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Each output, and how far from it the accumulator's error and rounding can take a sound kernel."""
-    epilogue, info = operands.signature.scaled_expression, torch.finfo(operands["out0"].dtype)
+    epilogue = operands.signature.scaled_expression
     inputs = [operands[slot.name].double() for slot in operands.signature.epilogue_slots]
     errors = [
         accumulator_error(problem) * (typical + product.abs()) + 2**-23 * product.abs()
         for product in products
     ]
 
-    def at(signs: tuple[int, ...]) -> tuple[Tensor, ...]:
+    def at(signs: tuple[Tensor | int, ...]) -> tuple[Tensor, ...]:
         moved = (product + sign * error for product, sign, error in zip(products, signs, errors, strict=True))
         return evaluate(epilogue, dict(zip((ACC, UP), moved, strict=False)), inputs, operands.scalars)
 
     expected = at((0,) * len(products))
     spread = [torch.zeros_like(value) for value in expected]
-    for signs in itertools.product((-1, 1), repeat=len(products)):
+    directions: list[Tensor | int] = [-1, 1]
+    if epilogue.head:  # errors that cancel between two columns add up if they differ in sign
+        columns = torch.arange(problem.n, device=products[0].device)
+        opposed = (columns + columns // max(epilogue.head // 2, 2) * (epilogue.head > 2)) % 2 * 2 - 1
+        directions += [opposed, -opposed]
+    for signs in itertools.product(directions, repeat=len(products)):
         spread = [
             torch.maximum(s, (x - e).abs()) for s, x, e in zip(spread, at(signs), expected, strict=True)
         ]
     slack = _FUNCTION_ERROR if problem.epilogue else 0
-    for value, moved in zip(expected, spread, strict=True):
+    for value, moved, out in zip(expected, spread, operands.having("out"), strict=True):
+        info = torch.finfo(out.dtype)
         allowed = moved + info.eps * (value.abs() + info.tiny) + slack * (4 + value.abs())
         yield value, allowed.masked_fill_(value.abs() + allowed > info.max, math.inf)

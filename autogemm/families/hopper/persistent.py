@@ -101,7 +101,10 @@ class Persistent:
         sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
         decoding = gemm.is_packed * (32 + 14 * self._parts)
         fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
-        return sums + decoding + 32 + 8 * self.swapped <= self.registers(gemm) and fits_at_launch
+        return (
+            sums + decoding + gemm.extended_registers + 32 + 8 * self.swapped <= self.registers(gemm)
+            and fits_at_launch
+        )
 
     def _is_legal(self, gemm: Specialization) -> bool:
         """To promote needs two consumers at work: one multiplies while the other adds."""
@@ -109,7 +112,7 @@ class Persistent:
         scale_blocks = math.ceil((SCALE_BLOCK - math.gcd(SCALE_BLOCK, columns) + columns) / SCALE_BLOCK)
         return (
             self.stages >= 3
-            and columns % 8 == 0
+            and columns % gemm.column_step == 0
             and (self._sides[1] % 16 == 0 or not (self.swapped or gemm.signature.a.dtype == "int8"))
             and not (self.swapped and self._parts % gemm.products)
             and gemm.fits_order(rows, columns)
@@ -235,4 +238,5 @@ def _sides(gemm: Specialization) -> list[bool]:
     if signature.norm:
         return []
     may_swap = signature.out.dtype in dtypes.HALF and signature.a.dtype != "int8" and not signature.along_k
+    may_swap &= not signature.expression.is_extended
     return [False] * (not gemm.is_packed and not signature.top) + [True] * may_swap

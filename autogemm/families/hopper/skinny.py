@@ -43,7 +43,9 @@ class Skinny:
         residents = (1, 2, 3, 4) if gemm.is_packed else (1, 2)  # more warps hide more of the decoding
         choices = itertools.product(_ROWS, (*_WIDTHS, *[256] * gemm.is_packed), residents)
         configs = (cls._sized(gemm, *choice) for choice in choices)
-        is_taken = not (gemm.signature.along_k or gemm.signature.low_rank)
+        is_taken = not (
+            gemm.signature.along_k or gemm.signature.low_rank or gemm.signature.expression.is_extended
+        )
         return tuple(config for config in configs if config._is_legal(gemm)) if is_taken else ()
 
     @classmethod

@@ -73,6 +73,17 @@ class Specialization:
         """The depth of a block of a stage: 128 bytes of A, or a record of packed weights."""
         return RECORD_DEPTH if self.is_packed else K_BLOCK_BYTES // dtypes.size(self.signature.a.dtype)
 
+    @property
+    def column_step(self) -> int:
+        """A tile has whole heads, and eight lanes share out the sums of 32 columns."""
+        epilogue = self.signature.expression
+        return max(32 if "col_sum" in epilogue.forms else 8, epilogue.head)
+
+    @property
+    def extended_registers(self) -> int:
+        """What a thread holds of an extended epilogue at once, beyond what a plain one needs."""
+        return 0
+
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""
         scales = (4 * rows + 32) * self.block_scaled

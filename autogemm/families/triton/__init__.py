@@ -2,8 +2,8 @@
 
 They are compiled ahead to cubins with Triton's own ptxas, and launched through the driver. They fuse no norm,
 and take no swizzled scales. The name `16x32x512_w4_s5` gives the tile, the warps and the stages, and
-`_persistent` marks one block on each SM. A split of K adds up its sums in a second launch, and a routed GEMM
-sorts its rows in a first. Start at templates/triton/gemm.py.j2.
+`_persistent` marks one block on each SM. A split of K adds up its sums in a second launch, as do an epilogue's
+sums, and a routed GEMM sorts its rows in a first. Start at templates/triton/gemm.py.j2.
 
 For batch invariance this family sets the order of summation, except for what the `hopper` family takes. A GPU
 that Triton's ptxas does not know gets PTX for sm_89.
@@ -20,6 +20,7 @@ from autogemm.device import Device, arch
 from autogemm.families.base import (
     BLOCK_SCALES,
     EIGHT_BIT_LAYERS,
+    EXTENDED,
     GENERAL,
     HALF,
     LOW_RANK,
@@ -40,6 +41,7 @@ class TritonFamily(Family):
     supports = (
         TENSOR_CORE_TYPES | GENERAL | {"fp32", "parts", "grouped"},
         HALF | GENERAL | {"packed weights", "parts", "grouped", "routed", "groups along K"},
+        HALF | EXTENDED | {"fp32", "tf32"},
         HALF | LOW_RANK | {"fp32"},
         EIGHT_BIT_LAYERS | {"packed weights", "packed weights by 8 bits"},
         BLOCK_SCALES | GENERAL | {"e4m3", "grouped", "routed"},
@@ -79,7 +81,9 @@ class TritonFamily(Family):
             tile=tile,
             capability=kernel.config.get("capability"),
             tensors=tensors,
-            fields=parameters(signature, tensors.values(), tile.splits or signature.top > 0),
+            fields=parameters(
+                signature, tensors.values(), tile.splits or signature.top > 0 or signature.expression.has_sums
+            ),
             multiples=multiples,
             decoding=signature.b.packing and Decoding(signature.b.packing, signature.a.dtype),
         )

@@ -14,8 +14,8 @@ class Tensor:
 
     def __init__(self, slot: Slot, signature: Signature) -> None:
         dtype, self.alignment = slot.operand.dtype, slot.operand.alignment
-        self.name, self.role, self.kind = slot.name, slot.role, slot.kind
-        self.field = "a" if slot.role == "a" else f"{slot.array}.{slot.index}"  # in autogemm.h
+        self.name, self.role, self.kind, self.form = slot.name, slot.role, slot.kind, slot.form
+        self.field, self.is_sum = slot.field, slot.is_sum
         self.pointer_type = "*" + _TYPES.get(dtype, dtype)
         self.vector = max(1, self.alignment // dtypes.size(dtype))  # how many elements its alignment spans
         unit = self.alignment and ("col" if slot.operand.order == "r" else "row")  # compiled in

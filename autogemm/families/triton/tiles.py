@@ -89,7 +89,7 @@ class Space:
         self._scales_groups = bool(problem.packing and problem.packing.activations)  # after each step
         self._promotes |= self._scales_groups
         self._has_tensor_cores = problem.dtype != "fp32" and instructions.has_async_copy
-        self._has_full_input = any(node.kind == "full" for node in problem.expression.inputs)
+        self._has_full_input = any(node.kind in ("full", "head") for node in problem.expression.inputs)
         extents = problem.contiguous_extents[: 1 if problem.packing else 2]
         loaded = zip(problem.alignment, extents, strict=False)
         self._load_bytes = min(math.gcd(step or self._size, extent * self._size) for step, extent in loaded)
@@ -100,6 +100,7 @@ class Space:
         for tile in dict.fromkeys(self._shapes()):
             accumulators = tile.m * tile.n * self._products
             splits = accumulators <= _LARGE and not (problem.signature.grouped or problem.batch_invariant)
+            splits &= not (problem.expression.has_sums or problem.expression.head)  # they need whole tiles
             depths = (
                 (2,) if not self._is_pipelined else (3, 4) if tile.m > 64 else (4, 6)[: 1 + (tile.n <= 32)]
             )
@@ -160,7 +161,7 @@ class Space:
             n, k = columns // self._products, self._depth(depth)
             # With two products, Triton lays all warps along the longer side, and each would decode the same.
             least = 16 if not problem.packing else max(SLAB_ROWS, m * problem.signature.gated)
-            if n >= least and self._has_registers(m, columns, warps):
+            if n >= max(least, problem.expression.head) and self._has_registers(m, columns, warps):
                 yield Tile(m, n, k, warps, stages=2, interleaves=interleaves)
 
     def _depth(self, wanted_bytes: int) -> int:
@@ -203,6 +204,7 @@ class Space:
         """Triton joins the loops over tiles and over K only where nothing else branches."""
         problem = self._problem
         is_plain = not (problem.signature.grouped or problem.parts or problem.packing or self._has_full_input)
+        is_plain &= not problem.expression.is_extended
         return is_plain and self._load_bytes == ALIGNED and self._has_tensor_cores and not self._promotes
 
     def _is_asynchronous(self, tile: Tile) -> bool:

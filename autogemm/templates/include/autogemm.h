@@ -9,8 +9,9 @@
  *
  * Both return AUTOGEMM_OK, a negative code below, or a positive cudaError_t.
  *
- * A later version only appends fields to the plan and the call. A caller sets `version` to that of the
- * library, which autogemm_kernels.h gives for each kernel of a bundle.
+ * A later release only appends fields to the plan and the call, and a kernel reads only those that its
+ * problem needs. A caller sets `version` to that of the library, which autogemm_kernels.h gives for each
+ * kernel of a bundle.
  */
 #ifndef AUTOGEMM_H
 #define AUTOGEMM_H
@@ -33,6 +34,7 @@ enum {
 };
 
 enum { AUTOGEMM_MAX_B = 3, AUTOGEMM_MAX_OUTPUTS = 2, AUTOGEMM_MAX_INPUTS = 8, AUTOGEMM_MAX_SCALARS = 4 };
+enum { AUTOGEMM_MORE_OUTPUTS = 2 }; /* after the first AUTOGEMM_MAX_OUTPUTS */
 
 /* With the kernel before it in the stream. It pays only after one that lets it start, as ours do. */
 enum {
@@ -59,6 +61,7 @@ typedef struct {
   };
   int64_t workspace_bytes;          /* set by prepare */
   autogemm_strides a, b[AUTOGEMM_MAX_B], out[AUTOGEMM_MAX_OUTPUTS], inputs[AUTOGEMM_MAX_INPUTS];
+  autogemm_strides more_out[AUTOGEMM_MORE_OUTPUTS];
 } autogemm_plan;
 
 /* `inputs` holds the epilogue's tensors, each seen as m x n. After them come scale_a and scale_b of a
@@ -72,7 +75,9 @@ typedef struct {
  * A quantized b is its packed words, a row for each 64 of N. Its fp32 row scales take the place of scale_a,
  * with a second vector if it is gated. A routed GEMM has an int32 index for each row (m x 1) in place of the
  * groups' ends. A norm's weight, and then its bias, come last (1 x k), and so do the two factors of a
- * product of low rank (m x rank and rank x n). */
+ * product of low rank (m x rank and rank x n).
+ *
+ * An input such as head0[128] is m x 128. An output of row_sum is m x 1 in fp32, and one of col_sum 1 x n. */
 typedef struct {
   void* stream;    /* a cudaStream_t */
   void* workspace; /* workspace_bytes of device memory, aligned to 256 bytes, for this call alone */
@@ -81,6 +86,7 @@ typedef struct {
   const void* inputs[AUTOGEMM_MAX_INPUTS];
   void* out[AUTOGEMM_MAX_OUTPUTS];
   float scalars[AUTOGEMM_MAX_SCALARS];
+  void* more_out[AUTOGEMM_MORE_OUTPUTS];
 } autogemm_call;
 
 typedef int (*autogemm_prepare_fn)(autogemm_plan*, const autogemm_call*);

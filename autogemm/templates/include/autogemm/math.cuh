@@ -97,6 +97,7 @@ __device__ __forceinline__ float minimum(float a, float b) {
 __device__ __forceinline__ float neg(float x) { return -x; }
 __device__ __forceinline__ float abs(float x) { return fabsf(x); }
 __device__ __forceinline__ float exp(float x) { return exp2(x * LOG2_E); }
+__device__ __forceinline__ float rsqrt(float x) { return rsqrtf(x); }
 __device__ __forceinline__ float erf(float x) { return erff(x); }
 __device__ __forceinline__ float tanh(float x) { return tanhf(x); }
 __device__ __forceinline__ float sigmoid(float x) { return reciprocal(1 + exp2(x * -LOG2_E)); }

@@ -124,11 +124,13 @@ class Host {
   template <class Fusion>
   void describe_fusion(EpilogueArguments<Fusion>& args) {
     args.is_aligned = shape.n * sizeof(typename Fusion::Out) % 16 == 0;
-    for (int i = 0; i < Fusion::OUTPUTS; ++i) {
-      args.out[i] = view(call_.out[i], plan.out[i]);
-      args.is_aligned &= rows_of(args.out[i]).template is_aligned<typename Fusion::Out>();
-      require(args.out[i].stride.col == 1);
-    }
+    Fusion::Outputs::for_each([&](auto output) {
+      constexpr int I = output.index, MORE = I - AUTOGEMM_MAX_OUTPUTS;
+      if constexpr (MORE < 0) args.out[I] = view(call_.out[I], plan.out[I]);
+      if constexpr (MORE >= 0) args.out[I] = view(call_.more_out[MORE], plan.more_out[MORE]);
+      args.is_aligned &= output.is_sum || rows_of(args.out[I]).template is_aligned<typename decltype(output)::Type>();
+      require(output.is_sum || args.out[I].stride.col == 1);
+    });
     for (int i = 0; i < Fusion::Inputs::count; ++i) args.inputs[i] = input(i);
     for (int i = 0; i < AUTOGEMM_MAX_SCALARS; ++i) args.scalars[i] = call_.scalars[i];
   }

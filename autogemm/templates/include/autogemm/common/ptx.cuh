@@ -22,6 +22,13 @@ AUTOGEMM_DEVICE int warp_index() { return uniform(threadIdx.x / WARP); }
 AUTOGEMM_DEVICE int fragment_row(int i) { return lane_index() / 4 + i / 2 % 2 * 8; }
 AUTOGEMM_DEVICE int fragment_col(int i) { return i / 4 * 8 + lane_index() % 4 * 2 + i % 2; }
 
+AUTOGEMM_DEVICE float of_other_lane(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+// Over the four lanes that share a row of an accumulator. All get the same bits.
+AUTOGEMM_DEVICE float sum_of_row(float value) {
+  value += of_other_lane(value, 1);
+  return value + of_other_lane(value, 2);
+}
+
 AUTOGEMM_DEVICE void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -201,8 +201,9 @@ struct Persistent {
       constexpr int MMA_CYCLES = TILE_M * TILE_N * Stage::PRODUCTS / 32, ROWS = TILE_M + TILE_N * Stage::PRODUCTS;
       return scheduler.units <= slots || 3 * (ROWS + 5 * rows_past_edge) > 2 * MMA_CYCLES;
     };
-    if (!Scheduler::GROUPS_ROWS && stalls(scheduler.down * Scheduler::SPAN_M - shape.m)) Loader::keep_rows_inside(host);
-    if (stalls((scheduler.across * Scheduler::SPAN_N - shape.n) * Stage::PRODUCTS)) Loader::keep_columns_inside(host);
+    const int below = scheduler.down * Scheduler::SPAN_M - shape.m, beside = scheduler.across * Scheduler::SPAN_N - shape.n;
+    if (Epilogue::MAY_MOVE_ROWS && !Scheduler::GROUPS_ROWS && stalls(below)) Loader::keep_rows_inside(host);
+    if (Epilogue::MAY_MOVE_COLUMNS && stalls(beside * Stage::PRODUCTS)) Loader::keep_columns_inside(host);
 
     host.describe(gemm);
     gemm.lookahead = host.plan.prefetch ? STAGES * Stage::BLOCKS : 0;
@@ -213,6 +214,7 @@ struct Persistent {
     gemm.outputs.describe(host, gemm.fusion);
     if constexpr (Scheduler::SPLITS_K) gemm.partials.describe(host, scheduler.sum_slots());
     host.launch(kernel, clusters * CLUSTER, THREADS, sizeof(Shared), CLUSTER, gemm);
+    gemm.outputs.complete(host);
   }
 };
 

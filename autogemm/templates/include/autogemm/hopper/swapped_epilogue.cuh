@@ -13,6 +13,7 @@ class SwappedEpilogue {
  public:
   using Fusion = EpilogueFusion;
   static constexpr int SLABS = SLAB_COUNT;
+  static constexpr bool MAY_MOVE_ROWS = true, MAY_MOVE_COLUMNS = true;
   using Accumulators = float[Fusion::PRODUCTS * SLABS][ROWS / 2];  // a gated GEMM's: the gate's, then the other's
 
  private:
@@ -34,6 +35,7 @@ class SwappedEpilogue {
 
   struct Maps {  // none, since threads store the rows
     void describe(Host&, EpilogueArguments<Fusion>&) {}
+    void complete(Host&) const {}
     AUTOGEMM_DEVICE void prefetch(const EpilogueArguments<Fusion>&) const {}
   };
 

@@ -1,8 +1,10 @@
 // The epilogue of one warpgroup's PARTS x 64 rows by COLS columns, straight from its accumulators.
 //
-// Each warp stores chunks of 16 rows by up to 128 bytes, through shared memory, with no wider barrier.
+// Each warp computes a span of 16 rows at a time, which is a chunk of the first output or else a head. It stores chunks
+// of 16 rows by up to 128 bytes, through shared memory, with no wider barrier.
 #pragma once
 
+#include "autogemm/common/sums.cuh"
 #include "autogemm/hopper/loader.cuh"
 
 namespace autogemm::hopper {
@@ -15,14 +17,20 @@ class TileEpilogue {
   // A gated GEMM's hold the gate's COLS columns and then the other product's.
   using Accumulators = typename Fusion::Acc[PARTS][Fusion::PRODUCTS * COLS / 2];
   static constexpr int SLABS = PARTS;
+  // Whether a tile at an edge may be moved back over its neighbour. A sum would count twice, and a head be cut.
+  static constexpr bool MAY_MOVE_ROWS = !Fusion::Outputs::has_sums, MAY_MOVE_COLUMNS = MAY_MOVE_ROWS && !Fusion::HEAD;
 
  private:
   using Inputs = typename Fusion::Inputs;
-  using Out = typename Fusion::Out;
+  using Outputs = typename Fusion::Outputs;
   static constexpr int ROWS = PARTS * MMA_ROWS, COLS_PER_THREAD = ceil_div(COLS, WARPGROUP);
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
   static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row);
-  static constexpr int CHUNK_COLS = 128 / sizeof(Out), CHUNK_BYTES = WARP_ROWS * 128;
+  template <class Out>
+  static constexpr int CHUNK_COLS = 128 / sizeof(Out);
+  static constexpr int CHUNK_BYTES = WARP_ROWS * 128, FIRST_CHUNK = CHUNK_COLS<typename Fusion::Out>;
+  static constexpr int HEAD = Fusion::HEAD ? Fusion::HEAD : 1, SPAN = HEAD > FIRST_CHUNK ? HEAD : FIRST_CHUNK;
+  static_assert(COLS % HEAD == 0);
 
  public:
   template <int CONSUMERS>
@@ -35,26 +43,35 @@ class TileEpilogue {
     struct {
       CUtensorMap whole, last;  // a tile whose width is no multiple of a chunk's ends in a narrower one
     } of[Fusion::OUTPUTS];      // set only where the outputs are aligned
+    SumsOfTiles<Fusion, ROWS, COLS> sums;
 
-    // Makes them, and repacks a full input that cannot be read in pairs.
+    // Makes them, and repacks a matrix among the inputs that cannot be read in pairs.
     void describe(Host& host, EpilogueArguments<Fusion>& args) {
-      for (int i = 0; i < Fusion::OUTPUTS && args.is_aligned; ++i) {
-        const Matrix rows = host.rows_of(args.out[i]);
-        if (COLS >= CHUNK_COLS) encode<Out>(host, of[i].whole, rows, CHUNK_COLS, WARP_ROWS);
-        if (COLS % CHUNK_COLS) encode<Out>(host, of[i].last, rows, COLS % CHUNK_COLS, WARP_ROWS);
-      }
+      Outputs::for_each([&](auto output) {
+        using Out = typename decltype(output)::Type;
+        constexpr int WHOLE = CHUNK_COLS<Out>;
+        if (output.is_sum || !args.is_aligned) return;
+        const Matrix rows = host.rows_of(args.out[output.index]);
+        if (COLS >= WHOLE) encode<Out>(host, of[output.index].whole, rows, WHOLE, WARP_ROWS);
+        if (COLS % WHOLE) encode<Out>(host, of[output.index].last, rows, COLS % WHOLE, WARP_ROWS);
+      });
       Inputs::for_each([&](auto input) {
-        if constexpr (decltype(input)::kind == Kind::full) {
+        if constexpr (decltype(input)::is_matrix) {
           using T = typename decltype(input)::Type;
           Matrix rows = host.rows_of(args.inputs[input.index]);
+          if (input.kind == Kind::head) rows.length = HEAD;
           if (rows.length % 2 || !rows.is_aligned<T>(2 * sizeof(T))) rows = host.repacked<T>(rows);
           args.inputs[input.index] = {rows.data, {rows.batch_stride, rows.pitch, 1}};
         }
       });
+      sums.describe(host, args);
     }
 
+    // Launches what comes after the GEMM.
+    void complete(Host& host) const { sums.add_up(host); }
+
     AUTOGEMM_DEVICE void prefetch(const EpilogueArguments<Fusion>& args) const {
-      if (args.is_aligned) hopper::prefetch(COLS >= CHUNK_COLS ? of[0].whole : of[0].last);
+      if (args.is_aligned) hopper::prefetch(COLS >= FIRST_CHUNK ? of[0].whole : of[0].last);
     }
   };
 
@@ -73,7 +90,16 @@ class TileEpilogue {
 
   AUTOGEMM_DEVICE void finish(const Accumulators& acc) {
     share_row_vectors();
-    chunks<0>(acc, row_ + seat_.warp % 4 * WARP_ROWS);
+    const int first_row = row_ + seat_.warp % 4 * WARP_ROWS;
+    RowSums rows = {};
+    spans<0>(acc, first_row, rows);
+    Outputs::for_each([&](auto output) {
+#pragma unroll
+      for (int i = 0; i < 2 * PARTS * (output.form == Form::row_sum); ++i) {
+        const int row = first_row + i / 2 * MMA_ROWS + fragment_row(2 * i);
+        maps_.sums.leave_row(output.index, rows[output.index][i], row, col_, shape_);
+      }
+    });
   }
 
   // Shared memory must outlast the stores that read it.
@@ -82,6 +108,8 @@ class TileEpilogue {
   }
 
  private:
+  using RowSums = float[Fusion::OUTPUTS][2 * PARTS];
+
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
   AUTOGEMM_DEVICE int clamp_row(int row) const { return min(row, row_end_ - 1); }
 
@@ -91,11 +119,12 @@ class TileEpilogue {
     const auto at = [&](int row, int col) {
       return In::at(args_.inputs[In::index], batch, clamp_row(row), min(col, n_ - 1));
     };
-    if constexpr (In::kind == Kind::full) {
-      constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(COLS, STEP);
+    if constexpr (In::is_matrix) {
+      constexpr bool IS_HEAD = In::kind == Kind::head;
+      constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(IS_HEAD ? HEAD : COLS, STEP);
 #pragma unroll 1
       for (int i = thread(); i < ROWS * PER_ROW; i += WARPGROUP) {
-        const int row = row_ + i / PER_ROW, col = col_ + i % PER_ROW * STEP;
+        const int row = row_ + i / PER_ROW, col = (IS_HEAD ? 0 : col_) + i % PER_ROW * STEP;
         if (row < row_end_ && col < n_) prefetch_to_l2(at(row, col));
       }
     } else {
@@ -124,16 +153,20 @@ class TileEpilogue {
     }
   }
 
-  // A thread's part of one chunk of a full input. The host sees to it that its pairs are aligned.
+  // A thread's part of one span of a matrix among the inputs. The host sees to it that its pairs are aligned.
   template <class In, int PAIRS>
   AUTOGEMM_DEVICE void load_pairs(In, uint2 (&pairs)[PAIRS], int row, int col) const {
-    col += fragment_col(0);
+    constexpr bool IS_HEAD = In::kind == Kind::head;
+    col = (IS_HEAD ? 0 : col) + fragment_col(0);
     const auto line = [&](int i) {
       return In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col;
     };
     const typename In::Type* lines[] = {line(0), line(2)};
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) pairs[i] = load_pair_if(i / 2 * 8 < n_ - col, lines[i % 2] + i / 2 * 8);
+    for (int i = 0; i < PAIRS; ++i) {
+      const bool repeats = IS_HEAD && i >= HEAD / 4;
+      pairs[i] = repeats ? pairs[i - HEAD / 4] : load_pair_if(IS_HEAD || i / 2 * 8 < n_ - col, lines[i % 2] + i / 2 * 8);
+    }
   }
 
   // For elements i and i + 1 of an accumulator.
@@ -143,7 +176,7 @@ class TileEpilogue {
     if constexpr (In::kind == Kind::row) {
       const int offset = Inputs::of_kind(Kind::row, In::index) * COLS + i / 4 * 8;
       return *reinterpret_cast<const float2*>(vectors_ + fragment_col(0) + offset);
-    } else if constexpr (In::kind == Kind::full) {
+    } else if constexpr (In::is_matrix) {
       return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};
     } else {
       const float value = from_bits<T>(held_[In::index][In::kind == Kind::col ? 2 * part + i / 2 % 2 : 0]);
@@ -152,17 +185,16 @@ class TileEpilogue {
   }
 
   template <int FIRST_COL>
-  AUTOGEMM_DEVICE void chunks(const Accumulators& acc, int first_row) {
-    constexpr int WIDTH = COLS - FIRST_COL < CHUNK_COLS ? COLS - FIRST_COL : CHUNK_COLS;
+  AUTOGEMM_DEVICE void spans(const Accumulators& acc, int first_row, RowSums& rows) {
+    constexpr int WIDTH = COLS - FIRST_COL < SPAN ? COLS - FIRST_COL : SPAN;
+    float columns[Fusion::OUTPUTS][WIDTH / 4] = {};
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
       const int row = first_row + part * MMA_ROWS;
       if (row >= row_end_ || col_ + FIRST_COL >= n_) break;
       uint2 loaded[Inputs::room][WIDTH / 4] = {};
       Inputs::for_each([&](auto input) {
-        if constexpr (decltype(input)::kind == Kind::full) {
-          load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
-        }
+        if constexpr (decltype(input)::is_matrix) load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
       });
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
       const auto sum_of = [&](int product, int i) { return acc[part][(product * COLS + FIRST_COL) / 2 + i]; };
@@ -174,44 +206,63 @@ class TileEpilogue {
       // TMA stops only at the matrix's edge. What lies past any other end is another tile's.
       const bool by_tma = args_.is_aligned && (row + WARP_ROWS <= row_end_ || row_end_ == shape_.m) &&
                           (col_ + FIRST_COL + WIDTH <= n_ || n_ == shape_.n);
+      Outputs::for_each([&](auto output) {
+        constexpr int I = output.index;
+        if constexpr (!output.is_sum) store<WIDTH>(output, values[I], row, col_ + FIRST_COL, by_tma);
+        // What lies past an edge may be anything.
 #pragma unroll
-      for (int i = 0; i < Fusion::OUTPUTS; ++i) store<WIDTH>(values[i], i, row, col_ + FIRST_COL, by_tma);
+        for (int i = 0; i < WIDTH / 2 * output.is_sum; ++i) {
+          if (output.form == Form::row_sum && col_ + FIRST_COL + fragment_col(i) < n_) {
+            rows[I][2 * part + i / 2 % 2] += values[I][i];
+          }
+          if (output.form == Form::col_sum && row + fragment_row(i) < row_end_) columns[I][i / 4 * 2 + i % 2] += values[I][i];
+        }
+      });
     }
-    if constexpr (FIRST_COL + WIDTH < COLS) chunks<FIRST_COL + WIDTH>(acc, first_row);
+    Outputs::for_each([&](auto output) {
+      if constexpr (output.form == Form::col_sum) {
+        maps_.sums.leave_columns(output.index, columns[output.index], first_row, col_ + FIRST_COL, shape_);
+      }
+    });
+    if constexpr (FIRST_COL + WIDTH < COLS) spans<FIRST_COL + WIDTH>(acc, first_row, rows);
   }
 
-  // One chunk of an output. `values` are a thread's, in the accumulator's order.
-  template <int WIDTH, class Chunk>
-  AUTOGEMM_DEVICE void store(const Chunk& values, int output, int row, int col, bool by_tma) {
+  // LEFT columns of an output, a chunk at a time. `values` are a thread's, in the accumulator's order.
+  template <int LEFT, class Output, class T>
+  AUTOGEMM_DEVICE void store(Output output, const T* values, int row, int col, bool by_tma) {
+    using Out = typename Output::Type;
+    constexpr int WIDTH = LEFT < CHUNK_COLS<Out> ? LEFT : CHUNK_COLS<Out>;
     uint8_t* buffer = buffers_ + next_ * CHUNK_BYTES;
     next_ = (next_ + 1) % BUFFERS;
     if (elect_one()) wait_for_store_reads<BUFFERS - 1>();
     __syncwarp();
-    write<WIDTH>(buffer, values);
+    write<Out, WIDTH>(buffer, values);
     publish_writes();
     __syncwarp();
-    if (!by_tma) copy_out<WIDTH>(buffer, args_.out[output], row, col);
+    if (!by_tma) copy_out<Out, WIDTH>(buffer, args_.out[output.index], row, col);
     if (elect_one()) {
-      const CUtensorMap& map = WIDTH == CHUNK_COLS ? maps_.of[output].whole : maps_.of[output].last;
+      const CUtensorMap& map = WIDTH == CHUNK_COLS<Out> ? maps_.of[output.index].whole : maps_.of[output.index].last;
       if (by_tma) tma_store(map, {col, row, batch_}, address_of(buffer));
       commit_stores();
     }
+    if constexpr (WIDTH < LEFT) store<LEFT - WIDTH>(output, values + WIDTH / 2, row, col + WIDTH, by_tma);
   }
 
   // A whole chunk is swizzled as its tensor map says, and is free of bank conflicts.
-  template <int WIDTH>
+  template <class Out, int WIDTH>
   AUTOGEMM_DEVICE static int offset(int row, int col) {
     const int byte = col * sizeof(Out);
-    return row * WIDTH * sizeof(Out) + (WIDTH == CHUNK_COLS ? byte ^ row % 8 * 16 : byte);
+    return row * WIDTH * sizeof(Out) + (WIDTH == CHUNK_COLS<Out> ? byte ^ row % 8 * 16 : byte);
   }
 
-  template <int WIDTH, class T, int N>
-  AUTOGEMM_DEVICE static void write(uint8_t* buffer, const T (&values)[N]) {
+  template <class Out, int WIDTH, class T>
+  AUTOGEMM_DEVICE static void write(uint8_t* buffer, const T* values) {
+    constexpr int N = WIDTH / 2;
     if constexpr (sizeof(Out) == 2) {
 #pragma unroll
       for (int i = 0; i < N; i += 8) {
         const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
-        const uint32_t at = address_of(buffer) + offset<WIDTH>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
+        const uint32_t at = address_of(buffer) + offset<Out, WIDTH>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
         if (i + 8 <= N) {
           store_matrices(at, pair(0), pair(2), pair(4), pair(6));
         } else {
@@ -224,13 +275,14 @@ class TileEpilogue {
       };
 #pragma unroll
       for (int i = 0; i < N; i += 2) {
-        *reinterpret_cast<Pair*>(buffer + offset<WIDTH>(fragment_row(i), fragment_col(i))) = {values[i], values[i + 1]};
+        const int at = offset<Out, WIDTH>(fragment_row(i), fragment_col(i));
+        *reinterpret_cast<Pair*>(buffer + at) = {values[i], values[i + 1]};
       }
     }
   }
 
   // For what TMA cannot write: rows that are not aligned to 16 bytes, and a chunk that is partly another tile's.
-  template <int WIDTH>
+  template <class Out, int WIDTH>
   AUTOGEMM_DEVICE void copy_out(const uint8_t* buffer, const View& to, int first_row, int first_col) const {
     const int rows = row_end_ - first_row, cols = min(WIDTH, n_ - first_col);
     Out* out = to.at<Out>(batch_, first_row, first_col);
@@ -239,7 +291,7 @@ class TileEpilogue {
 #pragma unroll
       for (int first = 0; first < WIDTH; first += WARP) {
         const int col = first + lane_index();
-        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<WIDTH>(row, col));
+        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<Out, WIDTH>(row, col));
       }
     }
   }
