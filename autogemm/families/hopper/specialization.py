@@ -82,7 +82,9 @@ class Specialization:
     @property
     def extended_registers(self) -> int:
         """What a thread holds of an extended epilogue at once, beyond what a plain one needs."""
-        return 0
+        epilogue = self.signature.expression
+        sums = sum(slot.is_sum for slot in self.signature.having("out"))
+        return 8 * (max(0, len(epilogue.outputs) - 2) + sums) + 16 * bool(epilogue.head)
 
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""

@@ -1,0 +1,61 @@
+"""The persistent kernel's own C++, on a CPU, against float64."""
+
+import random
+
+import emulator
+import pytest
+import torch
+from extended_epilogues import EXTENDED, ROPE
+
+from autogemm import Problem, device
+from autogemm.families.hopper import HopperFamily
+from autogemm.kernel import Knobs
+from autogemm.tuning import samples
+from autogemm.tuning.verify import Verifier
+
+HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
+GROUPS = {"op": "grouped_mm", "batch": 3}
+
+CASES = [
+    # These sorts have run on a GPU, and so vouch for the emulator.
+    ({"layout": "crr", "epilogue": "bias,gelu,residual"}, "cooperative_128x128x64_2x1"),
+    ({"low_rank": 16, "out_dtype": "fp32"}, "pingpong_128x88x64_1x2"),
+    ({**GROUPS, "top": 2, "epilogue": "silu(acc) * up"}, "swapped_pingpong_48x64x64_1x1"),
+    (EXTENDED["gated-keeping-both"], "pingpong_128x96x64_2x1"),
+    (EXTENDED["four-outputs"] | {"dtype": "bf16", "layout": "rrc"}, "cooperative_128x72x64_1x1"),
+    (EXTENDED["fp32-residual"], "pingpong_128x104x64_1x1"),
+    (EXTENDED["bias-gradient"], "pingpong_128x128x64_2x1"),
+    (EXTENDED["norms-gradients"], "cooperative_192x128x64_1x1"),
+    (EXTENDED["before-a-norm"], "cooperative_256x112x64_1x2"),
+    (EXTENDED["both-sums"], "pingpong_64x96x128_2x2"),
+    (EXTENDED["rope"], "cooperative_128x192x64_1x1"),
+    (EXTENDED["rope-pairs"], "pingpong_128x96x64_1x2"),
+    (EXTENDED["pairs"], "cooperative_128x40x64_1x1"),
+    (EXTENDED["rope-normed"], "cooperative_128x128x64_2x1"),
+    ({"parts": (512, 256, 256), "epilogue": ROPE.format("(acc * col2_fp32)", 16)}, "pingpong_64x64x128_1x1"),
+]
+
+
+def ragged(nominal, rng):
+    m, n, k = (
+        rng.choice((1, rng.randint(2, 70), rng.randint(130, 400))),
+        rng.randint(1, 300),
+        rng.randint(1, 140),
+    )
+    n += -n % max(nominal.expression.head, rng.choice((1, 8)))
+    parts = (64, 128, n) if nominal.parts else ()
+    alignment = rng.choice(((), (16, 16, 16), (16, 16, 4)))
+    return nominal.replace(m=m, n=sum(parts) or n, k=k, parts=parts, alignment=alignment)
+
+
+@pytest.mark.parametrize(("keywords", "name"), CASES, ids=lambda x: x if isinstance(x, str) else "")
+def test_it_is_right_at_ragged_sizes_and_with_each_split_of_k(keywords, name, tmp_path):
+    nominal, rng = Problem(1024, 1024, 1024, **keywords), random.Random(name)
+    chosen = next(each.kernel for each in FAMILY.offers(nominal, HOPPER) if each.kernel.name == name)
+    kernel = emulator.build(FAMILY.source(chosen), tmp_path)
+    for splits in (1, 1, 1, 1) if nominal.signature.grouped else (1, 1, 1, 2, 0):
+        problem = ragged(nominal, rng)
+        problem = problem if splits == 1 else problem.replace(m=problem.m // 2 + 1, k=300)
+        operands = samples.sample(problem, torch.device("cpu"))
+        run = emulator.bind(kernel, problem, Knobs(splits, rng.randint(1, 3), rng.randint(0, 1)), operands)
+        assert Verifier(problem, operands).fault(run) is None, (problem, splits)

@@ -1,0 +1,154 @@
+// PTX instructions, which take the operands of an `asm` in their order. Each is done as soon as it is issued.
+#pragma once
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "cuda.h"
+#include "cuda_runtime.h"
+
+namespace ptx {
+
+using emulator::cluster, emulator::self, emulator::shared, emulator::SHARED_BYTES;
+
+inline void missing(const char* text) { fprintf(stderr, "the emulator lacks: %s\n", text), abort(); }
+
+inline void ex2(float& x) { x = exp2f(x); }
+inline void rcp(float& x) { x = 1 / x; }
+inline void div(float& a, float b) { a /= b; }
+inline void max(float& a, float b) { a = a > b || a != a ? a : b; }
+inline void min(float& a, float b) { a = a < b || a != a ? a : b; }
+
+inline uint32_t to_bf16(float x) {
+  const uint32_t bits = __float_as_uint(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
+}
+inline void cvt_rn_bf16x2(uint32_t& bits, float high, float low) { bits = to_bf16(high) << 16 | to_bf16(low); }
+
+// ---- Threads
+
+inline void elect(uint32_t& is_elected) { __syncwarp(), is_elected = threadIdx.x % 32 == 0; }
+inline void bar_sync(int barrier, int threads) { meet(barrier, threads, false); }
+inline void bar_arrive(int barrier, int threads) { cluster.named[self->rank][barrier].arrive(threads); }
+inline void bar_red_or(uint32_t& any, int barrier, int threads, int holds) { any = meet(barrier, threads, holds); }
+inline void barrier_cluster_arrive() { self->cluster_round = cluster.whole.arrive(cluster.threads); }
+inline void barrier_cluster_wait() { emulator::wait_until([] { return cluster.whole.round != self->cluster_round; }); }
+inline void mapa(uint32_t& address, int rank) { address = rank * SHARED_BYTES + address % SHARED_BYTES; }
+
+// ---- mbarriers
+
+struct Mbarrier {
+  int32_t bytes;
+  int16_t pending, arrivals : 15;
+  uint16_t phase : 1;
+
+  static Mbarrier& at(uint32_t address) { return *reinterpret_cast<Mbarrier*>(shared + address); }
+  void count(int arrived, int more_bytes) {
+    pending -= arrived, bytes += more_bytes, emulator::has_moved = true;
+    if (pending == 0 && bytes == 0) pending = arrivals, phase ^= 1;
+  }
+};
+
+inline void mbarrier_init(uint32_t at, int16_t arrivals) { Mbarrier::at(at) = {0, arrivals, arrivals, 0}; }
+inline void mbarrier_arrive(uint32_t at, int bytes = 0) { Mbarrier::at(at).count(1, bytes); }
+inline void cp_async_mbarrier_arrive(uint32_t at) { mbarrier_arrive(at); }
+inline void mbarrier_try_wait(uint32_t at, uint32_t parity) {
+  emulator::wait_until([&] { return Mbarrier::at(at).phase != parity; });
+}
+
+// ---- Memory
+
+inline void atom_acq_rel_gpu_global_add(uint64_t& before, unsigned long long* word) { before = (*word)++; }
+inline void ld_acquire(uint64_t& value, const unsigned long long* word) { value = *word; }
+
+inline void ld_global_b32(uint32_t& bits, int condition, const void* from) {
+  if (condition) uintptr_t(from) % 4 ? missing("a misaligned load") : void(memcpy(&bits, from, 4));
+}
+inline void ld_global_v2(uint32_t& low, uint32_t& high, int condition, const void* from) {
+  if (condition && uintptr_t(from) % 8) missing("a misaligned load");
+  ld_global_b32(low, condition, from), ld_global_b32(high, condition, static_cast<const char*>(from) + 4);
+}
+inline void cp_async_cg(int condition, uint32_t to, const void* from, int bytes) {
+  if (condition) memcpy(memset(shared + to, 0, 16), from, bytes);
+}
+
+inline uint8_t* swizzled(uint32_t address) { return shared + (address ^ address / 128 % 8 * 16); }
+
+// Calls `copy(in shared memory, in global memory or null)` for each element of a box. Gives its bytes.
+template <class F>
+int for_box(const CUtensorMap& map, uint32_t start, int64_t element, int64_t line, int64_t batch, F copy) {
+  if (start % 128) missing("a misaligned box");
+  uint32_t address = start;
+  for (int64_t z = batch; z < batch + map.box[2]; ++z) {
+    for (int64_t y = line; y < line + map.box[1]; ++y) {
+      for (int64_t x = element; x < element + map.box[0]; ++x, address += map.element_bytes) {
+        const bool is_inside = x >= 0 && x < map.sizes[0] && y >= 0 && y < map.sizes[1] && z < map.sizes[2];
+        uint8_t* global = map.data + x * map.element_bytes + y * map.strides[0] + z * map.strides[1];
+        copy(map.is_swizzled ? swizzled(address) : shared + address, is_inside ? global : nullptr);
+      }
+    }
+  }
+  return address - start;
+}
+
+inline void cp_async_bulk_tensor_3d_shared(uint32_t to, const CUtensorMap* map, int x, int y, int z, uint32_t barrier,
+                                           uint64_t) {
+  const int bytes = for_box(*map, to, x, y, z, [&](uint8_t* own, const uint8_t* global) {
+    global ? memcpy(own, global, map->element_bytes) : memset(own, 0, map->element_bytes);
+  });
+  Mbarrier::at(barrier).count(0, -bytes);
+}
+inline void cp_async_bulk_tensor_3d_shared(uint32_t to, const CUtensorMap* map, int x, int y, int z, uint32_t barrier,
+                                           uint16_t ranks, uint64_t eviction) {
+  for (int rank = 0; ranks >> rank; ++rank) {
+    mapa(to, rank), mapa(barrier, rank);
+    if (ranks >> rank & 1) cp_async_bulk_tensor_3d_shared(to, map, x, y, z, barrier, eviction);
+  }
+}
+inline void cp_async_bulk_tensor_3d_global(const CUtensorMap* map, int x, int y, int z, uint32_t from) {
+  for_box(*map, from, x, y, z, [&](const uint8_t* own, uint8_t* global) {
+    if (global) memcpy(global, own, map->element_bytes);
+  });
+}
+
+// Of 8x8 matrices. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool TRANSPOSES, class... Words>
+void stmatrix(uint32_t to, Words... words) {
+  const uint32_t* rows = emulator::of_all_lanes(to);
+  const int line = threadIdx.x % 32 / 4, first = threadIdx.x % 4 * 2;
+  for (uint32_t word : {words...}) {
+    for (int i = 0; i < 2; ++i, word >>= 16) {
+      memcpy(shared + (TRANSPOSES ? rows[first + i] + 2 * line : rows[line] + 2 * (first + i)), &word, 2);
+    }
+    rows += 8;
+  }
+}
+
+// ---- wgmma, in bf16, with both operands in shared memory
+
+template <bool IS_TRANSPOSED>
+float element(uint64_t descriptor, int row, int k) {
+  const auto field = [&](int bit) { return uint32_t(descriptor >> bit & 0x3FFF) * 16; };
+  const int line = IS_TRANSPOSED ? k : row, along = IS_TRANSPOSED ? row : k;
+  const uint32_t address = field(0) + along / 64 * field(16) + line / 8 * field(32) + line % 8 * 128 + along % 64 * 2;
+  return __uint_as_float(*reinterpret_cast<uint16_t*>(swizzled(self->rank * SHARED_BYTES + address)) << 16);
+}
+
+template <int N, bool TRANSPOSES_LEFT, bool TRANSPOSES_RIGHT, int SUMS>
+void wgmma(float (&sums)[SUMS], uint64_t left, uint64_t right, bool accumulates) {
+  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+  if (!accumulates) memset(sums, 0, N / 2 * sizeof(float));
+  for (int k = 0; k < 16; ++k) {
+    const float upper = element<TRANSPOSES_LEFT>(left, first_row, k);
+    const float lower = element<TRANSPOSES_LEFT>(left, first_row + 8, k);
+    for (int i = 0; i < N / 4; ++i) {
+      const float factor = element<TRANSPOSES_RIGHT>(right, i / 2 * 8 + lane % 4 * 2 + i % 2, k);
+      sums[i / 2 * 4 + i % 2] += upper * factor, sums[i / 2 * 4 + i % 2 + 2] += lower * factor;
+    }
+  }
+}
+
+// A lane may then release a stage for its whole warp.
+inline void wgmma_wait_group(int) { __syncwarp(); }
+
+}  // namespace ptx
