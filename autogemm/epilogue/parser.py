@@ -27,6 +27,7 @@ _FP32_MAX = 3.4028234663852886e38
 _UNARY_STEPS = (*ACTIVATIONS, "sigmoid", "tanh")
 _ADDED_STEPS = {"bias": "row", "residual": "full"}
 _SIGNS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_CALLED = [name for name in (*OPERATIONS, *FORMS) if name not in _SIGNS.values()]
 _TAKE_A_WIDTH = ("swap_halves", "head_mean")
 _INPUT, _HEAD_INPUT = (
     re.compile(rf"({'|'.join(kinds)})([0-9])(?:_({'|'.join(dtypes.FLOATS)}))?") for kinds in (KINDS, ["head"])
@@ -115,5 +116,5 @@ def _node(node: ast.expr) -> Expr:
             return Input(found[1], int(found[2]), found[3], width)
     raise InputError(
         f"an epilogue cannot hold {ast.unparse(node)!r}; it has acc, up, numbers, s0, row0, col0, full0, "
-        f"one0, head0[128], + - * / and {', '.join(x for x in (*OPERATIONS, *FORMS) if x not in _SIGNS.values())}"
+        f"one0, head0[128], + - * / and {', '.join(_CALLED)}"
     )

@@ -11,6 +11,7 @@ from autogemm.errors import InputError
 from autogemm.families.base import BaseFamily, Family, Launcher, LibraryFamily
 from autogemm.kernel import ATEN
 from autogemm.log import warn_once
+from autogemm.problem.signature import Signature
 
 __all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_serves", "registry", "select"]
 
@@ -58,6 +59,10 @@ def to_search(device: Device, names: str | Iterable[str] | None = None) -> dict[
 def allowed(device_kind: str) -> dict[str, BaseFamily] | None:
     """Those that AUTOGEMM_FAMILIES leaves. None where it is not set, and a result of any family may serve."""
     return select(device_kind=device_kind) if settings.families() else None
+
+
+def any_supports(signature: Signature, device_kind: str) -> bool:
+    return any(x.takes(signature) for x in select(device_kind=device_kind).values())
 
 
 def any_serves(device_kind: str) -> bool:

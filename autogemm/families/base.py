@@ -8,6 +8,7 @@ from autogemm.device import Device
 from autogemm.kernel import Candidate, Kernel, Source
 from autogemm.problem import Problem
 from autogemm.problem.layout import Matrix
+from autogemm.problem.signature import Signature
 
 # Words of `Signature.features`, spelled out so that no family claims one that is added later.
 HALF = frozenset({"fp16", "bf16"})
@@ -41,9 +42,11 @@ class BaseFamily(ABC):
         HALF | {"grouped", "strided"},
     )
 
+    def takes(self, signature: Signature) -> bool:
+        return any(signature.features <= features for features in self.supports)
+
     def offers(self, problem: Problem, device: Device) -> list[Candidate]:
-        is_supported = any(problem.signature.features <= features for features in self.supports)
-        return list(self.candidates(problem, device)) if is_supported else []
+        return list(self.candidates(problem, device)) if self.takes(problem.signature) else []
 
     @abstractmethod
     def candidates(self, problem: Problem, device: Device) -> Iterable[Candidate]:

@@ -20,15 +20,15 @@ from autogemm.inductor import guessing, tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import norms, sites, vectors
+from autogemm.inductor.graph import normed_loads, row_scales, sites, vectors
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
-from autogemm.inductor.select import contest
+from autogemm.inductor.select import contest, in_context
 from autogemm.inductor.values import RESHAPES, aten, same, value
 from autogemm.log import or_torch
 from autogemm.problem.span import Span
-from autogemm.runtime import invariance
+from autogemm.runtime import invariance, serving
 from autogemm.tuning import awaited
 
 
@@ -38,6 +38,8 @@ def optimize(graph: Graph) -> None:
     with guard, _disable_current_modes():
         for where, device, gemms in _by_device(graph):
             _prepare(graph, gemms, device)
+            if not is_invariant and _may_extend():
+                _extend_epilogues(graph, where, device)
             (_make_invariant if is_invariant else _optimize)(graph, where, device)
         with Rewriter(graph) as rewriter:
             for cats in vectors.find(graph):
@@ -123,6 +125,41 @@ def _may_fuse() -> bool:
     return config.epilogue_fusion and not config.emulate_precision_casts
 
 
+def _may_extend() -> bool:
+    """Extended fusions gain a few percent with many rows. A server's graphs spend their time on few."""
+    return _may_fuse() and not tuning.hurries() and not serving.server
+
+
+def _extend_epilogues(graph: Graph, where: torch.device, device: Device) -> None:
+    """Comes first, so that the usual fusions can take the GEMMs that lose here."""
+    with or_stock("look for fusions"):
+        products = [
+            site for site in _sites(graph, where) if site.node.target is not planned_gemm and site.call()
+        ]
+        is_promising = functools.partial(contest.is_promising, device=device)
+        found = Finder(graph, products, is_promising, extended=True).find()
+        if extended := [fusion for fusion in found if fusion.call.problem.expression.is_extended]:
+            usual = {
+                site.node: x for x in Finder(graph, products, is_promising).find() for site in x.products
+            }
+            in_context.apply_winners(graph, [in_context.Proposal.against(x, usual) for x in extended], device)
+
+
+def _share_out_norms(graph: Graph, where: torch.device, device: Device) -> None:
+    with or_stock("look for fusions"):
+        found = [
+            x for x in row_scales.find(graph, _sites(graph, where)) if contest.is_promising(x[0], device)
+        ]
+        if found:
+            in_context.apply_winners(graph, list(map(in_context.Proposal, found)), device)
+
+
+def _sites(graph: Graph, where: torch.device) -> list[Site]:
+    """With the calls that fusions have made."""
+    read = (sites.of_fused(x) if x.target is planned_gemm else sites.read(x) for x in graph.nodes)
+    return [site for site in read if site and value(site.a).device == where]
+
+
 def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     found = _Findings(graph, where, device)
     open_races = [fusion for fusion in found.new if not contest.is_favourite(fusion)]
@@ -147,6 +184,8 @@ def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     # Only what has won is worth a whole range.
     kept = found.apply(graph, verdicts)
     tuning.tune_missing([job for call in kept for job in call.to_tune(device)], device)
+    if _may_extend():
+        _share_out_norms(graph, where, device)
     if _may_fuse():
         _fuse_norms(graph, where, device)
     if tuning.defers_tables(device):
@@ -188,12 +227,7 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device) -> None:
 
 
 def _fuse_norms(graph: Graph, where: torch.device, device: Device) -> None:
-    gemms = [
-        sites.of_fused(node) if node.target is planned_gemm else sites.read(node) for node in graph.nodes
-    ]
-    fusions = [
-        fusion for site in gemms if site and value(site.a).device == where and (fusion := norms.find(site))
-    ]
+    fusions = list(filter(None, map(normed_loads.find, _sites(graph, where))))
     tuning.tune_missing([Span.exactly(fusion.call.problem) for fusion in fusions], device)
     with Rewriter(graph) as rewriter:
         for fusion in fusions:

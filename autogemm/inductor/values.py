@@ -38,17 +38,35 @@ class Lazy:
         vars(self).update(op=op, args=args)
 
 
+class Table(Lazy):
+    """One that every layer of a model reads. It is computed once, so no race counts it."""
+
+
 Value: TypeAlias = Node | Lazy
 
 
 def resolve(
-    operand: Any, leaf: Callable[[Node], Any], apply: Callable[..., Any] = lambda op, *args: op(*args)
+    operand: Any,
+    leaf: Callable[[Node], Any],
+    apply: Callable[..., Any] = lambda op, *args: op(*args),
+    done: dict[Any, Any] | None = None,
+    table: Callable[[Table], Any] | None = None,
 ) -> Any:
-    """Computes an operand from what `leaf` gives for its nodes."""
+    """Computes an operand from what `leaf` gives for its nodes, and any `table` for its Tables.
+
+    With `done`, each Lazy object is computed only once, and so are equal Tables.
+    """
+    if table and isinstance(operand, Table):
+        return table(operand)
     if isinstance(operand, Lazy):
-        return apply(operand.op, *resolve(operand.args, leaf, apply))
+        if done is None:
+            return apply(operand.op, *resolve(operand.args, leaf, apply, done, table))
+        key = operand if isinstance(operand, Table) else id(operand)
+        if key not in done:  # the operand is kept, so that no other takes its id
+            done[key] = operand, apply(operand.op, *resolve(operand.args, leaf, apply, done, table))
+        return done[key][1]
     if isinstance(operand, tuple | list):
-        return [resolve(item, leaf, apply) for item in operand]
+        return [resolve(item, leaf, apply, done, table) for item in operand]
     return leaf(operand) if isinstance(operand, Node) else operand
 
 
@@ -104,8 +122,9 @@ def meta(sizes: Sequence[int], strides: Sequence[int], offset: int, dtype: torch
 
 
 def meta_of(node: Node) -> Tensor:
-    """A meta tensor that is laid out as the node's value, at the hinted sizes."""
-    fake = value(node)
+    """A meta tensor that is laid out as the node's value, at the hinted sizes. A size gives its hint."""
+    if isinstance(fake := value(node), int | torch.SymInt):
+        return hint(fake)  # type: ignore[no-any-return]
     sizes, strides = ([int(hint(size)) for size in group] for group in (fake.shape, fake.stride()))
     return meta(sizes, strides, int(hint(fake.storage_offset())), fake.dtype)
 

@@ -4,7 +4,7 @@ A caller passes one tensor for each of `Signature.arguments`:
 
     a        (..., M, K). Leading dimensions fold into M if B is 2-D, and are the batch otherwise.
     b        (..., K, N); or the words of a packed weight
-    input    broadcastable to the output, or to one head of it; but a grouped GEMM's row vectors are (groups, N)
+    input    broadcastable to the output, or to a head; but a grouped GEMM's row vectors are (groups, N)
     scale    as torch._scaled_mm takes them; or one for each row of a packed weight
     groups   offsets, as torch._grouped_mm takes them; or an index for each row of the output
     norm     (K,)

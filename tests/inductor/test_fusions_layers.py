@@ -9,7 +9,7 @@ from fusing import apply, find, trace
 import autogemm
 from autogemm.device import CPU
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import norms, sites
+from autogemm.inductor.graph import normed_loads, sites
 from autogemm.inductor.select import contest, race, report
 from autogemm.ops.quantized import eight_bit
 
@@ -73,7 +73,7 @@ def llama_norm(x, factors, dim=-1):
 
 def with_norms(module):
     read = [sites.of_fused(x) if x.target is planned_gemm else sites.read(x) for x in module.graph.nodes]
-    return [fusion for site in read if site and (fusion := norms.find(site))]
+    return [fusion for site in read if site and (fusion := normed_loads.find(site))]
 
 
 NORMS = {

@@ -42,8 +42,8 @@ def rewriter(module):
     return V.set_fake_mode(first.meta["val"].fake_mode), Rewriter(module.graph)
 
 
-def find(module):
-    return Finder(module.graph, products(module), lambda _: True).find()
+def find(module, extended=False):
+    return Finder(module.graph, products(module), lambda _: True, extended).find()
 
 
 def apply(module, fusions):
@@ -53,10 +53,10 @@ def apply(module, fusions):
             rewriting.fuse(fusion)
 
 
-def fused(function, *args):
+def fused(function, *args, extended=False):
     """`function` with all of its fusions applied, and those."""
     module = trace(function, *args)
-    fusions = find(module)
+    fusions = find(module, extended)
     apply(module, fusions)
     module.graph.lint()
     module.recompile()
@@ -64,13 +64,13 @@ def fused(function, *args):
     return module, fusions
 
 
-def fuse_all(function, *args):
+def fuse_all(function, *args, **how):
     """The fusions of `function`, having checked that it gives the same values with all of them applied."""
-    module, fusions = fused(function, *args)
+    module, fusions = fused(function, *args, **how)
     tolerance = 1e-5 if args[0].dtype == torch.float32 else 4e-2
     torch.testing.assert_close(module(*args), function(*args), rtol=tolerance, atol=tolerance)
     return fusions
 
 
-def epilogues(function, *args):
-    return [fusion.call.problem.epilogue for fusion in fuse_all(function, *args)]
+def epilogues(function, *args, **how):
+    return [fusion.call.problem.epilogue for fusion in fuse_all(function, *args, **how)]

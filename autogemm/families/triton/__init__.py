@@ -2,8 +2,8 @@
 
 They are compiled ahead to cubins with Triton's own ptxas, and launched through the driver. They fuse no norm,
 and take no swizzled scales. The name `16x32x512_w4_s5` gives the tile, the warps and the stages, and
-`_persistent` marks one block on each SM. A split of K adds up its sums in a second launch, as do an epilogue's
-sums, and a routed GEMM sorts its rows in a first. Start at templates/triton/gemm.py.j2.
+`_persistent` marks one block on each SM. A split of K adds up its sums in a second launch, as do an
+epilogue's sums, and a routed GEMM sorts its rows in a first. Start at templates/triton/gemm.py.j2.
 
 For batch invariance this family sets the order of summation, except for what the `hopper` family takes. A GPU
 that Triton's ptxas does not know gets PTX for sm_89.
@@ -109,8 +109,7 @@ def _can_multiply(problem: Problem, instructions: arch.Arch) -> bool:
 
 def _has_hoppers_bits(problem: Problem, device: Device) -> bool:
     """One family sets a signature's order of summation on each GPU, whichever families are allowed."""
-    features = problem.signature.features
-    return device.arch == "sm_90a" and any(features <= each for each in HopperFamily.supports)
+    return device.arch == "sm_90a" and HopperFamily().takes(problem.signature)
 
 
 def _multiples(problem: Problem) -> dict[str, int]:

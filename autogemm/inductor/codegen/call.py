@@ -127,7 +127,7 @@ _runners: dict[str, Runner] = {}
 
 
 def run(*tensors: Tensor, gemm: str, out: Tensor, repeats: int = 0) -> Repeat:
-    """A second output comes as the last of the tensors.
+    """Any further outputs come as the last of the tensors.
 
     So many `repeats` follow in this run of the graph, and differ only in their tensors' addresses. They call
     what this returns.

@@ -112,20 +112,22 @@ def _lower(tensors: list[Any], gemm: str) -> list[Any]:
     call, node = Call.parse(gemm), V.graph.current_node
     raced = values.resolve(node.args[0], values.meta_of)
     operands = [_as_raced(x, meta) for x, meta in zip(tensors, raced, strict=True)]
-    fake = values.value(node)[0]
-    sizes = convert_shape_to_inductor(fake.shape)
-    strides = ir.FlexibleLayout.contiguous_strides(sizes)
-    layout = ir.FixedLayout(fake.device, fake.dtype, sizes, strides)
+    layout, *others = map(_dense, values.value(node))
     # Inductor may have padded an operand's rows, which makes another problem; the first call tunes it.
     metas = [meta_of(x.get_layout()) for x in operands]
     problem = values.problem_of(call.problem.signature, metas)
     call = replace(call, problem=problem or call.problem)
-    if len(call.problem.expression.outputs) == 1:
-        return [ir.TensorBox.create(ExternCall(call, operands, layout))]
-    second = empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
-    kernel = ExternCall(call, [*operands, second], layout)
-    kernel.mutation_outputs.append(ir.MutationOutput(ir.NoneLayout(device=fake.device), second, kernel))
-    return [ir.TensorBox.create(kernel), second]
+    more = [empty_strided(x.size, x.stride, dtype=x.dtype, device=x.device) for x in others]
+    kernel = ExternCall(call, [*operands, *more], layout)
+    kernel.mutation_outputs += [
+        ir.MutationOutput(ir.NoneLayout(device=layout.device), x, kernel) for x in more
+    ]
+    return [ir.TensorBox.create(kernel), *more]
+
+
+def _dense(fake: Tensor) -> Any:
+    sizes = convert_shape_to_inductor(fake.shape)
+    return ir.FixedLayout(fake.device, fake.dtype, sizes, ir.FlexibleLayout.contiguous_strides(sizes))
 
 
 lowerings[planned_gemm] = _lower

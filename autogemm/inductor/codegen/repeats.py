@@ -13,7 +13,7 @@ from autogemm.problem.signature import Signature
 from autogemm.runtime import journal, stock
 from autogemm.runtime.routes import Bound
 
-# Takes what generated code passes: the tensors, any second output after them, and `out`.
+# Takes what generated code passes: the tensors, any further outputs after them, and `out`.
 Repeat = Callable[..., object]
 
 _address = Tensor.data_ptr

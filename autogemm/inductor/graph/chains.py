@@ -10,11 +10,13 @@ import torch
 from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
 
-from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input
+from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, call
 from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import pointwise, sites
 from autogemm.inductor.graph.activations import recognise
 from autogemm.inductor.graph.pointwise import NotExpressible
+from autogemm.inductor.graph.sites import Placement
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
@@ -45,14 +47,6 @@ class Seed(NamedTuple):
     site: sites.Site  # with only its own columns
     node: Node
     shape: Sequence[Any] | None = None
-
-
-class Placement(NamedTuple):
-    """Where a node's value lies in the outputs of the fused call."""
-
-    output: int = 0
-    shape: Sequence[Any] | None = None
-    columns: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,10 +113,16 @@ class Uses:
 
 
 class Tracer:
-    """Grows one chain, from acc or from acc and up. `taken` are the nodes of other fusions."""
+    """Grows one chain, from acc or from acc and up. `taken` are the nodes of other fusions.
 
-    def __init__(self, seeds: Sequence[Seed], order: Order, uses: Uses, taken: Collection[Node]) -> None:
+    An `extended` one may have more than two outputs, some of them in fp32.
+    """
+
+    def __init__(
+        self, seeds: Sequence[Seed], order: Order, uses: Uses, taken: Collection[Node], extended: bool = False
+    ) -> None:
         self._site, self._order, self._uses, self._taken = seeds[0].site, order, uses, taken
+        self._extended = extended
         self._leading = [hint(size) for size in value(self._site.node).shape[:-2]]
         self._inputs: dict[Value, Input] = {}
         self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
@@ -156,6 +156,35 @@ class Tracer:
             pending = sorted({*pending, *_followed(node)}, key=place)
             if (chain := self._cut()) and chain.epilogue.outputs[0].nodes >= {*self._accumulators}:
                 yield chain
+
+    def with_sums(self, chain: Chain | None) -> Chain | None:
+        """Once `chains` has ended: one of them, or the bare product, with the column sums that were met.
+
+        The gradients of a bias and of a norm's weight are such sums. Each would read its terms once more.
+        """
+        if chain is None and len(self._seeds) == 1:
+            (seed,) = self._seeds
+            bare = Epilogue((self._steps[seed].expression,))
+            chain = Chain(bare, (), self._site.out_dtype, {seed: Placement()}, frozenset([seed]), False, 0)
+        found = chain
+        for source, step in self._steps.items():
+            for node in (
+                user for user in _followed(source) if _sums_columns(user) and user not in self._taken
+            ):
+                if not found or len(found.epilogue.outputs) == MAX_OUTPUTS:
+                    break
+                epilogue = Epilogue((*found.epilogue.outputs, call("col_sum", step.expression)))
+                shape = [int(hint(size)) for size in value(node).shape]
+                results = {
+                    **found.results,
+                    node: Placement(len(epilogue.outputs) - 1, shape, dtype=value(node).dtype),
+                }
+                nodes = found.nodes | {node} | leading_to(source, self._steps)
+                if len(epilogue.inputs) <= MAX_INPUTS:
+                    found = replace(
+                        found, epilogue=epilogue, inputs=tuple(self._inputs), results=results, nodes=nodes
+                    )
+        return found if found and found.epilogue.has_sums else None
 
     def _follow(self, node: Node) -> Step:
         if node in self._taken or node in self._steps or not has_hints(node):
@@ -260,11 +289,13 @@ class Tracer:
         types = {value(node).dtype for node in tensors}
         operand_dtype = value(self._site.a).dtype
         fuses_nothing = set(tensors) <= {steps[x].tensor for x in seeds}
-        if fuses_nothing or len(tensors) > MAX_OUTPUTS or len(types) > 1:
+        if fuses_nothing or len(tensors) > (MAX_OUTPUTS if self._extended else 2):
+            return None
+        if len(types) > (1 + (self._extended and torch.float32 in types)):
             return None
         if operand_dtype.itemsize > 1 and not types <= {operand_dtype, torch.float32}:
             return None
-        epilogue, (out_dtype,) = Epilogue(tuple(steps[node].expression for node in tensors)), types
+        epilogue, out_dtype, places = laid_out([(steps[x].expression, value(x).dtype) for x in tensors])
         if len(epilogue.inputs) > MAX_INPUTS:
             return None
         operands = list(self._inputs)
@@ -284,9 +315,11 @@ class Tracer:
                     readers |= self._readers_outside(node)
             is_stored = Reader.FROM_MEMORY in readers
             is_absorbed = Reader.IN_PASSING in readers or (Reader.SUMMING_ROWS in readers and not is_stored)
-            saved += out_dtype.itemsize * (is_stored - is_absorbed)
+            saved += value(tensor).dtype.itemsize * (is_stored - is_absorbed)
             has_own_kernel &= not is_absorbed
-        results = {node: Placement(tensors.index(steps[node].tensor), steps[node].shape) for node in used}
+        results = {
+            node: Placement(places[tensors.index(steps[node].tensor)], steps[node].shape) for node in used
+        }
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
 
     def _is_made_on_the_way(self, x: Node, chain: Collection[Node]) -> bool:
@@ -305,6 +338,14 @@ class Tracer:
         return self._uses.among(user for user in node.users if user not in self._steps)
 
 
+def laid_out(outputs: Sequence[tuple[Expr, torch.dtype]]) -> tuple[Epilogue, torch.dtype, list[int]]:
+    """For values of one dtype, or also of fp32: their epilogue, its dtype, and the place of each in it."""
+    order = sorted(range(len(outputs)), key=lambda index: outputs[index][1].itemsize)
+    dtype = outputs[order[0]][1]
+    formed = (x if its == dtype else call("fp32", x) for x, its in map(outputs.__getitem__, order))
+    return Epilogue(tuple(formed)), dtype, [order.index(index) for index in range(len(outputs))]
+
+
 def best(chains: Iterable[Chain]) -> Chain | None:
     """The one that saves the most traffic, and of equals the last."""
     found, most = None, 0.0
@@ -312,19 +353,35 @@ def best(chains: Iterable[Chain]) -> Chain | None:
         written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
         if (score := chain.saved_bytes + chain.has_own_kernel - written / 16) >= most:
             found, most = chain, score
-    return found and _tidy(found)
+    return found
 
 
 def _followed(node: Node) -> Collection[Node]:
     return node.users if len(node.users) <= _MOST_USERS else ()
 
 
-def _tidy(chain: Chain) -> Chain:
+def tidy(chain: Chain) -> Chain:
     """Spelled as the tensor functions would, with inputs numbered as they appear, to share their results."""
     epilogue = Epilogue(tuple(map(recognise, chain.epilogue.outputs)))
     used = list(dict.fromkeys(x for output in epilogue.outputs for x in output.nodes if isinstance(x, Input)))
     epilogue = epilogue.rewrite(lambda x: replace(x, index=used.index(x)) if isinstance(x, Input) else x)
     return replace(chain, epilogue=epilogue, inputs=tuple(chain.inputs[x.index] for x in used))
+
+
+def leading_to(end: Node, among: Collection[Node]) -> frozenset[Node]:
+    """It, and those of the nodes that it is computed from."""
+    found = [end]
+    for node in found:
+        found += [x for x in node.all_input_nodes if x in among and x not in found]
+    return frozenset(found)
+
+
+def _sums_columns(node: Node) -> bool:
+    """Whether it is a sum of floats over every dimension but the last."""
+    if node.target is not aten.sum.dim_IntList or not has_hints(node) or not pointwise.is_float(node):
+        return False
+    rank, dims = value(node.all_input_nodes[0]).dim(), node.args[1]
+    return rank > 1 and sorted(dim % rank for dim in dims or ()) == list(range(rank - 1))  # type: ignore[union-attr, operator]
 
 
 def is_view(node: Node) -> bool:
@@ -335,7 +392,7 @@ def is_view(node: Node) -> bool:
 
 def _reader(node: Node) -> Reader:
     op = node.target
-    if op in sites.READERS or op in needs_realized_inputs or op not in lowerings:
+    if op in sites.READERS or op is planned_gemm or op in needs_realized_inputs or op not in lowerings:
         return Reader.FROM_MEMORY
     sums_rows = op is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
     return Reader.SUMMING_ROWS if sums_rows else Reader.IN_PASSING

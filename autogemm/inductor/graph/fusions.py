@@ -7,22 +7,22 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
-from autogemm.inductor.graph import low_rank
-from autogemm.inductor.graph.chains import Chain, Placement, Seed, Tracer, Uses, best, is_view
-from autogemm.inductor.graph.sites import READERS, Site
+from autogemm.inductor.codegen.lowering import planned_gemm
+from autogemm.inductor.graph import low_rank, rope, rotating
+from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, is_view, tidy
+from autogemm.inductor.graph.sites import READERS, Placement, Site
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
+    Lazy,
     Order,
     aten,
     has_hints,
-    hint,
     is_static,
     meta_of,
     resolve,
@@ -51,23 +51,36 @@ class Fusion:
     @classmethod
     def alone(cls, site: Site, call: Call) -> "Fusion":
         """The GEMM as it is, but as a call of ours."""
-        return cls(site, call, (site,), {site.node: Placement()}, frozenset([site.node]))
+        return cls(site, call, (site,), site.results, frozenset([site.node, *site.results]))
+
+    def replacements(self) -> dict[Node, Lazy]:
+        """What takes the place of each of its results."""
+        fused = Lazy(planned_gemm, self.site.operands, str(self.call))
+        outputs = [Lazy(operator.getitem, fused, slot.index) for slot in self.site.signature.having("out")]
+        return {node: placement.of(outputs[placement.output]) for node, placement in self.results.items()}
 
 
 class Finder:
     """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning.
 
+    `extended` adds those with RoPE, sums, or more or unlike outputs.
+
     It takes linear time: each GEMM looks at a bounded part of the graph, and at tables that are made once.
     """
 
     def __init__(
-        self, graph: Graph, products: Sequence[Site], is_promising: Callable[[Fusion], bool]
+        self,
+        graph: Graph,
+        products: Sequence[Site],
+        is_promising: Callable[[Fusion], bool],
+        extended: bool = False,
     ) -> None:
+        self._extended = extended
         self._order = Order(graph)
         self._uses = Uses(self._order)
         self._bound_to_strides = _bound_to_strides(self._order)
         self._mutations = [place for node, place in self._order.items() if mutates(node)]
-        self._products = list(filter(_can_fuse, products))
+        self._products = [site for site in products if site.takes_an_epilogue]
         self._product_nodes = {site.node for site in self._products}
         self._is_promising = is_promising
         self._taken: set[Node] = set()
@@ -75,7 +88,9 @@ class Finder:
     def find(self) -> list[Fusion]:
         found = []
         chains = (self._chain([Seed(x, x, x.node)]) for x in self._products if x.node not in self._taken)
-        for fusion in itertools.chain(self._adapted(), self._gated(), chains, self._side_by_side()):
+        for fusion in itertools.chain(
+            self._adapted(), self._rotated(), self._gated(), chains, self._side_by_side()
+        ):
             if fusion and self._is_free(fusion) and self._is_promising(fusion):
                 self._taken |= fusion.nodes
                 found.append(fusion)
@@ -103,20 +118,53 @@ class Finder:
     def _with_adapter(self, deep: Site, shallow: Site) -> Fusion | None:
         """Its chain reads no more of other GEMMs' products than it must, since they may have adapters too."""
         seeds = [Seed(x, x, x.node) for x in (deep, shallow)]
-        chains = [chain for chain in self._trace(seeds) if low_rank.folded(chain.epilogue)]
+        chains = [
+            chain
+            for chain in Tracer(seeds, self._order, self._uses, self._taken).chains()
+            if low_rank.folded(chain.epilogue)
+        ]
         read = list(map(self._products_read, chains))
         chain = best(x for x, products in zip(chains, read, strict=True) if products == read[0])
-        if not (chain and (folded := low_rank.folded(chain.epilogue))):
+        if not (chain and (folded := low_rank.folded((chain := tidy(chain)).epilogue))):
             return None
         site = low_rank.joined(deep, shallow, folded[1])
-        return _fusion(site, replace(chain, epilogue=folded[0]), (deep, shallow))
+        return fusion_of(site, replace(chain, epilogue=folded[0]), (deep, shallow))
 
     def _products_read(self, chain: Chain) -> set[Node]:
         read = map(unshaped, sources([chain.inputs[x.index] for x in chain.epilogue.inputs]))
         return self._product_nodes.intersection(read)
 
-    def _trace(self, seeds: Sequence[Seed]) -> Iterator[Chain]:
-        return Tracer(seeds, self._order, self._uses, self._taken).chains()
+    def _best_chain(self, seeds: Sequence[Seed]) -> Chain | None:
+        is_matrix = value(seeds[0].node).dim() == 2 or seeds[0].shape is not None
+        extended = self._extended and is_matrix and not seeds[0].site.signature.grouped
+        tracer = Tracer(seeds, self._order, self._uses, self._taken, extended)
+        chain = best(tracer.chains())
+        chain = (extended and tracer.with_sums(chain)) or chain
+        return chain and tidy(chain)
+
+    def _rotated(self) -> Iterator[Fusion | None]:
+        """q, k and v side by side where they may lie so, and otherwise q and k each alone."""
+        for group in self._sharing_an_input() if self._extended else ():
+            rotations = {
+                x.node: found for x in group if not x.signature.grouped and (found := rope.after(x.node))
+            }
+            rotated, plain = ([x for x in group if (x.node in rotations) == is_so] for is_so in (True, False))
+            if rotated and 1 < len(group) <= MAX_PARTS and self._may_share([*rotations.values()], plain):
+                parts = *rotated, *plain
+                site = parts[0].beside(parts[1:], is_gated=False)
+                yield fusion_of(site, rotating.chain(site, parts, [*rotations.values()]), parts)
+            for site, rotation in zip(rotated, rotations.values(), strict=True):
+                if rotation.keeps_its_strides or rotation.end not in self._bound_to_strides:
+                    yield fusion_of(site, rotating.chain(site, [site], [rotation]), (site,))
+
+    def _may_share(self, rotations: Sequence[rope.Rotation], plain: Sequence[Site]) -> bool:
+        rule, ends = rotations[0].rule, (*(x.end for x in rotations), *(site.node for site in plain))
+        are_alike = all(x.rule == rule and not x.keeps_its_product for x in rotations)
+        return (
+            are_alike
+            and all(site.out_dtype == rule.dtype for site in plain)
+            and self._bound_to_strides.isdisjoint(ends)
+        )
 
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
@@ -137,7 +185,7 @@ class Finder:
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
-        node, path, shape, width = site.node, [site.node], None, _width(site)
+        node, path, shape, width = site.node, [site.node], None, site.width
         while len(node.users) == 1 and (user := next(iter(node.users))).target in RESHAPES:
             if not same(value(user).shape[-1:], (width,)):
                 return
@@ -159,24 +207,24 @@ class Finder:
 
     def _chain(self, seeds: Sequence[Seed], between: Sequence[Node] = ()) -> Fusion | None:
         """One product or two, with the best chain after them. Of two, the activated one becomes the gate."""
-        chain = best(self._trace(seeds))
+        chain = self._best_chain(seeds)
         if chain and seeds[1:] and _activated(chain.epilogue) == {UP}:
             seeds = seeds[::-1]
-            chain = best(self._trace(seeds))
+            chain = self._best_chain(seeds)
         if chain is None:
             return None
         site = seeds[0].site.beside([seeds[1].site], is_gated=True) if seeds[1:] else seeds[0].site
-        return _fusion(site, chain, tuple({x.site.node: x.whole for x in seeds}.values()), between)
+        return fusion_of(site, chain, tuple({x.site.node: x.whole for x in seeds}.values()), between)
 
     def _side_by_side(self) -> Iterator[Fusion | None]:
         for group in self._sharing_an_input():
             members = [site for site in group if site.node not in self._bound_to_strides and _has_parts(site)]
             # Adapters go last: a kernel's parts start at the edge of a tile, and q, k and v belong together.
-            widest = max(map(_width, members), default=0)
-            members.sort(key=lambda site: _width(site) * _NARROW <= widest)
+            widest = max((site.width for site in members), default=0)
+            members.sort(key=lambda site: site.width * _NARROW <= widest)
             for start in range(0, len(members) - 1, MAX_PARTS):
                 parts = members[start : start + MAX_PARTS]
-                ends = list(itertools.accumulate(map(_width, parts)))
+                ends = list(itertools.accumulate(part.width for part in parts))
                 site = parts[0].beside(parts[1:], is_gated=False)
                 results = {
                     part.node: Placement(columns=columns)
@@ -186,7 +234,7 @@ class Finder:
                     yield Fusion(site, call, tuple(parts), results, frozenset(results))
 
 
-def _fusion(
+def fusion_of(
     site: Site, chain: Chain, products: tuple[Site, ...], between: Sequence[Node] = ()
 ) -> Fusion | None:
     try:
@@ -198,23 +246,9 @@ def _fusion(
     return Fusion(site, call, products, chain.results, nodes, *savings) if call else None
 
 
-def _can_fuse(site: Site) -> bool:
-    """A product in int8 or fp8 has wrapped or rounded, which an epilogue on its accumulator would miss."""
-    holds_accumulator = site.out_dtype.itemsize > 1
-    signature = site.signature
-    # A routed GEMM's zeros would pass an epilogue by, and a chain knows no vector for each group.
-    takes_epilogue = not (signature.top or signature.along_k or (signature.grouped and signature.epilogue))
-    can_race = value(site.a).dtype != torch.float4_e2m1fn_x2  # a race makes its tensors by casting
-    return holds_accumulator and takes_epilogue and can_race and is_static(value(site.node).shape[-1])
-
-
-def _width(site: Site) -> int:
-    return int(hint(value(site.node).shape[-1]))
-
-
 def _has_parts(site: Site) -> bool:
     step = SLAB_ROWS if site.signature.b.packing else 1
-    return not site.signature.grouped and _width(site) % step == 0
+    return not site.signature.grouped and site.width % step == 0
 
 
 def _is_linear(site: Site) -> bool:

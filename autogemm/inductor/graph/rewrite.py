@@ -1,7 +1,6 @@
 """The changes that we make to a graph. Each adds its nodes first, so a failure leaves the graph whole."""
 
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -12,7 +11,6 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
-from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
 
@@ -41,6 +39,7 @@ class Rewriter(AbstractContextManager["Rewriter"]):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._replaced: dict[Node, Node] = {}
+        self._added: dict[Any, Any] = {}
         self._is_changed = False
 
     def __exit__(self, *_: object) -> None:
@@ -53,16 +52,7 @@ class Rewriter(AbstractContextManager["Rewriter"]):
 
     def fuse(self, fusion: Fusion) -> None:
         """Takes any of those that one Finder found: together they make no cycle."""
-        origin = fusion.site.node
-        fused = self._add(Lazy(planned_gemm, fusion.site.operands, str(fusion.call)), origin)
-        count = len(fusion.site.signature.having("out"))
-        outputs = [self._add(Lazy(operator.getitem, fused, index), origin) for index in range(count)]
-        new = {}
-        for node, result in fusion.results.items():
-            piece: Any = outputs[result.output]
-            piece = Lazy(aten.slice.Tensor, piece, -1, *result.columns) if result.columns else piece
-            piece = piece if result.shape is None else Lazy(aten.reshape.default, piece, result.shape)
-            new[node] = self._add(piece, origin)
+        new = {node: self._add(each, fusion.site.node) for node, each in fusion.replacements().items()}
         self._replaced |= new
 
     def join(self, cats: Sequence[Node]) -> None:
@@ -107,5 +97,5 @@ class Rewriter(AbstractContextManager["Rewriter"]):
             return node
 
         with self._graph.inserting_before(origin):
-            added: Node = resolve(operand, self._current, apply)
+            added: Node = resolve(operand, self._current, apply, self._added)
         return added

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,14 @@ from torch.fx import Node
 from autogemm import dtypes, settings
 from autogemm.epilogue import Epilogue
 from autogemm.inductor.codegen.call import Call
+from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.values import (
+    CAST,
     Lazy,
     Value,
     aten,
     has_hints,
+    hint,
     is_static,
     meta_of,
     problem_of,
@@ -43,6 +46,22 @@ _SCALED = ("a", "b0", "scale_a", "scale_b")
 Given = dict[str, Any]  # the arguments of a node that are not None, by their slots or else their names
 
 
+class Placement(NamedTuple):
+    """Where a node's value lies in the outputs of a call."""
+
+    output: int = 0
+    shape: Sequence[Any] | None = None
+    columns: tuple[int, int] | None = None
+    order: tuple[int, ...] = ()  # of the dimensions of that shape
+    dtype: torch.dtype | None = None  # of a sum, which a kernel gives in fp32
+
+    def of(self, output: Any) -> Any:
+        x = Lazy(aten.slice.Tensor, output, -1, *self.columns) if self.columns else output
+        x = x if self.shape is None else Lazy(aten.reshape.default, x, self.shape)
+        x = x if list(self.order) == sorted(self.order) else Lazy(aten.permute.default, x, self.order)
+        return x if self.dtype in (None, torch.float32) else Lazy(CAST, x, self.dtype)
+
+
 @dataclass(frozen=True)
 class Site:
     """A GEMM, as it stands in the graph or as a fusion would make it."""
@@ -66,6 +85,32 @@ class Site:
 
     def having(self, role: Role) -> tuple[Value, ...]:
         return tuple(self.values[slot.name] for slot in self.signature.having(role))
+
+    @property
+    def width(self) -> int:
+        """The columns of its node's product."""
+        return int(hint(value(self.node).shape[-1]))
+
+    @property
+    def results(self) -> dict[Node, Placement]:
+        """The nodes that hold its outputs, as it stands in the graph."""
+        if self.node.target is not planned_gemm:
+            return {self.node: Placement()}
+        return {user: Placement(cast(int, user.args[1])) for user in self.node.users}
+
+    @property
+    def takes_an_epilogue(self) -> bool:
+        """Not so a product in int8 or fp8, which has wrapped or rounded where its accumulator would not."""
+        holds_accumulator, signature = self.out_dtype.itemsize > 1, self.signature
+        # A routed GEMM's zeros would pass an epilogue by, and a chain knows no vector for each group.
+        has_one_b = not (signature.top or signature.along_k or (signature.grouped and signature.epilogue))
+        can_race = value(self.a).dtype != torch.float4_e2m1fn_x2  # a race makes its tensors by casting
+        return (
+            holds_accumulator
+            and has_one_b
+            and can_race
+            and is_static(value(next(iter(self.results))).shape[-1])
+        )
 
     @property
     def is_direct(self) -> bool:

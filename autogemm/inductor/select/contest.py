@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from autogemm import families
 from autogemm.cache import lookup, store
 from autogemm.cache.races import FUSED, REDUCTION, UNFUSED, Times
 from autogemm.device import Device
@@ -41,6 +42,8 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
     problem = fusion.call.problem
     if not can_repay(problem, device):
         return False
+    if problem.expression.is_extended:  # no kernel for few rows takes one
+        return is_near_torch(problem) and families.any_supports(problem.signature, device.kind)
     enough_us = _WORTH_TUNING * least_us(problem, device)
     if problem.low_rank:  # no kernel for few rows takes one
         return is_near_torch(problem) and (not tuning.hurries() or _first_race(fusion, device) is not None)

@@ -11,8 +11,10 @@ from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from autogemm.inductor.values import OVERLAPS
 
@@ -27,7 +29,10 @@ _PLAIN = {
 def compiled(
     function: Callable[..., Any], examples: Sequence[Tensor], overlaps: bool = False
 ) -> Callable[[Sequence[Tensor]], Any]:
-    """For tensors laid out just as `examples`. Its own ShapeEnv keeps guards off the user's graph."""
+    """For tensors laid out just as `examples`. Its own ShapeEnv keeps guards off the user's graph.
+
+    A GraphModule is lowered as it is, and so may hold calls of ours.
+    """
     shapes = ShapeEnv()
     fake_mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     fakes = [fake_mode.from_tensor(tensor, static_shapes=True) for tensor in examples]
@@ -38,8 +43,11 @@ def compiled(
 
     settings = {**_PLAIN, "triton.enable_pdl": overlaps}
     with tracing(TracingContext(fake_mode)), V.set_fake_mode(fake_mode), config.patch(settings):
-        with fake_mode:
-            module = make_fx(flat, select_decomp_table())(*fakes)
+        if isinstance(module := function, GraphModule):
+            FakeTensorProp(module, fake_mode).propagate_dont_convert_inputs(*fakes)
+        else:
+            with fake_mode:
+                module = make_fx(flat, select_decomp_table())(*fakes)
         view_to_reshape(module)
         module.graph.output_node().meta[OVERLAPS] = overlaps
         lowering = GraphLowering(module, example_inputs=fakes, shape_env=shapes, is_inference=True)

@@ -23,6 +23,8 @@ _WITHOUT_EFFECT = re.compile(
 _WGMMA = re.compile(r"m64n(\d+)k16.f32.bf16.bf16 .*\}, %\d+, %\d+, p, 1, 1, (\d), (\d);")
 _DEFINED = re.findall(r"^inline void (\w+)\(", (_HERE / "instructions.h").read_text(), re.M)
 _SHARED = "extern __shared__ __align__(1024) uint8_t memory[];"
+_FLAGS = ["-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden"]
+_FLAGS += ["-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]  # the latter would refuse a jump to another stack
 _GUARD_BYTES = 4096
 
 
@@ -51,9 +53,8 @@ def build(source, folder):
         (folder / name).write_text(_translated(text))
     stem = folder / source.symbol
     stem.with_suffix(".cpp").write_text(source.preamble + _translated(source.text))
-    flags = "-std=c++17 -O1 -w -Wno-psabi -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
     paths = f"-I{folder}", f"-I{_HERE}", "-include", "instructions.h", f"{stem}.cpp", f"-o{stem}.so"
-    subprocess.run(["g++", *flags.split(), *paths], check=True)
+    subprocess.run(["g++", *_FLAGS, *paths], check=True)
     library = ctypes.CDLL(f"{stem}.so")
     return [library[f"{source.symbol}_{step}"] for step in ("prepare", "run")]
 

@@ -1,0 +1,127 @@
+"""RoPE as the epilogue of q and k, in the spellings that models have."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import tensors
+from fusing import fuse_all, fused
+
+BATCH, LENGTH, HEAD, HIDDEN = 2, 3, 16, 8
+X, WQ, WK, WV, GAIN, ANGLES = tensors(
+    (BATCH, LENGTH, HIDDEN), *[(heads * HEAD, HIDDEN) for heads in (4, 2, 2)], (HEAD,), (BATCH, LENGTH, HEAD)
+)
+
+
+def heads(x):
+    return x.view(*x.shape[:2], -1, HEAD)
+
+
+def as_transformers(x, angles):
+    x, angles = x.transpose(1, 2), angles.unsqueeze(1)
+    return x * angles.cos() + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * angles.sin()
+
+
+def as_glm(x, angles):
+    x, angles = x.transpose(1, 2), angles.unsqueeze(1)
+    turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+    return (x.float() * angles.cos() + turned.float() * angles.sin()).to(x.dtype)
+
+
+def as_vllm(x, angles):
+    (first, second), (cos, sin) = x.chunk(2, -1), angles[:, :, None].chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+def as_gpt_fast(x, angles):
+    pairs, turns = x.float().reshape(*x.shape[:-1], -1, 2), angles[:1].view(1, LENGTH, 1, -1, 2)
+    first = pairs[..., 0] * turns[..., 0] - pairs[..., 1] * turns[..., 1]
+    second = pairs[..., 1] * turns[..., 0] + pairs[..., 0] * turns[..., 1]
+    return torch.stack([first, second], -1).flatten(3).type_as(x)
+
+
+def rms(x, gain):
+    wide = x.float()
+    return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def attention(rope, norm=lambda x, _: x):
+    def function(x, wq, wk, wv, gain, angles):
+        q, k = (rope(norm(heads(F.linear(x, w)), gain * i), angles) for i, w in enumerate((wq, wk), 1))
+        return q.tanh(), k.tanh(), heads(F.linear(x, wv)).tanh()
+
+    return function
+
+
+def rotated(function, dtype=torch.float32):
+    given = [(x / 2).to(dtype) for x in (X, WQ, WK, WV, GAIN, ANGLES)]
+    problems = (fusion.call.problem for fusion in fuse_all(function, *given, extended=True))
+    return [problem for problem in problems if problem.expression.head]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize(
+    ("rope", "swap"),
+    [(as_transformers, "halves"), (as_glm, "pairs"), (as_vllm, "halves"), (as_gpt_fast, "pairs")],
+)
+def test_q_k_and_v_are_one_gemm_that_rotates_the_first_two(rope, swap, norm, dtype):
+    (problem,) = rotated(attention(rope, *[rms] * norm), dtype)
+    assert problem.parts == (64, 32, 32)
+    assert f"swap_{swap}" in problem.epilogue and ("head_mean" in problem.epilogue) == norm
+
+
+def test_no_nan_of_v_reaches_another_column():
+    given = X, WQ, WK, WV.index_fill(0, torch.tensor(3), math.nan), GAIN, ANGLES
+    module, _ = fused(function := attention(as_transformers, rms), *given, extended=True)
+    torch.testing.assert_close(module(*given), function(*given), equal_nan=True)
+
+
+def test_what_leaves_the_graph_keeps_its_strides_and_a_product_that_is_read_is_kept():
+    def function(x, wq, wk, _, gain, angles):
+        q, k = F.linear(x, wq), F.linear(x, wk)
+        return as_transformers(rms(heads(q), gain), angles), as_transformers(heads(k), angles), q
+
+    assert [(x.n, len(x.expression.outputs)) for x in rotated(function)] == [(64, 2), (32, 1)]
+    given = X, WQ, WK, WV, GAIN, ANGLES
+    module, _ = fused(function, *given, extended=True)
+    assert [x.stride() for x in module(*given)] == [x.stride() for x in function(*given)]
+
+
+def test_layers_share_their_tables():
+    def function(x, wq, wk, wv, gain, angles):
+        cos, sin, ends = angles.cos(), angles.sin(), []
+        for layer in range(3):
+            q = heads(F.linear(x + layer, wq)).transpose(1, 2)
+            turned = torch.cat([-q[..., 8:], q[..., :8]], -1)
+            ends.append((q * cos.unsqueeze(1) + turned * sin.unsqueeze(1)).tanh())
+        return ends
+
+    module, fusions = fused(function, X, WQ, WK, WV, GAIN, ANGLES, extended=True)
+    assert len(fusions) == 3
+    assert len(module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)) == 2
+
+
+def turned(x, first, second):
+    return torch.cat([-x[..., first], x[..., second]], -1)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        lambda x, t: x * t + turned(x, slice(8), slice(8, None)) * t.sin(),  # nothing trades places
+        lambda x, t: x * t + turned(x, slice(4, 12), slice(8)) * t.sin(),
+        lambda x, t: x * t + turned(x, slice(1, None, 2), slice(0, None, 2)) * t.sin(),
+        lambda x, t: x * t + turned(x, slice(8, None), slice(8)),
+        lambda x, t: x * t + turned(x, slice(8, None), slice(8)) * x,
+        lambda x, t: x * t + turned(x.relu(), slice(8, None), slice(8)) * t.sin(),
+        lambda x, t: x * t + turned(x.flip(1), slice(8, None), slice(8)) * t.sin(),
+        lambda x, t: torch.add(x * t, turned(x, slice(8, None), slice(8)) * t.sin(), alpha=2),
+        lambda x, t: x * t + turned(x, slice(8, None), slice(8)) * (t + torch.arange(x.shape[2])[:, None]),
+        lambda x, t: x * t + turned(x, slice(8, None), slice(8)) * 2,
+        lambda x, t: x.half() * t + turned(x.long(), slice(8, None), slice(8)) * t,
+    ],
+)
+def test_what_only_looks_like_it_is_left_alone(rope):
+    assert not rotated(attention(lambda x, angles: rope(x, angles[:, :, None])))
