@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from extended_epilogues import EXTENDED
 
 from autogemm import Problem, device
 from autogemm.compiler.builder import Builder
@@ -33,6 +34,10 @@ DEMANDING = [
     (cube(parts=(2048, 1024, 1024), epilogue="bias"), "skinny_64x64x128_6stages"),
     (cube(low_rank=16, epilogue="bias"), "cooperative_128x256x64_2x1"),
     (cube(low_rank=136, layout="rrr", epilogue="residual"), "cooperative_192x192x64_2x2"),
+    (cube(**EXTENDED["gated-keeping-both"]), "pingpong_128x96x64_2x1"),
+    (cube(**EXTENDED["bias-gradient"]), "cooperative_256x192x64_1x2"),
+    (cube(**EXTENDED["both-sums"]), "pingpong_128x160x64_1x1"),
+    (cube(**EXTENDED["rope-normed"]), "cooperative_128x256x64_2x1"),
     (cube(dtype="tf32", layout="crr"), "cooperative_256x128x32_1x2"),
     (cube(dtype="int8"), "pingpong_128x128x128_1x1"),
     (cube(dtype="e5m2", b_dtype="e4m3", scaling="row"), "cooperative_128x192x128_2x1"),

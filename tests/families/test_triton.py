@@ -18,6 +18,7 @@ from autogemm.cache.binaries import Binary
 from autogemm.compiler.builder import Builder
 from autogemm.device import REFERENCE
 from autogemm.epilogue import ACC, OPERATIONS
+from autogemm.epilogue.expression import HEADWISE
 from autogemm.families.triton import TritonFamily
 from autogemm.kernel import Kernel, Knobs
 from autogemm.runtime.evaluate import evaluate
@@ -105,7 +106,9 @@ def test_random_epilogues(seed, fault):
     assert fault(problem) is None, problem
 
 
-@pytest.mark.parametrize("op", [name for name, operation in OPERATIONS.items() if not operation.definition])
+@pytest.mark.parametrize(
+    "op", [name for name, x in OPERATIONS.items() if not (x.definition or name in HEADWISE)]
+)
 def test_primitives_treat_special_values_as_torch_does(op, interpret):
     values = torch.tensor([math.nan, math.inf, -math.inf, 0, 1e-6, 0.19, -0.21, 1.2345, -100, 100])
     arguments = ", ".join(["acc", "row0"][: OPERATIONS[op].arity])

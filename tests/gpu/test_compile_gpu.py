@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 import pytest
+import tiny_models
 import torch
 import torch.nn.functional as F
 from compiling import run_and_get_code
@@ -149,6 +150,35 @@ def test_adapters_run_in_their_base_layers_loops_in_both_passes(fastest, launche
         for found, wanted in zip(step(compiled, length), step(adapted, length), strict=True):
             assert (found.float() - wanted.float()).norm() <= 0.03 * wanted.float().norm()
     assert {problem.layout for problem in launches if problem.low_rank == 16} == {"rcr", "rrr"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "trains", "sorts"),
+    [
+        ("qwen3", False, {"heads", "sums"}),
+        ("llama", True, {"heads", "sums", "more outputs"}),
+        ("gpt2", True, {"sums"}),
+    ],
+)
+def test_extended_fusions_are_as_close_to_fp32_as_stock(kind, trains, sorts, fastest, launches, monkeypatch):
+    def step(model):
+        with torch.set_grad_enabled(trains):
+            logits = model(tiny_models.tokens("cuda", length=150), use_cache=False).logits.float()
+        gradients = torch.autograd.grad(logits.square().mean(), [*model.parameters()]) if trains else ()
+        return logits, torch.cat([logits.flatten(), *(x.float().flatten() for x in gradients)][trains:])
+
+    monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
+    monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 128)
+    fastest(contest.FUSED)
+    model = tiny_models.build(kind, torch.bfloat16, "cuda")
+    ours, stock, exact = (
+        step(torch.compile(model, options=autogemm.options())),
+        step(model),
+        step(model.float()),
+    )
+    for found, usual, wanted in zip(ours, stock, exact, strict=True):
+        assert (found - wanted).norm() <= 1.1 * (usual - wanted).norm()
+    assert sorts <= {word for problem in launches for word in problem.signature.features}
 
 
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):

@@ -16,7 +16,7 @@ cluster. A wait for wgmma orders that write, which racecheck appears not to coun
 
 On an H200, all three tools report nothing for 39 kinds of ampere kernel, and for three persistent hopper
 kernels that split K. memcheck reports nothing for the kernels with 8-bit activations. The other hopper and
-Triton sources are unchecked as they are now.
+Triton sources are unchecked as they are now, and the `extended` kinds have not run on a GPU at all.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ import random
 
 import pytest
 import torch
+from extended_epilogues import EXTENDED
 from random_epilogues import random_epilogue
 
 from autogemm import Problem, device, dtypes, families
@@ -122,6 +123,7 @@ KINDS = {
     "low-rank": {"low_rank": 16, "epilogue": "bias"},
     "low-rank-backward": {"low_rank": 136, "layout": "rrr", "dtype": "fp16", "epilogue": "residual"},
     "low-rank-repacked": {"low_rank": 5, "epilogue": "silu(acc) * full0, acc"},
+    **{f"extended-{name}": keywords for name, keywords in EXTENDED.items()},
     "rms-norm": {"norm": "rms", "norm_eps": 1e-5, "op": "gated_linear"},
     "rms-norm-int4": {"norm": "rms", "norm_eps": 1e-6, "weights": "int4"},
     "layer-norm": {
@@ -179,10 +181,15 @@ def choose_problem(kind, rng):
         k = rng.randint(1000, 5000)
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
+    n += -n % (problem.expression.head or 1)
     k += -k % max(problem.group_size or 1, 8 if problem.norm else 1)
     parts = (768, 1536, n + -n % 64 * bool(problem.weights)) if problem.parts else ()
     has_batch = problem.op in ("matmul", "gated_linear") and not (
-        problem.weights or problem.norm or problem.scaling or problem.low_rank
+        problem.weights
+        or problem.norm
+        or problem.scaling
+        or problem.low_rank
+        or problem.expression.is_extended
     )
     batch = rng.choice((1, 1, 3)) if has_batch and m < 2000 else problem.batch
     sizes = [dtypes.size(dtype) for dtype in (problem.dtype, problem.b_dtype, problem.out_dtype)]

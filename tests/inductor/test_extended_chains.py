@@ -38,7 +38,7 @@ def test_an_fp32_residual_stands_beside_its_cast():
         lambda x: x.float().sum((-2, 0)),
     ],
 )
-def test_a_biass_gradient_is_a_sum_in_the_gemm_that_gives_its_terms(summed, dtype):
+def test_the_gradient_of_a_bias_is_a_sum_in_the_gemm_that_gives_its_terms(summed, dtype):
     def function(x, weight, _, __, kept):
         grad = aten.gelu_backward(F.linear(x, weight), kept)
         return grad, summed(grad)

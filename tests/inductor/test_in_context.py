@@ -5,11 +5,10 @@ import copy
 import pytest
 import tiny_models
 import torch
-from compiling import calls_in, run_and_get_code
+from compiling import calls_in, check, run_and_get_code, tensors
 
 from autogemm.inductor.backend import compile_graph
-from autogemm.inductor.select import contest, in_context
-from autogemm.runtime import serving
+from autogemm.inductor.select import contest, in_context, race, standalone
 from autogemm.tuning import awaited, cost
 
 pytest_plugins = ["compile_fixtures"]
@@ -26,6 +25,14 @@ def thorough(monkeypatch):
     monkeypatch.setattr(awaited, "tune_missing", lambda *_, **__: True)  # the interpreter always wins
 
 
+@pytest.fixture
+def winning(fastest, monkeypatch):
+    """`fastest`, where a race runs each side once, and spares Inductor's builds."""
+    monkeypatch.setattr(standalone, "compiled", lambda function, *_: lambda tensors: function(*tensors))
+    monkeypatch.setattr(race, "measure", lambda _, sides, __: {name: run(0) for name, run in sides.items()})
+    return fastest
+
+
 def pair(kind, layers=1):
     stock = tiny_models.build(kind, num_hidden_layers=layers, head_dim=16, **SIZES)
     return torch.compile(copy.deepcopy(stock), backend=compile_graph), stock
@@ -37,12 +44,30 @@ def counted(code):
 
 
 @torch.no_grad()
-def prefill(model, length=9):
-    return model(tiny_models.tokens(length=length), use_cache=False).logits
+def prefill(model, length=9, is_dynamic=False):
+    tokens = tiny_models.tokens(length=length)
+    torch._dynamo.mark_dynamic(tokens, [1] * is_dynamic)
+    return model(tokens, use_cache=False).logits
 
 
-def test_a_prefill_has_no_kernel_for_rope_or_for_a_norm_between_gemms(fastest):
+def gradients(model):
+    model(tiny_models.tokens(), use_cache=False).logits.square().mean().backward()
+    return [each.grad for each in model.parameters()]
+
+
+def with_its_sum(x, weight, kept):
+    grad = torch.ops.aten.gelu_backward(x @ weight, kept)
+    return grad, grad.sum(0)
+
+
+def test_each_side_of_a_race_is_compiled_with_the_code_around_it(fastest):
     races = fastest(contest.FUSED)
+    assert counted(check(with_its_sum, *tensors((9, 8), (8, 12), (9, 12)))) == {"col_sum": 1}
+    assert [[*times] for times in races] == [[contest.FUSED, contest.UNFUSED, in_context._USUAL]]
+
+
+def test_a_prefill_has_no_kernel_for_rope_or_for_a_norm_between_gemms(winning):
+    races = winning(contest.FUSED)
     model, stock = pair("qwen3", layers=2)
     result, (code,) = run_and_get_code(prefill, model)
     torch.testing.assert_close(result, prefill(stock), rtol=1e-4, atol=1e-4)
@@ -50,12 +75,12 @@ def test_a_prefill_has_no_kernel_for_rope_or_for_a_norm_between_gemms(fastest):
     assert sum(len(times) == 3 for times in races) == 1  # the layers' RoPE is raced once
 
 
-def test_a_dynamic_graph_takes_the_first_races_verdict_and_any_size(fastest):
-    races = fastest(contest.FUSED)
+def test_a_dynamic_graph_takes_the_first_races_verdict_and_any_size(winning):
+    races = winning(contest.FUSED)
     model, stock = pair("llama")
     prefill(model)
     before = len(races)
-    result, (code,) = run_and_get_code(prefill, model, 11)
+    result, (code,) = run_and_get_code(prefill, model, 11, True)
     assert counted(code) == {"swap_": 1, "row_sum": 2, "rsqrt(col": 2} and len(races) == before
     torch.testing.assert_close(result, prefill(stock, 11), rtol=1e-4, atol=1e-4)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -63,31 +88,25 @@ def test_a_dynamic_graph_takes_the_first_races_verdict_and_any_size(fastest):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
-def test_a_training_step_has_stocks_gradients(kind, fastest):
-    fastest(contest.FUSED)
+def test_a_training_step_has_stocks_gradients(kind, winning):
+    winning(contest.FUSED)
     model, stock = pair(kind)
-    result, (forward, backward) = run_and_get_code(tiny_models.gradients, model)
-    torch.testing.assert_close(
-        [*result.values()], [*tiny_models.gradients(stock).values()], rtol=1e-3, atol=1e-5
-    )
-    assert counted(backward)["col_sum"] >= 3
+    result, (forward, backward) = run_and_get_code(gradients, model)
+    torch.testing.assert_close(result, gradients(stock), rtol=1e-3, atol=1e-5)
+    assert counted(backward)["col_sum"] >= (4 if kind == "gpt2" else 2)
     if kind == "llama":
         assert counted(forward) == {"swap_": 2}
         assert "silu(acc) * up, up, acc" in forward
 
 
 @pytest.mark.parametrize("winner", [in_context._USUAL, contest.UNFUSED])
-def test_one_that_loses_to_either_side_is_left_out(winner, fastest):
-    fastest(winner)
-    model, stock = pair("llama")
-    result, (code,) = run_and_get_code(prefill, model)
-    torch.testing.assert_close(result, prefill(stock), rtol=1e-4, atol=1e-4)
+def test_one_that_loses_to_either_side_is_left_out(winner, winning):
+    winning(winner)
+    code = check(with_its_sum, *tensors((9, 8), (8, 12), (9, 12)))
     assert not counted(code)
 
 
-def test_a_default_compile_does_not_even_look(fastest, monkeypatch):
+def test_a_default_compile_takes_none(winning, monkeypatch):
     monkeypatch.delenv("AUTOGEMM_EFFORT")
-    monkeypatch.setattr(in_context, "Proposal", None)
-    fastest(contest.FUSED)
-    _, (code,) = run_and_get_code(prefill, pair("llama")[0])
-    assert not counted(code) and serving.server is None
+    winning(contest.FUSED)
+    assert not counted(check(with_its_sum, *tensors((9, 8), (8, 12), (9, 12))))

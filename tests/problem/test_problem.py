@@ -12,7 +12,7 @@ from random_epilogues import random_epilogue
 from autogemm import Problem, epilogue
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
-from autogemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, Scalar, call
+from autogemm.epilogue import ACC, OPERATIONS, UP, Const, Epilogue, Input, Scalar, Width, call
 from autogemm.errors import InputError
 from autogemm.kernel import Candidate, Failure, Kernel, Knobs
 from autogemm.problem import parse_shape
@@ -45,9 +45,12 @@ def problems(draw, smallest=1, largest=2**31 - 1):
 
 
 def applications(arguments):
-    return st.sampled_from(sorted(OPERATIONS)).flatmap(
-        lambda op: st.tuples(*[arguments] * OPERATIONS[op].arity).map(lambda args: call(op, *args))
-    )
+    def of(op):
+        width = [Width(64)] * (op in ("swap_halves", "head_mean"))
+        values = st.tuples(*[arguments] * (OPERATIONS[op].arity - len(width)))
+        return values.map(lambda args: call(op, *args, *width))
+
+    return st.sampled_from(sorted(OPERATIONS)).flatmap(of)
 
 
 constants = st.floats(width=32, allow_nan=False, allow_infinity=False).map(Const)

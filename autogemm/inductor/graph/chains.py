@@ -381,7 +381,7 @@ def _sums_columns(node: Node) -> bool:
     if node.target is not aten.sum.dim_IntList or not has_hints(node) or not pointwise.is_float(node):
         return False
     rank, dims = value(node.all_input_nodes[0]).dim(), node.args[1]
-    return rank > 1 and sorted(dim % rank for dim in dims or ()) == list(range(rank - 1))  # type: ignore[union-attr, operator]
+    return rank > 1 and sorted(dim % rank for dim in dims or ()) == list(range(rank - 1))  # type: ignore[union-attr]
 
 
 def is_view(node: Node) -> bool:

@@ -27,6 +27,11 @@ class Excerpt(NamedTuple):
     graph: Graph  # at the hinted sizes
     given: list[Node | Table]  # what its placeholders stand for
 
+    @property
+    def outline(self) -> list[str]:
+        """Alike for the layers of a model, and for ranks, whose devices are in keyword arguments."""
+        return [f"{node.name}{node.args}" for node in self.graph.nodes]
+
 
 class Region:
     """The fusions' nodes, with those that Inductor would compute in the same kernels.

@@ -141,10 +141,11 @@ class _Reader:
         shape, width = self._half if half is None else self._shape, self._half[-1]
         if not is_table or node in self._derived or not same(value(node).shape[-1:], shape[-1:]):
             raise Mismatch
+        steps: Value = _as_steps(node)
         if half is None:
-            return _as_steps(node)
+            return steps
         cut = (half, 2 * width, 2) if self._by_pairs else (half * width, (half + 1) * width, 1)
-        return Lazy(aten.slice.Tensor, _as_steps(node), -1, *cut)
+        return Lazy(aten.slice.Tensor, steps, -1, *cut)
 
     def _joined(self, node: Any) -> Sequence[Node]:
         """The two halves of a `cat`, or of a `stack` that is then flattened; else none."""

@@ -92,7 +92,7 @@ def _race_won(proposal: Proposal, order: values.Order, device: Device) -> str | 
             return None
         region = Region([*proposal.fusions, *proposal.usual], order)
         excerpts = {side: region.excerpt(fusions) for side, fusions in proposal.sides.items()}
-        key, overlaps = [str(x.graph) for x in excerpts.values()], values.overlaps(first.site.node.graph)
+        key, overlaps = [x.outline for x in excerpts.values()], values.overlaps(first.site.node.graph)
         enter = functools.partial(_enter, excerpts, overlaps)
         if not (times := race.race(first.call.problem, device, (key, overlaps), enter)):
             return None
