@@ -225,7 +225,12 @@ class Epilogue:
     @property
     def is_extended(self) -> bool:
         """Whether it is more than one or two like matrices, of which each element needs only its own sum."""
-        return len(self.outputs) > 2 or any(self.forms) or self.head > 0
+        return len(self.outputs) > 2 or self.needs_one_matrix
+
+    @property
+    def needs_one_matrix(self) -> bool:
+        """Whether it has forms or heads, which take one row-major output with no batch and no groups."""
+        return any(self.forms) or self.head > 0
 
     @cached_property
     def inputs(self) -> tuple[Input, ...]:

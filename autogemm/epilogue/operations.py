@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from autogemm.epilogue.expression import HEADWISE, Apply, Epilogue, Expr, call
+from autogemm.epilogue.expression import HEADWISE, Accumulator, Apply, Epilogue, Expr, call
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,20 @@ OPERATIONS = {
 
 # Each has a `<name>_grad(g, x)`.
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+
+
+def vanishes(value: Expr) -> bool:
+    """Whether it is sure to be 0 where the products are, for finite inputs."""
+
+    def visit(node: Expr, args: tuple[bool, ...]) -> bool:
+        if not isinstance(node, Apply):
+            return isinstance(node, Accumulator)
+        if node.op in ("add", "sub", "mul"):
+            return any(args) if node.op == "mul" else all(args)
+        keeps_zero = node.op in ("neg", "abs", "erf", "tanh", "bf16", "fp16", *ACTIVATIONS)
+        return args[0] and (keeps_zero or node.op.endswith("_grad"))
+
+    return value.fold(visit)
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ def _extend_epilogues(graph: Graph, where: torch.device, device: Device) -> None
         ]
         is_promising = functools.partial(contest.is_promising, device=device)
         found = Finder(graph, products, is_promising, extended=True).find()
-        if extended := [fusion for fusion in found if fusion.call.problem.expression.is_extended]:
+        if extended := [fusion for fusion in found if fusion.call.is_extended]:
             usual = {
                 site.node: x for x in Finder(graph, products, is_promising).find() for site in x.products
             }

@@ -100,7 +100,7 @@ def check(signature: Signature) -> None:
         is_plain = signature.op == "matmul" and signature.b_count == 1 and not _of_a_layer(signature)
         if not is_plain or layout not in ("rcr", "rrr") or signature.low_rank > MAX_LOW_RANK:
             raise InputError(f"low_rank is up to {MAX_LOW_RANK}, for a matmul by one plain B, in rcr or rrr")
-    if _needs_one_matrix(signature) and (layout[2] != "r" or signature.grouped):
+    if signature.expression.needs_one_matrix and (layout[2] != "r" or signature.grouped):
         raise InputError("an epilogue with sums, heads or fp32() takes a row-major output, and no groups")
     if what := _of_a_layer(signature):
         allowed = dtypes.HALF if signature.norm else dtypes.HALF + ACTIVATION_FORMATS
@@ -114,7 +114,7 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
         raise InputError("scaled_mm takes the layout rcr and no batch, as torch._scaled_mm does")
     if signature.low_rank and is_batched:
         raise InputError("with low_rank there is no batch")
-    if _needs_one_matrix(signature) and (is_batched or (parts and signature.expression.has_sums)):
+    if signature.expression.needs_one_matrix and (is_batched or (parts and signature.expression.has_sums)):
         raise InputError("an epilogue with sums, heads or fp32() takes no batch, and one with sums no parts")
     if (head := signature.expression.head) and any(width % head for width in parts or (n,)):
         raise InputError(f"the epilogue's heads have {head} columns, which must divide n and each part")
@@ -137,10 +137,6 @@ def bad_alignment(alignment: object) -> InputError:
         "alignment is 3 numbers of bytes, each 0 or a power of two from the element's size to 16, "
         f"not {alignment}"
     )
-
-
-def _needs_one_matrix(signature: Signature) -> bool:
-    return any(signature.expression.forms) or signature.expression.head > 0
 
 
 def _of_a_layer(signature: Signature) -> str | None:

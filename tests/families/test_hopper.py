@@ -35,6 +35,7 @@ DEMANDING = [
     (cube(low_rank=16, epilogue="bias"), "cooperative_128x256x64_2x1"),
     (cube(low_rank=136, layout="rrr", epilogue="residual"), "cooperative_192x192x64_2x2"),
     (cube(**EXTENDED["gated-keeping-both"]), "pingpong_128x96x64_2x1"),
+    (cube(**EXTENDED["routed-keeping-both"]), "swapped_pingpong_160x64x64_1x1"),
     (cube(**EXTENDED["bias-gradient"]), "cooperative_256x192x64_1x2"),
     (cube(**EXTENDED["both-sums"]), "pingpong_128x160x64_1x1"),
     (cube(**EXTENDED["rope-normed"]), "cooperative_128x256x64_2x1"),

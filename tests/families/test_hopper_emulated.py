@@ -28,6 +28,8 @@ CASES = [
     (EXTENDED["norms-gradients"], "cooperative_192x128x64_1x1"),
     (EXTENDED["before-a-norm"], "cooperative_256x112x64_1x2"),
     (EXTENDED["both-sums"], "pingpong_64x96x128_2x2"),
+    (EXTENDED["routed-keeping-both"], "swapped_pingpong_80x64x64_1x1"),
+    (EXTENDED["rope-low-rank"], "pingpong_128x160x64_1x1"),
     (EXTENDED["rope"], "cooperative_128x192x64_1x1"),
     (EXTENDED["rope-pairs"], "pingpong_128x96x64_1x2"),
     (EXTENDED["pairs"], "cooperative_128x40x64_1x1"),

@@ -7,6 +7,7 @@ import tiny_models
 import torch
 from compiling import calls_in, check, run_and_get_code, tensors
 
+import autogemm
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest, in_context, race, standalone
 from autogemm.tuning import awaited, cost
@@ -97,6 +98,25 @@ def test_a_training_step_has_stocks_gradients(kind, winning):
     if kind == "llama":
         assert counted(forward) == {"swap_": 2}
         assert "silu(acc) * up, up, acc" in forward
+
+
+def test_layers_of_experts_gate_in_their_gemms_in_both_passes(winning, launches):
+    def layers(x, gate_up, down, weights):
+        for _ in range(2):
+            x = autogemm.experts(x, gate_up, down, indices, weights)
+        return x
+
+    def step(function, tokens):
+        shapes = (tokens, 16), (3, 48, 16), (3, 16, 24), (tokens, 2)
+        leaves = [(x / 2).bfloat16().requires_grad_() for x in tensors(*shapes)]
+        return torch.cat([x.float().flatten() for x in torch.autograd.grad(function(*leaves).sum(), leaves)])
+
+    winning(contest.FUSED)
+    compiled, indices = torch.compile(layers, backend=compile_graph), torch.arange(18).view(9, 2) % 5 - 1
+    result, code = run_and_get_code(step, compiled, 9)
+    assert [sum("joined" in call for call in calls_in(each)) for each in code] == [2, 2]
+    assert sum(problem.top and len(problem.expression.outputs) > 1 for problem in launches) >= 4
+    assert (result - (expected := step(layers, 9))).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.parametrize("winner", [in_context._USUAL, contest.UNFUSED])

@@ -72,6 +72,16 @@ def test_q_k_and_v_are_one_gemm_that_rotates_the_first_two(rope, swap, norm, dty
     assert f"swap_{swap}" in problem.epilogue and ("head_mean" in problem.epilogue) == norm
 
 
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_it_follows_an_adapter_in_its_base_layers_loop(is_kept):
+    def function(x, wq, wk, wv, gain, angles):
+        q = F.linear(x, wq) + F.linear(F.linear(x, wk[:2]), wq[:, :2]) * 0.5
+        return as_transformers(heads(q), angles), *[q] * is_kept
+
+    (problem,) = rotated(function)
+    assert (problem.low_rank, len(problem.expression.outputs)) == (2, 1 + is_kept)
+
+
 def test_no_nan_of_v_reaches_another_column():
     given = X, WQ, WK, WV.index_fill(0, torch.tensor(3), math.nan), GAIN, ANGLES
     module, _ = fused(function := attention(as_transformers, rms), *given, extended=True)

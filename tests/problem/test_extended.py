@@ -30,7 +30,7 @@ def test_it_reads_back_and_its_tensors_pose_it(kind):
 
 def test_a_table_of_workloads_holds_them(tmp_path):
     problems = [Problem(3, 128, 8, **keywords) for keywords in EXTENDED.values()]
-    columns = "m", "n", "k", "op", "dtype", "layout", "epilogue"
+    columns = "m", "n", "k", "op", "dtype", "layout", "epilogue", "batch", "top", "low_rank"
     with (path := tmp_path / "table.csv").open("w") as file:
         csv.writer(file).writerows([columns, *([getattr(x, name) for name in columns] for x in problems)])
     assert list(read(path).counts) == problems

@@ -13,6 +13,8 @@ EXTENDED = {
         "epilogue": "(acc + full0) * row1, acc + full0, row_sum((acc + full0) * (acc + full0))"
     },
     "both-sums": {"epilogue": "acc, row_sum(exp(acc / 4)), fp32(acc), col_sum(acc + s0)"},
+    "routed-keeping-both": {"op": "grouped_mm", "batch": 3, "top": 2, "epilogue": "silu(acc) * up, acc, up"},
+    "rope-low-rank": {"low_rank": 8, "epilogue": ROPE.format("(acc + row2)", 32)},
     "rope": {"epilogue": ROPE.format("acc", 64)},
     "rope-pairs": {"epilogue": "acc * head0_fp32[32] + swap_pairs(acc) * head1_fp32[32]"},
     "pairs": {"epilogue": "silu(acc) * swap_pairs(acc + row0)"},

@@ -18,8 +18,8 @@ loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLo
 team       how consumers share tiles: Cooperative, PingPong
 main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8
 epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
-           expression through `EpilogueArguments::apply`. Only the first takes an extended one: with heads,
-           sums, or more or unlike outputs. Sums end in a second launch.
+           expression through `EpilogueArguments::apply`. Only the first takes heads, sums or unlike
+           outputs, and the last takes no more than two. Sums end in a second launch.
 
 The templates in templates/hopper/ pick the types, and write what C++ cannot: the MMA's list of registers, the
 epilogue's expression and a format's decoding. So a new part is a header and a line in a template. A profiler
@@ -64,8 +64,8 @@ class HopperFamily(Family):
         HALF | GENERAL | {"packed weights", "parts"},
         HALF | FUSIONS | {"norm", "packed weights", "parts", "strided"},
         HALF | GENERAL | {"grouped", "routed", "groups along K", "packed weights"},
-        HALF | EXTENDED,
-        HALF | LOW_RANK,
+        HALF | EXTENDED | LOW_RANK,
+        HALF | FUSIONS | {"more outputs", "grouped", "routed", "strided"},
         BLOCK_SCALES | GENERAL | {"e4m3", "e5m2", "row scales", "grouped"},
         EIGHT_BIT_LAYERS,
     )

@@ -238,5 +238,5 @@ def _sides(gemm: Specialization) -> list[bool]:
     if signature.norm:
         return []
     may_swap = signature.out.dtype in dtypes.HALF and signature.a.dtype != "int8" and not signature.along_k
-    may_swap &= not signature.expression.is_extended
+    may_swap &= not signature.expression.needs_one_matrix
     return [False] * (not gemm.is_packed and not signature.top) + [True] * may_swap

@@ -21,6 +21,7 @@ from autogemm.families.base import (
     BLOCK_SCALES,
     EIGHT_BIT_LAYERS,
     EXTENDED,
+    FUSIONS,
     GENERAL,
     HALF,
     LOW_RANK,
@@ -41,8 +42,8 @@ class TritonFamily(Family):
     supports = (
         TENSOR_CORE_TYPES | GENERAL | {"fp32", "parts", "grouped"},
         HALF | GENERAL | {"packed weights", "parts", "grouped", "routed", "groups along K"},
-        HALF | EXTENDED | {"fp32", "tf32"},
-        HALF | LOW_RANK | {"fp32"},
+        HALF | EXTENDED | LOW_RANK | {"fp32", "tf32"},
+        HALF | FUSIONS | {"more outputs", "grouped", "routed", "strided"},
         EIGHT_BIT_LAYERS | {"packed weights", "packed weights by 8 bits"},
         BLOCK_SCALES | GENERAL | {"e4m3", "grouped", "routed"},
     )

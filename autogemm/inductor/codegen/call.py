@@ -37,6 +37,11 @@ class Call:
     scalars: tuple[float, ...] = ()
     order: LaunchOrder | None = None
     race: str = ""  # for a fusion: what its times are stored as, beside those of the code that it replaces
+    is_joined: bool = False  # the last two outputs come as one tensor, of which they are the halves
+
+    @property
+    def is_extended(self) -> bool:
+        return self.is_joined or self.problem.expression.is_extended
 
     @property
     def job(self) -> Span:
@@ -67,6 +72,7 @@ class Call:
             "scalars": self.scalars,
             "order": self.order,
             "race": self.race,
+            "joined": self.is_joined,
         }
         return json.dumps({**{name: value for name, value in fields.items() if value}, "format": FORMAT})
 
@@ -77,8 +83,12 @@ class Call:
             raise CacheError("a graph in Inductor's cache is from a later autogemm; clear that cache")
         fields = migrations.graph_call(fields)
         dynamic, scalars = (tuple(fields.pop(name, ())) for name in ("dynamic", "scalars"))
-        order, race = fields.pop("order", None), fields.pop("race", "")
-        return cls(Problem.from_json(fields), dynamic or None, scalars, order, race)
+        order, race, is_joined = (
+            fields.pop("order", None),
+            fields.pop("race", ""),
+            fields.pop("joined", False),
+        )
+        return cls(Problem.from_json(fields), dynamic or None, scalars, order, race, is_joined)
 
 
 class Runner:
@@ -123,6 +133,24 @@ class Runner:
         self.on_torch(given[: self._arguments], (out, *given[self._arguments :]))
 
 
+class _JoinedRunner(Runner):
+    def first(self, given: tuple[Tensor, ...], out: Tensor, repeats: int) -> Repeat:
+        first = super().first
+        return self._halving(self._halving(lambda *its, out: first(its, out, repeats))(*given, out=out))  # type: ignore[arg-type]
+
+    def _halving(self, function: Repeat) -> Repeat:
+        def call(*given: Tensor, out: Tensor) -> object:
+            first, *others = halved((out, *given[self._arguments :]))
+            return function(*given[: self._arguments], *others, out=first)
+
+        return call
+
+
+def halved(outs: Sequence[Tensor]) -> list[Tensor]:
+    """The outputs of a joined call, as its kernel has them."""
+    return [*outs[:-1], *outs[-1].chunk(2, -1)]
+
+
 _runners: dict[str, Runner] = {}
 
 
@@ -145,5 +173,6 @@ def _first_call(text: str, where: torch.device) -> Runner:
         awaited.tune_missing(call.to_tune(device), device, settings.budget(), hurries=tuning.hurries())
         with or_torch("use the cache"):
             gain = races.gain(device.model, call.race) if call.race else 0
-    _runners[text] = Runner(call, on_demand.for_graph(bool(call.race), is_static=not call.dynamic), gain)
+    tuner = on_demand.for_graph(bool(call.race), is_static=not call.dynamic)
+    _runners[text] = (_JoinedRunner if call.is_joined else Runner)(call, tuner, gain)
     return _runners[text]

@@ -13,7 +13,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import is_fake
 
 from autogemm.inductor import values
-from autogemm.inductor.codegen.call import Call, Runner
+from autogemm.inductor.codegen.call import Call, Runner, halved
 from autogemm.runtime.dispatch import LaunchOrder
 from autogemm.runtime.operands import new_outputs
 
@@ -103,8 +103,10 @@ def planned_gemm(tensors: Sequence[Tensor], gemm: str) -> list[Tensor]:
     """What our pass leaves in a graph for a GEMM that it has taken. `gemm` is the text of its Call."""
     call = Call.parse(gemm)
     outs = new_outputs(call.problem.signature, tensors)
+    if call.is_joined:
+        outs[-2:] = [outs[-1].new_empty(*outs[-1].shape[:-1], 2 * outs[-1].shape[-1])]
     if not is_fake(outs[0]):
-        Runner(call)(tensors, outs)
+        Runner(call)(tensors, halved(outs) if call.is_joined else outs)
     return outs
 
 

@@ -11,7 +11,7 @@ from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, call
-from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
+from autogemm.epilogue.expression import MAX_INPUTS
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import pointwise, sites
 from autogemm.inductor.graph.activations import recognise
@@ -70,6 +70,7 @@ class Chain:
     nodes: frozenset[Node]
     has_own_kernel: bool  # unfused; if not, Inductor folds the chain into a kernel that stays
     saved_bytes: int  # for each element, of the traffic of whichever kernel that is
+    is_joined: bool = False  # as in a Call
 
 
 class Reader(enum.Flag):
@@ -113,16 +114,10 @@ class Uses:
 
 
 class Tracer:
-    """Grows one chain, from acc or from acc and up. `taken` are the nodes of other fusions.
+    """Grows one chain, from acc or from acc and up. `taken` are the nodes of other fusions."""
 
-    An `extended` one may have more than two outputs, some of them in fp32.
-    """
-
-    def __init__(
-        self, seeds: Sequence[Seed], order: Order, uses: Uses, taken: Collection[Node], extended: bool = False
-    ) -> None:
+    def __init__(self, seeds: Sequence[Seed], order: Order, uses: Uses, taken: Collection[Node]) -> None:
         self._site, self._order, self._uses, self._taken = seeds[0].site, order, uses, taken
-        self._extended = extended
         self._leading = [hint(size) for size in value(self._site.node).shape[:-2]]
         self._inputs: dict[Value, Input] = {}
         self._helpers: dict[Node, Step | None] = {}  # all that were tried for the newest step
@@ -146,45 +141,19 @@ class Tracer:
     def chains(self) -> Iterator[Chain]:
         """Those that end after each further node. `best` chooses among them."""
         place = self._order.__getitem__
-        pending = sorted({user for node in self._steps for user in _followed(node)}, key=place)
+        pending = sorted({user for node in self._steps for user in followed(node)}, key=place)
         while pending and len(self._steps) < _MOST_STEPS:
             node = pending.pop(0)
             try:
                 self._steps[node] = self._follow(node)
             except NotExpressible:
                 continue
-            pending = sorted({*pending, *_followed(node)}, key=place)
+            pending = sorted({*pending, *followed(node)}, key=place)
             if (chain := self._cut()) and chain.epilogue.outputs[0].nodes >= {*self._accumulators}:
                 yield chain
 
-    def with_sums(self, chain: Chain | None) -> Chain | None:
-        """Once `chains` has ended: one of them, or the bare product, with the column sums that were met.
-
-        The gradients of a bias and of a norm's weight are such sums. Each would read its terms once more.
-        """
-        if chain is None and len(self._seeds) == 1:
-            (seed,) = self._seeds
-            bare = Epilogue((self._steps[seed].expression,))
-            chain = Chain(bare, (), self._site.out_dtype, {seed: Placement()}, frozenset([seed]), False, 0)
-        found = chain
-        for source, step in self._steps.items():
-            for node in (
-                user for user in _followed(source) if _sums_columns(user) and user not in self._taken
-            ):
-                if not found or len(found.epilogue.outputs) == MAX_OUTPUTS:
-                    break
-                epilogue = Epilogue((*found.epilogue.outputs, call("col_sum", step.expression)))
-                shape = [int(hint(size)) for size in value(node).shape]
-                results = {
-                    **found.results,
-                    node: Placement(len(epilogue.outputs) - 1, shape, dtype=value(node).dtype),
-                }
-                nodes = found.nodes | {node} | leading_to(source, self._steps)
-                if len(epilogue.inputs) <= MAX_INPUTS:
-                    found = replace(
-                        found, epilogue=epilogue, inputs=tuple(self._inputs), results=results, nodes=nodes
-                    )
-        return found if found and found.epilogue.has_sums else None
+    def best(self) -> Chain | None:
+        return best(self.chains())
 
     def _follow(self, node: Node) -> Step:
         if node in self._taken or node in self._steps or not has_hints(node):
@@ -242,7 +211,7 @@ class Tracer:
             self._helpers[x] = self._recomputed(x, user)
         if step := self._helpers.get(x):
             return step
-        if kind == "full" and (not meta_of(x).is_contiguous() or x in self._uses.for_one_user):
+        if kind == "full" and (not self._can_read(x) or x in self._uses.for_one_user):
             raise NotExpressible
         width = hint(value(user).shape[-1])
         shape = {"one": (), "row": (-1,), "col": (-1, 1), "full": (*self._leading, -1, width)}[kind]
@@ -283,15 +252,12 @@ class Tracer:
 
     def _cut(self) -> Chain | None:
         """The chain as it is now, if one kernel can give all that the rest of the graph needs of it."""
-        steps, seeds = self._steps, self._seeds
-        used = [x for x in steps if len(x.users) > _MOST_USERS or not x.users.keys() <= steps.keys()]
+        steps, seeds, used = self._steps, self._seeds, self._used()
         tensors = sorted({steps[node].tensor for node in used}, key=lambda node: -self._order[node])
         types = {value(node).dtype for node in tensors}
         operand_dtype = value(self._site.a).dtype
         fuses_nothing = set(tensors) <= {steps[x].tensor for x in seeds}
-        if fuses_nothing or len(tensors) > (MAX_OUTPUTS if self._extended else 2):
-            return None
-        if len(types) > (1 + (self._extended and torch.float32 in types)):
+        if fuses_nothing or not self._has_room(tensors, types):
             return None
         if operand_dtype.itemsize > 1 and not types <= {operand_dtype, torch.float32}:
             return None
@@ -321,6 +287,17 @@ class Tracer:
             node: Placement(places[tensors.index(steps[node].tensor)], steps[node].shape) for node in used
         }
         return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+
+    def _used(self) -> list[Node]:
+        """By the rest of the graph."""
+        steps = self._steps
+        return [x for x in steps if len(x.users) > _MOST_USERS or not x.users.keys() <= steps.keys()]
+
+    def _has_room(self, tensors: Sequence[Node], types: Collection[torch.dtype]) -> bool:
+        return len(tensors) <= 2 and len(types) == 1
+
+    def _can_read(self, matrix: Node) -> bool:
+        return meta_of(matrix).is_contiguous()
 
     def _is_made_on_the_way(self, x: Node, chain: Collection[Node]) -> bool:
         """Whether the unfused chain's kernel would compute this input itself, even if it also stores it.
@@ -356,7 +333,7 @@ def best(chains: Iterable[Chain]) -> Chain | None:
     return found
 
 
-def _followed(node: Node) -> Collection[Node]:
+def followed(node: Node) -> Collection[Node]:
     return node.users if len(node.users) <= _MOST_USERS else ()
 
 
@@ -374,14 +351,6 @@ def leading_to(end: Node, among: Collection[Node]) -> frozenset[Node]:
     for node in found:
         found += [x for x in node.all_input_nodes if x in among and x not in found]
     return frozenset(found)
-
-
-def _sums_columns(node: Node) -> bool:
-    """Whether it is a sum of floats over every dimension but the last."""
-    if node.target is not aten.sum.dim_IntList or not has_hints(node) or not pointwise.is_float(node):
-        return False
-    rank, dims = value(node.all_input_nodes[0]).dim(), node.args[1]
-    return rank > 1 and sorted(dim % rank for dim in dims or ()) == list(range(rank - 1))  # type: ignore[union-attr]
 
 
 def is_view(node: Node) -> bool:

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Apply, Epilogue, Expr
+from autogemm.epilogue.operations import vanishes
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
 from autogemm.inductor.graph import low_rank, rope, rotating
-from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, is_view, tidy
+from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, followed, is_view, tidy
+from autogemm.inductor.graph.extended import ExtendedTracer, KeepingTracer
 from autogemm.inductor.graph.sites import READERS, Placement, Site
 from autogemm.inductor.values import (
     CAST,
@@ -63,7 +65,7 @@ class Fusion:
 class Finder:
     """No two of its fusions share a node. `is_promising` passes over those that are not worth tuning.
 
-    `extended` adds those with RoPE, sums, or more or unlike outputs.
+    `extended` adds those with RoPE, sums, or more, unlike or joined outputs, and those of routed GEMMs.
 
     It takes linear time: each GEMM looks at a bounded part of the graph, and at tables that are made once.
     """
@@ -80,7 +82,7 @@ class Finder:
         self._uses = Uses(self._order)
         self._bound_to_strides = _bound_to_strides(self._order)
         self._mutations = [place for node, place in self._order.items() if mutates(node)]
-        self._products = [site for site in products if site.takes_an_epilogue]
+        self._products = [x for x in products if x.takes_an_epilogue and (extended or not x.signature.top)]
         self._product_nodes = {site.node for site in self._products}
         self._is_promising = is_promising
         self._taken: set[Node] = set()
@@ -111,7 +113,8 @@ class Finder:
     def _adapted(self) -> Iterator[Fusion | None]:
         for sites in low_rank.pairs(list(filter(_is_linear, self._products))):
             if self._taken.isdisjoint(site.node for site in sites):
-                yield (fusion := self._with_adapter(*sites))
+                fusion = self._with_adapter(*sites)
+                yield (fusion := fusion and (self._then_rotated(fusion) or fusion))
                 if fusion and fusion.nodes <= self._taken:  # the next layer of a sum may read this one's
                     self._uses.for_one_user -= fusion.nodes
 
@@ -134,14 +137,6 @@ class Finder:
         read = map(unshaped, sources([chain.inputs[x.index] for x in chain.epilogue.inputs]))
         return self._product_nodes.intersection(read)
 
-    def _best_chain(self, seeds: Sequence[Seed]) -> Chain | None:
-        is_matrix = value(seeds[0].node).dim() == 2 or seeds[0].shape is not None
-        extended = self._extended and is_matrix and not seeds[0].site.signature.grouped
-        tracer = Tracer(seeds, self._order, self._uses, self._taken, extended)
-        chain = best(tracer.chains())
-        chain = (extended and tracer.with_sums(chain)) or chain
-        return chain and tidy(chain)
-
     def _rotated(self) -> Iterator[Fusion | None]:
         """q, k and v side by side where they may lie so, and otherwise q and k each alone."""
         for group in self._sharing_an_input() if self._extended else ():
@@ -154,8 +149,20 @@ class Finder:
                 site = parts[0].beside(parts[1:], is_gated=False)
                 yield fusion_of(site, rotating.chain(site, parts, [*rotations.values()]), parts)
             for site, rotation in zip(rotated, rotations.values(), strict=True):
-                if rotation.keeps_its_strides or rotation.end not in self._bound_to_strides:
+                if self._may_stand_alone(rotation):
                     yield fusion_of(site, rotating.chain(site, [site], [rotation]), (site,))
+
+    def _then_rotated(self, fusion: Fusion) -> Fusion | None:
+        """With the RoPE that follows its one result."""
+        (node, placement), *others = fusion.results.items()
+        rotation = rope.after(node) if self._extended and not others else None
+        if not (rotation and self._may_stand_alone(rotation)):
+            return None
+        chain = rotating.chain(fusion.site, [fusion.site], [rotation], placement.shape)
+        return fusion_of(fusion.site, chain, fusion.products, list(fusion.nodes))
+
+    def _may_stand_alone(self, rotation: rope.Rotation) -> bool:
+        return rotation.keeps_its_strides or rotation.end not in self._bound_to_strides
 
     def _may_share(self, rotations: Sequence[rope.Rotation], plain: Sequence[Site]) -> bool:
         rule, ends = rotations[0].rule, (*(x.end for x in rotations), *(site.node for site in plain))
@@ -171,7 +178,7 @@ class Finder:
         for site in self._products:
             b = meta_of(site.values["b0"])  # type: ignore[arg-type]
             if _is_linear(site) and site.node not in self._taken:
-                sort = site.signature, b.stride(-2) == 1, site.values.get("offsets")
+                sort = site.signature, b.stride(-2) == 1, site.having("groups")
                 groups[_identity(site.a), sort].append(site)
         return list(groups.values())
 
@@ -185,33 +192,38 @@ class Finder:
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
-        node, path, shape, width = site.node, [site.node], None, site.width
-        while len(node.users) == 1 and (user := next(iter(node.users))).target in RESHAPES:
-            if not same(value(user).shape[-1:], (width,)):
+        path, shape, width = [site.node], None, site.width
+        while not (pieces := _halves(path[-1])):
+            reshapes = [user for user in followed(path[-1]) if user.target in RESHAPES]
+            if len(reshapes) != 1 or not same(value(reshapes[0]).shape[-1:], (width,)):
                 return
-            node, shape = user, [*user.args[1][:-1], width // 2]  # type: ignore[index, misc]
-            path.append(node)
-        splits = {user for user in node.users if isinstance(value(user), list | tuple) and is_view(user)}
-        pieces = [each for user in node.users for each in (user.users if user in splits else [user])]
-        starts = [_start_of_half(piece, node) for piece in pieces]
-        if width % 2 or len(starts) != 2 or set(starts) != {0, width // 2}:
-            return
-        if not self._bound_to_strides.isdisjoint(pieces):  # a half that is kept becomes a tensor of its own
-            return
+            path, shape = path + reshapes, [*reshapes[0].args[1][:-1], width // 2]  # type: ignore[index, misc]
+        path += {piece.all_input_nodes[0] for piece in pieces} - {path[-1]}  # a split
+        # A half that is kept would become a tensor of its own.
+        is_kept = not self._bound_to_strides.isdisjoint(pieces)
+        is_kept |= any(not node.users.keys() <= {*path, *pieces} for node in path)
         halves = [
             Seed(site, half, piece, shape)
-            for piece, start in zip(pieces, starts, strict=True)
-            if start is not None and (half := site.columns(start, start + width // 2))
+            for piece, start in pieces.items()
+            if (half := site.columns(start, start + width // 2))
         ]
-        yield self._chain(halves, (*path, *splits)) if len(halves) == 2 else None
+        if len(halves) == 2 and (self._extended or not is_kept):
+            yield self._chain(halves, path, KeepingTracer if is_kept else None)
 
-    def _chain(self, seeds: Sequence[Seed], between: Sequence[Node] = ()) -> Fusion | None:
+    def _chain(
+        self, seeds: Sequence[Seed], between: Sequence[Node] = (), kind: type[Tracer] | None = None
+    ) -> Fusion | None:
         """One product or two, with the best chain after them. Of two, the activated one becomes the gate."""
-        chain = self._best_chain(seeds)
-        if chain and seeds[1:] and _activated(chain.epilogue) == {UP}:
-            seeds = seeds[::-1]
-            chain = self._best_chain(seeds)
-        if chain is None:
+        is_extended = self._extended and value(seeds[0].site.node).dim() == 2
+        tracer = kind or (ExtendedTracer if is_extended else Tracer)
+
+        def traced(seeds: Sequence[Seed]) -> Chain | None:
+            return (chain := tracer(seeds, self._order, self._uses, self._taken).best()) and tidy(chain)
+
+        if (chain := traced(seeds)) and seeds[1:] and _activated(chain.epilogue) == {UP}:
+            chain = traced(seeds := seeds[::-1])
+        # The rows of a routed GEMM that no B has are zeros, which pass the epilogue by.
+        if chain is None or (seeds[0].site.signature.top and not all(map(vanishes, chain.epilogue.outputs))):
             return None
         site = seeds[0].site.beside([seeds[1].site], is_gated=True) if seeds[1:] else seeds[0].site
         return fusion_of(site, chain, tuple({x.site.node: x.whole for x in seeds}.values()), between)
@@ -239,6 +251,7 @@ def fusion_of(
 ) -> Fusion | None:
     try:
         site = site.with_epilogue(chain.epilogue, chain.inputs, chain.out_dtype)
+        site = replace(site, is_joined=chain.is_joined)
         call = site.call()
     except InputError:  # a dtype that we lack, or more than a kernel's arguments can hold
         return None
@@ -270,6 +283,14 @@ def _identity(node: Node) -> Hashable:
         path.append((str(tuple(value(node).shape)), value(node).dtype))
         node = node.all_input_nodes[0]
     return node, *path
+
+
+def _halves(whole: Node) -> dict[Node, int]:
+    """The two views that cut its columns in two, each with its first column; or else none."""
+    splits = {user for user in followed(whole) if isinstance(value(user), list | tuple) and is_view(user)}
+    pieces = (each for user in followed(whole) for each in (user.users if user in splits else [user]))
+    starts = {piece: start for piece in pieces if (start := _start_of_half(piece, whole)) is not None}
+    return starts if sorted(starts.values()) == [0, meta_of(whole).shape[-1] / 2] else {}
 
 
 def _start_of_half(piece: Node, whole: Node) -> int | None:

@@ -6,6 +6,7 @@ read as sums of such terms, and their factors become the two tables.
 """
 
 import contextlib
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -54,6 +55,7 @@ class Rule(NamedTuple):
 class Rotation:
     rule: Rule
     weight: Node | None  # of the norm
+    start: Node
     end: Node
     placement: Placement  # of the end, in its projection's output
     nodes: frozenset[Node]
@@ -100,12 +102,16 @@ def _ending_at(end: Node, by_pairs: bool, product: Node, derived: set[Node]) -> 
         raise Mismatch
     placement, norm = _heads_of(first[0].source, product)
     own, other = (_table(x, by_pairs, head, placement) for x in zip(first, second[::-1], strict=True))
-    if not all(same(resolve(x, value).shape, (value(product).shape[0], head)) for x in (own, other)):
+    if not all(
+        same(resolve(x, value).shape, (math.prod(value(product).shape[:-1]), head)) for x in (own, other)
+    ):
         raise Mismatch
     while len(end.users) == 1 and (user := next(iter(end.users))).target is CAST and pointwise.is_float(user):
         end = user
     rule = Rule(head, by_pairs, (own, other), norm.eps if norm else None, value(end).dtype)
-    return Rotation(rule, norm.factors[0] if norm else None, end, placement, leading_to(end, derived))
+    return Rotation(
+        rule, norm.factors[0] if norm else None, product, end, placement, leading_to(end, derived)
+    )
 
 
 class _Reader:
@@ -192,8 +198,8 @@ def _heads_of(source: Node, product: Node) -> tuple[Placement, norms.Norm | None
         else:
             raise Mismatch
     shape, sizes = value(node).shape, node.args[1]
-    is_cut = len(shape) == rank and same((shape[-2] * head, shape[-1]), (value(product).shape[1], head))
-    if not (is_cut and unshaped(node) is product) or (norm and norm.factors[1:]):
+    is_cut = len(shape) == rank and same((shape[-2] * head, shape[-1]), (value(product).shape[-1], head))
+    if not (is_cut and unshaped(node) is unshaped(product)) or (norm and norm.factors[1:]):
         raise Mismatch
     return Placement(0, sizes, order=order), norm  # type: ignore[arg-type]
 

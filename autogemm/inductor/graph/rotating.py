@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 from autogemm.epilogue import Expr, Input, Width, call
 from autogemm.inductor.graph.chains import Chain, laid_out
@@ -10,8 +11,13 @@ from autogemm.inductor.graph.sites import Placement, Site
 from autogemm.inductor.values import Lazy, Table, Value, aten
 
 
-def chain(site: Site, parts: Sequence[Site], rotations: Sequence[Rotation]) -> Chain:
-    """For `parts` that lie side by side in `site`. The first have `rotations`, and the others stay."""
+def chain(
+    site: Site, parts: Sequence[Site], rotations: Sequence[Rotation], shape: Sequence[Any] | None = None
+) -> Chain:
+    """For `parts` that lie side by side in `site`. The first have `rotations`, and the others stay.
+
+    `shape` is that of a rotation's start, where it is not the product's own.
+    """
     rule, inputs = rotations[0].rule, list(site.having("input"))
     rotated, rest = (
         sum(x.width for x in some) for some in (parts[: len(rotations)], parts[len(rotations) :])
@@ -36,7 +42,7 @@ def chain(site: Site, parts: Sequence[Site], rotations: Sequence[Rotation]) -> C
 
     keeps = rotations[0].keeps_its_product
     epilogue, dtype, places = laid_out([(x, rule.dtype), *[(product, site.out_dtype)] * keeps])
-    results = {site.node: Placement(places[1])} if keeps else {}
+    results = {rotations[0].start: Placement(places[1], shape)} if keeps else {}
     edges = itertools.pairwise(itertools.accumulate((part.width for part in parts), initial=0))
     for (part, rotation), columns in zip(itertools.zip_longest(parts, rotations), edges, strict=True):
         node, placement = (rotation.end, rotation.placement) if rotation else (part.node, Placement())

@@ -92,7 +92,12 @@ def _up_to(x: Node, makers: Mapping[Node, Fusion], order: Order, uses: Uses) -> 
 def _measuring(before: Fusion, norm: norms.Norm, after: Sequence[Site]) -> Fusion:
     """The GEMMs after it get its first output in place of their A, which no other node reads."""
     site, a = before.site, value(after[0].a)
-    if not site.takes_an_epilogue or value(site.a).dim() != 2 or not same(value(site.a).shape[0], a.shape[0]):
+    if (
+        not site.takes_an_epilogue
+        or site.signature.grouped
+        or value(site.a).dim() != 2
+        or not same(value(site.a).shape[0], a.shape[0])
+    ):
         raise norms.Mismatch
     (x,), inputs = site.signature.expression.outputs, site.having("input")
     outputs = [(x * Input("row", len(inputs)), a.dtype)]

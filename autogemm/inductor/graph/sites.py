@@ -70,6 +70,7 @@ class Site:
     signature: Signature  # open, but for the output's dtype
     values: Mapping[str, Value]  # by slot
     scalars: tuple[float, ...] = ()
+    is_joined: bool = False  # as in a Call
 
     @property
     def a(self) -> Node:
@@ -102,8 +103,7 @@ class Site:
     def takes_an_epilogue(self) -> bool:
         """Not so a product in int8 or fp8, which has wrapped or rounded where its accumulator would not."""
         holds_accumulator, signature = self.out_dtype.itemsize > 1, self.signature
-        # A routed GEMM's zeros would pass an epilogue by, and a chain knows no vector for each group.
-        has_one_b = not (signature.top or signature.along_k or (signature.grouped and signature.epilogue))
+        has_one_b = not (signature.along_k or (signature.grouped and signature.epilogue))  # as a chain knows
         can_race = value(self.a).dtype != torch.float4_e2m1fn_x2  # a race makes its tensors by casting
         return (
             holds_accumulator
@@ -158,7 +158,9 @@ class Site:
         if problem is None:
             return None
         varying = _varying(self)
-        return Call(problem, _bounds(problem, *varying) if varying else None, self.scalars)
+        return Call(
+            problem, _bounds(problem, *varying) if varying else None, self.scalars, is_joined=self.is_joined
+        )
 
 
 def read(node: Node) -> Site | None:
@@ -276,7 +278,9 @@ def of_fused(node: Node) -> Site:
     tensors, text = cast(tuple[Sequence[Node], str], node.args)
     call = Call.parse(text)
     signature = call.problem.signature
-    return Site(node, signature, dict(zip(signature.slots, tensors, strict=False)), call.scalars)
+    return Site(
+        node, signature, dict(zip(signature.slots, tensors, strict=False)), call.scalars, call.is_joined
+    )
 
 
 READERS: dict[Any, Callable[[Node, Given], Site | None]] = {

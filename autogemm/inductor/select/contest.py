@@ -42,7 +42,7 @@ def is_promising(fusion: Fusion, device: Device) -> bool:
     problem = fusion.call.problem
     if not can_repay(problem, device):
         return False
-    if problem.expression.is_extended:  # no kernel for few rows takes one
+    if fusion.call.is_extended:  # no kernel for few rows takes one
         return is_near_torch(problem) and families.any_supports(problem.signature, device.kind)
     enough_us = _WORTH_TUNING * least_us(problem, device)
     if problem.low_rank:  # no kernel for few rows takes one

@@ -46,9 +46,10 @@ class RandomTensors:
 
     def _buffer(self, meta: Tensor) -> Tensor:
         count, problem = meta.untyped_storage().nbytes() // meta.element_size(), self._problem
-        if problem.signature.grouped and meta.dtype == torch.int32 and meta.dim() == 1:
-            if count != problem.batch:
-                raise ValueError("the offsets are part of a larger tensor")
+        is_vector = meta.dim() == 1 or (problem.top and count == problem.m)
+        if problem.signature.grouped and meta.dtype == torch.int32 and is_vector:
+            if count != (problem.m if problem.top else problem.batch):
+                raise ValueError("the offsets or indices are part of a larger tensor")
             return samples.grouping(problem, self.where, skew=0.5).flatten()
         drawn = meta.dtype if meta.is_floating_point() and meta.element_size() > 1 else torch.bfloat16
         numbers = torch.randn(count, generator=self._random, device=self.where, dtype=drawn)
