@@ -67,6 +67,28 @@ def test_each_side_of_a_race_is_compiled_with_the_code_around_it(fastest):
     assert [[*times] for times in races] == [[contest.FUSED, contest.UNFUSED, in_context._USUAL]]
 
 
+def test_a_product_that_is_only_summed_still_has_a_place_to_go(winning):
+    winning(contest.FUSED)
+    assert counted(check(lambda x, weight: (x @ weight).sum(0), *tensors((9, 16), (16, 16)))) == {
+        "col_sum": 1
+    }
+
+
+def test_a_frozen_compile_takes_those_that_have_won_and_a_recording_one_asks_for_no_other(
+    winning, monkeypatch
+):
+    def compiled_in(mode):
+        monkeypatch.setenv("AUTOGEMM_MODE", mode)
+        asked.clear()
+        return counted(check(with_its_sum, *tensors((9, 8), (8, 12), (9, 12))))
+
+    races, asked = winning(contest.FUSED), []
+    monkeypatch.setattr(awaited, "tune_missing", lambda jobs, *_, **__: asked.extend(jobs) or True)
+    assert not compiled_in("record") and not any(job.problem.expression.is_extended for job in asked)
+    assert compiled_in("tune") == compiled_in("frozen") == {"col_sum": 1}
+    assert len(races) == 1
+
+
 def test_a_prefill_has_no_kernel_for_rope_or_for_a_norm_between_gemms(winning):
     races = winning(contest.FUSED)
     model, stock = pair("qwen3", layers=2)

@@ -82,6 +82,22 @@ def test_it_follows_an_adapter_in_its_base_layers_loop(is_kept):
     assert (problem.low_rank, len(problem.expression.outputs)) == (2, 1 + is_kept)
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        lambda x: x[0, :, None],
+        lambda x: x[:1, :, None],
+        lambda x: x[0].T.contiguous().as_strided((LENGTH, 1, HEAD), (HEAD, HEAD, 1)),
+    ],
+)
+def test_a_table_may_be_any_view_and_the_batch_unnamed(table):
+    def function(x, wq, wk, wv, gain, angles):
+        q = F.linear(x, wq).view(-1, LENGTH, 4, HEAD)
+        return q * table(angles) + turned(q, slice(8, None), slice(8)) * table(angles.sin())
+
+    assert rotated(function)
+
+
 def test_no_nan_of_v_reaches_another_column():
     given = X, WQ, WK, WV.index_fill(0, torch.tensor(3), math.nan), GAIN, ANGLES
     module, _ = fused(function := attention(as_transformers, rms), *given, extended=True)

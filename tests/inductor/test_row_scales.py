@@ -17,7 +17,7 @@ def rms(x, gain):
     return gain * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
-def shared_out(function, dtype=torch.float32, first_fused=False, residual=RESIDUAL):
+def shared_out(function, dtype=torch.float32, first_fused=False, residual=RESIDUAL, leaves_a_scale=False):
     """The epilogues, having checked the values."""
     given = [(x / 2).to(dtype) for x in (X, residual, BEFORE, GAIN, GATE, UP)]
     module = trace(function, *given)
@@ -26,7 +26,7 @@ def shared_out(function, dtype=torch.float32, first_fused=False, residual=RESIDU
     found = [x for each in row_scales.find(module.graph, passes._sites(module.graph, X.device)) for x in each]
     apply(module, found)
     module.recompile()
-    assert not found or "rsqrt.default" not in module.code or function.__name__ == "keeping_the_scale"
+    assert not found or "rsqrt.default" not in module.code or leaves_a_scale
     tolerance = 1e-4 if dtype == torch.float32 else 5e-2
     torch.testing.assert_close(module(*given), function(*given), rtol=tolerance, atol=tolerance)
     return [fusion.call.problem.epilogue for fusion in found]
@@ -85,7 +85,7 @@ def test_a_backward_pass_still_gets_each_rows_scale():
         scale = torch.rsqrt(stream.pow(2).mean(-1, keepdim=True) + 1e-6)
         return F.linear(stream * scale * gain, gate), stream, scale
 
-    assert shared_out(keeping_the_scale) == [MEASURING, f"acc * {SCALE}"]
+    assert shared_out(keeping_the_scale, leaves_a_scale=True) == [MEASURING, f"acc * {SCALE}"]
 
 
 @pytest.mark.parametrize(
@@ -102,3 +102,38 @@ def test_a_backward_pass_still_gets_each_rows_scale():
 )
 def test_any_other_use_keeps_the_norm(rest):
     assert not shared_out(lambda x, r, before, gain, w, _: rest(r + F.linear(x, before), gain, w))
+
+
+@pytest.mark.parametrize("combine", [torch.add, torch.mul])
+def test_a_fused_call_that_also_reads_the_normed_rows_in_its_epilogue_gets_them_scaled(combine):
+    def function(x, residual, before, gain, gate, _):
+        normed = rms(residual + F.linear(x, before), gain).flatten(0, 1)
+        return combine(normed, F.linear(normed, gate[:16]).sigmoid())
+
+    assert not shared_out(function, first_fused=True)
+
+
+def test_so_does_one_that_reads_them_as_its_b():
+    def function(x, residual, before, gain, *_):
+        normed = rms(residual + F.linear(x, before), gain).flatten(0, 1)
+        return normed @ normed.reshape(16, 6)
+
+    assert shared_out(function, leaves_a_scale=True)
+
+
+def test_two_norms_whose_weights_follow_from_each_others_gemms_make_no_cycle():
+    def function(x, _, before, __, gate, ___):
+        first, second = F.linear(x, before), F.linear(x.sin(), before)
+        return F.linear(rms(first, second.amax((0, 1))), gate), F.linear(
+            rms(second, first.amax((0, 1))), gate
+        )
+
+    assert len(shared_out(function, leaves_a_scale=True)) == 2
+
+
+def test_a_stream_in_fp16_stays_so():
+    def function(x, _, before, gain, gate, __):
+        stream = F.linear(x.half(), before.half())
+        return stream, F.linear(rms(stream.float(), gain).bfloat16(), gate)
+
+    assert not shared_out(function, torch.bfloat16)

@@ -56,6 +56,9 @@ class ExternCall(ir.ExternKernelOut):
         self.kwargs = {"gemm": str(replace(self._call, order=self._order(wrapper)))}
         if not getattr(config.trace, "provenance_tracking_to_timeline", False):  # it wraps each call by name
             self._join_alike(wrapper)
+        if self.get_name() in V.graph.removed_buffers:  # nothing reads the first output, but it is written
+            V.graph.removed_buffers.remove(self.get_name())
+            wrapper.codegen_allocation(self)
         super().codegen(wrapper)
 
     def _join_alike(self, wrapper: Any) -> None:

@@ -319,6 +319,7 @@ def laid_out(outputs: Sequence[tuple[Expr, torch.dtype]]) -> tuple[Epilogue, tor
     """For values of one dtype, or also of fp32: their epilogue, its dtype, and the place of each in it."""
     order = sorted(range(len(outputs)), key=lambda index: outputs[index][1].itemsize)
     dtype = outputs[order[0]][1]
+    assert all(its in (dtype, torch.float32) for _, its in outputs)
     formed = (x if its == dtype else call("fp32", x) for x, its in map(outputs.__getitem__, order))
     return Epilogue(tuple(formed)), dtype, [order.index(index) for index in range(len(outputs))]
 

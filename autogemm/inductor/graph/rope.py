@@ -6,10 +6,10 @@ read as sums of such terms, and their factors become the two tables.
 """
 
 import contextlib
-import math
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -38,6 +38,10 @@ from autogemm.inductor.values import (
 _MOST_NODES = 48  # from a product to the end of its rotation
 _MOST_DEPTH = 5  # of the steps by which each layer makes its own factors from the model's
 _COPIES = (CAST, aten.clone.default)
+_VIEWS = (  # whose values do not depend on how their source lies in memory
+    *(*RESHAPES, aten.unsqueeze.default, aten.squeeze.dim, aten.expand.default, aten.permute.default),
+    *(aten.slice.Tensor, aten.select.int, aten.split.Tensor),
+)
 _OTHER_STEPS = (aten.cat.default, aten.clone.default, aten.mean.dim, aten.rsqrt.default)
 
 
@@ -101,13 +105,11 @@ def _ending_at(end: Node, by_pairs: bool, product: Node, derived: set[Node]) -> 
     if any(term.source is not first[0].source for term in terms):
         raise Mismatch
     placement, norm = _heads_of(first[0].source, product)
-    own, other = (_table(x, by_pairs, head, placement) for x in zip(first, second[::-1], strict=True))
-    if not all(
-        same(resolve(x, value).shape, (math.prod(value(product).shape[:-1]), head)) for x in (own, other)
-    ):
-        raise Mismatch
+    own, other = (_table(x, by_pairs, shape, placement) for x in zip(first, second[::-1], strict=True))
     while len(end.users) == 1 and (user := next(iter(end.users))).target is CAST and pointwise.is_float(user):
         end = user
+    if len({value(end).dtype, value(product).dtype} - {torch.float32}) > 1:
+        raise Mismatch
     rule = Rule(head, by_pairs, (own, other), norm.eps if norm else None, value(end).dtype)
     return Rotation(
         rule, norm.factors[0] if norm else None, product, end, placement, leading_to(end, derived)
@@ -180,7 +182,7 @@ class _Reader:
         step, apart = (2, 1) if self._by_pairs else (1, self._half[-1])
         halves = [x for x in (0, 1) if same(piece.storage_offset(), outer.storage_offset() + x * apart)]
         is_in_place = _lie_alike(self._half, piece.stride(), (*outer.stride()[:-1], step))
-        if not (halves and is_in_place and same(outer.stride(-1), 1) and whole in self._derived):
+        if not (halves and is_in_place and same(outer.stride(-1), 1) and piece.dtype == outer.dtype):
             raise Mismatch
         return _Term(1, None, _uncopied(whole), halves[0])
 
@@ -197,20 +199,25 @@ def _heads_of(source: Node, product: Node) -> tuple[Placement, norms.Norm | None
             node = norm.x
         else:
             raise Mismatch
-    shape, sizes = value(node).shape, node.args[1]
+    shape, given = value(node).shape, cast(Sequence[Any], node.args[1])
     is_cut = len(shape) == rank and same((shape[-2] * head, shape[-1]), (value(product).shape[-1], head))
     if not (is_cut and unshaped(node) is unshaped(product)) or (norm and norm.factors[1:]):
         raise Mismatch
-    return Placement(0, sizes, order=order), norm  # type: ignore[arg-type]
+    sizes = [int(size) if is_static(size) else arg for size, arg in zip(shape, given, strict=True)]
+    return Placement(0, sizes, order=order), norm
 
 
-def _table(halves: Sequence[_Term], by_pairs: bool, head: int, placement: Placement) -> Table:
-    """From the factor of each half, which must be the same for every head."""
-    order, parts = placement.order, []
+def _table(halves: Sequence[_Term], by_pairs: bool, shape: Sequence[Any], placement: Placement) -> Table:
+    """From the factor of each half of a node of `shape`. It must be the same for every head."""
+    order, head, parts = placement.order, int(shape[-1]), []
     sizes = *(placement.shape or ())[:-2], 1, head // 2
     for sign, factor, _, _ in halves:
-        shape = (1,) * len(order) + tuple(resolve(factor, value).shape) if factor else ()
-        if not shape or not same(shape[order.index(len(order) - 2) - len(order)], 1):
+        own = tuple(resolve(factor, value).shape) if factor else ()
+        padded = (1,) * (len(order) - len(own)) + own
+        # A dynamic size that was given as -1 has no node, so the factor must have it already.
+        unnamed = [dim for dim, source in enumerate(order) if sizes[source] == -1]
+        has_those = all(dim >= len(order) - len(own) and same(padded[dim], shape[dim]) for dim in unnamed)
+        if not (own and has_those and same(padded[order.index(len(order) - 2)], 1)):
             raise Mismatch
         part = Lazy(aten.expand.default, factor, tuple(sizes[dim] for dim in order))
         part = Lazy(aten.permute.default, part, tuple(map(order.index, range(len(order)))))
@@ -223,7 +230,8 @@ def _as_steps(node: Any, depth: int = _MOST_DEPTH) -> Any:
     """Equal for layers that each take the same steps from one table."""
     if not (isinstance(node, Node) and depth):
         return node
-    is_step = is_view(node) or node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_step = node.target in (CAST, *_VIEWS) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_step |= node.target is operator.getitem and is_view(node)
     if not is_step or (node.kwargs and node.target is not aten.clone.default):
         return node
     return Lazy(node.target, *(_as_steps(x, depth - (not is_view(node))) for x in node.args))  # type: ignore[arg-type]

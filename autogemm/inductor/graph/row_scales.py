@@ -4,63 +4,73 @@ A row's scale commutes with a product. So the GEMM before writes its rows times 
 mean of their squares, and each GEMM after scales its own sums. No kernel is left between them.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch.fx import Graph, Node
 
-from autogemm.epilogue import ACC, UP, Input, call
+from autogemm.epilogue import ACC, UP, Epilogue, Input, call
 from autogemm.errors import InputError
 from autogemm.inductor.graph import norms
 from autogemm.inductor.graph.chains import Seed, Tracer, Uses, laid_out, tidy
 from autogemm.inductor.graph.fusions import Fusion, fusion_of, mutates
 from autogemm.inductor.graph.sites import Placement, Site
-from autogemm.inductor.values import CAST, RESHAPES, Lazy, Order, aten, hint, is_static, meta_of, same, value
+from autogemm.inductor.values import (
+    CAST,
+    RESHAPES,
+    Lazy,
+    Order,
+    aten,
+    has_hints,
+    hint,
+    is_static,
+    meta_of,
+    same,
+    sources,
+    value,
+)
 
 _DTYPES = (torch.bfloat16, torch.float32)  # fp16 lacks the range for rows that are not yet scaled
 _MOST_STEPS = 8  # from a product to the residual stream
 
 
-def find(graph: Graph, sites: Sequence[Site]) -> Iterator[list[Fusion]]:
+def find(graph: Graph, sites: Sequence[Site]) -> list[list[Fusion]]:
     """For each norm: the GEMM before it, and then those after. `sites` include calls of ours."""
     readers: defaultdict[Node, list[Site]] = defaultdict(list)
     for site in sites:
         readers[norms.bare(site.a)].append(site)
     found = [(norm, after) for node, after in readers.items() if (norm := _norm_for(node, after))]
     if not found:
-        return
-    order = Order(graph)
-    uses, taken = Uses(order), set[Node]()
-    alone = [Fusion.alone(site, its_call) for site in sites if (its_call := site.call())]
-    makers = {node: fusion for fusion in alone for node in fusion.results}
-    mutations = [place for node, place in order.items() if mutates(node)]
+        return []
+    order, groups, taken = Order(graph), [], set[Node]()
+    uses, mutations = Uses(order), [place for node, place in order.items() if mutates(node)]
+    makers = {node: site for site in sites for node in site.results}
     for norm, after in found:
-        if not (before := _up_to(norm.x, makers, order, uses)):
-            continue
-        if order.may_depend(norm.factors[0], [before.site.node]):
-            continue
-        try:
-            fusions = [_measuring(before, norm, after), *(_scaled(site, norm) for site in after)]
-        except (InputError, norms.Mismatch):
-            continue
-        nodes = {node for fusion in fusions for node in fusion.nodes}
-        first, last = min(map(order.__getitem__, nodes)), max(map(order.__getitem__, nodes))
-        if nodes.isdisjoint(taken) and not any(first < place < last for place in mutations):
-            taken |= nodes
-            yield fusions
+        with contextlib.suppress(InputError, norms.Mismatch):
+            fusions = _shared_out(norm, _up_to(norm.x, makers, order, uses), after)
+            nodes = {node for fusion in fusions for node in fusion.nodes}
+            first, last = min(map(order.__getitem__, nodes)), max(map(order.__getitem__, nodes))
+            if nodes.isdisjoint(taken) and not any(first < place < last for place in mutations):
+                taken |= nodes
+                groups.append(fusions)
+    # The GEMM before now waits for the norm's weight, which may itself follow from such a GEMM.
+    stuck = order.deadlocked({before.site.node: sources(before.site.operands) for before, *_ in groups})
+    return [fusions for fusions in groups if fusions[0].site.node not in stuck]
 
 
 def _norm_for(node: Node, readers: Sequence[Site]) -> norms.Norm | None:
     """The RMSNorm that gives this node, if it is nothing but the A of these GEMMs."""
     for site in readers:
-        a, others = value(site.a), (x for name, x in site.values.items() if name != "a")
-        is_plain = (
-            a.dim() == 2 and a.dtype in _DTYPES and is_static(a.shape[1]) and meta_of(site.a).is_contiguous()
-        )
-        is_alike = a.dtype == value(readers[0].a).dtype and site.a not in others
-        if not (is_plain and is_alike) or site.signature.features & {"grouped", "low rank", "norm"}:
+        a, others = value(site.a), sources([x for name, x in site.values.items() if name != "a"])
+        is_plain = a.dim() == 2 and is_static(a.shape[1]) and meta_of(site.a).is_contiguous()
+        if not (is_plain and a.dtype in _DTYPES and a.dtype == value(readers[0].a).dtype):
+            return None
+        if site.signature.features & {"grouped", "low rank", "norm"} or any(
+            has_hints(x) and norms.bare(x) is node for x in others
+        ):
             return None
     norm = norms.match(node) if _readers_of(node) == {site.node for site in readers} else None
     return norm if norm and len(norm.factors) == 1 else None
@@ -73,47 +83,50 @@ def _readers_of(node: Node) -> set[Node]:
     }
 
 
-def _up_to(x: Node, makers: Mapping[Node, Fusion], order: Order, uses: Uses) -> Fusion | None:
+def _up_to(x: Node, makers: Mapping[Node, Site], order: Order, uses: Uses) -> Fusion:
     """The GEMM that has just `x` as its output, with the steps that lead there."""
-    if x in makers:
-        return makers[x] if len(makers[x].site.signature.having("out")) == 1 else None
     near = {x}
     for _ in range(_MOST_STEPS):
         near |= {each for node in near if node not in makers for each in node.all_input_nodes}
     last = max((node for node in near if node in makers), key=order.__getitem__, default=None)
-    if last is None or last is not (site := makers[last].site).node or not site.takes_an_epilogue:
-        return None
-    for chain in Tracer([Seed(site, site, site.node)], order, uses, ()).chains():
-        if x in chain.results and len(chain.epilogue.outputs) == 1:
-            return fusion_of(site, tidy(chain), (site,))
-    return None
-
-
-def _measuring(before: Fusion, norm: norms.Norm, after: Sequence[Site]) -> Fusion:
-    """The GEMMs after it get its first output in place of their A, which no other node reads."""
-    site, a = before.site, value(after[0].a)
-    if (
-        not site.takes_an_epilogue
-        or site.signature.grouped
-        or value(site.a).dim() != 2
-        or not same(value(site.a).shape[0], a.shape[0])
-    ):
+    site = makers.get(last)  # type: ignore[arg-type]
+    if not (site and site.takes_an_epilogue and len(site.signature.having("out")) == 1):
         raise norms.Mismatch
+    if last is x and (its_call := site.call()):
+        return Fusion.alone(site, its_call)
+    for chain in Tracer([Seed(site, site, site.node)], order, uses, ()).chains() if last is site.node else ():
+        is_just_x = x in chain.results and len(chain.epilogue.outputs) == 1
+        if is_just_x and (fusion := fusion_of(site, tidy(chain), (site,))):
+            return fusion
+    raise norms.Mismatch
+
+
+def _shared_out(norm: norms.Norm, before: Fusion, after: Sequence[Site]) -> list[Fusion]:
+    site, a = before.site, value(after[0].a)
+    has_its_rows = value(site.a).dim() == 2 and same(value(site.a).shape[0], a.shape[0])
+    if not has_its_rows or site.signature.grouped or site.out_dtype not in _DTYPES:
+        raise norms.Mismatch
+    # The rows times the weight are no value of the graph. This stands for them until the fusions are applied.
+    weighted = Graph().placeholder("weighted")
+    weighted.meta["val"] = a
+
     (x,), inputs = site.signature.expression.outputs, site.having("input")
-    outputs = [(x * Input("row", len(inputs)), a.dtype)]
     is_kept = any(_readers_of(node) - before.nodes - norm.nodes for node in before.results)
-    epilogue, dtype, places = laid_out(outputs + [(x, site.out_dtype)] * is_kept)
-    mean = call("row_sum", x * x * (1 / hint(a.shape[1])))
-    epilogue = replace(epilogue, outputs=(*epilogue.outputs, mean))
+    outputs = [(x * Input("row", len(inputs)), a.dtype), *[(x, site.out_dtype)] * is_kept]
+    epilogue, dtype, places = laid_out(outputs)
+    epilogue = Epilogue((*epilogue.outputs, call("row_sum", x * x * (1 / hint(a.shape[1])))))
     results = {node: at._replace(output=places[1]) for node, at in before.results.items() if is_kept}
-    results |= {each.a: Placement(places[0]) for each in after}
-    results[norm.spread] = Placement(len(epilogue.outputs) - 1, _shape_of(norm))
+    results |= {weighted: Placement(places[0]), norm.spread: Placement(len(outputs), _shape_of(norm))}
     site = site.with_epilogue(epilogue, (*inputs, norm.factors[0]), dtype)
-    return _fusion(site, before.products, results, before.nodes | norm.nodes | set(results))
+    nodes = before.nodes | norm.nodes
+    return [
+        _fusion(site, before.products, results, nodes),
+        *(_scaled(each, weighted, norm) for each in after),
+    ]
 
 
 def _shape_of(norm: norms.Norm) -> Sequence[object]:
-    """Of its means. Any dynamic size but one is a node of the graph, which some reshape of the rows has."""
+    """Of its means. If several sizes are dynamic, each must be an input of the graph."""
     shape = value(norm.spread).shape
     sizes = [int(hint(size)) if is_static(size) else -1 for size in shape]
     if sizes.count(-1) < 2:
@@ -124,12 +137,13 @@ def _shape_of(norm: norms.Norm) -> Sequence[object]:
     return [int(hint(size)) if is_static(size) else symbols[str(size)] for size in shape]
 
 
-def _scaled(site: Site, norm: norms.Norm) -> Fusion:
+def _scaled(site: Site, weighted: Node, norm: norms.Norm) -> Fusion:
     inputs = site.having("input")
     scale = call("rsqrt", Input("col", len(inputs)) + norm.eps)
     epilogue = site.signature.expression.rewrite(lambda node: node * scale if node in (ACC, UP) else node)
     means = Lazy(aten.reshape.default, norm.spread, (-1, 1))
-    scaled = site.with_epilogue(epilogue, (*inputs, means), site.out_dtype)
+    scaled = replace(site, values={**site.values, "a": weighted})
+    scaled = scaled.with_epilogue(epilogue, (*inputs, means), site.out_dtype)
     return _fusion(scaled, (site,), site.results, frozenset({site.node, *site.results}))
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, GraphModule, Node
 
+from autogemm import settings
 from autogemm.cache import store
 from autogemm.cache.races import FUSED, UNFUSED, Times
 from autogemm.device import Device
@@ -69,6 +70,8 @@ class Proposal:
 
 def apply_winners(graph: Graph, proposals: Sequence[Proposal], device: Device) -> None:
     """As for any fusion, a dynamic size takes the verdict of the first race."""
+    if settings.mode() != "tune":  # which races nothing, and should record nothing for a race
+        proposals = [x for x in proposals if race.recall(device, x.at_any_size)]
     new = [x for x in proposals if not (x.is_dynamic and race.recall(device, x.at_any_size))]
     tuning.tune_missing([Span.exactly(call.problem) for x in new for call in x.calls], device)
     order, won = values.Order(graph), []
