@@ -76,6 +76,23 @@ def test_a_scale_enlarges_the_weight_or_shrinks_the_rows(scale, scaled):
     assert [name for name, x in fusion.site.values.items() if isinstance(x, Lazy)] == scaled
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scale", "is_fused"),
+    [
+        (torch.bfloat16, lambda given, _: given, True),
+        (torch.float16, lambda given, _: given, False),
+        (torch.float32, lambda _, base: base.mean(), False),
+    ],
+)
+def test_a_scale_that_is_a_tensor_goes_into_the_weight(dtype, scale, is_fused):
+    def function(x, weight, rows, up, given):
+        return (base := F.linear(x, weight)) + F.linear(rows, up) * scale(given, base)
+
+    given = (x.to(dtype) / 4 for x in (X, WEIGHT, X[..., :RANK], UP))
+    fusions = fuse_all(function, *given, torch.tensor(1.5, dtype=torch.float64))
+    assert any(fusion.call.problem.low_rank for fusion in fusions) == is_fused
+
+
 @pytest.mark.parametrize("adapted", [(0, 1, 2), (0, 2), (1,)])
 @pytest.mark.parametrize("adapter_first", [False, True])
 def test_each_layer_of_a_sum_of_gradients_takes_its_own_adapter(adapted, adapter_first):
@@ -123,8 +140,8 @@ def test_a_problem_that_no_layer_poses_is_refused(keywords):
 
 
 @pytest.mark.usefixtures("fresh_compiler", "planted", "interpreted")
-@pytest.mark.parametrize("effort", ["quick", None])
-def test_pefts_model_trains_on_it_where_tuning_is_asked_for(effort, fastest, launches, monkeypatch):
+@pytest.mark.parametrize(("effort", "dynamic"), [("quick", None), ("quick", True), (None, None)])
+def test_pefts_model_trains_on_it_where_tuning_is_asked_for(effort, dynamic, fastest, launches, monkeypatch):
     if effort:
         monkeypatch.setenv("AUTOGEMM_EFFORT", effort)
     monkeypatch.setattr(cost, "_FEW_ROWS", 4)
@@ -134,7 +151,7 @@ def test_pefts_model_trains_on_it_where_tuning_is_asked_for(effort, fastest, lau
     mlp = tiny_models.build(num_hidden_layers=1, head_dim=8, **sizes).model.layers[0].mlp
     adapters = peft.LoraConfig(r=RANK, target_modules=r"\w+_proj", init_lora_weights=False)
     stock = peft.inject_adapter_in_model(adapters, mlp)
-    model = torch.compile(copy.deepcopy(stock), backend=compile_graph)
+    model = torch.compile(copy.deepcopy(stock), backend=compile_graph, dynamic=dynamic)
 
     def step(model, length):
         (x,) = tensors((2, length, 16), requires_grad=True)

@@ -72,6 +72,62 @@ def test_q_k_and_v_are_one_gemm_that_rotates_the_first_two(rope, swap, norm, dty
     assert f"swap_{swap}" in problem.epilogue and ("head_mean" in problem.epilogue) == norm
 
 
+def merged(rope, norm=lambda x, _: x, order=(0, 1, 2), also=lambda _: ()):
+    def function(x, wq, wk, wv, gain, angles):
+        weights = [(wq, wk, wv)[i] for i in order]
+        whole = F.linear(x, torch.cat(weights))
+        pieces = dict(zip(order, whole.split([len(w) for w in weights], -1), strict=True))
+        q, k = (rope(norm(heads(pieces[i]), gain * (i + 1)), angles) for i in (0, 1))
+        return q.tanh(), k.tanh(), heads(pieces[2]).tanh(), *also(whole)
+
+    return function
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 0, 1)])
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("rope", [as_transformers, as_glm, as_vllm])
+def test_a_merged_weight_has_only_its_q_and_k_rotated(rope, norm, order):
+    (problem,) = rotated(merged(rope, *[rms] * norm, order=order))
+    assert (problem.n, problem.parts, "head_mean" in problem.epilogue) == (128, (), norm)
+
+
+@pytest.mark.parametrize("also", [lambda x: [x], lambda x: [x.sum()], lambda x: [x[..., 8:24].sin()]])
+def test_a_merged_product_that_is_also_read_unrotated_stays(also):
+    assert not rotated(merged(as_transformers, also=also))
+
+
+def partly(rope, rest=lambda x: x[..., HEAD:], first=lambda x: x[..., :HEAD]):
+    """Two of the usual heads make one, of which half is rotated."""
+
+    def wide(x, angles):
+        x = x.view(*x.shape[:2], -1, 2 * HEAD)
+        return torch.cat([rope(first(x), angles), rest(x)], -1)
+
+    return wide
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("layer", [attention, merged])
+@pytest.mark.parametrize("rope", [as_vllm, as_gpt_fast])
+def test_the_rest_of_a_head_passes_a_partial_rotation_by(rope, layer, dtype):
+    (problem,) = rotated(layer(partly(rope)), dtype)
+    assert (problem.n, problem.expression.head) == (128, HEAD)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"rest": lambda x: x[..., :HEAD]},
+        {"rest": lambda x: x[..., HEAD:].neg()},
+        {"rest": lambda x: x[..., HEAD:-1]},
+        {"rest": lambda x: x[..., 1::2]},
+        {"rest": lambda x: x[..., :HEAD], "first": lambda x: x[..., HEAD:]},
+    ],
+)
+def test_a_partial_rotation_must_be_completed_by_the_columns_that_it_left(how):
+    assert not rotated(attention(partly(as_vllm, **how)))
+
+
 @pytest.mark.parametrize("is_kept", [False, True])
 def test_it_follows_an_adapter_in_its_base_layers_loop(is_kept):
     def function(x, wq, wk, wv, gain, angles):

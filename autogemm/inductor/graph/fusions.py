@@ -14,18 +14,17 @@ from autogemm.epilogue.operations import vanishes
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import low_rank, rope, rotating
-from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, followed, is_view, tidy
+from autogemm.inductor.graph import low_rank, rotating
+from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, is_view, tidy
+from autogemm.inductor.graph.columns import cut_of, width_of
 from autogemm.inductor.graph.extended import ExtendedTracer, KeepingTracer
+from autogemm.inductor.graph.rotating import Part
 from autogemm.inductor.graph.sites import READERS, Placement, Site
 from autogemm.inductor.values import (
     CAST,
     RESHAPES,
     Lazy,
     Order,
-    aten,
-    has_hints,
-    is_static,
     meta_of,
     resolve,
     same,
@@ -120,7 +119,8 @@ class Finder:
 
     def _with_adapter(self, deep: Site, shallow: Site) -> Fusion | None:
         """Its chain reads no more of other GEMMs' products than it must, since they may have adapters too."""
-        seeds = [Seed(x, x, x.node) for x in (deep, shallow)]
+        seed, between = low_rank.seed_of(shallow)
+        seeds = [Seed(deep, deep, deep.node), seed]
         chains = [
             chain
             for chain in Tracer(seeds, self._order, self._uses, self._taken).chains()
@@ -130,48 +130,40 @@ class Finder:
         chain = best(x for x, products in zip(chains, read, strict=True) if products == read[0])
         if not (chain and (folded := low_rank.folded((chain := tidy(chain)).epilogue))):
             return None
-        site = low_rank.joined(deep, shallow, folded[1])
-        return fusion_of(site, replace(chain, epilogue=folded[0]), (deep, shallow))
+        site = low_rank.joined(deep, seed.site, folded[1])
+        return fusion_of(site, replace(chain, epilogue=folded[0]), (deep, shallow), between)
 
     def _products_read(self, chain: Chain) -> set[Node]:
         read = map(unshaped, sources([chain.inputs[x.index] for x in chain.epilogue.inputs]))
         return self._product_nodes.intersection(read)
 
     def _rotated(self) -> Iterator[Fusion | None]:
-        """q, k and v side by side where they may lie so, and otherwise q and k each alone."""
+        """q, k and v side by side where they may lie so, and otherwise each alone, or as one merged GEMM."""
         for group in self._sharing_an_input() if self._extended else ():
-            rotations = {
-                x.node: found for x in group if not x.signature.grouped and (found := rope.after(x.node))
-            }
-            rotated, plain = ([x for x in group if (x.node in rotations) == is_so] for is_so in (True, False))
-            if rotated and 1 < len(group) <= MAX_PARTS and self._may_share([*rotations.values()], plain):
-                parts = *rotated, *plain
-                site = parts[0].beside(parts[1:], is_gated=False)
-                yield fusion_of(site, rotating.chain(site, parts, [*rotations.values()]), parts)
-            for site, rotation in zip(rotated, rotations.values(), strict=True):
-                if self._may_stand_alone(rotation):
-                    yield fusion_of(site, rotating.chain(site, [site], [rotation]), (site,))
+            sites = [site for site in group if not site.signature.grouped]
+            parts = [Part.of(site.node) for site in sites]
+            if 1 < len(sites) <= MAX_PARTS:
+                yield self._with_rope(sites[0].beside(sites[1:], is_gated=False), parts, tuple(sites))
+            for site, part in zip(sites, parts, strict=True):
+                yield self._with_rope(site, [part], (site,))
+                if (cut := cut_of(site.node)) and cut.is_only_use:
+                    pieces = [Part.of(piece, cut.shape_of(piece)) for piece in cut.pieces]
+                    yield self._with_rope(site, pieces, (site,), cut.path)
 
     def _then_rotated(self, fusion: Fusion) -> Fusion | None:
         """With the RoPE that follows its one result."""
         (node, placement), *others = fusion.results.items()
-        rotation = rope.after(node) if self._extended and not others else None
-        if not (rotation and self._may_stand_alone(rotation)):
+        if others or not self._extended:
             return None
-        chain = rotating.chain(fusion.site, [fusion.site], [rotation], placement.shape)
-        return fusion_of(fusion.site, chain, fusion.products, list(fusion.nodes))
-
-    def _may_stand_alone(self, rotation: rope.Rotation) -> bool:
-        return rotation.keeps_its_strides or rotation.end not in self._bound_to_strides
-
-    def _may_share(self, rotations: Sequence[rope.Rotation], plain: Sequence[Site]) -> bool:
-        rule, ends = rotations[0].rule, (*(x.end for x in rotations), *(site.node for site in plain))
-        are_alike = all(x.rule == rule and not x.keeps_its_product for x in rotations)
-        return (
-            are_alike
-            and all(site.out_dtype == rule.dtype for site in plain)
-            and self._bound_to_strides.isdisjoint(ends)
+        return self._with_rope(
+            fusion.site, [Part.of(node, placement.shape)], fusion.products, [*fusion.nodes]
         )
+
+    def _with_rope(
+        self, site: Site, parts: Sequence[Part], products: tuple[Site, ...], between: Sequence[Node] = ()
+    ) -> Fusion | None:
+        chain = rotating.chain(site, parts, self._bound_to_strides)
+        return fusion_of(site, chain, products, between) if chain else None
 
     def _sharing_an_input(self) -> list[list[Site]]:
         groups = defaultdict(list)
@@ -192,23 +184,18 @@ class Finder:
 
     def _merged_weight(self, site: Site) -> Iterator[Fusion | None]:
         """The gate and the up projection as the halves of one GEMM's output."""
-        path, shape, width = [site.node], None, site.width
-        while not (pieces := _halves(path[-1])):
-            reshapes = [user for user in followed(path[-1]) if user.target in RESHAPES]
-            if len(reshapes) != 1 or not same(value(reshapes[0]).shape[-1:], (width,)):
-                return
-            path, shape = path + reshapes, [*reshapes[0].args[1][:-1], width // 2]  # type: ignore[index, misc]
-        path += {piece.all_input_nodes[0] for piece in pieces} - {path[-1]}  # a split
+        cut, half = cut_of(site.node), site.width // 2
+        if not cut or list(map(width_of, cut.pieces)) != [half, half]:
+            return
         # A half that is kept would become a tensor of its own.
-        is_kept = not self._bound_to_strides.isdisjoint(pieces)
-        is_kept |= any(not node.users.keys() <= {*path, *pieces} for node in path)
-        halves = [
-            Seed(site, half, piece, shape)
-            for piece, start in pieces.items()
-            if (half := site.columns(start, start + width // 2))
+        is_kept = not (cut.is_only_use and self._bound_to_strides.isdisjoint(cut.pieces))
+        seeds = [
+            Seed(site, own, piece, cut.shape_of(piece))
+            for piece, start in zip(cut.pieces, (0, half), strict=True)
+            if (own := site.columns(start, start + half))
         ]
-        if len(halves) == 2 and (self._extended or not is_kept):
-            yield self._chain(halves, path, KeepingTracer if is_kept else None)
+        if len(seeds) == 2 and (self._extended or not is_kept):
+            yield self._chain(seeds, cut.path, KeepingTracer if is_kept else None)
 
     def _chain(
         self, seeds: Sequence[Seed], between: Sequence[Node] = (), kind: type[Tracer] | None = None
@@ -283,26 +270,6 @@ def _identity(node: Node) -> Hashable:
         path.append((str(tuple(value(node).shape)), value(node).dtype))
         node = node.all_input_nodes[0]
     return node, *path
-
-
-def _halves(whole: Node) -> dict[Node, int]:
-    """The two views that cut its columns in two, each with its first column; or else none."""
-    splits = {user for user in followed(whole) if isinstance(value(user), list | tuple) and is_view(user)}
-    pieces = (each for user in followed(whole) for each in (user.users if user in splits else [user]))
-    starts = {piece: start for piece in pieces if (start := _start_of_half(piece, whole)) is not None}
-    return starts if sorted(starts.values()) == [0, meta_of(whole).shape[-1] / 2] else {}
-
-
-def _start_of_half(piece: Node, whole: Node) -> int | None:
-    """The first column of a view that holds half of the columns of `whole`."""
-    is_cut = piece.target in (operator.getitem, aten.slice.Tensor) and has_hints(piece)
-    if not is_cut or not same(value(piece).shape[:-1], value(whole).shape[:-1]):
-        return None
-    part, outer = meta_of(piece), meta_of(whole)
-    is_half = is_static(value(piece).shape[-1]) and 2 * part.shape[-1] == outer.shape[-1]
-    if not is_half or part.stride(-1) != 1 or not is_static(value(piece).storage_offset()):
-        return None
-    return int(part.storage_offset() - outer.storage_offset())
 
 
 def _activated(epilogue: Epilogue) -> set[Expr]:

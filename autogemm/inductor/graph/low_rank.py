@@ -8,10 +8,15 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch.fx import Node
 
 from autogemm.epilogue import ACC, UP, Apply, Const, Epilogue, Expr, Scalar
+from autogemm.inductor.graph.chains import Seed
 from autogemm.inductor.graph.sites import Site
-from autogemm.inductor.values import Lazy, aten, is_static, value
+from autogemm.inductor.values import RESHAPES, Lazy, aten, has_hints, is_static, same, value
 from autogemm.problem.rules import MAX_LOW_RANK
 from autogemm.problem.signature import numbered
 
@@ -29,6 +34,23 @@ def pairs(linears: Sequence[Site]) -> Iterator[tuple[Site, Site]]:
             if _depth(shallow) <= MAX_LOW_RANK and not shallow.signature.epilogue:
                 neighbours = *group[:place][-1:], *group[place + 1 : place + 2]
                 yield from ((deep, shallow) for deep in neighbours if _depth(deep) >= 2 * _depth(shallow))
+
+
+def seed_of(shallow: Site) -> tuple[Seed, list[Node]]:
+    """With `dynamic=True` an adapter's scale is a tensor, on the CPU. It then goes into the weight.
+
+    Also gives the nodes before the seed's.
+    """
+    path, shape = [shallow.node], None
+    while len(path[-1].users) == 1 and value(shallow.a).dtype != torch.float16:  # which may lack the range
+        (user,) = path[-1].users
+        if user.target is aten.mul.Tensor and (scale := _scalar_in(user, path[-1])):
+            weight = Lazy(aten.mul.Tensor, shallow.values["b0"], scale)
+            return Seed(shallow, replace(shallow, values={**shallow.values, "b0": weight}), user, shape), path
+        if user.target not in RESHAPES or not same(value(user).shape[-1:], value(shallow.node).shape[-1:]):
+            break
+        path, shape = [*path, user], cast(Sequence[Any], user.args[1])
+    return Seed(shallow, shallow, shallow.node), []
 
 
 def folded(epilogue: Epilogue) -> tuple[Epilogue, float] | None:
@@ -52,6 +74,11 @@ def joined(deep: Site, shallow: Site, scale: float) -> Site:
         factors[abs(scale) > 1] = Lazy(aten.mul.Tensor, factors[abs(scale) > 1], scale)
     signature = replace(deep.signature, low_rank=int(_depth(shallow)))
     return replace(deep, signature=signature, values={**deep.values, **numbered("factor", factors)})
+
+
+def _scalar_in(product: Node, tensor: Node) -> Node | None:
+    others = (x for x in product.all_input_nodes if x is not tensor and has_hints(x))
+    return next((x for x in others if value(x).dim() == 0 and value(x).is_floating_point()), None)
 
 
 def _depth(site: Site) -> int:

@@ -17,6 +17,7 @@ from torch.fx import Node
 from autogemm.epilogue.expression import HEAD_WIDTHS
 from autogemm.inductor.graph import norms, pointwise
 from autogemm.inductor.graph.chains import is_view, leading_to
+from autogemm.inductor.graph.columns import pieces_of, width_of
 from autogemm.inductor.graph.norms import Mismatch
 from autogemm.inductor.graph.sites import Placement
 from autogemm.inductor.values import (
@@ -35,7 +36,7 @@ from autogemm.inductor.values import (
     value,
 )
 
-_MOST_NODES = 48  # from a product to the end of its rotation
+_MOST_NODES = 56  # from a product to the end of its rotation
 _MOST_DEPTH = 5  # of the steps by which each layer makes its own factors from the model's
 _COPIES = (CAST, aten.clone.default)
 _VIEWS = (  # whose values do not depend on how their source lies in memory
@@ -49,6 +50,7 @@ class Rule(NamedTuple):
     """What projections must share to be rotated by one epilogue."""
 
     head: int
+    rotated: int  # the first so many columns of each head
     by_pairs: bool
     tables: tuple[Table, Table]  # with a row for each token: for a column's own value, and for its partner's
     eps: float | None  # of a norm
@@ -95,22 +97,23 @@ def after(product: Node) -> Rotation | None:
 
 def _ending_at(end: Node, by_pairs: bool, product: Node, derived: set[Node]) -> Rotation:
     shape = value(end).shape
-    if len(shape) < 3 or not is_static(shape[-1]) or (head := int(shape[-1])) not in HEAD_WIDTHS:
+    if len(shape) < 3 or not is_static(shape[-1]) or (rotated := int(shape[-1])) not in HEAD_WIDTHS:
         raise Mismatch
-    reader = _Reader((*shape[:-1], head), by_pairs, derived)
+    reader = _Reader((*shape[:-1], rotated), by_pairs, derived)
     first, second = (sorted(reader.terms(end, half), key=lambda term: term.half) for half in (0, 1))
     terms = *first, *second
     if [[x.half for x in side] for side in (first, second)] != [[0, 1]] * 2:
         raise Mismatch
     if any(term.source is not first[0].source for term in terms):
         raise Mismatch
-    placement, norm = _heads_of(first[0].source, product)
+    heads, end = _whole_heads(first[0].source, _after_casts(end))
+    placement, norm = _heads_of(heads, product)
+    if (head := width_of(heads)) % rotated or (norm and head > rotated):
+        raise Mismatch  # an epilogue's heads have one width
     own, other = (_table(x, by_pairs, shape, placement) for x in zip(first, second[::-1], strict=True))
-    while len(end.users) == 1 and (user := next(iter(end.users))).target is CAST and pointwise.is_float(user):
-        end = user
     if len({value(end).dtype, value(product).dtype} - {torch.float32}) > 1:
         raise Mismatch
-    rule = Rule(head, by_pairs, (own, other), norm.eps if norm else None, value(end).dtype)
+    rule = Rule(head, rotated, by_pairs, (own, other), norm.eps if norm else None, value(end).dtype)
     return Rotation(
         rule, norm.factors[0] if norm else None, product, end, placement, leading_to(end, derived)
     )
@@ -187,6 +190,20 @@ class _Reader:
         return _Term(1, None, _uncopied(whole), halves[0])
 
 
+def _whole_heads(source: Node, end: Node) -> tuple[Node, Node]:
+    """Where only the first columns of each head are rotated: the heads, and the `cat` that completes them."""
+    if source.target not in (aten.slice.Tensor, operator.getitem):
+        return source, end
+    heads = (source if source.target is aten.slice.Tensor else source.all_input_nodes[0]).all_input_nodes[0]
+    cat, *others = end.users
+    if others or cat.target is not aten.cat.default or cat.args[1:] not in ((-1,), (value(cat).dim() - 1,)):
+        raise Mismatch
+    first, *rest = cast(Sequence[Node], cat.args[0])
+    if first is not end or pieces_of(heads) != [source, *map(_uncopied, rest)]:
+        raise Mismatch
+    return heads, _after_casts(cat)
+
+
 def _heads_of(source: Node, product: Node) -> tuple[Placement, norms.Norm | None]:
     """How the product is cut into heads and permuted to give `source`, and any norm on the way."""
     rank, head = value(source).dim(), value(source).shape[-1]
@@ -243,6 +260,14 @@ def _negated(terms: Sequence[_Term]) -> list[_Term]:
 
 def _lie_alike(shape: Sequence[Any], strides: Sequence[Any], others: Sequence[Any]) -> bool:
     return all(same(size, 1) or same(a, b) for size, a, b in zip(shape, strides, others, strict=True))
+
+
+def _after_casts(node: Node) -> Node:
+    while (
+        len(node.users) == 1 and (user := next(iter(node.users))).target is CAST and pointwise.is_float(user)
+    ):
+        node = user
+    return node
 
 
 def _uncopied(node: Node) -> Node:
