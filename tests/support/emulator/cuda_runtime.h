@@ -32,7 +32,8 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 uint32_t __byte_perm(uint32_t, uint32_t, uint32_t);
 inline uint32_t __cvta_generic_to_shared(const void* at) { return static_cast<const uint8_t*>(at) - emulator::shared; }
 template <class T> T atomicAdd(T* to, T more) { return __sync_fetch_and_add(to, more); }
-template <class T, class U> T atomicCAS(T* word, U seen, U value) { return __sync_val_compare_and_swap(word, seen, value); }
+template <class T, class U>
+T atomicCAS(T* word, U seen, U value) { return __sync_val_compare_and_swap(word, seen, value); }
 
 inline void __syncwarp() { emulator::of_all_lanes(0); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) {

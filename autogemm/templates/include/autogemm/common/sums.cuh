@@ -55,7 +55,8 @@ struct SumsOfTiles : AllShares<Fusion::OUTPUTS> {
       if (output.form == Form::row_sum) shares.count = ceil_div(n, COLS), shares.length = m;
       if (output.form == Form::col_sum) shares.count = ceil_div(m, ROWS) * 4, shares.length = n;
       shares.out_stride = output.form == Form::row_sum ? out.stride.row : out.stride.col;
-      if (output.is_sum) shares.data = static_cast<float*>(host.take_workspace(int64_t{4} * shares.count * shares.length));
+      const int64_t bytes = int64_t{4} * shares.count * shares.length;
+      if (output.is_sum) shares.data = static_cast<float*>(host.take_workspace(bytes));
     });
   }
 
@@ -65,7 +66,8 @@ struct SumsOfTiles : AllShares<Fusion::OUTPUTS> {
       int longest = 0;
       for (const Shares& shares : this->of) longest = max(longest, shares.length);
       const AllShares<Fusion::OUTPUTS>& all = *this;
-      host.launch(add_shares<Fusion::OUTPUTS>, dim3(ceil_div(longest, WARP), Fusion::OUTPUTS), ADDING_WARPS * WARP, 0, 1, all);
+      const dim3 grid(ceil_div(longest, WARP), Fusion::OUTPUTS);
+      host.launch(add_shares<Fusion::OUTPUTS>, grid, ADDING_WARPS * WARP, 0, 1, all);
     }
   }
 

@@ -201,7 +201,8 @@ struct Persistent {
       constexpr int MMA_CYCLES = TILE_M * TILE_N * Stage::PRODUCTS / 32, ROWS = TILE_M + TILE_N * Stage::PRODUCTS;
       return scheduler.units <= slots || 3 * (ROWS + 5 * rows_past_edge) > 2 * MMA_CYCLES;
     };
-    const int below = scheduler.down * Scheduler::SPAN_M - shape.m, beside = scheduler.across * Scheduler::SPAN_N - shape.n;
+    const int below = scheduler.down * Scheduler::SPAN_M - shape.m;
+    const int beside = scheduler.across * Scheduler::SPAN_N - shape.n;
     if (Epilogue::MAY_MOVE_ROWS && !Scheduler::GROUPS_ROWS && stalls(below)) Loader::keep_rows_inside(host);
     if (Epilogue::MAY_MOVE_COLUMNS && stalls(beside * Stage::PRODUCTS)) Loader::keep_columns_inside(host);
 

@@ -164,8 +164,8 @@ class TileEpilogue {
     const typename In::Type* lines[] = {line(0), line(2)};
 #pragma unroll
     for (int i = 0; i < PAIRS; ++i) {
-      const bool repeats = IS_HEAD && i >= HEAD / 4;
-      pairs[i] = repeats ? pairs[i - HEAD / 4] : load_pair_if(IS_HEAD || i / 2 * 8 < n_ - col, lines[i % 2] + i / 2 * 8);
+      const bool repeats = IS_HEAD && i >= HEAD / 4, is_inside = IS_HEAD || i / 2 * 8 < n_ - col;
+      pairs[i] = repeats ? pairs[i - HEAD / 4] : load_pair_if(is_inside, lines[i % 2] + i / 2 * 8);
     }
   }
 
@@ -215,7 +215,9 @@ class TileEpilogue {
           if (output.form == Form::row_sum && col_ + FIRST_COL + fragment_col(i) < n_) {
             rows[I][2 * part + i / 2 % 2] += values[I][i];
           }
-          if (output.form == Form::col_sum && row + fragment_row(i) < row_end_) columns[I][i / 4 * 2 + i % 2] += values[I][i];
+          if (output.form == Form::col_sum && row + fragment_row(i) < row_end_) {
+            columns[I][i / 4 * 2 + i % 2] += values[I][i];
+          }
         }
       });
     }
