@@ -20,7 +20,7 @@ from autogemm.inductor import guessing, tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import normed_loads, row_scales, sites, vectors
+from autogemm.inductor.graph import checkpoints, normed_loads, row_scales, sites, vectors
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
@@ -227,7 +227,8 @@ def _make_invariant(graph: Graph, where: torch.device, device: Device) -> None:
 
 
 def _fuse_norms(graph: Graph, where: torch.device, device: Device) -> None:
-    fusions = list(filter(None, map(normed_loads.find, _sites(graph, where))))
+    recomputed = checkpoints.recomputed(graph)
+    fusions = [x for x in map(normed_loads.find, _sites(graph, where)) if x and not x.nodes & recomputed]
     tuning.tune_missing([Span.exactly(fusion.call.problem) for fusion in fusions], device)
     with Rewriter(graph) as rewriter:
         for fusion in fusions:

@@ -14,7 +14,7 @@ from autogemm.epilogue.operations import vanishes
 from autogemm.errors import InputError
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import low_rank, rotating
+from autogemm.inductor.graph import checkpoints, low_rank, rotating
 from autogemm.inductor.graph.chains import Chain, Seed, Tracer, Uses, best, is_view, tidy
 from autogemm.inductor.graph.columns import cut_of, width_of
 from autogemm.inductor.graph.extended import ExtendedTracer, KeepingTracer
@@ -81,7 +81,9 @@ class Finder:
         self._uses = Uses(self._order)
         self._bound_to_strides = _bound_to_strides(self._order)
         self._mutations = [place for node, place in self._order.items() if mutates(node)]
-        self._products = [x for x in products if x.takes_an_epilogue and (extended or not x.signature.top)]
+        self._recomputed = checkpoints.recomputed(graph)
+        products = [x for x in products if x.takes_an_epilogue and x.node not in self._recomputed]
+        self._products = [x for x in products if extended or not x.signature.top]
         self._product_nodes = {site.node for site in self._products}
         self._is_promising = is_promising
         self._taken: set[Node] = set()
@@ -104,7 +106,7 @@ class Finder:
         """Whether it can be one node. Its reads move to its last, so nothing may be written in between."""
         places = [self._order[node] for node in fusion.nodes]
         first, last = (bisect.bisect(self._mutations, place) for place in (min(places), max(places)))
-        if first != last or fusion.nodes & self._taken:
+        if first != last or fusion.nodes & self._taken or not self._recomputed.isdisjoint(fusion.results):
             return False
         products = [site.node for site in fusion.products]
         return not any(self._order.may_depend(node, products) for node in sources(fusion.site.operands))

@@ -11,6 +11,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
+from autogemm.inductor.graph import checkpoints
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
 
@@ -21,6 +22,7 @@ _PROVENANCE = (
     "from_node",
     "original_aten",
     "custom",
+    *checkpoints.TAGS,
 )
 _FOUR_MATRICES = ("mat1", "mat2", "mat3", "mat4")
 

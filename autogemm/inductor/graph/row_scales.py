@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Epilogue, Input, call
 from autogemm.errors import InputError
-from autogemm.inductor.graph import norms
+from autogemm.inductor.graph import checkpoints, norms
 from autogemm.inductor.graph.chains import Seed, Tracer, Uses, laid_out, tidy
 from autogemm.inductor.graph.fusions import Fusion, fusion_of, mutates
 from autogemm.inductor.graph.sites import Placement, Site
@@ -45,7 +45,7 @@ def find(graph: Graph, sites: Sequence[Site]) -> list[list[Fusion]]:
     found = [(norm, after) for node, after in readers.items() if (norm := _norm_for(node, after))]
     if not found:
         return []
-    order, groups, taken = Order(graph), [], set[Node]()
+    order, groups, taken = Order(graph), [], checkpoints.recomputed(graph)
     uses, mutations = Uses(order), [place for node, place in order.items() if mutates(node)]
     makers = {node: site for site in sites for node in site.results}
     for norm, after in found:
