@@ -39,10 +39,7 @@ _VERIFIED_ROWS = 8
 def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
     """`options` are Inductor's, for the compile that follows."""
     with config.patch(dict(options)):
-        may_fuse = config.epilogue_fusion and not (
-            config.emulate_precision_casts or settings.batch_invariant()
-        )
-        if not may_fuse or support.steps_aside():
+        if not contest.may_fuse(module.graph) or settings.batch_invariant() or support.steps_aside():
             return
     with or_stock("fuse a head with its loss"), _disable_current_modes():
         for head in list(heads.find(module.graph)):

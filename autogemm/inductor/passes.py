@@ -25,7 +25,7 @@ from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
 from autogemm.inductor.select import contest, in_context
-from autogemm.inductor.values import RESHAPES, aten, same, value
+from autogemm.inductor.values import RESHAPES, aten, has_one_stream, same, value
 from autogemm.log import or_torch
 from autogemm.problem.span import Span
 from autogemm.runtime import invariance, serving
@@ -38,11 +38,11 @@ def optimize(graph: Graph) -> None:
     with guard, _disable_current_modes():
         for where, device, gemms in _by_device(graph):
             _prepare(graph, gemms, device)
-            if not is_invariant and _may_extend():
+            if not is_invariant and _may_extend(graph):
                 _extend_epilogues(graph, where, device)
             (_make_invariant if is_invariant else _optimize)(graph, where, device)
         with Rewriter(graph) as rewriter:
-            for cats in vectors.find(graph):
+            for cats in vectors.find(graph) if has_one_stream(graph) else ():
                 rewriter.join(cats)
 
 
@@ -90,7 +90,7 @@ class _Findings:
         self.calls = {site.node: call for site in read if (call := site.call())}
         self.products = [site for site in read if site.node in self.calls]
         self.fusions: list[Fusion] = []
-        if _may_fuse():
+        if contest.may_fuse(graph):
             with or_stock("look for fusions"):
                 is_promising = functools.partial(contest.is_promising, device=device)
                 self.fusions = Finder(graph, self.products, is_promising).find()
@@ -121,13 +121,9 @@ class _Findings:
         return [site for site in self.products if site.node not in replaced]
 
 
-def _may_fuse() -> bool:
-    return config.epilogue_fusion and not config.emulate_precision_casts
-
-
-def _may_extend() -> bool:
+def _may_extend(graph: Graph) -> bool:
     """Extended fusions gain a few percent with many rows. A server's graphs spend their time on few."""
-    return _may_fuse() and not tuning.hurries() and not serving.server
+    return contest.may_fuse(graph) and not tuning.hurries() and not serving.server
 
 
 def _extend_epilogues(graph: Graph, where: torch.device, device: Device) -> None:
@@ -184,9 +180,9 @@ def _optimize(graph: Graph, where: torch.device, device: Device) -> None:
     # Only what has won is worth a whole range.
     kept = found.apply(graph, verdicts)
     tuning.tune_missing([job for call in kept for job in call.to_tune(device)], device)
-    if _may_extend():
+    if _may_extend(graph):
         _share_out_norms(graph, where, device)
-    if _may_fuse():
+    if contest.may_fuse(graph):
         _fuse_norms(graph, where, device)
     if tuning.defers_tables(device):
         awaited.start_if_idle([call.table for call in kept if call.dynamic], device, tuning.seconds_left())

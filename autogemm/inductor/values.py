@@ -93,6 +93,17 @@ def overlaps(graph: Graph) -> bool:
     return bool(graph.output_node().meta.get(OVERLAPS))
 
 
+def stream_and_pool(node: Node) -> tuple[int, int | None]:
+    """Those that the compiled function has chosen for it, as Dynamo numbers them."""
+    marks = node.meta.get("custom", {})
+    return marks.get("stream", 0), marks.get("mempool")
+
+
+def has_one_stream(graph: Graph) -> bool:
+    """And one memory pool. AOTAutograd gives the copies into inputs a stream in any graph."""
+    return len({stream_and_pool(x) for x in graph.nodes if x.target is not aten.copy_.default}) == 1
+
+
 def hint(size: Any) -> Any:
     """A size's value in the call that is being compiled; None if it depends on data. Adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size

@@ -19,7 +19,7 @@ import autogemm
 from autogemm.cache import store
 from autogemm.cache.results import Result, Trial
 from autogemm.errors import InputError
-from autogemm.inductor.backend import compile_graph
+from autogemm.inductor.backend import Pass, compile_graph
 from autogemm.inductor.select import choices, contest
 from autogemm.kernel import Candidate, Kernel
 from autogemm.tuning import awaited
@@ -241,6 +241,36 @@ def test_importing_autogemm_imports_no_torch_and_still_joins_inductor():
         "from torch._inductor.select_algorithm import extern_kernels; extern_kernels.autogemm"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("marked", "marks", "is_fused"),
+    [
+        ("mm_1", {"stream": 1}, False),
+        ("mm_1", {"mempool": 0}, False),
+        ("mm_1", {"stream": 0, "module_path": "experts"}, True),
+        ("copy_", {"stream": 1}, True),  # as in every graph that writes an input on a GPU
+    ],
+)
+def test_a_graph_with_several_streams_neither_fuses_nor_overlaps(
+    marked, marks, is_fused, fastest, monkeypatch
+):
+    def layers(x, first, second, steps):
+        steps.add_(1)
+        return F.linear(x, first).cumsum(1), F.linear(x, second).cumsum(0)
+
+    def with_marks(self, graph, work=Pass.__call__):
+        """Only while we work, since Inductor's code for a CPU has no streams."""
+        (node,) = (node for node in graph.nodes if node.name == marked)
+        node.meta["custom"] = marks
+        work(self, graph)
+        del node.meta["custom"]
+
+    fastest(contest.FUSED)
+    monkeypatch.setattr(Pass, "__call__", with_marks)
+    given = tensors((M, K), (N, K), (N, K), (1,))
+    calls = calls_in(check(layers, *given, options=autogemm.options(**{"triton.enable_pdl": True})))
+    assert [call.get("order") for call in calls] == (["fence"] if is_fused else [None, None])
 
 
 def test_only_a_weight_that_the_graph_never_writes_loads_early_and_only_after_a_fence(planted):

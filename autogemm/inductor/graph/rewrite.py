@@ -1,6 +1,7 @@
 """The changes that we make to a graph. Each adds its nodes first, so a failure leaves the graph whole."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -13,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 
 from autogemm.inductor.graph import checkpoints
 from autogemm.inductor.graph.fusions import Fusion
-from autogemm.inductor.values import CAST, Lazy, aten, resolve, value
+from autogemm.inductor.values import CAST, Lazy, aten, resolve, stream_and_pool, value
 
 _PROVENANCE = (
     "stack_trace",
@@ -41,7 +42,7 @@ class Rewriter(AbstractContextManager["Rewriter"]):
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._replaced: dict[Node, Node] = {}
-        self._added: dict[Any, Any] = {}
+        self._added: defaultdict[object, dict[Any, Any]] = defaultdict(dict)  # on each stream
         self._is_changed = False
 
     def __exit__(self, *_: object) -> None:
@@ -99,5 +100,5 @@ class Rewriter(AbstractContextManager["Rewriter"]):
             return node
 
         with self._graph.inserting_before(origin):
-            added: Node = resolve(operand, self._current, apply, self._added)
+            added: Node = resolve(operand, self._current, apply, self._added[stream_and_pool(origin)])
         return added

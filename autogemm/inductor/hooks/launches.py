@@ -19,7 +19,8 @@ _NEEDED = ("_filter_pdl", "_enable_pdl_codegen", "GDC_WAIT", "GDC_LAUNCH")
 
 
 def overlap(graph: Graph) -> None:
-    if config.triton.enable_pdl and all(hasattr(TritonKernel, name) for name in _NEEDED):
+    is_possible = config.triton.enable_pdl and all(hasattr(TritonKernel, name) for name in _NEEDED)
+    if is_possible and values.has_one_stream(graph):  # a fence guards only its own
         _patch()
         graph.output_node().meta[values.OVERLAPS] = True
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch._inductor import config
+from torch.fx import Graph, Node, map_arg
 
 from autogemm import families
 from autogemm.cache import lookup, store
@@ -31,6 +32,11 @@ _MARGIN = 1.01  # in a tie, the graph stays as it is
 _WORTH_TUNING = 0.03  # of the GEMM's time, saved in the next kernel or in launches
 _CHAINED = 3
 _FEW_ROWS = 64
+
+
+def may_fuse(graph: Graph) -> bool:
+    """A fusion could move work to another stream, for which its readers do not wait."""
+    return config.epilogue_fusion and not config.emulate_precision_casts and values.has_one_stream(graph)
 
 
 def is_promising(fusion: Fusion, device: Device) -> bool:
