@@ -90,6 +90,13 @@ def test_the_recompute_has_the_bits_of_the_forward_pass(function, budget):
     assert torch.equal(forward, recomputed)
 
 
+def test_compiled_autograd_recomputes_the_same_bits():
+    loss = run(whole(mlp)).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend=compile_graph)):
+        loss.backward()
+    assert torch.equal(*seen)
+
+
 @pytest.mark.parametrize(("few_rows", "sign"), [(4, "row_sum"), (128, '"norm"')])
 def test_a_norm_joins_its_gemms_only_where_no_backward_pass_follows(few_rows, sign, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")

@@ -273,6 +273,17 @@ def test_a_graph_with_several_streams_neither_fuses_nor_overlaps(
     assert [call.get("order") for call in calls] == (["fence"] if is_fused else [None, None])
 
 
+def test_a_gemm_that_is_marked_for_eager_is_not_fused(fastest):
+    def layers(x, first, second):
+        with torch.fx.traceback.annotate({"fallback_to_eager": True}):
+            x = F.linear(x, first).tanh()
+        return F.linear(x, second).relu()
+
+    fastest(contest.FUSED)
+    calls = calls_in(check(layers, *tensors((M, K), (N, K), (K, N))))
+    assert [call["epilogue"] for call in calls if "epilogue" in call] == ["relu(acc)"]
+
+
 def test_only_a_weight_that_the_graph_never_writes_loads_early_and_only_after_a_fence(planted):
     def chain(x, first, second, written):
         written.mul_(2)

@@ -5,6 +5,7 @@ often than its steps do, and a recompute that is one bit off can route a token t
 one whose product was saved. So no fusion may give such a step's value.
 """
 
+from torch._dynamo import compiled_autograd
 from torch._functorch import config
 from torch._functorch.partitioners import must_recompute
 from torch.fx import Graph, Node
@@ -14,6 +15,8 @@ TAGS = ("recompute", _PASS)
 
 
 def recomputed(graph: Graph) -> set[Node]:
+    if compiled_autograd.in_compiled_autograd_region:  # which traces a backward pass anew, without its tags
+        return set(graph.nodes)
     if not any(_PASS in node.meta for node in graph.nodes):  # there is no backward pass
         return set()
     if config.activation_memory_budget < 1:  # the partitioner has picked some, and does not say which

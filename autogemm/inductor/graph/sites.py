@@ -168,7 +168,7 @@ def read(node: Node) -> Site | None:
     reader = READERS.get(node.target) if node.op == "call_function" else None
     if reader is None or not all(map(has_hints, (node, *node.all_input_nodes))):
         return None
-    if dtypes.lookup(value(node).dtype) is None:
+    if dtypes.lookup(value(node).dtype) is None or node.meta.get("custom", {}).get("fallback_to_eager"):
         return None
     names = (argument.name for argument in cast(Any, node.target)._schema.arguments)
     arguments = dict(zip(names, node.args, strict=False)) | node.kwargs
