@@ -34,8 +34,8 @@ def winning(fastest, monkeypatch):
     return fastest
 
 
-def pair(kind, layers=1):
-    stock = tiny_models.build(kind, num_hidden_layers=layers, head_dim=16, **SIZES)
+def pair(kind, layers=1, **changes):
+    stock = tiny_models.build(kind, num_hidden_layers=layers, **{"head_dim": 16} | SIZES | changes)
     return torch.compile(copy.deepcopy(stock), backend=compile_graph), stock
 
 
@@ -96,6 +96,14 @@ def test_a_prefill_has_no_kernel_for_rope_or_for_a_norm_between_gemms(winning):
     torch.testing.assert_close(result, prefill(stock), rtol=1e-4, atol=1e-4)
     assert counted(code) == {"swap_": 2, "head_mean": 2, "row_sum": 4, "rsqrt(col": 4}
     assert sum(len(times) == 3 for times in races) == 1  # the layers' RoPE is raced once
+
+
+def test_a_merged_qkv_is_rotated_over_half_of_each_head(winning):
+    winning(contest.FUSED)
+    model, stock = pair("phi3", head_dim=32, partial_rotary_factor=0.5)
+    result, (code,) = run_and_get_code(prefill, model)
+    torch.testing.assert_close(result, prefill(stock), rtol=1e-4, atol=1e-4)
+    assert counted(code)["swap_"] == 1 and "relu_grad" in code
 
 
 def test_a_dynamic_graph_takes_the_first_races_verdict_and_any_size(winning):
