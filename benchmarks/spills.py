@@ -2,9 +2,10 @@
 
 Prints a line for each kernel. Exits with 1 if one fails to build, spills, or has too much shared memory.
 
-With Triton 3.9, nvcc 13.0 and CUTLASS 4.2, no ampere or triton kernel spills on any architecture. CUTLASS's
-have been built only as a sample, in which block scales on sm_110a spill 28 bytes. Its other sorts and
-architectures have only been enumerated.
+With Triton 3.9, nvcc 13.0 and CUTLASS 4.2, no ampere or triton kernel of these sorts spills on any
+architecture; RoPE over heads of 256, which is not among them, spills 64 bytes on sm_80. CUTLASS's have been
+built only as a sample, in which block scales on sm_110a spill 28 bytes. Its other sorts and architectures
+have only been enumerated.
 """
 
 import argparse

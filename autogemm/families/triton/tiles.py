@@ -185,7 +185,9 @@ class Space:
         if problem.scaling == "block" and columns > SCALE_BLOCK:
             return False
         if problem.expression.head:  # its tables, and the copies that trade places
-            return m * columns // (32 * warps) <= 32 or (m, columns) == (64, problem.expression.head)
+            is_one_head = (m, columns) == (64, problem.expression.head)
+            may_be_large = is_one_head and (warps == 8 or self._instructions.mma == "wgmma")
+            return m * columns // (32 * warps) <= 32 or may_be_large
         is_synchronous = self._instructions.mma == "mma.sync"  # so a step's operands are in registers too
         if problem.scaling == "block" and problem.signature.grouped and is_synchronous and warps == 4:
             return m * columns <= 64 * 64  # beside two sets of accumulators, and the group's rows
