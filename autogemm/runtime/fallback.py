@@ -86,7 +86,7 @@ class Fallback:
         bs, dtype = self._matrices(given), _widened(self._out_dtype(given["a"].dtype))
         forms = self._signature.expression.forms
         if forms[len(outs) :]:
-            outs = [*outs, *new_outputs(self._signature, self.oriented(list(given.values())))[len(outs) :]]
+            outs = [*outs, *new_outputs(self._signature, self.oriented(list(given.values())), len(outs))]
         for start in range(0, rows, step):
             some = ..., slice(start, start + step), slice(None)
             part = {name: x[some] if name in cut else x for name, x in given.items()}

@@ -153,11 +153,11 @@ def out_dtype(signature: Signature, of_a: torch.dtype) -> torch.dtype:
     return host.torch_dtype(name) if name else of_a
 
 
-def new_outputs(signature: Signature, arguments: Sequence[Tensor]) -> list[Tensor]:
+def new_outputs(signature: Signature, arguments: Sequence[Tensor], first: int = 0) -> list[Tensor]:
     a = arguments[0]
     shape, dtype = out_shape(signature, arguments), out_dtype(signature, a.dtype)
     shapes = {"row_sum": (*shape[:-1], 1), "col_sum": shape[-1:]}
-    forms = signature.expression.forms
+    forms = signature.expression.forms[first:]
     return [a.new_empty(shapes.get(form, shape), dtype=torch.float32 if form else dtype) for form in forms]
 
 
