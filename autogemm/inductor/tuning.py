@@ -2,8 +2,8 @@
 
 import contextlib
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from weakref import WeakKeyDictionary
 
 import torch
 from torch._guards import CompileContext
@@ -23,7 +23,7 @@ from autogemm.tuning.beside import link
 # In the meta of each GEMM of our graphs: whether the user has max-autotune on. We also lend it to some.
 ASKED = "autogemm_asked_for_max_autotune"
 
-_spent: defaultdict[object, float] = defaultdict(float)  # seconds, by compile
+_spent = WeakKeyDictionary[CompileContext, float]()  # seconds. A compile's id recurs after Dynamo's reset.
 
 
 def served_device(where: torch.device) -> Device | None:
@@ -93,8 +93,8 @@ def finish(device: Device) -> None:
 
 
 def seconds_left() -> float | None:
-    budget = settings.budget()
-    return None if budget is None else max(0, budget - _spent[CompileContext.current_compile_id()])
+    budget, context = settings.budget(), CompileContext.try_get()
+    return budget if budget is None or context is None else max(0, budget - _spent.get(context, 0))
 
 
 @contextlib.contextmanager
@@ -102,5 +102,5 @@ def spending() -> Iterator[None]:
     """Outside a compile, each first call has the whole budget."""
     start = time.monotonic()
     yield
-    if (compile_id := CompileContext.current_compile_id()) is not None:
-        _spent[compile_id] += time.monotonic() - start
+    if context := CompileContext.try_get():
+        _spent[context] = _spent.get(context, 0) + time.monotonic() - start

@@ -16,6 +16,7 @@ from autogemm import Problem
 from autogemm.cache import binaries, store, untuned
 from autogemm.cache.series import Series, split
 from autogemm.device import CPU
+from autogemm.inductor import tuning
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest, race
 from autogemm.problem.span import Span
@@ -180,6 +181,23 @@ def test_a_compile_shares_one_budget_and_the_costliest_goes_first(monkeypatch):
     check(lambda *all: ((all[0] @ all[1].T).relu(), (all[0] + 1) @ all[2].T), x, small, large)
     (_, first), (spans, second), *_ = asked
     assert [span.problem.n for span in spans] == [4 * N, N] and second < first <= 50
+
+
+def test_a_compile_after_dynamos_reset_has_a_budget_of_its_own(monkeypatch):
+    left = []
+
+    def spend(graph, _):
+        left.append(tuning.seconds_left())
+        with tuning.spending():
+            pass
+        left.append(tuning.seconds_left())
+        return graph
+
+    monkeypatch.setenv("AUTOGEMM_BUDGET", "50")
+    for _ in range(2):
+        torch._dynamo.reset()  # which numbers the compiles from 0 again
+        torch.compile(lambda x: x + 1, backend=spend)(torch.ones(1))
+    assert left[0] == left[2] == 50 > max(left[1::2])
 
 
 @pytest.mark.parametrize(
