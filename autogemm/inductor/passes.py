@@ -123,7 +123,7 @@ class _Findings:
 
 def _may_extend(graph: Graph) -> bool:
     """Extended fusions gain a few percent with many rows. A server's graphs spend their time on few."""
-    return contest.may_fuse(graph) and not tuning.hurries() and not serving.server
+    return not tuning.hurries() and not serving.server and contest.may_fuse(graph)
 
 
 def _extend_epilogues(graph: Graph, where: torch.device, device: Device) -> None:

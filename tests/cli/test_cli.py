@@ -10,6 +10,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from children import HEED_CTRL_C
 from command_line import GPU, ON_CPU, failed_trial, made_up_result, made_up_trial, python, run
 
 import autogemm
@@ -155,8 +156,7 @@ def test_only_the_budget_excuses_a_missing_measurement(stored, monkeypatch):
 
 
 def test_ctrl_c_ends_a_tune_quietly(planted, empty_cache):
-    heed = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"  # background jobs do not
-    command = [sys.executable, "-c", f"{heed}; {ON_CPU}; exit(status)", "tune", "8x8x8", *PLANTED]
+    command = [sys.executable, "-c", f"{HEED_CTRL_C}; {ON_CPU}; exit(status)", "tune", "8x8x8", *PLANTED]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         while not (empty_cache / "scratch").exists() and process.poll() is None:
             time.sleep(0.02)

@@ -27,11 +27,9 @@ from autogemm.kernel import BuildCost, Source
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
 BUILD = """
-import signal
 from autogemm.compiler.builder import Builder
 from autogemm.device import CPU
 from autogemm.kernel import Source
-signal.signal(signal.SIGINT, signal.default_int_handler)
 with Builder(CPU) as builder:
     print(builder.submit([Source("one", "int one() { return 1; }")])[0].result().file)
 """

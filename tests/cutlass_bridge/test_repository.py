@@ -308,8 +308,7 @@ def test_many_processes_make_one_fetch(origin, watched_git, empty_cache, tmp_pat
 def test_a_killed_fetch_leaves_no_copy(origin, watched_git, empty_cache, tmp_path, monkeypatch, number):
     script(tmp_path / "after", f'case "$*" in *read-tree*) touch {tmp_path}/midway; sleep 600;; esac')
     monkeypatch.setenv("AUTOGEMM_CUTLASS_DIR", f"git+file://{origin}@v1")
-    heed = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "  # in a background job
-    process = start(heed + LOCATE)
+    process = start(LOCATE)
     wait_until((tmp_path / "midway").exists)
     assert run("cache", "prune").refused(1, "is using")
     stop_leaving_no_orphans(process, number)

@@ -28,10 +28,9 @@ SHAPES = ["33x40x16", "65x40x16", "97x40x16", "129x40x16"]
 FLAGS = ["--dtype=fp32", "--effort=quick"]
 # Its typical card is the CPU, so that a cluster with no GPU builds the planted family too.
 MAIN = """
-import signal, sys
+import sys
 from autogemm import cli
 from autogemm import device
-signal.signal(signal.SIGINT, signal.default_int_handler)
 device.target = lambda arch=None: device.CPU
 sys.exit(cli.main())
 """

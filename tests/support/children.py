@@ -10,10 +10,13 @@ import psutil
 
 from autogemm.compiler import nvcc
 
+# A shell's background jobs ignore it.
+HEED_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+
 
 def start(code, *args, prefix=(), **environment):
     return subprocess.Popen(
-        [*prefix, sys.executable, "-c", code, *map(str, args)],
+        [*prefix, sys.executable, "-c", f"{HEED_CTRL_C}\n{code}", *map(str, args)],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -24,12 +24,11 @@ from autogemm.tuning import api, client, toolchain
 
 PROBLEM = Problem(129, 136, 64, dtype="fp32")
 TUNE = """
-import json, signal
+import json
 from autogemm import Problem
 from autogemm import device
 from autogemm.problem.span import Span
 from autogemm.tuning import api, search
-signal.signal(signal.SIGINT, signal.default_int_handler)
 search._SAVE_EVERY_SECONDS, seen = 0, [None]
 span = Span.exactly(Problem(129, 136, 64, dtype="fp32"))
 (result,) = api.run([span], device.CPU, effort="quick", observer=seen.append)

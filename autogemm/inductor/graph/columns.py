@@ -28,7 +28,7 @@ def cut_of(product: Node) -> Cut | None:
     path, leading = [product], None
     while not (pieces := pieces_of(path[-1])):
         reshapes = [user for user in followed(path[-1]) if user.target in RESHAPES]
-        if len(reshapes) != 1 or not same(value(reshapes[0]).shape[-1:], value(product).shape[-1:]):
+        if len(reshapes) != 1 or not regroups_rows(reshapes[0]):
             return None
         path, leading = path + reshapes, cast(Sequence[Any], reshapes[0].args[1])[:-1]
     return Cut(pieces, list(dict.fromkeys([*path, *(x.all_input_nodes[0] for x in pieces)])), leading)
@@ -42,6 +42,15 @@ def pieces_of(whole: Node) -> list[Node]:
     pieces = sorted(starts, key=starts.__getitem__)
     edges = list(itertools.accumulate(map(width_of, pieces), initial=0))
     return pieces if pieces[1:] and edges == [*sorted(starts.values()), width_of(whole)] else []
+
+
+def joins_columns(node: Node) -> bool:
+    return node.target is aten.cat.default and node.args[1:] in ((-1,), (value(node).dim() - 1,))
+
+
+def regroups_rows(node: Node) -> bool:
+    """Whether it is a reshape that leaves the columns as they are."""
+    return node.target in RESHAPES and same(value(node).shape[-1:], value(node.all_input_nodes[0]).shape[-1:])
 
 
 def width_of(node: Node) -> int:

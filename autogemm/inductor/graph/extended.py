@@ -10,6 +10,7 @@ from autogemm.epilogue import Epilogue, call
 from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
 from autogemm.inductor.graph import pointwise
 from autogemm.inductor.graph.chains import Chain, Tracer, best, followed, leading_to
+from autogemm.inductor.graph.columns import joins_columns
 from autogemm.inductor.graph.sites import Placement
 from autogemm.inductor.values import aten, has_hints, hint, meta_of, value
 
@@ -95,11 +96,7 @@ def _up_to_a_cat(chain: Chain) -> Chain | None:
         is_only_for_it = len({*kept, *places}) == len(kept) + 2 and all(
             x.users.keys() <= {cat, *chain.nodes} for x in halves
         )
-        if (
-            is_only_for_it
-            and cat.args[1:] in ((-1,), (value(cat).dim() - 1,))
-            and meta_of(cat).is_contiguous()
-        ):
+        if is_only_for_it and joins_columns(cat) and meta_of(cat).is_contiguous():
             shape = chain.results[halves[0]].shape
             results = {node: at._replace(output=kept.index(at.output)) for node, at in others.items()}
             results[cat] = Placement(len(kept), shape and [*shape[:-1], int(hint(value(cat).shape[-1]))])

@@ -15,8 +15,9 @@ from torch.fx import Node
 
 from autogemm.epilogue import ACC, UP, Apply, Const, Epilogue, Expr, Scalar
 from autogemm.inductor.graph.chains import Seed
+from autogemm.inductor.graph.columns import regroups_rows
 from autogemm.inductor.graph.sites import Site
-from autogemm.inductor.values import RESHAPES, Lazy, aten, has_hints, is_static, same, value
+from autogemm.inductor.values import Lazy, aten, has_hints, is_static, value
 from autogemm.problem.rules import MAX_LOW_RANK
 from autogemm.problem.signature import numbered
 
@@ -47,7 +48,7 @@ def seed_of(shallow: Site) -> tuple[Seed, list[Node]]:
         if user.target is aten.mul.Tensor and (scale := _scalar_in(user, path[-1])):
             weight = Lazy(aten.mul.Tensor, shallow.values["b0"], scale)
             return Seed(shallow, replace(shallow, values={**shallow.values, "b0": weight}), user, shape), path
-        if user.target not in RESHAPES or not same(value(user).shape[-1:], value(shallow.node).shape[-1:]):
+        if not regroups_rows(user):
             break
         path, shape = [*path, user], cast(Sequence[Any], user.args[1])
     return Seed(shallow, shallow, shallow.node), []

@@ -17,7 +17,7 @@ from torch.fx import Node
 from autogemm.epilogue.expression import HEAD_WIDTHS
 from autogemm.inductor.graph import norms, pointwise
 from autogemm.inductor.graph.chains import is_view, leading_to
-from autogemm.inductor.graph.columns import pieces_of, width_of
+from autogemm.inductor.graph.columns import joins_columns, pieces_of, width_of
 from autogemm.inductor.graph.norms import Mismatch
 from autogemm.inductor.graph.sites import Placement
 from autogemm.inductor.values import (
@@ -61,7 +61,6 @@ class Rule(NamedTuple):
 class Rotation:
     rule: Rule
     weight: Node | None  # of the norm
-    start: Node
     end: Node
     placement: Placement  # of the end, in its projection's output
     nodes: frozenset[Node]
@@ -114,9 +113,7 @@ def _ending_at(end: Node, by_pairs: bool, product: Node, derived: set[Node]) -> 
     if len({value(end).dtype, value(product).dtype} - {torch.float32}) > 1:
         raise Mismatch
     rule = Rule(head, rotated, by_pairs, (own, other), norm.eps if norm else None, value(end).dtype)
-    return Rotation(
-        rule, norm.factors[0] if norm else None, product, end, placement, leading_to(end, derived)
-    )
+    return Rotation(rule, norm.factors[0] if norm else None, end, placement, leading_to(end, derived))
 
 
 class _Reader:
@@ -196,7 +193,7 @@ def _whole_heads(source: Node, end: Node) -> tuple[Node, Node]:
         return source, end
     heads = (source if source.target is aten.slice.Tensor else source.all_input_nodes[0]).all_input_nodes[0]
     cat, *others = end.users
-    if others or cat.target is not aten.cat.default or cat.args[1:] not in ((-1,), (value(cat).dim() - 1,)):
+    if others or not joins_columns(cat):
         raise Mismatch
     first, *rest = cast(Sequence[Node], cat.args[0])
     if first is not end or pieces_of(heads) != [source, *map(_uncopied, rest)]:
