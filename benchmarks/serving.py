@@ -19,7 +19,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 import processes
 
@@ -64,7 +64,8 @@ LOADS = {
     "batch 128": (128, 16, 48),
     "prefill": (8, 1024, 1),
 }
-VOCABULARY, ROUNDS = 152064, 7
+VOCABULARY, ROUNDS, SECONDS = 152064, 7, 5  # a load gets at least so many of each
+PROFILED_LINES = 32
 CACHES = "AUTOGEMM_CACHE_DIR VLLM_CACHE_ROOT TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR CUDA_CACHE_PATH"
 OPTIONS = {
     "max_model_len": 2048,
@@ -87,11 +88,15 @@ def new_engine(folder: str, is_ours: bool, **options: Any) -> Any:
 
 def serve(connection: Connection, folder: str, is_ours: bool) -> None:
     start, draw = time.perf_counter(), random.Random(0)
-    llm = new_engine(folder, is_ours)
+    llm = new_engine(folder, is_ours, worker_extension_cls="kernel_times.Recorder")
     connection.send((time.perf_counter() - start, llm.llm_engine.vllm_config.cache_config.num_gpu_blocks))
     from vllm import SamplingParams
 
-    for requests, prompt, generated in iter(connection.recv, None):
+    for request in iter(connection.recv, None):
+        if isinstance(request, str):
+            connection.send(*llm.collective_rpc(request))
+            continue
+        requests, prompt, generated = request
         prompts = [{"prompt_token_ids": draw.choices(range(VOCABULARY), k=prompt)} for _ in range(requests)]
         sampling = SamplingParams(max_tokens=generated, ignore_eos=True, detokenize=False)
         start = time.perf_counter()
@@ -104,9 +109,10 @@ class Engine(NamedTuple):
     start_seconds: float
     blocks: int  # of its KV cache
 
-    def seconds(self, load: tuple[int, int, int]) -> float:
-        self.connection.send(load)
-        return float(self.connection.recv())
+    def run(self, request: tuple[int, int, int] | str) -> Any:
+        """A load, which gives its seconds, or a method of its worker."""
+        self.connection.send(request)
+        return self.connection.recv()
 
 
 @contextlib.contextmanager
@@ -123,11 +129,19 @@ def started(folder: str, is_ours: bool) -> Iterator[Engine]:
 
 def speedup(stock: Engine, ours: Engine, load: tuple[int, int, int]) -> float:
     """The median over rounds, in which each side goes first in turn."""
-    ratios = []
-    for number in range(ROUNDS):
-        times = {engine: engine.seconds(load) for engine in (stock, ours)[:: (-1) ** number]}
+    ratios: list[float] = []
+    end = time.perf_counter() + SECONDS
+    while len(ratios) < ROUNDS or time.perf_counter() < end:
+        times = {engine: engine.run(load) for engine in (stock, ours)[:: (-1) ** len(ratios)]}
         ratios.append(times[stock] / times[ours])
     return statistics.median(ratios)
+
+
+def write_profile(title: str, engine: Engine, file: TextIO) -> None:
+    for name, load in LOADS.items():
+        *_, times = map(engine.run, ("record_kernels", load, "recorded_kernels"))
+        lines = (f"{time / 1e3:9.2f} ms  {what[:140]}" for what, time in times[:PROFILED_LINES])
+        print(f"{title}, {name}", *lines, sep="\n", file=file, flush=True)
 
 
 def config_of(name: str, layers: int | None) -> str:
@@ -135,31 +149,41 @@ def config_of(name: str, layers: int | None) -> str:
     return json.dumps(MODELS[name] | depth | {"vocab_size": VOCABULARY, "torch_dtype": "bfloat16"})
 
 
-def row(name: str, layers: int | None) -> list[str]:
+def row(name: str, layers: int | None, profile: TextIO | None) -> Iterator[str]:
+    yield name
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         Path(folder, "config.json").write_text(config_of(name, layers))
         with started(folder, False) as stock, started(folder, True) as ours:
-            speedups = [f"{speedup(stock, ours, load):.3f}×" for load in LOADS.values()]
+            yield against(ours.start_seconds, stock.start_seconds)
+            yield f"{ours.blocks} against {stock.blocks}"
+            yield from (f"{speedup(stock, ours, load):.3f}×" for load in LOADS.values())
+            if profile:  # last, since the profiler leaves a process slower
+                write_profile(f"{name}, stock", stock, profile)
+                write_profile(f"{name}, autogemm", ours, profile)
         commands = ([sys.executable, __file__, "--start", json.dumps([folder, x])] for x in (True, False))
-        later = processes.in_turns([processes.Command(words, os.environ) for words in commands])
-    starts = (ours.start_seconds, stock.start_seconds), later
-    times = (f"{a:.1f} against {b:.1f}, {a / b:.3f}" for a, b in starts)
-    return [name, *speedups, *times, f"{ours.blocks} against {stock.blocks}"]
+        yield against(*processes.in_turns([processes.Command(words, os.environ) for words in commands]))
+
+
+def against(ours: float, stock: float) -> str:
+    return f"{ours:.1f} against {stock:.1f}, {ours / stock:.3f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--profile", type=argparse.FileType("w"), help="a file for the time of each kernel")
     parser.add_argument("--start", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.start:
         _running = new_engine(*options.start, kv_cache_memory_bytes=2 << 30)
         os._exit(0)  # the time of a shutdown would hide some of the start's
-    columns = ["Model", *LOADS, "First start, s", "Later start, s", "KV blocks at first"]
+    columns = ["Model", "First start, s", "KV blocks", *LOADS, "Later start, s"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|", flush=True)
     for name in options.models:
-        print("| " + " | ".join(row(name, options.layers)) + " |", flush=True)
+        for cell in row(name, options.layers, options.profile):
+            print("|", cell, end=" ", flush=True)
+        print("|", flush=True)
 
 
 if __name__ == "__main__":

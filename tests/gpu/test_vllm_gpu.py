@@ -44,7 +44,7 @@ assert not is_ours or serving.server.is_tuned
 sampling = SamplingParams(max_tokens=1, prompt_logprobs=0)
 answers = [x.prompt_logprobs for x in llm.generate([{"prompt_token_ids": row} for row in ids], sampling)]
 found = [[each[token].logprob for each, token in zip(x[1:], row[1:])] for x, row in zip(answers, ids)]
-print("<found>", json.dumps([found, [str(entry.problem) for entry in autogemm.summary()]]))
+print("<found>", json.dumps([found, [f"{each.problem} on {each.runs}" for each in autogemm.summary()]]))
 """
 
 
@@ -81,6 +81,7 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     assert any(word in problem for problem in met)
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
+    print(f"errors of {ours:.4f} against {stock:.4f}", *met, sep="\n")
     assert ours <= 1.5 * stock and stock < 0.3  # a model that is misread is off by 0.7
 
 
