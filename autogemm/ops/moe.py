@@ -105,18 +105,13 @@ def chosen_experts(indices: Tensor, count: int) -> Tensor:
 
 @opaque_to_dynamo
 def combine(hidden: Tensor, down: Tensor, bias: Tensor | None, chosen: Tensor, weights: Tensor) -> Tensor:
-    """The second half: the sum for each token."""
-    each = weighted(hidden, down, bias, chosen, weights)
+    """The second half: each row's product times its weight, and their sum for each token."""
+    epilogue = "acc * col0" if bias is None else "(acc + row0) * col1"
+    rows = grouped.product(hidden, down, chosen, bias, weights.reshape(-1, 1), epilogue=epilogue, top=1)
+    each: Tensor = rows.unflatten(0, weights.shape)
     if settings.batch_invariant():  # torch chooses the order of a sum by the number of tokens
         return functools.reduce(torch.add, each.unbind(1)[1:], each[:, 0].float()).to(each.dtype)
     return each.sum(1, dtype=each.dtype)
-
-
-def weighted(hidden: Tensor, down: Tensor, bias: Tensor | None, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Each row's product times its weight, as (T, top, H)."""
-    epilogue = "acc * col0" if bias is None else "(acc + row0) * col1"
-    rows = grouped.product(hidden, down, chosen, bias, weights.reshape(-1, 1), epilogue=epilogue, top=1)
-    return rows.unflatten(0, weights.shape)  # type: ignore[no-any-return]
 
 
 @functools.cache

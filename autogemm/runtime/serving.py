@@ -52,9 +52,9 @@ class Server:
         return met if met.exact else replace(met, first=min(met.first, last), last=last)
 
     def passes_over(self, problem: Problem) -> bool:
-        """A step that is too large to capture is bound by compute, where a plain GEMM ties with torch's."""
+        """A step that is too large to capture is bound by compute, where a 16-bit GEMM ties with torch's."""
         is_plain = problem.op == "matmul" and problem.epilogue in ("", "acc + row0")
-        may_tie = not (problem.weights or problem.parts or problem.batch_invariant)
+        may_tie = not (problem.weights or problem.scaling or problem.parts or problem.batch_invariant)
         return is_plain and may_tie and problem.m > self.captured
 
 

@@ -1,5 +1,6 @@
 """The plugin in vLLM's real engine, against stock vLLM and the plain model in fp32."""
 
+import functools
 import importlib.util
 import json
 
@@ -66,7 +67,9 @@ def plain(folder, kind):
         (compressed_checkpoint, "MXFP4A16", "mxfp4"),
         (compressed_checkpoint, "FP8_DYNAMIC", "e4m3"),
         *((fp8_experts, scheme, "e4m3 rcr grouped_mm") for scheme in ("tensor", "fixed", "row", "block")),
-        *((packed_experts, scheme, "grouped_mm") for scheme in ("gptq", "awq", "W4A16", "MXFP4A16")),
+        *((packed_experts, scheme, "grouped_mm") for scheme in ("gptq", "awq", "MXFP4A16")),
+        # Stock vLLM 0.26 permutes the gate's scales wrongly where an expert is only one group wide.
+        (functools.partial(packed_experts, intermediate_size=256), "W4A16", "grouped_mm"),
         (gpt_oss, "mxfp4", "grouped_mm"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -78,7 +81,8 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     given = (json.dumps([str(tmp_path), is_ours, ids.tolist(), options]) for is_ours in (False, True))
     engines = [start(ENGINE, each, **PRIVATE) for each in given]
     (stock, _), (ours, met) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
-    assert any(word in problem for problem in met)
+    may_tie = word in ("bf16", "e4m3")  # with torch, on so small a layer
+    assert any(word in each and (may_tie or not each.endswith("on torch")) for each in met)
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
     print(f"errors of {ours:.4f} against {stock:.4f}", *met, sep="\n")

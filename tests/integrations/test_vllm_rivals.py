@@ -36,7 +36,10 @@ def starting(monkeypatch, empty_cache, interpreted):
     monkeypatch.setattr(awaited, "tune_missing", lambda *_: True)  # the interpreter has won at each size
     monkeypatch.setattr(rivals, "_version", lambda: "0")
     monkeypatch.setattr(rivals, "_RACED", (1, 8))
+    monkeypatch.setattr(rivals, "_HOST_US", 1.5)
     monkeypatch.setattr(serving, "server", serving.Server(CAPTURED))
+    moe_sum = lambda rows, out: torch.sum(rows, 1, out=out)  # noqa: E731
+    monkeypatch.setitem(sys.modules, "vllm._custom_ops", SimpleNamespace(moe_sum=moe_sum))
     return times
 
 
@@ -119,13 +122,13 @@ def multiply(m, of_a=(), of_b=(), has_bias=False, deep_gemm=False):
     ],
     ids=str,
 )
-def test_fp8_is_ours_as_far_as_the_engine_captures(how, operators, interpreted):
+def test_fp8_is_ours_as_far_as_the_start_has_gone(how, operators, interpreted):
     multiply(M, **how)
     engine.end()
     operators.clear(), interpreted.clear()
-    for m in (1, 5, CAPTURED, CAPTURED + 1):
+    for m in (1, 5, M, M + 1):
         multiply(m, **how)
-    assert operators == [CAPTURED + 1] and [problem.m for problem in interpreted] == [1, 5, CAPTURED]
+    assert operators == [M + 1] and [problem.m for problem in interpreted] == [1, 5, M]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,7 @@ def test_block_fp8_that_rounds_its_own_rows(n, k, group, is_e8m0, is_ours, opera
     check(M)
     engine.end()
     operators.clear()
-    for m in (sizes := [1, 5, CAPTURED, CAPTURED + 1]):
+    for m in (sizes := [1, 5, M, M + 1]):
         check(m)
     assert operators == (sizes[-1:] if is_ours else sizes)
 
@@ -189,6 +192,18 @@ def test_each_size_goes_to_the_faster_and_one_between_two_races_needs_both(opera
     for m in (1, 2, 8, 9, 32):
         multiply(m)
     assert operators == [2, 8, 9]
+
+
+def test_a_call_that_is_not_captured_stays_vllms_where_the_host_sets_the_pace(
+    operators, starting, monkeypatch
+):
+    monkeypatch.setattr(rivals, "_RACED", (1, CAPTURED, M - 4))
+    starting += [1.4, 1.4, 1.4, 2.0]
+    multiply(M)
+    operators.clear()
+    for m in (CAPTURED, CAPTURED + 1, M - 1, M):
+        multiply(m)
+    assert operators == [CAPTURED + 1, M - 1]
 
 
 def test_a_gemm_that_the_start_never_ran_stays_vllms(operators, interpreted):
@@ -241,14 +256,15 @@ def run_experts():
     experts.wrap("TritonExperts", SimpleNamespace(TritonExperts=TritonExperts))
     w1, w2 = randn(4, 64, 32, scale=0.2), randn(4, 32, 32, scale=0.2)
 
-    def run(kernel, tokens, activation=Activation.silu, expert_map=None):
+    def run(kernel, tokens, activation=Activation.silu, expert_map=None, output=None, **spaces):
         """Tells whether vLLM's kernel gave the values."""
         count = 4 if expert_map is None else len(expert_map)
         weights, ids = torch.rand(tokens, count).topk(2)
         ids[-1], x, before = -1, randn(tokens, 32), kernel.called
         given = {"hidden_states": x, "w1": w1, "w2": w2, "topk_weights": weights, "topk_ids": ids.int()}
         more = {"global_num_experts": count, "apply_router_weight_on_input": False, "expert_map": expert_map}
-        kernel.apply(output=(output := torch.empty_like(x)), activation=activation, **given, **more)
+        output = torch.empty_like(x) if output is None else output
+        kernel.apply(output=output, activation=activation, **given, **more, **spaces)
         local = ids if expert_map is None else expert_map[ids].where(ids >= 0, -1)
         assert_close(output, layer(x, w1, w2, weights, local, activation, kernel.limit), 0.02)
         return kernel.called > before
@@ -259,13 +275,26 @@ def run_experts():
 @pytest.mark.parametrize(
     "how", [{}, {"activation": Activation.gelu, "expert_map": torch.tensor([-1, 0, 1, -1, 2, 3]).int()}]
 )
-def test_experts_are_ours_as_far_as_the_engine_captures(how, run_experts, interpreted):
+def test_experts_are_ours_as_far_as_the_start_has_gone(how, run_experts, interpreted):
     kernel, run = run_experts[0](), run_experts[1]
     run(kernel, M, **how)
     engine.end()
     interpreted.clear()
-    assert [run(kernel, tokens, **how) for tokens in (5, M)] == [False, True]
-    assert [problem.m for problem in interpreted] == [10, 10]
+    assert [run(kernel, tokens, **how) for tokens in (5, M, M + 1)] == [False, False, True]
+    assert [problem.m for problem in interpreted] == [10, 10, 2 * M, 2 * M]
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(32, torch.bfloat16), (31, torch.bfloat16), (32, torch.float32)]
+)
+def test_experts_work_in_vllms_workspaces_where_those_will_do(width, dtype, run_experts):
+    kernel, run = run_experts[0](), run_experts[1]
+    run(kernel, M)
+    spaces = {name: torch.zeros(8, 2, width, dtype=dtype) for name in ("workspace13", "workspace2")}
+    output = spaces["workspace13"].view(-1).view(torch.bfloat16)[: 8 * 32].view(8, 32)
+    assert not run(kernel, 8, output=output, **spaces)
+    will_do = (width, dtype) == (32, torch.bfloat16)
+    assert [bool(x[5:].any()) for x in spaces.values()] == [will_do] * 2
 
 
 def test_a_rehearsal_of_experts_poses_the_problems_of_their_call(run_experts, interpreted):
@@ -347,7 +376,7 @@ def fp8_experts(monkeypatch):
         provide("model_executor.layers.fused_moe.utils", moe_kernel_quantize_input=quantize)
         provide("utils.deep_gemm", is_deep_gemm_e8m0_used=lambda: is_e8m0)
         fused = lambda x, size, _: rounded(gated(x, Activation.silu), None, FP8, False, [1, size])  # noqa: E731
-        provide("_custom_ops", silu_and_mul_per_block_quant=fused)
+        sys.modules["vllm._custom_ops"].silu_and_mul_per_block_quant = fused
         w1, w2 = randn(4, 512, 128).to(FP8), randn(4, 128, 256).to(FP8)
         random = torch.Generator().manual_seed(0)
         for name, (count, n, k) in ("w1_scale", w1.shape), ("w2_scale", w2.shape):
@@ -397,7 +426,6 @@ def fp8_experts(monkeypatch):
         experts.wrap("TritonExperts", SimpleNamespace(TritonExperts=TritonExperts))
         return TritonExperts()
 
-    monkeypatch.setattr(serving.server, "captured", 8)
     return make
 
 
@@ -418,7 +446,7 @@ BLOCKS = {"height": 128, "width": 128}
 )
 def test_fp8_experts_are_ours_with_vllms_rounding(scales, how, fp8_experts, interpreted):
     kernel = fp8_experts(**scales)
-    kernel.run(9, **how)
+    kernel.run(8, **how)
     engine.end()
     interpreted.clear()
     assert [kernel.run(tokens, **how) for tokens in (1, 5, 9)] == [False, False, True]

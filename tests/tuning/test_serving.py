@@ -52,8 +52,9 @@ def test_a_table_goes_as_far_as_the_start_runs_and_a_plain_one_as_far_as_it_capt
     assert not serving.server.is_tuned
 
 
-def test_a_batch_invariant_table_goes_past_the_captured_sizes_since_torch_may_not_run_there():
-    span = Span(Problem(100, 12, 8, batch_invariant=True), "m", 1, 4096)
+@pytest.mark.parametrize("sort", [{"batch_invariant": True}, {"dtype": "e4m3", "scaling": "row"}], ids=str)
+def test_a_table_goes_past_the_captured_sizes_where_torch_is_not_what_would_run(sort):
+    span = Span(Problem(100, 12, 8, **sort), "m", 1, 4096)
     assert serving.Server(captured=16).table(span).last == 100
 
 

@@ -8,7 +8,7 @@ plain     unquantized linear layers
 repacking chooses whose kernels a quantized weight is packed for, in packed and packed_experts
 schemes   reads such a weight
 scaled    fp8 products
-experts   experts in 16 bits, and by way of scaled_experts in fp8
+experts   experts in 16 bits and in fp8, whose GEMMs are in routed
 ahead     a start that serves nothing, for `autogemm tune --vllm`
 
 No class of vLLM's is swapped, since it checks exact types.

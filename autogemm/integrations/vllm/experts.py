@@ -15,8 +15,7 @@ from torch import Tensor
 from autogemm import dtypes
 from autogemm.device import Device
 from autogemm.imports import when_imported
-from autogemm.integrations.vllm import rivals, scaled_experts
-from autogemm.ops import moe
+from autogemm.integrations.vllm import rivals, routed
 from autogemm.ops.quantized.encoding import HALF
 from autogemm.problem import Problem
 
@@ -91,7 +90,7 @@ def _compare(kernel: Any, theirs: Callable[..., Any], given: Arguments, device: 
     rival = f"{type(kernel).__name__} with {given['global_num_experts']} experts"
     if not problem.scaling:
         return rivals.compare(rival, problem, pair, device, tokens)
-    rival += f", rounding {scaled_experts.rounding_of(kernel.quant_config)}"
+    rival += f", rounding {routed.rounding_of(kernel.quant_config)}"
     return rivals.compare(rival, problem, pair, device, tokens, _MOST_FP8_ERROR)
 
 
@@ -102,8 +101,8 @@ def _problem(kernel: Any, given: Arguments) -> Problem | None:
         return None
     if any(each is not None for each in _LACKED(kernel)):
         return None
-    scaling, out = scaled_experts.scaling_of(kernel.quant_config, weight, given["w2"]), given["output"].dtype
-    if out not in HALF or not x.dtype == weight.dtype == (scaled_experts.FP8 if scaling else out):
+    scaling, out = routed.scaling_of(kernel.quant_config, weight, given["w2"]), given["output"].dtype
+    if out not in HALF or not x.dtype == weight.dtype == (routed.FP8 if scaling else out):
         return None
     count, n, k = weight.shape
     sort: dict[str, Any] = {
@@ -128,13 +127,7 @@ def random_routing(tokens: int, count: int, top: int, random: torch.Generator) -
 
 
 def _ours(kernel: Any, *, topk_ids: Tensor, expert_map: Tensor | None, **given: Any) -> None:
-    ids = local_ids(topk_ids, expert_map)
-    if (x := given["hidden_states"]).dtype == scaled_experts.FP8:
-        scaled_experts.run(kernel, ids, **given)
-    else:
-        w1, w2, chosen = given["w1"].data, given["w2"].data, moe.chosen_experts(ids, len(given["w1"]))
-        hidden = moe.gated(x, w1, None, chosen, ids.shape[1], given["activation"].value)
-        torch.sum(moe.weighted(hidden, w2, None, chosen, given["topk_weights"]), 1, out=given["output"])
+    routed.run(kernel, local_ids(topk_ids, expert_map), **given)
 
 
 def _pair(
@@ -143,11 +136,11 @@ def _pair(
     """Each copy is routed anew, and so reads other experts' weights. A start's own routing is all alike."""
     dtype, ids, declared = given["output"].dtype, given["topk_ids"], kernel.quant_config
     weights, chosen = random_routing(tokens, given["global_num_experts"], ids.shape[1], random)
-    routed = {"topk_weights": weights.to(given["topk_weights"].dtype), "topk_ids": chosen.to(ids.dtype)}
+    routing = {"topk_weights": weights.to(given["topk_weights"].dtype), "topk_ids": chosen.to(ids.dtype)}
     x = rivals.random_rows(tokens, given["hidden_states"].shape[1], dtype, random)
-    inputs = given | routed | {"hidden_states": x, "expert_tokens_meta": None}
-    if given["hidden_states"].dtype == scaled_experts.FP8:
-        inputs["hidden_states"], inputs["a1q_scale"] = scaled_experts.rounded(declared, x, declared.a1_scale)
+    inputs = given | routing | {"hidden_states": x, "expert_tokens_meta": None}
+    if given["hidden_states"].dtype == routed.FP8:
+        inputs["hidden_states"], inputs["a1q_scale"] = routed.rounded(declared, x, declared.a1_scale)
 
     def call(apply: Callable[..., Any], output: Tensor) -> Tensor:
         apply(kernel, **inputs | {"output": output})

@@ -46,15 +46,17 @@ def _wanted(model: nn.Module, config: Any, device: Device) -> list[serving.Wante
 
 def _rehearse(name: str, layer: Any, config: Any, device: Device) -> None:
     assert serving.server
-    limits, captured = config.scheduler_config, serving.server.captured
+    limits, is_head = config.scheduler_config, hasattr(layer, "num_embeddings")
+    most = (
+        limits.max_num_seqs if is_head else limits.max_num_batched_tokens
+    )  # a head gets one row of a sequence
     may_be_fused = name.endswith("gate_up_proj") and config.compilation_config.mode
     if offer := repacking.offer_of(layer):
         if repacking.is_ours(layer) and not may_be_fused:
-            offer.rehearse(layer, limits.max_num_batched_tokens)
+            offer.rehearse(layer, most)
     elif plain.is_ours(layer) and not may_be_fused:
-        is_head = hasattr(layer, "num_embeddings")  # which gets a row for each sequence
-        plain.rehearse(layer, min(captured, limits.max_num_seqs) if is_head else captured)
+        plain.rehearse(layer, min(most, serving.server.captured))
     elif hasattr(layer, "w13_weight") and not config.lora_config:
-        experts.rehearse(layer, captured, device)
+        experts.rehearse(layer, most, device)
     else:
-        scaled.rehearse(layer, captured)
+        scaled.rehearse(layer, most)

@@ -26,8 +26,9 @@ Pair = Callable[[int, int, torch.Generator], tuple[Callable[[], Tensor], Callabl
 MARGIN = 1.02
 
 _OURS = "autogemm"
-_RACED = (1, 8, 16, 32, 64, 128, 256)  # tokens, as far as they are captured
+_RACED = (1, 8, 16, 32, 64, 128, 256, 512, 2048)  # tokens, as far as the calls go
 _SAMPLED = (1, 16, 128)
+_HOST_US = 100  # of a step that is not captured, for each GEMM. Behind a shorter one the GPU would only wait.
 _MOST_ERROR = 0.03  # of a row, relative. Two right kernels differ by their roundings, a sixth of this.
 
 
@@ -78,13 +79,15 @@ def compare(
 ) -> Speedups:
     """`problem` has the M of one token. Whatever goes wrong leaves the calls to `rival`, with a warning.
 
+    `most` is the tokens of the largest call, if that is to be raced and not only those that are captured.
     `whole_error` is the most for the whole output, where a single row may be far off and still be right.
     A choice that `is_for_good` holds at all sizes. It comes before the compile, and so waits for only a few.
     A server that is listening just hears of our side's calls.
     """
     assert serving.server
-    top = min(filter(None, (serving.server.captured, settings.max_m(), most)))
-    sizes = [*(size for size in (_SAMPLED if is_for_good else _RACED) if size < top), top]
+    captured = serving.server.captured
+    top = min(filter(None, (most or captured, settings.max_m())))
+    sizes = sorted({min(size, top) for size in (*(_SAMPLED if is_for_good else _RACED), captured, top)})
     random = torch.Generator(host.torch_device(device)).manual_seed(0)
     try:
         with race.unnoticed(device), race.really_running(device):
@@ -93,7 +96,9 @@ def compare(
                     pair(size, 0, random)[0]()
                 return Speedups()
             awaited.finish(device)
-            ours, theirs = (call().float() for call in pair(top, 0, random))  # this tunes our table
+            if top > captured:
+                pair(top, 0, random)[0]()  # our first call tunes its table
+            ours, theirs = (call().float() for call in pair(min(top, captured), 0, random))
             dim, allowed = (None, whole_error) if whole_error else (-1, _MOST_ERROR)
             error = (ours - theirs).norm(dim=dim) - allowed * theirs.norm(dim=dim)
             if not bool((error <= 0).all()):
@@ -130,15 +135,17 @@ def _race(
         calls = [pair(size, copy) for copy in range(random.copies)]
         return {_OURS: lambda copy: calls[copy][0](), rival: lambda copy: calls[copy][1]()}
 
+    assert serving.server
     key = rival, _version()
     for size in sizes:
         sized = problem.with_m(size * problem.m)
         times = race.recall(device, race.name_of(sized, key))
-        if not times and serving.server and serving.server.is_tuned:
+        if not times and serving.server.is_tuned:
             times = race.race(sized, device, key, functools.partial(enter, size))
             logger().info("%s: %s", sized, ", ".join(f"{x} {us:.1f} µs" for x, us in (times or {}).items()))
         if times:
-            yield size, times[rival] / times[_OURS]
+            can_gain = size <= serving.server.captured or times[rival] > _HOST_US
+            yield size, times[rival] / times[_OURS] if can_gain else 1.0
 
 
 @functools.cache

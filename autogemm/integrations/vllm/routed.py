@@ -1,4 +1,4 @@
-"""Experts in fp8, as two routed GEMMs that read vLLM's weights and scales where they lie.
+"""Experts in 16 bits or fp8, as two routed GEMMs that use vLLM's weights and workspaces where they lie.
 
 Every rounding to fp8 is vLLM's own: the rows come rounded, and its functions round those between the GEMMs.
 """
@@ -17,6 +17,7 @@ from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime.dispatch import Gemm
 
 FP8 = torch.float8_e4m3fn
+_FIRST, _SECOND = "workspace13", "workspace2"  # the output may lie in the first
 
 
 def scaling_of(declared: Any, w1: Tensor, w2: Tensor) -> str | None:
@@ -60,40 +61,55 @@ def run(
     w2: Tensor,
     topk_weights: Tensor,
     activation: Any,
-    a1q_scale: Tensor | None,
-    a2_scale: Tensor | None,
-    **_: object,
+    **given: Any,
 ) -> None:
     """`ids` are this rank's indices. A choice of no expert has a row of zeros, which changes no scale."""
+    from vllm._custom_ops import moe_sum
+
     declared, (tokens, top), chosen = kernel.quant_config, ids.shape, chosen_experts(ids, len(w1))
-    scaling = "block" if declared.block_shape else "row"
-    gemm = functools.partial(_gemm, scaling, output.dtype)
-    of_x = _for_each_choice(declared.a1_scale if a1q_scale is None else a1q_scale, tokens, top)
-    b, of_b = _operand(w1, declared.w1_scale, scaling)
-    if scaling == "block":  # no kernel gates block scales
-        (both,) = gemm(top, "").run((hidden_states, b, of_x, of_b, chosen))
-        hidden, of_hidden = _gated_in_blocks(kernel, activation, both)
+    scaling = None if w1.dtype != FP8 else "block" if declared.block_shape else "row"
+
+    def product(top: int, epilogue: str, b_count: int, workspace: str, *tensors: Tensor) -> Tensor:
+        out = _room(given.get(workspace), output, len(chosen), tensors[1].shape[-1])
+        return _gemm(scaling, out.dtype, top, epilogue, b_count).run((*tensors, chosen), (), (out,))[0]
+
+    gating, scales = (top, f"{activation.value}(acc) * up", 2, _FIRST), []
+    if not scaling:
+        hidden = product(*gating, hidden_states, *w1.data.mT.chunk(2, -1))
     else:
-        tensors = hidden_states, *b.chunk(2, -1), of_x, *of_b.chunk(2, -1), chosen
-        (gated,) = gemm(top, f"{activation.value}(acc) * up", 2).run(tensors)
-        hidden, of_hidden = rounded(declared, gated, a2_scale)
-    b, of_b = _operand(w2, declared.w2_scale, scaling)
-    scales = _for_each_choice(of_hidden, len(hidden), 1), of_b
-    (rows,) = gemm(1, "acc * col0").run((hidden, b, topk_weights.reshape(-1, 1), *scales, chosen))
-    torch.sum(rows.unflatten(0, ids.shape), 1, out=output)
+        of_x, of_b = given.get("a1q_scale"), _scales(w1, declared.w1_scale, scaling)
+        of_x = _for_each_choice(declared.a1_scale if of_x is None else of_x, tokens, top)
+        if scaling == "block":  # no kernel gates block scales
+            both = product(top, "", 1, _FIRST, hidden_states, w1.data.mT, of_x, of_b)
+            hidden, of_hidden = _gated_in_blocks(kernel, activation, both)
+        else:
+            gated = product(*gating, hidden_states, *w1.data.mT.chunk(2, -1), of_x, *of_b.chunk(2, -1))
+            hidden, of_hidden = rounded(declared, gated, given["a2_scale"])
+        scales = [_for_each_choice(of_hidden, len(hidden), 1), _scales(w2, declared.w2_scale, scaling)]
+    rows = product(1, "acc * col0", 1, _SECOND, hidden, w2.data.mT, topk_weights.reshape(-1, 1), *scales)
+    moe_sum(rows.unflatten(0, ids.shape), output)
 
 
 @functools.cache
-def _gemm(scaling: str, dtype: torch.dtype, top: int, epilogue: str, b_count: int = 1) -> Gemm:
-    sort = {"dtype": "e4m3", "out_dtype": dtypes.parse(dtype), "scaling": scaling, "b_count": b_count}
-    return gemm_of(op="grouped_mm", top=top, epilogue=epilogue and str(parse(epilogue)), **sort)
+def _gemm(scaling: str | None, dtype: torch.dtype, top: int, epilogue: str, b_count: int) -> Gemm:
+    sort = {"dtype": "e4m3", "out_dtype": dtypes.parse(dtype), "scaling": scaling} if scaling else {}
+    return gemm_of(
+        op="grouped_mm", top=top, epilogue=epilogue and str(parse(epilogue)), b_count=b_count, **sort
+    )
 
 
-def _operand(weight: Tensor, scales: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
-    """Views, made at each call, since vLLM may load other weights or move experts between ranks."""
-    if scaling == "block":
-        return weight.data.mT, scales.data.mT
-    return weight.data.mT, scales.data.view(len(weight), -1).expand(weight.shape[:2])
+def _room(workspace: Tensor | None, like: Tensor, rows: int, width: int) -> Tensor:
+    """A rehearsal has no workspace, and not every kernel of vLLM's needs as large a one as ours."""
+    if workspace is None or workspace.dtype != like.dtype or workspace.numel() < rows * width:
+        return like.new_empty(rows, width)
+    return workspace.as_strided((rows, width), (width, 1))
+
+
+def _scales(weight: Tensor, scales: Tensor, scaling: str) -> Tensor:
+    """A view, made at each call, since vLLM may load other weights or move experts between ranks."""
+    return (
+        scales.data.mT if scaling == "block" else scales.data.view(len(weight), -1).expand(weight.shape[:2])
+    )
 
 
 def _for_each_choice(scales: Tensor, tokens: int, top: int) -> Tensor:
