@@ -64,7 +64,7 @@ LOADS = {
     "batch 128": (128, 16, 48),
     "prefill": (8, 1024, 1),
 }
-VOCABULARY, ROUNDS, SECONDS = 152064, 7, 5  # a load gets at least so many of each
+VOCABULARY, ROUNDS, MOST_SECONDS = 152064, 7, 20
 PROFILED_LINES = 32
 CACHES = "AUTOGEMM_CACHE_DIR VLLM_CACHE_ROOT TORCHINDUCTOR_CACHE_DIR TRITON_CACHE_DIR CUDA_CACHE_PATH"
 OPTIONS = {
@@ -128,13 +128,20 @@ def started(folder: str, is_ours: bool) -> Iterator[Engine]:
 
 
 def speedup(stock: Engine, ours: Engine, load: tuple[int, int, int]) -> float:
-    """The median over rounds, in which each side goes first in turn."""
+    """The median over rounds, in which each side goes first in turn. A close race gets more of them."""
     ratios: list[float] = []
-    end = time.perf_counter() + SECONDS
-    while len(ratios) < ROUNDS or time.perf_counter() < end:
+    end = time.perf_counter() + MOST_SECONDS
+    while len(ratios) < ROUNDS or not (is_clear(ratios) or time.perf_counter() > end):
         times = {engine: engine.run(load) for engine in (stock, ours)[:: (-1) ** len(ratios)]}
         ratios.append(times[stock] / times[ours])
+    print(load, *(f"{ratio:.3f}" for ratio in ratios), f"in {times[stock]:.3f} s", file=sys.stderr)
     return statistics.median(ratios)
+
+
+def is_clear(ratios: list[float]) -> bool:
+    """Whether their median is about three of its standard errors from a tie."""
+    low, median, high = statistics.quantiles(ratios)
+    return abs(median - 1) > 3 * (high - low) / len(ratios) ** 0.5
 
 
 def write_profile(title: str, engine: Engine, file: TextIO) -> None:

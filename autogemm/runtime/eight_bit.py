@@ -55,15 +55,21 @@ def scaled_mm(
     bias: Tensor | None,
     out_dtype: torch.dtype,
     fast_accum: bool,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """torch's fp8 GEMM; or a plain formula where that refuses, or a gradient is needed, which it lacks."""
-    if scaling != "block":
-        scale_a, scale_b = scale_a.reshape(-1, 1), scale_b.reshape(1, -1)
+    """torch's fp8 GEMM; or a plain formula where that refuses, or a gradient is needed, which it lacks.
+
+    It gives `out` where it could write there.
+    """
+    if scaling != "block":  # torch refuses an expanded or strided vector, and the formula is 30 times slower
+        scale_a, scale_b = scale_a.reshape(-1, 1).contiguous(), scale_b.reshape(1, -1).contiguous()
     if not host.needs_grad([x for x in (a, b, scale_a, scale_b, bias) if x is not None]):
         with stock.unless_refused():
             if scaling == "block":
                 return _block_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
-            return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum)
+            fits = out is not None and out.dim() == 2 and out.dtype is out_dtype and out.is_contiguous()
+            into, bias = out if fits else None, None if bias is None else bias.contiguous()
+            return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum, out=into)
     if scaling == "block":
         product = stock.mm(_unblocked(a, scale_a, 1), _unblocked(b, scale_b, SCALE_BLOCK))
     else:  # scaled afterwards, since TF32 holds fp8 values exactly

@@ -147,9 +147,14 @@ class Fallback:
                 total = _addmm(c, a, bs[0], alpha, beta, out if outputs == (node,) else None)
                 return {node: _with_factors(total, given, alpha)}
             if signature.scaling and added[1].kind == "row" and not is_scaled and dtype.itemsize == 2:
-                return {node: self._scaled(given, "b0", c.flatten(), dtype)}
+                return {
+                    node: self._scaled(given, "b0", c.flatten(), dtype, out if outputs == (node,) else None)
+                }
         if signature.scaling:
-            products = (self._scaled(given, name, None, dtype) for name in ("b0", "b1")[: signature.b_count])
+            into = out if outputs == (ACC,) else None
+            products = (
+                self._scaled(given, name, None, dtype, into) for name in ("b0", "b1")[: signature.b_count]
+            )
             return dict(zip((ACC, UP), products, strict=False))
         if len(bs) == 1:
             return {ACC: _with_factors(_matmul(a, bs[0], dtype, out if outputs == (ACC,) else None), given)}
@@ -177,13 +182,23 @@ class Fallback:
     def _scales(self, given: Named, name: str) -> list[Tensor]:
         return [given[slot.name] for x in ("a", name) if (slot := self._signature.scale_of(x))]
 
-    def _scaled(self, given: Named, name: str, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    def _scaled(
+        self, given: Named, name: str, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None
+    ) -> Tensor:
         signature, (scale_a, scale_b) = self._signature, self._scales(given, name)
         if signature.microscaling:
             scales = [given[slot.name] for slot in signature.having("scale")]
             return microscaled.scaled_mm(given["a"], given[name], scales, str(signature.scaling), bias, dtype)
         return eight_bit.scaled_mm(
-            given["a"], given[name], scale_a, scale_b, signature.scaling, bias, dtype, signature.fast_accum
+            given["a"],
+            given[name],
+            scale_a,
+            scale_b,
+            signature.scaling,
+            bias,
+            dtype,
+            signature.fast_accum,
+            out,
         )
 
     def _grouped(self, given: Named, name: str, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,8 @@ from autogemm.device import CPU
 from autogemm.inductor.select import race
 from autogemm.integrations.vllm import engine, experts, rivals, scaled
 from autogemm.runtime import serving
+from autogemm.runtime.dispatch import Gemm
+from autogemm.runtime.routes import UNBOUND
 from autogemm.tuning import awaited
 
 M, N, K, CAPTURED = 40, 256, 384, 32
@@ -126,9 +128,34 @@ def test_fp8_is_ours_as_far_as_the_start_has_gone(how, operators, interpreted):
     multiply(M, **how)
     engine.end()
     operators.clear(), interpreted.clear()
-    for m in (1, 5, M, M + 1):
+    for m in (1, 1, 5, 5, M + 1, M + 1, M):
         multiply(m, **how)
-    assert operators == [M + 1] and [problem.m for problem in interpreted] == [1, 5, M]
+    assert operators == [M + 1] * 2 and [problem.m for problem in interpreted] == [1, 1, 5, 5, M]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_later_layers_of_a_shape_go_straight_to_the_kernel_unless_they_differ(
+    has_bias, operators, monkeypatch
+):
+    multiply(M, (-1, 1), (1,), has_bias)
+    ours, calls = scaled._ours, []
+    monkeypatch.setattr(scaled, "_ours", lambda *call: (calls.append(len(call[0])), ours(*call))[1])
+    for m in (5, 5, 5, 6):
+        multiply(m, (-1, 1), (1,), has_bias)
+    assert calls == [5, 6]
+    multiply(6, (-1, 1), (N, 1), has_bias)
+    assert calls[2:]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_size_that_our_table_leaves_to_torch_is_right_in_each_layer(has_bias, operators, monkeypatch):
+    multiply(M, (-1, 1), (1,), has_bias)
+    monkeypatch.setattr(Gemm, "launch", lambda *_: ())
+    monkeypatch.setattr(Gemm, "bound_for", lambda *_: UNBOUND)
+    operators.clear()
+    for _ in range(2):
+        multiply(5, (-1, 1), (1,), has_bias)
+    assert not operators
 
 
 @pytest.mark.parametrize(

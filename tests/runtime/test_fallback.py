@@ -104,6 +104,24 @@ def test_cublas_gets_block_scales_that_are_padded(k, padded, monkeypatch):
     assert of_b.stride() == (1, padded) and torch.equal(of_b[: k // 128], scale_b)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_torchs_fp8_call_gets_dense_vectors_and_writes_the_output_itself(has_bias, monkeypatch):
+    given, theirs = [], stock.scaled_mm
+    monkeypatch.setattr(
+        stock, "scaled_mm", lambda *args, out: (given.append((*args[2:5], out)), theirs(*args, out=out))[1]
+    )
+    a, out = torch.ones(16, 32).to(E4M3), torch.empty(16, 16, dtype=torch.bfloat16)
+    scales, biases = (
+        (torch.ones(16, 2)[:, :1], torch.full((1, 1), 2.0).expand(1, 16)),
+        [out.new_ones(32)[::2]],
+    )
+    signature = Problem(16, 16, 32, dtype="e4m3", scaling="row", epilogue="bias" * has_bias).signature
+    (found,) = fallback.Fallback(signature)((a, a.T, *biases[:has_bias], *scales), (), (out,))
+    ((*vectors, into),) = given
+    assert all(x is None or x.is_contiguous() for x in vectors) and into is out
+    assert torch.equal(found, torch.full_like(out, 64 + has_bias))
+
+
 def test_int8_products_are_exact(served_by_torch):
     lefts, rights = [(0, 5), (5,), (3, 5), (2, 3, 5)], [(5,), (5, 0), (5, 7), (2, 5, 7)]
     for a, b in itertools.product(

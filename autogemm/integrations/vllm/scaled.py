@@ -16,12 +16,15 @@ from torch import Tensor
 
 from autogemm import dtypes
 from autogemm.device import Device
+from autogemm.inductor.codegen.repeats import Repeat, on_kernel
 from autogemm.integrations.vllm import rivals
 from autogemm.integrations.vllm.plain import bias_of
 from autogemm.ops.scaled import scaled_gemm
 from autogemm.problem import Problem
 from autogemm.problem.layout import block_shapes
 from autogemm.problem.signature import SCALE_BLOCK
+from autogemm.runtime import host
+from autogemm.runtime.routes import Bound
 
 Product = Callable[..., object]  # takes the tensors of a Call
 
@@ -127,12 +130,30 @@ class _Choice:
 
     def __init__(self, rival: str, padding: int = 1) -> None:
         self._rival, self._padding, self._known = rival, padding, rivals.Known()
+        self._recent: dict[object, tuple[Callable[..., bool], Repeat | None]] = {}  # None stands for theirs
 
     def run(self, theirs: Product, *tensors: Any) -> None:
-        """One row's scale looks like a tensor's, and may be treated as either."""
+        """A start captures each layer at each size, so all but the first of a shape must cost little."""
         out, a, b, scale_a, scale_b, bias = call = Call(*tensors)
+        given = (a, b, scale_a, scale_b) if bias is None else (a, b, bias, scale_a, scale_b)
+        is_alike, repeat = self._recent.get(sort := (b.shape, len(given)), (None, None))
+        if not (is_alike and is_alike(out, *given)):
+            repeat = self._first(theirs, call)
+            self._recent[sort] = host.exact_guards((out, *given))[0], repeat
+        elif repeat:
+            repeat(*given, out=out)
+        else:
+            theirs(*call)
+
+    def _first(self, theirs: Product, call: Call) -> Repeat | None:
+        """Runs it, and gives what runs its like. A lone row's scale may pass for a tensor's."""
+        out, a, b, scale_a, scale_b, bias = call
         key = a.dtype, b.shape, scale_a.shape[1:], scale_a.dtype, scale_b.shape, out.dtype, bias is None
-        (_ours if self._known.wins(key, a, functools.partial(self._compare, theirs, call)) else theirs)(*call)
+        if not self._known.wins(key, a, functools.partial(self._compare, theirs, call)):
+            theirs(*call)
+            return None
+        bound = _ours(*call)
+        return on_kernel(bound, 4 + (bias is not None), (), _again) if bound and bound.launch else _again
 
     def _compare(self, theirs: Product, call: Call, device: Device) -> rivals.Speedups:
         out, a, b, scale_a, scale_b, bias = call
@@ -158,14 +179,22 @@ def _are_blocks(b: Tensor, scale_b: Tensor) -> bool:
     return (b.dtype, scale_b.dtype, scale_b.shape) == (torch.float8_e4m3fn, torch.float32, shape)
 
 
-def _ours(out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None) -> None:
-    """As in vLLM's kernels, the tensor cores sum all of K unless blocks have scales."""
+def _ours(
+    out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
+) -> Bound | None:
+    """Gives what ran. As in vLLM's kernels, the tensor cores sum all of K unless blocks have scales."""
     scaling = _scaling(a, b, scale_a, scale_b)
     if scaling == "row":
         scale_a, scale_b = scale_a.view(-1, 1).expand(len(a), 1), scale_b.view(1, -1).expand(1, b.shape[1])
     biases = () if bias is None else (bias.data,)
     gemm = scaled_gemm(False, scaling, bool(biases), out.dtype, scaling != "block")
-    gemm.run((a, b.data, *biases, scale_a, scale_b.data), (), (out,))
+    gemm.run(tensors := (a, b.data, *biases, scale_a, scale_b.data), (), (out,))
+    return gemm.bound_for((*tensors, out), 0)
+
+
+def _again(a: Tensor, b: Tensor, *rest: Tensor, out: Tensor) -> None:
+    """`_ours`, as a `Repeat`."""
+    _ours(out, a, b, rest[-2], rest[-1], rest[0] if rest[2:] else None)
 
 
 def _ours_with_rounding(x: Tensor, weight: Tensor, scales: Tensor, group: int, is_e8m0: bool) -> Tensor:
