@@ -69,6 +69,8 @@ def fault(built: Outcome, gpu: Device) -> str | None:
         return f"does not build: {built.detail}"
     if built.resources.spill_bytes:
         return f"spills {built.resources.spill_bytes} bytes"
+    if built.resources.stack_bytes:
+        return f"keeps {built.resources.stack_bytes} bytes in local memory"
     return (
         f"needs {need} bytes of shared memory" if (need := shared_bytes(built)) > gpu.shared_memory else None
     )

@@ -30,6 +30,7 @@ class Resources:
     spill_bytes: int = 0
     static_shared_bytes: int = 0
     warnings: tuple[str, ...] = ()  # ptxas's "Potential Performance Loss", such as serialised wgmma
+    stack_bytes: int = 0  # spills, and any array whose index the compiler could not work out
 
 
 @dataclass(frozen=True)

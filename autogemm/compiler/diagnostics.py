@@ -34,16 +34,16 @@ def resources(log: str, symbol: str) -> Resources:
     """A kernel's functions have its symbol in their mangled names."""
     parts = log.split("Compiling entry function")[1:]
     own = "".join(part for part in parts if symbol in part.partition("\n")[0])
-    registers, spill_bytes, shared_bytes = (
-        max(map(int, re.findall(pattern, own)), default=0)
-        for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    registers, spill_bytes, shared_bytes, stack_bytes = (
+        max(map(int, re.findall(rf"(\d+) {what}", own)), default=0)
+        for what in ("registers", "bytes spill stores", "bytes smem", "bytes stack frame")
     )
     warnings = {
         re.sub(r"\s*(?:in|for) (?:the )?function '.*", "", text).strip()
         for text in re.findall(r"Potential Performance Loss: (.*)", log)
         if symbol in text or "function '" not in text
     }
-    return Resources(registers, spill_bytes, shared_bytes, tuple(sorted(warnings)))
+    return Resources(registers, spill_bytes, shared_bytes, tuple(sorted(warnings)), stack_bytes)
 
 
 def first_error(log: str) -> str | None:

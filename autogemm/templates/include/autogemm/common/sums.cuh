@@ -80,23 +80,26 @@ struct SumsOfTiles : AllShares<Fusion::OUTPUTS> {
   // A warp's share of the 4 N columns from `col` on, of which each lane has N. `row` is the warp's first.
   template <int N>
   AUTOGEMM_DEVICE void leave_columns(int output, float (&sums)[N], int row, int col, const Shape& shape) const {
-    // Eight lanes hold each column. At each step, two of them trade halves and keep one each.
     static_assert(N % 8 == 0);
-#pragma unroll
-    for (int step = 0; step < 3; ++step) {
-      const int half = N / 2 >> step, distance = 16 >> step;
-      const bool is_upper = lane_index() & distance;
-#pragma unroll
-      for (int i = 0; i < half; ++i) {
-        const float kept = is_upper ? sums[i + half] : sums[i], given = is_upper ? sums[i] : sums[i + half];
-        sums[i] = kept + of_other_lane(given, distance);
-      }
-    }
+    halve<N / 2>(sums, 16), halve<N / 4>(sums, 8), halve<N / 8>(sums, 4);  // eight lanes hold each column
     const int line = row / ROWS * 4 + row % MMA_ROWS / WARP_ROWS;
 #pragma unroll
     for (int i = 0; i < N / 8; ++i) {
       const int held = lane_index() / 4 * (N / 8) + i, own = col + fragment_col(held / 2 * 4 + held % 2);
       if (line < this->of[output].count && own < shape.n) this->of[output].at(line, own) = sums[i];
+    }
+  }
+
+ private:
+  // Two lanes trade halves of their sums, and keep one each. To choose between elements, and not between their
+  // values, would make an index of the lane and put the array in local memory.
+  template <int HALF>
+  AUTOGEMM_DEVICE static void halve(float* sums, int distance) {
+    const bool is_upper = lane_index() & distance;
+#pragma unroll
+    for (int i = 0; i < HALF; ++i) {
+      const float lower = sums[i], upper = sums[i + HALF];
+      sums[i] = (is_upper ? upper : lower) + of_other_lane(is_upper ? lower : upper, distance);
     }
   }
 };
