@@ -20,7 +20,7 @@ from autogemm.inductor import guessing, tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.codegen.call import Call
 from autogemm.inductor.codegen.lowering import planned_gemm
-from autogemm.inductor.graph import checkpoints, normed_loads, row_scales, sites, vectors
+from autogemm.inductor.graph import angles, checkpoints, normed_loads, row_scales, sites, vectors
 from autogemm.inductor.graph.fusions import Finder, Fusion
 from autogemm.inductor.graph.rewrite import Rewriter, is_sum_of_products
 from autogemm.inductor.graph.sites import Site
@@ -41,6 +41,9 @@ def optimize(graph: Graph) -> None:
             if not is_invariant and _may_extend(graph):
                 _extend_epilogues(graph, where, device)
             (_make_invariant if is_invariant else _optimize)(graph, where, device)
+            with Rewriter(graph) as rewriter:
+                for node in () if is_invariant else angles.find(graph, where):
+                    rewriter.store(node)
         with Rewriter(graph) as rewriter:
             for cats in vectors.find(graph) if has_one_stream(graph) else ():
                 rewriter.join(cats)

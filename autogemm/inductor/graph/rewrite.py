@@ -12,7 +12,7 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node, map_arg
 
-from autogemm.inductor.graph import checkpoints
+from autogemm.inductor.graph import angles, checkpoints
 from autogemm.inductor.graph.fusions import Fusion
 from autogemm.inductor.values import CAST, Lazy, aten, resolve, stream_and_pool, value
 
@@ -68,6 +68,10 @@ class Rewriter(AbstractContextManager["Rewriter"]):
         ends = itertools.accumulate((int(value(cat).numel()) for cat in cats), initial=0)
         for cat, (start, stop) in zip(cats, itertools.pairwise(ends), strict=True):
             self._replaced[cat] = self._add(Lazy(aten.slice.Tensor, whole, 0, start, stop), cat)
+
+    def store(self, node: Node) -> None:
+        """One that `angles.find` has given."""
+        self._replaced[node] = self._add(Lazy(angles.stored, Lazy(node.target, *node.args)), node)  # type: ignore[arg-type]
 
     def to_reduction(self, node: Node) -> None:
         """An mm or a bmm, as Inductor itself would have decomposed it."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from weakref import WeakKeyDictionary
 
 from torch._guards import CompileContext
 from torch.fx import Node
@@ -10,7 +11,7 @@ from autogemm.cache.results import Result
 from autogemm.log import logger
 from autogemm.problem import Problem
 
-_logged: set[object] = set()
+_logged = WeakKeyDictionary[CompileContext, set[object]]()  # a compile's id recurs after Dynamo's reset
 
 
 def kernel_of(result: Result) -> str:
@@ -32,8 +33,9 @@ def log(node: Node, problem: Problem, winner: str, times: Mapping[str, float]) -
         if name != winner and winner in times
     ]
     outcome = f"{winner} {times[winner]:.1f} µs, against {', '.join(rivals)}" if rivals else winner
-    if (line := (CompileContext.current_compile_id(), problem, outcome)) not in _logged:  # by another layer
-        _logged.add(line)
+    logged = _logged.setdefault(context, set()) if (context := CompileContext.try_get()) else set()
+    if (problem, outcome) not in logged:  # by another layer
+        logged.add((problem, outcome))
         logger().info("%s, %s: %s", _place(node), problem, outcome)
 
 
