@@ -15,7 +15,7 @@ KINDS = {
     IDLE: f"^{IDLE}$",
     "Inductor's loops": "^triton_(poi|red|per|for)",  # whose names tell of their neighbours
     "our GEMMs": "autogemm|^_triton_",
-    "attention": "flash|fmha|sdpa|attention|attn",
+    "attention": "flash|fmha|sdpa|attention|attn|cudnn::fusion",
     "other GEMMs": "nvjet|gemm|gemv|cublas|cutlass|machete|marlin|fused_moe_kernel|triton_tem",
     "the rest": "",
 }

@@ -213,8 +213,12 @@ def encoder_sizes(layers: int, tiny: bool) -> dict[str, float]:
 
 
 def vit_training(layers: int, tiny: bool) -> Case:
+    """Under another name, torch's attention gets no mask. Some transformers would make one, as for `Bert`."""
+    transformers.AttentionInterface.register("unmasked", transformers.AttentionInterface()["sdpa"])
     batch, side = (2, 32) if tiny else (128, 224)
-    config = transformers.ViTConfig(image_size=side, num_labels=1000, **encoder_sizes(layers, tiny))
+    config = transformers.ViTConfig(
+        image_size=side, num_labels=1000, attn_implementation="unmasked", **encoder_sizes(layers, tiny)
+    )
     images, labels = torch.randn(batch, 3, side, side), torch.randint(1000, (batch,))
     return Training(transformers.ViTForImageClassification(config), pixel_values=images, labels=labels)
 

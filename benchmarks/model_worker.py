@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from kernel_times import kernel_times
+from kernel_times import by_kind, kernel_times
 from model_cases import CASES, Case
 from model_peers import with_liger
 from model_tasks import Figures, Task
@@ -161,6 +161,7 @@ class Worker:
         for contender, step in captured.items() if self.task.profile else ():
             with self.recording(contender) as figures:
                 figures["kernels"] = kernel_times(step)
+                figures["kinds"] = by_kind(figures["kernels"])
 
     def race(self, timer: Timer, steps: dict[str, Step]) -> None:
         timings = timer.race(list(steps.values()), self.task.seconds)

@@ -60,7 +60,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--work", type=Path, help="keep caches and logs here; a compile that is there is not repeated")
     add("--use-store", action="store_true", help="use your autogemm cache, so that our compile is not cold")
     add("--tiny", action="store_true", help="tiny sizes, to check the script; they run on a CPU too")
-    add("--profile", action="store_true", help="add the time of each kernel to the JSON")
+    add("--profile", action="store_true", help="note the µs by kind of kernel; the JSON has each one")
     add("--json", type=Path, help="also write the figures here, after each model")
     arguments = parser.parse_args()
     if not (arguments.tiny or device.gpus()):
@@ -156,6 +156,7 @@ def table(results: dict[str, Figures]) -> str:
                 "no CUDA graph" * (each.get("graph") is False),
                 "cold, but with its GEMMs tuned" * (contender == OURS[1] and OURS[0] in figures),
                 "the warm compile missed Inductor's cache" * bool(each.get("warm_misses")),
+                *(f"{kind} {time:.0f}" for kind, time in each.get("kinds", {}).items() if time),
                 each.get("failure", "")[:100],
             ]
             rows.append([model, contender, *cells, "; ".join(filter(None, notes))])

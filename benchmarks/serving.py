@@ -86,12 +86,20 @@ def new_engine(folder: str, is_ours: bool, **options: Any) -> Any:
     return LLM(folder, additional_config={"autogemm": is_ours}, **OPTIONS, **options)
 
 
+def keep_to_the_last_cores() -> None:
+    """For the main threads of a client and its engine. A shared host's cores differ in speed."""
+    pids = [os.getpid(), *(child.pid or 0 for child in multiprocessing.active_children())]
+    for pid, core in zip(pids, sorted(os.sched_getaffinity(0))[::-2], strict=False):
+        os.sched_setaffinity(pid, {core})
+
+
 def serve(connection: Connection, folder: str, is_ours: bool) -> None:
     start, draw = time.perf_counter(), random.Random(0)
     llm = new_engine(folder, is_ours, worker_extension_cls="kernel_times.Recorder")
     connection.send((time.perf_counter() - start, llm.llm_engine.vllm_config.cache_config.num_gpu_blocks))
     from vllm import SamplingParams
 
+    keep_to_the_last_cores()
     for request in iter(connection.recv, None):
         if isinstance(request, str):
             connection.send(*llm.collective_rpc(request))

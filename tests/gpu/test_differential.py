@@ -16,7 +16,7 @@ cluster. A wait for wgmma orders that write, which racecheck appears not to coun
 
 On an H200, all three tools report nothing for 39 kinds of ampere kernel, and for three persistent hopper
 kernels that split K. memcheck reports nothing for the kernels with 8-bit activations. The other hopper and
-Triton sources are unchecked as they are now, and the `extended` kinds have not run on a GPU at all.
+Triton sources are unchecked as they are now.
 """
 
 import contextlib
