@@ -67,14 +67,20 @@ def scaled_mm(
         with stock.unless_refused():
             if scaling == "block":
                 return _block_scaled_mm(a, b, scale_a, scale_b, bias, out_dtype, fast_accum)
-            fits = out is not None and out.dim() == 2 and out.dtype is out_dtype and out.is_contiguous()
-            into, bias = out if fits else None, None if bias is None else bias.contiguous()
+            into = out if out is not None and _is_like_new(out, out_dtype) else None
+            bias = None if bias is None else bias.contiguous()
             return stock.scaled_mm(a, b, scale_a, scale_b, bias, None, out_dtype, fast_accum, out=into)
     if scaling == "block":
         product = stock.mm(_unblocked(a, scale_a, 1), _unblocked(b, scale_b, SCALE_BLOCK))
     else:  # scaled afterwards, since TF32 holds fp8 values exactly
         product = stock.mm(a.float(), b.float()) * scale_a * scale_b
     return (product if bias is None else product + bias).to(out_dtype)
+
+
+def _is_like_new(out: Tensor, dtype: torch.dtype) -> bool:
+    """torch hands it to its kernels unchecked, and cuBLASLt assumes that it lies on 256 bytes."""
+    is_aligned = not out.is_cuda or out.data_ptr() % 256 == 0
+    return out.dim() == 2 and out.dtype is dtype and out.is_contiguous() and is_aligned
 
 
 def needs_padded_scales(problem: Problem) -> bool:

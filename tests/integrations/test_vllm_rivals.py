@@ -1,8 +1,10 @@
 """Ours against the kernels of vLLM for fp8 and for experts. Those need a GPU, so others stand in for them."""
 
+import contextlib
 import enum
 import functools
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from closeness import assert_close, randn
 
-from autogemm import Problem
+from autogemm import Problem, device
 from autogemm.device import CPU
-from autogemm.inductor.select import race
+from autogemm.inductor.select import contest, race
 from autogemm.integrations.vllm import engine, experts, rivals, scaled
 from autogemm.runtime import serving
 from autogemm.runtime.dispatch import Gemm
@@ -526,3 +528,23 @@ def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_afte
     assert Worker().autogemm_is_tuned()
     serving.server.is_tuned = False
     assert not Worker().autogemm_is_tuned()
+
+
+def test_what_a_compile_runs_on_the_side_leaves_the_peak_that_sizes_the_kv_cache(monkeypatch):
+    memory = SimpleNamespace(now=10, peak=25)
+
+    def allocate(size, **_):
+        memory.peak = max(memory.peak, memory.now + size)
+
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: memory.peak)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: memory.now)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: setattr(memory, "peak", memory.now))
+    monkeypatch.setattr(torch, "empty", allocate)
+    monkeypatch.setattr(race, "RandomTensors", lambda *_: allocate(1000))
+    monkeypatch.setattr(contest, "_enter", lambda *_: {contest._TAIL: allocate})
+    fusion = SimpleNamespace(call=SimpleNamespace(problem=Problem(M, N, K)), has_own_kernel=True)
+    for is_measuring, peak in ((True, 25), (False, 1010)):
+        serving.server.is_measuring = is_measuring
+        contest.rehearse([fusion], replace(device.target("sm_90a"), index=0))
+        assert memory.peak == peak

@@ -72,7 +72,7 @@ def race(
         return None
     with tuning.spending(), locks.entry(digest(device.model, name)):
         if not (times := recall(device, name)):
-            with unnoticed(device), really_running(device):
+            with really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
             remember(problem, device, name, times)
@@ -126,12 +126,18 @@ def taking_turns(device: Device) -> Iterator[None]:
 def really_running(device: Device) -> Iterator[None]:
     """A compile may be under fake tensors, autocast and another current device."""
     current = torch.cuda.device(device.index) if device.kind == "cuda" else contextlib.nullcontext()
-    with _disable_current_modes(), torch.no_grad(), torch.autocast(device.kind, enabled=False), current:
+    with (
+        _disable_current_modes(),
+        torch.no_grad(),
+        torch.autocast(device.kind, enabled=False),
+        current,
+        _unnoticed(device),
+    ):
         yield
 
 
 @contextlib.contextmanager
-def unnoticed(device: Device) -> Iterator[None]:
+def _unnoticed(device: Device) -> Iterator[None]:
     """Leaves the allocator's peak as it was, while a server is measuring that."""
     if not (serving.server and serving.server.is_measuring) or device.kind != "cuda":
         yield

@@ -35,7 +35,7 @@ def tuning_ahead(model: nn.Module, config: Any) -> Iterator[None]:
 
 def _wanted(model: nn.Module, config: Any, device: Device) -> list[serving.Wanted]:
     assert serving.server
-    with race.unnoticed(device), race.really_running(device), serving.server.listening() as heard:
+    with race.really_running(device), serving.server.listening() as heard:
         for name, layer in repacking.one_of_each_sort(model):
             try:
                 _rehearse(name, layer, config, device)

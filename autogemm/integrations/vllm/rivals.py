@@ -90,7 +90,7 @@ def compare(
     sizes = sorted({min(size, top) for size in (*(_SAMPLED if is_for_good else _RACED), captured, top)})
     random = torch.Generator(host.torch_device(device)).manual_seed(0)
     try:
-        with race.unnoticed(device), race.really_running(device):
+        with race.really_running(device):
             if serving.server.heard is not None:
                 for size in sizes if is_for_good else [top]:
                     pair(size, 0, random)[0]()
