@@ -61,7 +61,7 @@ def scaled_mm(
 
     It gives `out` where it could write there.
     """
-    if scaling != "block":  # torch refuses an expanded or strided vector, and the formula is 30 times slower
+    if scaling != "block":  # torch refuses an expanded or strided vector, and the formula is 35 times slower
         scale_a, scale_b = scale_a.reshape(-1, 1).contiguous(), scale_b.reshape(1, -1).contiguous()
     if not host.needs_grad([x for x in (a, b, scale_a, scale_b, bias) if x is not None]):
         with stock.unless_refused():

@@ -147,14 +147,11 @@ class Fallback:
                 total = _addmm(c, a, bs[0], alpha, beta, out if outputs == (node,) else None)
                 return {node: _with_factors(total, given, alpha)}
             if signature.scaling and added[1].kind == "row" and not is_scaled and dtype.itemsize == 2:
-                return {
-                    node: self._scaled(given, "b0", c.flatten(), dtype, out if outputs == (node,) else None)
-                }
+                into = out if outputs == (node,) else None
+                return {node: self._scaled(given, "b0", c.flatten(), dtype, into)}
         if signature.scaling:
-            into = out if outputs == (ACC,) else None
-            products = (
-                self._scaled(given, name, None, dtype, into) for name in ("b0", "b1")[: signature.b_count]
-            )
+            names, into = ("b0", "b1")[: signature.b_count], out if outputs == (ACC,) else None
+            products = (self._scaled(given, name, None, dtype, into) for name in names)
             return dict(zip((ACC, UP), products, strict=False))
         if len(bs) == 1:
             return {ACC: _with_factors(_matmul(a, bs[0], dtype, out if outputs == (ACC,) else None), given)}
@@ -189,17 +186,8 @@ class Fallback:
         if signature.microscaling:
             scales = [given[slot.name] for slot in signature.having("scale")]
             return microscaled.scaled_mm(given["a"], given[name], scales, str(signature.scaling), bias, dtype)
-        return eight_bit.scaled_mm(
-            given["a"],
-            given[name],
-            scale_a,
-            scale_b,
-            signature.scaling,
-            bias,
-            dtype,
-            signature.fast_accum,
-            out,
-        )
+        operands = given["a"], given[name], scale_a, scale_b
+        return eight_bit.scaled_mm(*operands, signature.scaling, bias, dtype, signature.fast_accum, out)
 
     def _grouped(self, given: Named, name: str, dtype: torch.dtype) -> Tensor:
         signature, a, b, scales = self._signature, given["a"], given[name], self._scales(given, name)

@@ -46,10 +46,8 @@ def _wanted(model: nn.Module, config: Any, device: Device) -> list[serving.Wante
 
 def _rehearse(name: str, layer: Any, config: Any, device: Device) -> None:
     assert serving.server
-    limits, is_head = config.scheduler_config, hasattr(layer, "num_embeddings")
-    most = (
-        limits.max_num_seqs if is_head else limits.max_num_batched_tokens
-    )  # a head gets one row of a sequence
+    is_head = hasattr(layer, "num_embeddings")  # which gets a row for each sequence
+    most = config.scheduler_config.max_num_seqs if is_head else config.scheduler_config.max_num_batched_tokens
     may_be_fused = name.endswith("gate_up_proj") and config.compilation_config.mode
     if offer := repacking.offer_of(layer):
         if repacking.is_ours(layer) and not may_be_fused:

@@ -68,34 +68,35 @@ def run(
 
     declared, (tokens, top), chosen = kernel.quant_config, ids.shape, chosen_experts(ids, len(w1))
     scaling = None if w1.dtype != FP8 else "block" if declared.block_shape else "row"
+    gemm = functools.partial(_gemm, scaling, output.dtype)
 
-    def product(top: int, epilogue: str, b_count: int, workspace: str, *tensors: Tensor) -> Tensor:
-        out = _room(given.get(workspace), output, len(chosen), tensors[1].shape[-1])
-        return _gemm(scaling, out.dtype, top, epilogue, b_count).run((*tensors, chosen), (), (out,))[0]
+    def product(gemm: Gemm, workspace: str, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+        out = _room(given.get(workspace), output, len(chosen), b.shape[-1])
+        return gemm.run((a, b, *rest, chosen), (), (out,))[0]
 
-    gating, scales = (top, f"{activation.value}(acc) * up", 2, _FIRST), []
+    gating, b, scales = f"{activation.value}(acc) * up", w1.data.mT, []
     if not scaling:
-        hidden = product(*gating, hidden_states, *w1.data.mT.chunk(2, -1))
+        hidden = product(gemm(top, gating, 2), _FIRST, hidden_states, *b.chunk(2, -1))
     else:
         of_x, of_b = given.get("a1q_scale"), _scales(w1, declared.w1_scale, scaling)
         of_x = _for_each_choice(declared.a1_scale if of_x is None else of_x, tokens, top)
         if scaling == "block":  # no kernel gates block scales
-            both = product(top, "", 1, _FIRST, hidden_states, w1.data.mT, of_x, of_b)
+            both = product(gemm(top, ""), _FIRST, hidden_states, b, of_x, of_b)
             hidden, of_hidden = _gated_in_blocks(kernel, activation, both)
         else:
-            gated = product(*gating, hidden_states, *w1.data.mT.chunk(2, -1), of_x, *of_b.chunk(2, -1))
+            halves = *b.chunk(2, -1), of_x, *of_b.chunk(2, -1)
+            gated = product(gemm(top, gating, 2), _FIRST, hidden_states, *halves)
             hidden, of_hidden = rounded(declared, gated, given["a2_scale"])
         scales = [_for_each_choice(of_hidden, len(hidden), 1), _scales(w2, declared.w2_scale, scaling)]
-    rows = product(1, "acc * col0", 1, _SECOND, hidden, w2.data.mT, topk_weights.reshape(-1, 1), *scales)
+    rows = product(gemm(1, "acc * col0"), _SECOND, hidden, w2.data.mT, topk_weights.reshape(-1, 1), *scales)
     moe_sum(rows.unflatten(0, ids.shape), output)
 
 
 @functools.cache
-def _gemm(scaling: str | None, dtype: torch.dtype, top: int, epilogue: str, b_count: int) -> Gemm:
+def _gemm(scaling: str | None, dtype: torch.dtype, top: int, epilogue: str, b_count: int = 1) -> Gemm:
     sort = {"dtype": "e4m3", "out_dtype": dtypes.parse(dtype), "scaling": scaling} if scaling else {}
-    return gemm_of(
-        op="grouped_mm", top=top, epilogue=epilogue and str(parse(epilogue)), b_count=b_count, **sort
-    )
+    epilogue = epilogue and str(parse(epilogue))
+    return gemm_of(op="grouped_mm", top=top, epilogue=epilogue, b_count=b_count, **sort)
 
 
 def _room(workspace: Tensor | None, like: Tensor, rows: int, width: int) -> Tensor:
@@ -107,9 +108,9 @@ def _room(workspace: Tensor | None, like: Tensor, rows: int, width: int) -> Tens
 
 def _scales(weight: Tensor, scales: Tensor, scaling: str) -> Tensor:
     """A view, made at each call, since vLLM may load other weights or move experts between ranks."""
-    return (
-        scales.data.mT if scaling == "block" else scales.data.view(len(weight), -1).expand(weight.shape[:2])
-    )
+    if scaling == "block":
+        return scales.data.mT
+    return scales.data.view(len(weight), -1).expand(weight.shape[:2])
 
 
 def _for_each_choice(scales: Tensor, tokens: int, top: int) -> Tensor:
