@@ -36,7 +36,12 @@ class Child:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             lifeline.close()
-        self.process.wait()
+        # Ctrl-C within `poll` can leave Popen's lock held, for which a plain `wait` would wait for ever.
+        with contextlib.suppress(ChildProcessError):
+            if self.process.returncode is None:
+                os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(1)
 
 
 def execute(

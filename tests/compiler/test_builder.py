@@ -19,7 +19,7 @@ from autogemm.compiler import diagnostics
 from autogemm.compiler.admission import Admission
 from autogemm.compiler.backends import TRITON_CONTROL
 from autogemm.compiler.builder import Builder
-from autogemm.compiler.processes import execute
+from autogemm.compiler.processes import Child, execute
 from autogemm.device import CPU, REFERENCE
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import BuildCost, Source
@@ -227,3 +227,11 @@ def test_whatever_could_change_a_binary_changes_its_key(tmp_path, monkeypatch):
         change()
         keys.append(key(base))
     assert len(set(keys)) == len(keys)
+
+
+@pytest.mark.timeout(30)
+def test_a_child_is_killed_though_ctrl_c_has_left_popens_lock_held():
+    child = Child(["sleep", "600"])
+    with child.process._waitpid_lock:
+        child.kill()
+    assert child.process.poll() == -signal.SIGKILL
