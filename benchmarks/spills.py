@@ -1,6 +1,6 @@
 """Builds the best-ranked kernels of each sort of GEMM for each architecture. Needs no GPU.
 
-Prints a line for each kernel. Exits with 1 if one fails to build, spills, or has too much shared memory.
+Prints a line for each kernel. Exits with 1 if one fails to build, or needs local or too much shared memory.
 
 With Triton 3.9, nvcc 13.0 and CUTLASS 4.2, no ampere or triton kernel of these sorts spills on any
 architecture; RoPE over heads of 256, which is not among them, spills 64 bytes on sm_80. CUTLASS's have been

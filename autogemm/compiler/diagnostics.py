@@ -35,8 +35,13 @@ def resources(log: str, symbol: str) -> Resources:
     parts = log.split("Compiling entry function")[1:]
     own = "".join(part for part in parts if symbol in part.partition("\n")[0])
     registers, spill_bytes, shared_bytes, stack_bytes = (
-        max(map(int, re.findall(rf"(\d+) {what}", own)), default=0)
-        for what in ("registers", "bytes spill stores", "bytes smem", "bytes stack frame")
+        max(map(int, re.findall(pattern, own)), default=0)
+        for pattern in (
+            r"Used (\d+) registers",
+            r"(\d+) bytes spill stores",
+            r"(\d+) bytes smem",
+            r"(\d+) bytes stack frame",
+        )
     )
     warnings = {
         re.sub(r"\s*(?:in|for) (?:the )?function '.*", "", text).strip()

@@ -235,3 +235,10 @@ def test_a_child_is_killed_though_ctrl_c_has_left_popens_lock_held():
     with child.process._waitpid_lock:
         child.kill()
     assert child.process.poll() == -signal.SIGKILL
+
+
+def test_a_stack_frame_is_read_where_nothing_spills():
+    log = """Compiling entry function 'one' for 'sm_90a'
+    352 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
+    Used 168 registers, 16 bytes smem"""
+    assert diagnostics.resources(log, "one") == binaries.Resources(168, 0, 16, stack_bytes=352)

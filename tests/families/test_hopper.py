@@ -63,7 +63,8 @@ def test_demanding_kernels_build_with_no_local_memory_and_no_serialised_wgmma():
     for (problem, name), outcome in zip(DEMANDING, outcomes, strict=True):
         assert not isinstance(outcome, Failure), (str(problem), name, outcome)
         assert outcome.resources.registers > 0
-        assert (outcome.resources.stack_bytes, outcome.resources.warnings) == (0, ()), (str(problem), name)
+        assert (outcome.resources.spill_bytes, outcome.resources.warnings) == (0, ()), (str(problem), name)
+        assert outcome.resources.stack_bytes == 0, (str(problem), name)
 
 
 def test_a_stored_config_renders_the_same_source():

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch._inductor.lowering import lowerings
 from torch.fx import Graph, Node
 
-from autogemm.inductor.graph import checkpoints
+from autogemm.inductor.graph import checkpoints, pointwise
 from autogemm.inductor.graph.chains import is_view
-from autogemm.inductor.values import CAST, aten, has_hints, hint, value
+from autogemm.inductor.values import CAST, aten, has_hints, meta_of, value
 
 _STEPS = (CAST, aten.cat.default, aten.clone.default)  # that it inlines, besides views and pointwise ones
 _LEAST_REUSE = 8
@@ -32,16 +32,16 @@ def find(graph: Graph, where: torch.device) -> list[Node]:
         for op in (aten.cos.default, aten.sin.default)
         for node in graph.find_nodes(op="call_function", target=op)
         if has_hints(node) and value(node).device == where and value(node).dtype == torch.float32
-        if _elements(node) <= _MOST_ELEMENTS and _is_spread(node)
+        if meta_of(node).numel() <= _MOST_ELEMENTS and _is_spread(node)
     ]
     return [] if not found or checkpoints.recomputed(graph) else found
 
 
 def _is_spread(table: Node) -> bool:
-    least, reached = max(_LEAST_REUSE * _elements(table), _LEAST_READS), [table]
+    least, reached = max(_LEAST_REUSE * meta_of(table).numel(), _LEAST_READS), [table]
     for node in reached:
         for user in filter(_is_inlined, node.users):
-            if _elements(user) >= least and not is_view(user):
+            if meta_of(user).numel() >= least and not is_view(user):
                 return True
             if user not in reached and len(reached) < _MOST_NODES:
                 reached.append(user)
@@ -49,12 +49,7 @@ def _is_spread(table: Node) -> bool:
 
 
 def _is_inlined(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return has_hints(node) and (is_pointwise or is_view(node) or node.target in _STEPS)
-
-
-def _elements(node: Node) -> int:
-    return int(hint(value(node).numel()))
+    return has_hints(node) and (pointwise.is_pointwise(node) or is_view(node) or node.target in _STEPS)
 
 
 def stored(x: Tensor) -> Tensor:

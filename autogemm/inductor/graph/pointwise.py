@@ -23,6 +23,11 @@ def is_float(node: Node) -> bool:
     return isinstance(value(node), torch.Tensor) and dtypes.lookup(value(node).dtype) in dtypes.FLOATS
 
 
+def is_pointwise(node: Node) -> bool:
+    """By torch's own tag, whether or not an epilogue has the operation."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
 def constant(number: Any) -> Const:
     if not isinstance(number, int | float) or not (math.isfinite(number) and abs(number) <= _MOST):
         raise NotExpressible

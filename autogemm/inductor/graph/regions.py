@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 
@@ -109,7 +108,7 @@ def _some(users: Collection[Node]) -> Collection[Node]:
 
 
 def _is_inductors(node: Node) -> bool:
-    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ()) and pointwise.is_float(node)
+    is_pointwise = pointwise.is_pointwise(node) and pointwise.is_float(node)
     has_sizes = has_hints(node) or isinstance(value(node), tuple | list)
     return (
         has_sizes

@@ -244,7 +244,7 @@ def _as_steps(node: Any, depth: int = _MOST_DEPTH) -> Any:
     """Equal for layers that each take the same steps from one table."""
     if not (isinstance(node, Node) and depth):
         return node
-    is_step = node.target in (CAST, *_VIEWS) or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    is_step = node.target in (CAST, *_VIEWS) or pointwise.is_pointwise(node)
     is_step |= node.target is operator.getitem and is_view(node)
     if not is_step or (node.kwargs and node.target is not aten.clone.default):
         return node

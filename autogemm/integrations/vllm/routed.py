@@ -70,9 +70,9 @@ def run(
     scaling = None if w1.dtype != FP8 else "block" if declared.block_shape else "row"
     gemm = functools.partial(_gemm, scaling, output.dtype)
 
-    def product(gemm: Gemm, workspace: str, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
+    def product(which: Gemm, workspace: str, a: Tensor, b: Tensor, *rest: Tensor) -> Tensor:
         out = _room(given.get(workspace), output, len(chosen), b.shape[-1])
-        return gemm.run((a, b, *rest, chosen), (), (out,))[0]
+        return which.run((a, b, *rest, chosen), (), (out,))[0]
 
     gating, b, scales = f"{activation.value}(acc) * up", w1.data.mT, []
     if not scaling:

@@ -24,7 +24,7 @@ from autogemm.problem import Problem
 from autogemm.problem.layout import block_shapes
 from autogemm.problem.signature import SCALE_BLOCK
 from autogemm.runtime import host
-from autogemm.runtime.routes import Bound
+from autogemm.runtime.dispatch import Gemm
 
 Product = Callable[..., object]  # takes the tensors of a Call
 
@@ -152,8 +152,9 @@ class _Choice:
         if not self._known.wins(key, a, functools.partial(self._compare, theirs, call)):
             theirs(*call)
             return None
-        bound = _ours(*call)
-        return on_kernel(bound, 4 + (bias is not None), (), _again) if bound and bound.launch else _again
+        gemm, tensors = _ours(*call)
+        bound = gemm.bound_for((*tensors, out), 0)
+        return on_kernel(bound, len(tensors), (), _again) if bound and bound.launch else _again
 
     def _compare(self, theirs: Product, call: Call, device: Device) -> rivals.Speedups:
         out, a, b, scale_a, scale_b, bias = call
@@ -181,15 +182,18 @@ def _are_blocks(b: Tensor, scale_b: Tensor) -> bool:
 
 def _ours(
     out: Tensor, a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None
-) -> Bound | None:
-    """Gives what ran. As in vLLM's kernels, the tensor cores sum all of K unless blocks have scales."""
+) -> tuple[Gemm, tuple[Tensor, ...]]:
+    """Gives what ran, and on what.
+
+    As in vLLM's kernels, the tensor cores sum all of K unless blocks have scales.
+    """
     scaling = _scaling(a, b, scale_a, scale_b)
     if scaling == "row":
         scale_a, scale_b = scale_a.view(-1, 1).expand(len(a), 1), scale_b.view(1, -1).expand(1, b.shape[1])
     biases = () if bias is None else (bias.data,)
     gemm = scaled_gemm(False, scaling, bool(biases), out.dtype, scaling != "block")
     gemm.run(tensors := (a, b.data, *biases, scale_a, scale_b.data), (), (out,))
-    return gemm.bound_for((*tensors, out), 0)
+    return gemm, tensors
 
 
 def _again(a: Tensor, b: Tensor, *rest: Tensor, out: Tensor) -> None:
