@@ -94,7 +94,9 @@ class Search:
         for trial in self._doubted():
             assert trial.failure
             self.is_complete = False
-            warn_once(f"some candidates are left for the next run: {trial.failure.detail}")
+            warn_once(
+                f"some of {trial.family}'s candidates are left for the next run: {trial.failure.detail}"
+            )
 
     def _verify_torch(self) -> bool:
         """It is the control too: where it cannot even run, no kernel's failure would mean anything."""

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import gc
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -548,3 +549,32 @@ def test_what_a_compile_runs_on_the_side_leaves_the_peak_that_sizes_the_kv_cache
         serving.server.is_measuring = is_measuring
         contest.rehearse([fusion], replace(device.target("sm_90a"), index=0))
         assert memory.peak == peak
+
+
+def test_a_races_tensors_are_gone_before_that_peak_is_put_back(operators, monkeypatch):
+    alive = []
+
+    @contextlib.contextmanager
+    def counting(_device):
+        def count():
+            return sum(type(x) is torch.Tensor and x.numel() >= N * K for x in gc.get_objects())
+
+        alive.append(count())
+        yield
+        alive.append(count())
+
+    def with_copies(timer):
+        timer.copies = 3
+        return timer
+
+    def enter(random):
+        tensors, *_ = random.like([torch.empty(N, K, device="meta")])
+        return {"ours": lambda _: tensors[0].sum(), "theirs": lambda _: tensors[0].max()}
+
+    monkeypatch.setattr(race, "_unnoticed", counting)
+    monkeypatch.setattr(race, "Timer", lambda *_, timer=race.Timer: with_copies(timer(*_)))
+    multiply(M, (-1, 1), (1,))
+    assert alive[-1] <= alive[0]
+    alive.clear()
+    monkeypatch.setattr(race, "measure", lambda timer, sides, _: {x: timer.screen(sides[x]) for x in sides})
+    assert race.race(Problem(M, N, K), CPU, "key", enter) and alive[-1] <= alive[0]

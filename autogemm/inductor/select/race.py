@@ -75,6 +75,7 @@ def race(
             with really_running(device):
                 timer = Timer(device, problem.bytes_moved, problem.flops)
                 times = measure(timer, enter(RandomTensors(problem, device, timer.copies)), device)
+                del timer  # it holds the contenders, and they their tensors
             remember(problem, device, name, times)
     return times
 
@@ -138,7 +139,7 @@ def really_running(device: Device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _unnoticed(device: Device) -> Iterator[None]:
-    """Leaves the allocator's peak as it was, while a server is measuring that."""
+    """Leaves the allocator's peak as it was, while a server is measuring that. What outlives it counts."""
     if not (serving.server and serving.server.is_measuring) or device.kind != "cuda":
         yield
         return

@@ -57,7 +57,8 @@ class Known(dict[object, Speedups]):
     def wins(self, key: object, rows: Tensor, compare: Callable[[Device], Speedups]) -> bool:
         """Whether ours takes this call. The first of its sort is compared, if the engine is starting."""
         if key not in self and (device := device_for(rows)):
-            self[key] = compare(device)
+            with race.really_running(device):  # until its copies of the weights are gone
+                self[key] = compare(device)
         return key in self and self[key].wins_at(len(rows))
 
 
