@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+from types import SimpleNamespace
 
 import manual
 import pytest
@@ -11,6 +12,8 @@ from children import output_of, start
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
 from tiny_models import build, tokens
 from vllm_checkpoints import fp8_experts, gpt_oss, packed_experts
+
+from autogemm.integrations.vllm import engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")]
 
@@ -25,6 +28,7 @@ PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
+TWO_BLOCKS = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 # Inductor may pad a router of four experts to eight, whose rows stock vLLM 0.26 then misreads.
 ENGINE = """
 import json, sys
@@ -65,11 +69,16 @@ def plain(folder, kind):
         (compressed_checkpoint, "W8A16", "int8"),
         (compressed_checkpoint, "NVFP4A16", "nvfp4"),
         (compressed_checkpoint, "MXFP4A16", "mxfp4"),
+        (compressed_checkpoint, "FP8", "e4m3"),
         (compressed_checkpoint, "FP8_DYNAMIC", "e4m3"),
+        (functools.partial(compressed_checkpoint, **TWO_BLOCKS), "FP8_BLOCK", "block"),
         *((fp8_experts, scheme, "e4m3 rcr grouped_mm") for scheme in ("tensor", "fixed", "row", "block")),
         *((packed_experts, scheme, "grouped_mm") for scheme in ("gptq", "awq", "MXFP4A16")),
         # Stock vLLM 0.26 permutes the gate's scales wrongly where an expert is only one group wide.
-        (functools.partial(packed_experts, intermediate_size=256), "W4A16", "grouped_mm"),
+        *(
+            (functools.partial(packed_experts, intermediate_size=256), x, "grouped_mm")
+            for x in ("W4A16", "W8A16")
+        ),
         (gpt_oss, "mxfp4", "grouped_mm"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
@@ -81,7 +90,7 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     given = (json.dumps([str(tmp_path), is_ours, ids.tolist(), options]) for is_ours in (False, True))
     engines = [start(ENGINE, each, **PRIVATE) for each in given]
     (stock, _), (ours, met) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
-    may_tie = word in ("bf16", "e4m3")  # with torch, on so small a layer
+    may_tie = word in ("bf16", "e4m3", "block")  # with torch, on so small a layer
     assert any(word in each and (may_tie or not each.endswith("on torch")) for each in met)
     # A near tie in a router gives a few tokens large errors, in either engine.
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
@@ -105,3 +114,13 @@ def test_under_batch_invariance_a_prompt_has_the_same_bits_alone_and_among_other
     engines = [start(ENGINE, each, **PRIVATE, VLLM_BATCH_INVARIANT="1") for each in given]
     (alone, met), (among, _) = (json.loads(output_of(x).split("<found>")[1].splitlines()[0]) for x in engines)
     assert alone[0] == among[5] and met and all("invariant" in problem for problem in met)
+
+
+def test_cublas_has_its_workspace_before_the_first_graph_is_measured():
+    x, sizes = torch.ones(496, 2048, dtype=torch.bfloat16, device="cuda"), []
+    runner = SimpleNamespace(_warmup_and_capture=lambda: sizes.append(torch.cuda.memory_allocated()))
+    with torch.cuda.stream(torch.cuda.Stream()), engine._starting_cublas_first(runner):
+        runner._warmup_and_capture()
+        x @ x.T
+        runner._warmup_and_capture()
+    assert sizes[1] - sizes[0] <= 1 << 20

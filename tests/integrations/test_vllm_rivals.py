@@ -511,10 +511,12 @@ def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_afte
 
     class Worker:
         model_runner = SimpleNamespace(profile_run=events.append, get_model=lambda: torch.nn.Linear(1, 1))
+        model_runner._warmup_and_capture = events.append
         vllm_config = SimpleNamespace(compilation_config=SimpleNamespace(mode=0))
 
         def determine_available_memory(self):
             self.model_runner.profile_run("profile")
+            self.model_runner._warmup_and_capture("capture")
             events.append("measure")
             return 7
 
@@ -523,8 +525,10 @@ def test_a_start_ends_the_tuner_before_memory_is_measured_and_tunes_nothing_afte
 
     monkeypatch.setattr(awaited.link, "close_all", lambda: events.append("close"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, 0))
+    monkeypatch.setattr(torch.cuda, "current_blas_handle", lambda: events.append("cuBLAS"))
     engine._wrap_worker(SimpleNamespace(Worker=Worker))
-    assert Worker().determine_available_memory() == 7 and events == ["profile", "close", "measure"]
+    assert Worker().determine_available_memory() == 7
+    assert events == ["profile", "close", "cuBLAS", "capture", "measure"]
     assert Worker().compile_or_warm_up_model() and not serving.server.is_starting
     assert Worker().autogemm_is_tuned()
     serving.server.is_tuned = False

@@ -46,6 +46,8 @@ def compress(model, plain, scheme):
             scales, zeros = quantization.utils.calculate_qparams(*ends, arguments, whole)
             layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
             layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_scale))
+            if hasattr(layer, "input_scale"):
+                layer.input_scale.data.fill_(0.25)
             stored = layer.weight_scale, layer.weight_zero_point, arguments
             plain.get_submodule(name).weight.copy_(
                 quantization.fake_quantize(layer.weight, *stored, global_scale=whole)

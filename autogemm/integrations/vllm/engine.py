@@ -1,5 +1,6 @@
 """A worker's start: it loads the model, runs it once to size the KV cache, and then warms up and captures."""
 
+import contextlib
 import functools
 import os
 import time
@@ -57,6 +58,7 @@ def _wrap_worker(module: ModuleType) -> None:
 
         with (
             patching.attribute(runner, "profile_run", profile_run),
+            _starting_cublas_first(runner),
             patching.attribute(serving.server, "is_measuring", True),
         ):
             return measure(self, *args, **kwargs)
@@ -74,6 +76,21 @@ def _followed(theirs: Callable[..., Any], ours: Callable[[], None]) -> Callable[
         return result
 
     return both
+
+
+def _starting_cublas_first(runner: Any) -> contextlib.AbstractContextManager[None]:
+    """vLLM 0.26's first runner sets aside for each graph as much as its second capture took.
+
+    If ours ran all GEMMs of the first, that would be cuBLAS's workspace for the stream, fifty times over.
+    """
+    if not (theirs := getattr(runner, "_warmup_and_capture", None)):
+        return contextlib.nullcontext()
+
+    def capture(*args: Any, **kwargs: Any) -> Any:
+        torch.cuda.current_blas_handle()
+        return theirs(*args, **kwargs)
+
+    return patching.attribute(runner, "_warmup_and_capture", capture)
 
 
 def _release_memory() -> None:
