@@ -37,7 +37,7 @@ def untuned(monkeypatch, empty_cache):
 
 
 def large(rows=4500, dtype=BF16):
-    """Three chunks and two slabs, with an odd number of classes."""
+    """Three chunks and four slabs, with an odd number of classes."""
     return operands(rows, 50257, 256, dtype, "cuda")
 
 

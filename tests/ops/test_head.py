@@ -340,7 +340,7 @@ class Peak(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("is_trained", "gigabytes"), [(True, 3.83), (False, 0.69)])
+@pytest.mark.parametrize(("is_trained", "gigabytes"), [(True, 3.35), (False, 0.69)])
 def test_a_large_head_takes_under_a_third_of_stocks_memory(is_trained, gigabytes, monkeypatch):
     """Meta tensors go the GPU's way, with torch's GEMMs. The kernel allocates only the losses."""
     monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)

@@ -17,8 +17,8 @@ from autogemm.runtime.dispatch import Gemm
 # Each chunk reads and writes the weight's gradient once. With so many rows, the tensor cores take longer.
 ROWS = 2048
 # That gradient is summed in fp32, a slab of classes at a time: no GEMM may write over its own input, and so
-# only one slab exists twice.
-SLAB = 32768
+# only one slab exists twice, or three times while torch runs the GEMMs.
+SLAB = 16384
 _PITCH = 64  # of the logits, so that any vocabulary gets aligned GEMMs
 
 _PRODUCT, _ADDED = gemm_of(out_dtype="fp32"), gemm_of(out_dtype="fp32", epilogue="acc + full0")
