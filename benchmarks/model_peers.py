@@ -21,7 +21,8 @@ def with_liger(case: Case) -> Callable[[], Tensor]:
     # Liger also changes transformers' own module, which the other contenders run.
     before = dict(vars(module))
     _apply_liger_kernel_to_instance(model, fused_linear_cross_entropy=False)
-    rope, compiled = module.apply_rotary_pos_emb, torch.compile(twin)
+    # With no option of its own, plain torch.compile would share its graphs, and their breaks.
+    rope, compiled = module.apply_rotary_pos_emb, torch.compile(twin, options={"triton.cudagraphs": False})
     vars(module).update(before)
 
     def forward() -> Tensor:

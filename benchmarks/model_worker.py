@@ -140,9 +140,10 @@ class Worker:
                 steps[contender], values, _ = self.first_step(contender)
                 figures["output_error"] = relative_error(values[:1], reference[:1])
                 figures["gradient_error"] = relative_error(values[1:], reference[1:])
-                steps[contender]()  # if a second call compiles again, it must not wait for our own lock
-        autogemm.wait()  # nor may a capture, for the tuner
-        with locks.gpu(self.device):
+                steps[contender]()  # a second call may compile again
+        # Under our own lock, a compile would wait for ever, and so would a capture for the tuner.
+        autogemm.wait()
+        with locks.gpu(self.device), torch.compiler.set_stance("fail_on_recompile"):
             self.time(steps)
 
     def time(self, steps: dict[str, Step]) -> None:
