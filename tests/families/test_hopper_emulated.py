@@ -5,11 +5,13 @@ import random
 import emulator
 import pytest
 import torch
+from closeness import assert_close
 from extended_epilogues import EXTENDED, ROPE
 
 from autogemm import Problem, device
 from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import Knobs
+from autogemm.runtime.operands import arrange
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
 
@@ -21,6 +23,11 @@ CASES = [
     ({"layout": "crr", "epilogue": "bias,gelu,residual"}, "cooperative_128x128x64_2x1"),
     ({"low_rank": 16, "out_dtype": "fp32"}, "pingpong_128x88x64_1x2"),
     ({**GROUPS, "top": 2, "epilogue": "silu(acc) * up"}, "swapped_pingpong_48x64x64_1x1"),
+    ({"epilogue": "silu_grad(acc * full0, full1), acc * silu(full1)"}, "pingpong_128x176x64_2x1"),
+    ({"epilogue": "acc * full0 + full1_fp32 * full2 + row3", "batch": 2}, "cooperative_128x256x64_1x1"),
+    ({"epilogue": "acc + full0", "out_dtype": "fp32", "layout": "crc"}, "pingpong_64x64x128_1x1"),
+    ({"epilogue": "acc + full0", "out_dtype": "fp32"}, "cooperative_128x32x64_1x1"),
+    ({**GROUPS, "epilogue": "acc * full0"}, "cooperative_192x144x64_1x1"),
     (EXTENDED["gated-keeping-both"], "pingpong_128x96x64_2x1"),
     (EXTENDED["four-outputs"] | {"dtype": "bf16", "layout": "rrc"}, "cooperative_128x72x64_1x1"),
     (EXTENDED["fp32-residual"], "pingpong_128x104x64_1x1"),
@@ -61,3 +68,16 @@ def test_it_is_right_at_ragged_sizes_and_with_each_split_of_k(keywords, name, tm
         operands = samples.sample(problem, torch.device("cpu"))
         run = emulator.bind(kernel, problem, Knobs(splits, rng.randint(1, 3), rng.randint(0, 1)), operands)
         assert Verifier(problem, operands).fault(run) is None, (problem, splits)
+
+
+def test_a_matrix_among_the_inputs_may_lie_in_any_way(tmp_path):
+    problem = Problem(70, 72, 64, batch=2, epilogue="acc + full0")
+    chosen = next(x.kernel for x in FAMILY.offers(problem, HOPPER) if x.kernel.name.startswith("pingpong"))
+    kernel = emulator.build(FAMILY.source(chosen), tmp_path)
+    a, b, c = (torch.randn(2, *shape, dtype=torch.bfloat16) for shape in ((70, 64), (72, 64), (80, 80)))
+    whole = c[:, :70, :72]
+    views = whole, c[:, 3:73, 8:], c[:, :70, 1:73], c.mT[:, :70, :72], whole[:1], whole[:, :1], whole[..., :1]
+    for view in (each.expand_as(whole) for each in views):
+        operands = arrange(problem.signature, (a, b.mT, view), [out := torch.empty(2, 70, 72, dtype=a.dtype)])
+        emulator.bind(kernel, problem, Knobs(), operands)()
+        assert_close(out, a.double() @ b.double().mT + view)

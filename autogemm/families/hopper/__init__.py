@@ -19,7 +19,8 @@ team       how consumers share tiles: Cooperative, PingPong
 main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8
 epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
            expression through `EpilogueArguments::apply`. Only the first takes heads, sums or unlike
-           outputs, and the last takes no more than two. Sums end in a second launch.
+           outputs, and the last takes no more than two. Sums end in a second launch. The first reads
+           matrices through MatrixInputs.
 
 The templates in templates/hopper/ pick the types, and write what C++ cannot: the MMA's list of registers, the
 epilogue's expression and a format's decoding. So a new part is a header and a line in a template. A profiler

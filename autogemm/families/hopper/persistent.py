@@ -19,7 +19,7 @@ from autogemm.problem.signature import SCALE_BLOCK
 FAN_IN = 8  # of common/counter.cuh
 
 _CHUNK_BYTES = 2048
-_BARRIER_BYTES = 32
+_BARRIER_BYTES = 40
 _MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
@@ -41,7 +41,7 @@ class Persistent:
     cluster_m: int
     cluster_n: int
     stages: int
-    buffers: int  # of each warp, for its output
+    buffers: int  # of each warp, for its outputs and for the matrices among its inputs
     blocks: int  # in a stage
     swapped: bool = False  # B takes the MMAs' 64-row side
 
@@ -63,18 +63,24 @@ class Persistent:
         return tuple(config for config in configs if config._can_share(gemm))
 
     def _sized(self, gemm: Specialization) -> Persistent:
-        """A second output buffer gives way to a fourth block of K."""
+        """All buffers but one for each direction give way to a fourth block of K."""
 
         def stages(buffers: int) -> int:
             vectors = 1 + gemm.inputs_of_kind("col") if self.swapped else gemm.inputs_of_kind("row")
             each = 4 * buffers * _CHUNK_BYTES + max(8, 4 * vectors * self.tile(gemm)[not self.swapped])
-            room = SHARED_BYTES - self.consumers * each - _BARRIER_BYTES
+            room = SHARED_BYTES - self.consumers * (each + 32 * gemm.input_chunks) - _BARRIER_BYTES
             return min(
                 _MAX_STAGES // self.blocks, room // gemm.stage_bytes(self.rows, self.width, self.blocks)
             )
 
-        buffers = 1 if self.swapped or stages(2) < min(stages(1), 4 // self.blocks) else 2
+        least, most = (1, 1) if self.swapped else (1 + bool(gemm.input_chunks), 2 + gemm.input_chunks)
+        enough = min(stages(least), 4 // self.blocks)
+        buffers = max(count for count in range(least, most + 1) if stages(count) >= enough)
         return replace(self, stages=stages(buffers), buffers=buffers)
+
+    def slots(self, gemm: Specialization) -> int:
+        """Those of its buffers that are for inputs."""
+        return min(gemm.input_chunks, self.buffers - 1)
 
     @property
     def _sides(self) -> tuple[int, int]:

@@ -86,6 +86,12 @@ class Specialization:
         sums = sum(slot.is_sum for slot in self.signature.having("out"))
         return 8 * (max(0, len(epilogue.outputs) - 2) + sums) + 16 * bool(epilogue.head)
 
+    @property
+    def input_chunks(self) -> int:
+        """How many a warp would have on their way, of the matrices that the epilogue reads."""
+        matrices = (slot for slot in self.signature.epilogue_slots if slot.kind in ("full", "head"))
+        return min(2, sum(dtypes.size(slot.operand.dtype) // 2 for slot in matrices))
+
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""
         scales = (4 * rows + 32) * self.block_scaled

@@ -1,6 +1,6 @@
 """Runs the hopper family's persistent kernels in bf16 on a CPU: their own source, with each `asm` as a call.
 
-It shows wrong indices, sums and barriers. Copies and MMAs finish at once, so it shows no race, and no speed.
+It shows wrong indices, sums and barriers. Stores and MMAs finish at once, so it misses most races.
 """
 
 import ctypes

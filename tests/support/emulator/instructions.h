@@ -1,4 +1,5 @@
-// PTX instructions, which take the operands of an `asm` in their order. Each is done as soon as it is issued.
+// PTX instructions, which take the operands of an `asm` in their order. Each is done as soon as it is issued, but for
+// a TMA load: that spoils its place at once, and lands only when a thread waits for it.
 #pragma once
 
 #include <cstdio>
@@ -27,6 +28,7 @@ inline void cvt_rn_bf16x2(uint32_t& bits, float high, float low) { bits = to_bf1
 
 // ---- Threads
 
+inline void mov_u32(uint32_t& lane) { lane = threadIdx.x % 32; }
 inline void elect(uint32_t& is_elected) { __syncwarp(), is_elected = threadIdx.x % 32 == 0; }
 inline void bar_sync(int barrier, int threads) { meet(barrier, threads, false); }
 inline void bar_arrive(int barrier, int threads) { cluster.named[self->rank][barrier].arrive(threads); }
@@ -53,7 +55,10 @@ inline void mbarrier_init(uint32_t at, int16_t arrivals) { Mbarrier::at(at) = {0
 inline void mbarrier_arrive(uint32_t at, int bytes = 0) { Mbarrier::at(at).count(1, bytes); }
 inline void cp_async_mbarrier_arrive(uint32_t at) { mbarrier_arrive(at); }
 inline void mbarrier_try_wait(uint32_t at, uint32_t parity) {
-  emulator::wait_until([&] { return Mbarrier::at(at).phase != parity; });
+  emulator::wait_until([&] {
+    while (Mbarrier::at(at).phase == parity && emulator::loads.count(at)) emulator::loads.extract(at).mapped()();
+    return Mbarrier::at(at).phase != parity;
+  });
 }
 
 // ---- Memory
@@ -61,13 +66,6 @@ inline void mbarrier_try_wait(uint32_t at, uint32_t parity) {
 inline void atom_acq_rel_gpu_global_add(uint64_t& before, unsigned long long* word) { before = (*word)++; }
 inline void ld_acquire(uint64_t& value, const unsigned long long* word) { value = *word; }
 
-inline void ld_global_b32(uint32_t& bits, int condition, const void* from) {
-  if (condition) uintptr_t(from) % 4 ? missing("a misaligned load") : void(memcpy(&bits, from, 4));
-}
-inline void ld_global_v2(uint32_t& low, uint32_t& high, int condition, const void* from) {
-  if (condition && uintptr_t(from) % 8) missing("a misaligned load");
-  ld_global_b32(low, condition, from), ld_global_b32(high, condition, static_cast<const char*>(from) + 4);
-}
 inline void cp_async_cg(int condition, uint32_t to, const void* from, int bytes) {
   if (condition) memcpy(memset(shared + to, 0, 16), from, bytes);
 }
@@ -93,10 +91,14 @@ int for_box(const CUtensorMap& map, uint32_t start, int64_t element, int64_t lin
 
 inline void cp_async_bulk_tensor_3d_shared(uint32_t to, const CUtensorMap* map, int x, int y, int z, uint32_t barrier,
                                            uint64_t) {
-  const int bytes = for_box(*map, to, x, y, z, [&](uint8_t* own, const uint8_t* global) {
-    global ? memcpy(own, global, map->element_bytes) : memset(own, 0, map->element_bytes);
+  for_box(*map, to, x, y, z, [&](uint8_t* own, const uint8_t*) { memset(own, 0xFF, map->element_bytes); });
+  emulator::has_moved = true;
+  emulator::loads.emplace(barrier, [=] {
+    const int bytes = for_box(*map, to, x, y, z, [&](uint8_t* own, const uint8_t* global) {
+      global ? memcpy(own, global, map->element_bytes) : memset(own, 0, map->element_bytes);
+    });
+    Mbarrier::at(barrier).count(0, -bytes);
   });
-  Mbarrier::at(barrier).count(0, -bytes);
 }
 inline void cp_async_bulk_tensor_3d_shared(uint32_t to, const CUtensorMap* map, int x, int y, int z, uint32_t barrier,
                                            uint16_t ranks, uint64_t eviction) {
@@ -122,6 +124,11 @@ void stmatrix(uint32_t to, Words... words) {
     }
     rows += 8;
   }
+}
+
+inline void ldmatrix_sync_aligned_m8n8_x4_shared(uint32_t& a, uint32_t& b, uint32_t& c, uint32_t& d, uint32_t from) {
+  const uint32_t* rows = emulator::of_all_lanes(from) + threadIdx.x % 32 / 4;
+  for (uint32_t* word : {&a, &b, &c, &d}) memcpy(word, shared + *rows + threadIdx.x % 4 * 4, 4), rows += 8;
 }
 
 // ---- wgmma, in bf16, with both operands in shared memory

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -19,7 +20,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int SHARED_BYTES = 1 << 18, STACK_BYTES = 1 << 16, MOST_BLOCKS = 8, DEADLOCK = 702;
+constexpr int SHARED_BYTES = 1 << 18, STACK_BYTES = 1 << 16, MOST_BLOCKS = 8, DEADLOCK = 702, OUTLASTED = 719;
 
 alignas(1024) inline uint8_t shared[MOST_BLOCKS * SHARED_BYTES];  // an address counts from the cluster's first block
 
@@ -34,6 +35,7 @@ inline Thread* self;
 inline jmp_buf scheduler;
 inline bool has_moved;
 inline std::function<void()> kernel;
+inline std::multimap<uint32_t, std::function<void()>> loads;  // in flight, by their barriers
 
 template <class F>
 void wait_until(F holds) {
@@ -110,8 +112,9 @@ inline int launch(dim3 grid, dim3 block, int blocks, std::function<void()> body)
         threadIdx = dim3(thread.index, 0, 0), blockIdx = dim3((first + thread.rank) % grid.x, first / grid.x, 0);
         resume(thread), is_running = true;
       }
-      if (is_running && !has_moved) return DEADLOCK;
+      if (is_running && !has_moved) return loads.clear(), DEADLOCK;
     }
+    if (!loads.empty()) return loads.clear(), OUTLASTED;
   }
   return 0;
 }

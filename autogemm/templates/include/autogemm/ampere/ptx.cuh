@@ -40,18 +40,6 @@ AUTOGEMM_DEVICE const uint8_t* line_at(const uint8_t* first, uint32_t line, uint
   return first;
 }
 
-// Four 8x8 matrices. Each eight lanes give the addresses of the rows of one.
-template <bool TRANSPOSED = false>
-AUTOGEMM_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
-  if constexpr (TRANSPOSED) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
-  }
-}
-
 // Adds the product of a 16x16 matrix and a 16x8 one.
 template <class T>
 AUTOGEMM_DEVICE void mma(float (&sums)[4], const uint32_t (&left)[4], const uint32_t* right) {

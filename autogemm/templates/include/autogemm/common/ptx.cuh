@@ -12,6 +12,12 @@ constexpr int WARP_ROWS = 16, MMA_ROWS = 64;  // of the accumulator of a warp, a
 
 AUTOGEMM_DEVICE uint32_t address_of(const void* shared) { return __cvta_generic_to_shared(shared); }
 AUTOGEMM_DEVICE int lane_index() { return threadIdx.x % WARP; }
+// What is worked out from this is not kept in registers for a later use.
+AUTOGEMM_DEVICE int lane_anew() {
+  uint32_t lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane % WARP;
+}
 
 // Shows the compiler that a converged warp shares a value, and hides where it came from. It then stays in a
 // uniform register, where an address would be made anew from a special register in each turn of a loop.
@@ -68,20 +74,6 @@ AUTOGEMM_DEVICE void let_next_kernel_start() {}
 AUTOGEMM_DEVICE void prefetch_to_l1(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 AUTOGEMM_DEVICE void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
-// Two neighbours, or zeros. Being volatile, a series of these is issued at once, and not each by its use.
-template <class T>
-AUTOGEMM_DEVICE uint2 load_pair_if(bool condition, const T* global) {
-  uint2 bits = {};
-  if constexpr (sizeof(T) == 2) {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.b32 %0, [%2]; }"
-                 : "+r"(bits.x) : "r"(int(condition)), "l"(global));
-  } else {
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.v2.b32 {%0, %1}, [%3]; }"
-                 : "+r"(bits.x), "+r"(bits.y) : "r"(int(condition)), "l"(global));
-  }
-  return bits;
-}
-
 AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* global) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.ca.shared.global [%1], [%2], 4; }"
                ::"r"(int(condition)), "r"(address_of(shared)), "l"(global) : "memory");
@@ -90,6 +82,18 @@ AUTOGEMM_DEVICE void copy_async_if(bool condition, float* shared, const float* g
 AUTOGEMM_DEVICE void copy_async_if(bool condition, uint32_t to, const void* global, int bytes) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p cp.async.cg.shared.global [%1], [%2], 16, %3; }"
                ::"r"(int(condition)), "r"(to), "l"(global), "r"(bytes) : "memory");
+}
+
+// Four 8x8 matrices. Each eight lanes give the addresses of the rows of one.
+template <bool TRANSPOSED = false>
+AUTOGEMM_DEVICE void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  if constexpr (TRANSPOSED) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory");
+  }
 }
 
 // Fixes a value in registers at this point. Uses of an accumulator then stay behind the wait for its MMA,

@@ -170,7 +170,7 @@ struct Persistent {
       auto reader = loader.reader(*this, shared.loader, work, seat);
       MainLoop::run(operands, acc, work, reader, [&] { team.pass_turn(); });
       if constexpr (Scheduler::SPLITS_K) {
-        if (scheduler.is_shared(work) && !add_up(acc, work, seat)) return;
+        if (scheduler.is_shared(work) && !add_up(acc, work, seat)) return epilogue.abandon();
       }
       epilogue.finish(acc);
     });

@@ -83,6 +83,7 @@ class SwappedEpilogue {
     chunks<0>(acc);
   }
 
+  AUTOGEMM_DEVICE void abandon() const {}
   AUTOGEMM_DEVICE void drain() const {}
 
  private:

@@ -6,11 +6,12 @@
 
 #include "autogemm/common/sums.cuh"
 #include "autogemm/hopper/loader.cuh"
+#include "autogemm/hopper/matrix_inputs.cuh"
 
 namespace autogemm::hopper {
 
-// Each warp has BUFFERS chunks on their way out.
-template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS>
+// Each warp has BUFFERS chunks on their way out, and SLOTS on their way in.
+template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS, int SLOTS>
 class TileEpilogue {
  public:
   using Fusion = EpilogueFusion;
@@ -26,26 +27,26 @@ class TileEpilogue {
   static constexpr int ROWS = PARTS * MMA_ROWS, COLS_PER_THREAD = ceil_div(COLS, WARPGROUP);
   static constexpr int HELD = COLS_PER_THREAD > 2 * PARTS ? COLS_PER_THREAD : 2 * PARTS;
   static constexpr int ROW_VECTORS = Inputs::of_kind(Kind::row);
-  template <class Out>
-  static constexpr int CHUNK_COLS = 128 / sizeof(Out);
-  static constexpr int CHUNK_BYTES = WARP_ROWS * 128, FIRST_CHUNK = CHUNK_COLS<typename Fusion::Out>;
+  static constexpr int FIRST_CHUNK = CHUNK_COLS<typename Fusion::Out>;
   static constexpr int HEAD = Fusion::HEAD ? Fusion::HEAD : 1, SPAN = HEAD > FIRST_CHUNK ? HEAD : FIRST_CHUNK;
   static_assert(COLS % HEAD == 0);
+  using Matrices = MatrixInputs<Fusion, PARTS, COLS, SPAN, SLOTS>;
 
  public:
   template <int CONSUMERS>
   struct Shared {
-    uint8_t chunks[CONSUMERS * 4][BUFFERS * CHUNK_BYTES];
+    uint8_t chunks[CONSUMERS * 4][(BUFFERS + SLOTS) * CHUNK_BYTES];
     float row_vectors[CONSUMERS][ROW_VECTORS ? ROW_VECTORS * COLS : 2];
+    uint64_t barriers[SLOTS ? CONSUMERS * 4 * SLOTS : 1];
   };
 
   struct Maps {
     struct {
       CUtensorMap whole, last;  // a tile whose width is no multiple of a chunk's ends in a narrower one
     } of[Fusion::OUTPUTS];      // set only where the outputs are aligned
+    typename Matrices::Maps inputs;
     SumsOfTiles<Fusion, ROWS, COLS> sums;
 
-    // Makes them, and repacks a matrix among the inputs that cannot be read in pairs.
     void describe(Host& host, EpilogueArguments<Fusion>& args) {
       Outputs::for_each([&](auto output) {
         using Out = typename decltype(output)::Type;
@@ -55,15 +56,7 @@ class TileEpilogue {
         if (COLS >= WHOLE) encode<Out>(host, of[output.index].whole, rows, WHOLE, WARP_ROWS);
         if (COLS % WHOLE) encode<Out>(host, of[output.index].last, rows, COLS % WHOLE, WARP_ROWS);
       });
-      Inputs::for_each([&](auto input) {
-        if constexpr (decltype(input)::is_matrix) {
-          using T = typename decltype(input)::Type;
-          Matrix rows = host.rows_of(args.inputs[input.index]);
-          if (input.kind == Kind::head) rows.length = HEAD;
-          if (rows.length % 2 || !rows.is_aligned<T>(2 * sizeof(T))) rows = host.repacked<T>(rows);
-          args.inputs[input.index] = {rows.data, {rows.batch_stride, rows.pitch, 1}};
-        }
-      });
+      inputs.describe(host, args);
       sums.describe(host, args);
     }
 
@@ -79,28 +72,32 @@ class TileEpilogue {
   AUTOGEMM_DEVICE TileEpilogue(const EpilogueArguments<Fusion>& args, const Shape& shape, const Maps& maps,
                                Shared<CONSUMERS>& shared, Seat seat)
       : args_(args), shape_(shape), maps_(maps), buffers_(shared.chunks[seat.warp]),
+        matrices_(args, maps.inputs, buffers_ + BUFFERS * CHUNK_BYTES, shared.barriers + seat.warp * SLOTS),
         vectors_(shared.row_vectors[seat.warp / 4]), seat_(seat) {}
 
   // Comes before the main loop, which hides the latency of these loads. A row vector belongs to the tile's B.
   template <class Rows>
   AUTOGEMM_DEVICE void begin(const Work& work, const Rows&, int n) {
-    batch_ = work.batch, row_ = work.row + seat_.slab * MMA_ROWS, col_ = work.col, row_end_ = work.row_end, n_ = n;
+    batch_ = work.batch, row_ = work.row + seat_.first_row, col_ = work.col, row_end_ = work.row_end, n_ = n;
+    matrices_.begin({col_, row_, batch_});
     Inputs::for_each([&](auto input) { fetch(input, input.kind == Kind::row ? work.b_batch : work.batch); });
   }
 
   AUTOGEMM_DEVICE void finish(const Accumulators& acc) {
     share_row_vectors();
-    const int first_row = row_ + seat_.warp % 4 * WARP_ROWS;
     RowSums rows = {};
-    spans<0>(acc, first_row, rows);
+    spans<0>(acc, rows);
     Outputs::for_each([&](auto output) {
 #pragma unroll
       for (int i = 0; i < 2 * PARTS * (output.form == Form::row_sum); ++i) {
-        const int row = first_row + i / 2 * MMA_ROWS + fragment_row(2 * i);
+        const int row = row_of(i);
         maps_.sums.leave_row(output.index, rows[output.index][i], row, col_, shape_);
       }
     });
   }
+
+  // In place of `finish`.
+  AUTOGEMM_DEVICE void abandon() const { matrices_.abandon(); }
 
   // Shared memory must outlast the stores that read it.
   AUTOGEMM_DEVICE void drain() const {
@@ -111,28 +108,18 @@ class TileEpilogue {
   using RowSums = float[Fusion::OUTPUTS][2 * PARTS];
 
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
-  AUTOGEMM_DEVICE int clamp_row(int row) const { return min(row, row_end_ - 1); }
 
+  // A thread has two rows in each part.
+  AUTOGEMM_DEVICE int row_of(int i) const { return row_ + i / 2 * MMA_ROWS + fragment_row(2 * i); }
+
+  // A vector or a scalar.
   template <class In>
   AUTOGEMM_DEVICE void fetch(In, int batch) {
-    using T = typename In::Type;
-    const auto at = [&](int row, int col) {
-      return In::at(args_.inputs[In::index], batch, clamp_row(row), min(col, n_ - 1));
-    };
-    if constexpr (In::is_matrix) {
-      constexpr bool IS_HEAD = In::kind == Kind::head;
-      constexpr int STEP = 64 / sizeof(T), PER_ROW = ceil_div(IS_HEAD ? HEAD : COLS, STEP);
-#pragma unroll 1
-      for (int i = thread(); i < ROWS * PER_ROW; i += WARPGROUP) {
-        const int row = row_ + i / PER_ROW, col = (IS_HEAD ? 0 : col_) + i % PER_ROW * STEP;
-        if (row < row_end_ && col < n_) prefetch_to_l2(at(row, col));
-      }
-    } else {
+    constexpr int COUNT = In::kind == Kind::row ? COLS_PER_THREAD : In::kind == Kind::col ? 2 * PARTS : !In::is_matrix;
 #pragma unroll
-      for (int i = 0; i < (In::kind == Kind::row ? COLS_PER_THREAD : In::kind == Kind::col ? 2 * PARTS : 1); ++i) {
-        const int row = row_ + i / 2 * MMA_ROWS + thread() / WARP * WARP_ROWS + fragment_row(2 * i);
-        held_[In::index][i] = bits_at(at(row, col_ + i * WARPGROUP + thread()));
-      }
+    for (int i = 0; i < COUNT; ++i) {
+      const int row = min(row_of(i), row_end_ - 1), col = min(col_ + i * WARPGROUP + thread(), n_ - 1);
+      held_[In::index][i] = bits_at(In::at(args_.inputs[In::index], batch, row, col));
     }
   }
 
@@ -153,22 +140,6 @@ class TileEpilogue {
     }
   }
 
-  // A thread's part of one span of a matrix among the inputs. The host sees to it that its pairs are aligned.
-  template <class In, int PAIRS>
-  AUTOGEMM_DEVICE void load_pairs(In, uint2 (&pairs)[PAIRS], int row, int col) const {
-    constexpr bool IS_HEAD = In::kind == Kind::head;
-    col = (IS_HEAD ? 0 : col) + fragment_col(0);
-    const auto line = [&](int i) {
-      return In::at(args_.inputs[In::index], batch_, clamp_row(row + fragment_row(i)), 0) + col;
-    };
-    const typename In::Type* lines[] = {line(0), line(2)};
-#pragma unroll
-    for (int i = 0; i < PAIRS; ++i) {
-      const bool repeats = IS_HEAD && i >= HEAD / 4, is_inside = IS_HEAD || i / 2 * 8 < n_ - col;
-      pairs[i] = repeats ? pairs[i - HEAD / 4] : load_pair_if(is_inside, lines[i % 2] + i / 2 * 8);
-    }
-  }
-
   // For elements i and i + 1 of an accumulator.
   template <class In>
   AUTOGEMM_DEVICE float2 input_pair(In, uint2 loaded, int part, int i) const {
@@ -185,17 +156,15 @@ class TileEpilogue {
   }
 
   template <int FIRST_COL>
-  AUTOGEMM_DEVICE void spans(const Accumulators& acc, int first_row, RowSums& rows) {
+  AUTOGEMM_DEVICE void spans(const Accumulators& acc, RowSums& rows) {
     constexpr int WIDTH = COLS - FIRST_COL < SPAN ? COLS - FIRST_COL : SPAN;
     float columns[Fusion::OUTPUTS][WIDTH / 4] = {};
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-      const int row = first_row + part * MMA_ROWS;
-      if (row >= row_end_ || col_ + FIRST_COL >= n_) break;
       uint2 loaded[Inputs::room][WIDTH / 4] = {};
-      Inputs::for_each([&](auto input) {
-        if constexpr (decltype(input)::is_matrix) load_pairs(input, loaded[input.index], row, col_ + FIRST_COL);
-      });
+      matrices_.take(FIRST_COL / SPAN * PARTS + part, {col_, row_, batch_}, loaded);
+      const int row = row_ + part * MMA_ROWS;
+      if (row >= row_end_ || col_ + FIRST_COL >= n_) continue;
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
       const auto sum_of = [&](int product, int i) { return acc[part][(product * COLS + FIRST_COL) / 2 + i]; };
       const auto input_of = [&](auto input, int i) {
@@ -223,10 +192,10 @@ class TileEpilogue {
     }
     Outputs::for_each([&](auto output) {
       if constexpr (output.form == Form::col_sum) {
-        maps_.sums.leave_columns(output.index, columns[output.index], first_row, col_ + FIRST_COL, shape_);
+        maps_.sums.leave_columns(output.index, columns[output.index], row_, col_ + FIRST_COL, shape_);
       }
     });
-    if constexpr (FIRST_COL + WIDTH < COLS) spans<FIRST_COL + WIDTH>(acc, first_row, rows);
+    if constexpr (FIRST_COL + WIDTH < COLS) spans<FIRST_COL + WIDTH>(acc, rows);
   }
 
   // LEFT columns of an output, a chunk at a time. `values` are a thread's, in the accumulator's order.
@@ -250,21 +219,15 @@ class TileEpilogue {
     if constexpr (WIDTH < LEFT) store<LEFT - WIDTH>(output, values + WIDTH / 2, row, col + WIDTH, by_tma);
   }
 
-  // A whole chunk is swizzled as its tensor map says, and is free of bank conflicts.
-  template <class Out, int WIDTH>
-  AUTOGEMM_DEVICE static int offset(int row, int col) {
-    const int byte = col * sizeof(Out);
-    return row * WIDTH * sizeof(Out) + (WIDTH == CHUNK_COLS<Out> ? byte ^ row % 8 * 16 : byte);
-  }
-
   template <class Out, int WIDTH, class T>
   AUTOGEMM_DEVICE static void write(uint8_t* buffer, const T* values) {
     constexpr int N = WIDTH / 2;
     if constexpr (sizeof(Out) == 2) {
+      const int lane = lane_index();
 #pragma unroll
       for (int i = 0; i < N; i += 8) {
         const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
-        const uint32_t at = address_of(buffer) + offset<Out, WIDTH>(lane_index() % 16, 2 * i + lane_index() / 16 * 8);
+        const uint32_t at = address_of(buffer) + chunk_offset<Out, WIDTH>(lane % 16, 2 * i + lane / 16 * 8);
         if (i + 8 <= N) {
           store_matrices(at, pair(0), pair(2), pair(4), pair(6));
         } else {
@@ -277,7 +240,7 @@ class TileEpilogue {
       };
 #pragma unroll
       for (int i = 0; i < N; i += 2) {
-        const int at = offset<Out, WIDTH>(fragment_row(i), fragment_col(i));
+        const int at = chunk_offset<Out, WIDTH>(fragment_row(i), fragment_col(i));
         *reinterpret_cast<Pair*>(buffer + at) = {values[i], values[i + 1]};
       }
     }
@@ -293,7 +256,8 @@ class TileEpilogue {
 #pragma unroll
       for (int first = 0; first < WIDTH; first += WARP) {
         const int col = first + lane_index();
-        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(buffer + offset<Out, WIDTH>(row, col));
+        const uint8_t* from = buffer + chunk_offset<Out, WIDTH>(row, col);
+        if (row < rows && col < cols) out[col] = *reinterpret_cast<const Out*>(from);
       }
     }
   }
@@ -302,10 +266,11 @@ class TileEpilogue {
   const Shape& shape_;
   const Maps& maps_;
   uint8_t* buffers_;
+  Matrices matrices_;
   uint32_t next_ = 0;
   float* vectors_;
   Seat seat_;
-  int batch_, row_, col_, row_end_, n_;
+  int batch_, row_, col_, row_end_, n_;  // the row is the warp's first
   uint32_t held_[Inputs::room][HELD];
 };
 
