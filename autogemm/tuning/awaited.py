@@ -5,9 +5,10 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 from autogemm import families, settings
-from autogemm.cache import binaries, store, untuned
+from autogemm.cache import binaries, locks, store, untuned
 from autogemm.cache.results import Result
 from autogemm.device import Device
 from autogemm.log import or_torch
@@ -22,6 +23,18 @@ from autogemm.tuning.cost import least_us
 # Neither is tried again in this process: a model would pay for it in every layer and at every step.
 _troubled: set[object] = set()  # the scopes in which the tuner itself has failed
 _unfinished: set[object] = set()
+_has_the_gpu = ContextVar("has_the_gpu", default=False)
+
+
+@contextlib.contextmanager
+def holding_the_gpu(device: Device) -> Iterator[None]:
+    """`locks.gpu`, for timing calls of ours. Those that lack a search go without: it would need the lock."""
+    token = _has_the_gpu.set(True)
+    try:
+        with locks.gpu(device):
+            yield
+    finally:
+        _has_the_gpu.reset(token)
 
 
 def tune_missing(
@@ -40,7 +53,7 @@ def tune_missing(
         return False
     with or_torch("tune"):
         scope, (missing, wanted) = _scope(device), _missing(jobs, device, hurries)
-        if scope in _troubled or not wanted:
+        if scope in _troubled or not wanted or _has_the_gpu.get():
             return not missing
         with noting_trouble(device):
             if settings.mode() == "record":

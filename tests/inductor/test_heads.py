@@ -12,6 +12,9 @@ from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.graph import heads
 from autogemm.ops.head import chunks
 from autogemm.ops.head.loss import Loss
+from autogemm.runtime import host, journal
+from autogemm.tuning import awaited, cost
+from autogemm.tuning.timer import Timer
 
 pytest_plugins = ["compile_fixtures"]
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -172,3 +175,19 @@ def test_a_loss_kernel_that_is_wrong_is_never_fused(planted, fixed_times, fastes
     runs.clear()
     torch.testing.assert_close(step(compiled, *tensors), step(plain, *tensors))
     assert not runs and "cannot fuse a head with its loss" in caplog.text
+
+
+def test_a_race_never_waits_for_the_tuner_while_it_has_the_gpu(planted, fixed_times, monkeypatch):
+    """The tuner would wait for the GPU. The rival's large GEMMs are untuned, and the timer captures them."""
+    sample, waits = Timer._sample, []
+
+    def capturing(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(host, "is_capturing", lambda _: True)
+            patch.setattr(awaited, "_tune", lambda jobs, *_: waits.append(jobs))
+            return sample(*args)
+
+    monkeypatch.setattr(cost, "_FEW_ROWS", 4)
+    monkeypatch.setattr(Timer, "_sample", capturing)
+    step(torch.compile(plain, backend=compile_graph), *operands(16, 12))
+    assert journal.totals.pending and not waits

@@ -18,7 +18,7 @@ from autogemm.inductor import caching, tuning
 from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.runtime import host, serving
-from autogemm.tuning import samples
+from autogemm.tuning import awaited, samples
 from autogemm.tuning.beside import link
 from autogemm.tuning.timer import Contender, Timer
 
@@ -102,7 +102,7 @@ def measure(timer: Timer, contenders: Mapping[str, Contender], device: Device) -
     for contender in contenders.values():
         contender(0)  # Inductor's kernels load and tune themselves, which others need not wait for
     ours, *rivals = contenders
-    with locks.gpu(device):
+    with awaited.holding_the_gpu(device):
         if len(rivals) > _FINALISTS:
             rivals = sorted(rivals, key=lambda name: timer.screen(contenders[name]))[:_FINALISTS]
         timings = timer.race([contenders[name] for name in (ours, *rivals)], _SECONDS)
