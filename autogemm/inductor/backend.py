@@ -18,6 +18,7 @@ from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
 from autogemm.runtime import host, serving
+from autogemm.runtime.stock import linear
 from autogemm.templates import tree_digest
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
@@ -66,6 +67,10 @@ def compile_graph(
         from autogemm.inductor import heads
 
         heads.optimize(graph, patches)
+    if graph.graph.find_nodes(op="call_function", target=linear):
+        from autogemm.inductor import trained_norms
+
+        trained_norms.optimize(graph, patches)
     return compile_fx(graph, example_inputs, config_patches=patches)
 
 

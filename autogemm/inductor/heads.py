@@ -6,10 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as aot_config
-from torch._guards import tracing
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -20,9 +17,10 @@ from autogemm.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.graph import heads
-from autogemm.inductor.graph.heads import Head, example
+from autogemm.inductor.graph.dynamo import example, meta_of
+from autogemm.inductor.graph.heads import Head
 from autogemm.inductor.hooks import support
-from autogemm.inductor.select import contest, race, report
+from autogemm.inductor.select import contest, race, report, standalone
 from autogemm.inductor.values import is_static
 from autogemm.kernel import digest
 from autogemm.ops.head import chunks, gradient, is_one_chunk
@@ -51,9 +49,9 @@ def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
 def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
     """Where the rows are dynamic, the first verdict at any size stands."""
     first, is_trained = head.chain[0], example(head.chain[-1]).requires_grad
-    operands = [heads.meta_of(node).to(example(first).dtype) for node in head.operands]
+    operands = [meta_of(node).to(example(first).dtype) for node in head.operands]
     needs = [is_trained and example(node).requires_grad for node in head.operands]
-    metas = [*operands, heads.meta_of(head.target)]
+    metas = [*operands, meta_of(head.target)]
     if is_one_chunk(len(metas[-1]), len(operands[1])):
         return False
     problems = _problems(head, needs, metas)
@@ -117,34 +115,13 @@ def _enter(
     options: Mapping[str, Any],
     random: race.RandomTensors,
 ) -> dict[str, Contender]:
-    """The rival is compiled in full, since Inductor's passes over both directions make a loss fast."""
     copies = random.like(metas)
     for _, weight, *_, target in copies:
         weight *= weight.shape[1] ** -0.5
         target %= len(weight)
     _verify(head, copies[0][1], copies[0][-1])
-
-    def leaves(copy: int) -> list[Tensor]:
-        return [
-            x.detach().requires_grad_(need) for x, need in zip(copies[copy], (*needs, False), strict=True)
-        ]
-
-    both_now = aot_config.patch(force_non_lazy_backward_lowering=True)  # a lazy one fails within a compile
-    with tracing(None), torch.set_grad_enabled(any(needs)), both_now:
-        patches = {**options, "triton.cudagraphs": False}
-        compiled: Any = compile_fx(head.unfused(), leaves(0), config_patches=patches)
-
-    def unfused(copy: int) -> object:
-        tensors = leaves(copy)
-        with (
-            tracing(None),
-            torch.set_grad_enabled(any(needs)),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            (loss,) = compiled(*tensors)
-            return any(needs) and torch.autograd.grad(loss, [x for x in tensors if x.requires_grad])
-
-    # With no tuner: one that was asked while the timer holds the GPU would wait for ever.
+    unfused = standalone.training_step(head.unfused(), copies, (*needs, False), options)
+    # With no tuner, which would take the race's calls for the program's.
     untuned = functools.cache(lambda gemm: Gemm(gemm.signature, None, weights=gemm.weights))
 
     def fused(copy: int) -> object:

@@ -34,6 +34,8 @@ CASES = [
     (EXTENDED["bias-gradient"], "pingpong_128x128x64_2x1"),
     (EXTENDED["norms-gradients"], "cooperative_192x128x64_1x1"),
     (EXTENDED["before-a-norm"], "cooperative_256x112x64_1x2"),
+    (EXTENDED["scaled-gatings-gradient"], "pingpong_128x128x64_1x1"),
+    (EXTENDED["whole-norms-gradient"], "cooperative_128x256x64_2x1"),
     (EXTENDED["both-sums"], "pingpong_64x96x128_2x2"),
     (EXTENDED["routed-keeping-both"], "swapped_pingpong_80x64x64_1x1"),
     (EXTENDED["rope-low-rank"], "pingpong_128x160x64_1x1"),

@@ -84,13 +84,19 @@ class Specialization:
         """What a thread holds of an extended epilogue at once, beyond what a plain one needs."""
         epilogue = self.signature.expression
         sums = sum(slot.is_sum for slot in self.signature.having("out"))
-        return 8 * (max(0, len(epilogue.outputs) - 2) + sums) + 16 * bool(epilogue.head)
+        reads_much = bool(epilogue.head) or self._input_bytes > 4
+        return 8 * (max(0, len(epilogue.outputs) - 2) + sums) + 16 * reads_much
+
+    @property
+    def _input_bytes(self) -> int:
+        """For each element, of the matrices that the epilogue reads."""
+        matrices = (slot for slot in self.signature.epilogue_slots if slot.kind in ("full", "head"))
+        return sum(dtypes.size(slot.operand.dtype) for slot in matrices)
 
     @property
     def input_chunks(self) -> int:
-        """How many a warp would have on their way, of the matrices that the epilogue reads."""
-        matrices = (slot for slot in self.signature.epilogue_slots if slot.kind in ("full", "head"))
-        return min(2, sum(dtypes.size(slot.operand.dtype) // 2 for slot in matrices))
+        """How many chunks of them a warp would have on their way."""
+        return min(2, self._input_bytes // 2)
 
     def stage_bytes(self, rows: int, columns: int, blocks: int) -> int:
         """With its barriers and scales. `columns` are those of all products."""

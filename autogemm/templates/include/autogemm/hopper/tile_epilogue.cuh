@@ -146,7 +146,10 @@ class TileEpilogue {
     using T = typename In::Type;
     if constexpr (In::kind == Kind::row) {
       const int offset = Inputs::of_kind(Kind::row, In::index) * COLS + i / 4 * 8;
-      return *reinterpret_cast<const float2*>(vectors_ + fragment_col(0) + offset);
+      // Volatile, since to keep a whole head's for the thread's second row would spill.
+      using Pair = std::conditional_t<(Fusion::HEAD > 0), const volatile uint64_t, const uint64_t>;
+      const uint64_t bits = *reinterpret_cast<Pair*>(vectors_ + fragment_col(0) + offset);
+      return {__uint_as_float(bits), __uint_as_float(bits >> 32)};
     } else if constexpr (In::is_matrix) {
       return {from_bits<T>(loaded.x), from_bits<T>(sizeof(T) == 2 ? loaded.x >> 16 : loaded.y)};
     } else {
