@@ -79,6 +79,15 @@ def test_accelerate(weights, torch_never_wins, launches):
     assert sum(bool(problem.signature.b.packing) for problem in launches) == (6 if weights else 0)
 
 
+def test_a_backward_pass_unpacks_its_weight_in_a_kernel(torch_never_wins, launches):
+    weight = autogemm.quantize(torch.randn(2048, 1024, dtype=BF16, device=DEVICE), "int4")
+    x = torch.randn(128, 1024, dtype=BF16, device=DEVICE, requires_grad=True)
+    for _ in range(2):
+        (grad,) = torch.autograd.grad(y := autogemm.linear(x, weight), x, y.detach())
+        assert autogemm.wait() and error(grad, y.double() @ weight.dequantize().double()) < ROUNDING
+    assert any(problem.op == "grouped_mm" and problem.weights for problem in launches)
+
+
 @pytest.mark.parametrize("format", ["int8", "e4m3", "int4_affine"])
 def test_torchaos_layers_accelerated_under_the_backend_and_cuda_graphs(format, torch_never_wins, launches):
     from torchao import quantization as ao
