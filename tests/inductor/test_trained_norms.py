@@ -15,6 +15,7 @@ from autogemm.inductor.graph import trained_norms
 pytest_plugins = ["compile_fixtures"]
 
 WIDTH = 16
+VECTOR, MIXING = randn(WIDTH), randn(24, 5)
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +141,8 @@ def without_its_gradient(x, gate, up, bias):
         block(lambda x, weight: llamas(x, weight) + weight),
         block(lambda x, weight: llamas(x, weight) * weight),
         block(lambda x, weight: (scale := (x.pow(2).mean(-1, True) + 1e-6).rsqrt()) * x * weight * scale),
+        block(lambda x, weight: weight * (x * (x.pow(2).mean(None, True) + 1e-6).rsqrt())),
+        block(mlp=lambda x, *_: F.linear(F.linear(x, VECTOR), MIXING).view(2, 1, 24)),
         block(changing_its_input),
         block(mlp=lambda x, *others: gated(x, *others) * x[..., :1]),
         block(mlp=lambda x, gate, *_: F.linear(x, gate).softmax(1)),
@@ -151,6 +154,29 @@ def test_what_only_looks_like_one_is_left(function):
     found, tensors = [], operands()
     compiled = torch.compile(function, backend=putting_off(found), fullgraph=True)
     assert torch.equal(compiled(*tensors), function(*tensors)) and not found
+
+
+def test_an_adapter_is_one_more_reader():
+    def adapted(x, gate, *_):
+        return (F.linear(x, gate) + F.linear(F.linear(x, low), high)).tanh()
+
+    found, function, tensors = [], block(mlp=adapted), operands()
+    low, high = randn(4, WIDTH), randn(24, 4)
+    compiled = torch.compile(function, backend=putting_off(found), fullgraph=True)
+    torch.testing.assert_close(step(compiled, tensors), step(function, tensors), rtol=1e-4, atol=1e-4)
+    assert found == [5]
+
+
+def test_a_frozen_input_may_be_changed_afterwards():
+    def function(weight, gate, up, bias, down):
+        x = given * 2
+        x += F.linear(gated(llamas(x, weight), gate, up, bias), down)
+        return x
+
+    found, (given, _, *tensors) = [], operands()
+    given, compiled = given.detach(), torch.compile(function, backend=putting_off(found), fullgraph=True)
+    torch.testing.assert_close(step(compiled, tensors), step(function, tensors), rtol=1e-4, atol=1e-5)
+    assert found
 
 
 def test_fp16_lacks_the_range_and_inference_has_a_pass_of_its_own():

@@ -82,7 +82,8 @@ class Block:
         graph, dtype = self.x.graph, example(self.readers[0]).dtype
         tracer = GraphAppendingTracer(graph)
         with graph.inserting_before(self.norm[-1]):
-            wide = aten.to.dtype(Proxy(self.x, tracer), torch.float32)
+            # A copy even of fp32, since autograd saves it, and the graph may go on to change x.
+            wide = aten._to_copy.default(Proxy(self.x, tracer), dtype=torch.float32)
             scale = torch.rsqrt(torch.mean(torch.pow(wide, 2), -1, True) + self.eps)
             weighted = aten.to.dtype(wide * Proxy(self.weight, tracer), dtype)
         for reader in self.readers:
@@ -97,7 +98,7 @@ class Block:
 def find(graph: Graph) -> Iterator[Block]:
     """Each may be put off before the next is asked for."""
     for normed in dict.fromkeys(x.args[0] for x in list(graph.nodes) if _is_linear(x)):
-        if isinstance(normed, Node) and (block := _block(normed)):
+        if isinstance(normed, Node) and normed.users and (block := _block(normed)):
             yield block
 
 
@@ -179,7 +180,8 @@ def _inputs(nodes: Sequence[Node]) -> list[Node]:
 
 
 def _is_linear(node: Node) -> bool:
-    return node.target is stock.linear and not node.kwargs and all(map(_is_float, node.all_input_nodes))
+    is_usual = node.target is stock.linear and not node.kwargs and all(map(_is_float, node.all_input_nodes))
+    return is_usual and example(cast(Node, node.args[1])).dim() == 2
 
 
 def _is_step(node: Node) -> bool:

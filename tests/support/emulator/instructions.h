@@ -54,6 +54,9 @@ struct Mbarrier {
 inline void mbarrier_init(uint32_t at, int16_t arrivals) { Mbarrier::at(at) = {0, arrivals, arrivals, 0}; }
 inline void mbarrier_arrive(uint32_t at, int bytes = 0) { Mbarrier::at(at).count(1, bytes); }
 inline void cp_async_mbarrier_arrive(uint32_t at) { mbarrier_arrive(at); }
+inline void mbarrier_test_wait(uint32_t& passed, uint32_t at, uint32_t parity) {
+  passed = Mbarrier::at(at).phase != parity;
+}
 inline void mbarrier_try_wait(uint32_t at, uint32_t parity) {
   emulator::wait_until([&] {
     while (Mbarrier::at(at).phase == parity && emulator::loads.count(at)) emulator::loads.extract(at).mapped()();

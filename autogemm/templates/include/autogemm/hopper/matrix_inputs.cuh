@@ -92,7 +92,7 @@ class MatrixInputs {
     for (int index = 0; index < min(SLOTS, count()); ++index) {
       wait(barrier(index), 0);
       __syncwarp();
-      if (elect_one()) arrive(barrier(index));
+      if (elect_one()) skip_phase(index);
     }
   }
 
@@ -155,9 +155,12 @@ class MatrixInputs {
         tma_load(address_of(slot(index)), map, at, barrier(index), Eviction::normal);
       });
     } else if (index / RING % 2) {
-      arrive(barrier(index));
+      skip_phase(index);
     }
   }
+
+  // PTX wants each phase seen before an arrival in the next. A loop here would cost the uniform registers.
+  AUTOGEMM_DEVICE void skip_phase(int index) const { arrive(barrier(index)), has_passed(barrier(index), 1); }
 
   // A chunk's pairs, as far as they are `wanted`.
   template <class In>
