@@ -65,7 +65,8 @@ class ExtendedTracer(Tracer):
         """One that leads to another GEMM leaves no kernel to sum its rows in passing, so it does that too."""
         sums = self._sums(("col_sum", "row_sum"))
         self._summed = {each.node for each in sums}
-        chain, self._summed = self._with_sums(super()._cut(), sums) if sums else None, ()
+        chain = self._with_sums(super()._cut(), sums) if sums else None
+        self._summed = ()
         if chain and all(x.node in chain.results for x in sums) and any(map(_feeds_a_gemm, chain.results)):
             return chain
         return super()._cut()
@@ -76,11 +77,8 @@ class ExtendedTracer(Tracer):
 
     def _sums(self, forms: Collection[str]) -> list[Sum]:
         met = (Sum(x, user, _form_of(user)) for x in self._steps for user in followed(x))
-        return [
-            x
-            for x in met
-            if x.form in forms and x.node not in self._taken and not self._site.signature.grouped
-        ]
+        free = [x for x in met if x.form in forms and x.node not in self._taken]
+        return [] if self._site.signature.grouped else free
 
     def _with_sums(self, chain: Chain | None, sums: Sequence[Sum]) -> Chain | None:
         """With as many of these as it has room for, if any."""
@@ -150,16 +148,15 @@ def _up_to_a_cat(chain: Chain) -> Chain | None:
 
 def _form_of(node: Node) -> str:
     """Of a sum of floats over the last dimension or over all others, or of a mean over a static last one."""
-    if node.target not in (aten.sum.dim_IntList, aten.mean.dim) or not (
-        has_hints(node) and pointwise.is_float(node)
-    ):
+    is_sum = node.target is aten.sum.dim_IntList
+    if not ((is_sum or node.target is aten.mean.dim) and has_hints(node) and pointwise.is_float(node)):
         return ""
-    shape, given = value(node.all_input_nodes[0]).shape, cast(Sequence[int], node.args[1] or ())
-    *rows, last = range(len(shape)) if shape else (0,)
-    dims, is_sum = sorted(dim % len(shape) for dim in given), node.target is aten.sum.dim_IntList
-    if rows and dims == [last] and (is_sum or is_static(shape[-1])):
+    if (rank := len(shape := value(node.all_input_nodes[0]).shape)) < 2:
+        return ""
+    dims = sorted(dim % rank for dim in cast(Sequence[int], node.args[1] or ()))
+    if dims == [rank - 1] and (is_sum or is_static(shape[-1])):
         return "row_sum"
-    return "col_sum" if rows and dims == rows and is_sum else ""
+    return "col_sum" if is_sum and dims == list(range(rank - 1)) else ""
 
 
 def _feeds_a_gemm(node: Node) -> bool:

@@ -61,11 +61,9 @@ def _match(end: Node) -> Norm:
         x, (squares, dims, *keepdim) = centred, _arguments(spread, aten.mean.dim)
         measured, power = _arguments(squares, aten.pow.Tensor_Scalar)
         is_same = keepdim == [True] and power == 2
-    is_by_row = (
-        list(dims or ()) in ([-1], [value(measured).dim() - 1]) and value(measured).dtype == torch.float32
-    )
+    is_by_row = list(dims or ()) in ([-1], [value(measured).dim() - 1])
     has_its_rows = same((value(x).shape[-1], value(x).numel()), (like.shape[-1], like.numel()))
-    is_alike = has_its_rows and pointwise.is_float(x)
+    is_alike = has_its_rows and pointwise.is_float(x) and value(measured).dtype == torch.float32
     if not (is_same and is_by_row and is_alike and bare(measured) is x and isinstance(eps, float)):
         raise Mismatch
     return Norm(x, factors[::-1], eps, spread, frozenset(_between(end, {x, *factors})))

@@ -25,22 +25,10 @@ from autogemm.runtime import stock
 _DTYPES = (torch.bfloat16, torch.float32)  # fp16 lacks the range for rows that are not yet scaled
 _MOST_STEPS = 16  # of a norm, of the gating after it, and of the residual before it
 # Dynamo's graph may mutate tensors and switch modes. These do neither, and take no index.
-_METHODS = (
-    "to",
-    "float",
-    "type_as",
-    "contiguous",
-    "chunk",
-    "pow",
-    "square",
-    "mean",
-    "rsqrt",
-    "sigmoid",
-    "tanh",
-)
+_FUNCTIONS = ("chunk", "pow", "square", "mean", "rsqrt", "sigmoid", "tanh")  # which are methods too
 _STEPS = (
-    *_METHODS,
-    *(getattr(torch, name) for name in _METHODS[4:]),
+    *("to", "float", "type_as", "contiguous", *_FUNCTIONS),
+    *(getattr(torch, name) for name in _FUNCTIONS),
     *(operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.getitem),
     *(F.silu, F.gelu, F.relu, F.dropout, F.rms_norm, torch.rms_norm),
 )
