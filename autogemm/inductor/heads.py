@@ -6,23 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor import config
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
-from autogemm.cache import store
-from autogemm.cache.races import FUSED, UNFUSED
+from autogemm.cache.races import FUSED, UNFUSED, Times
 from autogemm.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.graph import heads
 from autogemm.inductor.graph.dynamo import example, meta_of
 from autogemm.inductor.graph.heads import Head
-from autogemm.inductor.hooks import support
-from autogemm.inductor.select import contest, race, report, standalone
+from autogemm.inductor.select import race, steps
 from autogemm.inductor.values import is_static
-from autogemm.kernel import digest
 from autogemm.ops.head import chunks, gradient, is_one_chunk
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
@@ -36,9 +32,6 @@ _VERIFIED_ROWS = 8
 
 def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
     """`options` are Inductor's, for the compile that follows."""
-    with config.patch(dict(options)):
-        if not contest.may_fuse(module.graph) or settings.batch_invariant() or support.steps_aside():
-            return
     with or_stock("fuse a head with its loss"), _disable_current_modes():
         for head in list(heads.find(module.graph)):
             if (device := tuning.served_device(example(head.target).device)) and _wins(head, device, options):
@@ -47,7 +40,6 @@ def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
 
 
 def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
-    """Where the rows are dynamic, the first verdict at any size stands."""
     first, is_trained = head.chain[0], example(head.chain[-1]).requires_grad
     operands = [meta_of(node).to(example(first).dtype) for node in head.operands]
     needs = [is_trained and example(node).requires_grad for node in head.operands]
@@ -58,19 +50,15 @@ def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
     if not can_repay(problem := problems[0], device):
         return False
     key = needs, head.loss, [str(example(node).dtype) for node in head.chain], options.get("max_autotune")
-    at_any_size = digest(store.series(problem, "m"), key)
-    times = None if is_static(example(head.target).shape[0]) else race.recall(device, at_any_size)
-    if not times:
+
+    def raced() -> Times | None:
         tuning.tune_missing(jobs := [Span.exactly(x) for x in problems if can_repay(x, device)], device)
         if settings.mode() == "tune" and any(tuning.is_missing(job, device) for job in jobs):
-            return False
+            return None
         enter = functools.partial(_enter, head, needs, metas, options)
-        if not (times := race.race(problem, device, (key, len(metas[-1])), enter)):
-            return False
-        race.remember(problem, device, at_any_size, times)
-    best = contest.fused_or_not(times)
-    report.log(first, problem, f"{best} loss", {f"{name} loss": time for name, time in times.items()})
-    return best == FUSED
+        return race.race(problem, device, (key, len(metas[-1])), enter)
+
+    return steps.wins("loss", first, problem, device, key, is_static(example(head.target).shape[0]), raced)
 
 
 def _fused(head: Head, needs: Sequence[bool], tensors: Sequence[Tensor], multiply: Any) -> object:
@@ -120,7 +108,7 @@ def _enter(
         weight *= weight.shape[1] ** -0.5
         target %= len(weight)
     _verify(head, copies[0][1], copies[0][-1])
-    unfused = standalone.training_step(head.unfused(), copies, (*needs, False), options)
+    unfused = steps.compiled(head.unfused(), copies, (*needs, False), options)
     # With no tuner, which would take the race's calls for the program's.
     untuned = functools.cache(lambda gemm: Gemm(gemm.signature, None, weights=gemm.weights))
 

@@ -1,16 +1,14 @@
 """Races both passes of each MLP that is trained after an RMSNorm, with its scale put off and without."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
 from torch._inductor import config
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autogemm import dtypes, families, settings
-from autogemm.cache import store
+from autogemm import dtypes, families
 from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.device import Device
 from autogemm.inductor import tuning
@@ -18,21 +16,17 @@ from autogemm.inductor.caching import or_stock
 from autogemm.inductor.graph import trained_norms
 from autogemm.inductor.graph.dynamo import example, meta_of
 from autogemm.inductor.graph.trained_norms import Block
-from autogemm.inductor.hooks import support
-from autogemm.inductor.select import contest, race, report, standalone
+from autogemm.inductor.select import race, steps
 from autogemm.inductor.values import is_static
-from autogemm.kernel import digest
 from autogemm.problem import Problem
 from autogemm.tuning.cost import can_repay, is_near_torch
 from autogemm.tuning.timer import Contender
 
 
 def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
-    """`options` are Inductor's, for the compile that follows. The race tunes both sides, so none hurries."""
+    """The race tunes both sides, so a compile that hurries has none."""
     with config.patch(dict(options)):
-        if tuning.hurries() or not contest.may_fuse(module.graph):
-            return
-        if settings.batch_invariant() or support.steps_aside():
+        if tuning.hurries():
             return
     with or_stock("put off the scale of a norm"), _disable_current_modes():
         for block in trained_norms.find(module.graph):
@@ -42,7 +36,6 @@ def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
 
 
 def _wins(block: Block, device: Device, options: Mapping[str, Any]) -> bool:
-    """Where the rows are dynamic, the first verdict at any size stands."""
     x, product = meta_of(block.x), meta_of(block.readers[0])
     rows, dtype = x.shape[:-1].numel(), dtypes.parse(product.dtype)
     problem = Problem(max(rows, 1), product.shape[-1], x.shape[-1], dtype=dtype)
@@ -52,27 +45,11 @@ def _wins(block: Block, device: Device, options: Mapping[str, Any]) -> bool:
     metas, needs = [*map(meta_of, block.inputs)], [example(node).requires_grad for node in block.inputs]
     sorts = [(str(each.dtype), each.shape[-1:]) for each in metas]
     key = block.alone(is_put_off=False).code, needs, sorts, options.get("max_autotune")
-    at_any_size = digest(store.series(problem, "m"), key)
-    times = None if all(map(is_static, example(block.x).shape)) else race.recall(device, at_any_size)
-    if not times:
-        enter = functools.partial(_enter, block, metas, needs, options)
-        if not (times := race.race(problem, device, key, enter)):
-            return False
-        race.remember(problem, device, at_any_size, times)
-    best = contest.fused_or_not(times)
-    report.log(block.readers[0], problem, f"{best} norm", {f"{x} norm": time for x, time in times.items()})
-    return best == FUSED
 
+    def enter(random: race.RandomTensors) -> dict[str, Contender]:
+        copies = random.like(metas)
+        return {x: steps.compiled(block.alone(x == FUSED), copies, needs, options) for x in (FUSED, UNFUSED)}
 
-def _enter(
-    block: Block,
-    metas: Sequence[Tensor],
-    needs: Sequence[bool],
-    options: Mapping[str, Any],
-    random: race.RandomTensors,
-) -> dict[str, Contender]:
-    copies = random.like(metas)
-    return {
-        name: standalone.training_step(block.alone(name == FUSED), copies, needs, options)
-        for name in (FUSED, UNFUSED)
-    }
+    raced = functools.partial(race.race, problem, device, key, enter)
+    is_fixed = all(map(is_static, example(block.x).shape))
+    return steps.wins("norm", block.readers[0], problem, device, key, is_fixed, raced)

@@ -11,7 +11,7 @@ from torch._inductor import compile_fx
 
 import autogemm
 from autogemm.inductor.backend import compile_graph
-from autogemm.inductor.select import contest, in_context, race, standalone
+from autogemm.inductor.select import contest, in_context, race, standalone, steps
 from autogemm.tuning import awaited, cost
 
 pytest_plugins = ["compile_fixtures"]
@@ -146,7 +146,7 @@ def test_a_trained_norm_is_raced_once_for_all_layers_and_sizes(winner, winning, 
         return "rms_norm" not in graphs[0]
 
     races, graphs = winning(winner), []
-    monkeypatch.setattr(standalone, "compile_fx", lambda module, *_, **__: module)
+    monkeypatch.setattr(steps, "compile_fx", lambda module, *_, **__: module)
     monkeypatch.setattr(
         compile_fx, "compile_fx", lambda module, *_, **__: graphs.append(module.code) or module
     )

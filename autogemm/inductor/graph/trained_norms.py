@@ -22,7 +22,6 @@ from autogemm.inductor.graph.dynamo import example, is_plain, meta_of
 from autogemm.inductor.values import aten, same
 from autogemm.runtime import stock
 
-_DTYPES = (torch.bfloat16, torch.float32)  # fp16 lacks the range for rows that are not yet scaled
 _MOST_STEPS = 16  # of a norm, of the gating after it, and of the residual before it
 # Dynamo's graph may mutate tensors and switch modes. These do neither, and take no index.
 _FUNCTIONS = ("chunk", "pow", "square", "mean", "rsqrt", "sigmoid", "tanh")  # which are methods too
@@ -94,7 +93,7 @@ def _block(normed: Node) -> Block | None:
     readers = sorted(normed.users)
     if not all(_is_linear(x) and normed not in x.args[1:] and example(x).requires_grad for x in readers):
         return None
-    if len({example(x).dtype for x in readers}) > 1 or example(readers[0]).dtype not in _DTYPES:
+    if len({example(x).dtype for x in readers}) > 1 or example(readers[0]).dtype not in norms.UNSCALED_DTYPES:
         return None
     if not ((after := _up_to_linears(readers)) and (found := _norm_ending_in(normed))):
         return None

@@ -1,14 +1,11 @@
 """Compiles a few operations with Inductor in the middle of another compile, so that they can be timed."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._functorch import config as aot_config
 from torch._guards import TracingContext, tracing
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
 from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
@@ -20,7 +17,6 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from autogemm.inductor.values import OVERLAPS
-from autogemm.tuning.timer import Contender
 
 _PLAIN = {
     "triton.cudagraphs": False,
@@ -59,29 +55,3 @@ def compiled(
             lowering.run(*fakes)
             call = lowering.compile_to_module().call
     return lambda tensors: call(list(tensors))
-
-
-def training_step(
-    module: GraphModule, copies: Sequence[Sequence[Tensor]], needs: Sequence[bool], options: Mapping[str, Any]
-) -> Contender:
-    """A piece of Dynamo's graph, compiled in full, with the gradients of the inputs that `needs` marks."""
-
-    def leaves(copy: int) -> list[Tensor]:
-        return [x.detach().requires_grad_(need) for x, need in zip(copies[copy], needs, strict=True)]
-
-    both_now = aot_config.patch(force_non_lazy_backward_lowering=True)  # a lazy one fails within a compile
-    with tracing(None), torch.set_grad_enabled(any(needs)), both_now:
-        function: Any = compile_fx(module, leaves(0), config_patches={**options, "triton.cudagraphs": False})
-
-    def step(copy: int) -> object:
-        with (
-            tracing(None),
-            torch.set_grad_enabled(any(needs)),
-            torch.autograd.set_multithreading_enabled(False),
-        ):
-            tensors = leaves(copy)
-            results = [x for x in function(*tensors) if x.requires_grad]
-            wanted = [x for x in tensors if x.requires_grad]
-            return results and torch.autograd.grad(results, wanted, [x.detach() for x in results])
-
-    return step

@@ -12,8 +12,8 @@ struct Matrix {
   int64_t batch_stride, pitch, step;
 
   template <class T>
-  bool is_aligned(int bytes = 16) const {
-    return step == 1 && (uintptr_t(data) | pitch * sizeof(T) | batch_stride * sizeof(T)) % bytes == 0;
+  bool is_aligned() const {
+    return step == 1 && (uintptr_t(data) | pitch * sizeof(T) | batch_stride * sizeof(T)) % 16 == 0;
   }
 };
 

@@ -136,10 +136,9 @@ struct TmaLoader {
                             int64_t k_stride, int box_lines) {
     using T = typename Tile::Element;
     const int count = v.stride.batch ? host.shape.batch : 1;
-    Matrix x = Tile::k_major ? Matrix{v.data, count, rows, k, v.stride.batch, row_stride, k_stride}
-                             : Matrix{v.data, count, k, rows, v.stride.batch, k_stride, row_stride};
-    if (!x.is_aligned<T>() || x.pitch < x.length) x = host.repacked<T>(x);
-    encode<T>(host, map, x, Tile::SPAN_DEPTH, box_lines);
+    const Matrix x = Tile::k_major ? Matrix{v.data, count, rows, k, v.stride.batch, row_stride, k_stride}
+                                   : Matrix{v.data, count, k, rows, v.stride.batch, k_stride, row_stride};
+    encode<T>(host, map, readable<T>(host, x), Tile::SPAN_DEPTH, box_lines);
     return count > 1;
   }
 

@@ -39,8 +39,7 @@ class MatrixInputs {
         using T = typename decltype(input)::Type;
         Matrix rows = host.rows_of(args.inputs[input.index]);
         if (input.kind == Kind::head) rows.length = Fusion::HEAD;
-        if (!rows.is_aligned<T>() || rows.pitch < rows.length) rows = host.repacked<T>(rows);
-        encode<T>(host, map_of(*this, input), rows, CHUNK_COLS<T>, WARP_ROWS);
+        encode<T>(host, map_of(*this, input), readable<T>(host, rows), CHUNK_COLS<T>, WARP_ROWS);
       });
     }
   };

@@ -24,6 +24,12 @@ inline decltype(&cuTensorMapEncodeTiled) encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+// `x`, or else a copy that TMA can read.
+template <class T>
+Matrix readable(Host& host, const Matrix& x) {
+  return x.is_aligned<T>() && x.pitch >= x.length ? x : host.repacked<T>(x);
+}
+
 // Boxes of 128 bytes are swizzled, but for packed weights, whose boxes have `box_slabs`. Promotion to 256 bytes
 // streams 3% slower.
 template <class T>

@@ -47,7 +47,7 @@ class TileEpilogue {
     typename Matrices::Maps inputs;
     SumsOfTiles<Fusion, ROWS, COLS> sums;
 
-    void describe(Host& host, EpilogueArguments<Fusion>& args) {
+    void describe(Host& host, const EpilogueArguments<Fusion>& args) {
       Outputs::for_each([&](auto output) {
         using Out = typename decltype(output)::Type;
         constexpr int WHOLE = CHUNK_COLS<Out>;
