@@ -25,7 +25,7 @@ from torch._inductor import list_mode_options
 from torch._inductor.runtime.benchmarking import benchmarker
 
 import autogemm
-from autogemm import device
+from autogemm import device, patching
 from autogemm.cache import locks
 from autogemm.runtime import host
 from autogemm.tuning.timer import Timer
@@ -33,15 +33,25 @@ from autogemm.tuning.timer import Timer
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
 MODE = "max-autotune-no-cudagraphs"
 AS_UNDER_GRAPHS = {"triton.enable_pdl": True}
+
+
+def with_autogemm(case: Case, **options: object) -> Callable[[], Tensor]:
+    return torch.compile(case.for_autogemm(), backend="autogemm", options=AS_UNDER_GRAPHS | options)
+
+
+def at_quick_effort(case: Case) -> Callable[[], Tensor]:
+    """Its option changes nothing, but keeps Dynamo from serving it the default effort's graphs."""
+    return with_autogemm(case, **{"triton.cudagraphs": False})
+
+
 COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
     "eager": lambda case: case,
     "compile": torch.compile,
     "max-autotune": lambda case: torch.compile(case, mode=MODE),
     "liger": with_liger,
-    "autogemm": lambda case: torch.compile(case.for_autogemm(), backend="autogemm", options=AS_UNDER_GRAPHS),
-    "autogemm-max-autotune": lambda case: torch.compile(
-        case.for_autogemm(), backend="autogemm", options=list_mode_options(MODE) | AS_UNDER_GRAPHS
-    ),
+    "autogemm": with_autogemm,
+    "autogemm-quick": at_quick_effort,
+    "autogemm-max-autotune": lambda case: with_autogemm(case, **list_mode_options(MODE)),
 }
 
 DESCENT = "CachingAutotuner.coordinate_descent_tuning"
@@ -116,7 +126,8 @@ class Worker:
         self.wait()
         start, self.waited = time.perf_counter(), 0.0
         step = step_of(self.case, COMPILERS[contender](self.case))
-        values = step()
+        with patching.variable("AUTOGEMM_EFFORT", "quick" if contender == "autogemm-quick" else ""):
+            values = step()
         self.wait()
         return step, values, time.perf_counter() - start - self.waited
 

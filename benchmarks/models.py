@@ -35,7 +35,8 @@ LAYERS = {
     "vit-train": 12,
     "bert-train": 12,
 }
-OURS = ("autogemm", "autogemm-max-autotune")  # the backend with no mode, and with that one
+# The backend as it comes, with AUTOGEMM_EFFORT=quick, and with that mode.
+OURS = ("autogemm", "autogemm-quick", "autogemm-max-autotune")
 CONTENDERS = ("eager", "compile", "max-autotune", "liger", *OURS)
 OF_LIGER = ("llama-train", "llama-lora", "qwen3-train", "phi3-train")
 
@@ -154,7 +155,7 @@ def table(results: dict[str, Figures]) -> str:
             ]
             notes = [
                 "no CUDA graph" * (each.get("graph") is False),
-                "cold, but with its GEMMs tuned" * (contender == OURS[1] and OURS[0] in figures),
+                "cold, but with its GEMMs tuned" * (contender in OURS[1:] and OURS[0] in figures),
                 "the warm compile missed Inductor's cache" * bool(each.get("warm_misses")),
                 *(f"{kind} {time:.0f}" for kind, time in each.get("kinds", {}).items() if time),
                 each.get("failure", "")[:100],
