@@ -18,7 +18,6 @@ from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
 from autogemm.runtime import host, serving
-from autogemm.runtime.stock import linear
 from autogemm.templates import tree_digest
 from autogemm.tuning import toolchain
 from autogemm.version import VERSION
@@ -63,20 +62,11 @@ def compile_graph(
     from torch._inductor.compile_fx import compile_fx
 
     patches = _options(mode, **(options or {}))
-    if graph.graph.find_nodes(op="call_function", target=linear):
-        _change_both_passes(graph, patches)
+    if graph.graph.find_nodes(op="call_function", target=torch.nn.functional.cross_entropy):
+        from autogemm.inductor import heads
+
+        heads.optimize(graph, patches)
     return compile_fx(graph, example_inputs, config_patches=patches)
-
-
-def _change_both_passes(module: torch.fx.GraphModule, patches: Mapping[str, Any]) -> None:
-    from autogemm.inductor import heads, trained_norms
-    from autogemm.inductor.select import contest
-
-    with config.patch(dict(patches)):
-        if not contest.may_fuse(module.graph) or settings.batch_invariant() or support.steps_aside():
-            return
-    heads.optimize(module, patches)
-    trained_norms.optimize(module, patches)
 
 
 def _preview(graph: torch.fx.Graph) -> None:

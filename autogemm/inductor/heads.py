@@ -6,19 +6,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as aot_config
+from torch._guards import tracing
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from autogemm import settings
-from autogemm.cache.races import FUSED, UNFUSED, Times
+from autogemm.cache import store
+from autogemm.cache.races import FUSED, UNFUSED
 from autogemm.device import Device
 from autogemm.inductor import tuning
 from autogemm.inductor.caching import or_stock
 from autogemm.inductor.graph import heads
-from autogemm.inductor.graph.dynamo import example, meta_of
-from autogemm.inductor.graph.heads import Head
-from autogemm.inductor.select import race, steps
+from autogemm.inductor.graph.heads import Head, example
+from autogemm.inductor.hooks import support
+from autogemm.inductor.select import contest, race, report
 from autogemm.inductor.values import is_static
+from autogemm.kernel import digest
 from autogemm.ops.head import chunks, gradient, is_one_chunk
 from autogemm.problem import Problem
 from autogemm.problem.span import Span
@@ -32,6 +38,9 @@ _VERIFIED_ROWS = 8
 
 def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
     """`options` are Inductor's, for the compile that follows."""
+    with config.patch(dict(options)):
+        if not contest.may_fuse(module.graph) or settings.batch_invariant() or support.steps_aside():
+            return
     with or_stock("fuse a head with its loss"), _disable_current_modes():
         for head in list(heads.find(module.graph)):
             if (device := tuning.served_device(example(head.target).device)) and _wins(head, device, options):
@@ -40,25 +49,30 @@ def optimize(module: GraphModule, options: Mapping[str, Any]) -> None:
 
 
 def _wins(head: Head, device: Device, options: Mapping[str, Any]) -> bool:
+    """Where the rows are dynamic, the first verdict at any size stands."""
     first, is_trained = head.chain[0], example(head.chain[-1]).requires_grad
-    operands = [meta_of(node).to(example(first).dtype) for node in head.operands]
+    operands = [heads.meta_of(node).to(example(first).dtype) for node in head.operands]
     needs = [is_trained and example(node).requires_grad for node in head.operands]
-    metas = [*operands, meta_of(head.target)]
+    metas = [*operands, heads.meta_of(head.target)]
     if is_one_chunk(len(metas[-1]), len(operands[1])):
         return False
     problems = _problems(head, needs, metas)
     if not can_repay(problem := problems[0], device):
         return False
     key = needs, head.loss, [str(example(node).dtype) for node in head.chain], options.get("max_autotune")
-
-    def raced() -> Times | None:
+    at_any_size = digest(store.series(problem, "m"), key)
+    times = None if is_static(example(head.target).shape[0]) else race.recall(device, at_any_size)
+    if not times:
         tuning.tune_missing(jobs := [Span.exactly(x) for x in problems if can_repay(x, device)], device)
         if settings.mode() == "tune" and any(tuning.is_missing(job, device) for job in jobs):
-            return None
+            return False
         enter = functools.partial(_enter, head, needs, metas, options)
-        return race.race(problem, device, (key, len(metas[-1])), enter)
-
-    return steps.wins("loss", first, problem, device, key, is_static(example(head.target).shape[0]), raced)
+        if not (times := race.race(problem, device, (key, len(metas[-1])), enter)):
+            return False
+        race.remember(problem, device, at_any_size, times)
+    best = contest.fused_or_not(times)
+    report.log(first, problem, f"{best} loss", {f"{name} loss": time for name, time in times.items()})
+    return best == FUSED
 
 
 def _fused(head: Head, needs: Sequence[bool], tensors: Sequence[Tensor], multiply: Any) -> object:
@@ -103,13 +117,34 @@ def _enter(
     options: Mapping[str, Any],
     random: race.RandomTensors,
 ) -> dict[str, Contender]:
+    """The rival is compiled in full, since Inductor's passes over both directions make a loss fast."""
     copies = random.like(metas)
     for _, weight, *_, target in copies:
         weight *= weight.shape[1] ** -0.5
         target %= len(weight)
     _verify(head, copies[0][1], copies[0][-1])
-    unfused = steps.compiled(head.unfused(), copies, (*needs, False), options)
-    # With no tuner, which would take the race's calls for the program's.
+
+    def leaves(copy: int) -> list[Tensor]:
+        return [
+            x.detach().requires_grad_(need) for x, need in zip(copies[copy], (*needs, False), strict=True)
+        ]
+
+    both_now = aot_config.patch(force_non_lazy_backward_lowering=True)  # a lazy one fails within a compile
+    with tracing(None), torch.set_grad_enabled(any(needs)), both_now:
+        patches = {**options, "triton.cudagraphs": False}
+        compiled: Any = compile_fx(head.unfused(), leaves(0), config_patches=patches)
+
+    def unfused(copy: int) -> object:
+        tensors = leaves(copy)
+        with (
+            tracing(None),
+            torch.set_grad_enabled(any(needs)),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
+            (loss,) = compiled(*tensors)
+            return any(needs) and torch.autograd.grad(loss, [x for x in tensors if x.requires_grad])
+
+    # With no tuner: one that was asked while the timer holds the GPU would wait for ever.
     untuned = functools.cache(lambda gemm: Gemm(gemm.signature, None, weights=gemm.weights))
 
     def fused(copy: int) -> object:

@@ -172,14 +172,13 @@ def test_extended_fusions_are_as_close_to_fp32_as_stock(kind, trains, sorts, fas
     fastest(contest.FUSED)
     model = tiny_models.build(kind, torch.bfloat16, "cuda")
     ours, stock, exact = (
-        step(torch.compile(model, backend="autogemm")),
+        step(torch.compile(model, options=autogemm.options())),
         step(model),
         step(model.float()),
     )
     for found, usual, wanted in zip(ours, stock, exact, strict=True):
         assert (found - wanted).norm() <= 1.1 * (usual - wanted).norm()
     assert sorts <= {word for problem in launches for word in problem.signature.features}
-    assert kind != "llama" or any(problem.epilogue.count("row_sum") == 2 for problem in launches)
 
 
 def test_a_one_row_gemm_is_raced_against_inductors_reduction(fastest):

@@ -155,22 +155,6 @@ def test_no_other_sum_is_taken(summed):
     assert not any("sum" in epilogue for epilogue in extended(function))
 
 
-@pytest.mark.parametrize(
-    ("summed", "text"),
-    [
-        (lambda y: y.sum(-1), "row_sum(relu(acc))"),
-        (lambda y: (y * y).flatten(0, 1).sum(1, keepdim=True), "row_sum(relu(acc) * relu(acc))"),
-        (lambda y: y.mean(2, keepdim=True), "row_sum(relu(acc) * 0.0625)"),
-    ],
-)
-def test_rows_are_summed_on_their_way_to_another_gemm(summed, text):
-    def function(x, weight, *_):
-        y = F.linear(x, weight).relu()
-        return y @ weight, summed(y)
-
-    assert extended(function) == [f"relu(acc), {text}"]
-
-
 def test_no_more_sums_are_taken_than_a_kernel_has_outputs():
     def function(x, weight, *_):
         y = F.linear(x, weight)

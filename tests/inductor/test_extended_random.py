@@ -50,7 +50,6 @@ def random_graph(seed, x, weights, merged, gain, angles):
         lambda y, z: rotated(y := draw.choice((normed(y), y))) * rotated(y) + linear(y).tanh(),
         lambda y, z: gated(draw.choice((normed(y), y))),
         lambda y, z: kept.append(((y := linear(y)) * z).sum((0, 1))) or y,
-        lambda y, z: linear(y := linear(y) + z) * (sometimes_kept(y * y).mean(-1, keepdim=True) + 1).rsqrt(),
         lambda y, z: torch.cat([(y := linear(y)) * z, y.tanh()], -1) @ merged,
     ]
     for _ in range(5):

@@ -5,13 +5,11 @@ import copy
 import pytest
 import tiny_models
 import torch
-import torch.nn.functional as F
-from compiling import calls_in, check, run_and_get_code, tensors, warnings
-from torch._inductor import compile_fx
+from compiling import calls_in, check, run_and_get_code, tensors
 
 import autogemm
 from autogemm.inductor.backend import compile_graph
-from autogemm.inductor.select import contest, in_context, race, standalone, steps
+from autogemm.inductor.select import contest, in_context, race, standalone
 from autogemm.tuning import awaited, cost
 
 pytest_plugins = ["compile_fixtures"]
@@ -124,37 +122,12 @@ def test_a_dynamic_graph_takes_the_first_races_verdict_and_any_size(winning):
 def test_a_training_step_has_stocks_gradients(kind, winning):
     winning(contest.FUSED)
     model, stock = pair(kind)
-    result, (*_, forward, backward) = run_and_get_code(gradients, model)
+    result, (forward, backward) = run_and_get_code(gradients, model)
     torch.testing.assert_close(result, gradients(stock), rtol=1e-3, atol=1e-5)
     assert counted(backward)["col_sum"] >= (4 if kind == "gpt2" else 2)
     if kind == "llama":
-        assert counted(forward) == {"swap_": 2, "row_sum": 1} and counted(backward)["row_sum"] == 1
-        assert "silu(acc * col0) * (up * col0), up, acc" in forward
-
-
-@pytest.mark.parametrize("winner", [contest.FUSED, contest.UNFUSED])
-def test_a_trained_norm_is_raced_once_for_all_layers_and_sizes(winner, winning, monkeypatch, caplog):
-    def layers(x, gain, first, second):
-        x = x + F.linear(F.linear(x, first), second)
-        for _ in range(2):
-            x = x + F.linear(F.linear(F.rms_norm(x.tanh(), (16,), gain), first).tanh(), second)
-        return x
-
-    def is_put_off(rows):
-        graphs.clear()
-        compiled(*tensors((rows, 16), (16,), (24, 16), (16, 24), requires_grad=True))
-        return "rms_norm" not in graphs[0]
-
-    races, graphs = winning(winner), []
-    monkeypatch.setattr(steps, "compile_fx", lambda module, *_, **__: module)
-    monkeypatch.setattr(
-        compile_fx, "compile_fx", lambda module, *_, **__: graphs.append(module.code) or module
-    )
-    compiled = torch.compile(layers, backend=compile_graph)
-    assert is_put_off(9) == is_put_off(11) == (winner == contest.FUSED) and len(races) == 1
-    torch.compiler.reset()
-    monkeypatch.delenv("AUTOGEMM_EFFORT")
-    assert not is_put_off(9) and len(races) == 1 and not warnings(caplog)
+        assert counted(forward) == {"swap_": 2}
+        assert "silu(acc) * up, up, acc" in forward
 
 
 def test_layers_of_experts_gate_in_their_gemms_in_both_passes(winning, launches):
@@ -187,25 +160,3 @@ def test_a_default_compile_takes_none(winning, monkeypatch):
     monkeypatch.delenv("AUTOGEMM_EFFORT")
     winning(contest.FUSED)
     assert not counted(check(with_its_sum, *tensors((9, 8), (8, 12), (9, 12))))
-
-
-def test_a_norms_steps_are_all_epilogues_in_both_passes_at_any_size(winning):
-    def block(x, first, gain, gate, up, down):
-        x = x + F.linear(x, first)
-        normed = F.rms_norm(x, (16,), gain)
-        return x + F.linear(F.silu(F.linear(normed, gate)) * F.linear(normed, up), down)
-
-    def step(function, batch, length):
-        shapes = (batch, length, 16), (16, 16), (16,), (32, 16), (32, 16), (16, 32)
-        given = [(x / 3).requires_grad_() for x in tensors(*shapes)]
-        torch._dynamo.maybe_mark_dynamic(given[0], [0, 1])
-        return torch.autograd.grad(result := function(*given), given, result.detach().cos())
-
-    winning(contest.FUSED)
-    result, (*_, forward, backward) = run_and_get_code(
-        step, compiled := torch.compile(block, backend=compile_graph), 2, 5
-    )
-    torch.testing.assert_close(result, step(block, 2, 5), rtol=1e-3, atol=1e-4)
-    assert counted(forward) == {"row_sum": 1} and counted(backward) == {"row_sum": 1, "col_sum": 1}
-    with torch.compiler.set_stance("fail_on_recompile"):
-        torch.testing.assert_close(step(compiled, 3, 27), step(block, 3, 27), rtol=1e-3, atol=1e-3)

@@ -1,8 +1,7 @@
-"""Grows the chains of a training step, which keep more than two outputs, join two, or take sums."""
+"""Grows the chains of a training step, which keep more than two outputs, join two, or sum over their rows."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -10,27 +9,19 @@ from torch.fx import Node
 from autogemm.epilogue import Epilogue, call
 from autogemm.epilogue.expression import MAX_INPUTS, MAX_OUTPUTS
 from autogemm.inductor.graph import pointwise
-from autogemm.inductor.graph.chains import Chain, Step, Tracer, best, followed, is_view, leading_to
+from autogemm.inductor.graph.chains import Chain, Tracer, best, followed, leading_to
 from autogemm.inductor.graph.columns import joins_columns
-from autogemm.inductor.graph.sites import READERS, Placement
-from autogemm.inductor.values import Lazy, aten, has_hints, hint, is_static, meta_of, value
-
-
-class Sum(NamedTuple):
-    source: Node
-    node: Node
-    form: str
+from autogemm.inductor.graph.sites import Placement
+from autogemm.inductor.values import aten, has_hints, hint, meta_of, value
 
 
 class ExtendedTracer(Tracer):
-    _summed: Collection[Node] = ()  # the sums that a cut is taking in
-
     def best(self) -> Chain | None:
         chains = list(self.chains())
         if joined := next(filter(None, map(_up_to_a_cat, reversed(chains))), None):
             return joined
         chain = best(chains)
-        return self._with_sums(chain or self._bare(), self._sums(["col_sum"])) or chain
+        return chain if self._site.signature.grouped else self._with_sums(chain or self._bare()) or chain
 
     def _has_room(self, tensors: Sequence[Node], types: Collection[torch.dtype]) -> bool:
         may_differ = torch.float32 in types and not self._site.signature.grouped
@@ -53,56 +44,26 @@ class ExtendedTracer(Tracer):
             else Chain(epilogue, (), self._site.out_dtype, {seed: Placement()}, nodes, False, 0)
         )
 
-    def _operand(self, x: Any, user: Node) -> Step:
-        """A mean's gradient is one value for each row, expanded."""
-        if isinstance(x, Node) and x.target is aten.expand.default and pointwise.is_float(x):
-            source = x.all_input_nodes[0]
-            if has_hints(source) and self._kind(source, user) == "col":
-                return Step(self._input(Lazy(aten.reshape.default, source, (-1, 1)), "col"), user)
-        return super()._operand(x, user)
-
-    def _cut(self) -> Chain | None:
-        """One that leads to another GEMM leaves no kernel to sum its rows in passing, so it does that too."""
-        sums = self._sums(("col_sum", "row_sum"))
-        self._summed = {each.node for each in sums}
-        chain = self._with_sums(super()._cut(), sums) if sums else None
-        self._summed = ()
-        if chain and all(x.node in chain.results for x in sums) and any(map(_feeds_a_gemm, chain.results)):
-            return chain
-        return super()._cut()
-
-    def _used(self) -> list[Node]:
-        inside = {*self._steps, *self._summed}
-        return [x for x in super()._used() if not (followed(x) and x.users.keys() <= inside)]
-
-    def _sums(self, forms: Collection[str]) -> list[Sum]:
-        met = (Sum(x, user, _form_of(user)) for x in self._steps for user in followed(x))
-        free = [x for x in met if x.form in forms and x.node not in self._taken]
-        return [] if self._site.signature.grouped else free
-
-    def _with_sums(self, chain: Chain | None, sums: Sequence[Sum]) -> Chain | None:
-        """With as many of these as it has room for, if any."""
-        for source, node, form in sums:
-            if chain is None or node in chain.results:
+    def _with_sums(self, chain: Chain | None) -> Chain | None:
+        """With the column sums that were met, if any: the gradients of a bias or of a norm's weight."""
+        sums = [(x, user) for x in self._steps for user in followed(x) if _sums_columns(user)]
+        for source, node in sums if chain else ():
+            assert chain
+            epilogue = Epilogue((*chain.epilogue.outputs, call("col_sum", self._steps[source].expression)))
+            if (
+                len(epilogue.outputs) > MAX_OUTPUTS
+                or len(epilogue.inputs) > MAX_INPUTS
+                or node in self._taken
+            ):
                 continue
-            term, shape = self._steps[source].expression, self._steps[source].shape or (-1, -1)
-            if node.target is aten.mean.dim:
-                term *= 1 / hint(value(source).shape[-1])
-            epilogue = Epilogue((*chain.epilogue.outputs, call(form, term)))
-            if len(epilogue.outputs) > MAX_OUTPUTS or len(epilogue.inputs) > MAX_INPUTS:
-                continue
-            if form == "row_sum":
-                shape = [*shape[:-1], *[1] * (value(node).dim() == value(source).dim())]
-            else:
-                shape = [int(hint(size)) for size in value(node).shape]
-            place = Placement(len(epilogue.outputs) - 1, shape, dtype=value(node).dtype)
+            shape = [int(hint(size)) for size in value(node).shape]
+            results = {
+                **chain.results,
+                node: Placement(len(epilogue.outputs) - 1, shape, dtype=value(node).dtype),
+            }
             nodes = chain.nodes | {node} | leading_to(source, self._steps)
             chain = replace(
-                chain,
-                epilogue=epilogue,
-                inputs=tuple(self._inputs),
-                results={**chain.results, node: place},
-                nodes=nodes,
+                chain, epilogue=epilogue, inputs=tuple(self._inputs), results=results, nodes=nodes
             )
         return chain if chain and chain.epilogue.has_sums else None
 
@@ -146,18 +107,9 @@ def _up_to_a_cat(chain: Chain) -> Chain | None:
     return None
 
 
-def _form_of(node: Node) -> str:
-    """Of a sum of floats over the last dimension or over all others, or of a mean over a static last one."""
-    is_sum = node.target is aten.sum.dim_IntList
-    if not ((is_sum or node.target is aten.mean.dim) and has_hints(node) and pointwise.is_float(node)):
-        return ""
-    if (rank := len(shape := value(node.all_input_nodes[0]).shape)) < 2:
-        return ""
-    dims = sorted(dim % rank for dim in cast(Sequence[int], node.args[1] or ()))
-    if dims == [rank - 1] and (is_sum or is_static(shape[-1])):
-        return "row_sum"
-    return "col_sum" if is_sum and dims == list(range(rank - 1)) else ""
-
-
-def _feeds_a_gemm(node: Node) -> bool:
-    return any(x.target in READERS or (is_view(x) and _feeds_a_gemm(x)) for x in followed(node))
+def _sums_columns(node: Node) -> bool:
+    """Whether it is a sum of floats over every dimension but the last."""
+    if node.target is not aten.sum.dim_IntList or not has_hints(node) or not pointwise.is_float(node):
+        return False
+    rank, dims = value(node.all_input_nodes[0]).dim(), node.args[1]
+    return rank > 1 and sorted(dim % rank for dim in dims or ()) == list(range(rank - 1))  # type: ignore[union-attr]

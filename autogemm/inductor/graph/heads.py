@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
 from torch.fx.operator_schemas import normalize_function
 from torch.fx.proxy import GraphAppendingTracer
 from torch.nn.functional import cross_entropy
 
-from autogemm.inductor.graph.dynamo import example, is_plain, meta_of
 from autogemm.inductor.values import aten, hint, same
 from autogemm.ops import checks
 from autogemm.ops.head.deferred import DeferredLogits, LogitsNeededError
@@ -74,6 +75,16 @@ class Head:
             last.graph.erase_node(node)
 
 
+def example(node: Node) -> Any:
+    """The fake tensor or symbol that Dynamo has for a node, if any."""
+    return node.meta.get("example_value")
+
+
+def meta_of(node: Node) -> Tensor:
+    fake = example(node)
+    return torch.empty([hint(size) for size in fake.shape], dtype=fake.dtype, device="meta")
+
+
 def find(graph: Graph) -> Iterator[Head]:
     for last in graph.find_nodes(op="call_function", target=cross_entropy):
         if (chain := _chain(last)) and (head := _read(chain)):
@@ -100,7 +111,7 @@ def _read(chain: Sequence[Node]) -> Head | None:
     if (
         first.kwargs
         or len(last.all_input_nodes) > 2
-        or not all(map(is_plain, (*first.all_input_nodes, target)))
+        or not all(map(_is_plain, (*first.all_input_nodes, target)))
     ):
         return None
     is_usual = given["size_average"] is given["reduce"] is None and example(target).dtype is torch.int64
@@ -137,3 +148,8 @@ def _deferred(chain: Sequence[Node]) -> DeferredLogits | None:
         except (LogitsNeededError, TypeError, IndexError):  # the latter for a spelling that it lacks
             return None
     return logits
+
+
+def _is_plain(node: Node) -> bool:
+    fake = example(node)
+    return type(fake) is FakeTensor and fake.layout is torch.strided and None not in map(hint, fake.shape)

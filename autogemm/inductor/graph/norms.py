@@ -11,8 +11,6 @@ from autogemm.inductor.graph import pointwise
 from autogemm.inductor.graph.chains import is_view
 from autogemm.inductor.values import CAST, RESHAPES, aten, same, value
 
-UNSCALED_DTYPES = (torch.bfloat16, torch.float32)  # fp16 lacks the range for rows that are not yet scaled
-
 _CASTS = ({torch.bfloat16, torch.float32}, {torch.float16, torch.float32})
 
 

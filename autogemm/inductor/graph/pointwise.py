@@ -39,9 +39,9 @@ def _scaled(x: Expr, alpha: Expr | None) -> Expr:
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
-    if not (isinstance(exponent, Const) and exponent.value in (1, 2, 3)):
+    if exponent not in (Const(2.0), Const(3.0)):
         raise NotExpressible
-    return (x, x * x, x * x * x)[int(exponent.value) - 1]
+    return x * x if exponent == Const(2.0) else x * x * x
 
 
 def _minimum(x: Expr, high: Expr) -> Expr:

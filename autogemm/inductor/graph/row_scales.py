@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import torch
 from torch.fx import Graph, Node
 
 from autogemm.epilogue import ACC, UP, Epilogue, Input, call
@@ -32,6 +33,7 @@ from autogemm.inductor.values import (
     value,
 )
 
+_DTYPES = (torch.bfloat16, torch.float32)  # fp16 lacks the range for rows that are not yet scaled
 _MOST_STEPS = 8  # from a product to the residual stream
 
 
@@ -64,7 +66,7 @@ def _norm_for(node: Node, readers: Sequence[Site]) -> norms.Norm | None:
     for site in readers:
         a, others = value(site.a), sources([x for name, x in site.values.items() if name != "a"])
         is_plain = a.dim() == 2 and is_static(a.shape[1]) and meta_of(site.a).is_contiguous()
-        if not (is_plain and a.dtype in norms.UNSCALED_DTYPES and a.dtype == value(readers[0].a).dtype):
+        if not (is_plain and a.dtype in _DTYPES and a.dtype == value(readers[0].a).dtype):
             return None
         if site.signature.features & {"grouped", "low rank", "norm"} or any(
             has_hints(x) and norms.bare(x) is node for x in others
@@ -102,7 +104,7 @@ def _up_to(x: Node, makers: Mapping[Node, Site], order: Order, uses: Uses) -> Fu
 def _shared_out(norm: norms.Norm, before: Fusion, after: Sequence[Site]) -> list[Fusion]:
     site, a = before.site, value(after[0].a)
     has_its_rows = value(site.a).dim() == 2 and same(value(site.a).shape[0], a.shape[0])
-    if not has_its_rows or site.signature.grouped or site.out_dtype not in norms.UNSCALED_DTYPES:
+    if not has_its_rows or site.signature.grouped or site.out_dtype not in _DTYPES:
         raise norms.Mismatch
     # The rows times the weight are no value of the graph. This stands for them until the fusions are applied.
     weighted = Graph().placeholder("weighted")
