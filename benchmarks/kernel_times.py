@@ -57,10 +57,11 @@ def kernel_times(step: Callable[[], object]) -> list[tuple[str, float]]:
     """Each launch's name and median microseconds, in order, over replays of a CUDA graph.
 
     A launch counts from the end of the one before it. So the times add up to the step's, gaps included, and
-    a kernel that starts early by dependent launch is not charged for its wait.
+    a kernel that starts early by dependent launch is not charged for its wait. The current stream must not be
+    the default one.
     """
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
         step()
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         for _ in range(REPLAYS):

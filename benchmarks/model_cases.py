@@ -26,6 +26,12 @@ class Case(nn.Module):
     def for_autogemm(self) -> "Case":
         return self
 
+    def shuffle(self) -> None:
+        """Gives it another batch, in place: its tokens and labels in another order."""
+        for name, each in self.named_buffers():
+            if not name.startswith("model.") and each.dtype == torch.int64:
+                each.copy_(each.flatten()[torch.randperm(each.numel(), device=each.device)].view_as(each))
+
 
 def tokens(vocabulary: int, batch: int, length: int) -> Tensor:
     return torch.randint(vocabulary, (batch, length))
@@ -181,6 +187,7 @@ class Training(Case):
 # The config, the width, the MLP's width, and the heads of queries and of keys.
 DECODERS = {
     "llama": (LlamaConfig, 2048, 8192, 32, 8),  # 3.2 1B
+    "qwen2": (transformers.Qwen2Config, 2048, 11008, 16, 2),  # 2.5 3B, with biases
     "qwen3": (transformers.Qwen3Config, 2048, 6144, 16, 8),  # 1.7B, with a norm over each head
     "phi3": (transformers.Phi3Config, 3072, 8192, 32, 32),  # mini, whose projections are merged
 }
@@ -240,6 +247,7 @@ CASES: dict[str, Callable[[int, bool], Case]] = {
     "gpt2-train": Gpt2Training,
     **{f"{name}-train": functools.partial(decoder_training, name=name) for name in DECODERS},
     "llama-lora": functools.partial(decoder_training, name="llama", has_adapters=True),
+    "qwen2-lora": functools.partial(decoder_training, name="qwen2", has_adapters=True),
     "vit-train": vit_training,
     "bert-train": bert_training,
 }

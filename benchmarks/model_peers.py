@@ -12,10 +12,10 @@ from autogemm import patching
 
 
 def with_liger(case: Case) -> Callable[[], Tensor]:
-    """On a twin with the same parameters. Its fused loss is left out, since these heads are small."""
+    """On a twin with the same tensors. Its fused loss is left out, since these heads are small."""
     from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
-    twin = copy.deepcopy(case, {id(x): x for x in case.parameters()})
+    twin = copy.deepcopy(case, {id(x): x for x in (*case.parameters(), *case.buffers())})
     model = twin.model.get_base_model() if hasattr(twin.model, "peft_config") else twin.model
     module = sys.modules[type(model).__module__]
     # Liger also changes transformers' own module, which the other contenders run.

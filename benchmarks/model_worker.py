@@ -7,9 +7,11 @@ import contextlib
 import copy
 import json
 import os
+import statistics
 import sys
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,7 +30,7 @@ import autogemm
 from autogemm import device, patching
 from autogemm.cache import locks
 from autogemm.runtime import host
-from autogemm.tuning.timer import Timer
+from autogemm.tuning.timer import Timer, side_stream
 
 # Our timer captures every contender alike, so Inductor's own CUDA graphs stay off.
 MODE = "max-autotune-no-cudagraphs"
@@ -55,6 +57,7 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
 }
 
 DESCENT = "CachingAutotuner.coordinate_descent_tuning"
+BATCHES = 8  # that the errors are taken over: a classifier's differ threefold from one to the next
 MISSES = ("fxgraph_cache_miss", "fxgraph_cache_bypass")
 
 Step = Callable[..., Sequence[Tensor]]
@@ -72,9 +75,7 @@ def step_of(case: Case, forward: Callable[[], Tensor]) -> Step:
     return step
 
 
-def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float | None:
-    if not wanted:
-        return None
+def relative_error(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     differences = torch.stack([(x.float() - y).norm() for x, y in zip(found, wanted, strict=True)])
     return float(differences.norm() / torch.stack([y.norm() for y in wanted]).norm())
 
@@ -84,6 +85,8 @@ class Worker:
         self.task = task
         self.figures: Figures = {name: {} for name in task.contenders}
         self.device = device.gpus()[0] if torch.cuda.is_available() else device.CPU
+        if self.device.kind == "cuda":  # Liger keeps a node of autograd, which a capture needs on its stream
+            torch.cuda.set_stream(side_stream(host.torch_device(self.device)))
         torch.manual_seed(0)
         with host.torch_device(self.device):
             self.case = CASES[task.model](task.layers, task.tiny)
@@ -121,41 +124,50 @@ class Worker:
         folder = Path(self.task.folder) / name
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(folder), TRITON_CACHE_DIR=str(folder / "triton"))
 
-    def first_step(self, contender: str) -> tuple[Step, Sequence[Tensor], float]:
+    def first_step(self, contender: str) -> tuple[Step, float]:
         self.use_caches(contender)
         self.wait()
         start, self.waited = time.perf_counter(), 0.0
         step = step_of(self.case, COMPILERS[contender](self.case))
         with patching.variable("AUTOGEMM_EFFORT", "quick" if contender == "autogemm-quick" else ""):
-            values = step()
+            step()
         self.wait()
-        return step, values, time.perf_counter() - start - self.waited
+        return step, time.perf_counter() - start - self.waited
 
     def time_compile(self) -> None:
         """Descent is told apart, since torch 2.11 repeats it for some kernels after a hit in its cache."""
         (contender,), phase = self.figures, self.task.phase
         with self.recording(contender) as figures:
-            *_, figures[f"{phase}_s"] = self.first_step(contender)
+            _, figures[f"{phase}_s"] = self.first_step(contender)
             figures[f"{phase}_descent_s"] = sum(compilation_time_metrics.get(DESCENT, ()))
             figures[f"{phase}_misses"] = sum(counters["inductor"][name] for name in MISSES)
 
     def check_and_time(self) -> None:
-        exact = copy.deepcopy(self.case).to_reference()
-        with locks.gpu(self.device):
-            reference = step_of(exact, exact)()
-            self.wait()
-        del exact
         steps = {}
         for contender in self.figures:
-            with self.recording(contender) as figures:
-                steps[contender], values, _ = self.first_step(contender)
-                figures["output_error"] = relative_error(values[:1], reference[:1])
-                figures["gradient_error"] = relative_error(values[1:], reference[1:])
-                steps[contender]()  # a second call may compile again
+            with self.recording(contender):
+                step, _ = self.first_step(contender)
+                step()  # a second call may compile again
+                steps[contender] = step
         # Under our own lock, a compile would wait for ever, and so would a capture for the tuner.
         autogemm.wait()
         with locks.gpu(self.device), torch.compiler.set_stance("fail_on_recompile"):
+            self.check(steps)
             self.time(steps)
+
+    def check(self, steps: dict[str, Step]) -> None:
+        errors = defaultdict(list)
+        for _ in range(BATCHES if self.case.is_training else 1):
+            exact = copy.deepcopy(self.case).to_reference()
+            reference = step_of(exact, exact)()
+            for contender, step in steps.items():
+                values = step()
+                errors[contender, "output_error"].append(relative_error(values[:1], reference[:1]))
+                if self.case.is_training:
+                    errors[contender, "gradient_error"].append(relative_error(values[1:], reference[1:]))
+            self.case.shuffle()
+        for (contender, name), each in errors.items():
+            self.figures[contender][name] = statistics.fmean(each)
 
     def time(self, steps: dict[str, Step]) -> None:
         timer = Timer(self.device, bytes_moved=1 << 40, flops=1)  # one copy, and one step for each sample

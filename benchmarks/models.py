@@ -30,6 +30,8 @@ LAYERS = {
     "gpt2-train": 12,
     "llama-train": 4,
     "llama-lora": 4,
+    "qwen2-train": 2,
+    "qwen2-lora": 2,
     "qwen3-train": 2,
     "phi3-train": 2,
     "vit-train": 12,
@@ -38,7 +40,7 @@ LAYERS = {
 # The backend as it comes, with AUTOGEMM_EFFORT=quick, and with that mode.
 OURS = ("autogemm", "autogemm-quick", "autogemm-max-autotune")
 CONTENDERS = ("eager", "compile", "max-autotune", "liger", *OURS)
-OF_LIGER = ("llama-train", "llama-lora", "qwen3-train", "phi3-train")
+OF_LIGER = ("llama-train", "llama-lora", "qwen2-train", "qwen2-lora", "qwen3-train", "phi3-train")
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -59,7 +59,7 @@ class Timer:
         self._recorded: dict[Contender, Callable[[], object]] = {}
         if self._is_cuda:
             where = host.torch_device(device)
-            self._stream, self._pool = _side_stream(where), torch.cuda.graph_pool_handle()
+            self._stream, self._pool = side_stream(where), torch.cuda.graph_pool_handle()
             self._tiny = torch.zeros(1, device=where)
             self._ballast = torch.zeros(2 * device.l2_bytes // 4, dtype=torch.float32, device=where)
 
@@ -145,6 +145,6 @@ class Timer:
 
 
 @functools.cache
-def _side_stream(where: torch.device) -> torch.cuda.Stream:
+def side_stream(where: torch.device) -> torch.cuda.Stream:
     """One for all timers, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(where)
