@@ -42,6 +42,15 @@ def test_a_table_is_stored_if_it_is_small_and_often_read(heads, length, dynamic,
     assert cosines_in(check(rotated_twice, *given, backend=compile_graph, dynamic=dynamic)) == cosines
 
 
+def test_a_table_lies_along_the_heads_that_read_it():
+    def rotated(x, weight, positions):
+        return (x * positions.cos() + 1) @ weight
+
+    x, weight, positions = tensors((8, 24, K), (K, K), (K, 24))
+    code = check(rotated, x, weight, positions.mT, backend=compile_graph)
+    assert re.findall(rf"empty_strided_cpu\(\(24, {K}\), (.*?\))", code) == [f"({K}, 1)"]
+
+
 def test_a_table_in_16_bits_is_left_since_storing_would_round_it():
     x, weight, positions = tensors((8, 16, K), (K, K), (16, K))
     compiled = torch.compile(rotated_twice, backend=compile_graph)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import ir
 from torch._inductor.lowering import lowerings
 from torch.fx import Graph, Node
 
@@ -58,8 +59,9 @@ def stored(x: Tensor) -> Tensor:
 
 
 def _lower(x: Any) -> Any:
+    """Left to itself, it would lie as the angles do, which transformers has transposed."""
     x.realize()
-    return x
+    return ir.ExternKernel.require_contiguous(x)
 
 
 lowerings[stored] = _lower
