@@ -2,12 +2,6 @@
 
 ROPE = "{0} * head0[{1}] + swap_halves({0}, {1}) * head1[{1}]"
 NORMED = "(acc * rsqrt(head_mean(acc * acc, {0}) + 1e-06) * row2)"
-_OF_GATE = "silu_grad(acc * (full0 * col1_fp32), full2 * col1_fp32)"
-_OF_UP = "acc * silu(full2 * col1_fp32)"
-_PUT_OFF = (
-    *(f"{each} * col1_fp32" for each in (_OF_GATE, _OF_UP)),
-    *(f"row_sum({_OF_UP} * full0)", f"row_sum({_OF_GATE} * full2)"),
-)
 
 EXTENDED = {
     "gated-keeping-both": {"op": "gated_linear", "epilogue": "silu(acc) * up, acc, up"},
@@ -18,8 +12,7 @@ EXTENDED = {
     "before-a-norm": {
         "epilogue": "(acc + full0) * row1, acc + full0, row_sum((acc + full0) * (acc + full0))"
     },
-    "scaled-gatings-gradient": {"layout": "rrr", "epilogue": ", ".join(_PUT_OFF)},
-    "whole-norms-gradient": {
+    "three-matrices": {
         "layout": "rrr",
         "epilogue": "(acc + full0) * row1 + col2_fp32 * full3 + full4, col_sum((acc + full0) * full3)",
     },

@@ -84,7 +84,7 @@ class Specialization:
         """What a thread holds of an extended epilogue at once, beyond what a plain one needs."""
         epilogue = self.signature.expression
         sums = sum(slot.is_sum for slot in self.signature.having("out"))
-        reads_much = bool(epilogue.head) or self._input_bytes > 4
+        reads_much = bool(epilogue.head) or self._input_bytes > (2 if len(epilogue.outputs) > 1 else 4)
         return 8 * (max(0, len(epilogue.outputs) - 2) + sums) + 16 * reads_much
 
     @property

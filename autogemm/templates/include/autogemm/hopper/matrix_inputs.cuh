@@ -31,6 +31,8 @@ class MatrixInputs {
   }
 
  public:
+  using Pairs = uint2[Inputs::room][SPAN / 4];  // a thread's of each matrix in one turn, in the accumulator's order
+
   struct Maps {
     std::conditional_t<SLOTS == 0, char, CUtensorMap> of[SLOTS ? matrices_before(Inputs::count) : 1];
 
@@ -66,23 +68,35 @@ class MatrixInputs {
     }
   }
 
-  // A thread's pairs of each matrix, in the accumulator's order.
-  template <int PAIRS>
-  AUTOGEMM_DEVICE void take(int turn, Coordinate corner, uint2 (&pairs)[Inputs::room][PAIRS]) const {
-    const int end = (turn + 1) * count() / TURNS;
-    int index = turn * count() / TURNS, unfilled = index;
+  // Takes the first turn.
+  AUTOGEMM_DEVICE void start(Coordinate corner, Pairs& pairs) const {
+    take(0, corner, pairs);
+    if (SLOTS > 0 && publish_reads()) refill(0, corner);
+  }
+
+  // It leaves the last slots that it reads to `refill`. Past the last turn, neither does anything.
+  AUTOGEMM_DEVICE void take(int turn, Coordinate corner, Pairs& pairs) const {
+    if (turn == TURNS) return;
+    const int first = turn * count() / TURNS;
+    int index = first;
     for_each_matrix([&](auto input) {
       constexpr int PER_CHUNK = CHUNK_COLS<typename decltype(input)::Type> / 4, DISTINCT = columns_of(input) / 4;
       auto& own = pairs[input.index];
 #pragma unroll
-      for (int first = 0; first < DISTINCT; first += PER_CHUNK, ++index) {
+      for (int i = 0; i < DISTINCT; i += PER_CHUNK, ++index) {
+        if (index > first && (index - first) % RING == 0 && publish_reads()) replace(index - SLOTS, index, corner);
         wait(barrier(index), index / RING % 2);
-        read(input, slot(index), own + first, min(PAIRS, DISTINCT) - first);
-        if (index + 1 == min(unfilled + SLOTS, end)) refill(unfilled, index + 1, corner), unfilled = index + 1;
+        read(input, slot(index), own + i, DISTINCT - i);
       }
 #pragma unroll
-      for (int i = DISTINCT; i < PAIRS; ++i) own[i] = own[i - DISTINCT];  // for each head
+      for (int i = DISTINCT; i < SPAN / 4; ++i) own[i] = own[i - DISTINCT];  // for each head
     });
+  }
+
+  // By one lane, after a fence.
+  AUTOGEMM_DEVICE void refill(int turn, Coordinate corner) const {
+    const int each = count() / TURNS;
+    if (SLOTS > 0 && turn < TURNS) replace(turn * each + (each - 1) / RING * RING, (turn + 1) * each, corner);
   }
 
   // In place of the turns, for a piece of a tile that another block finishes.
@@ -137,11 +151,11 @@ class MatrixInputs {
   AUTOGEMM_DEVICE uint8_t* slot(int index) const { return slots_ + index % RING * CHUNK_BYTES; }
   AUTOGEMM_DEVICE uint32_t barrier(int index) const { return barriers_ + index % RING * 8; }
 
-  // The slots from which these chunks have been read.
-  AUTOGEMM_DEVICE void refill(int first, int end, Coordinate corner) const {
-    publish_writes();  // TMA must not overtake the reads
-    __syncwarp();
-    if (!elect_one()) return;
+  // TMA must not overtake them. True in the lane that is to refill their slots.
+  AUTOGEMM_DEVICE static bool publish_reads() { return publish_writes(), __syncwarp(), elect_one(); }
+
+  // Each of these chunks gives its slot to a later one.
+  AUTOGEMM_DEVICE void replace(int first, int end, Coordinate corner) const {
 #pragma unroll
     for (int index = first; index < end; ++index) request(index + SLOTS, corner);
   }

@@ -1,7 +1,10 @@
 // The epilogue of one warpgroup's PARTS x 64 rows by COLS columns, straight from its accumulators.
 //
-// Each warp computes a span of 16 rows at a time, which is a chunk of the first output or else a head. It stores chunks
-// of 16 rows by up to 128 bytes, through shared memory, with no wider barrier.
+// Each warp takes turns of 16 rows by a span, which is a chunk of the first output or else a head. It stores chunks of
+// 16 rows by up to 128 bytes, through shared memory, with no wider barrier.
+//
+// A lone warp hides no latency: a branch costs it 30 cycles, and a fence 300 while MMAs keep shared memory busy. So a
+// turn skips nothing past an edge, and its stores share a fence with the next turn's loads.
 #pragma once
 
 #include "autogemm/common/sums.cuh"
@@ -9,6 +12,11 @@
 #include "autogemm/hopper/matrix_inputs.cuh"
 
 namespace autogemm::hopper {
+
+template <int WIDTH, class... Each>
+__host__ __device__ constexpr int chunks_in(OutputList<Each...>) {
+  return (0 + ... + (Each::is_sum ? 0 : ceil_div(WIDTH, CHUNK_COLS<typename Each::Type>)));
+}
 
 // Each warp has BUFFERS chunks on their way out, and SLOTS on their way in.
 template <class EpilogueFusion, int PARTS, int COLS, int BUFFERS, int SLOTS>
@@ -79,14 +87,16 @@ class TileEpilogue {
   template <class Rows>
   AUTOGEMM_DEVICE void begin(const Work& work, const Rows&, int n) {
     batch_ = work.batch, row_ = work.row + seat_.first_row, col_ = work.col, row_end_ = work.row_end, n_ = n;
-    matrices_.begin({col_, row_, batch_});
+    matrices_.begin(corner());
     Inputs::for_each([&](auto input) { fetch(input, input.kind == Kind::row ? work.b_batch : work.batch); });
   }
 
   AUTOGEMM_DEVICE void finish(const Accumulators& acc) {
     share_row_vectors();
     RowSums rows = {};
-    spans<0>(acc, rows);
+    typename Matrices::Pairs loaded = {};
+    matrices_.start(corner(), loaded);
+    spans<0>(acc, loaded, rows);
     Outputs::for_each([&](auto output) {
 #pragma unroll
       for (int i = 0; i < 2 * PARTS * (output.form == Form::row_sum); ++i) {
@@ -100,14 +110,19 @@ class TileEpilogue {
   AUTOGEMM_DEVICE void abandon() const { matrices_.abandon(); }
 
   // Shared memory must outlast the stores that read it.
-  AUTOGEMM_DEVICE void drain() const {
-    if (elect_one()) wait_for_store_reads<0>();
-  }
+  AUTOGEMM_DEVICE void drain() const { wait_for_store_reads<0>(); }
 
  private:
   using RowSums = float[Fusion::OUTPUTS][2 * PARTS];
 
+  // Of one output in one turn. It starts OFFSET columns into the span.
+  template <class Output, int OFFSET, int WIDTH>
+  struct Chunk : Output {
+    static constexpr int offset = OFFSET, width = WIDTH;
+  };
+
   AUTOGEMM_DEVICE static int thread() { return threadIdx.x % WARPGROUP; }
+  AUTOGEMM_DEVICE Coordinate corner() const { return {col_, row_, batch_}; }
 
   // A thread has two rows in each part.
   AUTOGEMM_DEVICE int row_of(int i) const { return row_ + i / 2 * MMA_ROWS + fragment_row(2 * i); }
@@ -159,15 +174,13 @@ class TileEpilogue {
   }
 
   template <int FIRST_COL>
-  AUTOGEMM_DEVICE void spans(const Accumulators& acc, RowSums& rows) {
+  AUTOGEMM_DEVICE void spans(const Accumulators& acc, typename Matrices::Pairs& loaded, RowSums& rows) {
     constexpr int WIDTH = COLS - FIRST_COL < SPAN ? COLS - FIRST_COL : SPAN;
+    const int col = col_ + FIRST_COL;
     float columns[Fusion::OUTPUTS][WIDTH / 4] = {};
 #pragma unroll
     for (int part = 0; part < PARTS; ++part) {
-      uint2 loaded[Inputs::room][WIDTH / 4] = {};
-      matrices_.take(FIRST_COL / SPAN * PARTS + part, {col_, row_, batch_}, loaded);
       const int row = row_ + part * MMA_ROWS;
-      if (row >= row_end_ || col_ + FIRST_COL >= n_) continue;
       typename Fusion::Value values[Fusion::OUTPUTS][WIDTH / 2];
       const auto sum_of = [&](int product, int i) { return acc[part][(product * COLS + FIRST_COL) / 2 + i]; };
       const auto input_of = [&](auto input, int i) {
@@ -175,74 +188,105 @@ class TileEpilogue {
         return i % 2 ? pair.y : pair.x;
       };
       args_.template apply<WIDTH / 2>(sum_of, input_of, [&](int output, int i, auto x) { values[output][i] = x; });
-      // TMA stops only at the matrix's edge. What lies past any other end is another tile's.
-      const bool by_tma = args_.is_aligned && (row + WARP_ROWS <= row_end_ || row_end_ == shape_.m) &&
-                          (col_ + FIRST_COL + WIDTH <= n_ || n_ == shape_.n);
       Outputs::for_each([&](auto output) {
         constexpr int I = output.index;
-        if constexpr (!output.is_sum) store<WIDTH>(output, values[I], row, col_ + FIRST_COL, by_tma);
         // What lies past an edge may be anything.
 #pragma unroll
         for (int i = 0; i < WIDTH / 2 * output.is_sum; ++i) {
-          if (output.form == Form::row_sum && col_ + FIRST_COL + fragment_col(i) < n_) {
-            rows[I][2 * part + i / 2 % 2] += values[I][i];
-          }
+          if (output.form == Form::row_sum && col + fragment_col(i) < n_) rows[I][2 * part + i / 2 % 2] += values[I][i];
           if (output.form == Form::col_sum && row + fragment_row(i) < row_end_) {
             columns[I][i / 4 * 2 + i % 2] += values[I][i];
           }
         }
       });
+      store<WIDTH>(values, row, col, FIRST_COL / SPAN * PARTS + part + 1, loaded);
     }
     Outputs::for_each([&](auto output) {
       if constexpr (output.form == Form::col_sum) {
-        maps_.sums.leave_columns(output.index, columns[output.index], row_, col_ + FIRST_COL, shape_);
+        maps_.sums.leave_columns(output.index, columns[output.index], row_, col, shape_);
       }
     });
-    if constexpr (FIRST_COL + WIDTH < COLS) spans<FIRST_COL + WIDTH>(acc, rows);
+    if constexpr (FIRST_COL + WIDTH < COLS) spans<FIRST_COL + WIDTH>(acc, loaded, rows);
   }
 
-  // LEFT columns of an output, a chunk at a time. `values` are a thread's, in the accumulator's order.
-  template <int LEFT, class Output, class T>
-  AUTOGEMM_DEVICE void store(Output output, const T* values, int row, int col, bool by_tma) {
-    using Out = typename Output::Type;
-    constexpr int WIDTH = LEFT < CHUNK_COLS<Out> ? LEFT : CHUNK_COLS<Out>;
-    uint8_t* buffer = buffers_ + next_ * CHUNK_BYTES;
-    next_ = (next_ + 1) % BUFFERS;
-    if (elect_one()) wait_for_store_reads<BUFFERS - 1>();
-    __syncwarp();
-    write<Out, WIDTH>(buffer, values);
-    publish_writes();
-    __syncwarp();
-    if (!by_tma) copy_out<Out, WIDTH>(buffer, args_.out[output.index], row, col);
-    if (elect_one()) {
-      const CUtensorMap& map = WIDTH == CHUNK_COLS<Out> ? maps_.of[output.index].whole : maps_.of[output.index].last;
-      if (by_tma) tma_store(map, {col, row, batch_}, address_of(buffer));
-      commit_stores();
+  // Calls `visit(chunk, place)` for COUNT of a turn's chunks, from the `first` on.
+  template <int WIDTH, int COUNT, class F>
+  AUTOGEMM_DEVICE static void for_chunks(int first, F visit) {
+    int index = 0;
+    Outputs::for_each([&](auto output) {
+      chunks_from<0, WIDTH * !output.is_sum>(output, [&](auto chunk) {
+        if (index >= first && index < first + COUNT) visit(chunk, index - first);
+        ++index;
+      });
+    });
+  }
+  template <int OFFSET, int END, class Output, class F>
+  AUTOGEMM_DEVICE static void chunks_from(Output output, F visit) {
+    constexpr int WHOLE = CHUNK_COLS<typename Output::Type>;
+    if constexpr (OFFSET < END) {
+      visit(Chunk<Output, OFFSET, (END - OFFSET < WHOLE ? END - OFFSET : WHOLE)>{});
+      chunks_from<OFFSET + WHOLE, END>(output, visit);
     }
-    if constexpr (WIDTH < LEFT) store<LEFT - WIDTH>(output, values + WIDTH / 2, row, col + WIDTH, by_tma);
   }
 
-  template <class Out, int WIDTH, class T>
-  AUTOGEMM_DEVICE static void write(uint8_t* buffer, const T* values) {
-    constexpr int N = WIDTH / 2;
+  // A turn's outputs, of which `values` are a thread's. It also takes the inputs of the `next`.
+  template <int WIDTH, class T>
+  AUTOGEMM_DEVICE void store(const T (&values)[Fusion::OUTPUTS][WIDTH / 2], int row, int col, int next,
+                             typename Matrices::Pairs& loaded) {
+    constexpr int CHUNKS = chunks_in<WIDTH>(Outputs{}), TOGETHER = chunks_in<SPAN>(Outputs{}) == BUFFERS ? BUFFERS : 1;
+    // TMA stops only at the matrix's edge. What lies past any other end is another tile's.
+    const bool by_tma = args_.is_aligned & (row + WARP_ROWS <= row_end_ | row_end_ == shape_.m) &
+                        (col + WIDTH <= n_ | n_ == shape_.n);
+#pragma unroll
+    for (int first = 0; first < CHUNKS; first += TOGETHER) {
+      const bool takes = first + TOGETHER >= CHUNKS;
+      uint8_t* buffers = buffers_ + next_ * CHUNK_BYTES;
+      next_ = (next_ + TOGETHER) % BUFFERS;
+      const auto for_each = [&](auto visit) {
+        for_chunks<WIDTH, TOGETHER>(first, [&](auto chunk, int place) { visit(chunk, buffers + place * CHUNK_BYTES); });
+      };
+      wait_for_store_reads<BUFFERS / TOGETHER - 1>();
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < WIDTH / 2; i += 8) {  // in step, lest one output wait in registers for all of another
+        for_each([&](auto chunk, uint8_t* buffer) { write(chunk, buffer, values[chunk.index] + chunk.offset / 2, i); });
+      }
+      if (takes) matrices_.take(next, corner(), loaded);
+      publish_writes();
+      __syncwarp();
+      if (elect_one()) {
+        if (takes) matrices_.refill(next, corner());
+        for_each([&](auto chunk, uint8_t* buffer) {
+          const auto& maps = maps_.of[chunk.index];
+          const CUtensorMap& map = chunk.width == CHUNK_COLS<typename decltype(chunk)::Type> ? maps.whole : maps.last;
+          if (by_tma) tma_store(map, {col + chunk.offset, row, batch_}, address_of(buffer));
+        });
+        commit_stores();
+      }
+      if (!by_tma) {
+        for_each([&](auto chunk, uint8_t* buffer) { copy_out(chunk, buffer, row, col + chunk.offset); });
+      }
+    }
+  }
+
+  // Up to eight of a thread's `values`, which are in the accumulator's order.
+  template <class Piece, class T>
+  AUTOGEMM_DEVICE static void write(Piece, uint8_t* buffer, const T* values, int first) {
+    using Out = typename Piece::Type;
+    constexpr int WIDTH = Piece::width;
+    const int count = min(WIDTH / 2 - first, 8);
     if constexpr (sizeof(Out) == 2) {
       const int lane = lane_index();
-#pragma unroll
-      for (int i = 0; i < N; i += 8) {
-        const auto pair = [&](int j) { return pack(Out{}, values[i + j], values[i + j + 1]); };
-        const uint32_t at = address_of(buffer) + chunk_offset<Out, WIDTH>(lane % 16, 2 * i + lane / 16 * 8);
-        if (i + 8 <= N) {
-          store_matrices(at, pair(0), pair(2), pair(4), pair(6));
-        } else {
-          store_matrices(at, pair(0), pair(2));
-        }
-      }
+      const auto pair = [&](int i) { return pack(Out{}, values[first + i], values[first + i + 1]); };
+      const uint32_t at = address_of(buffer) + chunk_offset<Out, WIDTH>(lane % 16, 2 * first + lane / 16 * 8);
+      if (count == 8) store_matrices(at, pair(0), pair(2), pair(4), pair(6));
+      if (count == 4) store_matrices(at, pair(0), pair(2));
     } else {
       struct alignas(8) Pair {
         Out first, second;
       };
 #pragma unroll
-      for (int i = 0; i < N; i += 2) {
+      for (int i = first; i < first + count; i += 2) {
         const int at = chunk_offset<Out, WIDTH>(fragment_row(i), fragment_col(i));
         *reinterpret_cast<Pair*>(buffer + at) = {values[i], values[i + 1]};
       }
@@ -250,9 +294,13 @@ class TileEpilogue {
   }
 
   // For what TMA cannot write: rows that are not aligned to 16 bytes, and a chunk that is partly another tile's.
-  template <class Out, int WIDTH>
-  AUTOGEMM_DEVICE void copy_out(const uint8_t* buffer, const View& to, int first_row, int first_col) const {
+  template <class Piece>
+  AUTOGEMM_DEVICE void copy_out(Piece, const uint8_t* buffer, int first_row, int first_col) const {
+    using Out = typename Piece::Type;
+    constexpr int WIDTH = Piece::width;
+    const View& to = args_.out[Piece::index];
     const int rows = row_end_ - first_row, cols = min(WIDTH, n_ - first_col);
+    if (rows <= 0 || cols <= 0) return;
     Out* out = to.at<Out>(batch_, first_row, first_col);
 #pragma unroll 4
     for (int row = 0; row < WARP_ROWS; ++row, out += to.stride.row) {
