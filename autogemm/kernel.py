@@ -97,6 +97,7 @@ class Tiling:
     efficiency: float = 1.0  # of the main loop, against the best that the GPU can do
     warpgroups: int = 2  # of a block, that are in its main loop at once
     narrows: bool = False  # a group's last tile takes a narrower MMA
+    copies_rows: bool = False  # a routed GEMM's A is gathered by a kernel before it
 
 
 @dataclass(frozen=True)

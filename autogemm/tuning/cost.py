@@ -164,6 +164,9 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     cycles_per_us = 1e3 * device.clock_ghz
     memory = problem.bytes_moved / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
     total_us = LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
+    if tiling.copies_rows:
+        copied = problem.m * dtypes.bytes_of(problem.dtype, problem.k) * (1 + 1 / problem.top)
+        total_us += _SECOND_KERNEL_US + copied / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH)
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)
@@ -248,7 +251,7 @@ def _step(
     filled = problem.m / _row_tiles(problem, tiling)
     if tiling.narrows:
         wide = min(wide, math.ceil(filled + max(8, wide / 8)))
-    if problem.top:
+    if problem.top and not tiling.copies_rows:
         rows = math.ceil(filled)
         gathered = rows * depth / 128 / _GATHERED_ROWS_PER_CYCLE
     if packing := problem.packing:

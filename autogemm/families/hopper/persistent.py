@@ -24,6 +24,7 @@ _MAX_STAGES = 14
 _MAX_SPLITS = 64
 _LEAST_STEPS_PER_SPLIT = 4
 _STREAM_K_STEPS, _STREAM_K_SHARE = 8, 0.03  # it must save so many steps, and this share of them all besides
+_SWAPPED_BLOCK_SCALES = 0.72  # of the usual rate, since each thread reads the scales of a quarter of the rows
 _MOST_ROWS_TO_SWAP = 2048  # beyond, the rows that are left over in a tile of 64 are too few to matter
 
 # The MMAs' 64-row side of a tile, consumer warpgroups, and whether each has tiles of its own.
@@ -44,6 +45,7 @@ class Persistent:
     buffers: int  # of each warp, for its outputs and for the matrices among its inputs
     blocks: int  # in a stage
     swapped: bool = False  # B takes the MMAs' 64-row side
+    copies_rows: bool = False  # of a routed GEMM: a kernel before it gathers them
 
     gathering_warps: ClassVar[int] = 3  # of a routed GEMM: all that the producer's warpgroup has to spare
 
@@ -51,12 +53,12 @@ class Persistent:
     @functools.cache
     def legal(cls, gemm: Specialization) -> tuple[Persistent, ...]:
         configs = []
-        for swapped, (tall, *team), wide in itertools.product(_sides(gemm), _TEAMS, _WIDTHS):
+        for (swapped, copies), (tall, *team), wide in itertools.product(_forms(gemm), _TEAMS, _WIDTHS):
             rows, width = (wide, tall) if swapped else (tall, wide)
             # A small tile is through a block sooner than through its barriers.
             for blocks in (1, 2) if rows + width <= 160 and gemm.fits_blocks(2) else (1,):
-                sized = cls(rows, width, team[0], bool(team[1]), 1, 1, 0, 2, blocks, swapped)._sized(gemm)
-                if sized._fits_registers(gemm) and sized._is_legal(gemm):
+                bare = cls(rows, width, team[0], bool(team[1]), 1, 1, 0, 2, blocks, swapped, copies)
+                if (sized := bare._sized(gemm))._fits_registers(gemm) and sized._is_legal(gemm):
                     configs += [
                         replace(sized, cluster_m=down, cluster_n=across) for down, across in _CLUSTERS
                     ]
@@ -124,11 +126,15 @@ class Persistent:
             and gemm.fits_order(rows, columns)
             and not (gemm.block_scaled and scale_blocks > (1 if self.swapped else 2))
             and not (gemm.promotes and self.pingpong)
+            and not (self.copies_rows and rows < MMA_ROWS)
         )
+
+    def _gathers(self, gemm: Specialization) -> bool:
+        return bool(gemm.signature.top) and not self.copies_rows
 
     def _can_share(self, gemm: Specialization) -> bool:
         """Each block of a cluster loads a slice of what they share, by TMA."""
-        shares_a = self.cluster_n == 1 or not gemm.signature.top
+        shares_a = self.cluster_n == 1 or not self._gathers(gemm)
         whole_lines = self.tile(gemm)[1] % 16 == 0 or not gemm.b_is_k_major
         return shares_a and (self.cluster_m == 1 or (whole_lines and not gemm.is_packed))
 
@@ -138,7 +144,7 @@ class Persistent:
         )
 
     def producer_registers(self, gemm: Specialization) -> int:
-        return 56 if gemm.signature.top else 40 if self.consumers == 2 else 32
+        return 56 if self._gathers(gemm) else 40 if self.consumers == 2 else 32
 
     def may_split(self, gemm: Specialization) -> bool:
         return not (gemm.signature.grouped or gemm.signature.batch_invariant)
@@ -147,7 +153,8 @@ class Persistent:
         return self.rows, self.width // gemm.products
 
     def name(self, gemm: Specialization) -> str:
-        team = "swapped_" * self.swapped + ("pingpong" if self.pingpong else "cooperative")
+        team = "copying_" * self.copies_rows + "swapped_" * self.swapped
+        team += "pingpong" if self.pingpong else "cooperative"
         depth = self.blocks * gemm.k_block
         return "{}_{}x{}x{}_{}x{}".format(team, *self.tile(gemm), depth, *self.cluster)
 
@@ -177,6 +184,8 @@ class Persistent:
             trims_loads=gemm.a_is_k_major and not gemm.transposed and self.cluster_n == 1,
             warpgroups=self.warpgroups,
             narrows=self._narrows(gemm),
+            copies_rows=self.copies_rows,
+            efficiency=_SWAPPED_BLOCK_SCALES if gemm.block_scaled and self.swapped and self.rows > 64 else 1,
         )
 
     def knobs(
@@ -238,11 +247,16 @@ def _one_wave(splits: int, raster: int) -> tuple[Knobs, tuple[Knobs, ...]]:
     return first, tuple(others)
 
 
-def _sides(gemm: Specialization) -> list[bool]:
-    """Whether a kernel is swapped. Only the left operand can be decoded, and only that epilogue scatters."""
+def _forms(gemm: Specialization) -> list[tuple[bool, bool]]:
+    """Whether a kernel is swapped, and whether it copies its rows.
+
+    Only the left operand can be decoded, and only a swapped epilogue scatters.
+    """
     signature = gemm.signature
     if signature.norm:
         return []
     may_swap = signature.out.dtype in dtypes.HALF and signature.a.dtype != "int8" and not signature.along_k
     may_swap &= not signature.expression.needs_one_matrix
-    return [False] * (not gemm.is_packed and not signature.top) + [True] * may_swap
+    if signature.top:
+        return [(True, False), (True, True)] * may_swap
+    return [(False, False)] * (not gemm.is_packed) + [(True, False)] * may_swap

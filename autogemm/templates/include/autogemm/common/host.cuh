@@ -25,6 +25,7 @@ class Host {
         shape{is_transposed ? plan.n : plan.m, is_transposed ? plan.m : plan.n, plan.k, plan.batch,
               max(plan.splits, 1)},
         call_(call), is_transposed_(is_transposed) {
+    a_ = is_transposed ? view(call.b[0], plan.b[0]) : view(call.a, plan.a);
     constexpr int LARGEST = INT_MAX - 4096;  // coordinates run up to a cluster's tiles past the edge
     require(plan.m > 0 && plan.n > 0 && plan.k > 0 && plan.batch > 0 && plan.splits >= 0 && plan.swizzle > 0);
     require(plan.m < LARGEST && plan.n < LARGEST && plan.k < LARGEST);
@@ -47,7 +48,8 @@ class Host {
   // Not so once it is repacked, or where the problem's A takes its place.
   bool reads_b_in_place() const { return !is_transposed_ && !has_repacked_; }
 
-  View a() const { return is_transposed_ ? view(call_.b[0], plan.b[0]) : view(call_.a, plan.a); }
+  View a() const { return a_; }
+  void replace_a(const View& copy) { a_ = copy; }
   View b(int index) const { return is_transposed_ ? view(call_.a, plan.a) : view(call_.b[index], plan.b[index]); }
   int b_width(int index) const { return is_transposed_ ? shape.n : plan.b_widths[index]; }
   View input(int index) const { return view(call_.inputs[index], plan.inputs[index]); }
@@ -69,8 +71,8 @@ class Host {
   void describe(Gemm& gemm) {
     gemm.shape = shape;
     describe_fusion(gemm.fusion);
-    gemm.loader.describe(*this);
     gemm.rows.describe(*this, gemm.fusion);
+    gemm.loader.describe(*this);
   }
 
   Matrix rows_of(const View& v) const {
@@ -140,6 +142,7 @@ class Host {
   }
 
   const autogemm_call& call_;
+  View a_;
   bool is_transposed_, has_repacked_ = false, has_launched_ = false;
   int64_t workspace_used_ = 0;
 };

@@ -73,8 +73,9 @@ __global__ void __launch_bounds__(SORT_THREADS)
 
 // Row i of the output is row i / TOP of A, times the B that an index chooses. A first kernel sorts the rows by
 // their B. The GEMM then runs as a grouped one, which gathers its rows of A and scatters those of the output.
-template <class Element, int SLOT, int TOP>
+template <class T, int SLOT, int TOP>
 struct RoutedRows {
+  using Element = T;
   static constexpr bool IS_GROUPED = true, IS_ROUTED = true;
   int32_t* sorted;  // the rows of the output, in the order of the groups
   const uint8_t* a;
@@ -96,6 +97,47 @@ struct RoutedRows {
   }
 
   AUTOGEMM_DEVICE int operator[](int row) const { return sorted[row]; }
+};
+
+constexpr int COPY_THREADS = 256;
+
+// A warp for each row. Those whose index no B has come last, and have no place among the sorted.
+template <class Routing>
+__global__ void __launch_bounds__(COPY_THREADS) copy_rows(Routing routing, uint4* to, int vectors, int groups) {
+  const int row = blockIdx.x * (COPY_THREADS / WARP) + threadIdx.x / WARP;
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+  if (row >= *routing.ends.template at<const int32_t>(0, 0, groups - 1)) return;
+  const uint8_t* line = routing.a + uint64_t{routing.top.quotient(routing[row])} * routing.a_pitch;
+  const uint4* from = reinterpret_cast<const uint4*>(line);
+  to += int64_t{row} * vectors;
+  for (int first = lane_index(); first < vectors; first += 4 * WARP) {
+    uint4 held[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) held[i] = from[min(first + i * WARP, vectors - 1)];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (first + i * WARP < vectors) to[first + i * WARP] = held[i];
+    }
+  }
+}
+
+// A second kernel copies A in the order of the groups, and the GEMM has no rows to gather. That pays where each is
+// read by many tiles.
+template <class Routing>
+struct CopiedRows : Routing {
+  template <class Fusion>
+  void describe(Host& host, const EpilogueArguments<Fusion>& epilogue) {
+    Routing::describe(host, epilogue);
+    const Shape& shape = host.shape;
+    constexpr int PER_VECTOR = 16 / sizeof(typename Routing::Element);
+    const int vectors = ceil_div(shape.k, PER_VECTOR);
+    uint4* const copy = static_cast<uint4*>(host.take_workspace(int64_t{16} * vectors * shape.m));
+    const Routing& routing = *this;
+    const int blocks = ceil_div(shape.m, COPY_THREADS / WARP);
+    host.launch(copy_rows<Routing>, blocks, COPY_THREADS, 0, 1, routing, copy, vectors, shape.batch);
+    host.replace_a({copy, {0, int64_t{vectors} * PER_VECTOR, 1}});
+  }
 };
 
 }  // namespace autogemm
