@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 from model_cases import Case
 from torch import Tensor
+from torch._functorch import config
 
 from autogemm import patching
 
@@ -26,7 +27,11 @@ def with_liger(case: Case) -> Callable[[], Tensor]:
     vars(module).update(before)
 
     def forward() -> Tensor:
-        with patching.attribute(module, "apply_rotary_pos_emb", rope):
+        # torch 2.11 garbles a view that a cached graph returns, and Liger's breaks make such graphs.
+        with (
+            patching.attribute(module, "apply_rotary_pos_emb", rope),
+            config.patch(enable_autograd_cache=False),
+        ):
             return compiled()
 
     return forward

@@ -58,6 +58,7 @@ COMPILERS: dict[str, Callable[[Case], Callable[[], Tensor]]] = {
 
 DESCENT = "CachingAutotuner.coordinate_descent_tuning"
 BATCHES = 8  # that the errors are taken over: a classifier's differ threefold from one to the next
+ROUNDS = 5  # of steps with no CUDA graph
 MISSES = ("fxgraph_cache_miss", "fxgraph_cache_bypass")
 
 Step = Callable[..., Sequence[Tensor]]
@@ -172,11 +173,12 @@ class Worker:
     def time(self, steps: dict[str, Step]) -> None:
         timer = Timer(self.device, bytes_moved=1 << 40, flops=1)  # one copy, and one step for each sample
         captured = {}
+        rounds = [{name: self.uncaptured_us(step) for name, step in steps.items()} for _ in range(ROUNDS)]
         # Eager code may refuse a capture and spoil the context, so the others have raced by then.
         for names in ([name for name in steps if name != "eager"], steps.keys() & {"eager"}):
             for contender in names:
                 with self.recording(contender) as figures:
-                    uncaptured = self.uncaptured_us(steps[contender])
+                    uncaptured = statistics.median(each[contender] for each in rounds)
                     figures.update(time_us=uncaptured, uncaptured_us=uncaptured, graph=False)
                     timer.screen(steps[contender])
                     captured[contender] = steps[contender]
@@ -193,7 +195,7 @@ class Worker:
             with self.recording(contender) as figures:
                 figures.update(time_us=timing.time_us, noise=timing.noise, graph=self.device.kind == "cuda")
 
-    def uncaptured_us(self, step: Step, count: int = 10) -> float:
+    def uncaptured_us(self, step: Step, count: int = 8) -> float:
         self.wait()
         start = time.perf_counter()
         for _ in range(count):

@@ -141,6 +141,7 @@ def table(results: dict[str, Figures]) -> str:
     columns = {
         "time_us": ("Time, µs", "{:.0f}"),
         "noise": ("Noise", "{:.1%}"),
+        "uncaptured_us": ("With no graph", "{:.0f}"),
         "speedup": ("Over the best peer", "{:.3f}×"),
         "output_error": ("Output error", "{:.2e}"),
         "gradient_error": ("Gradient error", "{:.2e}"),
