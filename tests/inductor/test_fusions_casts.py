@@ -3,8 +3,10 @@
 import operator
 import random
 
+import fusing
 import pytest
 import torch
+import torch.nn.functional as F
 from fusing import fused
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -93,3 +95,22 @@ def test_random_mixes_of_types_give_exactly_what_eager_torch_gives(seed):
         return random_chain(random.Random(seed), torch._int_mm(a, b), others)
 
     exact_epilogues(function, *operands(), others)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept_for", "is_fused"),
+    [
+        (torch.bfloat16, None, False),
+        (torch.bfloat16, "the backward pass", False),
+        (torch.bfloat16, "the caller", True),
+        (torch.float32, None, True),
+    ],
+)
+def test_a_residual_that_only_a_norm_reads_is_not_rounded(dtype, kept_for, is_fused):
+    def block(x, weight, _, bias, residual):
+        total = F.linear(x, weight, bias) + residual
+        return F.layer_norm(total, (16,)), total if kept_for else x
+
+    module = fusing.trace(block, *fusing.operands(dtype))
+    module.graph.output_node().meta["user_visible_output_idxs"] = [0, 1] if kept_for == "the caller" else [0]
+    assert [x.call.problem.epilogue for x in fusing.find(module)] == ["acc + row0 + full1"] * is_fused

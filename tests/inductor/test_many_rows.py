@@ -101,7 +101,7 @@ def test_a_graph_that_went_to_stock_for_want_of_a_tuner_is_not_cached(monkeypatc
 def test_only_a_thorough_compile_races_a_residual_that_saves_no_launch(k, thorough, monkeypatch):
     shapes = (4096, k), (1024, k), (4096, 1024)
     module = trace(
-        lambda x, weight, residual: F.rms_norm(residual + F.linear(x, weight), (1024,)),
+        lambda x, weight, residual: (total := residual + F.linear(x, weight), F.rms_norm(total, (1024,))),
         *(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes),
     )
     fusion = replace(*find(module), has_own_kernel=False, saved_bytes=4)

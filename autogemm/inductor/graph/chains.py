@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._inductor.lowering import lowerings, needs_realized_inputs
 from torch.fx import Node
+from torch.utils._pytree import arg_tree_leaves
 
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, call
 from autogemm.epilogue.expression import MAX_INPUTS
@@ -71,6 +72,7 @@ class Chain:
     has_own_kernel: bool  # unfused; if not, Inductor folds the chain into a kernel that stays
     saved_bytes: int  # for each element, of the traffic of whichever kernel that is
     is_joined: bool = False  # as in a Call
+    is_coarser: bool = False  # it rounds a value that Inductor would not
 
 
 class Reader(enum.Flag):
@@ -286,12 +288,25 @@ class Tracer:
         results = {
             node: Placement(places[tensors.index(steps[node].tensor)], steps[node].shape) for node in used
         }
-        return Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+        chain = Chain(epilogue, tuple(operands), out_dtype, results, nodes, has_own_kernel, saved)
+        return replace(chain, is_coarser=any(map(self._is_spared_rounding, used)))
 
     def _used(self) -> list[Node]:
         """By the rest of the graph."""
         steps = self._steps
         return [x for x in steps if len(x.users) > _MOST_USERS or not x.users.keys() <= steps.keys()]
+
+    def _is_spared_rounding(self, node: Node) -> bool:
+        """Whether it is the sum with a residual that only a norm reads, as in BERT.
+
+        Inductor rounds just the product, which is the smaller term, and hands the sum on in fp32.
+        """
+        if node.target is not aten.add.Tensor or value(node).dtype.itemsize > 2:
+            return False
+        users = [x for x in followed(node) if x not in self._steps and not _only_saves(x, node)]
+        is_widened = bool(users) and all(x.target is CAST and value(x).dtype == torch.float32 for x in users)
+        inputs = (x for x in self._steps[node].expression.nodes if isinstance(x, Input))
+        return is_widened and any(x.kind == "full" for x in inputs)
 
     def _has_room(self, tensors: Sequence[Node], types: Collection[torch.dtype]) -> bool:
         return len(tensors) <= 2 and len(types) == 1
@@ -325,9 +340,9 @@ def laid_out(outputs: Sequence[tuple[Expr, torch.dtype]]) -> tuple[Epilogue, tor
 
 
 def best(chains: Iterable[Chain]) -> Chain | None:
-    """The one that saves the most traffic, and of equals the last."""
+    """The one that saves the most traffic at no cost in precision, and of equals the last."""
     found, most = None, 0.0
-    for chain in chains:
+    for chain in (x for x in chains if not x.is_coarser):
         written = len(chain.epilogue.outputs) * chain.out_dtype.itemsize
         if (score := chain.saved_bytes + chain.has_own_kernel - written / 16) >= most:
             found, most = chain, score
@@ -366,6 +381,12 @@ def _reader(node: Node) -> Reader:
         return Reader.FROM_MEMORY
     sums_rows = op is aten.sum.dim_IntList and node.args[1] in ([0], (0,))
     return Reader.SUMMING_ROWS if sums_rows else Reader.IN_PASSING
+
+
+def _only_saves(user: Node, node: Node) -> bool:
+    """Whether it is the graph's output, and has `node` just for the backward pass."""
+    visible = user.meta.get("user_visible_output_idxs") if user.op == "output" else None
+    return visible is not None and all(arg_tree_leaves(*user.args)[index] is not node for index in visible)
 
 
 def _is_inlined(node: Node) -> bool:
