@@ -1,14 +1,14 @@
 """The strongest other libraries, as contenders on copies of a problem's operands.
 
 Each gets its inputs in the form that it likes best, outside the timing. One that is not installed, or does
-not take a problem, gives none.
+not take a problem, gives none. Those of ROUNDING take rows of 16 bits, and round them to 8 in the timing.
 """
 
 import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
@@ -21,28 +21,32 @@ from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 
+Library = Callable[[Problem, Sequence[Operands]], list[Contender]]
 
-def strongest(problem: Problem, copies: Sequence[Operands], timer: Timer) -> dict[str, Contender]:
+
+def strongest(
+    problem: Problem, copies: Sequence[Operands], timer: Timer, rounds: bool
+) -> dict[str, Contender]:
     """By library: the fastest of its ways, in a race of their own."""
     found = {}
-    for name in LIBRARIES:
-        if ways := _working(name, problem, copies):
+    for name, library in (ROUNDING if rounds else LIBRARIES).items():
+        if ways := _working(name, library, problem, copies):
             times = [timing.time_us for timing in timer.race(ways, 0.1)] if ways[1:] else [0]
             found[name] = ways[times.index(min(times))]
     return found
 
 
-def warm_up(problem: Problem) -> None:
+def warm_up(problem: Problem, rounds: bool) -> None:
     """These build their kernels at a first call, and keep them on disk."""
-    if problem.scaling == "block" or problem.weights == "int4":
+    if rounds or problem.scaling == "block" or problem.weights == "int4":
         copies = [samples.sample(problem, torch.device("cuda"))]
-        for name in LIBRARIES:
-            _working(name, problem, copies)
+        for name, library in (ROUNDING if rounds else LIBRARIES).items():
+            _working(name, library, problem, copies)
 
 
-def _working(name: str, problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
+def _working(name: str, library: Library, problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
     try:
-        ways = LIBRARIES[name](problem, copies)
+        ways = library(problem, copies)
         for way in ways:
             way(0)
     except Exception as error:
@@ -119,11 +123,16 @@ def _deep_gemm(problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
 
 
 def _humming(problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
+    is_plain_int4 = problem.weights == "int4" and not problem.epilogue and problem.batch == 1
+    return _humming_from_16_bits(problem, copies) if is_plain_int4 else []
+
+
+def _humming_from_16_bits(problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
     """It quantizes weights of its own, to the same format."""
-    if problem.weights != "int4" or problem.epilogue or problem.batch > 1 or not _installed("humming"):
+    if problem.scaling == "block" or not _installed("humming"):
         return []
-    layers = _humming_layers(problem.with_m(1), len(copies))
-    return [lambda copy: layers[copy](copies[copy]["a"][0])]
+    layers, rows = _humming_layers(problem.with_m(1), len(copies)), _rows(copies)
+    return [lambda copy: layers[copy](rows[copy])]
 
 
 @functools.lru_cache(1)
@@ -131,12 +140,50 @@ def _humming_layers(problem: Problem, count: int) -> list[torch.nn.Module]:
     from humming.layer import HummingLayer
 
     weight = torch.randn(problem.n, problem.k, device="cuda", dtype=torch.bfloat16) / problem.k**0.5
-    form = {"dtype": "int4", "group_size": problem.group_size}
-    layers = [HummingLayer(problem.n, problem.k, form, torch_dtype=weight.dtype).cuda() for _ in range(count)]
+    rows = {"e4m3": {"dtype": "float8e4m3"}, "int8": {"dtype": "int8"}}.get(problem.dtype, {})
+    form = {"dtype": "int4", "group_size": problem.group_size} if problem.weights else dict(rows)
+    sizes = problem.n, problem.k
+    layers = [HummingLayer(*sizes, form, rows, torch_dtype=weight.dtype).cuda() for _ in range(count)]
     for layer in layers:
         layer.load_from_unquantized(weight)
         layer.transform()
     return layers
 
 
+def _vllm_from_16_bits(problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
+    """Its CUTLASS kernels. For int4 they take codes in an order of their own, and groups' scales in e4m3."""
+    if problem.scaling == "block" or not (ops := _installed("vllm._custom_ops")):
+        return []
+    rows, scales = _rows(copies), torch.rand(problem.n, 1, device="cuda")
+
+    def rounded(copy: int) -> tuple[torch.Tensor, torch.Tensor]:
+        if problem.dtype == "int8":
+            return ops.scaled_int8_quant(rows[copy])[:2]
+        return ops.scaled_fp8_quant(rows[copy], use_per_token_if_dynamic=True)
+
+    def by_bytes(copy: int) -> torch.Tensor:
+        a, of_a = rounded(copy)
+        return ops.cutlass_scaled_mm(a, copies[copy]["b0"][0], of_a, scales, torch.bfloat16)
+
+    if not problem.weights:
+        return [by_bytes]
+    codes = torch.randint(-(2**31), 2**31, (problem.n, problem.k // 8), device="cuda", dtype=torch.int32)
+    of_groups = torch.rand(problem.k // problem.group_size, problem.n, device="cuda").to(torch.float8_e4m3fn)
+    weights = [
+        (ops.cutlass_encode_and_reorder_int4b(codes.T), ops.cutlass_pack_scale_fp8(of_groups)) for _ in copies
+    ]
+
+    def by_codes(copy: int) -> torch.Tensor:
+        a, of_a = rounded(copy)
+        return ops.cutlass_w4a8_mm(a, *weights[copy], problem.group_size, scales, of_a)
+
+    return [by_codes]
+
+
+def _rows(copies: Sequence[Operands]) -> list[torch.Tensor]:
+    return [copy["a"][0].bfloat16() for copy in copies]
+
+
 LIBRARIES = {"cuBLASLt": _cublaslt, "DeepGEMM": _deep_gemm, "Humming": _humming}
+ROUNDING = {"Humming": _humming_from_16_bits, "vLLM": _vllm_from_16_bits}
+NAMES = tuple(LIBRARIES | ROUNDING)

@@ -32,6 +32,7 @@ from autogemm.tuning import api, samples
 from autogemm.tuning.timer import Timer
 
 PEERS = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}  # the timer adds the graphs
+ROUNDS = "_by_"  # in the name of a class whose calls round their rows to 8 bits
 CUDA = torch.device("cuda")
 
 
@@ -87,7 +88,7 @@ def precompile(problems: list[Problem], jobs: int) -> None:
 def measure(result: Result, skew: float | None, rounds: bool, options: argparse.Namespace) -> dict[str, Any]:
     """`skew` is the Zipf exponent of a grouped GEMM's group sizes.
 
-    If a call `rounds` its rows to 8 bits, that is timed too. The libraries, which would not, are left out.
+    If a call `rounds` its rows to 8 bits, that is timed too.
     """
     problem, case = result.problem, (with_rounded_rows if rounds else case_for)(result.problem)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if problem.dtype == "tf32" else "ieee"
@@ -103,9 +104,7 @@ def measure(result: Result, skew: float | None, rounds: bool, options: argparse.
     errors = {name: meter.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
-        libraries = (
-            {} if rounds else peers.strongest(problem.replace(batch_invariant=False), duplicates, timer)
-        )
+        libraries = peers.strongest(problem.replace(batch_invariant=False), duplicates, timer, rounds)
         raced = timer.race([*contenders, *libraries.values()], options.seconds)
     timings = dict(zip([*functions, *libraries], raced, strict=True))
     peer = min(list(functions)[1:], key=lambda name: timings[name].time_us)
@@ -134,7 +133,7 @@ def run(
     )
     for (label, problem), result in zip(rows, results, strict=True):
         for skew in (0.0, 1.0) if problem.op == "grouped_mm" else (None,):
-            figures = measure(result, skew, "_by_" in label, options)
+            figures = measure(result, skew, ROUNDS in label, options)
             share = roofline_us(problem, peaks) / figures["time_us"]["autogemm"]
             yield {"class": f"{label}_zipf" if skew else label, **figures, "roofline": share}
             torch.cuda.empty_cache()
@@ -158,8 +157,8 @@ def main() -> None:
             families=options.families,
             compile_only=True,
         )
-        for problem in problems:
-            peers.warm_up(problem)
+        for label, problem in rows:
+            peers.warm_up(problem, ROUNDS in label)
         return
 
     with locks.gpu(device.target()):
@@ -176,7 +175,7 @@ def main() -> None:
         shapes.append(shape)
         times, errors = shape["time_us"], shape["error"]
         peer = f"{times[shape['peer']]:.1f}" + ("" if shape["peer"] == "eager" else f" ({shape['peer']})")
-        library = ", ".join(f"{times[x] / times['autogemm']:.2f}× {x}" for x in peers.LIBRARIES if x in times)
+        library = ", ".join(f"{times[x] / times['autogemm']:.2f}× {x}" for x in peers.NAMES if x in times)
         error = (
             f"{errors['autogemm'] / errors['eager']:.2f}"
             if errors["eager"]
@@ -199,7 +198,7 @@ def summarise(shapes: list[dict[str, Any]]) -> None:
     def cell(speedups: list[float]) -> str:
         return f"{statistics.geometric_mean(speedups):.3f}×, {min(speedups):.3f}×" if speedups else ""
 
-    libraries = [name for name in peers.LIBRARIES if any(name in shape["time_us"] for shape in shapes)]
+    libraries = [name for name in peers.NAMES if any(name in shape["time_us"] for shape in shapes)]
     titles = ["Class", "torch", *libraries, "Roofline", "Won by a generated kernel"]
     print(f"\n| {' | '.join(titles)} |\n" + "|---" * len(titles) + "|")
     for label in dict.fromkeys(shape["class"] for shape in shapes):

@@ -256,7 +256,8 @@ def _step(
         gathered = rows * depth / 128 / _GATHERED_ROWS_PER_CYCLE
     if packing := problem.packing:
         b_depth, least_mma = packing.record_bytes / SLAB_ROWS * tiling.k / RECORD_DEPTH, _REGISTER_MMA
-        operations = (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes)
+        to_16_bits = (3 if packing.format.is_integer else 5) + bool(packing.scale_bytes)
+        operations = 2 if packing.activations else to_16_bits
         decoded = width * tiling.k / 2 * (operations + packing.record_groups / 8)
     mma = max(2 * tall * wide * tiling.k / tensor_rate(problem, device, card), least_mma * depth / 32)
     shared_bytes = instructions * (tall * b_depth + wide * depth)

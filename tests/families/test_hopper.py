@@ -51,6 +51,8 @@ DEMANDING = [
     (cube(op="grouped_mm", batch=8, dtype="e4m3", scaling="block"), "cooperative_256x128x128_1x2"),
     (cube(weights="int4", group_size=32, zero_points=True), "swapped_cooperative_128x256x128_1x2"),
     (cube(weights="nvfp4", op="gated_linear", norm="layer"), "skinny_16x64x256_7stages"),
+    (cube(weights="int4", dtype="e4m3"), "swapped_cooperative_160x128x128_1x2"),
+    (cube(weights="int4", dtype="int8", group_size=32, zero_points=True), "skinny_16x64x128_9stages"),
 ]
 
 
@@ -65,6 +67,22 @@ def test_demanding_kernels_build_with_no_local_memory_and_no_serialised_wgmma():
         assert outcome.resources.registers > 0
         assert (outcome.resources.spill_bytes, outcome.resources.warnings) == (0, ()), (str(problem), name)
         assert outcome.resources.stack_bytes == 0, (str(problem), name)
+
+
+@pytest.mark.parametrize("out_dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"weights": "int4"},
+        {"weights": "int4", "dtype": "e4m3"},
+        {"op": "grouped_mm", "batch": 4, "top": 2},
+        {"op": "grouped_mm", "batch": 4, "top": 2, "dtype": "int8", "epilogue": "acc * col0_fp32"},
+    ],
+)
+def test_an_invariant_problem_has_one_canonical_kernel_at_every_m(keywords, out_dtype):
+    problem = cube(**keywords, out_dtype=out_dtype, batch_invariant=True)
+    few, many = ([x for x in FAMILY.offers(problem.with_m(m), HOPPER) if x.is_canonical] for m in (2, 8192))
+    assert len(few) == 1 and few == many
 
 
 def test_a_stored_config_renders_the_same_source():

@@ -17,6 +17,7 @@ from autogemm.tuning.verify import Verifier
 
 HOPPER, FAMILY = device.REFERENCE["sm_90a"], HopperFamily()
 GROUPS = {"op": "grouped_mm", "batch": 3}
+INT4 = {"weights": "int4", "zero_points": True}
 
 CASES = [
     # These sorts have run on a GPU, and so vouch for the emulator.
@@ -45,6 +46,13 @@ CASES = [
     (EXTENDED["pairs"], "cooperative_128x40x64_1x1"),
     (EXTENDED["rope-normed"], "cooperative_128x128x64_2x1"),
     ({"parts": (512, 256, 256), "epilogue": ROPE.format("(acc * col2_fp32)", 16)}, "pingpong_64x64x128_1x1"),
+    ({"dtype": "e4m3", "scaling": "block"}, "cooperative_128x160x128_2x1"),
+    ({**GROUPS, "dtype": "e4m3", "scaling": "block"}, "cooperative_192x96x128_1x1"),
+    ({"dtype": "e4m3", "scaling": "row", "op": "gated_linear"}, "swapped_cooperative_80x128x128_1x1"),
+    ({"weights": "int4", "dtype": "e4m3", "epilogue": "bias"}, "swapped_cooperative_128x128x128_1x2"),
+    (INT4 | {"dtype": "e4m3", "group_size": 64, "op": "gated_linear"}, "swapped_cooperative_48x128x128_1x1"),
+    (INT4 | GROUPS | {"dtype": "e4m3", "group_size": -1, "top": 2}, "swapped_cooperative_32x128x256_1x1"),
+    (INT4 | {"dtype": "int8", "group_size": 32}, "swapped_cooperative_64x192x128_1x1"),
 ]
 
 
@@ -55,6 +63,7 @@ def ragged(nominal, rng):
         rng.randint(1, 140),
     )
     n += -n % max(nominal.expression.head, rng.choice((1, 8)))
+    k += -k % max(nominal.group_size or 1, 1)
     parts = (64, 128, n) if nominal.parts else ()
     alignment = rng.choice(((), (16, 16, 16), (16, 16, 4)))
     return nominal.replace(m=m, n=sum(parts) or n, k=k, parts=parts, alignment=alignment)
@@ -67,7 +76,11 @@ def test_it_is_right_at_ragged_sizes_and_with_each_split_of_k(keywords, name, tm
     kernel = emulator.build(FAMILY.source(chosen), tmp_path)
     for splits in (1, 1, 1, 1) if nominal.signature.grouped else (1, 1, 1, 2, 0):
         problem = ragged(nominal, rng)
-        problem = problem if splits == 1 else problem.replace(m=problem.m // 2 + 1, k=300)
+        problem = (
+            problem
+            if splits == 1
+            else problem.replace(m=problem.m // 2 + 1, k=384 if problem.weights else 300)
+        )
         operands = samples.sample(problem, torch.device("cpu"))
         run = emulator.bind(kernel, problem, Knobs(splits, rng.randint(1, 3), rng.randint(0, 1)), operands)
         assert Verifier(problem, operands).fault(run) is None, (problem, splits)

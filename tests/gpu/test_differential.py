@@ -134,7 +134,7 @@ KINDS = {
         "epilogue": "bias",
     },
 }
-KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "skinny": 2, "ampere": 3}
+KERNELS_OF_EACH_SORT = {"pingpong": 2, "cooperative": 2, "swapped": 2, "copying": 2, "skinny": 2, "ampere": 3}
 FAMILIES = os.environ.get("DIFFERENTIAL_FAMILIES", "hopper,ampere,triton")
 
 

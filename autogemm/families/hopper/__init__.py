@@ -4,19 +4,20 @@
 take turns (ping-pong). In its swapped form the weights take wgmma's 64-row side, as quantized weights always
 do, since that side can come from registers. Its knob `splits` cuts every tile along K, or with Stream-K those
 that the full waves leave over. Grouped and batch-invariant kernels have neither. `skinny` is for small M, and
-a cluster splits its K. A routed GEMM sorts its indices in a first kernel and gathers A with `cp.async`. An
-operand that TMA cannot read is first repacked into the workspace.
+a cluster splits its K. A routed GEMM sorts its indices in a first kernel. It gathers A with `cp.async`, or
+where many tiles would each gather the same rows, copies them once. An operand that TMA cannot read is first
+repacked into the workspace.
 
 A kernel is put together from C++ types in templates/include/autogemm/. Start at hopper/persistent.cuh or
 hopper/skinny.cuh. Those in common/ need no Hopper instruction.
 
-rows       which B a row meets, and where its output goes: SameRows, GroupedRows, RoutedRows
+rows       which B a row meets, and where its output goes: SameRows, GroupedRows, RoutedRows, CopiedRows
 scheduler  which tile and share of K a block takes: TileScheduler, SplitKScheduler, RowGroupScheduler,
            DepthGroupScheduler, GridScheduler
 loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLoader, DepthGroupLoader,
            LowRankLoader
 team       how consumers share tiles: Cooperative, PingPong
-main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8
+main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8 and for int4 by 8 bits
 epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
            expression through `EpilogueArguments::apply`. Only the first takes heads, sums or unlike
            outputs, and the last takes no more than two. Sums end in a second launch. The first reads
@@ -68,7 +69,7 @@ class HopperFamily(Family):
         HALF | EXTENDED | LOW_RANK,
         HALF | FUSIONS | {"more outputs", "grouped", "routed", "strided"},
         BLOCK_SCALES | GENERAL | {"e4m3", "e5m2", "row scales", "grouped"},
-        EIGHT_BIT_LAYERS,
+        EIGHT_BIT_LAYERS | {"packed weights", "packed weights by 8 bits"},
     )
 
     def candidates(self, problem: Problem, device: Device) -> Iterator[Candidate]:
@@ -77,10 +78,7 @@ class HopperFamily(Family):
         gemm = Specialization.of(problem.signature)
         seen = problem.transposed() if gemm.transposed else problem
         if problem.batch_invariant:
-            canonical = min(
-                Persistent.legal(gemm), key=lambda x: sum(abs(side - 64) for side in x.tile(gemm))
-            )
-            yield Candidate(_kernel("persistent", canonical, gemm), Knobs.of(canonical=1), is_canonical=True)
+            yield Candidate(_canonical(gemm), Knobs.of(canonical=1), is_canonical=True)
         for config, kernel, tiling in _kernels(gemm):
             if not seen.parts or all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
                 for knobs, variants in config.knobs(gemm, seen, device):
@@ -113,6 +111,13 @@ def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
         for template, kind in _TEMPLATES.items()
         for config in kind.legal(gemm)
     ]
+
+
+def _canonical(gemm: Specialization) -> Kernel:
+    """A persistent one, unless its epilogues cannot store this."""
+    template, kind = next(each for each in _TEMPLATES.items() if each[1].legal(gemm))
+    squarest = min(kind.legal(gemm), key=lambda x: sum(abs(side - 64) for side in x.tile(gemm)))
+    return _kernel(template, squarest, gemm)
 
 
 def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:

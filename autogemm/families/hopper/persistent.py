@@ -107,7 +107,7 @@ class Persistent:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
         each = self._sides[1] // 2
         sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
-        decoding = gemm.is_packed * (32 + 14 * self._parts)
+        decoding = gemm.decoding_registers(self._parts)
         fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
         return (
             sums + decoding + gemm.extended_registers + 32 + 8 * self.swapped <= self.registers(gemm)
@@ -255,7 +255,8 @@ def _forms(gemm: Specialization) -> list[tuple[bool, bool]]:
     signature = gemm.signature
     if signature.norm:
         return []
-    may_swap = signature.out.dtype in dtypes.HALF and signature.a.dtype != "int8" and not signature.along_k
+    sums_floats = signature.a.dtype != "int8" or gemm.is_packed
+    may_swap = signature.out.dtype in dtypes.HALF and sums_floats and not signature.along_k
     may_swap &= not signature.expression.needs_one_matrix
     if signature.top:
         return [(True, False), (True, True)] * may_swap

@@ -53,8 +53,13 @@ class Specialization:
 
     @property
     def promotes(self) -> bool:
-        """Whether fp8 sums move into fp32 after each k-block."""
-        return self.block_scaled or (self.signature.a.dtype in dtypes.FP8 and not self.signature.fast_accum)
+        """Whether sums move into fp32 after each k-block, or each group of weights."""
+        is_coarse = self.signature.a.dtype in dtypes.FP8 and not self.signature.fast_accum
+        return self.block_scaled or is_coarse or (self.is_packed and self._a_bytes == 1)
+
+    @property
+    def _a_bytes(self) -> int:
+        return dtypes.size(self.signature.a.dtype)
 
     @property
     def products(self) -> int:
@@ -71,7 +76,7 @@ class Specialization:
     @property
     def k_block(self) -> int:
         """The depth of a block of a stage: 128 bytes of A, or a record of packed weights."""
-        return RECORD_DEPTH if self.is_packed else K_BLOCK_BYTES // dtypes.size(self.signature.a.dtype)
+        return RECORD_DEPTH if self.is_packed else K_BLOCK_BYTES // self._a_bytes
 
     @property
     def column_step(self) -> int:
@@ -105,7 +110,15 @@ class Specialization:
         if (packing := self.signature.b.packing) is None:
             return blocks * (rows + columns) * K_BLOCK_BYTES + extra
         weights = blocks * columns // MMA_ROWS * packing.record_bytes
-        return weights + -weights % 1024 + blocks * rows * 2 * K_BLOCK_BYTES + extra
+        return weights + -weights % 1024 + blocks * rows * self._a_bytes * RECORD_DEPTH + extra
+
+    def decoding_registers(self, parts: int) -> int:
+        """The fragments of a consumer with so many accumulators, and the codes that they come from."""
+        if not (packing := self.signature.b.packing):
+            return 0
+        if not self.promotes:
+            return 32 + 14 * parts
+        return 24 if packing.record_groups == 1 else 16 + (8 + 2 * packing.record_groups) * parts
 
     def fits_blocks(self, blocks: int) -> bool:
         """One box of TMA holds a slab's records."""

@@ -1,6 +1,7 @@
-"""Runs the hopper family's persistent kernels in bf16 on a CPU: their own source, with each `asm` as a call.
+"""Runs the hopper family's persistent kernels on a CPU: their own source, with each `asm` as a call.
 
-It shows wrong indices, sums and barriers. Stores and MMAs finish at once, so it misses most races.
+It multiplies bf16, e4m3 and int8, and shows wrong indices, sums and barriers. Stores and MMAs finish at once,
+so it misses most races.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ _INSTRUCTION = re.compile(r"(?:^|[{;:]\s|@p\s)(?!setp|again)([a-z][\w.:]*)")
 _WITHOUT_EFFECT = re.compile(
     r"$|setmaxnreg|griddepcontrol|fence|prefetch|wgmma.(fence|commit)|cp.async.bulk.(prefetch|commit|wait)"
 )
-_WGMMA = re.compile(r"m64n(\d+)k16.f32.bf16.bf16 .*\}, %\d+, %\d+, p, 1, 1, (\d), (\d);")
+_WGMMA = re.compile(r"m64n(\d+)k\d+\.\w+\.(bf16|e4m3|s8)\.\2 .*, p(?:, 1, 1)?(.*);")
 _DEFINED = re.findall(r"^inline void (\w+)\(", (_HERE / "instructions.h").read_text(), re.M)
 _SHARED = "extern __shared__ __align__(1024) uint8_t memory[];"
 _FLAGS = ["-std=c++17", "-O1", "-w", "-Wno-psabi", "-shared", "-fPIC", "-fvisibility=hidden"]
@@ -35,7 +36,7 @@ def _as_call(found):
     if _WITHOUT_EFFECT.match(name):
         return "void();"
     if shape := _WGMMA.search(text):
-        return f"ptx::wgmma<{', '.join(shape.groups())}>(d, left, right, accumulate);"
+        return "ptx::wgmma<{}, ptx::{}{}>(d, left, right, accumulate);".format(*shape.groups())
     if name.startswith("stmatrix"):
         return f"ptx::stmatrix<{int('_trans' in name)}>({operands});"
     known = next((each for each in _DEFINED if f"{name}_".startswith(f"{each}_")), None)

@@ -29,7 +29,16 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-uint32_t __byte_perm(uint32_t, uint32_t, uint32_t);
+inline uint32_t __byte_perm(uint32_t low, uint64_t high, uint32_t picks) {
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= ((high << 32 | low) >> (picks >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  return word;
+}
+inline uint32_t __vabsdiffu4(uint32_t a, uint32_t b) {
+  uint32_t word = 0;
+  for (int bit = 0; bit < 32; bit += 8) word |= abs(uint8_t(a >> bit) - uint8_t(b >> bit)) << bit;
+  return word;
+}
 inline uint32_t __cvta_generic_to_shared(const void* at) { return static_cast<const uint8_t*>(at) - emulator::shared; }
 template <class T> T atomicAdd(T* to, T more) { return __sync_fetch_and_add(to, more); }
 template <class T, class U>

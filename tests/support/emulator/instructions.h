@@ -25,6 +25,7 @@ inline uint32_t to_bf16(float x) {
   return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : 0x7FFF;
 }
 inline void cvt_rn_bf16x2(uint32_t& bits, float high, float low) { bits = to_bf16(high) << 16 | to_bf16(low); }
+inline void cvt_f32_f16(float& x, uint16_t bits) { x = __builtin_bit_cast(_Float16, bits); }
 
 // ---- Threads
 
@@ -71,6 +72,13 @@ inline void ld_acquire(uint64_t& value, const unsigned long long* word) { value 
 
 inline void cp_async_cg(int condition, uint32_t to, const void* from, int bytes) {
   if (condition) memcpy(memset(shared + to, 0, 16), from, bytes);
+}
+
+inline void cp_async_ca(int condition, uint32_t to, const void* from) {
+  if (condition) memcpy(shared + to, from, 4);
+}
+inline void cp_async_bulk_shared(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  memcpy(shared + to, from, bytes), Mbarrier::at(barrier).count(0, -bytes);
 }
 
 inline uint8_t* swizzled(uint32_t address) { return shared + (address ^ address / 128 % 8 * 16); }
@@ -134,25 +142,53 @@ inline void ldmatrix_sync_aligned_m8n8_x4_shared(uint32_t& a, uint32_t& b, uint3
   for (uint32_t* word : {&a, &b, &c, &d}) memcpy(word, shared + *rows + threadIdx.x % 4 * 4, 4), rows += 8;
 }
 
-// ---- wgmma, in bf16, with both operands in shared memory
+// ---- wgmma
 
-template <bool IS_TRANSPOSED>
-float element(uint64_t descriptor, int row, int k) {
+struct bf16 {
+  uint16_t bits;
+  float value() const { return __uint_as_float(bits << 16); }
+};
+struct e4m3 {
+  uint8_t bits;
+  float value() const { return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7F) << 20) * 0x1p120f; }
+};
+struct s8 {
+  int8_t bits;
+  int value() const { return bits; }
+};
+
+template <class T, bool IS_TRANSPOSED>
+T element(uint64_t descriptor, int row, int k) {
   const auto field = [&](int bit) { return uint32_t(descriptor >> bit & 0x3FFF) * 16; };
-  const int line = IS_TRANSPOSED ? k : row, along = IS_TRANSPOSED ? row : k;
-  const uint32_t address = field(0) + along / 64 * field(16) + line / 8 * field(32) + line % 8 * 128 + along % 64 * 2;
-  return __uint_as_float(*reinterpret_cast<uint16_t*>(swizzled(self->rank * SHARED_BYTES + address)) << 16);
+  const int line = IS_TRANSPOSED ? k : row, byte = (IS_TRANSPOSED ? row : k) * sizeof(T);
+  const uint32_t address = field(0) + byte / 128 * field(16) + line / 8 * field(32) + line % 8 * 128 + byte % 128;
+  return *reinterpret_cast<T*>(swizzled(self->rank * SHARED_BYTES + address));
 }
 
-template <int N, bool TRANSPOSES_LEFT, bool TRANSPOSES_RIGHT, int SUMS>
-void wgmma(float (&sums)[SUMS], uint64_t left, uint64_t right, bool accumulates) {
-  const int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16 + lane / 4;
-  if (!accumulates) memset(sums, 0, N / 2 * sizeof(float));
-  for (int k = 0; k < 16; ++k) {
-    const float upper = element<TRANSPOSES_LEFT>(left, first_row, k);
-    const float lower = element<TRANSPOSES_LEFT>(left, first_row + 8, k);
+// A thread's two rows of the left operand: from shared memory, or from the registers of its four lanes.
+template <class T, bool IS_TRANSPOSED, int DEPTH>
+void read_left(T (&rows)[2][DEPTH], uint64_t descriptor) {
+  const int upper = threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
+  for (int k = 0; k < DEPTH; ++k) {
+    for (int half : {0, 1}) rows[half][k] = element<T, IS_TRANSPOSED>(descriptor, upper + 8 * half, k);
+  }
+}
+template <class T, bool, int DEPTH>
+void read_left(T (&rows)[2][DEPTH], const uint32_t (&fragment)[4]) {
+  for (int i = 0; i < 4; ++i) {
+    memcpy(rows[i % 2] + i / 2 * DEPTH / 2, emulator::of_all_lanes(fragment[i]) + threadIdx.x % 32 / 4 * 4, 16);
+  }
+}
+
+template <int N, class T, bool TRANSPOSES_LEFT = false, bool TRANSPOSES_RIGHT = false, class Sum, class Left>
+void wgmma(Sum* sums, const Left& left, uint64_t right, bool accumulates) {
+  T rows[2][32 / sizeof(T)];
+  read_left<T, TRANSPOSES_LEFT>(rows, left);
+  if (!accumulates) memset(sums, 0, N / 2 * sizeof(Sum));
+  for (int k = 0; k < 32 / sizeof(T); ++k) {
+    const Sum upper = rows[0][k].value(), lower = rows[1][k].value();
     for (int i = 0; i < N / 4; ++i) {
-      const float factor = element<TRANSPOSES_RIGHT>(right, i / 2 * 8 + lane % 4 * 2 + i % 2, k);
+      const Sum factor = element<T, TRANSPOSES_RIGHT>(right, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, k).value();
       sums[i / 2 * 4 + i % 2] += upper * factor, sums[i / 2 * 4 + i % 2 + 2] += lower * factor;
     }
   }

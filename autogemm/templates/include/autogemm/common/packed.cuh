@@ -3,7 +3,7 @@
 // A Format, which Jinja writes from problem/formats.py, has
 //   BITS, GROUPS        of a code, and of K in a record
 //   SCALE, HAS_ZEROS    how a group's scale is stored, and whether it has a zero point; ZERO is the usual one
-//   levels(word, pair, zeros), for one of the pairs of codes in a word
+//   levels(word, pair, zeros), for one of the pairs of codes in a word; unless the rows have 8 bits
 #pragma once
 
 #include "autogemm/common/arguments.cuh"
@@ -101,29 +101,31 @@ struct PairOf {
 template <class T, class Format, int ROWS = MMA_ROWS>
 class Codes {
   using Pair = PairOf<T>;
+  static constexpr uint32_t BYTES = 0x01010101, SIGNS = 0x80 * BYTES;
   static constexpr int THREADS = 2 * ROWS, SCALE_BYTES = bytes_of(Format::SCALE), PAIRS_PER_WORD = 16 / Format::BITS;
 
-  template <int BYTES>
+  template <int SIZE>
   struct Words {
-    uint32_t at[ceil_div(BYTES, 4)];
+    uint32_t at[ceil_div(SIZE, 4)];
 
     AUTOGEMM_DEVICE void load(const uint8_t* all, int index) {
-      struct alignas(BYTES < 16 ? BYTES : 16) Aligned {
-        std::conditional_t<BYTES == 2, uint16_t, uint32_t> at[ceil_div(BYTES, 4)];
+      struct alignas(SIZE < 16 ? SIZE : 16) Aligned {
+        std::conditional_t<SIZE == 2, uint16_t, uint32_t> at[ceil_div(SIZE, 4)];
       };
       const Aligned loaded = reinterpret_cast<const Aligned*>(all)[index];
 #pragma unroll
-      for (int i = 0; i < ceil_div(BYTES, 4); ++i) at[i] = loaded.at[i];
+      for (int i = 0; i < ceil_div(SIZE, 4); ++i) at[i] = loaded.at[i];
     }
 
     // Two bytes, one in each half of a word.
     AUTOGEMM_DEVICE uint32_t bytes(int first, int second) const {
       return __byte_perm(at[first / 4], 0, 0x4040 | first % 4 | second % 4 << 8);
     }
+    AUTOGEMM_DEVICE uint32_t spread(int byte) const { return __byte_perm(at[byte / 4], 0, byte % 4 * 0x1111); }
   };
 
  public:
-  static constexpr int VECTORS = Format::BITS / 2, SCALES_AT = VECTORS * THREADS * 16;
+  static constexpr int GROUPS = Format::GROUPS, VECTORS = Format::BITS / 2, SCALES_AT = VECTORS * THREADS * 16;
   static constexpr int ZEROS_AT = SCALES_AT + ROWS * Format::GROUPS * SCALE_BYTES;
   static constexpr int END = ZEROS_AT + ROWS * Format::GROUPS * Format::HAS_ZEROS;
   static constexpr int RECORD_BYTES = ceil_div(END, LINE_BYTES) * LINE_BYTES;
@@ -152,6 +154,25 @@ class Codes {
         fragment[i] = (Pair{levels.bits} * scales(group).template times_two_to<EXPONENT>().spread(i % 2)).bits;
       }
     }
+  }
+
+  // By rows of 8 bits, a record is four MMAs. Its levels become bytes of T, and are still to be scaled.
+  AUTOGEMM_DEVICE void decode_to_bytes(uint32_t (&fragment)[4], int mma) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int index = 2 * mma + i / 2, own = 2 * (mma * GROUPS / 4) + i % 2;
+      const uint32_t word = codes_[index / 4].at[index % 4], codes = word >> i % 2 * 4 & 0xF * BYTES;
+      const uint32_t zeros = Format::HAS_ZEROS ? zeros_.spread(own) : Format::ZERO * BYTES;
+      const uint32_t raised = codes + (SIGNS - zeros);  // by 128, so that no byte borrows from its neighbour
+      const uint32_t signs = ~(Format::HAS_ZEROS ? raised : word << (1 - i % 2) * 4) & SIGNS;
+      fragment[i] = std::is_signed_v<T> ? raised ^ SIGNS : signs | __vabsdiffu4(codes, zeros);
+    }
+  }
+
+  // What multiplies a group's sum of those, in the upper row or the lower. In e4m3, a byte under 16 counts 512ths.
+  AUTOGEMM_DEVICE float scale_of_bytes(int group, int half) const {
+    constexpr float UNIT = std::is_signed_v<T> ? 1 : 512;
+    return Format::SCALE == Scale::none ? UNIT : UNIT * from_bits<fp16>(scales_.at[group] >> 16 * half);
   }
 
  private:

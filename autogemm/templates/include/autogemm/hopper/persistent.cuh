@@ -160,6 +160,7 @@ struct Persistent {
     Operands<Stage> operands(shared.stages, shared.loader.ring, seat.slab);
     Epilogue epilogue(fusion, shape, outputs, shared.epilogue, seat);
     Team team{shared.team, warp / 4};
+    MainLoop::start();
 
     scheduler.for_each(*this, first, [&](const Work& work) {
       if (!team.takes_next_tile()) return operands.ring.skip(work.steps.count);

@@ -34,7 +34,6 @@ struct Cursor {
   AUTOGEMM_DEVICE static Cursor of_warp(const Barriers<STAGES>& ring) { return {uniform(address_of(&ring))}; }
   AUTOGEMM_DEVICE uint32_t full() const { return barriers + 8 * stage; }
   AUTOGEMM_DEVICE uint32_t empty() const { return barriers + 8 * (STAGES + stage); }
-  AUTOGEMM_DEVICE bool is_full() const { return has_passed(full(), phase); }
   AUTOGEMM_DEVICE void wait_until_full() const { wait(full(), phase); }
   AUTOGEMM_DEVICE void wait_until_empty() const { wait(empty(), phase ^ 1); }
 
