@@ -58,6 +58,7 @@ _PIECE_LATENCY = 230
 _STAGGERED_STEP = 1.2  # shares that straddle tiles read K at different times, and so miss L2
 _DECODED_PAIRS_PER_CYCLE = 90  # over the instructions that one takes
 _DECODED_PAIRS_PER_WARPGROUP = 45
+_DECODED_PAIRS_BESIDE_PROMOTING = 54
 _REGISTER_MMA = 16  # the least that one takes
 _SWAPPED_EPILOGUE = 1.3
 _GATHERED_ROWS_PER_CYCLE = 0.14
@@ -260,11 +261,14 @@ def _step(
         operations = 2 if packing.activations else to_16_bits
         decoded = width * tiling.k / 2 * (operations + packing.record_groups / 8)
     mma = max(2 * tall * wide * tiling.k / tensor_rate(problem, device, card), least_mma * depth / 32)
+    multiplying = instructions * mma
+    if packing and packing.activations:  # promoting leaves no time in which the decoding could hide
+        multiplying += decoded / _DECODED_PAIRS_BESIDE_PROMOTING
     shared_bytes = instructions * (tall * b_depth + wide * depth)
     past_edge = (not tiling.trims_loads) * _ZERO_ROW * (tiling.m - rows)
     l2_bytes = rows * depth / tiling.cluster[1] + width * b_depth / tiling.cluster[0]
     cycles = _slowest(
-        instructions * mma,
+        multiplying,
         shared_bytes / _SHARED_BYTES_PER_CYCLE,
         ((rows + past_edge) * depth + width * b_depth) / _INGEST_BYTES_PER_CYCLE,
         l2_bytes / _L2_BYTES_PER_CYCLE * busy_sms / device.sm_count,
@@ -276,7 +280,7 @@ def _step(
     )
     stalls = 1 + _MULTICAST_STALL * (math.prod(tiling.cluster) - 1)
     traffic = _POWER_PER_L2_BYTE * l2_bytes + _POWER_PER_SHARED_BYTE * shared_bytes
-    return cycles * stalls / tiling.efficiency, (instructions * mma + traffic / 4096) / tiling.efficiency
+    return cycles * stalls / tiling.efficiency, (multiplying + traffic / 4096) / tiling.efficiency
 
 
 def _epilogue_cycles(problem: Problem, tiling: Tiling, splits: int) -> float:

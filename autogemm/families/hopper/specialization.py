@@ -118,7 +118,7 @@ class Specialization:
             return 0
         if not self.promotes:
             return 32 + 14 * parts
-        return 24 if packing.record_groups == 1 else 16 + (8 + 2 * packing.record_groups) * parts
+        return 16 * parts if packing.record_groups == 1 else 16 + (8 + 2 * packing.record_groups) * parts
 
     def fits_blocks(self, blocks: int) -> bool:
         """One box of TMA holds a slab's records."""
