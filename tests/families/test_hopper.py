@@ -4,6 +4,7 @@ import json
 
 import pytest
 from extended_epilogues import EXTENDED
+from machine_code import listing, overwritten_fragments
 
 from autogemm import Problem, device
 from autogemm.compiler.builder import Builder
@@ -67,6 +68,27 @@ def test_demanding_kernels_build_with_no_local_memory_and_no_serialised_wgmma():
         assert outcome.resources.registers > 0
         assert (outcome.resources.spill_bytes, outcome.resources.warnings) == (0, ()), (str(problem), name)
         assert outcome.resources.stack_bytes == 0, (str(problem), name)
+
+
+def test_no_fragment_of_packed_weights_is_overwritten_while_its_mma_runs():
+    """ptxas has done so without a warning, in a loop that decoded one batch of fragments for each turn."""
+    packed = [kernels(problem)[name] for problem, name in DEMANDING if problem.weights]
+    with Builder(HOPPER) as builder:
+        paths = {job.result().path for job in builder.submit(map(FAMILY.source, packed))}
+    functions = [each for path in paths for each in listing(path).split("Function :") if "GMMA" in each]
+    assert len(functions) >= len(packed)
+    assert not any(map(overwritten_fragments, functions))
+
+
+@pytest.mark.parametrize(("pending", "found"), [(0, set()), (1, {"LDS.128 R88, [R2]"})])
+def test_the_check_for_overwritten_fragments_follows_a_loop(pending, found):
+    loop = f"""
+        /*0000*/ LDS.128 R88, [R2] ;
+        /*0010*/ QGMMA.64x8x32.F32.E4M3.E4M3 R24, R88, gdesc[UR4], R24, gsb0 ;
+        /*0020*/ WARPGROUP.DEPBAR.LE gsb0, 0x{pending} ;
+        /*0030*/ @P0 BRA 0x0 ;
+    """
+    assert overwritten_fragments(loop) == found
 
 
 @pytest.mark.parametrize("out_dtype", ["bf16", "fp32"])

@@ -3,14 +3,12 @@ import json
 import math
 import random
 import re
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
-import triton
 import triton_interpreter
+from machine_code import listing
 from random_epilogues import random_epilogue
 
 from autogemm import Problem
@@ -175,8 +173,7 @@ def build(problem, tile, arch):
         binary = builder.submit([FAMILY.source(candidate_of(problem, tile, device).kernel)])[0].result()
     assert isinstance(binary, Binary), binary
     assert binary.launch["shared_bytes"] <= device.shared_memory
-    tool = Path(triton.knobs.nvidia.cuobjdump.path)
-    return subprocess.run([tool, "-sass", binary.path], capture_output=True, text=True, check=True).stdout
+    return listing(binary.path)
 
 
 @pytest.mark.parametrize(

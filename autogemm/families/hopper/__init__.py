@@ -115,9 +115,11 @@ def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
 
 def _canonical(gemm: Specialization) -> Kernel:
     """A persistent one, unless its epilogues cannot store this."""
-    template, kind = next(each for each in _TEMPLATES.items() if each[1].legal(gemm))
-    squarest = min(kind.legal(gemm), key=lambda x: sum(abs(side - 64) for side in x.tile(gemm)))
-    return _kernel(template, squarest, gemm)
+
+    def rank(config: TileConfig) -> tuple[bool, int]:
+        return isinstance(config, Skinny), sum(abs(side - 64) for side in config.tile(gemm))
+
+    return min(_kernels(gemm), key=lambda each: rank(each[0]))[1]
 
 
 def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:

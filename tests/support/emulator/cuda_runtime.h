@@ -60,7 +60,6 @@ inline int __reduce_add_sync(unsigned, uint32_t value) {
   return value;
 }
 inline uint32_t __ballot_sync(unsigned all, bool holds) { return __reduce_add_sync(all, holds << threadIdx.x % 32); }
-inline bool __all_sync(unsigned all, bool holds) { return __ballot_sync(all, holds) == all; }
 
 inline bool meet(int barrier, int threads, bool holds) {
   emulator::Barrier& named = emulator::cluster.named[emulator::self->rank][barrier];
