@@ -8,7 +8,7 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -21,38 +21,36 @@ from autogemm.runtime.operands import Operands
 from autogemm.tuning import samples
 from autogemm.tuning.timer import Contender, Timer
 
-Library = Callable[[Problem, Sequence[Operands]], list[Contender]]
-
 
 def strongest(
     problem: Problem, copies: Sequence[Operands], timer: Timer, rounds: bool
 ) -> dict[str, Contender]:
     """By library: the fastest of its ways, in a race of their own."""
     found = {}
-    for name, library in (ROUNDING if rounds else LIBRARIES).items():
-        if ways := _working(name, library, problem, copies):
-            times = [timing.time_us for timing in timer.race(ways, 0.1)] if ways[1:] else [0]
-            found[name] = ways[times.index(min(times))]
+    for name, ways in _working(problem, copies, rounds).items():
+        times = [timing.time_us for timing in timer.race(ways, 0.1)] if ways[1:] else [0]
+        found[name] = ways[times.index(min(times))]
     return found
 
 
 def warm_up(problem: Problem, rounds: bool) -> None:
     """These build their kernels at a first call, and keep them on disk."""
     if rounds or problem.scaling == "block" or problem.weights == "int4":
-        copies = [samples.sample(problem, torch.device("cuda"))]
-        for name, library in (ROUNDING if rounds else LIBRARIES).items():
-            _working(name, library, problem, copies)
+        _working(problem, [samples.sample(problem, torch.device("cuda"))], rounds)
 
 
-def _working(name: str, library: Library, problem: Problem, copies: Sequence[Operands]) -> list[Contender]:
-    try:
-        ways = library(problem, copies)
-        for way in ways:
-            way(0)
-    except Exception as error:
-        print(f"{name} fails on {problem}: {error!r:.300}", file=sys.stderr)
-        return []
-    return ways
+def _working(problem: Problem, copies: Sequence[Operands], rounds: bool) -> dict[str, list[Contender]]:
+    """The ways of each library that has some, and runs them all."""
+    found = {}
+    for name, library in (ROUNDING if rounds else LIBRARIES).items():
+        try:
+            for way in (ways := library(problem, copies)):
+                way(0)
+        except Exception as error:
+            print(f"{name} fails on {problem}: {error!r:.300}", file=sys.stderr)
+        else:
+            found[name] = ways
+    return {name: ways for name, ways in found.items() if ways}
 
 
 @functools.cache

@@ -162,12 +162,12 @@ def estimate_us(problem: Problem, device: Device, candidate: Candidate) -> float
     else:  # a block that ends leaves its successor a cold pipeline
         main_loop += (math.ceil(waves / together) - 1) * (epilogue + tiling.cluster_reduction * _LOAD_LATENCY)
     power = step_energy * tiles * steps / device.sm_count / _SUSTAINED_CLOCK
-    cycles_per_us = 1e3 * device.clock_ghz
-    memory = problem.bytes_moved / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH) * cycles_per_us
+    cycles_per_us, bytes_per_us = 1e3 * device.clock_ghz, 1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH
+    memory = problem.bytes_moved / bytes_per_us * cycles_per_us
     total_us = LAUNCH_US + tiling.extra_us + (_slowest(main_loop, memory, power) + epilogue) / cycles_per_us
     if tiling.copies_rows:
         copied = problem.m * dtypes.bytes_of(problem.dtype, problem.k) * (1 + 1 / problem.top)
-        total_us += _SECOND_KERNEL_US + copied / (1e3 * card.bandwidth_gbs * _SUSTAINED_BANDWIDTH)
+        total_us += _SECOND_KERNEL_US + copied / bytes_per_us
     if splits == 1 or tiling.cluster_reduction:
         return total_us
     tile_bytes = 4 * min(tiling.m, problem.m) * tiling.n * (2 if problem.signature.gated else 1)

@@ -76,11 +76,8 @@ def test_it_is_right_at_ragged_sizes_and_with_each_split_of_k(keywords, name, tm
     kernel = emulator.build(FAMILY.source(chosen), tmp_path)
     for splits in (1, 1, 1, 1) if nominal.signature.grouped else (1, 1, 1, 2, 0):
         problem = ragged(nominal, rng)
-        problem = (
-            problem
-            if splits == 1
-            else problem.replace(m=problem.m // 2 + 1, k=384 if problem.weights else 300)
-        )
+        if splits != 1:
+            problem = problem.replace(m=problem.m // 2 + 1, k=384 if problem.weights else 300)
         operands = samples.sample(problem, torch.device("cpu"))
         run = emulator.bind(kernel, problem, Knobs(splits, rng.randint(1, 3), rng.randint(0, 1)), operands)
         assert Verifier(problem, operands).fault(run) is None, (problem, splits)

@@ -171,11 +171,10 @@ def test_extended_fusions_are_as_close_to_fp32_as_stock(kind, trains, sorts, fas
     monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 128)
     fastest(contest.FUSED)
     model = tiny_models.build(kind, torch.bfloat16, "cuda")
-    unpadded = {
-        "shape_padding": False
-    }  # on a busy card, Inductor may pad a GEMM's rows, and so hide what follows
+    # On a busy card, Inductor may pad a GEMM's rows, and so hide what follows it.
+    options = autogemm.options() | {"shape_padding": False}
     ours, stock, exact = (
-        step(torch.compile(model, options=autogemm.options() | unpadded)),
+        step(torch.compile(model, options=options)),
         step(model),
         step(model.float()),
     )
