@@ -105,10 +105,11 @@ def seconds(what: str, value: object) -> float:
     return value
 
 
-def batch_invariant() -> bool:
-    """Read at every call. `os.environ` takes a microsecond to miss a name, so its own dict is asked first."""
+def batch_invariant() -> str | None:
+    """The mode, if it is on. Every call asks, and `os.environ` takes a microsecond to miss a name."""
     is_set = b"AUTOGEMM_BATCH_INVARIANT" in os.environ._data  # type: ignore[attr-defined]
-    return is_set and _choice("AUTOGEMM_BATCH_INVARIANT", ("0", "1")) == "1"
+    mode = _choice("AUTOGEMM_BATCH_INVARIANT", ("0", "1", "split")) if is_set else None
+    return None if mode == "0" else mode
 
 
 def max_jobs() -> int:

@@ -104,7 +104,8 @@ def measure(result: Result, skew: float | None, rounds: bool, options: argparse.
     errors = {name: meter.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
     with locks.gpu(device.target()):
-        libraries = peers.strongest(problem.replace(batch_invariant=False), duplicates, timer, rounds)
+        usual = problem.replace(batch_invariant=False, k_pieces=0)
+        libraries = peers.strongest(usual, duplicates, timer, rounds)
         raced = timer.race([*contenders, *libraries.values()], options.seconds)
     timings = dict(zip([*functions, *libraries], raced, strict=True))
     peer = min(list(functions)[1:], key=lambda name: timings[name].time_us)

@@ -45,6 +45,7 @@ class Problem:
     along_k:    for grouped_mm, as the experts' gradient has it: the groups are runs of K, and each has
                 an output. The layout is crr.
     batch_invariant: as AUTOGEMM_BATCH_INVARIANT=1 poses every problem.
+    k_pieces:   with that, the pieces in which K may be summed, as AUTOGEMM_BATCH_INVARIANT=split poses them.
     low_rank:   adds a second product of this depth before the epilogue, as a LoRA adapter does.
 
     It is immutable, and each keyword is an attribute. Problems that mean the same are equal.
@@ -74,6 +75,7 @@ class Problem:
     along_k: bool = False
     batch_invariant: bool = False
     low_rank: int = 0
+    k_pieces: int = 0
     signature: Signature = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -83,7 +85,8 @@ class Problem:
         parts = () if parts == (n,) else parts
         alignment = given.pop("alignment")
         given |= {flag: bool(given[flag]) for flag in ("fast_accum", "along_k", "batch_invariant")}
-        given |= {name: _size(name, given[name]) if given[name] else 0 for name in ("top", "low_rank")}
+        counts = ("top", "low_rank", "k_pieces")
+        given |= {name: _size(name, given[name]) if given[name] else 0 for name in counts}
         given["norm_eps"] = self.norm_eps or 0
         signature = rules.spelled(b_count=len(parts) or 1, **given)
         vars(self).update(signature.keywords, signature=signature, m=m, n=n, k=k, batch=batch, parts=parts)
@@ -101,12 +104,13 @@ class Problem:
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
         """For a signature whose dtypes are all settled."""
-        return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
+        needed_k = k if signature.b.packing or signature.k_pieces else None
+        return cls._of(signature, n, batch, tuple(parts), needed_k).resized(m=m, k=k)
 
     @classmethod
     @lru_cache(1024)
     def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
-        """At any M, and at any K unless a weight's groups must divide it. fp4 needs an even one."""
+        """At any M, and at any K unless groups or pieces must divide it. fp4 needs an even one."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
         return cls(1, n, k or 2, batch=batch, parts=parts, **keywords)
 
@@ -197,7 +201,10 @@ class Problem:
 
     def in_mode(self) -> Problem:
         """As a call would pose it under the present settings."""
-        return self.replace(batch_invariant=True) if settings.batch_invariant() else self
+        if not (mode := settings.batch_invariant()):
+            return self
+        pieces = rules.usual_k_pieces(self.signature, sum(self.b_widths), self.k) if mode == "split" else 0
+        return self.replace(batch_invariant=True, k_pieces=pieces)
 
     def transposed(self) -> Problem:
         """The same matmul, read as out' = b' @ a'."""
@@ -231,6 +238,7 @@ class Problem:
             self.norm and f"{self.norm}_norm",
             f"low_rank={self.low_rank}" if self.low_rank else "",
             "invariant" if self.batch_invariant else "",
+            f"k_pieces={self.k_pieces}" if self.k_pieces else "",
             self.epilogue,
         ]
         return " ".join(filter(None, words))

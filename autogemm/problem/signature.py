@@ -120,6 +120,7 @@ class Signature:
     top: int = 0  # if grouped: each row of A makes this many of the output, whose indices choose their B
     along_k: bool = False  # if grouped: runs of K each have an output of their own, instead
     batch_invariant: bool = False  # K is summed in one order, whatever the kernel
+    k_pieces: int = 0  # if so: that order may add up so many pieces of K, each summed apart
     low_rank: int = 0  # the depth of two factors, whose product is added to `acc` as further steps along K
 
     @classmethod
@@ -175,8 +176,8 @@ class Signature:
 
     @cached_property
     def stored(self) -> dict[str, Any]:
-        """As a kernel's config holds it. A `low_rank` of 0 is left out, or stored digests would change."""
-        return {name: x for name, x in asdict(self).items() if x or name != "low_rank"}
+        """As a kernel's config holds it. Some are left out if 0, or stored digests would change."""
+        return {name: x for name, x in asdict(self).items() if x or name not in ("k_pieces", "low_rank")}
 
     @cached_property
     def expression(self) -> Epilogue:

@@ -20,6 +20,7 @@ from autogemm.workloads.reading import Reading, UnservedError, shown, unserved
 
 SIZES = ("m", "n", "k")
 TIMES = "[xX×*✕]"
+_COUNTS = ("batch", "top", "low_rank", "k_pieces")
 _STEPS = ("alpha", "beta", "bias", "activation")
 _BLAS = ("transa", "transb", "lda", "ldb", "ldc", "ldd")
 KNOWN = (*KEYWORDS, *_STEPS, *_BLAS, "activations", "shape", "q_dtype_w", "count", "varies")
@@ -98,7 +99,7 @@ def problem_of(given: dict[str, str], delimiter: str, reading: Reading, order: t
 def _keywords(given: dict[str, str], delimiter: str) -> dict[str, Any]:
     """Those of Problem's keywords that one cell gives by itself."""
     readers: dict[tuple[str, ...], Callable[[str, str], Any]] = {
-        (*SIZES, "batch", "top", "low_rank"): lambda name, cell: cells.whole_number(name, cell, delimiter),
+        (*SIZES, *_COUNTS): lambda name, cell: cells.whole_number(name, cell, delimiter),
         ("dtype", "b_dtype", "out_dtype"): lambda _, cell: calls.dtype_named(cell.removesuffix("_r")),
         ("op", "layout", "epilogue", "scaling", "norm"): lambda _, cell: cell.lower(),
         ("alignment", "parts"): lambda _, cell: tuple(map(int, re.findall("[0-9]{1,18}", cell))),

@@ -1,6 +1,10 @@
 """The persistent kernel's own C++, on a CPU, against float64."""
 
+import functools
+import itertools
 import random
+import tempfile
+from pathlib import Path
 
 import emulator
 import pytest
@@ -81,6 +85,26 @@ def test_it_is_right_at_ragged_sizes_and_with_each_split_of_k(keywords, name, tm
         operands = samples.sample(problem, torch.device("cpu"))
         run = emulator.bind(kernel, problem, Knobs(splits, rng.randint(1, 3), rng.randint(0, 1)), operands)
         assert Verifier(problem, operands).fault(run) is None, (problem, splits)
+
+
+@pytest.mark.parametrize("name", ["pingpong_64x32x128_1x1", "cooperative_128x80x64_2x1"])
+def test_a_fixed_split_adds_up_the_sums_of_its_pieces_in_order(name, tmp_path):
+    def product(problem, a, b):
+        chosen = next(each.kernel for each in FAMILY.offers(problem, HOPPER) if each.kernel.name == name)
+        operands = arrange(problem.signature, (a, b.T), [out := torch.empty(len(a), len(b))])
+        emulator.bind(build(chosen), problem, Knobs(), operands)()
+        return out
+
+    build = functools.cache(lambda x: emulator.build(FAMILY.source(x), Path(tempfile.mkdtemp(dir=tmp_path))))
+    whole = Problem(70, 72, 2200, out_dtype="fp32", batch_invariant=True)
+    a, b = (torch.randn(rows, whole.k, dtype=torch.bfloat16) for rows in (whole.m, whole.n))
+    pieces = [
+        product(whole.replace(k=end - start), a[:, start:end], b[:, start:end])
+        for start, end in itertools.pairwise((0, 512, 1536, whole.k))
+    ]
+    split = product(whole.replace(k_pieces=3), a, b)
+    assert torch.equal(split, sum(pieces))
+    assert_close(split, a.double() @ b.double().T)
 
 
 def test_a_matrix_among_the_inputs_may_lie_in_any_way(tmp_path):

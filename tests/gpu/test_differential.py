@@ -120,6 +120,8 @@ KINDS = {
     "rows-int8-gated": {"dtype": "int8", "op": "gated_linear", "epilogue": INT8_GATED},
     "rows-int8-grouped": {**GROUPS, "dtype": "int8", "epilogue": "acc * col0_fp32 * row1_fp32 + row2"},
     "rows-int8-routed-gated": {**GROUPS, "dtype": "int8", "top": 2, "epilogue": INT8_GATED},
+    "k-pieces": {"batch_invariant": True, "k_pieces": 2, "epilogue": "bias,gelu,residual"},
+    "k-pieces-int4-gated": {"batch_invariant": True, "k_pieces": 2, "weights": "int4", "op": "gated_linear"},
     "low-rank": {"low_rank": 16, "epilogue": "bias"},
     "low-rank-backward": {"low_rank": 136, "layout": "rrr", "dtype": "fp16", "epilogue": "residual"},
     "low-rank-repacked": {"low_rank": 5, "epilogue": "silu(acc) * full0, acc"},
@@ -179,6 +181,7 @@ def choose_problem(kind, rng):
         m, n = rng.randint(2000, 4000), rng.randint(1500, 3000)
     elif rng.random() < 0.25 and LARGE_SHARE:
         k = rng.randint(1000, 5000)
+    k += 512 * problem.k_pieces
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
     n += -n % (problem.expression.head or 1)
@@ -245,7 +248,8 @@ def test_kernels_agree_with_the_reference(kind, builds, record_property):
         verifier, pointers = Verifier(problem, operands), operands.addresses
         for kernel in kernels:
             splits = rng.choice((1, 1, 0, 0, 2, 3, 5, 8, 19))
-            for knobs in (Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2), Knobs()):
+            drawn = Knobs(splits, rng.choice((1, 2, 3, 8)), rng.randint(0, 1), seed % 2)
+            for knobs in (drawn, Knobs(), Knobs(problem.k_pieces)):
                 try:
                     launch = launchers.bind_binary(binaries[kernel], problem, knobs, operands.placement())
                 except UnsupportedError:

@@ -92,5 +92,11 @@ def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, shared_cach
     assert len(without) > 1
 
 
+@pytest.mark.parametrize("sort", ["fused", "gated", "quantized"])
+def test_so_it_has_where_k_is_split(sort, tmp_path, shared_cache):
+    one, other = in_processes(sort, tmp_path, shared_cache / "binaries", "split", "split")
+    assert len(one) == 1 and one == other
+
+
 if __name__ == "__main__":
     print(json.dumps(digests(sys.argv[1], int(sys.argv[2]))))

@@ -9,6 +9,7 @@ from compiling import LARGE, OURS, check, tensors
 
 import autogemm
 from autogemm import Problem, device, families
+from autogemm.cache import store
 from autogemm.cache.lookup import lookup
 from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
@@ -84,6 +85,47 @@ def test_hopper_offers_one_canonical_kernel_at_every_size_and_no_split():
     ]
     (first,), (second,) = ([x for x in each if x.is_canonical] for each in offers)
     assert first == second and {x.knobs.splits for x in offers[0]} == {1}
+
+
+@pytest.mark.parametrize(
+    ("problem", "pieces"),
+    [
+        (Problem(1, 256, 7168), 8),
+        (Problem(1, 256, 2600, weights="int8"), 5),
+        (Problem(8, 1280, 8192, layout="ccc", batch=3), 4),
+        (Problem(1, 4096, 4096), 0),
+        (Problem(1, 256, 2048), 0),
+        (Problem(1, 256, 7168, layout="crr"), 0),
+        (Problem(1, 256, 7168, dtype="e4m3"), 0),
+        (Problem(1, 256, 7168, op="grouped_mm", batch=8), 0),
+    ],
+    ids=str,
+)
+def test_the_split_mode_cuts_a_narrow_layers_k_alike_at_every_m(problem, pieces, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
+    for m in (8, 5000):
+        posed = problem.with_m(m).in_mode()
+        assert posed.k_pieces == pieces
+        offered = HopperFamily().offers(posed, device.REFERENCE["sm_90a"])
+        found = {(x.kernel.name.startswith("skinny"), x.knobs.splits) for x in offered}
+        assert found == {(True, pieces or 1), (False, 1)}
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
+    assert posed.in_mode() == problem.with_m(m).replace(batch_invariant=True)
+
+
+def test_a_kernel_of_one_mode_never_serves_a_layer_that_the_other_sums_otherwise(monkeypatch):
+    narrow, wide = (Problem(16, n, 4096, batch_invariant=True) for n in (256, 4096))
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
+    assert wide.in_mode() == wide
+    assert store.table("h100", narrow.in_mode()) is not store.table("h100", narrow)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"batch_invariant": False}, {"dtype": "int8"}, {"k_pieces": 9}, {"k": 2047}], ids=str
+)
+def test_pieces_that_no_kernel_could_sum_are_refused(keywords):
+    with pytest.raises(InputError, match="k_pieces"):
+        Problem(16, 256, **{"k": 8192, "batch_invariant": True, "k_pieces": 4} | keywords)
 
 
 def test_a_tables_pool_has_more_than_the_canonical_kernel():

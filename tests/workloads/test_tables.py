@@ -203,6 +203,7 @@ def test_what_the_record_mode_notes_reads_back_whole(empty_cache):
     problems = [
         Problem(8, 64, 128, weights="int4", group_size=-1, zero_points=True, norm="rms", norm_eps=1e-5),
         Problem(8, 64, 128, **groups, top=2, epilogue="silu(acc) * up", batch_invariant=True),
+        Problem(8, 64, 4096, batch_invariant=True, k_pieces=4),
         Problem(8, 64, 128, **groups, along_k=True, layout="crr"),
         Problem(8, 64, 128, **groups, dtype="e4m3", scaling="block"),
     ]

@@ -27,7 +27,8 @@ def _operation(problem: Problem) -> str:
     grouping = f"top={problem.top}" if problem.top else "along_k" * problem.along_k
     norm = problem.norm and f"{problem.norm}_norm {problem.norm_eps!r}"
     low_rank = f"low_rank={problem.low_rank}" if problem.low_rank else ""
-    return " ".join(filter(None, (problem.op, grouping, norm, low_rank)))
+    pieces = f"k_pieces={problem.k_pieces}" if problem.k_pieces else ""  # which gives other bits
+    return " ".join(filter(None, (problem.op, grouping, norm, low_rank, pieces)))
 
 
 def _order(result: Result) -> tuple[object, ...]:

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from autogemm.device import Device
 from autogemm.families.hopper.persistent import FAN_IN
@@ -33,6 +34,8 @@ class Skinny:
     teams: int  # which take turns along K
     stages: int = 1
     residents: int = 1  # thread blocks that fit an SM
+
+    copies_rows: ClassVar[bool] = False
 
     @classmethod
     def legal(cls, gemm: Specialization, shared_memory: int) -> list[Skinny]:

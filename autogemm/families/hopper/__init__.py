@@ -4,20 +4,20 @@
 take turns (ping-pong). In its swapped form the weights take wgmma's 64-row side, as quantized weights always
 do, since that side can come from registers. Its knob `splits` cuts every tile along K, or with Stream-K those
 that the full waves leave over. Grouped and batch-invariant kernels have neither. `skinny` is for small M, and
-a cluster splits its K. A routed GEMM sorts its indices in a first kernel. It gathers A with `cp.async`, or
-where many tiles would each gather the same rows, copies them once. An operand that TMA cannot read is first
-repacked into the workspace.
+a cluster splits its K. Under batch invariance both sum the same `k_pieces`. A routed GEMM sorts its indices
+in a first kernel. It gathers A with `cp.async`, or where many tiles would each gather the same rows, copies
+them once. An operand that TMA cannot read is first repacked into the workspace.
 
 A kernel is put together from C++ types in templates/include/autogemm/. Start at hopper/persistent.cuh or
 hopper/skinny.cuh. Those in common/ need no Hopper instruction.
 
 rows       which B a row meets, and where its output goes: SameRows, GroupedRows, RoutedRows, CopiedRows
 scheduler  which tile and share of K a block takes: TileScheduler, SplitKScheduler, RowGroupScheduler,
-           DepthGroupScheduler, GridScheduler
+           DepthGroupScheduler, GridScheduler, PieceScheduler
 loader     what fills a stage: TmaLoader, GatherLoader, BlockScaleLoader, NormLoader, DepthGroupLoader,
            LowRankLoader
 team       how consumers share tiles: Cooperative, PingPong
-main loop  how the MMAs sum over K: DirectLoop, and PromotingLoop for fp8 and for int4 by 8 bits
+main loop  how the MMAs sum over K: DirectLoop, PiecewiseLoop, and PromotingLoop for fp8 and int4 by 8 bits
 epilogue   how outputs are stored: TileEpilogue, SwappedEpilogue, ClusterEpilogue. Each applies the user's
            expression through `EpilogueArguments::apply`. Only the first takes heads, sums or unlike
            outputs, and the last takes no more than two. Sums end in a second launch. The first reads
@@ -78,12 +78,11 @@ class HopperFamily(Family):
         gemm = Specialization.of(problem.signature)
         seen = problem.transposed() if gemm.transposed else problem
         if problem.batch_invariant:
-            yield Candidate(_canonical(gemm), Knobs.of(canonical=1), is_canonical=True)
+            yield _canonical(gemm)
         for config, kernel, tiling in _kernels(gemm):
             if not seen.parts or all(width % config.tile(gemm)[1] == 0 for width in seen.parts[:-1]):
                 for knobs, variants in config.knobs(gemm, seen, device):
-                    if knobs.splits == 1 or not problem.batch_invariant:
-                        yield Candidate(kernel, knobs, tiling, variants)
+                    yield Candidate(kernel, knobs, tiling, variants)
 
     def source(self, kernel: Kernel) -> Source:
         template, gemm = kernel.config["template"], msgspec.convert(kernel.config["gemm"], Specialization)
@@ -113,13 +112,14 @@ def _kernels(gemm: Specialization) -> list[tuple[TileConfig, Kernel, Tiling]]:
     ]
 
 
-def _canonical(gemm: Specialization) -> Kernel:
+def _canonical(gemm: Specialization) -> Candidate:
     """A persistent one, unless its epilogues cannot store this."""
 
     def rank(config: TileConfig) -> tuple[bool, int]:
         return isinstance(config, Skinny), sum(abs(side - 64) for side in config.tile(gemm))
 
-    return min(_kernels(gemm), key=lambda each: rank(each[0]))[1]
+    config, kernel, _ = min(_kernels(gemm), key=lambda each: rank(each[0]))
+    return Candidate(kernel, Knobs.of(splits=config.invariant_splits(gemm), canonical=1), is_canonical=True)
 
 
 def _kernel(template: str, config: TileConfig, gemm: Specialization) -> Kernel:

@@ -99,6 +99,11 @@ class Persistent:
         return 1 if self.pingpong else self.consumers
 
     @property
+    def turn_takers(self) -> int:
+        """Of a promoting loop."""
+        return self.consumers
+
+    @property
     def _parts(self) -> int:
         """A consumer's accumulators."""
         return self._sides[0] // MMA_ROWS // self.warpgroups
@@ -106,7 +111,8 @@ class Persistent:
     def _fits_registers(self, gemm: Specialization) -> bool:
         """ptxas wants each MMA to fit a thread's share at launch too, before the producer gives any up."""
         each = self._sides[1] // 2
-        sums = (self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
+        sets = 2 if gemm.signature.k_pieces else 1
+        sums = (sets * self._parts + gemm.promotes + gemm.block_scaled * self.swapped / 2) * each
         decoding = gemm.decoding_registers(self._parts)
         fits_at_launch = each + 26 + 4 * gemm.is_packed <= 512 // (self.consumers + 1)
         return (
@@ -148,6 +154,10 @@ class Persistent:
 
     def may_split(self, gemm: Specialization) -> bool:
         return not (gemm.signature.grouped or gemm.signature.batch_invariant)
+
+    def invariant_splits(self, gemm: Specialization) -> int:
+        """Its main loop takes any pieces in turn."""
+        return 1
 
     def tile(self, gemm: Specialization) -> tuple[int, int]:
         return self.rows, self.width // gemm.products

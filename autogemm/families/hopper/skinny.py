@@ -36,6 +36,8 @@ class Skinny:
     swapped: ClassVar[bool] = True
     cluster: ClassVar[tuple[int, int]] = (1, 1)  # its blocks share no loads
     gathering_warps: ClassVar[int] = 1
+    copies_rows: ClassVar[bool] = False
+    turn_takers: ClassVar[int] = 1  # of a promoting loop
 
     @classmethod
     @functools.cache
@@ -83,6 +85,9 @@ class Skinny:
             and not (gemm.block_scaled and SCALE_BLOCK % self.width)
         )
 
+    def invariant_splits(self, gemm: Specialization) -> int:
+        return gemm.signature.k_pieces or 1
+
     def tile(self, gemm: Specialization) -> tuple[int, int]:
         return self.rows, self.width
 
@@ -108,6 +113,9 @@ class Skinny:
     def knobs(
         self, gemm: Specialization, problem: Problem, device: Device
     ) -> Iterator[tuple[Knobs, tuple[Knobs, ...]]]:
+        if problem.batch_invariant:
+            yield Knobs(self.invariant_splits(gemm)), ()
+            return
         down = math.ceil(problem.m / self.rows)
         down = max(down, problem.busy_groups) if gemm.groups_rows else down * problem.batch
         tiles = down * math.ceil(problem.n / self.width)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autogemm import patching
+from autogemm import patching, settings
 from autogemm.imports import when_imported
 from autogemm.inductor import tuning
 from autogemm.integrations.vllm import foresight
@@ -28,7 +28,7 @@ def begin(config: Any, is_invariant: bool) -> None:
         min(captured, config.scheduler_config.max_num_batched_tokens), is_invariant
     )
     if is_invariant:  # for the whole process, as vLLM's own mode is
-        os.environ["AUTOGEMM_BATCH_INVARIANT"] = "1"
+        os.environ["AUTOGEMM_BATCH_INVARIANT"] = settings.batch_invariant() or "1"
     tuning.expect()
     _watch_workers()
 
