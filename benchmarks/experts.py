@@ -15,8 +15,8 @@ from torch import Tensor
 
 import autogemm
 from autogemm import Problem, device
-from autogemm.cache import locks
 from autogemm.tuning import samples
+from autogemm.tuning.awaited import holding_the_gpu
 from autogemm.tuning.timer import Timer
 
 MODELS = {  # experts, top, hidden and inner sizes
@@ -84,7 +84,7 @@ def measure(model: str, step: str, peaks: dict[str, float], is_timed: bool) -> I
         size = 3 * hidden * inner * passes
         least = max(2 * busy * size / peaks["gbps"] / 1e3, 2 * tokens * top * size / peaks["tflops"] / 1e6)
         timer = Timer(device.target(), 1 << 40, 0, least_copies=ROUTINGS)
-        with locks.gpu(device.target()):
+        with holding_the_gpu(device.target()):
             timings = timer.race([lambda i, f=f, r=routings: f(r[i], weights) for f in calls.values()], 0.2)
         yield {"roofline": least, **{name: x.time_us for name, x in zip(calls, timings, strict=True)}}
 
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
     parser.add_argument("--prebuild", action="store_true", help="only compile and tune")
     options = parser.parse_args()
-    with locks.gpu(device.target()):
+    with holding_the_gpu(device.target()):
         peaks = ceilings()
     print("{}: {gbps:.0f} GB/s, {tflops:.0f} TFLOP/s\n".format(device.target().name, **peaks))
     print("| Model | Step | Routing | µs | Over torch | Roofline | Over our bf16 |\n" + "|---" * 7 + "|")

@@ -18,7 +18,6 @@ from torch import Tensor
 
 import autogemm
 from autogemm import device
-from autogemm.cache import locks
 
 SHAPES = ["8192x128256x4096", "6144x151936x2048", "32768x128256x4096", "2048x128256x4096", "12288x50257x768"]
 ROUNDS = 15
@@ -95,7 +94,7 @@ def measure(shape: str, is_frozen: bool, where: torch.device) -> dict[str, tuple
         except torch.OutOfMemoryError:
             continue
     del expected
-    with locks.gpu(device.target() if where.type == "cuda" else device.CPU):
+    with holding_the_gpu(device.target() if where.type == "cuda" else device.CPU):
         rounds = [{name: sample(step, where) for name, step in steps.items()} for _ in range(ROUNDS)]
     return {
         name: (*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)), errors[name])

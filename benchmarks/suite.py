@@ -25,10 +25,10 @@ from torch._inductor.runtime.cache_dir_utils import triton_cache_dir
 
 import autogemm
 from autogemm import Problem, device, dtypes
-from autogemm.cache import locks
 from autogemm.cache.results import Result
 from autogemm.problem.span import Span
 from autogemm.tuning import api, samples
+from autogemm.tuning.awaited import holding_the_gpu
 from autogemm.tuning.timer import Timer
 
 PEERS = {"compile": None, "max-autotune": "max-autotune-no-cudagraphs"}  # the timer adds the graphs
@@ -103,7 +103,7 @@ def measure(result: Result, skew: float | None, rounds: bool, options: argparse.
     meter = ErrorMeter(problem, operands)
     errors = {name: meter.relative_error(function(*copies[0])) for name, function in functions.items()}
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in functions.values()]
-    with locks.gpu(device.target()):
+    with holding_the_gpu(device.target()):
         usual = problem.replace(batch_invariant=False, k_pieces=0)
         libraries = peers.strongest(usual, duplicates, timer, rounds)
         raced = timer.race([*contenders, *libraries.values()], options.seconds)
@@ -162,7 +162,7 @@ def main() -> None:
             peers.warm_up(problem, ROUNDS in label)
         return
 
-    with locks.gpu(device.target()):
+    with holding_the_gpu(device.target()):
         peaks = ceilings()
     report = {"gpu": device.target().name, "torch": torch.__version__, "effort": options.effort, **peaks}
     print("{gpu}, torch {torch}, effort {effort}: {gbps:.0f} GB/s, {tflops:.0f} TFLOP/s\n".format(**report))

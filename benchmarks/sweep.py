@@ -23,10 +23,11 @@ import torch.nn.functional as F
 
 import autogemm
 from autogemm import Problem, device
-from autogemm.cache import bundle, locks, store
+from autogemm.cache import bundle, store
 from autogemm.problem.span import Span
 from autogemm.runtime.dispatch import Gemm
 from autogemm.tuning import api
+from autogemm.tuning.awaited import holding_the_gpu
 from autogemm.tuning.timer import Timer
 
 LAYERS = {  # N and K
@@ -95,7 +96,7 @@ def gains(timer: Timer, copies: list[Any], theirs: Layer, routes: list[Layer], s
     for route in routes:
         torch.testing.assert_close(route(*copies[0]), theirs(*copies[0]), rtol=0.03, atol=0.05)
     contenders = [functools.partial(lambda f, copy: f(*copies[copy]), f) for f in (theirs, *routes)]
-    with locks.gpu(device.target()):
+    with holding_the_gpu(device.target()):
         baseline, *others = timer.race(contenders, seconds)
     return [baseline.time_us / timing.time_us for timing in others]
 
