@@ -18,6 +18,7 @@ from torch import Tensor
 
 import autogemm
 from autogemm import device
+from autogemm.tuning.awaited import holding_the_gpu
 
 SHAPES = ["8192x128256x4096", "6144x151936x2048", "32768x128256x4096", "2048x128256x4096", "12288x50257x768"]
 ROUNDS = 15
