@@ -45,7 +45,7 @@ class Problem:
     along_k:    for grouped_mm, as the experts' gradient has it: the groups are runs of K, and each has
                 an output. The layout is crr.
     batch_invariant: as AUTOGEMM_BATCH_INVARIANT=1 poses every problem.
-    k_pieces:   with that, the pieces in which K may be summed, as AUTOGEMM_BATCH_INVARIANT=split poses them.
+    k_pieces:   with that, how many pieces of K a family may sum apart, as the mode `split` allows.
     low_rank:   adds a second product of this depth before the epilogue, as a LoRA adapter does.
 
     It is immutable, and each keyword is an attribute. Problems that mean the same are equal.
@@ -104,13 +104,12 @@ class Problem:
         cls, signature: Signature, m: int, n: int, k: int, batch: int, parts: Sequence[int] = ()
     ) -> Problem:
         """For a signature whose dtypes are all settled."""
-        needed_k = k if signature.b.packing or signature.k_pieces else None
-        return cls._of(signature, n, batch, tuple(parts), needed_k).resized(m=m, k=k)
+        return cls._of(signature, n, batch, tuple(parts), signature.b.packing and k).resized(m=m, k=k)
 
     @classmethod
     @lru_cache(1024)
     def _of(cls, signature: Signature, n: int, batch: int, parts: tuple[int, ...], k: int | None) -> Problem:
-        """At any M, and at any K unless groups or pieces must divide it. fp4 needs an even one."""
+        """At any M, and at any K unless a weight's groups must divide it. fp4 needs an even one."""
         keywords = {name: value for name, value in signature.keywords.items() if name in KEYWORDS}
         return cls(1, n, k or 2, batch=batch, parts=parts, **keywords)
 

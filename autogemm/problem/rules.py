@@ -17,7 +17,7 @@ from autogemm.settings import one_of
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
 MAX_PARTS, MAX_LOW_RANK = 3, 256
 
-_MOST_K_PIECES, _LEAST_PIECE = 8, 512
+_MOST_K_PIECES = 8
 _INPUTS_BESIDE_FOUR_SCALES = 4  # they share an array of autogemm_call
 _ALIGNMENTS = (STRIDED, 1, 2, 4, 8, ALIGNED)
 _DTYPES = {
@@ -101,8 +101,8 @@ def check(signature: Signature) -> None:
         is_plain = signature.op == "matmul" and signature.b_count == 1 and not _of_a_layer(signature)
         if not is_plain or layout not in ("rcr", "rrr") or signature.low_rank > MAX_LOW_RANK:
             raise InputError(f"low_rank is up to {MAX_LOW_RANK}, for a matmul by one plain B, in rcr or rrr")
-    if signature.k_pieces and not (signature.batch_invariant and _can_cut_k(signature)):
-        raise InputError("k_pieces belongs to batch_invariant, with 16 bits and no groups")
+    if signature.k_pieces > _MOST_K_PIECES * signature.batch_invariant:
+        raise InputError(f"k_pieces belongs to batch_invariant, and is up to {_MOST_K_PIECES}")
     if signature.expression.needs_one_matrix and (layout[2] != "r" or signature.grouped):
         raise InputError("an epilogue with sums, heads or fp32() takes a row-major output, and no groups")
     if what := _of_a_layer(signature):
@@ -121,8 +121,6 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
         raise InputError("an epilogue with sums, heads or fp32() takes no batch, and one with sums no parts")
     if (head := signature.expression.head) and any(width % head for width in parts or (n,)):
         raise InputError(f"the epilogue's heads have {head} columns, which must divide n and each part")
-    if signature.k_pieces > min(_MOST_K_PIECES, k // _LEAST_PIECE):
-        raise InputError(f"k_pieces is up to {_MOST_K_PIECES}, and each takes {_LEAST_PIECE} of K or more")
     if k % dtypes.values_in(signature.a.dtype):
         raise InputError(f"{signature.a.dtype} has two values in a byte, so K must be even, not {k}")
     if parts and (signature.op != "matmul" or layout[2] != "r" or len(parts) > MAX_PARTS or sum(parts) != n):
@@ -138,15 +136,13 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
 
 
 def usual_k_pieces(signature: Signature, n: int, k: int) -> int:
-    """As many as a narrow layer needs to fill a card with few rows. With a row-major B, K may be tokens."""
-    if k <= 2048 or signature.b.order == "r" or not _can_cut_k(signature):
+    """As many as a narrow layer needs to fill a card with few rows. With a row-major B, K may be tokens.
+
+    Packed weights come in wide tiles, and so need pieces sooner.
+    """
+    if k <= 2048 or signature.b.order == "r" or not signature.suits_k_pieces:
         return 0
-    return min(_MOST_K_PIECES if n <= 512 else 4 if n <= 2048 else 0, k // _LEAST_PIECE)
-
-
-def _can_cut_k(signature: Signature) -> bool:
-    """Groups fill a card by themselves, and fp8 has no registers left for the pieces' sums."""
-    return signature.a.dtype in dtypes.HALF and not signature.grouped
+    return 4 if n <= 1536 else 2 if n <= 4096 and signature.b.packing else 0
 
 
 def bad_alignment(alignment: object) -> InputError:

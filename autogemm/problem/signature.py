@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from autogemm import dtypes
 from autogemm.epilogue import ACC, UP, Epilogue, Expr, Input, parse
 from autogemm.epilogue.expression import SUMS
 from autogemm.problem.formats import ACTIVATION_FORMATS, RECORD_DEPTH, SLAB_ROWS, Packing
@@ -202,6 +203,11 @@ class Signature:
         if self.grouped:
             return "grouped_mm"
         return "gated_linear" if self.gated else "scaled_mm" if self.scaling else "matmul"
+
+    @property
+    def suits_k_pieces(self) -> bool:
+        """Groups fill a card by themselves, and fp8 leaves no registers for a second sum."""
+        return self.a.dtype in dtypes.HALF and not self.grouped
 
     @property
     def operands(self) -> tuple[Operand, Operand, Operand]:

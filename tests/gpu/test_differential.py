@@ -181,7 +181,7 @@ def choose_problem(kind, rng):
         m, n = rng.randint(2000, 4000), rng.randint(1500, 3000)
     elif rng.random() < 0.25 and LARGE_SHARE:
         k = rng.randint(1000, 5000)
-    k += 512 * problem.k_pieces
+    k += 512 * bool(problem.k_pieces)
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
     n += -n % (problem.expression.head or 1)

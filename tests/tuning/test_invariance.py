@@ -9,7 +9,6 @@ from compiling import LARGE, OURS, check, tensors
 
 import autogemm
 from autogemm import Problem, device, families
-from autogemm.cache import store
 from autogemm.cache.lookup import lookup
 from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
@@ -90,8 +89,8 @@ def test_hopper_offers_one_canonical_kernel_at_every_size_and_no_split():
 @pytest.mark.parametrize(
     ("problem", "pieces"),
     [
-        (Problem(1, 256, 7168), 8),
-        (Problem(1, 256, 2600, weights="int8"), 5),
+        (Problem(1, 256, 7168), 4),
+        (Problem(1, 4096, 2600, weights="int8"), 2),
         (Problem(8, 1280, 8192, layout="ccc", batch=3), 4),
         (Problem(1, 4096, 4096), 0),
         (Problem(1, 256, 2048), 0),
@@ -113,19 +112,25 @@ def test_the_split_mode_cuts_a_narrow_layers_k_alike_at_every_m(problem, pieces,
     assert posed.in_mode() == problem.with_m(m).replace(batch_invariant=True)
 
 
-def test_a_kernel_of_one_mode_never_serves_a_layer_that_the_other_sums_otherwise(monkeypatch):
-    narrow, wide = (Problem(16, n, 4096, batch_invariant=True) for n in (256, 4096))
+def test_a_kernel_serves_only_the_mode_that_sums_as_it_does(monkeypatch, launches):
+    monkeypatch.setattr("autogemm.problem.rules.usual_k_pieces", lambda _, n, k: 4 * (n < 12))
     monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
-    assert wide.in_mode() == wide
-    assert store.table("h100", narrow.in_mode()) is not store.table("h100", narrow)
+    x, wide = tensors((9, 40), (12, 40))
+    assert torch.equal(autogemm.linear(x, wide)[:, :8], autogemm.linear(x, wide[:8]))
+    monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
+    autogemm.linear(x[:2], wide[:8])
+    assert [each.k_pieces for each in launches] == [0, 4, 4]
+
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "1")
+    autogemm.linear(x[:2], wide)
+    with pytest.raises(NotTunedError, match="has no tuned kernel"):
+        autogemm.linear(x[:2], wide[:8])
 
 
-@pytest.mark.parametrize(
-    "keywords", [{"batch_invariant": False}, {"dtype": "int8"}, {"k_pieces": 9}, {"k": 2047}], ids=str
-)
+@pytest.mark.parametrize("keywords", [{"k_pieces": 4}, {"batch_invariant": True, "k_pieces": 9}], ids=str)
 def test_pieces_that_no_kernel_could_sum_are_refused(keywords):
     with pytest.raises(InputError, match="k_pieces"):
-        Problem(16, 256, **{"k": 8192, "batch_invariant": True, "k_pieces": 4} | keywords)
+        Problem(16, 256, 8192, **keywords)
 
 
 def test_a_tables_pool_has_more_than_the_canonical_kernel():

@@ -33,7 +33,7 @@ class Specialization:
             replace(operand, alignment=ALIGNED, order=operand.order if reads_any_order else k_major)
             for operand, k_major in zip((seen.a, seen.b, seen.out), "rcr", strict=True)
         )
-        return cls(replace(seen, a=a, b=b, out=out), transposed)
+        return cls(replace(seen, a=a, b=b, out=out, k_pieces=seen.k_pieces * seen.suits_k_pieces), transposed)
 
     @cached_property
     def stored(self) -> dict[str, object]:
