@@ -11,7 +11,8 @@ from autogemm.errors import CacheError, InputError
 
 EFFORTS = ("quick", "default", "full")
 BRIEF = "brief"  # the effort of a server's start, where the user has set none
-DEPTHS = (BRIEF, *EFFORTS)
+LIKELY = "likely"  # what `default` does for a slow family beside a fast one: it leaves out the long shots
+DEPTHS = (BRIEF, "quick", LIKELY, "default", "full")
 MODES = ("tune", "frozen", "record", "strict")
 LOG_LEVELS = ("debug", "info", "warning", "error")
 

@@ -167,10 +167,11 @@ class Result:
         """Whether it is known if a kernel beats torch. An unfinished search may yet find a faster one."""
         return self.is_finished or bool(self.kernels)
 
-    def covers(self, families: Collection[str], effort: str) -> bool:
-        """Whether a search of `families` at `effort` would add nothing."""
-        enough = DEPTHS[DEPTHS.index(effort) :]
-        return self.measured and all(self.searched.get(family) in enough for family in families)
+    def covers(self, depths: Mapping[str, str]) -> bool:
+        """Whether a search of each family to its depth would add nothing."""
+        return self.measured and all(
+            self.searched.get(family) in DEPTHS[DEPTHS.index(depth) :] for family, depth in depths.items()
+        )
 
     def changed_tools(self, toolchain: Mapping[str, str | None]) -> set[str]:
         """A tool that has only gone missing takes nothing from a result."""

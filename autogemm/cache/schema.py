@@ -43,7 +43,7 @@ class _Result(Struct):
     arch: str
     finalists: list[_Trial]
     trials: list[_Trial]
-    searched: dict[str, Literal["brief", "quick", "default", "full"]]
+    searched: dict[str, Literal["brief", "quick", "likely", "default", "full"]]
     toolchain: dict[str, str | None]
     earlier: list["_Result"]
     varies: Size | None = None

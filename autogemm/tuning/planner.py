@@ -94,7 +94,7 @@ class Planner:
         return dict(zip(problems, chosen, strict=True))
 
     def _pool(self, problems: Sequence[Problem], effort: Effort) -> list[list[Candidate]]:
-        cells, kernels = [self._estimates(problem) for problem in problems], set()
+        cells, kernels = [self._contenders(problem, effort) for problem in problems], set()
         families = {name: self._families[name] for cell in cells for name in cell}
         for name, family in families.items():
             count, is_free = (
@@ -114,12 +114,20 @@ class Planner:
         return [_entrants(cell, effort) for cell in among(wanted)]
 
     def _shortlist(self, problem: Problem, effort: Effort) -> list[Candidate]:
-        estimates = self._estimates(problem)
+        estimates = self._contenders(problem, effort)
         best_us = min((us for family in estimates.values() for us in family.values() if us), default=0)
         chosen: list[Candidate] = []
         for name, family in estimates.items():
             chosen += shortlist(family, best_us, effort, self._families[name].builds_slowly, self._is_built)
         return sorted(chosen, key=lambda candidate: estimates[candidate.kernel.family][candidate])
+
+    def _contenders(self, problem: Problem, effort: Effort) -> dict[str, dict[Candidate, float]]:
+        """The estimates by family, without long shots if a family that builds fast has kernels to offer."""
+        estimates = self._estimates(problem)
+        slow = {name for name in estimates if self._families[name].builds_slowly}
+        if effort.takes_long_shots or not any(any(estimates[x].values()) for x in estimates.keys() - slow):
+            return estimates
+        return estimates | {x: {c: us for c, us in estimates[x].items() if not c.is_long_shot} for x in slow}
 
     def _estimate(self, problem: Problem) -> dict[str, dict[Candidate, float]]:
         """A family whose tools are missing is left out, with a warning."""

@@ -21,6 +21,7 @@ class Effort:
     refined: int = 4  # how many of the fastest have their run-time variants tried
     finalists: int = 6
     spares_builds: bool = True  # of a slow family, where built kernels rank nearly as well
+    takes_long_shots: bool = False
     race_seconds: float = 0.25
     pool: int = 24  # kernels of a fast family, for a whole table
     entrants: int = 10  # of those, in each cell: a trial takes milliseconds
@@ -51,6 +52,7 @@ PRESETS = {
         refined=8,
         finalists=10,
         spares_builds=False,
+        takes_long_shots=True,
         pool=80,
         entrants=24,
         cuts=3,

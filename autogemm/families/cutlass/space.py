@@ -1,5 +1,6 @@
 """The kernels that can serve a problem, and the run-time knobs that are worth trying with each."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from autogemm.problem.signature import ALIGNED
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
+_FEW_ROWS, _MIDDLING_ROWS = 128, 1024
 _SPLITS = (2, 3, 4, 6, 8, 16)
 
 Option = tuple[Spec, Kernel, Tiling]
@@ -144,8 +146,10 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
     spec, kernel, tiling = option
     if spec.is_3x and not _fits(problem, spec):
         return
+    is_long_shot = device.arch == "sm_90a" and not _has_won_on_hopper(problem, spec)
+    candidate = functools.partial(Candidate, kernel, tiling=tiling, is_long_shot=is_long_shot)
     if spec.is_grouped:  # its scheduler has no swizzle
-        yield Candidate(kernel, Knobs(), tiling, (Knobs(raster=1),))
+        yield candidate(Knobs(), variants=(Knobs(raster=1),))
         return
     down, across = math.ceil(problem.m / tiling.m), math.ceil(problem.n / tiling.n)
     tiles = down * across * problem.batch
@@ -160,7 +164,18 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
     for count in splits:
         knobs = Knobs(count, 1, raster)
         variants = _orders(knobs, min(down, across)) if has_order and tiles > device.sm_count else ()
-        yield Candidate(kernel, knobs, tiling, variants)
+        yield candidate(knobs, variants=variants)
+
+
+def _has_won_on_hopper(problem: Problem, spec: Spec) -> bool:
+    """Whether its sort has beaten the hopper family's kernels. docs/performance.md has the survey."""
+    is_plain_or_pingpong = (
+        spec.is_3x and not spec.is_grouped and SCHEDULES[spec.schedule].label != "cooperative"
+    )
+    reads_a_matrix = any(each.kind == "full" for each in problem.expression.inputs)
+    is_unusual = problem.batch > 1 or problem.dtype == "int8" or reads_a_matrix
+    has_many_rows = problem.m > _FEW_ROWS and (is_unusual or problem.m <= _MIDDLING_ROWS)
+    return is_plain_or_pingpong and has_many_rows and problem.dtype not in dtypes.FP8
 
 
 def _fits(problem: Problem, spec: Spec) -> bool:

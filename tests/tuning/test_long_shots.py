@@ -1,0 +1,61 @@
+"""Which of CUTLASS's kernels a search builds. Nothing is compiled."""
+
+from concurrent.futures import Future
+
+import pytest
+
+from autogemm import Problem, families
+from autogemm.cache import store
+from autogemm.cache.results import TORCH, Result, Trial
+from autogemm.compiler.builder import Builder
+from autogemm.device import REFERENCE
+from autogemm.families.cutlass.spec import Spec
+from autogemm.problem.span import Span
+from autogemm.tuning.goal import Goal
+from autogemm.tuning.planner import Planner
+from autogemm.tuning.shortlist import PRESETS
+
+LARGE, DECODING, MIDDLING = (Problem(m, 4096, 4096) for m in (4096, 16, 256))
+
+
+class Idle(Builder):
+    def submit(self, sources):
+        return [Future() for _ in sources]
+
+
+def built(cells, effort="default", names="hopper,cutlass", arch="sm_90a"):
+    planner = Planner(REFERENCE[arch], families.select(names), Idle(REFERENCE[arch]))
+    (plan,) = planner.plan([[Span.exactly(cells)] if isinstance(cells, Problem) else cells], PRESETS[effort])
+    return [Spec.from_config(kernel.config) for kernel in plan.builds if kernel.family == "cutlass"]
+
+
+@pytest.mark.parametrize(
+    "cells", [LARGE, DECODING, Problem(256, 4096, 4096, dtype="e4m3"), Span(LARGE, "m", 1, 128).cells()]
+)
+def test_the_default_effort_builds_none_where_ours_have_always_won(cells):
+    assert not built(cells)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [MIDDLING, LARGE.replace(epilogue="residual"), Problem(4096, 4096, 4096, dtype="int8")],
+    ids=str,
+)
+def test_elsewhere_it_builds_only_the_sorts_that_have_won(problem):
+    specs = built(problem)
+    assert specs and not any(spec.stream_k or "cooperative" in spec.name for spec in specs)
+
+
+@pytest.mark.parametrize(
+    "how", [{"effort": "full"}, {"names": "cutlass"}, {"names": "triton,cutlass", "arch": "sm_100a"}], ids=str
+)
+def test_long_shots_are_built_at_full_effort_alone_or_on_another_gpu(how):
+    assert built(LARGE, **how)
+
+
+def test_a_search_that_left_them_out_does_not_stand_for_one_of_cutlass_alone(empty_cache):
+    gpu, span = REFERENCE["sm_90a"], Span.exactly(LARGE)
+    both, alone = (Goal(gpu, families.select(x), "default", {}) for x in ("hopper,cutlass", "cutlass"))
+    finalists = (Trial(TORCH, time_us=1.0),)
+    store.save(gpu.model, Result(LARGE, gpu.name, gpu.arch, finalists, searched=both.searched({})))
+    assert (both.undone(span), alone.undone(span)) == ([], [span])
