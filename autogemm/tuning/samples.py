@@ -93,7 +93,8 @@ def sample(problem: Problem, where: torch.device, seed: int = 0) -> Operands:
         if slot.is_sum:
             return poisoned((1, rows, cols), dtype, "r", dtypes.size(dtype), where)
         if slot.role == "out" or slot.kind in ("full", "head"):
-            alignment = max(signature.out.alignment, dtypes.size(dtype))
+            elements = max(1, signature.out.alignment // dtypes.size(signature.out.dtype))
+            alignment = min(ALIGNED, max(signature.out.alignment, elements * dtypes.size(dtype)))
             matrix = poisoned((matrices, rows, cols), dtype, order, alignment, where)
             return matrix if slot.role == "out" else filled(matrix, 1)
         shape = (

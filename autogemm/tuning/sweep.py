@@ -1,7 +1,8 @@
 """Adds the ranges of a span to its table, a cell at a time. An exact size is a cell and a range of one.
 
 A kernel's time is a staircase, which rises at the edge of a tile and at the end of a wave. So a kernel gets
-a range only if it holds its own at both ends and just past each step between them, and leads on average.
+a range only if it holds its own at both ends, just past each step between them and at the quartiles of a wide
+one, and leads on average.
 """
 
 import bisect
@@ -18,6 +19,7 @@ from autogemm.cache.results import WRONG_TORCH, Probe, Result, Trial
 from autogemm.kernel import Candidate, Kernel
 from autogemm.log import logger
 from autogemm.problem.span import Ends, Span
+from autogemm.settings import BRIEF
 from autogemm.tuning.cost import waves
 from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Plan
@@ -30,6 +32,7 @@ _TIE = 0.005
 _WORTH_A_CUT = 0.035  # a gain at one size
 _FAR = 1.2  # torch's time with the fewest rows over a kernel's with the most: no step can close this
 _FINEST = 8
+_LEAST_WITH_DIPS = 48  # sizes of a range
 _RIVALS = 3  # of the fastest at a cell's end, which then race at its start
 _TALL_STEPS = 3  # that are probed in a cell; later ones are lower
 _MANY_WAVES = 25  # one more is no step to speak of
@@ -155,7 +158,12 @@ class Sweep:
             return sorted({*self._steps(leader, first, last), *_edges(first, last)})
         slowest, torch_us = _finalist(races[last], leader), races[first].baseline_us
         is_out_of_reach = slowest and slowest.time_us and torch_us and _FAR * slowest.time_us < torch_us
-        return [] if is_out_of_reach else self._steps(leader, first, last)
+        if is_out_of_reach:
+            return []
+        # torch changes its kernel within a cell too, and may dip below one that leads at both ends.
+        is_wide = last - first >= _LEAST_WITH_DIPS and self._goal.effort != BRIEF
+        quartiles = (first + (last - first) * share // 4 for share in (1, 2, 3) if is_wide)
+        return sorted({*self._steps(leader, first, last), *quartiles})
 
     def _invariant_range(self, first: int, races: dict[int, Result], rivals: Sequence[Candidate]) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""

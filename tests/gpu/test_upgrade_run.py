@@ -55,7 +55,7 @@ def versions(shared_cache, tmp_path_factory):
 def test_a_version_passes_against_itself_five_times(versions):
     for _ in range(5):
         report = check_upgrade("installed", "installed")
-        assert report.ok and not report.skipped, str(report)
+        assert report.ok and not report.skipped and "fails in both" not in str(report), str(report)
         assert len(report.evidence.runs) == len(sample(CutlassFamily(), device.target()))
     print(report)
 

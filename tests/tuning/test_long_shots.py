@@ -15,7 +15,7 @@ from autogemm.tuning.goal import Goal
 from autogemm.tuning.planner import Planner
 from autogemm.tuning.shortlist import PRESETS
 
-LARGE, DECODING, MIDDLING = (Problem(m, 4096, 4096) for m in (4096, 16, 256))
+LARGE, DECODING = Problem(4096, 4096, 4096), Problem(16, 4096, 4096, epilogue="residual")
 
 
 class Idle(Builder):
@@ -29,21 +29,17 @@ def built(cells, effort="default", names="hopper,cutlass", arch="sm_90a"):
     return [Spec.from_config(kernel.config) for kernel in plan.builds if kernel.family == "cutlass"]
 
 
-@pytest.mark.parametrize(
-    "cells", [LARGE, DECODING, Problem(256, 4096, 4096, dtype="e4m3"), Span(LARGE, "m", 1, 128).cells()]
-)
+@pytest.mark.parametrize("cells", [LARGE, DECODING, Span(LARGE, "m", 1, 1024).cells()])
 def test_the_default_effort_builds_none_where_ours_have_always_won(cells):
     assert not built(cells)
 
 
 @pytest.mark.parametrize(
-    "problem",
-    [MIDDLING, LARGE.replace(epilogue="residual"), Problem(4096, 4096, 4096, dtype="int8")],
-    ids=str,
+    "problem", [LARGE.replace(epilogue="residual"), Problem(512, 512, 64, batch=96)], ids=str
 )
 def test_elsewhere_it_builds_only_the_sorts_that_have_won(problem):
     specs = built(problem)
-    assert specs and not any(spec.stream_k or "cooperative" in spec.name for spec in specs)
+    assert specs and all("pingpong" in spec.name for spec in specs)
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,11 @@ def test_a_spike_in_torchs_time_wins_a_kernel_none_of_the_dip_after_it():
     assert lookup(GPU.model, SPAN.at(1091)).result.winner.is_torch
 
 
+def test_a_dip_in_torchs_time_within_a_cell_is_left_to_torch():
+    sweep(replace(SPAN, first=449, last=512), Skewed(lambda m: 0.96 if 464 <= m <= 480 else 1.05))
+    assert lookup(GPU.model, SPAN.at(479)).result.winner.is_torch
+
+
 def test_a_kernel_that_is_wrong_at_one_size_loses_all_its_ranges():
     assert "16x40" in winners(sweep(replace(SPAN, last=8)))
     evaluator = Scripted(lambda problem, name: name == "16x40" and problem.m == 9 and Failure("wrong", "off"))

@@ -137,3 +137,9 @@ def test_an_e4m3_output_is_described_and_verified(features):
     assert not any(
         family.offers(problem, device.REFERENCE["sm_90a"]) for family in families.registry().values()
     )
+
+
+def test_a_wider_input_is_aligned_to_as_many_elements_as_the_output():
+    """As a dense one is. CUTLASS's 2.x kernels decline any other, and would then never be tried."""
+    operands = samples.sample(Problem(8, 50, 16, epilogue="acc + full0_fp32"), torch.device("cpu"))
+    assert (operands["out0"].data_ptr() % 4, operands["input0"].data_ptr() % 8) == (0, 0)

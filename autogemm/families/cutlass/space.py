@@ -18,7 +18,6 @@ from autogemm.problem.signature import ALIGNED
 
 _ASSUMED_CUDA = "13.0"  # kernels can be listed on a machine that could not build them
 _SMALL_M = 256  # up to here, a tile's narrow side may fit M better than its 64-row side does
-_FEW_ROWS, _MIDDLING_ROWS = 128, 1024
 _SPLITS = (2, 3, 4, 6, 8, 16)
 
 Option = tuple[Spec, Kernel, Tiling]
@@ -168,14 +167,11 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
 
 
 def _has_won_on_hopper(problem: Problem, spec: Spec) -> bool:
-    """Whether its sort has beaten the hopper family's kernels. docs/performance.md has the survey."""
-    is_plain_or_pingpong = (
-        spec.is_3x and not spec.is_grouped and SCHEDULES[spec.schedule].label != "cooperative"
-    )
+    """Whether its sort has beaten all other families: ping-pong, where the epilogue is much of the work."""
     reads_a_matrix = any(each.kind == "full" for each in problem.expression.inputs)
-    is_unusual = problem.batch > 1 or problem.dtype == "int8" or reads_a_matrix
-    has_many_rows = problem.m > _FEW_ROWS and (is_unusual or problem.m <= _MIDDLING_ROWS)
-    return is_plain_or_pingpong and has_many_rows and problem.dtype not in dtypes.FP8
+    is_pingpong = SCHEDULES[spec.schedule].label == "pingpong" and not spec.is_grouped
+    is_large = problem.m > _SMALL_M and problem.dtype in dtypes.HALF
+    return is_pingpong and is_large and (problem.batch > 1 or reads_a_matrix)
 
 
 def _fits(problem: Problem, spec: Spec) -> bool:
