@@ -83,8 +83,8 @@ def tune(
     and routers as they are.
 
     The effort `quick` builds no CUTLASS kernel unless that is the only family, `default` builds its
-    best-ranked, and `full` searches widely. A wider search extends the stored one. With no GPU, the
-    best-ranked kernels are only built.
+    best-ranked, and `full` searches widely. On Hopper, `default` keeps to the sorts that have beaten our own
+    kernels. A wider search extends the stored one. With no GPU, the best-ranked kernels are only built.
 
     In the output, "vs torch" is torch's time over the winner's, or `same` within the noise. GB/s counts each
     matrix once. A candidate can fail by these causes:
