@@ -65,9 +65,8 @@ def test_a_weight_is_never_read_before_it_is_written():
 @pytest.mark.parametrize("is_quantized", [False, True])
 def test_a_block_with_its_norms_fused(monkeypatch, is_quantized, launches):
     monkeypatch.setattr(contest, "winner", lambda *_: contest.FUSED)
-    monkeypatch.setattr(
-        contest, "is_promising", lambda *_, **__: True
-    )  # a norm reads what the residual's fusion wrote
+    # A norm reads what the residual's fusion wrote. So few rows get no extended fusion.
+    monkeypatch.setattr(contest, "is_promising", lambda fusion, device: not fusion.call.is_extended)
     monkeypatch.setattr(contest, "_MARGIN", 0)  # a norm's race is run, and won
     weights = [randn(512, 512, where="cuda", scale=0.05, seed=seed) for seed in range(3)]
     weights = [autogemm.quantize(w, "int4") if is_quantized else w for w in weights]
