@@ -14,9 +14,9 @@ For CUTLASS's, run test_cutlass_kernels.py with `--kernel-name kns=cutlass --ker
 kns=cutlass_80`. racecheck reports a `cp.async` of B's scale in CUTLASS 4.2's block-scaled kernels with a
 cluster. A wait for wgmma orders that write, which racecheck appears not to count; the results are right.
 
-On an H200, all three tools report nothing for 39 kinds of ampere kernel, nor for any family's kernels of
-the kinds rcr, gelu-gradient, fp8-block, routed-gated, rows-int4-e4m3 and rows-int4-int8. The other kinds with
-8-bit activations have had only memcheck, and the rest are unchecked as they are now.
+On an H200, all three tools report nothing for 39 kinds of ampere kernel, nor for any family's kernels of the
+kinds rcr, gelu-gradient, fp8-block, routed-gated and rows-*, nor for hopper's of k-pieces*. The rest are
+unchecked as they are now.
 """
 
 import contextlib
@@ -239,7 +239,7 @@ def builds(request, shared_cache):
 def test_kernels_agree_with_the_reference(kind, builds, record_property):
     rng, gpu, faults, cases = random.Random(kind), device.target(), [], 0
     binaries = {kernel: future.result() for kernel, future in builds[kind].items()}
-    if not binaries and (gpu.arch != "sm_90a" or "hopper" not in FAMILIES):
+    if not binaries and (gpu.arch != "sm_90a" or "DIFFERENTIAL_FAMILIES" in os.environ):
         pytest.skip(f"{FAMILIES} has no kernel for this on {gpu.arch}")
     assert all(isinstance(binary, Binary) for binary in binaries.values()), binaries
     for seed in range(SHAPES):

@@ -103,7 +103,6 @@ struct Skinny {
   }
 
   AUTOGEMM_DEVICE void consume(Shared& shared, const Work& work, int warp) const {
-    if (shape.splits > 1) cluster_wait();  // every peer has set up its barrier
     wait_for_previous_kernel();
     if (threadIdx.x == 0) arrive(address_of(&shared.released));
     if (RESIDENTS == 1) let_next_kernel_start();
@@ -112,7 +111,11 @@ struct Skinny {
     Operands<Stage> operands(shared.stages, shared.loader.ring, warp / 4);
     typename Epilogue::Accumulators acc = {};
     auto reader = loader.reader(*this, shared.loader, work, {warp, warp / 4});
-    MainLoop::run(operands, acc, work, reader, [] {});
+    // Every peer has set up its barrier. racecheck would hang on a wait before the loop: it holds each thread until all
+    // wait, and the producer comes to that only once the ring has turned.
+    MainLoop::run(operands, acc, work, reader, [&] {
+      if (shape.splits > 1) cluster_wait();
+    });
     epilogue.finish(*this, work, acc, shared.gathered, shared.arrived);
   }
 
