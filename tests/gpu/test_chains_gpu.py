@@ -74,7 +74,7 @@ def test_a_block_with_its_norms_fused(monkeypatch, is_quantized, launches):
 
     def block(x):
         x = x + autogemm.linear(F.layer_norm(x, (512,), factors, factors), weights[0])
-        return autogemm.gated_linear(F.rms_norm(x, (512,), factors, 1e-6), *weights[1:])
+        return x + autogemm.gated_linear(F.rms_norm(x, (512,), factors, 1e-6), *weights[1:])
 
     x = randn(2, 3, 512, where="cuda")
     result, code = run_and_get_code(compiled(block), x)
