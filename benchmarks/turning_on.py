@@ -65,14 +65,8 @@ def decoder(backend: str) -> str:
 
 
 def generate(backend: str) -> str:
+    from model_cases import Clock
     from transformers import AutoModelForCausalLM, LlamaConfig
-
-    class Clock(list[float]):
-        def put(self, _token: torch.Tensor) -> None:
-            self.append(time.perf_counter())
-
-        def end(self) -> None:
-            """transformers' streamers have this."""
 
     with torch.device("cuda"):
         config = LlamaConfig(num_hidden_layers=8, eos_token_id=None, pad_token_id=0)

@@ -10,6 +10,7 @@ side, and then take turns on a quiet card, by the wall clock.
 import argparse
 import contextlib
 import functools
+import itertools
 import os
 import statistics
 import tempfile
@@ -19,7 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import torch
-from model_cases import llama, tokens
+from model_cases import Clock, llama, tokens
 from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
 import autogemm
@@ -45,10 +46,12 @@ def generating(backend: str, tiny: bool) -> Round:
     prompt, config = tokens(model.config.vocab_size, 1, PROMPT), CompileConfig(backend=backend)
     model.generation_config.update(eos_token_id=None, pad_token_id=0, cache_implementation="static")
 
-    def generate(count: int) -> float:
-        return seconds(lambda: model.generate(prompt, max_new_tokens=count, compile_config=config))
+    def generate() -> float:
+        """The median gap leaves out the prefill, and any capture of a graph."""
+        model.generate(prompt, max_new_tokens=NEW_TOKENS, compile_config=config, streamer=(clock := Clock()))
+        return statistics.median(later - earlier for earlier, later in itertools.pairwise(clock))
 
-    return lambda: (generate(NEW_TOKENS + 1) - generate(1)) / NEW_TOKENS  # without the prefill
+    return generate
 
 
 def fine_tuning(backend: str, tiny: bool) -> Round:

@@ -52,7 +52,7 @@ _carved_out: Any = torch._C._get_sm_carveout_experimental
 _preferred_blas: Any = torch._C._get_blas_preferred_backend
 
 
-def other_settings() -> tuple[int | None, int, bool]:
+def other_settings() -> tuple[int | None, int, str | None]:
     return _carved_out(), _preferred_blas().value, settings.batch_invariant()
 
 

@@ -224,7 +224,7 @@ def _is_for_kernels(x: Tensor, weight: Tensor) -> bool:
     if x.dtype not in checks.FLOATS or weight.dim() != 2:
         return False
     is_recast = any_autocast() and weight.dtype is torch.float32 and not is_training((x, weight))
-    return not is_recast or settings.batch_invariant()
+    return not is_recast or bool(settings.batch_invariant())
 
 
 def _gate(x: Tensor, plan: Plan, children: dict[str, Any]) -> Tensor | None:
