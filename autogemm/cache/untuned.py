@@ -1,6 +1,7 @@
 """What AUTOGEMM_MODE=record leaves for `autogemm tune`: a workload table in the cache."""
 
 import csv
+import io
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -19,11 +20,21 @@ def path() -> Path:
 
 def add(spans: Iterable[Span]) -> None:
     """Any number of processes may add to it."""
-    with locks.entry(digest(path().name)), cache.writing(path()), path().open("a", newline="") as file:
-        writer = csv.DictWriter(file, _COLUMNS)
-        if not file.tell():
-            writer.writeheader()
-        writer.writerows(map(_row, spans))
+    with locks.entry(digest(path().name)), cache.writing(path()):
+        columns = _completed_columns()
+        with path().open("a", newline="") as file:
+            csv.DictWriter(file, columns).writerows(map(_row, spans))
+
+
+def _completed_columns() -> list[str]:
+    """Gives the file's columns, having added those that it lacks. An earlier release wrote fewer."""
+    rows = csv.reader(io.StringIO(path().read_text("utf-8-sig") if path().exists() else ""))
+    header = next(rows, [])
+    if missing := [name for name in _COLUMNS if name not in header]:
+        widened = [header + missing, *(row + [""] * len(missing) for row in rows)]
+        csv.writer(text := io.StringIO()).writerows(widened)
+        cache.write_bytes(path(), text.getvalue().encode())
+    return header + missing
 
 
 def _row(span: Span) -> dict[str, object]:

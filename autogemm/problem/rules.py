@@ -16,6 +16,7 @@ from autogemm.settings import one_of
 
 OPS = ("matmul", "gated_linear", "scaled_mm", "grouped_mm")
 MAX_PARTS, MAX_LOW_RANK = 3, 256
+UNCUT_K = 2048  # up to here, all of K is one piece
 
 _MOST_K_PIECES = 8
 _INPUTS_BESIDE_FOUR_SCALES = 4  # they share an array of autogemm_call
@@ -136,11 +137,12 @@ def check_sizes(signature: Signature, n: int, k: int, batch: int, parts: Sequenc
 
 
 def usual_k_pieces(signature: Signature, n: int, k: int) -> int:
-    """As many as a narrow layer needs to fill a card with few rows. With a row-major B, K may be tokens.
+    """As many as a narrow layer needs to fill a card with few rows. Packed weights have wider tiles.
 
-    Packed weights come in wide tiles, and so need pieces sooner.
+    The bits must follow from N and K alone, since a copy or Inductor's padding can change a layout with the
+    batch. No kernel cuts a short K, so one needs no pieces, unless it varies and the next may be long.
     """
-    if k <= 2048 or signature.b.order == "r" or not signature.suits_k_pieces:
+    if not signature.suits_k_pieces or (k <= UNCUT_K and not signature.layout.startswith("cr")):
         return 0
     return 4 if n <= 1536 else 2 if n <= 4096 and signature.b.packing else 0
 

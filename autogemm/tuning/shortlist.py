@@ -13,7 +13,7 @@ class Effort:
     """How widely to search. Counts are for each family, and the defaults are those of the effort `quick`."""
 
     fast_kernels: int = 8
-    slow_kernels: int = 0  # to build; those that are built cost nothing, and are tried as well
+    slow_kernels: int = 0  # to build; those that are built are tried as well, unless they are long shots
     least: int = 1  # tried however badly they rank against other families
     slack: float = 1.07  # others must be estimated within this factor of the best of all families
     slack_us: float = 2.5  # and this much more, since the model knows least about latencies

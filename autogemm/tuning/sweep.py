@@ -152,18 +152,16 @@ class Sweep:
     def _probes(self, leader: Candidate, races: Mapping[int, Result]) -> list[int]:
         """The sizes between two raced ends at which their leader might lose."""
         first, last = min(races), max(races)
+        # torch changes its kernel within a cell too, and may dip below one that leads at both ends.
+        is_wide = last - first >= _LEAST_WITH_DIPS and self._goal.effort != BRIEF
+        quartiles = [first + (last - first) * share // 4 for share in (1, 2, 3) if is_wide]
         # A torch that is slower with fewer rows has a spike there, which may end at any edge.
         has_spike = (races[first].baseline_us or 0) > (1 + MARGIN) * (races[last].baseline_us or math.inf)
         if has_spike:
-            return sorted({*self._steps(leader, first, last), *_edges(first, last)})
+            return sorted({*self._steps(leader, first, last), *_edges(first, last), *quartiles})
         slowest, torch_us = _finalist(races[last], leader), races[first].baseline_us
         is_out_of_reach = slowest and slowest.time_us and torch_us and _FAR * slowest.time_us < torch_us
-        if is_out_of_reach:
-            return []
-        # torch changes its kernel within a cell too, and may dip below one that leads at both ends.
-        is_wide = last - first >= _LEAST_WITH_DIPS and self._goal.effort != BRIEF
-        quartiles = (first + (last - first) * share // 4 for share in (1, 2, 3) if is_wide)
-        return sorted({*self._steps(leader, first, last), *quartiles})
+        return [] if is_out_of_reach else sorted({*self._steps(leader, first, last), *quartiles})
 
     def _invariant_range(self, first: int, races: dict[int, Result], rivals: Sequence[Candidate]) -> Result:
         """torch may not run, so the fastest kernel that is right at both ends serves, whatever its lead."""

@@ -13,7 +13,7 @@ import pytest
 from command_line import run
 
 from autogemm import Problem
-from autogemm.cache import binaries, schema, store
+from autogemm.cache import binaries, schema, store, untuned
 from autogemm.kernel import digest
 from autogemm.problem.span import Span
 from autogemm.upgrade.evidence import Evidence
@@ -90,6 +90,16 @@ def test_what_the_record_mode_of_0_2_0_noted():
         (Problem(96, 256, 512), "m"),
         (Problem(256, 512, 64, layout="crr"), "k"),
     ]
+
+
+def test_more_can_be_recorded_in_that_file(empty_cache):
+    before, new = rows(FORMATS / "0.2.0/untuned.csv", Reading()), Problem(8, 64, 64, low_rank=16)
+    empty_cache.mkdir(mode=0o700)
+    shutil.copyfile(FORMATS / "0.2.0/untuned.csv", untuned.path())
+    for _ in range(2):
+        untuned.add([Span.exactly(new)])
+    expected = [*((row.problem, row.varies) for row in before), (new, None), (new, None)]
+    assert [(row.problem, row.varies) for row in rows(untuned.path(), Reading())] == expected
 
 
 def test_an_upgrade_snapshot_opens_whole():

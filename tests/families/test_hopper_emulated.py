@@ -15,6 +15,7 @@ from extended_epilogues import EXTENDED, ROPE
 from autogemm import Problem, device
 from autogemm.families.hopper import HopperFamily
 from autogemm.kernel import Knobs
+from autogemm.problem.rules import UNCUT_K
 from autogemm.runtime.operands import arrange
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
@@ -105,6 +106,8 @@ def test_a_fixed_split_adds_up_the_sums_of_its_pieces_in_order(name, tmp_path):
     split = product(whole.replace(k_pieces=3), a, b)
     assert torch.equal(split, sum(pieces))
     assert_close(split, a.double() @ b.double().T)
+    short, operands = whole.replace(k=UNCUT_K), (a[:, :UNCUT_K], b[:, :UNCUT_K])
+    assert torch.equal(product(short.replace(k_pieces=3), *operands), product(short, *operands))
 
 
 def test_a_matrix_among_the_inputs_may_lie_in_any_way(tmp_path):

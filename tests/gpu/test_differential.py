@@ -15,8 +15,8 @@ kns=cutlass_80`. racecheck reports a `cp.async` of B's scale in CUTLASS 4.2's bl
 cluster. A wait for wgmma orders that write, which racecheck appears not to count; the results are right.
 
 On an H200, all three tools report nothing for 39 kinds of ampere kernel, nor for any family's kernels of the
-kinds rcr, gelu-gradient, fp8-block, routed-gated and rows-*, nor for hopper's of k-pieces*. The rest are
-unchecked as they are now.
+kinds rcr, gelu-gradient, fp8-block, routed-gated and rows-*, nor for hopper's of k-pieces and
+k-pieces-int4-gated. The rest are unchecked as they are now.
 """
 
 import contextlib
@@ -34,6 +34,7 @@ from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Builder
 from autogemm.errors import UnsupportedError
 from autogemm.kernel import Knobs
+from autogemm.problem.rules import UNCUT_K
 from autogemm.runtime import launchers
 from autogemm.tuning import samples
 from autogemm.tuning.verify import Verifier
@@ -121,6 +122,7 @@ KINDS = {
     "rows-int8-grouped": {**GROUPS, "dtype": "int8", "epilogue": "acc * col0_fp32 * row1_fp32 + row2"},
     "rows-int8-routed-gated": {**GROUPS, "dtype": "int8", "top": 2, "epilogue": INT8_GATED},
     "k-pieces": {"batch_invariant": True, "k_pieces": 2, "epilogue": "bias,gelu,residual"},
+    "k-pieces-rrr": {"batch_invariant": True, "k_pieces": 4, "layout": "rrr"},
     "k-pieces-int4-gated": {"batch_invariant": True, "k_pieces": 2, "weights": "int4", "op": "gated_linear"},
     "low-rank": {"low_rank": 16, "epilogue": "bias"},
     "low-rank-backward": {"low_rank": 136, "layout": "rrr", "dtype": "fp16", "epilogue": "residual"},
@@ -181,7 +183,7 @@ def choose_problem(kind, rng):
         m, n = rng.randint(2000, 4000), rng.randint(1500, 3000)
     elif rng.random() < 0.25 and LARGE_SHARE:
         k = rng.randint(1000, 5000)
-    k += 512 * bool(problem.k_pieces)
+    k += UNCUT_K * bool(problem.k_pieces)
     if rng.random() < 0.5:
         m, n, k = m + -m % 8 * rng.randint(0, 1), n + -n % 16, k + -k % 16
     n += -n % (problem.expression.head or 1)

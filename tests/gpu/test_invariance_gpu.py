@@ -94,8 +94,8 @@ def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, shared_cach
 
 @pytest.mark.parametrize("sort", ["fused", "gated", "quantized"])
 def test_so_it_has_where_k_is_split(sort, tmp_path, shared_cache):
-    one, other = in_processes(sort, tmp_path, shared_cache / "binaries", "split", "split")
-    assert len(one) == 1 and one == other
+    one, other, unsplit = in_processes(sort, tmp_path, shared_cache / "binaries", "split", "split", "1")
+    assert len(one) == 1 and one == other != unsplit
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Batch-invariant mode, on the planted family. tests/gpu/test_invariance_gpu.py has the real kernels."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,10 @@ from autogemm import Problem, device, families
 from autogemm.cache.lookup import lookup
 from autogemm.errors import InputError, NotTunedError
 from autogemm.families.hopper import HopperFamily
+from autogemm.problem.rules import UNCUT_K
+from autogemm.problem.signature import Signature
 from autogemm.problem.span import Span
+from autogemm.runtime.operands import arrange
 from autogemm.tuning import api, cost, shortlist
 
 pytestmark = pytest.mark.usefixtures("mode", "no_results", "fixed_times")
@@ -94,7 +98,7 @@ def test_hopper_offers_one_canonical_kernel_at_every_size_and_no_split():
         (Problem(8, 1280, 8192, layout="ccc", batch=3), 4),
         (Problem(1, 4096, 4096), 0),
         (Problem(1, 256, 2048), 0),
-        (Problem(1, 256, 7168, layout="crr"), 0),
+        (Problem(1, 256, 7168, layout="rrr"), 4),
         (Problem(1, 256, 7168, dtype="e4m3"), 0),
         (Problem(1, 256, 7168, op="grouped_mm", batch=8), 0),
     ],
@@ -112,11 +116,35 @@ def test_the_split_mode_cuts_a_narrow_layers_k_alike_at_every_m(problem, pieces,
     assert posed.in_mode() == problem.with_m(m).replace(batch_invariant=True)
 
 
+@pytest.mark.parametrize(("n", "k"), [(1001, 4096), (1530, 2050), (1537, 4096), (256, 2041)])
+def test_the_cuts_outlast_a_copy_to_another_layout_and_inductors_padding(n, k, monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
+    sizes, layouts = [(n, k), (n + -n % 8, k + -k % 8)], map("".join, itertools.product("rc", repeat=3))
+    posed = [Problem(8, *each, layout=x, batch=2).in_mode() for x in layouts for each in sizes]
+    assert len({each.k_pieces if each.k > UNCUT_K else 0 for each in posed}) == 1
+
+
+def test_broadcast_weights_are_cut_alike_in_any_batch(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
+    x, heads = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((2, 8, 4, 4096), (8, 16, 4096)))
+    posed = [arrange(Signature(), (x[:batch], heads.mT)).problem() for batch in (1, 2)]
+    assert [(each.layout, each.k_pieces) for each in posed] == [("rcr", 4), ("rrr", 4)]
+
+
+def test_where_k_varies_each_kernel_takes_any(monkeypatch):
+    monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
+    for k in (64, 8192):
+        posed = Problem(64, 256, k, layout="crr").in_mode()
+        offered = HopperFamily().offers(posed, device.REFERENCE["sm_90a"])
+        assert posed.k_pieces == 4 and {each.knobs.splits for each in offered} == {1}
+
+
 def test_a_kernel_serves_only_the_mode_that_sums_as_it_does(monkeypatch, launches):
     monkeypatch.setattr("autogemm.problem.rules.usual_k_pieces", lambda _, n, k: 4 * (n < 12))
     monkeypatch.setenv("AUTOGEMM_BATCH_INVARIANT", "split")
     x, wide = tensors((9, 40), (12, 40))
-    assert torch.equal(autogemm.linear(x, wide)[:, :8], autogemm.linear(x, wide[:8]))
+    for weight in (wide, wide[:8]):
+        torch.testing.assert_close(autogemm.linear(x, weight), x @ weight.T)
     monkeypatch.setenv("AUTOGEMM_MODE", "frozen")
     autogemm.linear(x[:2], wide[:8])
     assert [each.k_pieces for each in launches] == [0, 4, 4]

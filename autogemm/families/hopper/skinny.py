@@ -45,9 +45,10 @@ class Skinny:
         residents = (1, 2, 3, 4) if gemm.is_packed else (1, 2)  # more warps hide more of the decoding
         choices = itertools.product(_ROWS, (*_WIDTHS, *[256] * gemm.is_packed), residents)
         configs = (cls._sized(gemm, *choice) for choice in choices)
-        is_taken = not (
-            gemm.signature.along_k or gemm.signature.low_rank or gemm.signature.expression.is_extended
-        )
+        signature = gemm.signature
+        may_lack_a_piece = signature.k_pieces and signature.layout.startswith("cr")  # its K varies
+        is_taken = not (signature.along_k or signature.low_rank or signature.expression.is_extended)
+        is_taken &= not may_lack_a_piece
         return tuple(config for config in configs if config._is_legal(gemm)) if is_taken else ()
 
     @classmethod

@@ -6,13 +6,16 @@
 
 namespace autogemm::hopper {
 
-// The cuts depend on K alone, and fall between the steps of any kernel. The last piece is never empty.
+// The cuts depend on K alone, and fall between the steps of any kernel. The last piece is never empty, and
+// has all of a short K, which so gets the bits of a kernel with no pieces. problem/rules.py has UNCUT_K too.
 template <int PIECES, int DEPTH>
 struct FixedSplit {
-  static constexpr int COUNT = PIECES, TILE_K = DEPTH, GRAIN = 512, STEPS_PER_GRAIN = GRAIN / DEPTH;
+  static constexpr int COUNT = PIECES, TILE_K = DEPTH, GRAIN = 512, UNCUT_K = 2048;
+  static constexpr int STEPS_PER_GRAIN = GRAIN / DEPTH;
   static_assert(GRAIN % DEPTH == 0);
 
   AUTOGEMM_DEVICE static Steps piece(int index, int steps) {
+    if (steps <= UNCUT_K / DEPTH) return {0, index == COUNT - 1 ? steps : 0};
     const auto cut = [&](int at) { return min(at * ceil_div(steps, STEPS_PER_GRAIN) / COUNT * STEPS_PER_GRAIN, steps); };
     return {cut(index), cut(index + 1) - cut(index)};
   }
@@ -22,7 +25,8 @@ struct FixedSplit {
 template <class Grid, class Split>
 struct PieceScheduler : Grid {
   dim3 describe(Host& host) {
-    host.require(host.shape.splits == Split::COUNT && host.shape.k > (Split::COUNT - 1) * Split::GRAIN);
+    const bool none_is_empty = host.shape.k > max(Split::UNCUT_K, (Split::COUNT - 1) * Split::GRAIN);
+    host.require(host.shape.splits == Split::COUNT && none_is_empty);
     return Grid::describe(host);
   }
 
