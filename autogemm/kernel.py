@@ -108,8 +108,8 @@ class Candidate:
     variants: tuple[Knobs, ...] = field(default=(), compare=False)  # tried if it does well
     # For a batch-invariant problem, a family marks one, the same at every size. Others must give its bits.
     is_canonical: bool = field(default=False, compare=False)
-    # Its sort loses to a family that builds faster. Beside one, only the effort `full` tries it.
-    is_long_shot: bool = field(default=False, compare=False)
+    # A family whose kernels beat its sort. Beside those it is a long shot, for the effort `full` alone.
+    loses_to: str = field(default="", compare=False)
 
     def __str__(self) -> str:
         return f"{self.kernel.name} {self.knobs}".strip()

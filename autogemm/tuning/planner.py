@@ -122,12 +122,11 @@ class Planner:
         return sorted(chosen, key=lambda candidate: estimates[candidate.kernel.family][candidate])
 
     def _contenders(self, problem: Problem, effort: Effort) -> dict[str, dict[Candidate, float]]:
-        """The estimates by family, without long shots if a family that builds fast has kernels to offer."""
+        """The estimates by family, without those that lose to another family that is among them."""
         estimates = self._estimates(problem)
-        slow = {name for name in estimates if self._families[name].builds_slowly}
-        if effort.takes_long_shots or not any(any(estimates[x].values()) for x in estimates.keys() - slow):
-            return estimates
-        return estimates | {x: {c: us for c, us in estimates[x].items() if not c.is_long_shot} for x in slow}
+        slow = [] if effort.takes_long_shots else [x for x in estimates if self._families[x].builds_slowly]
+        kept = {x: {c: us for c, us in estimates[x].items() if c.loses_to not in estimates} for x in slow}
+        return estimates | kept
 
     def _estimate(self, problem: Problem) -> dict[str, dict[Candidate, float]]:
         """A family whose tools are missing is left out, with a warning."""

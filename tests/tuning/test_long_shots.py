@@ -43,9 +43,11 @@ def test_elsewhere_it_builds_only_the_sorts_that_have_won(problem):
 
 
 @pytest.mark.parametrize(
-    "how", [{"effort": "full"}, {"names": "cutlass"}, {"names": "triton,cutlass", "arch": "sm_100a"}], ids=str
+    "how",
+    [{"effort": "full"}, {"names": "cutlass"}, {"names": "triton,cutlass"}, {"arch": "sm_100a"}],
+    ids=str,
 )
-def test_long_shots_are_built_at_full_effort_alone_or_on_another_gpu(how):
+def test_long_shots_are_built_at_full_effort_or_where_hopper_offers_nothing(how):
     assert built(LARGE, **how)
 
 

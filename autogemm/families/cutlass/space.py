@@ -145,8 +145,8 @@ def candidates(problem: Problem, device: Device, option: Option) -> Iterator[Can
     spec, kernel, tiling = option
     if spec.is_3x and not _fits(problem, spec):
         return
-    is_long_shot = device.arch == "sm_90a" and not _has_won_on_hopper(problem, spec)
-    candidate = functools.partial(Candidate, kernel, tiling=tiling, is_long_shot=is_long_shot)
+    loses_to = "" if _has_won_on_hopper(problem, spec) else "hopper"
+    candidate = functools.partial(Candidate, kernel, tiling=tiling, loses_to=loses_to)
     if spec.is_grouped:  # its scheduler has no swizzle
         yield candidate(Knobs(), variants=(Knobs(raster=1),))
         return
