@@ -70,13 +70,14 @@ def main() -> None:
     problems = [problem for _, problem in shape_classes.read(options.table) if FAMILY.offers(problem, gpu)]
     kernels = list(dict.fromkeys(kernel for problem in problems for kernel in to_build(problem, gpu)))
     with Builder(gpu) as builder:
-        outcomes = [job.result() for job in builder.submit(map(FAMILY.source, kernels))]
+        jobs = builder.submit(map(FAMILY.source, kernels))
+        built = {kernel: job.result() for kernel, job in zip(kernels, jobs, strict=True)}
     others = families.to_search(gpu).keys() - {"cutlass"}
     results, gains = autogemm.tune(problems, effort=options.effort, families=others), defaultdict(list)
     print("| Problem | Rival | Speed-up of each sort |\n" + "|---" * 3 + "|")
     with client.borrow(gpu) as worker:
         for problem, result in zip(problems, results, strict=True):
-            leaders = fastest(worker, problem, dict(zip(kernels, outcomes, strict=True)))
+            leaders = fastest(worker, problem, built)
             if isinstance(raced := worker.race(problem, [result.winner, *leaders.values()]), Failure):
                 raise SystemExit(f"{problem}: {raced.detail}")
             for name, trial in zip(leaders, raced[1:], strict=True):

@@ -14,12 +14,12 @@ import itertools
 import os
 import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import torch
+from generate import seconds
 from model_cases import Clock, llama, tokens
 from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
@@ -30,15 +30,6 @@ BACKENDS = ("inductor", "autogemm")
 PROMPT, NEW_TOKENS, STEPS = 128, 128, 4
 
 Round = Callable[[], float]  # gives the seconds of one token, or of one step
-
-
-def seconds(work: Callable[[], object]) -> float:
-    synchronize = torch.cuda.synchronize if device.gpus() else lambda: None
-    synchronize()
-    start = time.perf_counter()
-    work()
-    synchronize()
-    return time.perf_counter() - start
 
 
 def generating(backend: str, tiny: bool) -> Round:

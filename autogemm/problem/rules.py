@@ -142,7 +142,7 @@ def usual_k_pieces(signature: Signature, n: int, k: int) -> int:
     The bits must follow from N and K alone, since a copy or Inductor's padding can change a layout with the
     batch. No kernel cuts a short K, so one needs no pieces, unless it varies and the next may be long.
     """
-    if not signature.suits_k_pieces or (k <= UNCUT_K and not signature.layout.startswith("cr")):
+    if not signature.suits_k_pieces or (k <= UNCUT_K and not signature.has_tokens_along_k):
         return 0
     return 4 if n <= 1536 else 2 if n <= 4096 and signature.b.packing else 0
 

@@ -205,6 +205,11 @@ class Signature:
         return "gated_linear" if self.gated else "scaled_mm" if self.scaling else "matmul"
 
     @property
+    def has_tokens_along_k(self) -> bool:
+        """Whether it lies as a weight's gradient does, whose K varies from call to call."""
+        return self.layout.startswith("cr")
+
+    @property
     def suits_k_pieces(self) -> bool:
         """Groups fill a card by themselves, and fp8 leaves no registers for a second sum."""
         return self.a.dtype in dtypes.HALF and not self.grouped

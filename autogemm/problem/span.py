@@ -25,7 +25,7 @@ def varying_sizes(problem: Problem) -> tuple[Size, ...]:
 
     A weight's gradient sums over the tokens, so there another M is another layer.
     """
-    tokens: Size = "k" if problem.layout.startswith("cr") else "m"
+    tokens: Size = "k" if problem.signature.has_tokens_along_k else "m"
     return (tokens, "batch") if problem.batch > 1 and not problem.signature.grouped else (tokens,)
 
 

@@ -1,13 +1,11 @@
 """Which of CUTLASS's kernels a search builds. Nothing is compiled."""
 
-from concurrent.futures import Future
-
 import pytest
+from cluster import Unbuilt
 
 from autogemm import Problem, families
 from autogemm.cache import store
 from autogemm.cache.results import TORCH, Result, Trial
-from autogemm.compiler.builder import Builder
 from autogemm.device import REFERENCE
 from autogemm.families.cutlass.spec import Spec
 from autogemm.problem.span import Span
@@ -18,13 +16,8 @@ from autogemm.tuning.shortlist import PRESETS
 LARGE, DECODING = Problem(4096, 4096, 4096), Problem(16, 4096, 4096, epilogue="residual")
 
 
-class Idle(Builder):
-    def submit(self, sources):
-        return [Future() for _ in sources]
-
-
 def built(cells, effort="default", names="hopper,cutlass", arch="sm_90a"):
-    planner = Planner(REFERENCE[arch], families.select(names), Idle(REFERENCE[arch]))
+    planner = Planner(REFERENCE[arch], families.select(names), Unbuilt(REFERENCE[arch]))
     (plan,) = planner.plan([[Span.exactly(cells)] if isinstance(cells, Problem) else cells], PRESETS[effort])
     return [Spec.from_config(kernel.config) for kernel in plan.builds if kernel.family == "cutlass"]
 

@@ -46,7 +46,7 @@ class Skinny:
         choices = itertools.product(_ROWS, (*_WIDTHS, *[256] * gemm.is_packed), residents)
         configs = (cls._sized(gemm, *choice) for choice in choices)
         signature = gemm.signature
-        may_lack_a_piece = signature.k_pieces and signature.layout.startswith("cr")  # its K varies
+        may_lack_a_piece = signature.k_pieces and signature.has_tokens_along_k
         is_taken = not (signature.along_k or signature.low_rank or signature.expression.is_extended)
         is_taken &= not may_lack_a_piece
         return tuple(config for config in configs if config._is_legal(gemm)) if is_taken else ()
