@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import time
 from collections.abc import Callable
 
 import torch
@@ -32,16 +31,6 @@ class Case(nn.Module):
         for name, each in self.named_buffers():
             if not name.startswith("model.") and each.dtype == torch.int64:
                 each.copy_(each.flatten()[torch.randperm(each.numel(), device=each.device)].view_as(each))
-
-
-class Clock(list[float]):
-    """A streamer for `generate`, which notes when each token came."""
-
-    def put(self, _token: Tensor) -> None:
-        self.append(time.perf_counter())
-
-    def end(self) -> None:
-        """transformers' streamers have this."""
 
 
 def tokens(vocabulary: int, batch: int, length: int) -> Tensor:

@@ -34,16 +34,10 @@ from statistics import geometric_mean, mean, stdev
 import processes
 import torch
 import torch.nn.functional as F
+from clocks import Clock, seconds
 
 OURS = "autogemm"
 randn = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 @torch.no_grad()
@@ -65,7 +59,6 @@ def decoder(backend: str) -> str:
 
 
 def generate(backend: str) -> str:
-    from model_cases import Clock
     from transformers import AutoModelForCausalLM, LlamaConfig
 
     with torch.device("cuda"):

@@ -1,10 +1,10 @@
-"""Two recipes of the manual on models at full depth, beside the same code with Inductor as the backend.
+"""The manual's recipes on models at full depth, beside the same code with Inductor as the backend.
 
-generate  Llama 3.1 8B in bf16, by transformers' `generate` with a static cache: the time of one token
-finetune  Llama 3.2 1B in bf16, on 8x1024 tokens: both passes, the whole head, and a step of fused AdamW
+generate  Llama 3.1 8B, by transformers' `generate` with a static cache: the time of one token
+finetune  Llama 3.2 1B, on 4x1024 tokens: both passes, the whole head, and a step of fused AdamW
 
-The weights are random. Each contender has a process of its own, with empty caches. They compile side by
-side, and then take turns on a quiet card, by the wall clock.
+The weights are random, in bf16. Each contender has a process of its own, with empty caches. They make their
+first calls side by side, and then take turns on a quiet card, by the wall clock. Both jobs need 120 GB.
 """
 
 import argparse
@@ -13,28 +13,41 @@ import functools
 import itertools
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from typing import Any
 
 import torch
-from generate import seconds
-from model_cases import Clock, llama, tokens
+from clocks import Clock, seconds
+from model_cases import llama, tokens
+from torch._inductor.runtime.benchmarking import benchmarker
 from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
 
 import autogemm
 from autogemm import device
+from autogemm.cache import locks
 
-BACKENDS = ("inductor", "autogemm")
 PROMPT, NEW_TOKENS, STEPS = 128, 128, 4
+OVERLAPPED = {"mode": None, "options": {"triton.cudagraphs": True, "triton.enable_pdl": True}}
+PEERS: dict[str, dict[str, Any]] = {"torch.compile": {}, "max-autotune": {"mode": "max-autotune"}}
+RECIPES = PEERS | {
+    "autogemm": {"backend": "autogemm"},
+    "autogemm, overlapped": {"backend": "autogemm", **OVERLAPPED},
+    "autogemm, overlapped, int4": {"backend": "autogemm", **OVERLAPPED},
+}
 
 Round = Callable[[], float]  # gives the seconds of one token, or of one step
 
 
-def generating(backend: str, tiny: bool) -> Round:
-    model = llama(1 if tiny else 32, tiny)
-    prompt, config = tokens(model.config.vocab_size, 1, PROMPT), CompileConfig(backend=backend)
+def generating(recipe: str, options: argparse.Namespace) -> Round:
+    model = llama(1 if options.tiny else 32, options.tiny)
+    if recipe.endswith("int4"):
+        autogemm.accelerate(model, weights="int4")
+        torch.cuda.empty_cache()
+    prompt, config = tokens(model.config.vocab_size, options.batch, PROMPT), CompileConfig(**RECIPES[recipe])
     model.generation_config.update(eos_token_id=None, pad_token_id=0, cache_implementation="static")
 
     def generate() -> float:
@@ -45,8 +58,8 @@ def generating(backend: str, tiny: bool) -> Round:
     return generate
 
 
-def fine_tuning(backend: str, tiny: bool) -> Round:
-    hidden, inner, layers, vocabulary = (64, 24, 1, 40) if tiny else (2048, 8192, 16, 128256)
+def fine_tuning(recipe: str, options: argparse.Namespace) -> Round:
+    hidden, inner, layers, vocabulary = (64, 24, 1, 40) if options.tiny else (2048, 8192, 16, 128256)
     config = LlamaConfig(
         hidden_size=hidden,
         intermediate_size=inner,
@@ -58,69 +71,84 @@ def fine_tuning(backend: str, tiny: bool) -> Round:
     )
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    ids = tokens(vocabulary, 8, 4 if tiny else 1024)
-    loss = torch.compile(lambda: model(ids, labels=ids).loss, backend=backend)
+    ids = tokens(vocabulary, 4, 4 if options.tiny else 1024)
+    model.compile(**RECIPES[recipe])
 
     def steps() -> None:
         for _ in range(STEPS):
-            loss().backward()
+            model(ids, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
 
     return lambda: seconds(steps) / STEPS
 
 
-JOBS = {"generate": generating, "finetune": fine_tuning}
+JOBS = {"generate": (generating, list(RECIPES)), "finetune": (fine_tuning, ["torch.compile", "autogemm"])}
+_round: Round  # of this process's contender
 
 
-@functools.cache
-def round_of(job: str, backend: str, tiny: bool) -> Round:
+def first_call(folder: str, job: str, recipe: str, options: argparse.Namespace) -> float:
+    global _round
+    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", AUTOGEMM_CACHE_DIR=f"{folder}/autogemm")
+    if recipe == "max-autotune" and device.gpus():  # its timer waits for the card as ours does
+        benchmarker.benchmark_gpu = locks.gpu(device.target())(benchmarker.benchmark_gpu)
     torch.manual_seed(0)
     with torch.device("cuda" if device.gpus() else "cpu"):
-        return JOBS[job](backend, tiny)
+        _round = JOBS[job][0](recipe, options)
+    took = seconds(_round)
+    print(f"{job}, {recipe}: the first call took {took:.0f} s", file=sys.stderr, flush=True)
+    return took
 
 
-def warm_up(folder: str, *contender: object) -> tuple[float, float]:
-    """The seconds of the first round, and then those for which `wait()` goes on tuning."""
-    os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{folder}/inductor", AUTOGEMM_CACHE_DIR=f"{folder}/autogemm")
-    first = seconds(round_of(*contender))
-    tuning = seconds(autogemm.wait)
-    round_of(*contender)()
-    return first, tuning
+def settle() -> float:
+    """The seconds for which `wait()` goes on tuning."""
+    took = seconds(autogemm.wait)
+    _round()
+    if summary := autogemm.summary():
+        print(summary, file=sys.stderr, flush=True)
+    return took
 
 
-def play(*contender: object) -> float:
-    return round_of(*contender)()
+def play() -> float:
+    return _round()
+
+
+def race(job: str, processes: dict[str, ProcessPoolExecutor], rounds: int, *more: dict[str, float]) -> None:
+    """Each speed-up is over the fastest peer, round by round. `more` are further columns."""
+    played = [{name: each.submit(play).result() for name, each in processes.items()} for _ in range(rounds)]
+    times = {name: statistics.median(each[name] for each in played) for name in processes}
+    peer = min(PEERS.keys() & times.keys(), key=times.__getitem__)
+    for name, time in times.items():
+        gains = [each[peer] / each[name] for each in played]
+        cells = [job, name, f"{1e3 * time:.2f}", f"{statistics.median(gains):.3f}×", f"{min(gains):.3f}×"]
+        print("|", " | ".join([*cells, *(f"{column[name]:.0f}" for column in more)]), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--batch", type=int, default=1, help="of generate")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tiny", action="store_true", help="check the script; this runs on a CPU too")
     options = parser.parse_args()
     if not (options.tiny or device.gpus()):
         parser.error("these models need an NVIDIA GPU; --tiny checks the script without one")
-    contenders = [(job, backend, options.tiny) for job in options.jobs for backend in BACKENDS]
     with contextlib.ExitStack() as stack:
-        folders = {x: stack.enter_context(tempfile.TemporaryDirectory()) for x in contenders}
-        pools = {x: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for x in contenders}
-        warming = {x: pools[x].submit(warm_up, folders[x], *x) for x in contenders}
-        starts = {x: future.result() for x, future in warming.items()}
-        print("| Job | ms | Stock's | Speed-up | Worst round | First round, s | Stock's | wait(), s |")
-        print("|---" * 8 + "|")
-        for stock, ours in zip(contenders[::2], contenders[1::2], strict=True):
-            rounds = [
-                [1e3 * pools[x].submit(play, *x).result() for x in (ours, stock)]
-                for _ in range(options.rounds)
-            ]
-            gains = [theirs / own for own, theirs in rounds]
-            cells = [
-                *(f"{statistics.median(times):.2f}" for times in zip(*rounds, strict=True)),
-                *(f"{gain:.3f}×" for gain in (statistics.median(gains), min(gains))),
-                *(f"{took:.0f}" for took in (starts[ours][0], starts[stock][0], starts[ours][1])),
-            ]
-            print(f"| {' | '.join([ours[0], *cells])} |", flush=True)
+        folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        start = functools.partial(ProcessPoolExecutor, 1, get_context("spawn"))
+        processes = {(job, x): stack.enter_context(start()) for job in options.jobs for x in JOBS[job][1]}
+        started = {
+            key: process.submit(first_call, f"{folder}/{number}", *key, options)
+            for number, (key, process) in enumerate(processes.items())
+        }
+        first = {key: future.result() for key, future in started.items()}
+        waits = {key: process.submit(settle).result() for key, process in processes.items()}
+        print(
+            "| Job | Recipe | ms | Speed-up | Worst round | First call, s | wait(), s |\n" + "|---" * 7 + "|"
+        )
+        for job in options.jobs:
+            own, *columns = ({x: each[job, x] for x in JOBS[job][1]} for each in (processes, first, waits))
+            race(job, own, options.rounds, *columns)
 
 
 if __name__ == "__main__":

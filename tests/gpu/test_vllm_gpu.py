@@ -9,6 +9,7 @@ import manual
 import pytest
 import torch
 from children import output_of, start
+from command_line import contents, python
 from quantized_checkpoints import compressed_checkpoint, written_checkpoint
 from tiny_models import build, tokens
 from vllm_checkpoints import fp8_experts, gpt_oss, packed_experts
@@ -96,6 +97,19 @@ def test_log_probabilities_are_as_close_to_fp32_as_stocks(writer, how, word, tmp
     ours, stock = ((torch.tensor(x) - expected).abs().quantile(0.8) for x in (ours, stock))
     print(f"errors of {ours:.4f} against {stock:.4f}", *met, sep="\n")
     assert ours <= 1.5 * stock and stock < 0.3  # a model that is misread is off by 0.7
+
+
+def test_tuning_ahead_leaves_a_start_nothing_to_tune_or_race(empty_cache, tmp_path):
+    plain(model := tmp_path / "model", "qwen2")
+    options = "--skip-tokenizer-init --max-model-len 32 --max-num-batched-tokens 32 --max-num-seqs 16"
+    options += " --kv-cache-memory-bytes 67108864 --gpu-memory-utilization 0.05"
+
+    def stored_after_a_start():
+        ran = python("-m", "autogemm", "tune", model, "--vllm", "--", *options.split(), **PRIVATE)
+        assert ran.status == 0, ran.err
+        return [contents(empty_cache / section) for section in ("tables", "races")]
+
+    assert all(first := stored_after_a_start()) and stored_after_a_start() == first
 
 
 def test_the_manuals_page_runs(tmp_path, monkeypatch):
