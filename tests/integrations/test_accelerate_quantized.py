@@ -148,6 +148,29 @@ def test_a_checkpoint_of_compressed_tensors_gets_our_kernels(scheme, formats, tm
     assert error(logits(load(tmp_path / "ours")), expected) < ROUNDING
 
 
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A8"])
+def test_a_checkpoint_that_is_unpacked_for_a_merge_is_saved_as_a_plain_model(scheme, tmp_path):
+    compressed_checkpoint(tmp_path / "theirs", scheme)
+    autogemm.accelerate(model := load(tmp_path / "theirs"))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    for weight in model.parameters():
+        if isinstance(weight, autogemm.PackedTensor):
+            weight.data = weight.dequantize()
+    (model := model.merge_and_unload()).save_pretrained(tmp_path / "ours")
+    assert error(logits(load(tmp_path / "ours")), logits(model)) < 1e-3
+
+
+def test_no_part_of_a_saved_config_still_declares_the_checkpoints_format(tmp_path):
+    vision = transformers.CLIPVisionConfig(hidden_size=96, intermediate_size=96, num_hidden_layers=1)
+    config = transformers.LlavaConfig(text_config=build().config, vision_config=vision)
+    model = transformers.LlavaForConditionalGeneration(config).to(BF16)
+    quantize_(model.model.language_model, Int8WeightOnlyConfig(version=2, set_inductor_config=False))
+    autogemm.accelerate(model)
+    model.config.text_config.quantization_config = {"quant_method": "torchao"}
+    model.save_pretrained(tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
 def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(formats, tmp_path):
     model = build(dtype=BF16)
     quantize_(model.model.layers[0], Int8WeightOnlyConfig(version=2))

@@ -19,6 +19,7 @@ from autogemm.problem.signature import SCALE_BLOCK
 _PROBED_ROWS, _MOST_ERROR = 4, 0.03
 _FP8_MODULE, _FP8_CLASSES = "transformers.integrations.finegrained_fp8", ("FP8Linear", "FP8Experts")
 _BLOCK = [SCALE_BLOCK, SCALE_BLOCK]
+_ADOPTED = "_autogemm_adopted"  # a layer's attribute
 
 
 def is_quantized(module: nn.Module) -> bool:
@@ -55,6 +56,7 @@ def adopt(module: Any, dtype: torch.dtype | None) -> None:
     if "_hf_hook" not in vars(module):
         vars(module).pop("forward", None)
     layers.become(module, layers.Linear, nn.Linear)
+    setattr(module, _ADOPTED, True)
     module.set_packed("weight", weight)
     module.out_features, module.in_features = weight.rows[0], weight.k
     if not hasattr(module, "bias"):
@@ -70,6 +72,7 @@ def _adopt_experts(module: Any, own: dict[str, Tensor], convert: Callable[..., E
         raise InputError(f"these experts declare {option}, which only transformers' own code knows")
     packed = {name: convert(module, own, name) for name in experts.weight_names(module)}
     layers.become(module, layers.Experts)
+    setattr(module, _ADOPTED, True)
     for name, weight in packed.items():
         delattr(module, f"{name}_scale_inv")
         module.set_packed(name, weight)
@@ -80,6 +83,11 @@ def settle(model: nn.Module) -> None:
     for owner in model.modules():
         if "ct_decompress_hook" in vars(owner) and not any(map(is_foreign, owner.modules())):
             vars(owner).pop("ct_decompress_hook").remove()
+
+
+def was_changed(module: nn.Module) -> bool:
+    """Whether its tensors are no longer its checkpoint's: they are packed, or have been unpacked since."""
+    return hasattr(module, _ADOPTED) or any(isinstance(x, PackedTensor) for x in _tensors(module).values())
 
 
 def is_foreign(module: nn.Module) -> bool:

@@ -33,10 +33,10 @@ class Dequantizing(layers.Mixin):
 
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         saves_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if not saves_adapters and any(isinstance(x, PackedTensor) for x in self.parameters()):
+        if not saves_adapters and any(map(adopting.was_changed, self.modules())):
             if any(map(adopting.is_foreign, self.modules())):
                 raise InputError(
-                    "save_pretrained has no format for both our quantized weights and another library's; "
+                    "save_pretrained has no format for both our weights and another library's; "
                     "save the state_dict instead"
                 )
             if vars(self).pop("hf_quantizer", None):  # transformers would also undo how that read the tensors
@@ -45,8 +45,16 @@ class Dequantizing(layers.Mixin):
                 kept = {name: value for name, value in config.items() if name != "quantization_config"}
                 self._internal_dict = type(config)(kept)  # type: ignore[call-arg]
             else:
-                vars(config).pop("quantization_config", None)
+                _drop_quantization(config)
         return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+
+
+def _drop_quantization(config: Any) -> None:
+    """transformers also looks for it in the configs of a model's parts."""
+    vars(config).pop("quantization_config", None)
+    for part in vars(config).values():
+        if hasattr(part, "sub_configs"):
+            _drop_quantization(part)
 
 
 def prepare(model: nn.Module) -> set[nn.Module]:
