@@ -52,6 +52,17 @@ def test_each_format_has_its_own_error_and_no_more(form, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", [*FORMATS, ("int4", None, False, "e4m3")], ids=str)
+def test_its_plain_values_can_be_quantized_again_and_again(form, dtype):
+    name, size, zero_points, *rows = form
+    values = [randn(N, K, scale=0.05, dtype=dtype)]
+    for _ in range(5):
+        weight = quantize(values[-1], name, size, zero_points=zero_points, activations=(*rows, None)[0])
+        values.append(weight.dequantize())
+    assert error(values[-1], values[1]) < 0.004
+
+
 @pytest.mark.parametrize("default", [torch.float16, torch.bfloat16, torch.float64])
 @pytest.mark.parametrize("form", FORMATS, ids=str)
 def test_torchs_default_dtype_changes_no_bit(form, default):

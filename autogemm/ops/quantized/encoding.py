@@ -21,6 +21,7 @@ HALF = (torch.bfloat16, torch.float16)
 
 _PIECES = 16  # that a weight is rounded in: a piece's temporaries take a dozen times its size
 _LEAST_PIECE = 1 << 16  # weights
+_OFF_LEVEL = 1 / 8  # of a step: 16 bits keep a rounded value well within this of its level
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -106,9 +107,13 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
             scales, offsets = (high - low) / 15, (low + (high - low) * (8 / 15)).to(dtype)
             groups = groups - offsets[..., None]
         elif packing.zero_points:
-            scales = (high.clamp_min(0) - low.clamp_max(0)) / 15
+            span = high.clamp_min(0) - low.clamp_max(0)
+            scales = _former_scales(groups, span / 15, span / 15, span / 14)
         else:
-            scales = torch.maximum(high, -low) / format.largest
+            most = torch.maximum(high, -low)
+            scales = most / format.largest
+            if format.name == "int4":  # whose `largest` lies between two levels
+                scales = _former_scales(groups, scales, torch.maximum(high / 7, -low / 8), most / 7)
         if packing.has_blocks:
             scales = torch.cat([block.amax(0).expand_as(block) for block in scales.split(SCALE_BLOCK)])
         stored, row_scales = _split(scales, packing, dtype, offsets, largest)
@@ -125,6 +130,19 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
 
     words, of_rows = zip(*map(round_piece, pieces), strict=True)
     return Encoded(torch.cat(words), torch.cat(of_rows), packing, k, dtype)
+
+
+def _former_scales(groups: Tensor, usual: Tensor, *guesses: Tensor) -> Tensor:
+    """Where a group's values are already multiples of about one of the guesses, the scale that gave them.
+
+    Such a weight was saved as plain values, and the usual scale would cost it as much as its first rounding.
+    """
+    for guess in guesses:
+        steps = groups / guess[..., None]
+        levels = steps.round()
+        fitted = guess * (steps * levels).sum(2) / levels.square().sum(2)
+        usual = fitted.where((steps - levels).abs().amax(2) < _OFF_LEVEL, usual)
+    return usual
 
 
 @torch.no_grad()
