@@ -14,6 +14,7 @@ from autogemm.cache import store
 from autogemm.errors import InputError
 from autogemm.imports import when_imported
 from autogemm.inductor import guessing, tuning
+from autogemm.inductor.graph import checkpoints
 from autogemm.inductor.hooks import support
 from autogemm.kernel import digest
 from autogemm.log import or_torch
@@ -147,6 +148,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             tuning.hurries(),
             settings.batch_invariant(),
             host.restriction(),
+            checkpoints.is_reentrant(),
         ]
         with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))

@@ -83,14 +83,16 @@ def needs_grad(tensors: Sequence[Tensor]) -> bool:
 def may_be_recomputed() -> bool:
     """Whether this may be a pass of an activation checkpoint, which must give the same bits in both.
 
-    A reentrant checkpoint runs first within a Function's forward, which turns both modes of autograd off,
-    and then within the backward pass. The other sort runs under hooks for saved tensors.
+    The sort that is not reentrant runs under hooks for saved tensors.
     """
-    return (
-        backward_pass() >= 0
-        or not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        or _saved_tensor_hooks(True) is not None
-    )
+    return may_be_reentrant() or _saved_tensor_hooks(True) is not None
+
+
+def may_be_reentrant() -> bool:
+    """A reentrant checkpoint runs first within a Function's forward, which turns both modes of autograd off,
+    and then within the backward pass.
+    """
+    return backward_pass() >= 0 or not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def has_saved_tensor_hooks() -> bool:

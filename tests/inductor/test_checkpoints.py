@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from compiling import calls_in, run_and_get_code, tensors
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import autogemm
 from autogemm.inductor.backend import compile_graph
 from autogemm.inductor.select import contest
 from autogemm.tuning import awaited, cost
@@ -119,3 +120,20 @@ def test_gradients_and_the_steps_outside_are_still_fused():
 
 def test_nothing_is_recomputed_without_gradients():
     assert epilogues(inferred(whole(mlp))) == ["silu(acc) * up"]
+
+
+@pytest.mark.parametrize("how", [{"backend": compile_graph}, None], ids=["backend", "options"])
+def test_a_reentrant_checkpoint_around_a_compiled_function_takes_no_graph_that_was_fused_outside_it(how):
+    def around(compiled):
+        seen.clear()
+        checkpoint(compiled, *operands(), use_reentrant=True).sum().backward()
+        return torch.equal(*seen)
+
+    for _ in range(2):  # the second time from Inductor's caches
+        torch.compiler.reset()
+        compiled = torch.compile(mlp, **(how or {"options": autogemm.options()}))
+        compiled(*operands()).sum().backward()
+        with torch.no_grad():
+            compiled(*operands())
+        outside = seen[-1]
+        assert around(compiled) and not torch.equal(outside, seen[-1])
