@@ -163,13 +163,3 @@ def remembered(tool: str, key: str, ask: Callable[[], str]) -> str:
         with contextlib.suppress(CacheError):
             write_entry(note, entry)
     return str(entry[tool])
-
-
-@contextlib.contextmanager
-def scratch() -> Iterator[Path]:
-    """A folder to build in. `autogemm cache prune` removes those that a killed process left."""
-    parent = root() / "scratch"
-    with writing(parent / "build"):
-        folder = tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True)
-    with folder as name:
-        yield Path(name)

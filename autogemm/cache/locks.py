@@ -30,7 +30,21 @@ Waiting = Callable[[], None]  # called now and then while another holds the lock
 def entry(key: str, while_waiting: Waiting = lambda: None) -> AbstractContextManager[None]:
     """Excludes other threads and processes from making the cache's entry `key`."""
     with writing(path := root() / "locks" / f"{key}.lock"):
-        return _held(path, str(root()), "AUTOGEMM_CACHE_DIR", while_waiting)
+        return file(path, while_waiting)
+
+
+def file(path: Path, while_waiting: Waiting = lambda: None) -> AbstractContextManager[None]:
+    """Holds a lock that is somewhere in the cache."""
+    return _held(path, str(root()), "AUTOGEMM_CACHE_DIR", while_waiting)
+
+
+def holder_has_died(path: Path) -> bool:
+    """Whether that lock is free and still signed. A holder signs it only while it has it."""
+    import filelock
+
+    with contextlib.suppress(OSError), open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "rb") as lock:
+        return bool(_HOLDER.match(lock.read())) and filelock.lock_descriptor(lock.fileno(), blocking=False)
+    return False
 
 
 def gpu(device: Device, while_waiting: Waiting = lambda: None) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autogemm import cache, settings
-from autogemm.cache import binaries, locks
+from autogemm.cache import binaries, locks, scratch
 from autogemm.cache.binaries import Binary
 from autogemm.compiler import backends, diagnostics
 from autogemm.compiler.admission import Admission
@@ -167,7 +167,7 @@ class Builder:
     def _workplace(self, sources: Sequence[Source]) -> Iterator[Path]:
         """A share of the cores and memory, and a folder. An OSError within becomes a CacheError."""
         gigabytes = gigabytes_for(sources)
-        with self._admission.take(gigabytes), cache.scratch() as folder, cache.writing(folder / "build.log"):
+        with self._admission.take(gigabytes), scratch.folder() as folder, cache.writing(folder / "build.log"):
             self._stop_if_closed()
             yield folder
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from autogemm import cache
-from autogemm.cache import locks
+from autogemm.cache import locks, scratch
 from autogemm.compiler.diagnostics import last_line
 from autogemm.compiler.processes import execute
 from autogemm.cutlass_bridge.installation import PACKAGE, Installation
@@ -181,7 +181,7 @@ def _ask(installation: Installation, request: Mapping[str, Any]) -> list[list[An
     """The rows that script.py gives for a request."""
     # -I -S: the standard library alone, so that no other installed cutlass_library can be picked up.
     command = [sys.executable, "-I", "-S", "-B", str(_SCRIPT), str(link(installation)), json.dumps(request)]
-    with cache.scratch() as folder, cache.writing(folder / "reply.json"):
+    with scratch.folder() as folder, cache.writing(folder / "reply.json"):
         status, log = execute(command, _TIMEOUT_SECONDS, cwd=folder)
         if status != 0 or not (folder / "reply.json").is_file():
             cause = f"it ended with status {status}: {last_line(log)}"

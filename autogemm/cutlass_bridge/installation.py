@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from autogemm import cache, settings
-from autogemm.cache import locks
+from autogemm.cache import locks, scratch
 from autogemm.cutlass_bridge.repository import Repository, is_url
 from autogemm.errors import CacheError, ToolchainError
 from autogemm.kernel import digest
@@ -59,7 +59,7 @@ class Installation:
             return found
         with locks.adding(), locks.entry(home.name):
             if not cls.at(home):
-                with cache.scratch() as folder, cache.writing(home):
+                with scratch.folder() as folder, cache.writing(home):
                     fill(aside := folder / "copy")
                     if cls.at(aside):
                         shutil.rmtree(home, ignore_errors=True)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from autogemm import cache, cutlass_bridge
+from autogemm import cutlass_bridge
+from autogemm.cache import scratch
 from autogemm.cache.binaries import Binary
 from autogemm.cache.results import TORCH, Trial
 from autogemm.compiler import nvcc, smoke
@@ -72,7 +73,7 @@ def _outcomes(builds: Sequence[Future[Outcome]], device: Device) -> list[Outcome
     """Headers that do not build by themselves are their version's fault, if the machine is in order."""
     errors = [build.exception() for build in builds]
     if any(errors):
-        with cache.scratch() as folder:
+        with scratch.folder() as folder:
             smoke.build("nvcc", device, folder)
     return [
         Failure("compile", str(error).partition(": ")[2])

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
+from children import start
 from command_line import GPU, contents, made_up_result, made_up_trial, run
 
 from autogemm import Problem
-from autogemm.cache import binaries, store
+from autogemm.cache import binaries, scratch, store
 from autogemm.cache.results import Result
 from autogemm.compiler.builder import Builder
 from autogemm.problem.span import Span
@@ -38,6 +41,25 @@ def test_prune_keeps_what_results_serve_with(empty_cache):
     assert present(winner, second, neighbour, resumable, loser, unused) == [True] * 4 + [False] * 2
     assert store.load(GPU.model, PROBLEM) == result
     assert not aside.exists() and not (empty_cache / "scratch").exists()
+
+
+def test_a_build_clears_the_folders_of_builds_that_were_killed_and_no_others(empty_cache):
+    code = """
+import time
+from autogemm.cache import scratch
+with scratch.folder() as folder:
+    print(folder, flush=True)
+    time.sleep(300)
+"""
+    theirs = plant(empty_cache / "scratch/tmpabcd1234/lock")
+    with start(code) as killed, start(code) as living:
+        left, used = (Path(each.stdout.readline().strip()) for each in (killed, living))
+        killed.kill()
+        killed.wait()
+        with scratch.folder():
+            found = [path.exists() for path in (left.parent, used, theirs)]
+        living.kill()
+    assert found == [False, True, True]
 
 
 def test_clear_deletes_only_our_own_files(empty_cache, tmp_path):

@@ -15,6 +15,7 @@ import ray
 from ray.exceptions import RayError
 
 from autogemm import cache
+from autogemm.cache import scratch
 from autogemm.cache.binaries import Binary
 from autogemm.cache.bundle import Bundle, require_loadable
 from autogemm.compiler import smoke
@@ -46,7 +47,7 @@ def build_here(device: Device, sources: Mapping[str, Source], *trees: bytes) -> 
     # Ray cancels by this signal, which a node that was started as a background job ignores.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with cache.scratch() as folder, Builder(device, Admission(1, available_gigabytes())) as builder:
+        with scratch.folder() as folder, Builder(device, Admission(1, available_gigabytes())) as builder:
             includes = tuple(_unzipped(tree, folder / str(index)) for index, tree in enumerate(trees))
             ours = [replace(source, include_dirs=includes) for source in sources.values()]
             if list(map(builder.key, ours)) != list(sources):
