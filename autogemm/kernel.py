@@ -26,7 +26,7 @@ def digest(*parts: object) -> str:
 class Kernel:
     """One thing to build. `config` is plain data, and all that its family needs to render it."""
 
-    family: str
+    family: str  # as its entry point names it
     name: str  # for people; kernels that differ only in dtype, layout or epilogue share it
     config: Mapping[str, Any] = field(default_factory=dict)
 
@@ -102,13 +102,21 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A kernel with its knobs: one entrant of a search.
+
+    tiling:       lets the cost model rank it. With none it is always built and tried, ahead of the rest.
+    variants:     other knobs, which are tried if it does well.
+    is_canonical: for a batch-invariant problem, a family marks one, the same at every size. Others must give
+                  its bits.
+    loses_to:     a family whose kernels beat its sort. If its own family `builds_slowly` and that one is in
+                  the search, only the effort `full` builds it.
+    """
+
     kernel: Kernel
     knobs: Knobs = Knobs()
-    tiling: Tiling | None = field(default=None, compare=False)  # with none, it is always tried
-    variants: tuple[Knobs, ...] = field(default=(), compare=False)  # tried if it does well
-    # For a batch-invariant problem, a family marks one, the same at every size. Others must give its bits.
+    tiling: Tiling | None = field(default=None, compare=False)
+    variants: tuple[Knobs, ...] = field(default=(), compare=False)
     is_canonical: bool = field(default=False, compare=False)
-    # A family whose kernels beat its sort. Beside those it is a long shot, for the effort `full` alone.
     loses_to: str = field(default="", compare=False)
 
     def __str__(self) -> str:

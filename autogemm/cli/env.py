@@ -1,6 +1,7 @@
 """autogemm env"""
 
 import contextlib
+import importlib.metadata
 import os
 import platform
 import shutil
@@ -14,6 +15,7 @@ from typing import Any
 from rich.text import Text
 
 from autogemm import cache, device, families, settings
+from autogemm.cache import scratch
 from autogemm.cli import options, output
 from autogemm.compiler import diagnostics, nvcc, smoke
 from autogemm.compiler.backends import package_version
@@ -42,7 +44,7 @@ def env(as_json: options.Json = False) -> None:
         "nvcc": _nvcc,
         "c++": _host_compiler,
         "cutlass": _cutlass,
-        "families": lambda: ", ".join([*families.select(), families.ATEN]),
+        "families": _families,
         "cache": _cache,
         "settings": _settings,
         "nvcc kernel": lambda: _kernel("nvcc"),
@@ -54,7 +56,14 @@ def env(as_json: options.Json = False) -> None:
     else:
         output.table(("part", "state", "detail"), [(x["name"], _state(x), x["detail"]) for x in findings])
     if wrong := [x["name"] for x in findings if x["needed"] and not x["ok"]]:
-        raise AutogemmError(f"not in order: {', '.join(wrong)}")
+        raise AutogemmError(f"these checks failed: {', '.join(wrong)}")
+
+
+def _families() -> str:
+    installed = {entry.name for entry in importlib.metadata.entry_points(group=families.GROUP)}
+    if broken := sorted(installed - families.registry().keys()):
+        raise ToolchainError(f"{', '.join(broken)} cannot be loaded; mend or uninstall the package")
+    return ", ".join([*families.select(), families.ATEN])
 
 
 def _run(name: str, check: Callable[[], str]) -> dict[str, Any]:
@@ -125,7 +134,7 @@ def _kernel(compiler: str) -> str:
     """For one GPU of each architecture; and in the cache, whose disk may forbid programs."""
     done = []
     for gpu in {gpu.arch: gpu for gpu in reversed(device.gpus())}.values() or [device.target()]:
-        with cache.scratch() if _may_tune() else tempfile.TemporaryDirectory() as folder:
+        with scratch.folder() if _may_tune() else tempfile.TemporaryDirectory() as folder:
             smoke.build(compiler, gpu, Path(folder))
             if gpu.index is None:
                 return f"built for {gpu.arch}; there is no GPU to run it"

@@ -58,7 +58,7 @@ def show(
         _print_tables(results, tools, trials)
         tables.ranges(found)
     else:
-        output.note(f"No results in {cache.root()} yet; autogemm tune makes them.")
+        output.note(f"No results in {cache.root()} yet; autogemm tune makes them, on a GPU.")
 
 
 def _select(shapes: Sequence[str]) -> tuple[list[Result], list[Series]]:

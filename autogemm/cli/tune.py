@@ -138,12 +138,8 @@ def tune(
         out_of_time = budget is not None and time.monotonic() - started > budget - _BUDGET_MARGIN_SECONDS
     only_built = compile_only or bool(absence)
     results, found = split(result for each in by_model.values() for result in each)
-    spans = [(device, span) for device, each in work.items() for span in each if not span.exact]
-    unfinished = [
-        span
-        for gpu, span in spans
-        if not only_built and store.lacking(span, store.ranges(gpu.model, span), bool)
-    ]
+    spans = [(gpu, span) for gpu, each in work.items() for span in each if not (span.exact or only_built)]
+    unfinished = [span for gpu, span in spans if store.lacking(span, store.ranges(gpu.model, span), bool)]
     if as_json:
         listed = [result.to_json() for result in results]
         output.as_json({"results": listed, **tables.as_json(found, where.nodes)})

@@ -14,6 +14,8 @@ from autogemm.log import warn_once
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU that is here, or one that is only compiled for; or the CPU."""
+
     name: str
     arch: str  # "sm_90a", or "cpu"
     sm_count: int

@@ -3,7 +3,7 @@
 import functools
 import importlib.metadata
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from autogemm import settings
 from autogemm.device import Device
@@ -14,6 +14,8 @@ from autogemm.log import warn_once
 from autogemm.problem.signature import Signature
 
 __all__ = ["ATEN", "BaseFamily", "Family", "Launcher", "LibraryFamily", "any_serves", "registry", "select"]
+
+GROUP = "autogemm.families"  # of entry points
 
 _OWN = {
     "hopper": "autogemm.families.hopper:HopperFamily",
@@ -27,11 +29,14 @@ _OWN = {
 @functools.cache
 def registry() -> dict[str, BaseFamily]:
     families = {name: pkgutil.resolve_name(path)() for name, path in _OWN.items()}
-    for entry in importlib.metadata.entry_points(group="autogemm.families"):
+    for entry in importlib.metadata.entry_points(group=GROUP):
         try:
             if entry.name in (*families, ATEN):
                 raise ValueError("its name is taken")
-            families[entry.name] = entry.load()()
+            family = entry.load()()
+            if not all(isinstance(features, Set) for features in family.supports):
+                raise TypeError("its `supports` must be a tuple of sets")
+            families[entry.name] = family
         except Exception as error:
             warn_once(f"the family {entry.name} ({entry.value}) is left out: {error}")
     return families

@@ -26,10 +26,15 @@ EIGHT_BIT_LAYERS = GENERAL | {"e4m3", "int8", "row scales", "scales of up", "gro
 
 
 class BaseFamily(ABC):
-    """Another package adds one by naming its class in the entry point group `autogemm.families`."""
+    """Another package adds one by naming its class in the entry point group `autogemm.families`.
+
+    `supports` has sets of words, such as a problem's `signature.features` gives. Sizes, the batch, layouts,
+    the output's dtype and what an epilogue computes are no features, so `candidates` must check those.
+    One that `builds_slowly` has only its best-ranked kernels built, and none at the effort `quick`.
+    """
 
     device_kind = "cuda"  # or "cpu"
-    builds_slowly = False  # if so, `quick` uses only those of its kernels that are built
+    builds_slowly = False
     outclassed_on: Collection[str] = ()  # architectures on which a search takes it only if it is named
 
     # Whether the next kernel can start only once all that came before one of this family's has ended.

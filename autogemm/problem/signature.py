@@ -224,7 +224,10 @@ class Signature:
 
     @cached_property
     def features(self) -> frozenset[str]:
-        """What a family has to support. Each way in which a GEMM can differ from a plain one is a word."""
+        """What a family has to support: the operands' dtypes, and a word for all that a plain GEMM lacks.
+
+        "strided" is for a matrix that is neither row- nor column-major, or not as the others of its role are.
+        """
         present = {
             "epilogue": not self.expression.is_identity,
             "two outputs": len(self.expression.outputs) > 1,

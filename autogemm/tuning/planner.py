@@ -9,7 +9,7 @@ from autogemm.cache import binaries
 from autogemm.cache.results import Trial
 from autogemm.compiler.builder import Builder, Outcome
 from autogemm.device import Device
-from autogemm.errors import ToolchainError
+from autogemm.errors import InputError, ToolchainError
 from autogemm.families import BaseFamily, Family
 from autogemm.kernel import Candidate, Failure, Kernel, Source
 from autogemm.log import warn_once
@@ -136,6 +136,8 @@ class Planner:
                 continue
             try:
                 if candidates := family.offers(problem, self._device):
+                    if (named := candidates[0].kernel.family) != name:
+                        raise InputError(f"a Kernel of the family {name} must name it, and not {named!r}")
                     self._key(candidates[0].kernel)  # raises without its compiler
                     estimates[name] = {c: estimate_us(problem, self._device, c) for c in candidates}
             except ToolchainError as error:

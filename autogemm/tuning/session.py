@@ -59,7 +59,7 @@ class Session:
         self._watched: set[Future[Outcome]] = set()
 
     def build(self, spans: Sequence[Span]) -> list[Result]:
-        """Ranks and compiles, and stores nothing. Gives the ranking of each exact size.
+        """Ranks and compiles, and stores nothing. Gives the ranking of each span, under its last size.
 
         With a GPU here, it builds all that a search would.
         """
@@ -75,11 +75,12 @@ class Session:
             for span, plan in zip(spans, plans, strict=True):
                 while wait(pending(plan.builds.values()), timeout=0.1).not_done and self.deadline.has_time():
                     pass
-                if span.exact:
-                    building = pending(plan.builds.values())
-                    ready = (x for x in plan.at(span.problem) if plan.builds[x.kernel] not in building)
-                    trials = tuple(untimed(x, plan.builds) for x in ready)
-                    results.append(replace(self.goal.blank(span.problem), trials=trials))
+                building = pending(plan.builds.values())
+                chosen = dict.fromkeys(x for cell in reversed([*plan.chosen.values()]) for x in cell)
+                trials = tuple(
+                    untimed(x, plan.builds) for x in chosen if plan.builds[x.kernel] not in building
+                )
+                results.append(replace(self.goal.blank(span.at(span.last)), trials=trials))
                 self._count(searched=1)
         return results
 

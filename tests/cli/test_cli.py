@@ -138,11 +138,17 @@ def test_without_a_gpu_it_compiles_and_stores_no_timing(planted, no_gpu, empty_c
     assert run("tune", "8x8x8", "--require-gpu").refused(1, "no NVIDIA GPU")
 
 
-def test_it_fails_where_nothing_can_be_built(on_cpu, empty_cache, monkeypatch):
+@pytest.mark.parametrize("is_a_range", [False, True])
+def test_building_alone_shows_what_was_built_and_fails_if_nothing_was(
+    is_a_range, on_cpu, empty_cache, monkeypatch, tmp_path
+):
+    (table := tmp_path / "layers.csv").write_text("n,k\n8,8\n")
+    command = "tune", *((table, "--tokens", "1-8") if is_a_range else ("8x8x8",)), "--compile-only"
+    assert row(run(*command, *PLANTED).out, "8x8x8") == "8x8x8 fp32 rcr 1 not measured planted none"
     monkeypatch.setenv("PLANTED_FLAWS", "does_not_compile")
-    status, out, err = run("tune", "8x8x8", *PLANTED, "--compile-only")
+    status, out, err = run(*command, *PLANTED)
     assert status == 1 and "nothing was built" in out and "no_such_function" in err
-    status, _, err = run("tune", "8x8x8", "--families", "planted", "--compile-only")
+    status, _, err = run(*command, "--families", "planted")
     assert status == 1 and "no chosen family has a kernel" in err
 
 

@@ -27,7 +27,7 @@ def test_a_broken_include_path_fails_the_check_until_it_is_mended(sound_gpu, tmp
     (tmp_path / "atomic").write_text("#error not the real one")
     monkeypatch.setenv("CPATH", str(tmp_path))
     ran = run("env", "--json")
-    assert (ran.status, ran.err) == (1, "autogemm: error: not in order: nvcc kernel\n")
+    assert (ran.status, ran.err) == (1, "autogemm: error: these checks failed: nvcc kernel\n")
     assert "not the real one; try without CPATH" in checks_of(ran)["nvcc kernel"]["detail"]
 
 

@@ -10,6 +10,7 @@ from scripted import ScriptedMachines
 import autogemm
 from autogemm import Problem, families
 from autogemm.cache import binaries, store
+from autogemm.cli import env
 from autogemm.compiler.builder import Builder
 from autogemm.device import CPU, Device
 from autogemm.errors import LoadError
@@ -100,6 +101,19 @@ def test_a_new_version_of_one_library_leaves_the_others_trials(libraries):
     libraries["other"].version = "2"
     result, tried = tune(libraries)
     assert tried == {"other"} and {"one", "other"} <= {trial.family for trial in result.trials}
+
+
+def test_kernels_that_name_another_family_are_refused(libraries):
+    libraries["one"].name = "wun"
+    with pytest.raises(autogemm.AutogemmError, match="family one must name it, and not 'wun'"):
+        tune(libraries)
+
+
+def test_a_family_whose_features_are_one_flat_set_is_left_out_and_env_says_so(planted, monkeypatch, caplog):
+    monkeypatch.setattr("quick_planted.QuickPlantedFamily.supports", frozenset({"fp32"}))
+    assert "planted" not in families.registry() and "must be a tuple of sets" in caplog.text
+    with pytest.raises(autogemm.AutogemmError, match="planted cannot be loaded"):
+        env._families()
 
 
 def test_a_family_is_asked_only_for_what_it_supports():
