@@ -5,12 +5,14 @@ finetune  Llama 3.2 1B, on 4x1024 tokens: both passes, the whole head, and a ste
 
 The weights are random, in bf16. Each contender has a process of its own, with empty caches. They make their
 first calls side by side, and then take turns on a quiet card, by the wall clock. Both jobs need 120 GB.
+Last, a profiler adds up the time for which the GPU is busy, with a token's share of the prefill.
 """
 
 import argparse
 import contextlib
 import functools
 import itertools
+import math
 import os
 import statistics
 import sys
@@ -22,6 +24,7 @@ from typing import Any
 
 import torch
 from clocks import Clock, seconds
+from kernel_times import IDLE, KINDS, Recorder
 from model_cases import llama, tokens
 from torch._inductor.runtime.benchmarking import benchmarker
 from transformers import AutoModelForCausalLM, CompileConfig, LlamaConfig
@@ -30,7 +33,7 @@ import autogemm
 from autogemm import device
 from autogemm.cache import locks
 
-PROMPT, NEW_TOKENS, STEPS = 128, 128, 4
+PROMPT, NEW_TOKENS, STEPS = 128, 64, 4
 OVERLAPPED = {"mode": None, "options": {"triton.cudagraphs": True, "triton.enable_pdl": True}}
 PEERS: dict[str, dict[str, Any]] = {"torch.compile": {}, "max-autotune": {"mode": "max-autotune"}}
 RECIPES = PEERS | {
@@ -110,7 +113,18 @@ def settle() -> float:
 
 
 def play() -> float:
+    """On the same core as the others, since a shared host's cores differ in speed."""
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     return _round()
+
+
+def busy_ms(job: str) -> float:
+    if not device.gpus():
+        return math.nan
+    (recorder := Recorder()).record_kernels()
+    _round()
+    microseconds = sum(time for kind, time in recorder.recorded_kernels()[: len(KINDS)] if kind != IDLE)
+    return microseconds / 1e3 / (NEW_TOKENS if job == "generate" else STEPS)
 
 
 def race(job: str, processes: dict[str, ProcessPoolExecutor], rounds: int, *more: dict[str, float]) -> None:
@@ -118,17 +132,19 @@ def race(job: str, processes: dict[str, ProcessPoolExecutor], rounds: int, *more
     played = [{name: each.submit(play).result() for name, each in processes.items()} for _ in range(rounds)]
     times = {name: statistics.median(each[name] for each in played) for name in processes}
     peer = min(PEERS.keys() & times.keys(), key=times.__getitem__)
+    profiled = {name: each.submit(busy_ms, job).result() for name, each in processes.items()}
     for name, time in times.items():
         gains = [each[peer] / each[name] for each in played]
         cells = [job, name, f"{1e3 * time:.2f}", f"{statistics.median(gains):.3f}×", f"{min(gains):.3f}×"]
-        print("|", " | ".join([*cells, *(f"{column[name]:.0f}" for column in more)]), "|", flush=True)
+        cells += [f"{profiled[name]:.2f}", *(f"{column[name]:.0f}" for column in more)]
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     parser.add_argument("--batch", type=int, default=1, help="of generate")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tiny", action="store_true", help="check the script; this runs on a CPU too")
     options = parser.parse_args()
     if not (options.tiny or device.gpus()):
@@ -143,9 +159,8 @@ def main() -> None:
         }
         first = {key: future.result() for key, future in started.items()}
         waits = {key: process.submit(settle).result() for key, process in processes.items()}
-        print(
-            "| Job | Recipe | ms | Speed-up | Worst round | First call, s | wait(), s |\n" + "|---" * 7 + "|"
-        )
+        print("| Job | Recipe | ms | Speed-up | Worst round | GPU's ms | First call, s | wait(), s |")
+        print("|---" * 8 + "|")
         for job in options.jobs:
             own, *columns = ({x: each[job, x] for x in JOBS[job][1]} for each in (processes, first, waits))
             race(job, own, options.rounds, *columns)

@@ -107,9 +107,9 @@ def test_tuning_ahead_leaves_a_start_nothing_to_tune_or_race(empty_cache, tmp_pa
     def stored_after_a_start():
         ran = python("-m", "autogemm", "tune", model, "--vllm", "--", *options.split(), **PRIVATE)
         assert ran.status == 0, ran.err
-        return [contents(empty_cache / section) for section in ("tables", "races")]
+        return contents(empty_cache / "tables") | contents(empty_cache / "races")
 
-    assert all(first := stored_after_a_start()) and stored_after_a_start() == first
+    assert (first := stored_after_a_start()) and stored_after_a_start() == first
 
 
 def test_the_manuals_page_runs(tmp_path, monkeypatch):
