@@ -148,7 +148,7 @@ class Pass(custom_graph_pass.CustomGraphPass):
             tuning.hurries(),
             settings.batch_invariant(),
             host.restriction(),
-            checkpoints.is_reentrant(),
+            checkpoints.is_within_one(),
         ]
         with or_torch("read the toolchain and the store"):
             state.append(sorted(families.registry()))

@@ -83,16 +83,14 @@ def needs_grad(tensors: Sequence[Tensor]) -> bool:
 def may_be_recomputed() -> bool:
     """Whether this may be a pass of an activation checkpoint, which must give the same bits in both.
 
-    The sort that is not reentrant runs under hooks for saved tensors.
+    A reentrant checkpoint runs first within a Function's forward, which turns both modes of autograd off,
+    and then within the backward pass. The other sort runs under hooks for saved tensors.
     """
-    return may_be_reentrant() or _saved_tensor_hooks(True) is not None
-
-
-def may_be_reentrant() -> bool:
-    """A reentrant checkpoint runs first within a Function's forward, which turns both modes of autograd off,
-    and then within the backward pass.
-    """
-    return backward_pass() >= 0 or not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return (
+        backward_pass() >= 0
+        or not (_is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        or _saved_tensor_hooks(True) is not None
+    )
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -123,10 +123,11 @@ def test_nothing_is_recomputed_without_gradients():
 
 
 @pytest.mark.parametrize("how", [{"backend": compile_graph}, None], ids=["backend", "options"])
-def test_a_reentrant_checkpoint_around_a_compiled_function_takes_no_graph_that_was_fused_outside_it(how):
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_around_a_compiled_function_takes_no_graph_that_was_fused_outside_it(how, is_reentrant):
     def around(compiled):
         seen.clear()
-        checkpoint(compiled, *operands(), use_reentrant=True).sum().backward()
+        checkpoint(compiled, *operands(), use_reentrant=is_reentrant).sum().backward()
         return torch.equal(*seen)
 
     for _ in range(2):  # the second time from Inductor's caches
