@@ -1,6 +1,7 @@
 """`accelerate` with quantized weights, whose kernels run in Triton's interpreter."""
 
 import copy
+import inspect
 import io
 import itertools
 
@@ -169,6 +170,17 @@ def test_no_part_of_a_saved_config_still_declares_the_checkpoints_format(tmp_pat
     model.config.text_config.quantization_config = {"quant_method": "torchao"}
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_model_that_gets_its_checkpoints_weights_back_is_saved_as_that_checkpoint(tmp_path):
+    torchao_checkpoint(tmp_path / "theirs")
+    model = load(tmp_path / "theirs")
+    state, signature = model.state_dict(), inspect.signature(model.save_pretrained)
+    autogemm.accelerate(model)
+    assert inspect.signature(model.save_pretrained) == signature  # diffusers' pipelines read it
+    model.load_state_dict(state, assign=True)
+    model.save_pretrained(tmp_path / "ours", save_original_format=False)
+    assert "torchao" in (tmp_path / "ours/config.json").read_text()
 
 
 def test_torchaos_weight_only_layers_get_our_kernels_and_its_others_stay(formats, tmp_path):

@@ -61,7 +61,9 @@ def accelerate(model: nn.Module, *, weights: str | None = None, activations: str
                 if module in of_adapters:
                     raise InputError("it is an adapter's")
                 if module in unsaveable and adopting.is_quantized(module):
-                    raise InputError("it is part of a quantized checkpoint; accelerate the whole model")
+                    raise InputError(
+                        "it is part of a quantized checkpoint; accelerate the whole model, before adapters"
+                    )
                 _take(module, dtype)
             except InputError as error:
                 report.left[name] = f"alone: {error}"

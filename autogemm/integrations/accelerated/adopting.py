@@ -87,7 +87,8 @@ def settle(model: nn.Module) -> None:
 
 def was_changed(module: nn.Module) -> bool:
     """Whether its tensors are no longer its checkpoint's: they are packed, or have been unpacked since."""
-    return hasattr(module, _ADOPTED) or any(isinstance(x, PackedTensor) for x in _tensors(module).values())
+    is_packed = any(isinstance(x, PackedTensor) for x in _tensors(module).values())
+    return is_packed or (hasattr(module, _ADOPTED) and not is_foreign(module))
 
 
 def is_foreign(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ Its state_dict has the plain model's keys, and a packed weight gives its plain v
 Only a model from a quantized checkpoint needs more, since its config describes that checkpoint's tensors.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,22 +32,32 @@ def packed_state_dict(model: nn.Module) -> dict[str, Tensor]:
 class Dequantizing(layers.Mixin):
     """A model from a quantized checkpoint, whose layers we repack."""
 
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        saves_adapters = getattr(self, "_hf_peft_config_loaded", False)
-        if not saves_adapters and any(map(adopting.was_changed, self.modules())):
-            if any(map(adopting.is_foreign, self.modules())):
-                raise InputError(
-                    "save_pretrained has no format for both our weights and another library's; "
-                    "save the state_dict instead"
-                )
-            if vars(self).pop("hf_quantizer", None):  # transformers would also undo how that read the tensors
-                vars(self).pop("_weight_conversions", None)
-            if isinstance(config := self.config, Mapping):  # diffusers' is frozen
-                kept = {name: value for name, value in config.items() if name != "quantization_config"}
-                self._internal_dict = type(config)(kept)  # type: ignore[call-arg]
-            else:
-                _drop_quantization(config)
-        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+    def __init_subclass__(cls) -> None:
+        """The method keeps the model's own signature, since diffusers passes only the keywords in it."""
+
+        @functools.wraps(super().save_pretrained)  # type: ignore[misc]
+        def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+            saves_adapters = getattr(self, "_hf_peft_config_loaded", False)
+            if not saves_adapters and any(map(adopting.was_changed, self.modules())):
+                _declare_plain(self)
+            return super().save_pretrained(*args, **kwargs)
+
+        cls.save_pretrained = save_pretrained  # type: ignore[attr-defined]
+
+
+def _declare_plain(model: Any) -> None:
+    if any(map(adopting.is_foreign, model.modules())):
+        raise InputError(
+            "save_pretrained has no format for both our weights and another library's; "
+            "save the state_dict instead"
+        )
+    if vars(model).pop("hf_quantizer", None):  # transformers would also undo how that read the tensors
+        vars(model).pop("_weight_conversions", None)
+    if isinstance(config := model.config, Mapping):  # diffusers' is frozen
+        kept = {name: value for name, value in config.items() if name != "quantization_config"}
+        model._internal_dict = type(config)(kept)  # type: ignore[call-arg]
+    else:
+        _drop_quantization(config)
 
 
 def _drop_quantization(config: Any) -> None:
