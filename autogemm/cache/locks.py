@@ -21,6 +21,7 @@ from autogemm.log import warn_once
 PATIENCE_SECONDS = 20
 TICKET_SECONDS = 2  # a waiter that is silent for longer is dead or suspended, and is passed over
 _POLL_SECONDS = 0.02
+_LONGEST_HELD_SECONDS = 24 * 3600
 _NO_LOCKS_HERE = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EBADF)
 _HOLDER = re.compile(rb"process [0-9]+ on [\w.-]+")
 
@@ -39,11 +40,17 @@ def file(path: Path, while_waiting: Waiting = lambda: None) -> AbstractContextMa
 
 
 def holder_has_died(path: Path) -> bool:
-    """Whether that lock is free and still signed. A holder signs it only while it has it."""
+    """Whether that lock is free and still signed. A holder signs it only while it has it.
+
+    Some file systems hide one host's locks from another, so another's must also be old.
+    """
     import filelock
 
     with contextlib.suppress(OSError), open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "rb") as lock:
-        return bool(_HOLDER.match(lock.read())) and filelock.lock_descriptor(lock.fileno(), blocking=False)
+        if holder := _HOLDER.match(lock.read()):
+            is_old = time.time() - path.stat().st_mtime > _LONGEST_HELD_SECONDS
+            is_seen = holder[0].endswith(f" on {os.uname().nodename}".encode())
+            return (is_seen or is_old) and filelock.lock_descriptor(lock.fileno(), blocking=False)
     return False
 
 

@@ -59,7 +59,7 @@ class Session:
         self._watched: set[Future[Outcome]] = set()
 
     def build(self, spans: Sequence[Span]) -> list[Result]:
-        """Ranks and compiles, and stores nothing. Gives the ranking of each span, under its last size.
+        """Ranks and compiles, and stores nothing. Gives the ranking at the last size of each cell.
 
         With a GPU here, it builds all that a search would.
         """
@@ -76,11 +76,10 @@ class Session:
                 while wait(pending(plan.builds.values()), timeout=0.1).not_done and self.deadline.has_time():
                     pass
                 building = pending(plan.builds.values())
-                chosen = dict.fromkeys(x for cell in reversed([*plan.chosen.values()]) for x in cell)
-                trials = tuple(
-                    untimed(x, plan.builds) for x in chosen if plan.builds[x.kernel] not in building
-                )
-                results.append(replace(self.goal.blank(span.at(span.last)), trials=trials))
+                for problem in [span.problem] if span.exact else plan.chosen:
+                    ready = (x for x in plan.at(problem) if plan.builds[x.kernel] not in building)
+                    trials = tuple(untimed(x, plan.builds) for x in ready)
+                    results.append(replace(self.goal.blank(problem), trials=trials))
                 self._count(searched=1)
         return results
 

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -52,14 +53,18 @@ with scratch.folder() as folder:
     time.sleep(300)
 """
     theirs = plant(empty_cache / "scratch/tmpabcd1234/lock")
+    recent, old = (plant(empty_cache / f"scratch/tmpabcd000{number}/lock") for number in (1, 2))
+    for lock in (recent, old):
+        lock.write_text("process 7 on another-host\n")
+    os.utime(old, (0, 0))
     with start(code) as killed, start(code) as living:
         left, used = (Path(each.stdout.readline().strip()) for each in (killed, living))
         killed.kill()
         killed.wait()
         with scratch.folder():
-            found = [path.exists() for path in (left.parent, used, theirs)]
+            found = [path.exists() for path in (left.parent, old, used, theirs, recent)]
         living.kill()
-    assert found == [False, True, True]
+    assert found == [False, False, True, True, True]
 
 
 def test_clear_deletes_only_our_own_files(empty_cache, tmp_path):

@@ -108,7 +108,7 @@ def rounded(weight: Tensor, packing: Packing) -> Encoded:
             groups = groups - offsets[..., None]
         elif packing.zero_points:
             span = high.clamp_min(0) - low.clamp_max(0)
-            scales = _former_scales(groups, span / 15, span / 15, span / 14)
+            scales = _former_scales(groups, span / 15, span / 14, span / 15)
         else:
             most = torch.maximum(high, -low)
             scales = most / format.largest
@@ -140,7 +140,7 @@ def _former_scales(groups: Tensor, usual: Tensor, *guesses: Tensor) -> Tensor:
     for guess in guesses:
         steps = groups / guess[..., None]
         levels = steps.round()
-        fitted = guess * (steps * levels).sum(2) / levels.square().sum(2)
+        fitted = guess * ((steps * levels).sum(2) / levels.square().sum(2))
         usual = fitted.where((steps - levels).abs().amax(2) < _OFF_LEVEL, usual)
     return usual
 
