@@ -54,7 +54,8 @@ def import_(
     JSON file over 32 MB.
 
     It warns, and still imports, if this machine has another GPU, or lacks the driver or C library that the
-    kernels need. A result that --replace displaces is kept as an earlier one.
+    kernels need. A result for exact sizes that --replace displaces is kept as an earlier one; a table's range
+    is not.
     """
     gc.set_threshold(1_000_000)  # a large cache is that many objects, and none is garbage
     contents = bundle.unpack(file)

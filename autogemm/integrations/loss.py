@@ -25,7 +25,7 @@ def fuse_loss(model: M) -> M:
     owner = next(filter(_has_head_and_loss, reversed(modules)), None)  # the innermost, as within PEFT's
     if owner is None:
         raise InputError(f"fuse_loss takes a language model with an output head, not {type(model).__name__}")
-    if layers.has_replaced_forward(owner):
+    if layers.has_replaced_forward(owner) and not isinstance(owner, FusedLoss):
         raise InputError("the model's forward has been replaced; call fuse_loss before what does that")
     head = owner.get_output_embeddings()  # type: ignore[operator]
     own: Any = type(head).__bases__[1] if isinstance(head, layers.Linear) else type(head)

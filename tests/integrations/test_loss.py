@@ -71,8 +71,9 @@ def test_trainer_follows_stocks_losses(is_mixed, heads, tmp_path):
         trainer.train()
         return [entry["loss"] for entry in trainer.state.log_history[:-1]], trainer.predict(data).predictions
 
-    ids = tokens(rows=8)
-    (ours, predictions), (theirs, expected) = train(autogemm.fuse_loss(build())), train(build())
+    ids, model = tokens(rows=8), autogemm.fuse_loss(build())
+    (ours, predictions), (theirs, expected) = train(model), train(build())
+    assert autogemm.fuse_loss(model) is model  # as when a notebook's cell runs again
     assert heads == [16] * 24
     assert ours[-1] < ours[0] - 1
     assert ours == pytest.approx(theirs, rel=5e-3 if is_mixed else 1e-5)

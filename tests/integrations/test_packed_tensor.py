@@ -111,3 +111,18 @@ def test_a_weight_that_is_parametrized_afterwards_is_saved_and_loaded(tmp_path):
     weight.data.copy_(torch.zeros(()))
     model.load_state_dict(packed)
     assert torch.equal(weight.dequantize(), before)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated", "ignore::torch.jit.TracerWarning")
+def test_torchscript_is_refused_since_it_would_save_zeros(layer):
+    x, weight = torch.ones(2, 128, dtype=BF16), autogemm.quantize(layer.weight.dequantize(), "int4")
+    experts = build("mixtral", BF16, num_hidden_layers=1).model.layers[0].mlp.experts
+    autogemm.accelerate(experts, weights="int4")
+    for function in (
+        layer,
+        lambda x: autogemm.linear(x, weight),
+        lambda x: autogemm.gated_linear(x, layer.weight, layer.weight),
+        lambda x: experts(x, torch.zeros(2, 1, dtype=torch.long), x[:, :1]),
+    ):
+        with pytest.raises(autogemm.AutogemmError, match="TorchScript"):
+            torch.jit.trace(function, x)

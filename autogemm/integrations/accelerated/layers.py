@@ -22,6 +22,7 @@ from autogemm.ops import PackedTensor, checks, dense
 from autogemm.ops.eligibility import PLAIN, is_ours
 from autogemm.ops.operator import call_eagerly, is_training, known_linear
 from autogemm.ops.quantized import Encoded, SavedTensor, stored
+from autogemm.ops.quantized.weight import refuse_torchscript
 from autogemm.runtime.host import any_autocast, in_a_layer, needs_grad
 
 T = TypeVar("T")
@@ -106,6 +107,7 @@ class Linear(Layer):
         if not is_transposed and (y := known_linear(gemm, tensors)) is not None:
             return y
         if isinstance(weight, PackedTensor):
+            refuse_torchscript()
             if is_ours((input,) if bias is None else (input, bias)):
                 y = at_once(dense.packed_linear, input, weight, bias, None, None, is_transposed)
             input = input.contiguous() if y is None else input  # or torch multiplies by copies of the weight

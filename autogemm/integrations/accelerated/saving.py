@@ -40,7 +40,7 @@ class Dequantizing(layers.Mixin):
             saves_adapters = getattr(self, "_hf_peft_config_loaded", False)
             if not saves_adapters and any(map(adopting.was_changed, self.modules())):
                 _declare_plain(self)
-            return super().save_pretrained(*args, **kwargs)
+            return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
 
         cls.save_pretrained = save_pretrained  # type: ignore[attr-defined]
 

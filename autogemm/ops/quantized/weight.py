@@ -8,6 +8,7 @@ from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from autogemm.errors import InputError
 from autogemm.ops import checks
@@ -114,8 +115,16 @@ class QuantizedWeight(torch.nn.Module):
 Weight = Tensor | QuantizedWeight
 
 
+def refuse_torchscript() -> None:
+    """Its writer reads a tensor's own memory. A packed weight has none, and would be saved as zeros."""
+    if not is_compiling() and torch._C._is_tracing():
+        raise InputError("TorchScript cannot hold a packed weight; use torch.export")
+
+
 def as_tensor(x: Any, name: str, weight: Weight) -> Any:
     """The tensor that a QuantizedWeight holds, which is checked against `x`; or any other weight as it is."""
+    if isinstance(weight, QuantizedWeight | PackedTensor):
+        refuse_torchscript()
     if not isinstance(weight, QuantizedWeight):
         return weight
     checks.tensors(x=x)
