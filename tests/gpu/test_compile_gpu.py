@@ -144,6 +144,7 @@ def test_adapters_run_in_their_base_layers_loops_in_both_passes(fastest, launche
     monkeypatch.setenv("AUTOGEMM_EFFORT", "quick")
     monkeypatch.setattr("autogemm.tuning.cost._FEW_ROWS", 128)  # which the other tests' sizes never pass
     fastest(contest.FUSED)
+    torch.manual_seed(1)  # with the seed of x, they would repeat its rows and saturate the softmax
     weights = weight(768, 1024), weight(16, 1024).requires_grad_(), weight(768, 16).requires_grad_()
     compiled = torch.compile(adapted, options=autogemm.options())
     for length in (300, 301, 77):

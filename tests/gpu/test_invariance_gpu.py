@@ -65,10 +65,10 @@ def digests(sort, seed):
     return sorted(found)
 
 
-def in_processes(sort, folder, built, *modes):
+def in_processes(sort, folder, built, *modes, first_seed=0):
     """They share only the kernels that are `built`."""
     built.mkdir(parents=True, exist_ok=True)
-    for seed in range(len(modes)):
+    for seed, _ in enumerate(modes, first_seed):
         (folder / str(seed)).mkdir()
         (folder / str(seed) / "binaries").symlink_to(built)
     children = [
@@ -78,7 +78,7 @@ def in_processes(sort, folder, built, *modes):
             | {"AUTOGEMM_BATCH_INVARIANT": mode, "AUTOGEMM_CACHE_DIR": str(folder / str(seed))},
             stdout=subprocess.PIPE,
         )
-        for seed, mode in enumerate(modes)
+        for seed, mode in enumerate(modes, first_seed)
     ]
     return [json.loads(child.communicate()[0]) for child in children]
 
@@ -87,8 +87,10 @@ def in_processes(sort, folder, built, *modes):
 def test_a_row_has_one_set_of_bits_only_in_this_mode(sort, tmp_path, shared_cache, monkeypatch):
     monkeypatch.setenv("AUTOGEMM_MAX_M", "64")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    one, other, without = in_processes(sort, tmp_path, shared_cache / "binaries", "1", "1", "0")
+    one, other = in_processes(sort, tmp_path, shared_cache / "binaries", "1", "1")
     assert len(one) == 1 and one == other
+    # Alone, since beside the others its timings could be thrown away, and torch would run every size.
+    (without,) = in_processes(sort, tmp_path, shared_cache / "binaries", "0", first_seed=2)
     assert len(without) > 1
 
 
